@@ -1,0 +1,26 @@
+"""Turn agent and RL logs into exact Parquet tables and training sets."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tracemill.errors import TracemillError, UsageError
+from tracemill.version import __version__
+
+if TYPE_CHECKING:
+    from tracemill.api import build, open
+    from tracemill.dataset import Dataset
+
+__all__ = ["Dataset", "TracemillError", "UsageError", "__version__", "build", "open"]
+
+# Loaded on first use, so that importing the package does not import Arrow or Polars.
+_HOMES = {"build": "api", "open": "api", "Dataset": "dataset"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tracemill' has no attribute {name!r}")
+    return getattr(import_module(f"tracemill.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,188 @@
+"""The coordinator's messages and calls, from tokens.jsonl or else from its saved history."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from tracemill.adapters.arbor.events import CoordinatorCall, tally
+from tracemill.adapters.message_tree import MessageTree
+from tracemill.adapters.provider_messages import chain, to_conversation, to_messages
+from tracemill.adapters.records import expect, others
+from tracemill.adapters.sink import Sink
+from tracemill.adapters.token_logprobs import keep_logprobs
+from tracemill.errors import BadRecord
+from tracemill.reading.arrays import INT32, vector
+from tracemill.reading.files import SourceFile
+from tracemill.reading.framing import Frame
+from tracemill.reading.jsontext import dumps_or_none, loads_counting
+from tracemill.reading.lifting import Decoded, decode_frame
+from tracemill.schema.arrow import checker
+from tracemill.schema.tables import Call, Message
+
+_REASONING_STUB = "[IDEATE reasoning elided post-commit]"
+_ADDED = re.compile(r"Added node (\S+) \(depth=")
+_RECORD_KEYS = frozenset(
+    "model messages output input_tokens cached_tokens output_tokens logprobs token_ids prompt_token_ids "
+    "finish_reason tools".split()
+)
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+class Conversation(msgspec.Struct):
+    messages: list[Message] = []
+    calls: list[Call] = []
+    tools: str | None = None
+
+
+class _History:
+    """Every line repeats the history. A message whose bytes were seen on the line before is not decoded again."""
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, Any] = {}
+        self._rows: dict[int, tuple[Any, list[Message]]] = {}
+
+    def decode(self, frames: Iterable[Frame]) -> Iterator[Decoded]:
+        for frame in frames:
+            try:
+                yield decode_frame(frame) if frame.fault else self._decode(frame)
+            except (msgspec.DecodeError, ValueError, KeyError, RecursionError):
+                yield decode_frame(frame)
+
+    def _decode(self, frame: Frame) -> Decoded:
+        fields = _decode_fields(frame.raw)
+        texts = [bytes(item) for item in _decode_items(fields.pop("messages"))]
+        fresh = {text: loads_counting(text) for text in texts if text not in self._known}
+        decoded = {name: loads_counting(bytes(raw)) for name, raw in fields.items()}
+        self._known = {text: fresh[text][0] if text in fresh else self._known[text] for text in texts}
+        value = {name: item for name, (item, _) in decoded.items()} | {"messages": [self._known[t] for t in texts]}
+        return frame, value, sum(count for _, count in (*fresh.values(), *decoded.values()))
+
+    def rows(self, logged: list[Any]) -> list[Message]:
+        if any(type(item) is not dict or "type" in item for item in logged):
+            return _checked(to_conversation(logged))
+        known = self._rows
+        self._rows = {id(item): known.get(id(item)) or (item, _checked(to_messages(item))) for item in logged}
+        return [row for item in logged for row in self._rows[id(item)][1]]
+
+
+def _checked(messages: list[Message]) -> list[Message]:
+    """The whole session is one trace, so a bad value must be caught while its own line can still be rejected."""
+    for message in messages:
+        checker(Message)(message)
+    return messages
+
+
+def from_token_trace(file: SourceFile, events: list[CoordinatorCall], sink: Sink) -> Conversation:
+    tree, history, found = MessageTree(), _History(), Conversation()
+    next_event = 0
+    for record in sink.records(file, history.decode):
+        with record as logged:
+            context = history.rows(expect(logged["messages"], list, "`messages`"))
+            reply, call = _reply(logged), _traced_call(logged)
+            ids = [vector(logged.get(name), INT32, name) for name in ("prompt_token_ids", "token_ids")]
+            tools = dumps_or_none(expect(logged.get("tools"), list, "`tools`"))
+            if found.calls and (previous := found.calls[-1]).node is not None:
+                previous.idea_ids = _ideas_added(tree.messages[previous.node], context) or previous.idea_ids
+            at = next((at for at in range(next_event, len(events)) if _same_call(events[at], logged)), None)
+            if at is not None:
+                next_event = at + 1
+                _add_event(call, reply, events[at])
+            if reply is None:
+                tree.add_context(context)
+            else:
+                call.node = tree.add_call(context, reply, *ids)
+            found.calls.append(call)
+            found.tools = tools or found.tools
+    found.messages = tree.messages
+    return found
+
+
+def from_saved_history(file: SourceFile | None, events: list[CoordinatorCall], sink: Sink) -> Conversation:
+    """The history is already pruned, so only replies that show no sign of rewriting count as sampled."""
+    messages: list[Message] = []
+    turns: list[int] = []
+    after_summary = False
+    for record in sink.records(file) if file else ():
+        with record as logged:
+            for message in _checked(to_messages(logged)):
+                if message.role == "assistant" and not (after_summary and type(logged.get("content")) is str):
+                    message.sampled = _REASONING_STUB not in (message.content or "")
+                    turns.append(len(messages))
+                messages.append(message)
+            after_summary = logged.get("_internal") == "context_summary"
+    calls = [Call() for _ in events]
+    for call, event in zip(calls, events):
+        _add_event(call, None, event)
+    unmatched, end = [], len(events)
+    for node, following in reversed(list(zip(turns, [*turns[1:], len(messages)]))):
+        reply = messages[node]
+        names = sorted(call.name for call in reply.tool_calls or ())
+        at = next((at for at in reversed(range(end)) if sorted(events[at].tools) == names), None)
+        if at is None:
+            call = Call(idea_ids=_ideas_added(reply, messages[node:following]))
+            unmatched.append(call)
+        else:
+            call, end, reply.timestamp = calls[at], at, events[at].ts
+        call.node = node if reply.sampled else None
+    return Conversation(chain(messages), calls + unmatched[::-1])
+
+
+def _reply(logged: dict[str, Any]) -> Message | None:
+    if logged["output"] is None:
+        return None
+    *results, reply = _checked(to_messages({"role": "assistant", "content": logged["output"]}))
+    if results or reply.role != "assistant":
+        raise BadRecord("`output` holds a tool result")
+    keep_logprobs(reply, logged.get("logprobs"))
+    return reply
+
+
+def _traced_call(logged: dict[str, Any]) -> Call:
+    """In this file `input_tokens` leaves out the cached ones."""
+    uncached, cached = tally(logged.get("input_tokens")), tally(logged.get("cached_tokens"))
+    call = Call(
+        model=logged.get("model"),
+        input_tokens=None if uncached is None else uncached + (cached or 0),
+        cached_tokens=cached,
+        output_tokens=tally(logged.get("output_tokens")),
+        finish_reason=logged.get("finish_reason"),
+        extra=dumps_or_none(others(logged, _RECORD_KEYS)),
+    )
+    checker(Call)(call)
+    return call
+
+
+def _same_call(event: CoordinatorCall, logged: dict[str, Any]) -> bool:
+    """Tracing may have been off for part of a session, so position alone does not pair a line with its event."""
+    usage = event.usage
+    return (
+        usage.get("turn", logged.get("turn")) == logged.get("turn")
+        and usage.get("output_tokens") == logged.get("output_tokens")
+        and usage.get("uncached_input_tokens", logged.get("input_tokens")) == logged.get("input_tokens")
+    )
+
+
+def _add_event(call: Call, reply: Message | None, event: CoordinatorCall) -> None:
+    usage = event.usage
+    call.model = call.model or (usage["model"] if type(usage.get("model")) is str else None)
+    call.input_tokens, call.output_tokens = tally(usage.get("input_tokens")), tally(usage.get("output_tokens"))
+    call.cached_tokens = tally(usage.get("cache_read_tokens"))
+    call.idea_ids = event.idea_ids or None
+    if reply is not None:
+        reply.timestamp = event.ts
+
+
+def _ideas_added(reply: Message, later: list[Message]) -> list[str] | None:
+    """The ideas that the results of the last turn in `later` confirm, if that turn is `reply`.
+
+    Servers reuse call ids from turn to turn, so ids are matched within the one turn.
+    """
+    asked = {call.id for call in reply.tool_calls or () if call.name == "TreeAddNode"}
+    last = next((at for at in reversed(range(len(later))) if later[at].role == "assistant"), None) if asked else None
+    if last is None or later[last].tool_calls != reply.tool_calls:
+        return None
+    results = (message.content or "" for message in later[last:] if message.tool_call_id in asked)
+    return [added[1] for added in map(_ADDED.match, results) if added] or None

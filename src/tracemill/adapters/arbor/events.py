@@ -1,0 +1,125 @@
+"""One pass over a session's events: store each, and keep what the ideas, calls and timings need."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracemill.adapters.records import expect, identifier, others
+from tracemill.adapters.sink import Sink
+from tracemill.reading.files import SourceFile
+from tracemill.reading.jsontext import dumps, dumps_or_none, finite
+from tracemill.schema.tables import Event, Idea, Timing
+from tracemill.schema.working import Attempt
+
+_EVENT_KEYS = frozenset(("ts", "type", "data"))
+
+
+@dataclass
+class CoordinatorCall:
+    """An `llm.call` of the coordinator, with the tools and ideas that followed it."""
+
+    ts: float | None
+    usage: dict[str, Any]
+    tools: list[str] = field(default_factory=list)
+    idea_ids: list[str] = field(default_factory=list)
+
+
+def tally(value: Any) -> int | None:
+    """A count that Arbor took from a provider or a model, and so may be anything."""
+    return value if type(value) is int and 0 <= value < 2**48 else None
+
+
+def text(value: Any) -> str | None:
+    return value if value is None or type(value) is str else dumps(value)
+
+
+class EventLog:
+    def __init__(self, run_id: str) -> None:
+        self.run_id = run_id
+        self.count = 0
+        self.start: dict[str, Any] = {}
+        # In order of proposal, each as far as the events tell its state.
+        self.proposed: dict[str, Idea] = {}
+        self.merged: set[str] = set()
+        self.cycles: dict[str, int] = {}
+        self.attempts: list[Attempt] = []
+        self.calls: list[CoordinatorCall] = []
+        self.timings: list[Timing] = []
+        self._cycle = 0
+        self._cwd = None
+        self._opened: float | None = None
+        self._latest: float | None = None
+
+    def read(self, file: SourceFile, sink: Sink) -> None:
+        for record in sink.records(file):
+            with record as logged:
+                data = expect(logged.get("data"), dict, "`data`")
+                event = Event(
+                    run_id=self.run_id,
+                    seq=self.count,
+                    ts=finite(logged.get("ts")),
+                    type=logged["type"],
+                    node_id=identifier(data.get("node_id"), "`node_id`"),
+                    data=dumps(data),
+                    extra=dumps_or_none(others(logged, _EVENT_KEYS)) if len(logged) > 3 else None,
+                )
+                sink.event(event)
+                self.count += 1
+                self._note(event, data)
+                self._latest = event.ts or self._latest
+        self._close_session(None)
+
+    def _note(self, event: Event, data: dict[str, Any]) -> None:
+        if event.type == "session.start":
+            self._close_session(None)
+            self.start, self._cwd, self._opened = self.start or data, data.get("cwd"), event.ts
+        elif event.type == "session.end":
+            self._latest = event.ts or self._latest
+            self._close_session(finite(data.get("duration")))
+        elif event.type == "llm.call":
+            if data.get("source") == "agent" and data.get("agent_cwd") == self._cwd:
+                self.calls.append(CoordinatorCall(event.ts, data))
+        elif event.type == "tool.start":
+            if data.get("agent") == "coordinator" and self.calls:
+                self.calls[-1].tools.append(str(data.get("name")))
+        elif event.type == "cycle.start":
+            number = tally(data.get("cycle_num"))
+            self._cycle = self._cycle if number is None or number >= 2**31 else number
+            if event.node_id:
+                self.cycles[event.node_id] = self._cycle
+        elif event.node_id:
+            self._note_idea(event.type, event.node_id, data)
+
+    def _note_idea(self, kind: str, node_id: str, data: dict[str, Any]) -> None:
+        if kind == "idea.proposed" and node_id not in self.proposed:
+            parent, hypothesis = text(data.get("parent_id")), text(data.get("hypothesis"))
+            self.proposed[node_id] = Idea(run_id=self.run_id, node_id=node_id, parent_id=parent, hypothesis=hypothesis)
+            self.cycles.setdefault(node_id, self._cycle)
+            if self.calls:
+                self.calls[-1].idea_ids.append(node_id)
+        elif kind == "idea.merged":
+            self.merged.add(node_id)
+        elif kind == "executor.start":
+            self.attempts.append(Attempt(run_id=self.run_id, node_id=node_id, started=True))
+        elif kind == "executor.end":
+            # cycle.end and eval.end repeat this duration.
+            seconds, tokens = finite(data.get("duration")), tally(data.get("tokens"))
+            self.attempts.append(
+                Attempt(run_id=self.run_id, node_id=node_id, started=False, tokens=tokens, wall_seconds=seconds)
+            )
+            if seconds is not None:
+                span = Timing(scope="executor", wall_seconds=seconds, generation=self.cycles.get(node_id))
+                span.node_id, span.nested = node_id, self._opened is not None
+                self.timings.append(span)
+        if idea := self.proposed.get(node_id):
+            if kind in ("executor.end", "idea.completed"):
+                idea.score, idea.status = finite(data.get("score")), text(data.get("status"))
+            elif kind in ("idea.merged", "idea.pruned"):
+                idea.status = kind.removeprefix("idea.")
+
+    def _close_session(self, seconds: float | None) -> None:
+        """A killed session lasted at least until its last event."""
+        if seconds is None and self._opened is not None and self._latest is not None:
+            seconds = max(0.0, self._latest - self._opened)
+        if seconds is not None:
+            self.timings.append(Timing(scope="session", wall_seconds=seconds))
+        self._opened = None

@@ -1,0 +1,80 @@
+"""The idea tree in all its variants, and its union with the ideas that the events name."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracemill.adapters.arbor.events import EventLog, text
+from tracemill.adapters.records import expect, identifier, others
+from tracemill.errors import BadRecord
+from tracemill.reading.jsontext import dumps_or_none, finite
+from tracemill.schema.tables import Idea
+
+_NODE_KEYS = frozenset(
+    "id parent_id children_ids depth hypothesis status insight result score score_delta test_score eval_status".split()
+)
+
+
+@dataclass
+class Tree:
+    root_id: str | None = None
+    task: str | None = None
+    direction: str | None = None
+    baseline: float | None = None
+    extra: str | None = None
+    ideas: dict[str, Idea] = field(default_factory=dict)
+
+
+def read_tree(logged: dict[str, Any], run_id: str) -> Tree:
+    nodes, meta = logged["nodes"], expect(logged.get("meta"), dict, "`meta`")
+    if type(nodes) is list:
+        nodes = {identifier(expect(node, dict, "a node")["id"], "a node's `id`"): node for node in nodes}
+    nodes = {key: expect(node, dict, f"node {key!r:.40}") for key, node in expect(nodes, dict, "`nodes`").items()}
+    direction = str(meta.get("metric_direction") or "maximize").strip().lower()
+    if direction not in ("maximize", "minimize"):
+        raise BadRecord(f"`metric_direction` is {direction!r:.40}; it must be maximize or minimize")
+    root_id = identifier(logged.get("root_id"), "`root_id`") or next((k for k in nodes if k.lower() == "root"), None)
+    root = nodes.pop(root_id, {})
+    extra = others(meta, frozenset(("metric_direction", "baseline_score"))) | others(root, _NODE_KEYS - {"insight"})
+    tree = Tree(root_id, text(root.get("hypothesis")), direction, finite(meta.get("baseline_score")))
+    tree.extra = dumps_or_none(extra)
+    for node_id, node in nodes.items():
+        logged_score = node.get("score", node.get("score_delta"))
+        rest = others(node, _NODE_KEYS)
+        if logged_score is not None and finite(logged_score) is None:
+            rest["score"] = logged_score
+        tree.ideas[node_id] = Idea(
+            run_id=run_id,
+            node_id=node_id,
+            parent_id=identifier(node.get("parent_id"), "`parent_id`"),
+            hypothesis=text(node.get("hypothesis")),
+            status=text(node.get("status")),
+            insight=text(node.get("insight")) or None,
+            result=text(node.get("result")) or None,
+            score=finite(logged_score),
+            test_score=finite(node.get("test_score")),
+            eval_status=text(node.get("eval_status")),
+            extra=dumps_or_none(rest),
+        )
+    return tree
+
+
+def all_ideas(tree: Tree, log: EventLog) -> list[Idea]:
+    """In order of proposal, then those known only to the tree. The tree's state wins over the events'."""
+    ideas = log.proposed | tree.ideas
+    ideas.pop(tree.root_id or "ROOT", None)
+    for step, idea in enumerate(ideas.values()):
+        idea.step, idea.cycle = step, log.cycles.get(idea.node_id)
+        idea.merged = idea.status == "merged" or idea.node_id in log.merged
+        idea.attempts = 0 if log.count else None
+        idea.depth = _depth(idea, ideas)
+    return list(ideas.values())
+
+
+def _depth(idea: Idea, ideas: dict[str, Idea]) -> int | None:
+    """Null for an idea whose parents go round in a circle."""
+    for steps in range(1, len(ideas) + 1):
+        parent = ideas.get(idea.parent_id or "")
+        if parent is None or parent.depth is not None:
+            return steps + ((parent and parent.depth) or 0)
+        idea = parent
+    return None

@@ -1,0 +1,35 @@
+"""The adapters in the order in which they are asked."""
+
+from functools import cache
+from importlib import import_module
+
+from tracemill.adapters.base import Adapter
+from tracemill.errors import TracemillError
+from tracemill.plugins import adapter_entry_points
+
+# A format that can contain another comes before it, and the loosest comes last.
+_BUILT_IN = (
+    "verifiers",
+    "arbor",
+    "walltime",
+)
+
+
+@cache
+def adapters() -> dict[str, Adapter]:
+    """Other packages' adapters come first, so that they can claim a dialect of a built-in format."""
+    found: dict[str, Adapter] = {}
+    for entry in adapter_entry_points():
+        try:
+            adapter = entry.load()
+            if not isinstance(adapter, Adapter):
+                raise TypeError("it is not a tracemill.adapters.Adapter")
+        except Exception as error:
+            raise TracemillError(
+                f"the adapter {entry.value} cannot be loaded: {error}. Mend or uninstall its package."
+            ) from error
+        found[adapter.name] = adapter
+    for module in _BUILT_IN:
+        adapter = import_module(f"tracemill.adapters.{module}").ADAPTER
+        found.setdefault(adapter.name, adapter)
+    return found

@@ -1,0 +1,129 @@
+"""verifiers and prime-rl: episodes as JSONL or msgpack, v0 results, and annotations."""
+
+import re
+from collections.abc import Iterator, Sequence, Set
+from typing import Any
+
+from tracemill.adapters.base import Adapter, Skip, Unit
+from tracemill.adapters.sink import Sink
+from tracemill.adapters.verifiers import annotations, v0, v1
+from tracemill.adapters.verifiers.binary import decode_packed
+from tracemill.adapters.verifiers.nodes import STREAM_TYPES
+from tracemill.errors import BadRecord
+from tracemill.reading import framing
+from tracemill.reading.files import SourceFile
+from tracemill.reading.head import Head
+from tracemill.reading.lifting import ArrayLifter
+from tracemill.reading.listing import Listing
+
+_SKIPPED = {
+    "deltas": "a delta stream of unfinished traces; finished ones are logged whole",
+    "index": "an index into a trace stream",
+    "batches": "packed micro-batches, which have no trace ids, text or rewards",
+    "partial": "a chunk that was still being compressed",
+}
+_SIDE_FILES = ("metrics.jsonl", "metadata.json", "config.toml", "eval.log", "configs/resolved/eval.json")
+_DELTA_KEYS = {"open", "nodes", "calls", "errors", "set", "links", "routing_repairs", "pending", "discard"}
+_TRAINING_LAYOUT = re.compile(r"(/rollouts)?/step_\d+(/(train|eval)/(all|effective))?$|/monitors/file[^/]*(/.*)?$")
+
+
+def shape_of(keys: Set[Any]) -> str | None:
+    """Row shapes are told apart by their keys, since file names and `version` have both been reused."""
+    if "head" in keys or ("trace" in keys and keys & _DELTA_KEYS):
+        return "deltas" if keys & {"traces", "trace"} else None
+    if "traces" in keys and keys & {"id", "task", "env"}:
+        return "episode"
+    if "nodes" in keys and keys & {"task", "rewards"} and "root_id" not in keys:
+        return "trace"
+    if keys >= {"prompt", "completion", "reward"}:
+        return "v0"
+    if "offset" in keys and keys & {"trace_ids", "trace_id"}:
+        return "index"
+    if keys >= {"version", "trace_id"} and keys & {"info", "branches"}:
+        return "annotation"
+    return None
+
+
+def recognise(head: Head) -> str | None:
+    if re.fullmatch(r"rank_\d+\.bin|train_rollouts\.bin", head.file.name):
+        return "batches"
+    if head.file.name.endswith(".jsonl.zst.tmp"):
+        return "partial"
+    if shape := shape_of(head.packed_keys):
+        return shape if shape in _SKIPPED else "msgpack"
+    if shape := next(filter(None, (shape_of(record.keys()) for record in head.records)), None):
+        return shape if shape in (*_SKIPPED, "annotation", "v0") else "episodes"
+    # A first record that is cut off, or past the size limit, still shows how it began.
+    begun = head.data.lstrip().startswith(b'{"') and not head.records
+    return "episodes" if begun and head.opens_with_keys("id", "task", "traces") else None
+
+
+def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip]:
+    paths = {file.path for file in files}
+    run_folders = set()
+    for file in files:
+        run_folder = _TRAINING_LAYOUT.sub("", file.folder)
+        in_stream = "/monitors/file" in file.location
+        if file.kind in _SKIPPED:
+            yield Skip(file, _SKIPPED[file.kind])
+        elif in_stream and file.path.endswith(".zst") and file.path.removesuffix(".zst") in paths:
+            yield Skip(file, "a compressed copy of the chunk beside it")
+        else:
+            step = re.search(r"/step_(\d{1,18})/", file.path)
+            context = {"folder": run_folder, "step": step and int(step[1]), "stream": in_stream}
+            split: Any = "msgpack" if file.kind == "msgpack" else "lines"
+            yield Unit([file, *_companions(file, listing)], context, split)
+            run_folders.add(run_folder)
+    for folder in sorted(run_folders):
+        for name in _SIDE_FILES:
+            if (side_file := listing.find(folder, name)) and side_file.format is None:
+                yield Skip(side_file, "settings or metrics of a verifiers run")
+
+
+def _companions(file: SourceFile, listing: Listing) -> list[SourceFile]:
+    if file.kind == "annotation":
+        return [other for other in listing.below(file.folder) if other.path.endswith(".bin")]
+    metadata = listing.find(file.folder, "metadata.json") if file.kind == "v0" else None
+    return [metadata] if metadata else []
+
+
+def _array_holders(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def objects(holder: dict[str, Any], key: str) -> list[dict[str, Any]]:
+        items = holder.get(key)
+        return [item for item in items if type(item) is dict] if type(items) is list else []
+
+    shape = shape_of(row.keys())
+    if shape == "v0":
+        yield from (turn["tokens"] for turn in objects(row, "trajectory") if type(turn.get("tokens")) is dict)
+    elif shape == "annotation":
+        yield from objects(row, "branches")
+    else:
+        for trace in objects(row, "traces") if shape == "episode" else [row]:
+            yield from objects(trace, "nodes")
+
+
+_LIFTER = ArrayLifter(STREAM_TYPES | v0.STREAM_TYPES, _array_holders)
+
+
+def read(unit: Unit, sink: Sink) -> None:
+    if unit.file.kind == "msgpack":
+        records = sink.decoded(unit.file, map(decode_packed, framing.packed(unit.file, sink.record_limit)))
+    else:
+        records = sink.records(unit.file, _LIFTER.decode)
+    metadata = v0.read_metadata(unit, sink.record_limit)
+    for record in records:
+        with record as row:
+            shape = shape_of(row.keys())
+            if shape in ("episode", "trace"):
+                v1.store(row, record, unit, sink)
+            elif shape == "v0":
+                v0.store(row, record, unit, metadata, sink)
+            elif shape == "annotation":
+                annotations.store(row, unit, sink)
+            elif shape:
+                record.skip(_SKIPPED[shape])
+            else:
+                raise BadRecord("not a verifiers row: it has neither `traces`, `nodes` nor `completion`")
+
+
+ADAPTER = Adapter(name="verifiers", recognise=recognise, group=group, read=read, default_kind="episodes")

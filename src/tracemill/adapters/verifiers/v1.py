@@ -1,0 +1,157 @@
+"""verifiers v1 rows: episodes from 0.3 on, and the bare traces before them."""
+
+from functools import lru_cache
+from typing import Any
+
+from tracemill.adapters.base import Unit
+from tracemill.adapters.records import Record, expect, identifier, others
+from tracemill.adapters.scores import weighted_rewards
+from tracemill.adapters.sink import Sink
+from tracemill.adapters.verifiers.binary import move_arrays_out
+from tracemill.adapters.verifiers.nodes import mark_rejected_compactions, read_nodes
+from tracemill.adapters.verifiers.timing import phases, span
+from tracemill.ids import stable_id
+from tracemill.reading.jsontext import dumps_or_none, finite
+from tracemill.schema.columns import NamedArray
+from tracemill.schema.tables import Call, Episode, Run, Trace
+
+_EPISODE_KEYS = frozenset(("id", "task", "ok", "errors", "traces"))
+_TRACE_KEYS = frozenset("id task tools nodes calls rewards metrics ok dropped stop_condition".split())
+_CALL_KEYS = frozenset(("node", "model", "finish_reason", "usage", "time"))
+_USAGE_KEYS = frozenset(("prompt_tokens", "completion_tokens", "cached_input_tokens"))
+
+
+@lru_cache(64)
+def folder_run_id(folder: str) -> str:
+    return stable_id("verifiers", folder)
+
+
+def store(row: dict[str, Any], record: Record, unit: Unit, sink: Sink) -> None:
+    binary = unit.file.kind == "msgpack"
+    if "traces" not in row:
+        row = _wrapped(row)
+    logged = [expect(trace, dict, "a trace") for trace in expect(row["traces"], list, "`traces`")]
+    first = logged[0] if logged else {}
+    arrays: list[NamedArray] = []
+    if binary:
+        row = move_arrays_out(row | {"traces": None}, "", arrays)
+    task = row.get("task") or (move_arrays_out(first.get("task"), "task/", []) if binary else first.get("task"))
+    run = expect(row.get("run") or first.get("run"), dict, "`run`")
+    step = expect(run.get("work"), dict, "`run.work`").get("step", run.get("step", unit.context["step"]))
+    group = row.get("group")
+    episode_id = identifier(row.get("id"), "`id`") or stable_id(record.path, record.line)
+    episode = Episode(
+        run_id=identifier(run.get("id"), "`run.id`") or folder_run_id(unit.context["folder"]),
+        episode_id=episode_id,
+        group_id=identifier(group.get("id") if type(group) is dict else group, "`group.id`"),
+        task_key=_task_key(task),
+        task=dumps_or_none(task),
+        step=step,
+        ok=_is_ok(row),
+        errors=dumps_or_none(row.get("errors")),
+        path=record.path,
+        line=record.line,
+        arrays=arrays or None,
+        extra=dumps_or_none(others(row, _EPISODE_KEYS)),
+        traces=[_trace(trace, (episode_id, at), step, binary) for at, trace in enumerate(logged)],
+        replaceable=unit.context["stream"],
+    )
+    env, folder = row.get("env"), unit.context["folder"]
+    run_row = Run(
+        run_id=episode.run_id,
+        format="verifiers",
+        name=expect(run.get("name") or folder.rpartition("/")[2], str, "`run.name`"),
+        path=folder,
+        model=episode.traces[0].model if logged else None,
+        task=identifier(env.get("name") or env.get("id") if type(env) is dict else env, "`env`"),
+    )
+    sink.episode(episode)
+    sink.run(run_row)
+
+
+def _wrapped(trace: dict[str, Any]) -> dict[str, Any]:
+    """The episode that a bare trace stands for."""
+    info = trace["info"] if type(trace.get("info")) is dict else {}
+    return {
+        "id": trace.get("episode_id") or trace.get("id"),
+        "env": trace.get("env_name") or info.get("env_name"),
+        "group": trace.get("group_id") or info.get("group_id"),
+        "ok": _is_ok(trace),
+        "traces": [trace],
+    }
+
+
+def _is_ok(logged: dict[str, Any]) -> bool:
+    return not logged.get("errors") if logged.get("ok") is None else logged["ok"]
+
+
+def _task_key(task: Any) -> str | None:
+    if not task:
+        return None
+    return identifier(expect(task, dict, "`task`").get("key") or task.get("hash"), "`task.key`") or stable_id(task)
+
+
+def _trace(logged: dict[str, Any], place: tuple[str, int], step: int | None, binary: bool) -> Trace:
+    nodes = expect(logged.get("nodes"), list, "`nodes`")
+    messages = read_nodes(nodes, binary)
+    mark_rejected_compactions(nodes, messages)
+    arrays: list[NamedArray] = []
+    if binary:
+        logged = move_arrays_out(logged | {"nodes": None}, "", arrays)
+    if "calls" in logged:
+        calls = [_call(expect(call, dict, "a call")) for call in expect(logged["calls"], list, "`calls`")]
+    else:
+        calls = [
+            _call({"node": number, "usage": node.get("usage"), "finish_reason": node.get("finish_reason")})
+            for number, node in enumerate(nodes)
+            if node.get("sampled")
+        ]
+    agent, info = expect(logged.get("agent"), dict, "`agent`"), logged.get("info")
+    model = expect(agent.get("config"), dict, "`agent.config`").get("model") or agent.get("model")
+    reward, rewards = weighted_rewards(logged.get("rewards"))
+    stop = logged.get("stop_condition")
+    answered = [call for call in calls if call.node is not None]
+    return Trace(
+        trace_id=identifier(logged.get("id"), "a trace's `id`") or stable_id(*place),
+        agent=agent.get("name"),
+        model=model or next((call.model for call in calls if call.model), None),
+        reward=reward,
+        rewards=rewards,
+        advantage=finite(
+            info.get("advantage") if type(info) is dict and "advantage" in info else logged.get("advantage")
+        ),
+        metrics=dumps_or_none(logged.get("metrics")),
+        ok=_is_ok(logged),
+        trainable=agent.get("trainable", True),
+        dropped=logged.get("dropped"),
+        truncated=_hit_a_limit(stop) or bool(answered and answered[-1].finish_reason == "length"),
+        stop_condition=stop,
+        task=dumps_or_none(logged.get("task")),
+        tools=dumps_or_none(expect(logged.get("tools"), list, "`tools`")),
+        arrays=arrays or None,
+        extra=dumps_or_none(others(logged, _TRACE_KEYS)),
+        messages=messages,
+        calls=calls,
+        timings=phases(logged.get("timing"), agent.get("name"), step),
+    )
+
+
+def _hit_a_limit(stop: Any) -> bool:
+    return type(stop) is str and (
+        stop in ("max_turns", "compaction_failed") or (stop.startswith("max_") and stop.endswith("_tokens"))
+    )
+
+
+def _call(logged: dict[str, Any]) -> Call:
+    call = Call(node=logged.get("node"), model=logged.get("model"), finish_reason=logged.get("finish_reason"))
+    extra = others(logged, _CALL_KEYS)
+    if "time" in logged:
+        call.started_at, call.wall_seconds = span(logged["time"])
+    if usage := expect(logged.get("usage"), dict, "`usage`"):
+        call.cached_tokens, call.output_tokens = usage.get("cached_input_tokens"), usage.get("completion_tokens")
+        if usage.get("prompt_tokens") is not None:
+            call.input_tokens = usage["prompt_tokens"] + (call.cached_tokens or 0)
+        if rest := others(usage, _USAGE_KEYS):
+            extra["usage"] = rest
+    call.extra = dumps_or_none(extra)
+    return call

@@ -1,0 +1,36 @@
+"""The commands. Only this package prints or exits, and it imports the heavy modules only when it needs them."""
+
+import typer
+
+from tracemill.cli import build, folder
+from tracemill.cli.console import run_app
+
+
+def _app() -> typer.Typer:
+    return typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+
+
+build_app = _app()
+build_app.command()(build.build)
+
+app = _app()
+for command in (build.build, folder.export, folder.verify):
+    app.command()(command)
+
+
+@app.callback(no_args_is_help=True)
+def _main(version: build.VersionFlag = False) -> None:
+    """Turn agent and RL logs into Parquet tables and training sets."""
+
+
+def build_dataset() -> None:
+    run_app(build_app)
+
+
+def tracemill() -> None:
+    run_app(app)

@@ -1,0 +1,83 @@
+"""Messages, progress and exit statuses."""
+
+import errno
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import typer
+
+from tracemill.errors import TracemillError, UsageError
+from tracemill.escaping import for_terminal
+from tracemill.pipeline.tasks import Progress
+from tracemill.pipeline.worker import tune_own_process
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space and run it again; the last good build is untouched.",
+    errno.EACCES: "Check the permissions.",
+    errno.EROFS: "Choose a place that can be written to.",
+}
+
+
+def say(text: str) -> None:
+    print(for_terminal(text), file=sys.stderr)
+
+
+def show(text: str) -> None:
+    print(for_terminal(text))
+
+
+def warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        say(f"warning: {warning}")
+
+
+def run_app(app: typer.Typer) -> None:
+    """TRACEMILL_DEBUG=1 shows the traceback of a failure."""
+    tune_own_process()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app()
+    except Exception as error:
+        if os.environ.get("TRACEMILL_DEBUG"):
+            raise
+        _fail(error)
+
+
+def _fail(error: Exception) -> NoReturn:
+    if isinstance(error, TracemillError):
+        message = str(error)
+    elif isinstance(error, OSError):
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+        message = f"{cause}. {_REMEDIES.get(error.errno or 0, '')}".strip()
+    else:
+        message = f"{type(error).__name__}: {error}. This is a fault in tracemill; TRACEMILL_DEBUG=1 shows where."
+    say(f"error: {message}")
+    sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress | None]:
+    """None unless standard error is a terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(console=Console(stderr=True), transient=True) as bar:
+        line = bar.add_task("start", total=None)
+
+        def report(stage: str, done: int, total: int) -> None:
+            if done:
+                bar.update(line, completed=done)
+            else:
+                bar.reset(line, description=stage, total=total)
+
+        yield report

@@ -1,0 +1,31 @@
+"""The failures that users are told about."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib.util import find_spec
+
+
+class TracemillError(Exception):
+    """The work cannot be done. The message names the place, the cause and the remedy."""
+
+
+class UsageError(TracemillError):
+    """An option or argument is wrong."""
+
+
+class BadRecord(ValueError):
+    """One input record cannot be stored. It becomes a row of `rejects` and the build goes on."""
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
+    choices = list(known)
+    hint = "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, choices, n=1))
+    return UsageError(f"unknown {what} {name!r}.{hint} Choose from: {', '.join(choices)}")
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise TracemillError(
+            f"{purpose} needs {module}, which is not installed. "
+            f"Install the `{extra}` extra, tracemill[{extra}]: in a checkout, pip install '.[{extra}]'"
+        )

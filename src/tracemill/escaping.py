@@ -1,0 +1,34 @@
+"""Keep logged text as text in Markdown, CSV cells and the terminal."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MARKUP = re.compile(r"[\\`*\[\]|#~!$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def for_terminal(text: str) -> str:
+    """Control characters are spelled out; line ends and tabs stay."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def for_markdown(text: object) -> str:
+    """One line with no live markup."""
+    line = for_terminal(" ".join(str(text).split()))
+    return _MARKUP.sub(lambda found: "\\" + found[0], line).translate(_ENTITIES)
+
+
+def for_csv(text: str) -> str:
+    """A spreadsheet runs a cell that opens like a formula."""
+    return "'" + text if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Every cell is escaped. None is N/A, and a float has four decimals."""
+
+    def cell(value: object) -> str:
+        return "N/A" if value is None else f"{value:.4f}" if isinstance(value, float) else for_markdown(value)
+
+    lines = [map(cell, header), ["---"] * len(header), *(map(cell, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,59 @@
+"""Find and read the manifest that makes a folder ours."""
+
+import json
+from typing import Any
+
+from tracemill import storage
+from tracemill.errors import TracemillError
+from tracemill.storage.blobs import Blob
+from tracemill.version import FORMAT_VERSION
+
+Manifest = dict[str, Any]
+
+NAME = "manifest.json"
+# Inside a built folder: what the next build can reuse. Deleting it costs only time.
+CACHE_FOLDER = ".tracemill"
+
+
+def is_built(folder: str) -> bool:
+    location = f"{folder}/{NAME}"
+    if storage.stat(location) is None:
+        return False
+    with storage.open_read(location) as file:
+        return b'"generator":"tracemill"' in b"".join(file.read(4096).split())
+
+
+def read_manifest(folder: str) -> Manifest:
+    if not is_built(folder):
+        raise TracemillError(f"{folder}: not a built folder, as it has no tracemill {NAME}. Run build-dataset first.")
+    try:
+        manifest = json.loads(storage.read_bytes(f"{folder}/{NAME}"))
+        version = int(manifest["format_version"])
+        if version <= FORMAT_VERSION:
+            files_of(folder, manifest)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise TracemillError(f"{folder}/{NAME} is damaged ({error}). Build into a new folder.") from None
+    if version > FORMAT_VERSION:
+        raise TracemillError(
+            f"{folder} has format version {version}, and this tracemill reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    return manifest
+
+
+def files_of(folder: str, manifest: Manifest) -> dict[str, Blob]:
+    """Every file that the manifest lists, by its path within the folder."""
+    files = {}
+    for path, entry in manifest["files"].items():
+        if path.startswith("/") or ".." in path.split("/"):
+            raise ValueError(f"it lists {path!r}, which lies outside the folder")
+        files[path] = Blob(entry["sha256"], entry["bytes"], entry.get("rows"), f"{folder}/{path}")
+    return files
+
+
+def file_entries(files: dict[str, Blob]) -> dict[str, dict[str, Any]]:
+    return {path: {"rows": b.rows, "bytes": b.size, "sha256": b.sha256} for path, b in sorted(files.items())}
+
+
+def encode_manifest(body: Manifest) -> bytes:
+    manifest = {"generator": "tracemill", "format_version": FORMAT_VERSION, **body}
+    return json.dumps(manifest, indent=1, allow_nan=False).encode() + b"\n"

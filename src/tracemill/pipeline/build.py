@@ -1,0 +1,87 @@
+"""A build from end to end. Nothing heavy is imported until it is known that there is work to do."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+import xxhash
+
+from tracemill import storage
+from tracemill.errors import TracemillError, UsageError
+from tracemill.manifest import Manifest, encode_manifest, read_manifest
+from tracemill.options import Options
+from tracemill.pipeline.local_executor import LocalExecutor
+from tracemill.pipeline.runner import Runner
+from tracemill.pipeline.state import State, code_version
+from tracemill.pipeline.tasks import Executor, Progress
+from tracemill.pipeline.workspace import Workspace, open_workspace
+from tracemill.reading.listing import Listing
+
+
+class Outcome(NamedTuple):
+    manifest: Manifest
+    warnings: list[str]
+    # For each stage, how many tasks ran and how many were reused. Empty if the folder was up to date.
+    work: dict[str, dict[str, int]]
+
+
+def run_build(
+    sources: Sequence[str],
+    out: str,
+    options: Options,
+    progress: Progress | None = None,
+    before_work: Callable[[], None] | None = None,
+) -> Outcome:
+    if not sources:
+        raise UsageError("no source given. Name a file, a folder or a glob, or set `sources` in the recipe.")
+    listing = Listing(sources)
+    signature = _signature(listing, options)
+    with open_workspace(out) as workspace:
+        if not options.fresh and _is_up_to_date(workspace, signature):
+            workspace.discard()
+            manifest = read_manifest(storage.absolute(out))
+            return Outcome(manifest, manifest["warnings"], {})
+        earlier = State() if options.fresh else workspace.state
+        with closing(open_executor(options)) as executor:
+            executor.expect(sum(file.size for file in listing.files if file.path not in earlier.surveys))
+            if before_work:
+                before_work()
+            from tracemill.pipeline.stages import BadInput, run_stages
+
+            known = {} if options.fresh else workspace.known_results()
+            runner = Runner(executor, workspace.store, known, workspace.remember, progress)
+            try:
+                manifest, files, surveys = run_stages(sources, listing, options, runner, earlier.surveys)
+            except (BadInput, UsageError):
+                workspace.discard()
+                raise
+        vouched = all(stat is None or stat.stamp for stat in listing.looked_for.values())
+        state = State(code_version(), signature if vouched else "", dict(listing.looked_for), surveys, runner.results)
+        workspace.commit(files, encode_manifest(manifest), state)
+        return Outcome(manifest, manifest["warnings"] + workspace.warnings, runner.work)
+
+
+def open_executor(options: Options) -> Executor:
+    if options.ray:
+        raise TracemillError("--ray")
+    return LocalExecutor(options.workers, options.part_bytes)
+
+
+def _signature(listing: Listing, options: Options) -> str:
+    """Empty where sizes and times cannot show that nothing has changed."""
+    named = [storage.stat(storage.absolute(path)) for path in (options.rewards, *options.decontaminate) if path]
+    stats = [(file.size, file.stamp) for file in listing.files] + [stat or (0, "") for stat in named]
+    if options.tokenizer or not all(stamp for _, stamp in stats):
+        return ""
+    places = [(file.path, file.location) for file in listing.files]
+    return xxhash.xxh3_128_hexdigest(ascii((options.recorded(), places, stats)).encode())
+
+
+def _is_up_to_date(workspace: Workspace, signature: str) -> bool:
+    state = workspace.state
+    return (
+        bool(signature)
+        and state.signature == signature
+        and all(storage.stat(location) == stat for location, stat in state.looked_for.items())
+        and workspace.is_intact()
+    )

@@ -1,0 +1,42 @@
+"""Write one export from a folder that is already built."""
+
+import tempfile
+from contextlib import closing
+from typing import BinaryIO
+
+import msgspec
+
+from tracemill import storage
+from tracemill.errors import TracemillError, UsageError, unknown_name
+from tracemill.manifest import files_of, read_manifest
+from tracemill.options import EXPORTS, VIEW_BEHIND_EXPORT, make_options
+from tracemill.pipeline.local_executor import LocalExecutor
+from tracemill.pipeline.make_views import make_views
+from tracemill.pipeline.runner import Runner
+from tracemill.shards import shards_in
+from tracemill.storage.blobs import BlobStore
+from tracemill.transforms.splits import main_split
+from tracemill.writers.exports import WRITERS
+from tracemill.writers.exports.target import Export
+
+
+def export_from(folder: str, name: str, stream: BinaryIO, split: str | None = None) -> Export:
+    """A view that was not built is made on the way, with the build's own filters and splits."""
+    if name not in EXPORTS:
+        raise unknown_name("export", name, EXPORTS)
+    folder = storage.absolute(folder)
+    manifest = read_manifest(folder)
+    files, view, splits = files_of(folder, manifest), VIEW_BEHIND_EXPORT.get(name), manifest["options"]["split"]
+    if split is not None and view is None:
+        raise UsageError(f"the export {name} is of whole tables and has no splits. Leave out --split.")
+    if split is not None and split not in splits:
+        raise unknown_name("split", split, splits)
+    if manifest["kind"] != "build" and view not in manifest["views"]:
+        raise TracemillError(f"{folder} is a release and lacks the data for {name}. Export from the built folder.")
+    with tempfile.TemporaryDirectory() as scratch:
+        if view is not None and view not in manifest["views"]:
+            options = msgspec.structs.replace(make_options(manifest["options"]), views=(view,), exports=())
+            with closing(LocalExecutor(None, options.part_bytes)) as executor:
+                files |= make_views(shards_in(files), options, Runner(executor, BlobStore(scratch))).files
+        WRITERS[name](export := Export(files, stream, split or main_split(splits)))
+    return export

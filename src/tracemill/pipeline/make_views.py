@@ -1,0 +1,89 @@
+"""The third stage: choose among all traces, then make each shard's views."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+import xxhash
+
+from tracemill.ids import stable_id
+from tracemill.options import Options
+from tracemill.pipeline.runner import Runner
+from tracemill.pipeline.tasks import Result, Task
+from tracemill.shards import Shard, content_of, weight_of
+from tracemill.storage.blobs import Blob, BlobStore
+from tracemill.transforms import selection
+from tracemill.views.counts import ViewCounts, manifest_entry
+from tracemill.views.tokenizer import tokenizer_fingerprint
+
+# The options that act inside a shard. The others act through its plan.
+_SHARD_OPTIONS = (
+    "min_reward best_of_group max_tokens no_reasoning advantage drop_zero_advantage min_margin preference_scope "
+    "kto_threshold"
+).split()
+_TOKENIZING = 30
+
+
+class Views(NamedTuple):
+    files: dict[str, Blob]
+    # For the manifest: an entry for each view, and whatever else was counted.
+    entries: dict[str, dict[str, Any]]
+    facts: dict[str, Any]
+    warnings: list[str]
+
+
+def make_views(shards: Mapping[int, Shard], options: Options, runner: Runner) -> Views:
+    views = Views({}, {}, {}, [])
+    if not options.view_names:
+        return views
+    traces = selection.add_credit(selection.load_traces(shards, options), options)
+    traces = selection.add_reward_filters(traces, options)
+
+    settings: list[object] = [options.view_names, [getattr(options, name) for name in _SHARD_OPTIONS]]
+    settings.append(options.tokenizer and tokenizer_fingerprint(options))
+    tasks = {}
+    for number, plan, rival_numbers in selection.plans(traces, options):
+        shard, rivals = shards[number], {other: shards[other] for other in rival_numbers}
+        content = [content_of(each) for each in (shard, *rivals.values())]
+        key = stable_id("views", settings, content, xxhash.xxh3_128_hexdigest(plan))
+        weight = weight_of(shard) * (_TOKENIZING if "sft-tokens" in options.view_names else 1)
+        tasks[number] = Task(_shard_task, (shard, plan, rivals, options), f"shard {number}", weight, key)
+    del traces
+
+    counts = defaultdict(list)
+    for number, result in zip(tasks, runner.run("views", list(tasks.values()))):
+        for name, blob in result.files.items():
+            view, split, piece = name.split("/")
+            views.files[f"data/{view}/{split}-{number:06d}-{int(piece):03d}.parquet"] = blob
+        for view, found in result.facts.items():
+            counts[view].append(msgspec.convert(found, ViewCounts, str_keys=True))
+    views.entries.update((view, manifest_entry(counts[view])) for view in options.view_names)
+    views.warnings.extend(_warnings(views.entries, options))
+    return views
+
+
+def _shard_task(store: BlobStore, shard: Shard, plan: bytes, rivals: Mapping[int, Shard], options: Options) -> Result:
+    from tracemill.views.shard_views import shard_views
+
+    return Result(*shard_views(store, shard, plan, rivals, options))
+
+
+def _warnings(entries: Mapping[str, Mapping[str, Any]], options: Options) -> list[str]:
+    def listed(counts: Mapping[str, int]) -> str:
+        return "; ".join(f"{reason} ({n})" for reason, n in sorted(counts.items(), key=lambda item: -item[1]))
+
+    warnings = []
+    for view, entry in entries.items():
+        if not entry["rows"] and view in options.named_views:
+            causes = listed(entry["traces_left_out"]) or "the logs hold no traces"
+            warnings.append(f"the view {view} is empty. Traces left out: {causes}")
+        elif entry["rows"] and (empty := [split for split in options.split if split not in entry["rows"]]):
+            warnings.append(f"the view {view} has no rows in split {', '.join(empty)}: too few tasks hash into it")
+        for unit in ("traces", "rows") if entry["rows"] else ():
+            faults = {
+                r: n for r, n in entry[f"{unit}_left_out"].items() if r.startswith(("the template", "its arrays"))
+            }
+            if faults:
+                warnings.append(f"the view {view} left out {unit}: {listed(faults)}")
+    return warnings

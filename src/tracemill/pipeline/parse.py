@@ -1,0 +1,89 @@
+"""The first stage: each part of the input becomes one or more shards."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from tracemill import storage
+from tracemill.adapters.records import SHAPE_ERRORS, FileCounts, cause_of
+from tracemill.adapters.registry import adapters
+from tracemill.adapters.sink import Sink
+from tracemill.ids import stable_id
+from tracemill.options import Options
+from tracemill.pipeline import scanning
+from tracemill.pipeline.runner import Runner
+from tracemill.pipeline.survey import Job
+from tracemill.pipeline.tasks import Result, Task
+from tracemill.reading import framing
+from tracemill.reading.files import SourceFile
+from tracemill.shards import Shard
+from tracemill.storage.blobs import BlobStore
+from tracemill.writers.shard_writer import ShardWriter
+
+
+def parse(
+    parts: Sequence[Sequence[Job]], options: Options, runner: Runner
+) -> tuple[dict[int, Shard], dict[str, FileCounts]]:
+    """The shards by number, and the counts of each file by path."""
+    tasks = [
+        Task(
+            read_part, (part, options.record_bytes), _label(part), sum(job.weight for job in part), _key(part, options)
+        )
+        for part in parts
+    ]
+    shards: dict[int, Shard] = {}
+    counts: dict[str, FileCounts] = defaultdict(FileCounts)
+    for result in runner.run("read", tasks):
+        first = len(shards)
+        for name, blob in result.files.items():
+            number, _, table = name.partition("/")
+            shards.setdefault(first + int(number), {})[table] = blob
+        for path, found in msgspec.convert(result.facts, dict[str, FileCounts]).items():
+            counts[path].add(found)
+    return shards, counts
+
+
+def read_part(store: BlobStore, part: Sequence[Job], record_limit: int) -> Result:
+    writer = ShardWriter(store)
+    sink = Sink(writer, record_limit)
+    for name, unit in part:
+        try:
+            adapters()[name].read(unit, sink)
+        except SHAPE_ERRORS as error:
+            sink.record(unit.file, unit.file.first_line, framing.document(unit.file, record_limit).raw).reject(
+                f"reading stopped early: {cause_of(error)}"
+            )
+        except FileNotFoundError:
+            for file in unit.files:
+                _check_unchanged(file)
+            raise
+        sink.end_unit()
+        for file in unit.files:
+            _check_unchanged(file)
+    writer.cut()
+    files = {f"{number}/{table}": blob for number, shard in enumerate(writer.shards) for table, blob in shard.items()}
+    return Result(files, dict(sink.counts))
+
+
+def _check_unchanged(file: SourceFile) -> None:
+    """Rows are filed under the digest taken earlier, so they must come from those very bytes. Growth is fine."""
+    now = storage.stat(file.location)
+    untouched = now is not None and file.stamp and now.stamp == file.stamp
+    if not untouched and scanning.digest_of(file, file.start) != file.digest:
+        raise scanning.changed(file, "was rewritten")
+
+
+def _key(part: Sequence[Job], options: Options) -> str:
+    content = [
+        (name, unit.context, [(f.path, f.kind, f.start, f.first_line, f.digest) for f in unit.files])
+        for name, unit in part
+    ]
+    return stable_id("read", options.record_bytes, content)
+
+
+def _label(part: Sequence[Job]) -> str:
+    first = part[0].unit.file
+    if len(part) > 1:
+        return f"{first.location} to {part[-1].unit.file.location}"
+    return first.location + (f", from line {first.first_line}" if first.start else "")

@@ -1,0 +1,124 @@
+"""Tasks that look at source files without parsing them: what they are, their digests and where to cut them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import BinaryIO
+
+import msgpack
+import numpy as np
+import xxhash
+
+from tracemill import storage
+from tracemill.adapters.registry import adapters
+from tracemill.errors import TracemillError
+from tracemill.pipeline.state import Piece
+from tracemill.pipeline.tasks import Result
+from tracemill.reading.files import BLOCK, SourceFile, is_plain
+from tracemill.reading.head import Head
+from tracemill.storage.blobs import BlobStore
+
+_LARGEST_PIECE = 16
+
+
+def cut_points(size: int, part_bytes: int) -> list[int]:
+    """They depend on nothing but the offset, so appending changes only the last piece. Pieces grow with it."""
+    points = [0]
+    while (point := points[-1] + min(max(part_bytes, points[-1] // 32), _LARGEST_PIECE * part_bytes)) < size:
+        points.append(point)
+    return [*points, size]
+
+
+def probe(store: BlobStore, files: Sequence[SourceFile], forced: str | None, limit: int, part_bytes: int) -> Result:
+    """For each file: its format, its kind, whether it is plain and, if it is small and recognised, its digest."""
+    found = []
+    for file in files:
+        with opened(file) as raw:
+            file.plain = is_plain(raw.read(4))
+        name, kind = _recognise(Head(file, limit), forced)
+        found.append((name, kind, file.plain, digest_of(file) if name and file.size <= part_bytes else ""))
+    return Result(facts=found)
+
+
+def _recognise(head: Head, forced: str | None) -> tuple[str | None, str | None]:
+    candidates = [adapters()[forced]] if forced else list(adapters().values())
+    for attempt in range(2):
+        if attempt and not head.widen():
+            break
+        for adapter in candidates:
+            # A look-alike may hold any type where an adapter expects its own.
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
+                if kind := adapter.recognise(head):
+                    return adapter.name, adapter.default_kind if kind is True else kind
+    return None, None
+
+
+def hash_files(store: BlobStore, files: Sequence[SourceFile]) -> Result:
+    return Result(facts=[digest_of(file) for file in files])
+
+
+def scan_lines(store: BlobStore, file: SourceFile, near_start: int, near_end: int) -> Result:
+    """The piece made of the lines that begin within the given stretch."""
+    with opened(file) as raw:
+        start, end = (_line_start(raw, near, file.size) for near in (near_start, near_end))
+        digest, lines = xxhash.xxh3_128(), 0
+        for block in _blocks(raw, file, start, end - start):
+            digest.update(block)
+            lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+    return Result(facts=[Piece(start, end - start, lines, digest.hexdigest())] if end > start else [])
+
+
+def scan_packed(store: BlobStore, file: SourceFile, points: Sequence[int], limit: int) -> Result:
+    """Msgpack can be cut only by walking it. Everything after damage stays one piece."""
+    starts, counts = [0], [0]
+    with opened(file) as raw, suppress(ValueError, msgpack.UnpackException):
+        unpacker = msgpack.Unpacker(raw, read_size=BLOCK, max_buffer_size=max(limit, BLOCK))
+        for point in points[1:-1]:
+            while unpacker.tell() < point:
+                for _ in range(2 * unpacker.read_map_header()):
+                    unpacker.skip()
+                counts[-1] += 1
+            if starts[-1] < unpacker.tell() < file.size:
+                starts.append(unpacker.tell())
+                counts.append(0)
+    sizes = np.diff([*starts, file.size]).tolist()
+    return Result(facts=[Piece(at, size, n, digest_of(file, at, size)) for at, size, n in zip(starts, sizes, counts)])
+
+
+def digest_of(file: SourceFile, start: int = 0, size: int | None = None) -> str:
+    digest = xxhash.xxh3_128()
+    with opened(file) as raw:
+        for block in _blocks(raw, file, start, file.size if size is None else size):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def opened(file: SourceFile) -> BinaryIO:
+    try:
+        return storage.open_read(file.location)
+    except FileNotFoundError:
+        raise changed(file, "vanished") from None
+
+
+def changed(file: SourceFile, how: str) -> TracemillError:
+    return TracemillError(f"{file.location} {how} while it was being read. Run the build again.")
+
+
+def _blocks(raw: BinaryIO, file: SourceFile, start: int, size: int) -> Iterator[bytes]:
+    raw.seek(start)
+    step = 8 * BLOCK if storage.is_remote(file.location) else BLOCK // 2
+    while size:
+        if not (block := raw.read(min(size, step))):
+            raise changed(file, "shrank")
+        size -= len(block)
+        yield block
+
+
+def _line_start(raw: BinaryIO, near: int, size: int) -> int:
+    if near in (0, size):
+        return near
+    at = raw.seek(near - 1)
+    while at < size and (block := raw.read(min(BLOCK // 4, size - at))):
+        if (found := block.find(b"\n")) >= 0:
+            return at + found + 1
+        at += len(block)
+    return size

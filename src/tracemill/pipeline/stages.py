@@ -1,0 +1,139 @@
+"""The stages in order, and the manifest that accounts for them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from tracemill import shards as shard_files
+from tracemill.adapters.records import FileCounts
+from tracemill.adapters.registry import adapters
+from tracemill.errors import TracemillError
+from tracemill.manifest import Manifest, file_entries
+from tracemill.options import Options
+from tracemill.pipeline.make_exports import make_exports
+from tracemill.pipeline.make_views import make_views
+from tracemill.pipeline.parse import parse
+from tracemill.pipeline.reconcile import reconcile
+from tracemill.pipeline.runner import Runner
+from tracemill.pipeline.state import Survey
+from tracemill.pipeline.survey import Inputs, survey
+from tracemill.reading.listing import Listing
+from tracemill.schema.tables import TABLES
+from tracemill.shards import Shard
+from tracemill.storage.blobs import Blob, BlobStore
+from tracemill.transforms.outside_rewards import read_scores
+from tracemill.transforms.selection import where_condition
+from tracemill.version import __version__
+from tracemill.views.tokenizer import load_tokenizer
+from tracemill.writers.card import card
+from tracemill.writers.parquet import write_table
+from tracemill.writers.summary import first_rejects, summary
+
+_SHOWN = 5
+
+
+class BadInput(TracemillError):
+    """The sources cannot give a dataset, so nothing of this build is worth keeping."""
+
+
+def run_stages(
+    sources: Sequence[str], listing: Listing, options: Options, runner: Runner, earlier: dict[str, Survey]
+) -> tuple[Manifest, dict[str, Blob], dict[str, Survey]]:
+    # Faults in the options show before the long work, not after it.
+    where_condition(options)
+    scores = read_scores(options.rewards) if options.rewards else None
+    if options.tokenizer:
+        load_tokenizer(options)
+
+    inputs = survey(listing, options, runner, earlier)
+    if not inputs.parts:
+        raise BadInput(_nothing_recognised(sources, listing, inputs))
+    parsed, counts = parse(inputs.parts, options, runner)
+    warnings = _check_records(sources, parsed, counts, options)
+    tables = reconcile(parsed, counts, scores, options, runner)
+    files = _table_files(tables.shards, runner.store)
+    views = make_views(tables.shards, options, runner)
+    files |= views.files
+    exports = make_exports(files, options.export_names, options.split, runner)
+    files |= exports.files
+
+    manifest = {
+        "version": __version__,
+        "kind": "build",
+        "options": options.recorded(),
+        "counts": _count_entry(_total(counts)) | tables.facts | views.facts,
+        "tables": {table: sum(s[table].rows or 0 for s in tables.shards.values() if table in s) for table in TABLES},
+        "views": views.entries,
+        "exports": exports.entries,
+        "warnings": warnings + tables.warnings + views.warnings + exports.warnings,
+        **_input_entries(inputs, counts),
+    }
+    files["summary.md"] = runner.store.put_bytes(summary(manifest, tables.shards).encode())
+    files["README.md"] = runner.store.put_bytes(card(manifest, files).encode())
+    return manifest | {"files": file_entries(files)}, files, inputs.surveys
+
+
+def _nothing_recognised(sources: Sequence[str], listing: Listing, inputs: Inputs) -> str:
+    if inputs.skipped:
+        cause = f"{inputs.skipped[0].file.path} is {inputs.skipped[0].reason}"
+    elif listing.files:
+        cause = f"no file is in a known format ({len(listing.files)} looked at, such as {listing.files[0].path})"
+    else:
+        cause = "it holds only what tracemill built" if listing.built_folders else "it holds no files"
+    formats = ", ".join(adapters())
+    return (
+        f"{', '.join(sources)}: nothing to read: {cause}. Name logs in one of these formats, or set --format: {formats}"
+    )
+
+
+def _total(counts: Mapping[str, FileCounts]) -> FileCounts:
+    total = FileCounts()
+    for found in counts.values():
+        total.add(found)
+    return total
+
+
+def _check_records(
+    sources: Sequence[str], shards: Mapping[int, Shard], counts: Mapping[str, FileCounts], options: Options
+) -> list[str]:
+    """Warnings about the records, unless they are bad enough to end the build."""
+    total = _total(counts)
+    warnings = [f"{total.lone_surrogates} lone surrogates became U+FFFD"] if total.lone_surrogates else []
+    if not total.rejected:
+        if not shards:
+            raise BadInput(f"{', '.join(sources)}: nothing to store: the logs hold no records. Check the source.")
+        return warnings
+    first = first_rejects(shards.values(), _SHOWN)
+    places = "".join(f"\n  {path}, line {line}: {reason}" for path, line, reason in first)
+    places += f"\n  and {total.rejected - _SHOWN} more" if total.rejected > _SHOWN else ""
+    if not total.stored:
+        raise BadInput(f"{', '.join(sources)}: every record was rejected. Mend them, or check --format:{places}")
+    rejected = f"{total.rejected} of {total.records} records"
+    if options.strict:
+        raise BadInput(f"{rejected} cannot be read. Mend them, or build without --strict:{places}")
+    return [f"{rejected} were rejected; tables/rejects has them:{places}", *warnings]
+
+
+def _table_files(shards: Mapping[int, Shard], store: BlobStore) -> dict[str, Blob]:
+    files = {}
+    for table in TABLES:
+        found = {number: shard[table] for number, shard in shards.items() if table in shard}
+        for number, blob in (found or {0: write_table(store, shard_files.read({}, table))}).items():
+            files[shard_files.table_path(table, number)] = blob
+    return files
+
+
+def _count_entry(counts: FileCounts) -> dict[str, Any]:
+    return {**msgspec.structs.asdict(counts), "skipped": dict(sorted(counts.skipped.items())), "stored": counts.stored}
+
+
+def _input_entries(inputs: Inputs, counts: Mapping[str, FileCounts]) -> dict[str, Any]:
+    return {
+        "inputs": [
+            {"path": file.path, "format": name, "bytes": file.size, **_count_entry(counts.get(file.path, FileCounts()))}
+            for file, name in inputs.read
+        ],
+        "skipped_files": [{"path": skip.file.path, "reason": skip.reason} for skip in inputs.skipped],
+        "unrecognised": [file.path for file in inputs.unrecognised],
+    }

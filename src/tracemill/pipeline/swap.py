@@ -1,0 +1,56 @@
+"""Put one folder in the place of another, in one step where the system can."""
+
+import ctypes
+import errno
+import os
+import sys
+
+_AT_FDCWD = -100
+# RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS.
+_EXCHANGE = 2
+_UNSUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.ENOTSUP)
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two folders atomically. False if the system or the file system cannot."""
+    if sys.platform == "win32":
+        return False
+    libc, paths = ctypes.CDLL(None, use_errno=True), (os.fsencode(first), os.fsencode(second))
+    if hasattr(libc, "renameat2"):
+        failed = libc.renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _EXCHANGE)
+    elif hasattr(libc, "renamex_np"):
+        failed = libc.renamex_np(*paths, _EXCHANGE)
+    else:
+        return False
+    if failed and (code := ctypes.get_errno()) not in _UNSUPPORTED:
+        raise OSError(code, os.strerror(code), second)
+    return not failed
+
+
+def replace_folder(new: str, target: str, aside: str) -> None:
+    """Afterwards the old folder, if there was one, is at `aside`. `put_back` mends an interruption."""
+    if not os.path.exists(target):
+        os.rename(new, target)
+    elif exchange(new, target):
+        os.rename(new, aside)
+    else:
+        os.rename(target, aside)
+        try:
+            os.rename(new, target)
+        finally:
+            put_back(target, aside)
+
+
+def put_back(target: str, aside: str) -> None:
+    if os.path.isdir(aside) and not os.path.exists(target):
+        os.rename(aside, target)
+
+
+def sync(path: str) -> None:
+    """Make a file, or the entries of a folder, survive a power loss."""
+    if sys.platform != "win32":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,66 @@
+"""A worker process: takes pickled tasks on standard input and answers on standard output."""
+
+import gc
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+from importlib import import_module
+from typing import BinaryIO
+
+
+def tune_own_process() -> None:
+    """Settings for a process that runs nothing but tracemill. Call it before NumPy or Arrow is imported."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Rows are many small objects with no cycles.
+    gc.set_threshold(100_000, 50, 50)
+
+
+class _PandasHider:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+def keep_pandas_out() -> None:
+    """Arrow imports pandas, if it can, the first time it converts a list. That costs 0.4 s and 60 MB a process."""
+    if "pandas" not in sys.modules:
+        import pyarrow
+
+        sys.meta_path.insert(0, hider := _PandasHider())
+        try:
+            pyarrow.array([0])
+        finally:
+            sys.meta_path.remove(hider)
+
+
+def _receive(requests: BinaryIO, inbox: "queue.SimpleQueue[bytes]") -> None:
+    """The pipe closes when the driver ends, however it ends, and a worker must not outlive it."""
+    while size := int.from_bytes(requests.read(8)):
+        inbox.put(requests.read(size))
+    os._exit(0)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=(sys.stdin.buffer, inbox), daemon=True).start()
+    tune_own_process()
+    keep_pandas_out()
+    import_module("tracemill.adapters")
+    while True:
+        request = inbox.get()
+        try:
+            task, store = pickle.loads(request)
+            answer = pickle.dumps(task.run(store))
+        except Exception as error:
+            answer = pickle.dumps(error)
+        try:
+            answers.write(answer)
+            answers.flush()
+        except BrokenPipeError:
+            os._exit(0)

@@ -1,0 +1,1 @@
+"""From source files to decoded records, the same for every format."""

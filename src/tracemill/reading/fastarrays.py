@@ -1,0 +1,127 @@
+"""Parse the inside of many JSON arrays at once, with no Python object per element.
+
+Each parser proves that its input is plain JSON that fits the type, and gives None for an array where it cannot.
+`arrays.vector` then decides exactly.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from tracemill.reading.arrays import BOOL, FLOAT32, INT32
+
+Parsed = list[np.ndarray | None]
+
+# Small enough for every temporary array to stay in the processor's cache.
+_BLOCK = 192 << 10
+_COMMA, _ZERO = ord(","), ord("0")
+_PADDING = b"0000000"
+_LAST_BYTES = np.array([(2**64 - 1) << 8 * (8 - n) & 0x0F0F0F0F0F0F0F0F for n in range(9)], np.uint64)
+_SMALLEST = np.array([0, 0, *(10**n for n in range(1, 8))], np.uint64)
+_SPACED = re.compile(rb"[^,]*, ")
+_MAX_RUNS = 16
+_WORDS = {
+    separator: {ord("t"): (b"true" + separator, b"f", b"\1"), ord("f"): (b"false" + separator, b"t", b"\0")}
+    for separator in (b",", b", ")
+}
+
+
+def parse_arrays(texts: Sequence[bytes], dtype: np.dtype) -> Parsed:
+    """Each text is what stands between an array's brackets, and is not empty."""
+    if dtype == BOOL:
+        return [_booleans(text) for text in texts]
+    parse = {INT32: _integers, FLOAT32: _floats}[dtype]
+    parsed: Parsed = []
+    start = size = 0
+    for end, text in enumerate(texts, 1):
+        size += len(text)
+        if size >= _BLOCK or end == len(texts):
+            parsed += _numbers(texts[start:end], parse)
+            start, size = end, 0
+    return parsed
+
+
+def _numbers(texts: Sequence[bytes], parse: Callable[[bytes, np.ndarray], np.ndarray | None]) -> Parsed:
+    compact = [text.replace(b", ", b",") if b" " in text else text for text in texts]
+    joined = b",".join([_PADDING, *compact, b""])
+    commas = np.flatnonzero(np.frombuffer(joined, np.uint8) == _COMMA)
+    values = parse(joined, commas)
+    if values is None:
+        half = len(texts) // 2
+        return _numbers(texts[:half], parse) + _numbers(texts[half:], parse) if half else [None]
+    bounds = np.searchsorted(commas, np.cumsum([len(_PADDING)] + [len(text) + 1 for text in compact])).tolist()
+    return [values[start:end] for start, end in pairwise(bounds)]
+
+
+def _integers(text: bytes, commas: np.ndarray) -> np.ndarray | None:
+    """Up to eight digits, read as one 64-bit word and summed pairwise."""
+    digits = np.diff(commas)
+    digits -= 1
+    others = np.count_nonzero(np.frombuffer(text, np.uint8) - _ZERO > 9)
+    if others != len(commas) or digits.min() < 1 or digits.max() > 8:
+        return None
+    words = np.ndarray((len(text) - 7,), "<u8", text, strides=(1,))[commas[1:] - 8]
+    words &= _LAST_BYTES.take(digits)
+    for factor, shift, keep in ((2561, 8, 0x00FF00FF00FF00FF), (6553601, 16, 0x0000FFFF0000FFFF)):
+        words *= factor
+        words >>= shift
+        words &= keep
+    words *= 42949672960001
+    words >>= 32
+    leading_zero = (words < _SMALLEST.take(digits)).any()
+    return None if leading_zero else words.astype(np.int32)
+
+
+def _floats(text: bytes, commas: np.ndarray) -> np.ndarray | None:
+    """Arrow's parser does the work. It is laxer than JSON about how a number opens and about its point."""
+    characters = np.frombuffer(text, np.uint8)
+    if np.diff(commas).min() < 2:
+        return None
+    starts = commas[:-1] + 1
+    negative = characters.take(starts) == ord("-")
+    starts += negative
+    first, second = characters.take(starts), characters.take(starts + 1, mode="clip")
+    bare_zero = negative & (second == _COMMA)  # JSON's -0 is the integer 0
+    if (
+        (first - _ZERO > 9).any()
+        or ((first == _ZERO) & ((second - _ZERO < 10) | bare_zero)).any()
+        or ((characters[:-1] == ord(".")) & (characters[1:] - _ZERO > 9)).any()
+    ):
+        return None
+    offsets = (commas - np.arange(len(commas))).astype(np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text.translate(None, b","))]
+    try:
+        wide = pa.Array.from_buffers(pa.string(), len(starts), buffers).cast(pa.float64()).to_numpy()
+    except (pa.ArrowInvalid, UnicodeDecodeError):
+        return None
+    return wide.astype(np.float32) if max(wide.max(), -wide.min()) < 3e38 else None
+
+
+def _booleans(text: bytes) -> np.ndarray | None:
+    """Masks come in a few long runs. Each run is compared whole with the word repeated."""
+    separator = b", " if _SPACED.match(text) else b","
+    text += separator
+    words, runs, at = _WORDS[separator], list[bytes](), 0
+    while at < len(text):
+        if text[at] not in words:
+            return None
+        if len(runs) == _MAX_RUNS:
+            return _choppy_booleans(text, separator)
+        word, other, value = words[text[at]]
+        end = text.find(other, at)
+        count = ((len(text) if end < 0 else end) - at) // len(word)
+        if not count or not text.startswith(word * count, at):
+            return None
+        runs.append(value * count)
+        at += count * len(word)
+    return np.frombuffer(b"".join(runs), np.bool_)
+
+
+def _choppy_booleans(text: bytes, separator: bytes) -> np.ndarray | None:
+    if b"\0" in text or b"\1" in text:
+        return None
+    values = text.replace(b"true" + separator, b"\1").replace(b"false" + separator, b"\0")
+    return None if values.translate(None, b"\0\1") else np.frombuffer(values, np.bool_)

@@ -1,0 +1,142 @@
+"""A source file, or a stretch of one, as a stream of UTF-8 or binary data."""
+
+import codecs
+import gzip
+import io
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import msgspec
+
+from tracemill import storage
+from tracemill.errors import BadRecord
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+BLOCK = 1 << 20
+
+_GZIP = re.compile(rb"\x1f\x8b")
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
+_WIDE_ENCODINGS = [
+    (re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff"), "utf-32"),
+    (re.compile(rb"\xff\xfe|\xfe\xff"), "utf-16"),
+    (re.compile(rb"([\t-~]\0){2}"), "utf-16-le"),
+    (re.compile(rb"(\0[\t-~]){2}"), "utf-16-be"),
+]
+
+
+class SourceFile(msgspec.Struct):
+    """`path` is what tables call the file: the source folder's name, then the way down. `location` opens it."""
+
+    path: str
+    location: str
+    size: int
+    stamp: str
+    start: int = 0
+    first_line: int = 1
+    digest: str = ""
+    format: str | None = None
+    # What the adapter's `recognise` took the file for.
+    kind: str | None = None
+    # Neither compressed nor in a wide encoding, so that it can be cut at byte offsets.
+    plain: bool = True
+
+    @property
+    def name(self) -> str:
+        """The file's name without a compression suffix."""
+        return re.sub(r"\.(gz|zst|zstd)$", "", self.path.rpartition("/")[2])
+
+    @property
+    def folder(self) -> str:
+        return self.path.rpartition("/")[0]
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """The content as it was listed, decompressed, with text in UTF-8. Damaged data raises `BadRecord`."""
+        with storage.open_read(self.location) as file:
+            file.seek(self.start)
+            stream = _buffered(_limited(file.read, self.size), self.size)
+            yield _decoded(stream) if self.start == 0 else stream
+
+
+def is_plain(first_bytes: bytes) -> bool:
+    return not any(mark.match(first_bytes) for mark in (_GZIP, _ZSTD, *(mark for mark, _ in _WIDE_ENCODINGS)))
+
+
+class _Pull(io.RawIOBase):
+    """A raw stream over a function that gives some bytes at a time, and none at the end."""
+
+    def __init__(self, pull: Callable[[int], bytes]) -> None:
+        self._pull, self._left = pull, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._left:
+            self._left = memoryview(self._pull(len(buffer)))
+        count = min(len(buffer), len(self._left))
+        buffer[:count], self._left = self._left[:count], self._left[count:]
+        return count
+
+
+def _buffered(pull: Callable[[int], bytes], size: int = BLOCK) -> Any:
+    return io.BufferedReader(_Pull(pull), min(max(size, 16), BLOCK))
+
+
+def _limited(read: Callable[[int], bytes], size: int) -> Callable[[int], bytes]:
+    def pull(count: int) -> bytes:
+        nonlocal size
+        data = read(min(count, size))
+        size -= len(data)
+        return data
+
+    return pull
+
+
+def _decoded(stream: Any) -> Any:
+    first = stream.peek(4)[:4]
+    if _GZIP.match(first):
+        stream = _decompressed(gzip.GzipFile(fileobj=stream))
+    elif _ZSTD.match(first):
+        long_window: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+        stream = _decompressed(zstd.ZstdFile(stream, options=long_window))
+    first = stream.peek(4)[:4]
+    for mark, encoding in _WIDE_ENCODINGS:
+        if mark.match(first):
+            return _transcoded(stream, encoding)
+    if first.startswith(codecs.BOM_UTF8):
+        stream.read(3)
+    return stream
+
+
+def _decompressed(file: Any) -> Any:
+    def pull(count: int) -> bytes:
+        try:
+            return file.read1(count)
+        except (EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError) as error:
+            raise BadRecord(f"the compressed data is cut off or damaged here ({error})") from None
+
+    return _buffered(pull)
+
+
+def _transcoded(stream: Any, encoding: str) -> Any:
+    decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
+
+    def pull(count: int) -> bytes:
+        try:
+            while data := stream.read1(count):
+                if text := decoder.decode(data):
+                    return text.encode(errors="surrogatepass")
+            return decoder.decode(b"", True).encode(errors="surrogatepass")
+        except UnicodeDecodeError:
+            raise BadRecord(f"the {encoding.upper()} text is cut off or damaged here") from None
+
+    return _buffered(pull)

@@ -1,0 +1,123 @@
+"""Cut a file into records: lines, msgpack objects or one whole document."""
+
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+import msgpack
+
+from tracemill.errors import BadRecord
+from tracemill.reading.files import BLOCK, SourceFile
+
+KEPT_OF_OVERSIZE = 64 << 10
+
+
+class Frame(NamedTuple):
+    line: int
+    raw: bytes
+    # Why the record cannot be read, if that is already known.
+    fault: str | None = None
+
+
+def too_large(limit: int) -> str:
+    return f"larger than the record limit of {limit / 2**20:g} MiB; raise it with --max-record-mb"
+
+
+def lines(file: SourceFile, limit: int) -> Iterator[Frame]:
+    """Split on the byte LF alone, since logs hold U+2028 and its kin unescaped. Blank lines are passed over."""
+    number = file.first_line
+    try:
+        with file.open() as stream:
+            while raw := stream.readline(limit + 1):
+                if len(raw) > limit and not raw.endswith(b"\n"):
+                    raw = raw[:KEPT_OF_OVERSIZE]
+                    while (rest := stream.readline(BLOCK)) and not rest.endswith(b"\n"):
+                        pass
+                    yield Frame(number, raw, too_large(limit))
+                elif not raw.isspace():
+                    yield Frame(number, raw)
+                number += 1
+    except BadRecord as error:
+        yield Frame(number, b"", str(error))
+
+
+def document(file: SourceFile, limit: int) -> Frame:
+    blocks, size = [], 0
+    try:
+        with file.open() as stream:
+            while size <= limit and (block := stream.read(BLOCK)):
+                blocks.append(block)
+                size += len(block)
+    except BadRecord as error:
+        return Frame(1, b"".join(blocks), str(error))
+    return Frame(1, blocks[0][:KEPT_OF_OVERSIZE], too_large(limit)) if size > limit else Frame(1, b"".join(blocks))
+
+
+def packed(file: SourceFile, limit: int) -> Iterator[Frame]:
+    """Concatenated msgpack objects, numbered from 1."""
+    number = file.first_line
+    try:
+        with file.open() as stream:
+            for raw, fault in _packed_objects(stream, limit):
+                yield Frame(number, raw, fault)
+                number += 1
+    except BadRecord as error:
+        yield Frame(number, b"", str(error))
+
+
+def _packed_objects(stream: BinaryIO, limit: int) -> Iterator[tuple[bytes, str | None]]:
+    """Msgpack has no separators. After damage, reading goes on at the next bytes that open as the last record did."""
+    held = bytearray()
+    opening = b""
+    unpacker, position = _unpacker(held), 0
+    while True:
+        try:
+            unpacker.skip()
+        except msgpack.OutOfData:
+            if len(held) <= limit and (block := stream.read(BLOCK)):
+                held += block
+                unpacker.feed(block)
+                continue
+            if not held:
+                return
+            fault = too_large(limit) if len(held) > limit else "not valid msgpack: the record is cut off"
+        except (ValueError, msgpack.UnpackException):
+            fault = "not valid msgpack: damaged, or nested too deeply"
+        else:
+            size = unpacker.tell() - position
+            if _is_map(held[0]) or not opening:
+                raw = bytes(memoryview(held)[:size])
+                del held[:size]
+                position += size
+                opening = raw[:5] if _is_map(raw[0]) else opening
+                yield (raw[:KEPT_OF_OVERSIZE], too_large(limit)) if size > limit else (raw, None)
+                continue
+            fault = "not valid msgpack: these bytes are not a record"
+        yield _skip_to(opening or bytes(held[:5]), held, stream, limit), fault
+        unpacker, position = _unpacker(held), 0
+
+
+def _is_map(first_byte: int) -> bool:
+    return 0x80 <= first_byte <= 0x8F or first_byte in (0xDE, 0xDF)
+
+
+def _unpacker(held: bytearray) -> msgpack.Unpacker:
+    unpacker = msgpack.Unpacker(max_buffer_size=2**31 - 1)
+    unpacker.feed(held)
+    return unpacker
+
+
+def _skip_to(opening: bytes, held: bytearray, stream: BinaryIO, limit: int) -> bytes:
+    """Drop from `held` all that comes before the next `opening`, and give what `rejects` keeps of it."""
+    kept, searched = b"", 1
+    while (at := held.find(opening, searched)) < 0:
+        if len(held) > limit:
+            kept = kept or bytes(held[:KEPT_OF_OVERSIZE])
+            del held[: -len(opening)]
+        searched = max(1, len(held) - len(opening))
+        if not (block := stream.read(BLOCK)):
+            at = len(held)
+            break
+        held += block
+    kept = kept or bytes(held[: at if at <= limit else KEPT_OF_OVERSIZE])
+    del held[:at]
+    return kept

@@ -1,0 +1,116 @@
+"""Parse JSON as real logs write it, and write it back as strict JSON text."""
+
+import json
+import math
+import re
+from typing import Any
+
+import msgspec
+
+from tracemill.errors import BadRecord
+
+MAX_DEPTH = 200
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class NonFinite(float):
+    """NaN or an infinity. JSON has neither, so `dumps` writes the strings "NaN", "Infinity" and "-Infinity"."""
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, NonFinite):
+        return json.dumps(float(value))
+    raise BadRecord(f"holds a {type(value).__name__} where JSON is expected")
+
+
+_decode = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder(enc_hook=_spell).encode
+
+
+def loads(data: bytes | str) -> Any:
+    return loads_counting(data)[0]
+
+
+def loads_counting(data: bytes | str) -> tuple[Any, int]:
+    """The value, and how many lone surrogates became U+FFFD. Raises `BadRecord`."""
+    try:
+        try:
+            return _decode(data), 0
+        except (msgspec.DecodeError, UnicodeError):
+            return _loads_leniently(data)
+    except RecursionError:
+        raise BadRecord(TOO_DEEP) from None
+
+
+def dumps(value: Any) -> str:
+    try:
+        text = _encode(value)
+    except RecursionError:
+        raise BadRecord(TOO_DEEP) from None
+    if len(text) > 2 * MAX_DEPTH and text.count(b"[") + text.count(b"{") > MAX_DEPTH:
+        _check_depth(value)
+    return text.decode()
+
+
+def dumps_or_none(value: Any) -> str | None:
+    """For a JSON column, where an empty list or object means that nothing was logged."""
+    return None if value is None or value == {} or value == [] else dumps(value)
+
+
+def finite(value: Any) -> float | None:
+    """A finite number, or a string that spells one, as a float. Anything else is unknown."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def without_surrogates(decoded: Any) -> tuple[Any, int]:
+    """A copy that Arrow and `dumps` can take, and how many lone surrogates became U+FFFD."""
+    replaced = 0
+
+    def clean(value: Any) -> Any:
+        nonlocal replaced
+        if type(value) is str:
+            value, count = _SURROGATE.subn("\ufffd", value)
+            replaced += count
+        elif type(value) is float and not math.isfinite(value):
+            return NonFinite(value)
+        elif type(value) is list:
+            return [clean(item) for item in value]
+        elif type(value) is dict:
+            return {clean(key): clean(item) for key, item in value.items()}
+        return value
+
+    return clean(decoded), replaced
+
+
+def _loads_leniently(data: bytes | str) -> tuple[Any, int]:
+    try:
+        text = data if isinstance(data, str) else data.decode(errors="surrogatepass")
+        value = json.loads(text.removeprefix("\ufeff"))
+    except UnicodeDecodeError as error:
+        raise BadRecord(f"not valid UTF-8 at byte {error.start + 1}") from None
+    except json.JSONDecodeError as error:
+        if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
+            raise BadRecord("not valid JSON: the record is cut off") from None
+        place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"
+        raise BadRecord(f"not valid JSON: {error.msg.removesuffix(' at')} at {place}") from None
+    except ValueError:
+        raise BadRecord("not valid JSON: a number has too many digits") from None
+    return without_surrogates(value)
+
+
+def _check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
+        if not containers:
+            return
+        level = [child for container in containers for child in container]
+    raise BadRecord(TOO_DEEP)

@@ -1,0 +1,122 @@
+"""Decode JSON lines whose bytes are mostly token arrays.
+
+The arrays are cut out of each line by byte search, parsed a batch at a time and put back as NumPy arrays, so that
+the JSON parser sees only the rest. A line on which anything is unusual is decoded whole, the exact way.
+"""
+
+import re
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tracemill.errors import BadRecord
+from tracemill.reading import jsontext
+from tracemill.reading.fastarrays import parse_arrays
+from tracemill.reading.framing import Frame
+
+Decoded = tuple[Frame, Any, int]
+Holders = Callable[[Any], Iterable[dict[str, Any]]]
+
+_BATCH_BYTES = 1 << 20
+# Below this, the plain parser is quicker.
+_SHORT_LINE = 1024
+
+
+def decode_frame(frame: Frame) -> Decoded:
+    """The frame, its value and its count of lone surrogates. The frame has a fault if it could not be decoded."""
+    if frame.fault:
+        return frame, None, 0
+    try:
+        return frame, *jsontext.loads_counting(frame.raw)
+    except BadRecord as error:
+        return frame._replace(fault=str(error)), None, 0
+
+
+class ArrayLifter:
+    """`types` names the keys that hold arrays; `holders` gives the objects of a record in which they do."""
+
+    def __init__(self, types: Mapping[str, np.dtype], holders: Holders) -> None:
+        self._types = {key.encode(): dtype for key, dtype in types.items()}
+        self._keys = frozenset(types)
+        self._holders = holders
+        # The closing quote follows a letter, so it is not escaped: a match is always the end of a key.
+        self._opening = re.compile(rb'"(%s)": ?\[(?!\])' % b"|".join(self._types))
+        self._mark = f"{uuid.uuid4().hex[:12]}:"
+        self._placeholder = b'"%s%%d"' % self._mark.encode()
+
+    def decode(self, frames: Iterable[Frame]) -> Iterator[Decoded]:
+        batch, size = [], 0
+        for frame in frames:
+            batch.append(frame)
+            size += len(frame.raw)
+            if size >= _BATCH_BYTES:
+                yield from self._decode_batch(batch)
+                batch, size = [], 0
+        yield from self._decode_batch(batch)
+
+    def _decode_batch(self, frames: list[Frame]) -> Iterator[Decoded]:
+        texts: list[bytes] = []
+        by_type: dict[np.dtype, list[int]] = {dtype: [] for dtype in self._types.values()}
+        cut = [self._cut(frame, texts, by_type) for frame in frames]
+        arrays: dict[int, np.ndarray | None] = {}
+        for dtype, numbers in by_type.items():
+            arrays.update(zip(numbers, parse_arrays([texts[number] for number in numbers], dtype)))
+        for frame, (rest, count) in zip(frames, cut):
+            try:
+                value, surrogates = jsontext.loads_counting(rest) if count else (None, 0)
+                if count and self._put_back(value, count, arrays, texts):
+                    yield frame, value, surrogates
+                    continue
+            except (BadRecord, RecursionError):
+                pass
+            yield decode_frame(frame)
+
+    def _cut(self, frame: Frame, texts: list[bytes], by_type: dict[np.dtype, list[int]]) -> tuple[bytes, int]:
+        line = frame.raw
+        if frame.fault or len(line) < _SHORT_LINE:
+            return line, 0
+        search, types, placeholder = self._opening.search, self._types, self._placeholder
+        pieces: list[bytes] = []
+        kept_from = at = 0
+        while found := search(line, at):
+            at = found.end()
+            if (end := line.find(b"]", at)) < 0:
+                break
+            text = line[at:end]
+            if b'"' not in text and b"[" not in text:
+                pieces += line[kept_from : at - 1], placeholder % len(texts)
+                by_type[types[found[1]]].append(len(texts))
+                texts.append(text)
+                kept_from = at = end + 1
+        pieces.append(line[kept_from:])
+        return b"".join(pieces), len(pieces) // 2
+
+    def _put_back(self, value: Any, count: int, arrays: dict[int, np.ndarray | None], texts: list[bytes]) -> bool:
+        mark, skip = self._mark, len(self._mark)
+
+        def exactly(placeholder: str) -> Any:
+            return jsontext.loads(b"[%s]" % texts[int(placeholder[skip:])])
+
+        def restore_anywhere(container: Any) -> None:
+            nonlocal count
+            for key, item in container.items() if type(container) is dict else enumerate(container):
+                if type(item) in (dict, list):
+                    restore_anywhere(item)
+                elif type(item) is str and item.startswith(mark):
+                    container[key] = exactly(item)
+                    count -= 1
+
+        if type(value) is not dict:
+            return False
+        for holder in self._holders(value):
+            for key in self._keys.intersection(holder):
+                item = holder[key]
+                if type(item) is str and item.startswith(mark):
+                    array = arrays[int(item[skip:])]
+                    holder[key] = exactly(item) if array is None else array
+                    count -= 1
+        if count:
+            restore_anywhere(value)
+        return not count

@@ -1,0 +1,161 @@
+"""Turn source arguments into a sorted list of files whose paths hold nothing absolute."""
+
+import os
+import posixpath
+import re
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import NamedTuple
+
+from tracemill import manifest, storage
+from tracemill.errors import TracemillError
+from tracemill.reading.files import SourceFile
+
+_MAGIC = re.compile(r"[*?[]")
+_DIGITS = re.compile(r"\d+")
+_COMPRESSED = ("", ".gz", ".zst", ".zstd")
+
+
+class _Source(NamedTuple):
+    root: str
+    files: list[tuple[str, storage.Stat]]
+    whole: bool
+
+
+class Listing:
+    """The files of all sources, in natural order, so that `step_2` comes before `step_10`."""
+
+    def __init__(self, sources: Sequence[str]) -> None:
+        self.built_folders: list[str] = []
+        # What `find` met outside the listed files. A rebuild must look there again.
+        self.looked_for: dict[str, storage.Stat | None] = {}
+        self._by_path: dict[str, SourceFile] = {}
+        found = sorted((self._expand(source) for source in sources), key=lambda source: source.root)
+        outermost = _outermost_roots(found)
+        labels = _labels(set(outermost.values()))
+        self._roots = {label: root for root, label in labels.items()}
+        self._partial = {labels[outermost[source.root]] for source in found if not source.whole}
+        for source in found:
+            root = outermost[source.root]
+            prefix = labels[root] + source.root[len(root) :]
+            for relative, stat in source.files:
+                path = _printable(f"{prefix}/{relative}")
+                self._by_path[path] = SourceFile(path, f"{source.root}/{relative}", *stat)
+        self.files = sorted(self._by_path.values(), key=natural_order)
+
+    def find(self, folder: str, relative: str) -> SourceFile | None:
+        """A file that belongs with another, such as a log's metadata, even if only the log was named as a source.
+
+        It may be compressed. The result never lies outside its source folder, whatever `relative` says.
+        """
+        label = next((label for label in self._roots if f"{folder}/".startswith(f"{label}/")), None)
+        path = posixpath.normpath(posixpath.join(folder, relative))
+        if label is None or not path.startswith(f"{label}/") or "\0" in path:
+            return None
+        for suffix in _COMPRESSED:
+            if path + suffix not in self._by_path and label in self._partial:
+                location = self._roots[label] + path[len(label) :] + suffix
+                stat = self.looked_for[location] = storage.stat(location)
+                if stat:
+                    self._by_path[path + suffix] = SourceFile(path + suffix, location, *stat)
+            if found := self._by_path.get(path + suffix):
+                return found
+        return None
+
+    def find_named_in_log(self, folder: str, relative: str) -> SourceFile | None:
+        """As `find`, for a path that a log gives: not even a link may lead out of the source folder."""
+        found = self.find(folder, relative)
+        if found is None or storage.is_remote(found.location):
+            return found
+        real = os.path.realpath(found.location)
+        return found if any(real.startswith(os.path.realpath(root) + "/") for root in self._roots.values()) else None
+
+    def below(self, folder: str) -> Iterator[SourceFile]:
+        paths = self._sorted_paths
+        for at in range(bisect_left(paths, f"{folder}/"), bisect_left(paths, f"{folder}0")):
+            yield self._by_path[paths[at]]
+
+    @cached_property
+    def _sorted_paths(self) -> list[str]:
+        return sorted(file.path for file in self.files)
+
+    def _expand(self, source: str) -> _Source:
+        location = storage.absolute(source)
+        backend = storage.backend(location)
+        if stat := backend.stat(location):
+            root, _, name = location.rpartition("/")
+            return _Source(root, [(name, stat)], whole=False)
+        if source and backend.is_folder(location):
+            return _Source(location, list(backend.walk(location, self._is_not_input)), whole=True)
+        if magic := _MAGIC.search(location, max(0, len(location) - len(source))):
+            root = location[: location.rindex("/", 0, magic.start())]
+            pattern = location[len(root) + 1 :].split("/")
+
+            def prune(folder: str, names: set[str]) -> bool:
+                steps = folder[len(root) :].split("/")[1:]
+                return not _matches(steps, pattern, leading=True) or self._is_not_input(folder, names)
+
+            files = backend.walk(root, prune) if backend.is_folder(root) else ()
+            if matched := [file for file in files if _matches(file[0].split("/"), pattern)]:
+                return _Source(root, matched, whole=False)
+            raise TracemillError(f"{source}: the pattern matches no file. Check it, or name a folder to search.")
+        if os.path.exists(source):
+            raise TracemillError(f"{source}: not a regular file or a folder. Save the stream to a file first.")
+        raise TracemillError(f"{source}: no such file or folder. Check the path.")
+
+    def _is_not_input(self, folder: str, names: set[str]) -> bool:
+        name = folder.rpartition("/")[2]
+        if manifest.NAME in names and manifest.is_built(folder):
+            self.built_folders.append(folder)
+            return True
+        return name == ".git" or (name.startswith(".") and name.endswith(manifest.CACHE_FOLDER))
+
+
+def natural_order(file: SourceFile) -> tuple[str, str]:
+    return _DIGITS.sub(lambda digits: digits[0].zfill(20), file.path), file.path
+
+
+def _matches(steps: list[str], pattern: list[str], leading: bool = False) -> bool:
+    """Whether a path is, or lies below, a match of the glob; with `leading`, also whether it leads to one."""
+    if not pattern or not steps:
+        return not pattern or leading
+    if pattern[0] == "**":
+        return _matches(steps, pattern[1:], leading) or _matches(steps[1:], pattern, leading)
+    return fnmatchcase(steps[0], pattern[0]) and _matches(steps[1:], pattern[1:], leading)
+
+
+def _outermost_roots(sources: list[_Source]) -> dict[str, str]:
+    """Sources that overlap share a root, so that a file named twice is listed once."""
+    covering = {source.root for source in sources if source.whole or any("/" in name for name, _ in source.files)}
+    found = {}
+    for source in sources:
+        steps = source.root.split("/")
+        parents = ("/".join(steps[:end]) for end in range(1, len(steps)))
+        found[source.root] = next((parent for parent in parents if parent in covering), source.root)
+    return found
+
+
+def _labels(roots: set[str]) -> dict[str, str]:
+    """Each root's own name, with as many parents as it takes to tell it from the others."""
+    steps = {root: [step for step in root.split("/") if step] or ["root"] for root in roots}
+    depth = dict.fromkeys(roots, 1)
+    while True:
+        labels = {root: _printable("/".join(steps[root][-depth[root] :])) for root in roots}
+        uses = Counter(labels.values())
+        unclear = [
+            root
+            for root, label in labels.items()
+            if (uses[label] > 1 or (depth[root] > 1 and label.partition("/")[0] in uses))
+            and depth[root] < len(steps[root])
+        ]
+        if not unclear:
+            return labels
+        for root in unclear:
+            depth[root] += 1
+
+
+def _printable(path: str) -> str:
+    return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")

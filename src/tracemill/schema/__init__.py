@@ -1,0 +1,1 @@
+"""Every table and view, declared once as a row class whose fields carry an Arrow type and a description."""

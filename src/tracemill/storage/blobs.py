@@ -1,0 +1,47 @@
+"""Finished files, kept under the hash of their content until a build is committed."""
+
+import hashlib
+import os
+import tempfile
+import uuid
+
+import msgspec
+
+from tracemill import storage
+
+
+class Blob(msgspec.Struct, frozen=True):
+    sha256: str
+    size: int
+    rows: int | None
+    location: str
+
+
+class BlobStore(msgspec.Struct, frozen=True):
+    """Safe to share between processes and machines: putting the same content twice gives the same file."""
+
+    folder: str
+
+    def scratch_path(self) -> str:
+        """A new local path to write to before `put`."""
+        home = tempfile.gettempdir() if storage.is_remote(self.folder) else self.folder
+        return os.path.join(home, f"tracemill-{uuid.uuid4().hex}.tmp")
+
+    def put(self, path: str, rows: int | None = None) -> Blob:
+        digest, size = sha256_of(path), os.path.getsize(path)
+        location = f"{self.folder}/{digest}"
+        storage.backend(location).move_in(path, location)
+        return Blob(digest, size, rows, location)
+
+    def put_bytes(self, data: bytes) -> Blob:
+        with open(path := self.scratch_path(), "wb") as file:
+            file.write(data)
+        return self.put(path)
+
+
+def sha256_of(location: str) -> str:
+    digest = hashlib.sha256()
+    with storage.open_read(location) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,56 @@
+"""The local file system as a storage backend."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from stat import S_ISREG
+from typing import BinaryIO
+
+from tracemill.storage import Stat
+
+
+def stat(location: str) -> Stat | None:
+    try:
+        found = os.stat(location)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if not S_ISREG(found.st_mode):
+        return None
+    # A second write within one tick of the file system's clock would leave the times as they are.
+    tick = 50_000_000 if found.st_ctime_ns % 1_000_000_000 else 2_000_000_000
+    settled = time.time_ns() - found.st_ctime_ns > tick
+    return Stat(found.st_size, f"{found.st_ino}:{found.st_mtime_ns}:{found.st_ctime_ns}" if settled else "")
+
+
+def walk(folder: str, prune: Callable[[str, set[str]], bool]) -> Iterator[tuple[str, Stat]]:
+    """Follows links, but enters each folder once, by its own path where it has one."""
+    seen: set[str] = set()
+    pending, linked = [""], list[str]()
+    while pending or linked:
+        relative = (pending or linked).pop()
+        here = os.path.join(folder, relative)
+        if (real := os.path.realpath(here)) in seen:
+            continue
+        seen.add(real)
+        entries = sorted(os.scandir(here), key=lambda entry: entry.name)
+        if prune(here.rstrip("/"), {entry.name for entry in entries}):
+            continue
+        for entry in entries:
+            if entry.is_symlink() and not os.path.exists(entry.path):
+                continue
+            if entry.is_dir():
+                (linked if entry.is_symlink() else pending).append(f"{relative}{entry.name}/")
+            elif found := stat(entry.path):
+                yield relative + entry.name, found
+
+
+def is_folder(location: str) -> bool:
+    return os.path.isdir(location)
+
+
+def open_read(location: str) -> BinaryIO:
+    return open(location, "rb")
+
+
+def move_in(local_path: str, location: str) -> None:
+    os.replace(local_path, location)

@@ -1,0 +1,110 @@
+"""Rewrite the files of a shard that depend on other shards. Files that need no change are left alone."""
+
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from tracemill import shards
+from tracemill.reading.jsontext import dumps, loads
+from tracemill.schema.columns import schema_of
+from tracemill.shards import ROW_TYPES, Shard
+from tracemill.storage.blobs import Blob, BlobStore
+from tracemill.transforms.annotate import (
+    Annotations,
+    annotate_messages,
+    annotate_traces,
+    load_annotations,
+    with_columns,
+)
+from tracemill.writers.parquet import ParquetFile
+
+
+class Amendment(msgspec.Struct):
+    """Rows are numbered as in the shard before any change."""
+
+    repeated_runs: list[int] = []
+    repeated_episodes: list[int] = []
+    repeated_traces: list[int] = []
+    annotations: list[Blob] = []
+    # For a trace's row: the name of the score that becomes its reward, and its value.
+    rewards: list[tuple[int, str, float | None]] = []
+
+
+def amend(store: BlobStore, shard: Shard, amendment: Amendment) -> tuple[Shard, int]:
+    """The new shard, and the number of annotated streams that fit no branch."""
+    gone = {"runs": amendment.repeated_runs, "episodes": amendment.repeated_episodes}
+    gone |= _rows_of_traces(shard, amendment.repeated_traces)
+    annotations: Annotations = {}
+    if amendment.annotations:
+        trace_ids = shards.read(shard, "traces", ["trace_id"])["trace_id"].to_pylist()
+        annotations = load_annotations(amendment.annotations, trace_ids)
+    misfits = 0
+
+    def change_traces(traces: pa.Table) -> pa.Table:
+        return annotate_traces(_with_rewards(traces, amendment.rewards), annotations)
+
+    def change_messages(messages: pa.Table) -> pa.Table:
+        nonlocal misfits
+        messages, count = annotate_messages(messages, annotations)
+        misfits += count
+        return messages
+
+    changes: dict[str, Callable[[pa.Table], pa.Table]] = {}
+    if annotations or amendment.rewards:
+        changes["traces"] = change_traces
+    if any(each["streams"] for found in annotations.values() for each in found):
+        changes["messages"] = change_messages
+    amended = {}
+    for table, blob in shard.items():
+        if not gone.get(table) and table not in changes:
+            amended[table] = blob
+        elif len(gone.get(table, ())) < (blob.rows or 0):
+            keep = np.ones(blob.rows or 0, bool)
+            keep[gone.get(table, [])] = False
+            file = ParquetFile(store, schema_of(ROW_TYPES[table]))
+            for part in _parts(shard, table):
+                changed = changes[table](part) if table in changes else part
+                file.write(changed.filter(keep[: part.num_rows]))
+                keep = keep[part.num_rows :]
+            amended[table] = file.finish()
+    return amended, misfits
+
+
+def _parts(shard: Shard, table: str) -> Iterator[pa.Table]:
+    """All of `traces` at once; other tables by row groups, joined where one ends inside a trace."""
+    if table == "traces":
+        yield shards.read(shard, table)
+        return
+    held: list[pa.Table] = []
+    for group in shards.row_groups(shard[table]):
+        if held and (table != "messages" or group["node"][0].as_py() == 0):
+            yield pa.concat_tables(held)
+            held = []
+        held.append(group)
+    yield pa.concat_tables(held)
+
+
+def _rows_of_traces(shard: Shard, traces: list[int]) -> dict[str, list[int]]:
+    if not traces:
+        return {}
+    starts = [0, *accumulate(shards.read(shard, "traces", ["nodes"])["nodes"].to_pylist())]
+    placements = shards.read(shard, "placements").take(traces).to_pylist()
+    return {
+        "traces": traces,
+        "messages": [row for trace in traces for row in range(starts[trace], starts[trace + 1])],
+        "calls": [at["first_call"] + n for at in placements for n in range(at["calls"])],
+        "timings": [at["first_timing"] + n for at in placements for n in range(at["timings"])],
+    }
+
+
+def _with_rewards(traces: pa.Table, rewards: list[tuple[int, str, float | None]]) -> pa.Table:
+    """The other scores stay, with weight 0, so that `reward` is still their weighted sum."""
+    totals, entries = traces["reward"].to_pylist(), traces["rewards"].to_pylist()
+    for row, name, reward in rewards:
+        logged = {key: entry and entry | {"weight": 0.0} for key, entry in loads(entries[row] or "{}").items()}
+        totals[row] = reward
+        entries[row] = dumps(logged | {name: None if reward is None else {"score": reward, "weight": 1.0}})
+    return with_columns(traces, reward=totals, rewards=entries)

@@ -1,0 +1,55 @@
+"""Join ideas to their attempts and rewards, and replies to the ideas that they proposed."""
+
+import polars as pl
+import pyarrow as pa
+
+
+def join_ideas(ideas: pa.Table, attempts: pa.Table, runs: pa.Table) -> pa.Table:
+    """Fill in `attempts`, `tokens`, `wall_seconds`, `reward` and `gain`. An idea whose `attempts` is null stays so."""
+
+    def total(column: str) -> pl.Expr:
+        # Summing a list fixes the order of additions, and so the last bit, for any number of threads.
+        values = pl.col(column).list.drop_nulls()
+        return pl.when(values.list.len() > 0).then(values.list.sum()).alias(column)
+
+    effort = (
+        pl.DataFrame(attempts)
+        .lazy()
+        .group_by("run_id", "node_id")
+        .agg(pl.col("started").sum().alias("starts"), "tokens", "wall_seconds")
+        .with_columns(total("tokens"), total("wall_seconds"))
+    )
+    sign = pl.col("metric_direction").replace_strict({"maximize": 1.0, "minimize": -1.0}, default=None)
+    goals = pl.DataFrame(runs.select(["run_id", "metric_direction", "baseline_score"])).lazy()
+    trusted = pl.when(pl.col("eval_status").ne_missing("tampered")).then("score")
+    joined = (
+        pl.DataFrame(ideas)
+        .lazy()
+        .drop("tokens", "wall_seconds")
+        .join(effort, on=["run_id", "node_id"], how="left", validate="1:1", maintain_order="left")
+        .join(goals, on="run_id", how="left", validate="m:1", maintain_order="left")
+        .with_columns(
+            attempts=pl.col("attempts") + pl.col("starts").fill_null(0),
+            reward=sign * trusted,
+            gain=sign * trusted - sign * pl.col("baseline_score"),
+        )
+        .select(ideas.column_names)
+    )
+    return joined.collect().to_arrow().cast(ideas.schema).combine_chunks()
+
+
+def reply_rewards(calls: pa.Table, ideas: pa.Table) -> pl.DataFrame:
+    """For each reply that proposed ideas: their best `reward`, and whether any of them is `picked`."""
+    return (
+        pl.DataFrame(calls)
+        .lazy()
+        .drop_nulls("node")
+        .explode("idea_ids")
+        .join(
+            pl.DataFrame(ideas).lazy(), left_on=["run_id", "idea_ids"], right_on=["run_id", "node_id"], validate="m:1"
+        )
+        .group_by("run_id", "node")
+        .agg(pl.col("reward").max(), pl.col("picked").any())
+        .sort("run_id", "node")
+        .collect()
+    )

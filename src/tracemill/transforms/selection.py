@@ -1,0 +1,218 @@
+"""Decide which traces each view takes, and with what credit. A reason column is null for a trace that passes."""
+
+from collections.abc import Iterator, Mapping
+
+import msgspec
+import numpy as np
+import polars as pl
+from polars import col
+
+from tracemill import shards
+from tracemill.errors import UsageError
+from tracemill.options import Options
+from tracemill.schema.columns import schema_of
+from tracemill.schema.tables import Trace
+from tracemill.shards import Shard
+from tracemill.transforms.frames import shard_frame
+from tracemill.transforms.splits import split_of
+from tracemill.transforms.verdict import COUNTED_WITH_RIVAL, Verdict
+
+_COLUMNS = (
+    "run_id episode_id group_id task_key family agent reward advantage preferred ok episode_ok trainable dropped "
+    "truncated replies"
+).split()
+_NO_REWARD = "it has no reward"
+
+
+def because(condition: pl.Expr, reason: str) -> pl.Expr:
+    return pl.when(condition).then(pl.lit(reason, pl.Categorical))
+
+
+_PASSES = pl.lit(None, pl.Categorical)
+
+
+def where_condition(options: Options) -> pl.Expr:
+    """`--where` as an expression, checked against the columns of `traces`."""
+    if options.where is None:
+        return pl.lit(True)
+    try:
+        condition = pl.sql_expr(options.where)
+        kinds = pl.DataFrame(shards.read({}, "traces")).select(condition).dtypes
+    except pl.exceptions.PolarsError as error:
+        cause = str(error).partition("\n")[0].partition("; valid columns")[0]
+        columns = ", ".join(schema_of(Trace).names)
+        raise UsageError(f"--where {options.where!r}: {cause}. The columns of traces are: {columns}") from None
+    if kinds != [pl.Boolean]:
+        raise UsageError(f'--where {options.where!r} is not a condition. Write one such as "reward > 0"')
+    return condition
+
+
+def load_traces(all_shards: Mapping[int, Shard], options: Options) -> pl.DataFrame:
+    """One row per trace, with `unusable`, and `excluded` for the filters that hold in every view."""
+    condition = where_condition(options)
+    columns = list(dict.fromkeys([*_COLUMNS, *condition.meta.root_names()]))
+    numbered = {number: shard for number, shard in all_shards.items() if "traces" in shard} or {0: {}}
+    try:
+        return pl.concat(
+            [_load_shard(number, shard, columns, condition, options) for number, shard in numbered.items()]
+        )
+    except pl.exceptions.PolarsError as error:
+        raise UsageError(f"--where {options.where!r}: {str(error).splitlines()[0]}") from None
+
+
+def _load_shard(number: int, shard: Shard, columns: list[str], condition: pl.Expr, options: Options) -> pl.DataFrame:
+    frame = shard_frame(number, shard, "traces", columns)
+    split = pl.lit(next(iter(options.split)))
+    if len(options.split) > 1:
+        keys = frame.select(pl.coalesce("family", "task_key", "run_id")).to_series()
+        split = pl.lit(pl.Series([split_of(key, options.split) for key in keys], dtype=pl.String))
+    with_ideas = list(set(shards.read(shard, "ideas", ["run_id"])["run_id"].to_pylist()))
+    return frame.select(
+        "shard",
+        "row",
+        "episode_id",
+        "group_id",
+        "reward",
+        "preferred",
+        col("run_id", "agent").cast(pl.Categorical),
+        split=split.cast(pl.Categorical),
+        task=pl.coalesce("task_key", "episode_id"),
+        recorded_advantage="advantage",
+        has_ideas=col("run_id").is_in(pl.Series(with_ideas, dtype=pl.String).implode()),
+        unusable=pl.coalesce(
+            because(~col("ok"), "it failed"),
+            because(~col("episode_ok"), "its episode failed"),
+            because(~col("trainable"), "its agent is not trainable"),
+            because(col("dropped").is_not_null(), "its producer dropped it"),
+            because(col("replies") == 0, "it has no sampled reply"),
+        ),
+        excluded=pl.coalesce(
+            because(~condition.fill_null(False), "--where"),
+            because(col("truncated") & options.drop_truncated, "--drop-truncated"),
+        ),
+    )
+
+
+def add_credit(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
+    """Advantages and labels, measured among all usable, scored traces, whatever the filters remove."""
+    traces = traces.with_columns(score=pl.when(col("unusable").is_null()).then("reward"))
+    above_group = _above_mean(traces, "group_id")
+    traces = traces.with_columns(
+        above_group=above_group, square=above_group**2, above_run=_above_mean(traces, "run_id")
+    )
+    advantage = {"mean": col("above_group"), "recorded": col("recorded_advantage")}.get(options.advantage)
+    if advantage is None:
+        deviation = pl.lit(_mean_over(traces, "square", "group_id")).sqrt()
+        advantage = pl.when(col("above_group") == 0).then(0.0).otherwise(col("above_group") / deviation)
+    varies = [
+        col(name).abs().max().over(key) > 0 for name, key in (("above_group", "group_id"), ("above_run", "run_id"))
+    ]
+    desirable = pl.when(varies[0]).then("above_group").when(varies[1]).then("above_run").otherwise("score") > 0
+    return traces.with_columns(advantage=advantage, desirable=desirable).drop(
+        "above_group", "above_run", "square", "recorded_advantage"
+    )
+
+
+def _mean_over(traces: pl.DataFrame, column: str, key: str) -> pl.Series:
+    """NumPy adds in row order, so the last bit does not depend on the number of threads."""
+    first_rows = traces.with_row_index("at").select(col("at").first().over(key)).to_series().to_numpy()
+    values = traces[column]
+    sums = np.bincount(first_rows, values.fill_null(0).to_numpy())
+    counts = np.bincount(first_rows, values.is_not_null().to_numpy())
+    with np.errstate(invalid="ignore"):
+        return pl.Series((sums / counts)[first_rows], dtype=pl.Float64).fill_nan(None)
+
+
+def _above_mean(traces: pl.DataFrame, key: str) -> pl.Expr:
+    """Exactly 0 where the score equals the mean but for rounding."""
+    difference = col("score") - pl.lit(_mean_over(traces, "score", key))
+    alike = col("score").max().over(key) == col("score").min().over(key)
+    negligible = alike | (difference.abs() <= 1e-14 * col("score").abs())
+    return pl.when(negligible & col("score").is_not_null()).then(0.0).otherwise(difference)
+
+
+def add_reward_filters(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
+    """Adds `outranked`. Where rewards come from ideas, the views filter reply by reply instead."""
+    reasons = [_PASSES]
+    if options.min_reward is not None:
+        reasons.append(because((col("reward") < options.min_reward).fill_null(True), "--min-reward"))
+    if options.best_of_group is not None:
+        rank = pl.when(col("excluded").is_null()).then("score").rank("ordinal", descending=True).over("group_id")
+        reasons.append(because((rank > options.best_of_group).fill_null(True), "--best-of-group"))
+    by_ideas = col("has_ideas") & col("reward").is_null()
+    return traces.with_columns(outranked=pl.when(~by_ideas).then(pl.coalesce(reasons)), duplicate=_PASSES)
+
+
+def plans(traces: pl.DataFrame, options: Options) -> Iterator[tuple[int, bytes, list[int]]]:
+    """For each shard: its number, its encoded verdicts, and the shards that hold its preference rivals."""
+    views = options.view_names
+    unset = dict.fromkeys(("rival_shard", "rival_row", "task_reward", "task_rollouts"), pl.lit(None))
+    traces = traces.with_columns(**unset, barred=pl.coalesce("unusable", "excluded"))
+    if "preference" in views:
+        traces = _add_pairs(traces, options)
+    if "prompts" in views:
+        traces = _add_tasks(traces)
+    reasons = [_reason(view, options).cast(pl.String) for view in views]
+    if "kto" not in views:
+        traces = traces.with_columns(desirable=None)
+    if "rl" not in views:
+        traces = traces.with_columns(advantage=None)
+    for part in traces.partition_by("shard", maintain_order=True):
+        verdicts = part.with_columns(reasons=pl.concat_list(reasons)).select(Verdict.__struct_fields__)
+        rivals = sorted(part["rival_shard"].drop_nulls().unique())
+        yield part["shard"][0], msgspec.msgpack.encode(verdicts.rows()), rivals
+
+
+def _reason(view: str, options: Options) -> pl.Expr:
+    unscored = col("reward").is_null()
+    if view in ("ideation", "skills"):
+        return pl.coalesce(because(~col("has_ideas"), "its run has no ideas"), "excluded", "duplicate")
+    if view == "rl":
+        idle = because((col("advantage") == 0) & options.drop_zero_advantage, "--drop-zero-advantage")
+        return pl.coalesce("barred", because(unscored, _NO_REWARD), "outranked", idle)
+    if view == "preference":
+        return pl.when(col("has_ideas") & unscored).then(pl.coalesce("excluded", "duplicate")).otherwise("unpaired")
+    own = {
+        "kto": because(unscored & ~col("has_ideas"), _NO_REWARD),
+        "prompts": col("repeated_task"),
+    }.get(view, because(~col("preferred"), "it is the rejected side of a logged pair"))
+    return pl.coalesce("barred", "outranked", "duplicate", own)
+
+
+def _add_pairs(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
+    """Reward filters and dedup apply to the better side only: the worse one is there to be worse."""
+    group = ("group_id", "agent")
+    traces = traces.with_row_index("at").with_columns(entry=pl.when(col("barred").is_null()).then("reward"))
+    traces = traces.with_columns(
+        margin=(col("entry").max() - col("entry").min()).over(group),
+        entries=col("entry").count().over(group),
+        best=col("at").filter(col("entry") == col("entry").max()).first().over(group),
+        worst=col("at").filter(col("entry") == col("entry").min()).first().over(group),
+    )
+    traces = traces.with_columns(
+        unpaired=pl.coalesce(
+            "barred",
+            because(col("reward").is_null(), _NO_REWARD),
+            because(col("entries") < 2, "its group has no other scored rollout"),
+            because(col("margin") == 0, "its group's rewards tie"),
+            because((col("at") != col("best")) & (col("at") != col("worst")), "it is neither best nor worst"),
+            because(col("margin") < options.min_margin, "--min-margin"),
+            pl.coalesce("outranked", "duplicate").gather("best"),
+            because(col("at") == col("worst"), COUNTED_WITH_RIVAL),
+        )
+    )
+    paired = pl.when(col("unpaired").is_null())
+    return traces.with_columns(
+        rival_shard=paired.then(col("shard").gather("worst")), rival_row=paired.then(col("row").gather("worst"))
+    ).drop("at", "entry", "margin", "entries", "best", "worst")
+
+
+def _add_tasks(traces: pl.DataFrame) -> pl.DataFrame:
+    passes = pl.coalesce("barred", "outranked", "duplicate").is_null()
+    stands_for_task = passes & (passes.cum_sum().over("task") == 1)
+    rollouts = col("episode_id").filter(col("unusable").is_null()).n_unique().over("task")
+    return traces.with_columns(
+        repeated_task=because(~stands_for_task, "another trace gave its task's row"),
+        task_reward=pl.when(stands_for_task).then(pl.lit(_mean_over(traces, "score", "task"))),
+        task_rollouts=pl.when(stands_for_task).then(rollouts),
+    )

@@ -1,0 +1,21 @@
+"""What was decided about a trace by looking at all traces. A shard's views need nothing else from outside it."""
+
+import msgspec
+
+# In place of a reason: the trace is the worse side of a pair, and is counted with the better one.
+COUNTED_WITH_RIVAL = "counted with its rival"
+
+
+class Verdict(msgspec.Struct, array_like=True, gc=False):
+    split: str
+    # For each view in order, why the trace is left out of it, or None.
+    reasons: list[str | None]
+    advantage: float | None
+    desirable: bool | None
+    rival_shard: int | None
+    rival_row: int | None
+    task_reward: float | None
+    task_rollouts: int | None
+
+
+decode_verdicts = msgspec.msgpack.Decoder(list[Verdict]).decode

@@ -1,0 +1,71 @@
+"""Aggregate the timings of wall-time runs."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import polars as pl
+from polars import col
+
+from tracemill import shards
+from tracemill.shards import Shard
+
+_FIRST_SIDES = ["prey", "predator"]
+# Whole nanoseconds add up to the same total in any order, and so for any number of threads.
+_NANOSECONDS = (col("wall_seconds") * 1e9).round().cast(pl.Int128, strict=False)
+TOTAL_SECONDS = _NANOSECONDS.sum().cast(pl.Float64) / 1e9
+
+
+class RunTimes(NamedTuple):
+    seed: int
+    path: str
+    # By scope and side.
+    means: dict[tuple[str, str], float]
+    total: float | None
+    # How many rows name each size of pool.
+    workers: dict[int, int]
+    evaluations: int
+    generations: int
+
+    @property
+    def usual_workers(self) -> int | None:
+        return min(self.workers, key=lambda size: (-self.workers[size], size), default=None)
+
+
+def run_times(all_shards: Iterable[Shard]) -> list[RunTimes]:
+    """By seed, then by path."""
+    return sorted((run for shard in all_shards for run in _in_shard(shard)), key=lambda run: (run.seed, run.path))
+
+
+def sides_of(runs: Iterable[RunTimes]) -> list[str]:
+    found = {side for run in runs for _, side in run.means}
+    others = sorted(found.difference(_FIRST_SIDES))
+    return (_FIRST_SIDES if len(others) < len(found) or not found else []) + others
+
+
+def _in_shard(shard: Shard) -> Iterable[RunTimes]:
+    runs = [
+        run for run in shards.rows(shard, "runs", ["run_id", "format", "seed", "path"]) if run["format"] == "walltime"
+    ]
+    if not runs:
+        return
+    timings = pl.DataFrame(shards.read(shard, "timings")).with_columns(col("side").fill_null("unnamed"))
+    sums = (
+        timings.filter(col("scope").is_in(["evaluation", "generation"]))
+        .group_by("run_id", "scope", "side")
+        .agg(seconds=TOTAL_SECONDS, rows=pl.len())
+        .sort("run_id", "scope", "side")
+        .rows_by_key("run_id")
+    )
+    pools = timings.drop_nulls("parallel_workers").group_by("run_id", "parallel_workers").len().rows_by_key("run_id")
+    for run in runs:
+        parts = sums.get(run["run_id"], [])
+        generations = [seconds for scope, _, seconds, _ in parts if scope == "generation"]
+        yield RunTimes(
+            seed=-1 if run["seed"] is None else run["seed"],
+            path=run["path"],
+            means={(scope, side): seconds / rows for scope, side, seconds, rows in parts},
+            total=sum(generations) if generations else None,
+            workers=dict(sorted(pools.get(run["run_id"], []))),
+            evaluations=sum(rows for scope, _, _, rows in parts if scope == "evaluation"),
+            generations=sum(rows for scope, _, _, rows in parts if scope == "generation"),
+        )

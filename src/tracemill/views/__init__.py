@@ -1,0 +1,1 @@
+"""Training sets, computed from the tables alone, one shard at a time."""

@@ -1,0 +1,46 @@
+"""What a view kept and left out, in a form that adds up over shards."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+
+class ViewCounts(msgspec.Struct):
+    traces_kept: int = 0
+    traces_left_out: dict[str, int] = {}
+    rows: dict[str, int] = {}
+    # Rows missing from traces that gave other rows.
+    rows_left_out: dict[str, int] = {}
+    # How many rows have each length.
+    tokens: dict[int, int] = {}
+    characters: dict[int, int] = {}
+
+
+def length_bucket(length: int) -> int:
+    """Rounded up to three digits, so that a histogram stays small."""
+    step = 10 ** max(0, len(str(length)) - 3)
+    return -(-length // step) * step
+
+
+def manifest_entry(parts: Iterable[ViewCounts]) -> dict[str, Any]:
+    kept = 0
+    totals: dict[str, Counter[Any]] = {name: Counter() for name in ViewCounts.__struct_fields__[1:]}
+    for part in parts:
+        kept += part.traces_kept
+        for name, total in totals.items():
+            total.update(getattr(part, name))
+    lengths = {name: _percentiles(totals.pop(name)) for name in ("tokens", "characters")}
+    return {"traces_kept": kept, **{name: dict(sorted(total.items())) for name, total in totals.items()}, **lengths}
+
+
+def _percentiles(histogram: Counter[int]) -> dict[str, int] | None:
+    if not histogram:
+        return None
+    lengths, rows = sorted(histogram), histogram.total()
+    seen = list(accumulate(histogram[length] for length in lengths))
+    shares = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+    found = {name: next(n for n, upto in zip(lengths, seen) if upto >= share * rows) for name, share in shares.items()}
+    return {"rows": rows, **found}

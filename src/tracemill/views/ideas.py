@@ -1,0 +1,117 @@
+"""The views made of ideas: ideation, skills and pairs of siblings. None of them needs a token trace."""
+
+from collections.abc import Iterator
+
+from tracemill.reading.jsontext import loads
+from tracemill.schema.views import Ideation, Preference, Skills
+from tracemill.views.case import Case, LeftOut
+from tracemill.views.run_ideas import IdeaRow, RunIdeas
+from tracemill.views.trainer_json import text_message
+
+# Keeps a prompt from growing with the length of its run.
+_OUTCOMES_SHOWN = 30
+_NO_IDEAS = LeftOut("its run has no ideas")
+
+
+def ideation(case: Case) -> Iterator[Ideation | LeftOut]:
+    if (run := case.ideas) is None:
+        yield _NO_IDEAS
+        return
+    for node_id, idea in run.ideas.items():
+        if node_id in run.filtered or not run.wording(node_id):
+            yield LeftOut(run.filtered.get(node_id, "an idea has no hypothesis"))
+            continue
+        yield Ideation(
+            *case.ids,
+            reward=idea["reward"],
+            node_id=node_id,
+            gain=idea["gain"],
+            prompt=_prompt(run, idea),
+            completion=[text_message("assistant", run.wording(node_id))],
+        )
+
+
+def sibling_pairs(case: Case, run: RunIdeas) -> Iterator[Preference | LeftOut]:
+    families = [family for family in run.scored_siblings() if len(family) > 1]
+    if not families:
+        yield LeftOut("no two sibling ideas were scored")
+    for best, *_, worst in families:
+        margin = best["reward"] - worst["reward"]
+        sides = [run.wording(idea["node_id"]) for idea in (best, worst)]
+        if best["node_id"] in run.filtered:
+            yield LeftOut(run.filtered[best["node_id"]])
+        elif margin == 0 or sides[0] == sides[1]:
+            yield LeftOut("sibling ideas tie")
+        elif margin < case.options.min_margin:
+            yield LeftOut("--min-margin")
+        else:
+            yield Preference(
+                *case.ids,
+                reward=best["reward"],
+                rejected_trace_id=case.trace["trace_id"],
+                margin=margin,
+                num_tokens=None,
+                prompt=_prompt(run, min(best, worst, key=lambda idea: idea["step"])),
+                chosen=[text_message("assistant", sides[0])],
+                rejected=[text_message("assistant", sides[1])],
+                tools=None,
+            )
+
+
+def skills(case: Case) -> Iterator[Skills | LeftOut]:
+    if (run := case.ideas) is None:
+        yield _NO_IDEAS
+        return
+    task = run.run["task"]
+    for node_id, idea in run.ideas.items():
+        kind = _lesson_kind(idea)
+        if kind is None or node_id in run.filtered:
+            yield LeftOut(run.filtered.get(node_id, "an idea has no outcome to trust"))
+        else:
+            yield Skills(
+                *case.ids, idea["reward"], node_id, kind, idea["hypothesis"], idea["insight"], idea["gain"], task
+            )
+    for finding in loads(run.run["findings"] or "[]"):
+        about, note = (None if finding.get(key) is None else str(finding[key]) for key in ("about", "note"))
+        yield Skills(*case.ids, None, None, "finding", about, note, None, task)
+
+
+def _lesson_kind(idea: IdeaRow) -> str | None:
+    """The measured gain decides where there is one: an idea can be pruned with its parent and still be good."""
+    if idea["eval_status"] == "tampered":
+        return None
+    if idea["gain"] is not None:
+        return "win" if idea["gain"] > 0 else "dead_end"
+    return "win" if idea["merged"] else "dead_end" if idea["status"] == "pruned" else None
+
+
+def _prompt(run: RunIdeas, idea: IdeaRow) -> list[str]:
+    """Insights are never shown. The tree keeps only their last wording, and a parent's sums up its children."""
+    sections = [f"Task: {run.run['task']}"] if run.run["task"] else []
+    if direction := run.run["metric_direction"]:
+        sections.append(f"A {'lower' if direction == 'minimize' else 'higher'} score is better.")
+    if earlier := _outcomes_before(run, run.proposed_at.get(idea["node_id"], -1)):
+        sections.append("\n".join(["Results so far:", *earlier]))
+    ancestors: list[str] = []
+    parent = idea["parent_id"]
+    while parent in run.ideas and parent not in (*ancestors, idea["node_id"]):
+        ancestors.insert(0, parent)
+        parent = run.ideas[parent]["parent_id"]
+    if ancestors:
+        sections.append("\n".join(["Direction to build on:", *(f"- {run.wording(node)}" for node in ancestors)]))
+    return [text_message("user", "\n\n".join([*sections, "Propose the next idea to try."]))]
+
+
+def _outcomes_before(run: RunIdeas, seq: int) -> list[str]:
+    scores: dict[str, str] = {}
+    fates: dict[str, str] = {}
+    for outcome in run.outcomes:
+        if outcome.seq >= seq:
+            break
+        if outcome.type in ("idea.merged", "idea.pruned"):
+            fates[outcome.node_id] = f", {outcome.type.removeprefix('idea.')}"
+            scores.setdefault(outcome.node_id, "no score")
+        elif outcome.score is not None or outcome.type == "executor.end":
+            scores[outcome.node_id] = "no score" if outcome.score is None else f"score {outcome.score:.10g}"
+    lines = [f"- {run.wording(node)} ({score}{fates.get(node, '')})" for node, score in scores.items()]
+    return lines[-_OUTCOMES_SHOWN:]

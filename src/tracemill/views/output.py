@@ -1,0 +1,105 @@
+"""Collect one view's rows for one shard: apply the length limit, count, and write each split."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tracemill.schema.arrow import Values, to_table
+from tracemill.schema.columns import JSON_LIST, Row, schema_of
+from tracemill.schema.views import VIEW_ROWS
+from tracemill.storage.blobs import Blob, BlobStore
+from tracemill.views.case import LeftOut, ShardFacts
+from tracemill.views.counts import ViewCounts, length_bucket
+from tracemill.writers.parquet import SHARD_BYTES, ParquetFile
+
+_BUFFER_BYTES = 24 << 20
+CHARACTERS_PER_TOKEN = 4
+
+
+class ViewOutput:
+    def __init__(self, view: str, store: BlobStore, facts: ShardFacts) -> None:
+        self.counts = ViewCounts()
+        self._view, self._store, self._facts = view, store, facts
+        self._row_type = VIEW_ROWS[view]
+        self._schema = schema_of(self._row_type)
+        self._text_columns = [field.name for field in self._schema if field.type == JSON_LIST]
+        self._rows: dict[str, list[Values]] = defaultdict(list)
+        self._open: dict[str, ParquetFile] = {}
+        self._finished: dict[str, list[Blob]] = defaultdict(list)
+        self._held = 0
+
+    def leave_out(self, reason: str, traces: int = 1) -> None:
+        self.counts.traces_left_out[reason] = self.counts.traces_left_out.get(reason, 0) + traces
+
+    def add_trace(self, split: str, rows: Iterable[Row | LeftOut], reason_if_none: str, traces: int = 1) -> None:
+        """A trace that gives no row is counted once, by its first reason. Otherwise each missing row is."""
+        kept, reasons = 0, Counter[str]()
+        for row in rows:
+            if isinstance(row, LeftOut):
+                reasons[row.reason] += 1
+            elif self._add(split, row):
+                kept += 1
+            else:
+                reasons["--max-tokens"] += 1
+        if not kept:
+            self.leave_out(next(iter(reasons), reason_if_none), traces)
+            return
+        self.counts.traces_kept += traces
+        self.counts.rows[split] = self.counts.rows.get(split, 0) + kept
+        for reason, count in reasons.items():
+            self.counts.rows_left_out[reason] = self.counts.rows_left_out.get(reason, 0) + count
+
+    def finish(self) -> dict[str, Blob]:
+        """The files, as `view/split/number`."""
+        self._flush()
+        for split, file in self._open.items():
+            self._finished[split].append(file.finish())
+        return {f"{self._view}/{s}/{n}": blob for s, blobs in self._finished.items() for n, blob in enumerate(blobs)}
+
+    def _add(self, split: str, row: Any) -> bool:
+        texts = [text for column in self._text_columns for text in getattr(row, column) or ()]
+        characters, tokens = sum(map(len, texts)), getattr(row, "num_tokens", None)
+        limit = self._facts.options.max_tokens
+        if limit is not None and (self._estimate(row) if tokens is None else tokens) > limit:
+            return False
+        for histogram, length in ((self.counts.tokens, tokens), (self.counts.characters, characters or None)):
+            if length is not None:
+                bucket = length_bucket(length)
+                histogram[bucket] = histogram.get(bucket, 0) + 1
+        values = msgspec.structs.astuple(row)
+        self._rows[split].append(values)
+        self._held += 500 + (characters or _array_bytes(values))
+        if self._held >= _BUFFER_BYTES:
+            self._flush()
+        return True
+
+    def _estimate(self, row: Any) -> int:
+        """The two sides of a pair are separate sequences, so only the longer one counts."""
+        columns = {column: "".join(getattr(row, column) or ()) for column in self._text_columns}
+        longer = max(columns.pop("chosen", ""), columns.pop("rejected", ""), key=len)
+        text = "".join(columns.values()) + longer
+        if self._facts.options.tokenizer:
+            return len(self._facts.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return -(-len(text) // CHARACTERS_PER_TOKEN)
+
+    def _flush(self) -> None:
+        held, self._rows, self._held = self._rows, defaultdict(list), 0
+        for split, rows in held.items():
+            if split not in self._open:
+                self._open[split] = ParquetFile(self._store, self._schema)
+            self._open[split].write(to_table(self._row_type, rows))
+            if self._open[split].size >= SHARD_BYTES:
+                self._finished[split].append(self._open.pop(split).finish())
+
+
+def _array_bytes(values: Iterable[Any]) -> int:
+    size = 0
+    for value in values:
+        if isinstance(value, tuple | list):
+            size += _array_bytes(value)
+        elif isinstance(value, np.ndarray | bytes | str):
+            size += value.nbytes if isinstance(value, np.ndarray) else len(value)
+    return size

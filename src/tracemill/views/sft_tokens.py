@@ -1,0 +1,107 @@
+"""The sft-tokens view. Every turn is checked against the template, since templates lose text without a word."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Any
+
+import numpy as np
+
+from tracemill.schema.views import SftTokens
+from tracemill.views.case import Case, LeftOut
+from tracemill.views.text import Stretch, stretches
+from tracemill.views.trainer_json import message_dict, tool_dicts
+
+IGNORED = -100
+
+
+@dataclass
+class _Sequence:
+    """Rendered text, and the spans of it that are replies."""
+
+    text: str = ""
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    nodes: list[int] = field(default_factory=list)
+
+
+def sft_tokens(case: Case) -> Iterator[SftTokens | LeftOut]:
+    for stretch in stretches(case):
+        if isinstance(stretch, LeftOut):
+            yield stretch
+            continue
+        for sequence in _sequences(case, stretch, case.facts.tokenizer):
+            if isinstance(sequence, LeftOut):
+                yield sequence
+                continue
+            ids, labels = _tokenized(sequence, case.facts.tokenizer)
+            reward = case.reward(sequence.nodes)
+            yield SftTokens(*case.ids, reward, stretch.branch.number, sequence.nodes, len(ids), ids, labels)
+
+
+def _sequences(case: Case, stretch: Stretch, tokenizer: Any) -> Iterator[_Sequence | LeftOut]:
+    """Turns join while each prompt starts with all the text so far."""
+    path = stretch.branch.path[: stretch.end]
+    messages = [message_dict(case.tree.nodes[node], not case.options.no_reasoning) for node in path]
+    tools = tool_dicts(case.tree.tools_for(path))
+    sequence = _Sequence()
+    for at in range(stretch.start, stretch.end):
+        if path[at] not in stretch.branch.trained:
+            continue
+        turn = _render_turn(tokenizer, messages[: at + 1], tools)
+        if isinstance(turn, LeftOut):
+            yield turn
+            continue
+        prompt, full = turn
+        if not prompt.startswith(sequence.text):
+            yield sequence
+            sequence = _Sequence()
+        sequence.text = full
+        sequence.spans.append((len(prompt), len(full)))
+        sequence.nodes.append(path[at])
+    if sequence.nodes:
+        yield sequence
+
+
+def _render_turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> tuple[str, str] | LeftOut:
+    """The text before the last message, and the text with it."""
+    if any(type(message["content"]) is not str for message in messages):
+        return LeftOut("it holds images or other parts that a text tokenizer cannot render")
+
+    def render(shown: list[dict[str, Any]], opening: bool) -> str:
+        # Some templates print today's date, which would make each day's build differ.
+        return tokenizer.apply_chat_template(
+            shown, tools=tools, tokenize=False, add_generation_prompt=opening, strftime_now=date(2025, 1, 1).strftime
+        )
+
+    try:
+        prompt, full = render(messages[:-1], True), render(messages, False)
+    except Exception as error:
+        return LeftOut(f"the template raised an error: {str(error)[:80]}")
+    if not full.startswith(prompt) or full == prompt:
+        return LeftOut("the template breaks the prefix rule: a reply does not start with its own prompt")
+    lost = _lost_part(messages[-1], full[len(prompt) :]) or _lost_call(messages[:-1], prompt)
+    return LeftOut(f"the template drops {lost}") if lost else (prompt, full)
+
+
+def _lost_part(reply: dict[str, Any], rendered: str) -> str | None:
+    if any(call["function"]["name"] not in rendered for call in reply.get("tool_calls", ())):
+        return "tool calls"
+    if reply.get("reasoning_content", "").strip() not in rendered:
+        return "reasoning (--no-reasoning keeps such turns without it)"
+    if reply["content"].rpartition("</think>")[2].strip() not in rendered:
+        return "the reply's text"
+    return None
+
+
+def _lost_call(context: list[dict[str, Any]], rendered: str) -> str | None:
+    """A reply to a tool's result must not be trained as if no call had been made."""
+    calls = (call["function"]["name"] for message in context for call in message.get("tool_calls", ()))
+    return "tool calls" if any(name not in rendered for name in set(calls)) else None
+
+
+def _tokenized(sequence: _Sequence, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
+    encoded = tokenizer(sequence.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    ids = np.array(encoded["input_ids"], np.int32)
+    starts = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2)[:, 0]
+    in_a_span = np.searchsorted(np.array(sequence.spans).ravel(), starts, side="right") % 2 == 1
+    return ids, np.where(in_a_span, ids, np.int32(IGNORED))

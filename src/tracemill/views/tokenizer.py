@@ -1,0 +1,51 @@
+"""Load the tokenizer and chat template that sft-tokens renders with."""
+
+import os
+from functools import lru_cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tracemill.errors import TracemillError, require_extra
+from tracemill.ids import stable_id
+from tracemill.options import Options
+
+
+def load_tokenizer(options: Options) -> Any:
+    template = None
+    if options.chat_template:
+        try:
+            template = Path(options.chat_template).read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise TracemillError(f"{options.chat_template}: cannot read the chat template: {error}") from None
+    name = options.tokenizer or ""
+    changes = tuple(sorted((f.name, f.stat().st_mtime_ns) for f in os.scandir(name))) if os.path.isdir(name) else ()
+    tokenizer = _load(name, template, changes)
+    if not tokenizer.chat_template and "sft-tokens" in options.view_names:
+        raise TracemillError(f"the tokenizer {name} has no chat template. Give one with --chat-template FILE")
+    return tokenizer
+
+
+def tokenizer_fingerprint(options: Options) -> str:
+    """Changes whenever the tokens may."""
+    tokenizer = load_tokenizer(options)
+    parts = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, str(tokenizer.special_tokens_map)
+    return stable_id(*parts, version("transformers"))
+
+
+@lru_cache(2)
+def _load(name: str, template: str | None, changes: object) -> Any:
+    require_extra("transformers", "tokenize", "--tokenizer")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise TracemillError(f"cannot load the tokenizer {name}: {cause} Give a model's name or a folder.") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise TracemillError(f"the tokenizer {name} gives no character offsets. Use one with a tokenizer.json.")
+    if template is not None:
+        tokenizer.chat_template = template
+    return tokenizer

@@ -1,0 +1,119 @@
+"""Messages and tools as the JSON objects that chat templates expect."""
+
+import json
+import math
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from tracemill.errors import BadRecord
+from tracemill.reading.jsontext import dumps, loads
+from tracemill.trees import Node
+
+# `datasets` reads JSON columns with pandas' parser, which takes this many decimals and multiplies by 10^-n.
+_DECIMALS_READ = 15
+
+
+def message_dict(node: Node, reasoning: bool = True) -> dict[str, Any]:
+    """Unused keys are left out and null content is empty text, since templates differ on both."""
+    message: dict[str, Any] = {"role": node.role, "content": node.content or ""}
+    parts = loads(node.parts) if node.parts else []
+    if any(type(part) is dict and part.get("type") != "text" for part in parts):
+        message["content"] = parts
+    if reasoning and node.reasoning:
+        message["reasoning_content"] = node.reasoning
+    if node.tool_calls:
+        message["tool_calls"] = [_tool_call(call) for call in node.tool_calls]
+    if node.tool_call_id:
+        message["tool_call_id"] = node.tool_call_id
+    if node.name:
+        message["name"] = node.name
+    return message
+
+
+def message_json(node: Node, reasoning: bool = True) -> str:
+    message = message_dict(node, reasoning)
+    return exact_json(message) if node.tool_calls or node.parts else msgspec.json.encode(message).decode()
+
+
+def text_message(role: str, content: str) -> str:
+    return dumps({"role": role, "content": content})
+
+
+def tool_dicts(logged: str | None) -> list[dict[str, Any]] | None:
+    return [_tool(tool) for tool in loads(logged) if type(tool) is dict] or None if logged else None
+
+
+@lru_cache(64)
+def tools_json(logged: str | None) -> list[str] | None:
+    return [exact_json(tool) for tool in tool_dicts(logged) or ()] or None
+
+
+def exact_json(value: Any) -> str:
+    """JSON text whose numbers come back unchanged from `datasets`, wherever some spelling of them does."""
+    return dumps(_respelled(value))
+
+
+def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    """Arguments become an object. They stay text if they are no JSON object, or if a reader would change them."""
+    try:
+        arguments = loads(call["arguments"])
+        if type(arguments) is str:
+            arguments = loads(arguments)
+        if type(arguments) is not dict or not _is_readable(arguments, 0):
+            arguments = call["arguments"]
+    except BadRecord:
+        arguments = call["arguments"] if call["arguments"].strip() else {}
+    function = {"type": "function", "function": {"name": call["name"], "arguments": arguments}}
+    return {"id": call["id"], **function} if call["id"] else function
+
+
+def _is_readable(value: Any, depth: int) -> bool:
+    if type(value) in (dict, list):
+        items = value.values() if type(value) is dict else value
+        return depth < 100 and all(type(item) is str or _is_readable(item, depth + 1) for item in items)
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return type(value) is not int or -(2**63) <= value < 2**64
+
+
+def _tool(logged: dict[str, Any]) -> dict[str, Any]:
+    flat = logged["function"] if type(logged.get("function")) is dict else logged
+    if "name" not in flat:
+        return logged
+    function = {key: flat[key] for key in ("name", "description", "parameters", "strict") if flat.get(key) is not None}
+    if "input_schema" in flat:
+        function.setdefault("parameters", flat["input_schema"])
+    return {"type": "function", "function": function}
+
+
+def _respelled(value: Any) -> Any:
+    kind = type(value)
+    if kind is dict:
+        return {key: item if type(item) is str else _respelled(item) for key, item in value.items()}
+    if kind is list:
+        return [_respelled(item) for item in value]
+    if kind is int and not -(2**63) <= value < 2**64:
+        return str(value)
+    return msgspec.Raw(_spelling(value).encode()) if kind is float and value else value
+
+
+@lru_cache(4096)
+def _spelling(number: float) -> str:
+    """0.7 is read as 0.7000000000000001, but 0.700000 is read exactly."""
+    shortest = json.dumps(number)
+    whole, _, fraction = format(Decimal(shortest), "f").lstrip("-").partition(".")
+    if len(whole) > _DECIMALS_READ:
+        return shortest
+    sign = "-" if number < 0 else ""
+    for places in range(max(1, len(fraction)), _DECIMALS_READ + 1):
+        padded = fraction.ljust(places, "0")
+        if int(whole) + int(padded) * float(f"1e-{places}") == abs(number):
+            return f"{sign}{whole}.{padded}"
+    digits, exponent = (whole + fraction).lstrip("0"), -len(fraction)
+    for zeros in range(19 - len(digits)):
+        if exponent - zeros > -300 and int(digits + "0" * zeros) * 10.0 ** (exponent - zeros) == abs(number):
+            return f"{sign}{digits}{'0' * zeros}e{exponent - zeros}"
+    return shortest

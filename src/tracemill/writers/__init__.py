@@ -1,0 +1,1 @@
+"""Everything that a built folder holds: Parquet shards, exports, the summary and the card."""

@@ -1,0 +1,90 @@
+"""The dataset card. Its header is what makes `load_dataset(folder, view)` work."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tracemill.escaping import markdown_table
+from tracemill.ids import stable_id
+from tracemill.manifest import Manifest
+from tracemill.schema.columns import description_of
+from tracemill.schema.views import VIEW_ROWS
+from tracemill.shards import view_files
+from tracemill.storage.blobs import Blob
+
+# Fewer than most text has, so that the suggested limit errs on the long side.
+_CHARACTERS_PER_TOKEN = 3
+_TRAINERS = {
+    "sft": "`SFTConfig(assistant_only_loss=True, max_length={length})`. Without the flag, tool results are trained.",
+    "chat": "`SFTConfig(assistant_only_loss=True, max_length={length})`. This trains every assistant turn, also "
+    "shared and few-shot ones; `trained` says which are meant. Prefer `sft`.",
+    "sft-tokens": "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask.",
+    "rl": "For RL trainers. TRL's `SFTTrainer` ignores `loss_mask`.",
+    "preference": "`DPOConfig(max_length={length})` or `RewardConfig(max_length={length})`.",
+    "kto": "`KTOConfig(max_length={length})`, with a batch size of 2 or more.",
+    "prompts": "`GRPOTrainer`. The other columns reach reward functions as keywords.",
+    "ideation": "`SFTConfig(assistant_only_loss=True, max_length={length})`.",
+}
+
+
+def card(manifest: Manifest, files: Mapping[str, Blob]) -> str:
+    sections = [
+        front_matter(manifest, files, {}),
+        "# Training data built by tracemill",
+        "**This folder is not redacted.** It may hold keys, names and paths from the logs. "
+        "Make a folder to publish with `tracemill release`.",
+        *usage_sections(manifest, files),
+        "`tables/` holds everything that was read, and `summary.md` says what each view left out.",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def front_matter(manifest: Manifest, files: Mapping[str, Blob], metadata: Mapping[str, Any]) -> str:
+    """`datasets` caches by this header and not by the files, so each description holds a digest of them."""
+    lines = [f"{key}: {json.dumps(value)}" for key, value in {"tags": ["tracemill"], **metadata}.items()]
+    configs = {
+        view: {split: f"data/{view}/{split}-*.parquet" for split in entry["rows"]}
+        for view, entry in manifest["views"].items()
+        if entry["rows"]
+    }
+    if configs:
+        lines.append("configs:")
+    for number, (view, splits) in enumerate(configs.items()):
+        digest = stable_id({path: blob.sha256 for path, blob in view_files(files, view).items()})
+        lines += [f"- config_name: {view}", *(["  default: true"] if number == 0 else [])]
+        lines += [f"  description: build {digest}", "  data_files:"]
+        lines += [f"  - {{split: {json.dumps(split)}, path: {json.dumps(path)}}}" for split, path in splits.items()]
+    return "\n".join(["---", *lines, "---"])
+
+
+def usage_sections(manifest: Manifest, files: Mapping[str, Blob]) -> list[str]:
+    """How to load each view that has rows, how long its rows are and how to train on it."""
+    views = {view: entry for view, entry in manifest["views"].items() if entry["rows"]}
+    if not views:
+        return ["No view has rows."]
+    first, splits = next((view, entry["rows"]) for view, entry in views.items())
+    split = "train" if "train" in splits else next(iter(splits))
+    sections = [
+        f'```python\nfrom datasets import load_dataset\n\ndata = load_dataset(FOLDER, "{first}", split="{split}")\n```'
+    ]
+    for view, entry in views.items():
+        rows = ", ".join(f"{count} in `{name}`" for name, count in entry["rows"].items())
+        sections += [f"## {view}", f"{description_of(VIEW_ROWS[view])} Rows: {rows}."]
+        if lengths := [(unit, *entry[unit].values()) for unit in ("tokens", "characters") if entry[unit]]:
+            sections.append(markdown_table(["Length in", "Rows measured", "p50", "p90", "p99", "Longest"], lengths))
+        if view in _TRAINERS:
+            sections.append(_TRAINERS[view].format(length=_suggested_length(entry)))
+    sections.append(
+        "TRL's `max_length` defaults to 1024 and drops longer prompts without a warning. The values above cover the "
+        "longest row. For text views they are estimates, since the trainer's template and tokenizer decide. "
+        "Lengths are rounded up to three digits."
+    )
+    return sections
+
+
+def _suggested_length(entry: Mapping[str, Any]) -> int:
+    longest = max(
+        entry["tokens"]["max"] if entry["tokens"] else 0,
+        entry["characters"]["max"] // _CHARACTERS_PER_TOKEN if entry["characters"] else 0,
+    )
+    return -(-(longest + 1) // 1024) * 1024

@@ -1,0 +1,33 @@
+"""What an export reads from and writes to."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+from tracemill.reading.jsontext import dumps
+from tracemill.shards import Shard, shards_in
+from tracemill.storage.blobs import Blob
+
+
+@dataclass
+class Export:
+    files: Mapping[str, Blob]
+    stream: BinaryIO
+    split: str | None = None
+    rows: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def shards(self) -> dict[int, Shard]:
+        return shards_in(self.files)
+
+    def write_line(self, text: str) -> None:
+        """U+2028 and its kin are escaped, since many readers break lines on them."""
+        if not text.isascii():
+            text = text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
+        self.stream.write(text.encode() + b"\n")
+        self.rows += 1
+
+    def write(self, record: Any) -> None:
+        self.write_line(dumps(record))

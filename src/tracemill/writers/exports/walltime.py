@@ -1,0 +1,32 @@
+"""walltime_summary.csv: one row per wall-time run."""
+
+import csv
+import io
+
+from tracemill.escaping import for_csv
+from tracemill.writers.exports.target import Export
+
+_SCOPES = {"evaluation": "eval", "generation": "gen"}
+
+
+def write_summary(export: Export) -> None:
+    from tracemill.transforms.walltime import run_times, sides_of  # Polars is slow to import
+
+    def seconds(value: float | None) -> str:
+        return "" if value is None else f"{value:.6f}"
+
+    runs = run_times(export.shards.values())
+    means = [(scope, side) for scope in _SCOPES for side in sides_of(runs)]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    mean_names = [f"mean_{_SCOPES[scope]}_wall_seconds_{side}" for scope, side in means]
+    writer.writerow(
+        ["seed", *mean_names, "total_run_wall_seconds", "parallel_workers_used", "n_eval_rows", "n_gen_rows", "run"]
+    )
+    for run in runs:
+        times = [seconds(value) for value in (*map(run.means.get, means), run.total)]
+        writer.writerow(
+            [run.seed, *times, run.usual_workers or "N/A", run.evaluations, run.generations, for_csv(run.path)]
+        )
+    export.stream.write(text.getvalue().encode())
+    export.rows = len(runs)

@@ -1,0 +1,60 @@
+"""Write zstd Parquet files whose row groups are bounded by bytes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tracemill.schema.columns import INTS
+from tracemill.storage.blobs import Blob, BlobStore
+
+ROW_GROUP_BYTES = 64 << 20
+SHARD_BYTES = 256 << 20
+
+# Short values that repeat and that people filter on. Everything else is quicker without dictionary and statistics.
+_KEY_COLUMNS = frozenset(
+    "run_id episode_id trace_id group_id task_key node_id path role type model agent scope side status reward".split()
+)
+
+
+class ParquetFile:
+    """Writes to a scratch file that enters the store only when it is finished."""
+
+    def __init__(self, store: BlobStore, schema: pa.Schema, **settings: Any) -> None:
+        self.rows = self.size = 0
+        self._store, self._path = store, store.scratch_path()
+        keys = [name for name in schema.names if name in _KEY_COLUMNS]
+        token_lists = [f"{field.name}.list.element" for field in schema if field.type == INTS]
+        defaults = {
+            "compression": "zstd",
+            "compression_level": 1,
+            "use_dictionary": keys,
+            "write_statistics": keys,
+            "column_encoding": dict.fromkeys(token_lists, "BYTE_STREAM_SPLIT"),
+        }
+        self._writer = pq.ParquetWriter(self._path, schema, **defaults | settings)
+
+    def write(self, table: pa.Table) -> None:
+        for group in _row_groups(table):
+            self._writer.write_table(group, row_group_size=max(1, group.num_rows))
+        self.rows += table.num_rows
+        self.size += table.nbytes
+
+    def finish(self) -> Blob:
+        self._writer.close()
+        return self._store.put(self._path, self.rows)
+
+
+def write_table(store: BlobStore, table: pa.Table) -> Blob:
+    file = ParquetFile(store, table.schema)
+    file.write(table)
+    return file.finish()
+
+
+def _row_groups(table: pa.Table) -> Iterator[pa.Table]:
+    if table.num_rows > 1 and table.nbytes > ROW_GROUP_BYTES:
+        yield from _row_groups(table.slice(0, table.num_rows // 2))
+        yield from _row_groups(table.slice(table.num_rows // 2))
+    elif table.num_rows:
+        yield table

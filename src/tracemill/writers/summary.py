@@ -1,0 +1,163 @@
+"""summary.md: what was read, what it holds and what was left out."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import islice
+
+import polars as pl
+from polars import col
+
+from tracemill import shards
+from tracemill.escaping import for_markdown, markdown_table
+from tracemill.manifest import Manifest
+from tracemill.shards import Shard
+from tracemill.transforms.frames import gather, shard_frame
+from tracemill.transforms.walltime import TOTAL_SECONDS, run_times, sides_of
+
+_LISTED = 100
+
+
+def summary(manifest: Manifest, all_shards: Mapping[int, Shard]) -> str:
+    sections = [
+        "# Build summary",
+        *_inputs(manifest),
+        *_runs(all_shards),
+        *view_sections(manifest),
+        *_wall_time(all_shards),
+        *_rejects(manifest, all_shards.values()),
+    ]
+    if manifest["warnings"]:
+        sections += ["## Warnings", "\n".join(f"- {for_markdown(warning)}" for warning in manifest["warnings"])]
+    return "\n\n".join(sections) + "\n"
+
+
+def view_sections(manifest: Manifest) -> list[str]:
+    views = manifest["views"]
+    if not views:
+        return []
+    sizes = [
+        (view, ", ".join(f"{split} {rows}" for split, rows in entry["rows"].items()) or 0, entry["traces_kept"])
+        for view, entry in views.items()
+    ]
+    left_out = [
+        (view, reason, entry["traces_left_out"].get(reason, 0), entry["rows_left_out"].get(reason, 0))
+        for view, entry in views.items()
+        for reason in sorted({*entry["traces_left_out"], *entry["rows_left_out"]})
+    ]
+    sections = ["## Views", markdown_table(["View", "Rows", "Traces kept"], sizes)]
+    if left_out:
+        sections.append(markdown_table(["View", "Left out because", "Whole traces", "Rows of kept traces"], left_out))
+    return sections
+
+
+def _inputs(manifest: Manifest) -> list[str]:
+    counts = manifest["counts"]
+    skipped_files = Counter(file["reason"] for file in manifest["skipped_files"])
+    rows = [
+        ("Files read", len(manifest["inputs"])),
+        *((f"Files skipped: {reason}", count) for reason, count in skipped_files.items()),
+        ("Files not recognised", len(manifest["unrecognised"])),
+        ("Records read", counts["records"]),
+        ("Records stored", counts["stored"]),
+        ("Records rejected", counts["rejected"]),
+        *((f"Records skipped: {reason}", count) for reason, count in counts["skipped"].items()),
+        ("Lone surrogates replaced", counts["lone_surrogates"]),
+    ]
+    tables = markdown_table(["Table", "Rows"], manifest["tables"].items())
+    return ["## Inputs", markdown_table(["What", "Count"], rows), tables]
+
+
+def _runs(all_shards: Mapping[int, Shard]) -> list[str]:
+    runs = gather(all_shards, "runs", ["run_id", "name", "format", "model"]).filter(col("format") != "walltime")
+    if runs.is_empty():
+        return []
+    listed = runs.head(_LISTED)
+    only_listed = col("run_id").is_in(listed["run_id"].implode())
+    parts = []
+    for number, shard in all_shards.items():
+        traces = shard_frame(number, shard, "traces", ["run_id", "reward", "input_tokens", "output_tokens"])
+        parts.append(
+            traces.filter(only_listed)
+            .group_by("run_id")
+            .agg(
+                traces=pl.len(),
+                scored=col("reward").count(),
+                rewards=col("reward").sum(),
+                tokens_in=_known_sum("input_tokens"),
+                tokens_out=_known_sum("output_tokens"),
+            )
+        )
+    totals = pl.concat(parts).group_by("run_id")
+    traces = totals.agg(
+        col("traces", "scored").sum(),
+        _known_sum("tokens_in"),
+        _known_sum("tokens_out"),
+        mean=(col("rewards").sum() / col("scored").sum()).fill_nan(None),
+    )
+    ideas = (
+        gather(all_shards, "ideas", ["run_id", "gain"]).group_by("run_id").agg(ideas=pl.len(), best=col("gain").max())
+    )
+    for figures in (traces, ideas):
+        listed = listed.join(figures, on="run_id", how="left", maintain_order="left")
+    shown = listed.select(
+        "name",
+        "format",
+        "model",
+        "traces",
+        "scored",
+        "mean",
+        col("ideas").fill_null(0),
+        "best",
+        "tokens_in",
+        "tokens_out",
+    )
+    header = "Run,Format,Model,Traces,Scored,Mean reward,Ideas,Best gain,Tokens in,Tokens out".split(",")
+    return ["## Runs", markdown_table(header, shown.rows()), *_more(runs.height, "runs")]
+
+
+def _known_sum(column: str) -> pl.Expr:
+    return pl.when(col(column).count() > 0).then(col(column).sum())
+
+
+def _wall_time(all_shards: Mapping[int, Shard]) -> list[str]:
+    sections = ["## Wall-time reconciliation"]
+    if runs := run_times(all_shards.values()):
+        means = [(scope, side) for scope in ("evaluation", "generation") for side in sides_of(runs)]
+        header = ["Seed", "Workers", *(f"Mean {scope}, {side} (s)" for scope, side in means), "Total (s)", "Run"]
+        rows = [(run.seed, run.usual_workers, *map(run.means.get, means), run.total, run.path) for run in runs]
+        sections += [markdown_table(header, rows), "The total sums generations, which include their evaluations."]
+        sections += [
+            f"The worker count changed within {for_markdown(run.path)} (seed {run.seed}): "
+            + ", ".join(f"{rows} rows with {size}" for size, rows in run.workers.items())
+            + ". The table gives the most frequent."
+            for run in runs
+            if len(run.workers) > 1
+        ]
+    parts = [
+        shard_frame(number, shard, "timings", ["scope", "nested", "wall_seconds"])
+        .group_by("scope", "nested")
+        .agg(spans=pl.len(), wall_seconds=TOTAL_SECONDS)
+        for number, shard in all_shards.items()
+        if "timings" in shard
+    ]
+    if parts:
+        scopes = pl.concat(parts).group_by("scope", "nested").agg(col("spans").sum(), TOTAL_SECONDS)
+        spans = [(s, n, t, "yes" if nested else "no") for s, nested, n, t in scopes.sort("scope", "nested").iter_rows()]
+        sections.append(markdown_table(["Scope, all runs", "Spans", "Total (s)", "Inside another"], spans[:_LISTED]))
+    return sections if len(sections) > 1 else [*sections, "No timings were logged."]
+
+
+def first_rejects(all_shards: Iterable[Shard], count: int) -> list[tuple[str, int, str]]:
+    rows = (row for shard in all_shards for row in shards.rows(shard, "rejects", ["path", "line", "reason"]))
+    return [(row["path"], row["line"], row["reason"]) for row in islice(rows, count)]
+
+
+def _rejects(manifest: Manifest, all_shards: Iterable[Shard]) -> list[str]:
+    if not (total := manifest["tables"]["rejects"]):
+        return ["## Rejects", "None."]
+    table = markdown_table(["File", "Line", "Cause"], first_rejects(all_shards, _LISTED))
+    return ["## Rejects", table, *_more(total, "rejects")]
+
+
+def _more(total: int, table: str) -> list[str]:
+    return [f"The first {_LISTED} of {total}; `tables/{table}` has all."] if total > _LISTED else []
