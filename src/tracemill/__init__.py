@@ -9,11 +9,12 @@ from tracemill.version import __version__
 if TYPE_CHECKING:
     from tracemill.api import build, open
     from tracemill.dataset import Dataset
+    from tracemill.record import Recorder, read_episodes
 
-__all__ = ["Dataset", "TracemillError", "UsageError", "__version__", "build", "open"]
+__all__ = ["Dataset", "Recorder", "TracemillError", "UsageError", "__version__", "build", "open", "read_episodes"]
 
 # Loaded on first use, so that importing the package does not import Arrow or Polars.
-_HOMES = {"build": "api", "open": "api", "Dataset": "dataset"}
+_HOMES = {"build": "api", "open": "api", "Dataset": "dataset", "Recorder": "record", "read_episodes": "record"}
 
 
 def __getattr__(name: str) -> Any:

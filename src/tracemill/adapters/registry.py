@@ -11,6 +11,12 @@ from tracemill.plugins import adapter_entry_points
 _BUILT_IN = (
     "verifiers",
     "arbor",
+    "harbor",
+    "inspect",
+    "claude_code",
+    "codex",
+    "call_log",
+    "chat",
     "walltime",
 )
 

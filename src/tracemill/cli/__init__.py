@@ -2,7 +2,7 @@
 
 import typer
 
-from tracemill.cli import build, folder
+from tracemill.cli import build, folder, release, report, show
 from tracemill.cli.console import run_app
 
 
@@ -19,7 +19,7 @@ build_app = _app()
 build_app.command()(build.build)
 
 app = _app()
-for command in (build.build, folder.export, folder.verify):
+for command in (build.build, folder.export, folder.verify, show.show, report.report, release.release):
     app.command()(command)
 
 

@@ -99,7 +99,10 @@ def _row(case: Case, branch: Branch, weighted: set[int]) -> Rl | LeftOut:
             return LeftOut("--drop-zero-advantage")
     all_named = batch.named_arrays(_STREAMS)
     named = [{name: to_numpy(array) for name, array in all_named[row].items()} for row in path.rows]
-    counts = [path.spread_column(f"{column}.counts", trained) for column in ("sampling_mask", "top_logprobs")]
+    # A count of 0 already says that nothing was recorded, so these two may be partial.
+    counts = [
+        path.spread_column(f"{column}.counts", [False] * len(trained)) for column in ("sampling_mask", "top_logprobs")
+    ]
     return Rl(
         *case.ids,
         reward=case.trace["reward"],

@@ -1,0 +1,3 @@
+from tracemill.adapters.base import Adapter
+
+ADAPTER = Adapter(name="codex", recognise=lambda head: None, read=lambda unit, sink: None)
