@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from importlib import import_module
-from typing import BinaryIO, NamedTuple, Protocol, cast
+from typing import Any, BinaryIO, NamedTuple, Protocol, cast
 
 from tracemill.errors import UsageError
 
@@ -30,6 +30,8 @@ class Backend(Protocol):
 
     def move_in(self, local_path: str, location: str) -> None:
         """Make a finished local file appear at `location` in one step, and remove the local one."""
+
+    def polars_options(self, location: str) -> dict[str, Any]: ...
 
 
 def is_remote(location: str) -> bool:
@@ -58,3 +60,8 @@ def open_read(location: str) -> BinaryIO:
 def read_bytes(location: str) -> bytes:
     with open_read(location) as file:
         return file.read()
+
+
+def polars_options(location: str) -> dict[str, Any]:
+    """The keyword arguments with which `polars.scan_parquet` reaches this location."""
+    return backend(location).polars_options(location)

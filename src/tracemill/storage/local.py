@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from stat import S_ISREG
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tracemill.storage import Stat
 
@@ -54,3 +54,7 @@ def open_read(location: str) -> BinaryIO:
 
 def move_in(local_path: str, location: str) -> None:
     os.replace(local_path, location)
+
+
+def polars_options(location: str) -> dict[str, Any]:
+    return {}

@@ -1,0 +1,188 @@
+"""S3, and servers that speak its protocol, as a storage backend."""
+
+import io
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, BinaryIO, NamedTuple
+
+from pyarrow import fs
+
+from tracemill.errors import TracemillError
+from tracemill.storage import Stat
+from tracemill.storage.s3_client import bucket_of, client_for, endpoint, explained, reaching
+
+_FIRST_READ, _LONGEST_READ = 256 << 10, 8 << 20
+_UPLOAD_BUFFER = 40 << 20
+# S3 refuses to copy a larger object in one request.
+_LARGEST_COPY = 5 << 30
+
+
+class Entry(NamedTuple):
+    size: int
+    # In whole seconds, by the server's clock.
+    modified: int
+
+
+def stat(location: str) -> Stat | None:
+    info = _info(location)
+    return _stat(_entry(info)) if info.is_file else None
+
+
+def is_folder(location: str) -> bool:
+    return _info(location).type == fs.FileType.Directory
+
+
+def entries(folder: str) -> dict[str, Entry]:
+    """Every object below a prefix, by its relative path, however many pages the listing has."""
+    with reaching(folder) as (client, path):
+        found = client.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True))
+    if not found:
+        _check_bucket(client, bucket_of(folder))
+    return {info.path[len(path) + 1 :]: _entry(info) for info in found if info.is_file}
+
+
+def walk(folder: str, prune: Callable[[str, set[str]], bool]) -> Iterator[tuple[str, Stat]]:
+    found = entries(folder)
+    # For each folder, the names in it. A folder's own ends with a slash.
+    children: dict[str, set[str]] = defaultdict(set)
+    for path in found:
+        *steps, name = path.split("/")
+        here = ""
+        for step in steps:
+            children[here].add(f"{step}/")
+            here += f"{step}/"
+        children[here].add(name)
+    pending = [""]
+    while pending:
+        here = pending.pop()
+        if not prune(f"{folder}/{here}".rstrip("/"), {name.rstrip("/") for name in children[here]}):
+            for name in sorted(children[here]):
+                if name.endswith("/"):
+                    pending.append(here + name)
+                else:
+                    yield here + name, _stat(found[here + name])
+
+
+def open_read(location: str) -> BinaryIO:
+    with reaching(location) as (client, path):
+        return io.BufferedReader(_ReadAhead(client.open_input_file(path), location))
+
+
+def move_in(local_path: str, location: str) -> None:
+    with open(local_path, "rb") as file:
+        upload(file, location)
+    os.remove(local_path)
+
+
+def upload(source: BinaryIO, location: str) -> None:
+    # Arrow publishes a stream however it is closed, even by Ctrl-C, which only the main thread is given.
+    with ThreadPoolExecutor(1) as shielded:
+        shielded.submit(_upload, source, location).result()
+
+
+def copy(source: str, location: str, size: int) -> None:
+    if size > _LARGEST_COPY:
+        with open_read(source) as file:
+            upload(file, location)
+    else:
+        with reaching(location) as (client, path):
+            client.copy_file(source.removeprefix("s3://"), path)
+
+
+def remove(location: str) -> None:
+    with suppress(FileNotFoundError), reaching(location) as (client, path):
+        client.delete_file(path)
+
+
+def polars_options(location: str) -> dict[str, Any]:
+    with explained(location):
+        settings = {"aws_region": client_for(location).region or "us-east-1"}
+    if url := endpoint():
+        settings |= {"aws_endpoint_url": url, "aws_allow_http": str(url.startswith("http://")).lower()}
+    return {"storage_options": settings}
+
+
+def _info(location: str) -> Any:
+    with reaching(location) as (client, path):
+        info = client.get_file_info(path)
+    if info.type == fs.FileType.NotFound:
+        _check_bucket(client, bucket_of(location))
+    return info
+
+
+@lru_cache(32)
+def _check_bucket(client: Any, bucket: str) -> None:
+    # Credentials that are limited to a prefix may not ask this.
+    with suppress(OSError):
+        if client.get_file_info(bucket).type == fs.FileType.NotFound:
+            raise TracemillError(f"s3://{bucket}: no such bucket. Check its name and AWS_ENDPOINT_URL, or create it.")
+
+
+def _entry(info: Any) -> Entry:
+    return Entry(info.size, (info.mtime_ns or 0) // 1_000_000_000)
+
+
+def _stat(entry: Entry) -> Stat:
+    # A second write within the same second would leave the time as it is.
+    settled = entry.modified and time.time() - entry.modified > 2
+    return Stat(entry.size, str(entry.modified) if settled else "")
+
+
+def _upload(source: BinaryIO, location: str) -> None:
+    unreadable = None
+    with reaching(location) as (client, path), client.open_output_stream(path, compression=None) as stream:
+        while True:
+            try:
+                block = source.read(_UPLOAD_BUFFER)
+            except (OSError, TracemillError) as error:
+                block, unreadable = b"", error
+            stream.write(block)
+            if len(block) < _UPLOAD_BUFFER:
+                break
+            # Parts are sent in the background, and would pile up in memory.
+            stream.flush()
+    if unreadable:
+        remove(location)
+        raise unreadable
+
+
+class _ReadAhead(io.RawIOBase):
+    """Every request takes a round trip, so each one that continues the last asks for twice as much."""
+
+    def __init__(self, file: Any, location: str) -> None:
+        self._file, self._location, self._size = file, location, file.size()
+        self._position = self._window_start = 0
+        self._window = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        if not 0 <= self._position - self._window_start < len(self._window):
+            self._fetch(len(buffer))
+        data = self._window[self._position - self._window_start :][: len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _fetch(self, wanted: int) -> None:
+        continues = self._position == self._window_start + len(self._window)
+        count = max(wanted, _FIRST_READ, min(2 * len(self._window), _LONGEST_READ) if continues else 0)
+        start = max(0, min(self._position, self._size - _FIRST_READ))
+        with explained(self._location):
+            self._window = memoryview(self._file.read_at(min(count, self._size - start), start))
+        self._window_start = start
