@@ -1,21 +1,17 @@
 """The commands that read a built folder."""
 
-import os
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, BinaryIO
 
 import typer
 from typer import Argument
 
-from tracemill import storage
 from tracemill.cli import console
 from tracemill.cli.build import value
-from tracemill.errors import TracemillError
 from tracemill.options import EXPORTS
 from tracemill.pipeline.worker import keep_pandas_out
+from tracemill.storage.whole_file import whole_file
 
 Folder = Annotated[str, Argument(metavar="OUT", help="A built folder.", show_default=False)]
 
@@ -50,29 +46,6 @@ def verify(out: Folder) -> None:
     console.show(f"{out} is whole.")
 
 
-@contextmanager
-def output_file(file: str) -> Iterator[BinaryIO]:
+def output_file(file: str) -> AbstractContextManager[BinaryIO]:
     """A file that appears only once it is complete, or standard output for `-`."""
-    if file == "-":
-        yield sys.stdout.buffer
-        return
-    location = storage.absolute(file)
-    if os.path.isdir(location):
-        raise TracemillError(f"{file} is a folder. Give -o a file's name.")
-    if os.path.exists(location) and not os.path.isfile(location):
-        with open(location, "wb") as device:
-            yield device
-        return
-    if not (remote := storage.is_remote(location)):
-        location = os.path.realpath(location)
-        os.makedirs(os.path.dirname(location), exist_ok=True)
-    scratch = os.path.join(
-        tempfile.gettempdir() if remote else os.path.dirname(location), f".tracemill-{os.getpid()}.tmp"
-    )
-    try:
-        with open(scratch, "wb") as stream:
-            yield stream
-        storage.backend(location).move_in(scratch, location)
-    finally:
-        with suppress(FileNotFoundError):
-            os.remove(scratch)
+    return nullcontext(sys.stdout.buffer) if file == "-" else whole_file(file)
