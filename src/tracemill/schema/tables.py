@@ -162,6 +162,7 @@ class Trace(Row, kw_only=True):
     run_id: RunId = ""
     episode_id: Column[str, TEXT, "The episode, as in `episodes`."] = ""
     trace_id: Column[str, TEXT, "The producer's id if it is globally unique, otherwise derived."]
+    logged_id: Column[str | None, TEXT, "The id in the log, which may not be unique. `--rewards` can use it."] = None
     group_id: Column[str | None, TEXT, "The episode's group."] = None
     task_key: Column[str | None, TEXT, "The episode's task key."] = None
     family: Column[str | None, TEXT, "Shared by related traces, such as a fork and its parent; decides splits."] = None
@@ -170,7 +171,7 @@ class Trace(Row, kw_only=True):
     reward: Column[float | None, FLOAT, "The weighted sum of the scores present. Null if there are none."] = None
     rewards: Column[str | None, TEXT, "JSON: for each name, `{score, weight}` or null."] = None
     advantage: Column[float | None, FLOAT, "The advantage that the trainer recorded."] = None
-    preferred: Column[bool | None, BOOL, "For one side of a logged preference pair, whether it was chosen."] = None
+    preferred: Column[bool | None, BOOL, "For a logged preference or KTO label, whether it is the good one."] = None
     metrics: Column[str | None, TEXT, "JSON: measurements that are not rewards."] = None
     ok: Column[bool, BOOL, "The trace's own flag: it ended without an error."] = True
     episode_ok: Column[bool, BOOL, "Its episode's flag."] = True
