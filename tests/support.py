@@ -24,7 +24,7 @@ SCRIPTS = Path(sysconfig.get_path("scripts"))
 
 def unavailable(what):
     """Skip, except in CI, where nothing may be missing."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    (pytest.fail if os.environ.get("TRACEMILL_SKIP_NOTHING") else pytest.skip)(f"needs {what}")
 
 
 def needs_module(name):

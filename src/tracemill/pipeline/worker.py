@@ -1,5 +1,6 @@
 """A worker process: takes pickled tasks on standard input and answers on standard output."""
 
+import ctypes
 import gc
 import os
 import pickle
@@ -10,12 +11,20 @@ import threading
 from importlib import import_module
 from typing import BinaryIO
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def tune_own_process() -> None:
     """Settings for a process that runs nothing but tracemill. Call it before NumPy or Arrow is imported."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Rows are many small objects with no cycles.
     gc.set_threshold(100_000, 50, 50)
+    # Each batch needs the memory that the last one freed. Handing it back to the system in between costs a page
+    # fault per 4 KiB, which is a fifth of the time on a virtual machine.
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
 class _PandasHider:

@@ -1,6 +1,7 @@
 """The exact way from a logged array, in any of its encodings, to NumPy. A value that does not fit is refused."""
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ MAX_ELEMENTS = 2**31 - 1
 
 # NumPy lacks these; they are stored as they came and read back as unsigned integers of the same width.
 _FOREIGN_TYPES = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8", "bytes": "uint8"}
+_EMPTY = {dtype: np.frombuffer(b"", dtype) for dtype in (INT32, BOOL, FLOAT32)}
 _ALLOWED: dict[np.dtype, tuple[set[type] | None, str, str]] = {
     INT32: ({int}, "iu", "integers"),
     BOOL: ({bool, int}, "biu", "booleans"),
@@ -31,6 +33,8 @@ def vector(value: Any, dtype: np.dtype, name: str) -> Any:
     """
     if value is None or (type(value) is np.ndarray and value.dtype == dtype and value.ndim == 1):
         return value
+    if type(value) is list and not value:
+        return _EMPTY[dtype]
     item_types, kinds, wanted = _ALLOWED.get(dtype, (None, "fiu", "numbers"))
     if is_encoded(value):
         raw = raw_array(value, name)
@@ -69,7 +73,13 @@ def raw_array(value: Any, name: str) -> RawArray:
 
 
 def named(name: str, array: np.ndarray) -> NamedArray:
-    return NamedArray(name, array.dtype.name, list(array.shape), array.tobytes())
+    return NamedArray(name, _type_name(array.dtype), list(array.shape), array.tobytes())
+
+
+@cache
+def _type_name(dtype: np.dtype) -> str:
+    """NumPy works this out anew each time, in Python."""
+    return dtype.name
 
 
 def to_numpy(raw: RawArray | NamedArray) -> np.ndarray:

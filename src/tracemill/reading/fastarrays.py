@@ -4,7 +4,6 @@ Each parser proves that its input is plain JSON that fits the type, and gives No
 `arrays.vector` then decides exactly.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -21,12 +20,12 @@ _COMMA, _ZERO = ord(","), ord("0")
 _PADDING = b"0000000"
 _LAST_BYTES = np.array([(2**64 - 1) << 8 * (8 - n) & 0x0F0F0F0F0F0F0F0F for n in range(9)], np.uint64)
 _SMALLEST = np.array([0, 0, *(10**n for n in range(1, 8))], np.uint64)
-_SPACED = re.compile(rb"[^,]*, ")
-_MAX_RUNS = 16
-_WORDS = {
-    separator: {ord("t"): (b"true" + separator, b"f", b"\1"), ord("f"): (b"false" + separator, b"t", b"\0")}
-    for separator in (b",", b", ")
-}
+_MAX_RAMPS = 8
+_RUN = 1 << 16
+_RAMP = np.frombuffer(b"\0" * _RUN + b"\1" * _RUN, np.bool_)
+_RAMP_TEXTS = [
+    (false, true, false * _RUN + true * _RUN) for false, true in ((b"false,", b"true,"), (b"false, ", b"true, "))
+]
 
 
 def parse_arrays(texts: Sequence[bytes], dtype: np.dtype) -> Parsed:
@@ -101,27 +100,22 @@ def _floats(text: bytes, commas: np.ndarray) -> np.ndarray | None:
 
 
 def _booleans(text: bytes) -> np.ndarray | None:
-    """Masks come in a few long runs. Each run is compared whole with the word repeated."""
-    separator = b", " if _SPACED.match(text) else b","
-    text += separator
-    words, runs, at = _WORDS[separator], list[bytes](), 0
-    while at < len(text):
-        if text[at] not in words:
-            return None
-        if len(runs) == _MAX_RUNS:
-            return _choppy_booleans(text, separator)
-        word, other, value = words[text[at]]
-        end = text.find(other, at)
-        count = ((len(text) if end < 0 else end) - at) // len(word)
-        if not count or not text.startswith(word * count, at):
-            return None
-        runs.append(value * count)
-        at += count * len(word)
-    return np.frombuffer(b"".join(runs), np.bool_)
-
-
-def _choppy_booleans(text: bytes, separator: bytes) -> np.ndarray | None:
+    """Masks are a few ramps: some falses, then some trues. Each is a slice of one long ramp made in advance."""
+    false, true, ramp_text = _RAMP_TEXTS[text[5:6] == b" " or text[6:7] == b" "]
+    ramps, at, separator = [], 0, true[4:]
+    while len(ramps) < _MAX_RAMPS:
+        first_true = text.find(b"t", at)
+        next_false = -1 if first_true < 0 else text.find(b"f", first_true)
+        end = len(text) + len(separator) if next_false < 0 else next_false
+        falses = ((end if first_true < 0 else first_true) - at) // len(false)
+        trues, left_over = divmod(end - at - falses * len(false), len(true))
+        if left_over or falses > _RUN or not ramp_text.startswith(text[at:end], (_RUN - falses) * len(false)):
+            break
+        ramps.append(_RAMP[_RUN - falses : _RUN + trues])
+        if next_false < 0:
+            return np.concatenate(ramps) if at else ramps[0]
+        at = end
     if b"\0" in text or b"\1" in text:
         return None
-    values = text.replace(b"true" + separator, b"\1").replace(b"false" + separator, b"\0")
+    values = (text + separator).replace(true, b"\1").replace(false, b"\0")
     return None if values.translate(None, b"\0\1") else np.frombuffer(values, np.bool_)

@@ -21,12 +21,13 @@ _NUMPY = {INTS: np.int32, BOOLS: np.bool_, FLOATS: np.float32}
 def checker(row_type: type[Row]) -> Callable[[Row], Values]:
     """A function that gives a row's column values, or raises `BadRecord` naming the column that cannot hold one."""
     names, types = schema_of(row_type).names, python_types(row_type)
-    width, shape = len(types), tuple.__class_getitem__(types)
+    # msgspec analyses a Struct's types once, and any other type on every call.
+    shape = msgspec.defstruct("Columns", list(zip(names, types)), array_like=True, gc=False)
     convert, astuple = msgspec.convert, msgspec.structs.astuple
 
     def check(row: Row) -> Values:
         try:
-            return convert(astuple(row)[:width], shape, builtin_types=(bytes,))
+            return astuple(convert(astuple(row), shape))
         except msgspec.ValidationError as error:
             cause, _, place = str(error).partition(" - at ")
             column = names[int(re.findall(r"\d+", place)[0])]
@@ -42,6 +43,8 @@ def to_table(row_type: type[Row], rows: Sequence[Values]) -> pa.Table:
 
 
 def to_column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    if values and values[0] is None and kind != JSON_LIST and all(value is None for value in values):
+        return pa.nulls(len(values), kind)
     if kind == JSON_LIST:
         return pa.array(values, pa.list_(pa.string())).cast(JSON_LIST)
     if kind in _NUMPY:

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: dataset test test-services lint schemas benchmark
+
+dataset: $(VENV)/.base  ## Build data-samples/ into out/
+	$(BIN)/build-dataset data-samples -o out
+
+test: $(VENV)/.test  ## Every test that needs no server
+	$(BIN)/pytest --ignore=tests/services
+
+test-services: $(VENV)/.test $(VENV)/.peers  ## The S3 and Ray tests; see docs/scale.md
+	PATH="$(abspath $(BIN)):$$PATH" scripts/with-services pytest tests/services
+
+lint: $(VENV)/.test $(VENV)/.peers $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+schemas: $(VENV)/.base  ## Write schemas/ and docs/tables.md again
+	$(BIN)/python -m tracemill.schema.generate
+
+benchmark: $(VENV)/.test $(VENV)/.peers  ## See docs/performance.md
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# One extra of pyproject.toml.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,153 @@
+"""Seeded logs to measure on. Each generator fills a folder and says how many rows a complete conversion has."""
+
+import json
+import random
+import re
+import sysconfig
+import zlib
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgpack
+import msgspec
+import numpy as np
+
+Counts = dict[str, int]
+
+
+@cache
+def _corpus() -> tuple[list[str], np.ndarray]:
+    """The standard library's source as word pieces, with ids scattered over a vocabulary as a tokenizer's are."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    pieces = re.findall(r" ?[^\W\d]{1,7}|\s+|.", "".join(file.read_text(errors="replace") for file in files))
+    return pieces, np.array([zlib.crc32(p.encode()) % (600 if len(p) < 3 else 150_000) for p in pieces], np.int32)
+
+
+def _passage(rng: random.Random, shortest: int, longest: int) -> tuple[str, np.ndarray]:
+    pieces, ids = _corpus()
+    size = rng.randint(shortest, longest)
+    start = rng.randrange(len(pieces) - size)
+    return "".join(pieces[start : start + size]), ids[start : start + size]
+
+
+def _episodes(seed: int, turns: tuple[int, int], tokens: tuple[int, int], routed: bool) -> Iterator[dict[str, Any]]:
+    """Groups of eight rollouts, with their arrays as NumPy."""
+    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+
+    def node(role: str, number: int, passage: tuple[str, np.ndarray]) -> dict[str, Any]:
+        (text, ids), sampled = passage, role == "assistant"
+        places = np.arange(len(ids))
+        message: dict[str, Any] = {"role": role, "content": text}
+        if role == "tool":
+            message["tool_call_id"] = "call_0"
+        elif sampled and turns[1] > 1:
+            message["tool_calls"] = [{"id": "call_0", "type": "function", "name": "run", "arguments": '{"n": 1}'}]
+        return {
+            "parent": number - 1 if number else None,
+            "message": message,
+            "sampled": sampled,
+            "token_ids": ids,
+            "mask": (places >= 3) & sampled,
+            "is_content": (places >= 3) & (places < len(ids) - 2 * (not sampled)),
+            "logprobs": np.round(-numbers.gamma(0.3, 1, (len(ids) - 3) * sampled), 4),
+            **({"routed_experts": numbers.integers(0, 128, (len(ids), 24, 4), np.uint8)} if routed else {}),
+        }
+
+    while True:
+        key, question = rng.randbytes(16).hex(), _passage(rng, *tokens)
+        task = {"type": "Task", "data": {"idx": 0, "prompt": question[0]}, "key": key}
+        for _ in range(8):
+            roles = ["assistant", "tool"] * rng.randint(*turns)
+            nodes = [node("user", 0, question)]
+            nodes += [node(role, at, _passage(rng, *tokens)) for at, role in enumerate(roles[:-1], 1)]
+            trace = {
+                "id": rng.randbytes(16).hex(),
+                "task": task,
+                "agent": {"config": {"model": "policy"}, "name": "agent", "trainable": True},
+                "nodes": nodes,
+                "calls": [{"node": at, "model": "policy"} for at in range(1, len(nodes), 2)],
+                "rewards": {"score": {"score": rng.random(), "weight": 1.0}},
+                "ok": True,
+            }
+            yield {"id": rng.randbytes(16).hex(), "task": task, "group": {"id": key}, "ok": True, "traces": [trace]}
+
+
+def _append(path: Path, episodes: Iterator[dict[str, Any]], size: float = np.inf, count: float = np.inf) -> Counts:
+    def binary(array: np.ndarray) -> dict[str, Any]:
+        array = array.astype(np.float32) if array.dtype == np.float64 else array
+        return {"__nd__": True, "dtype": array.dtype.name, "shape": array.shape, "data": array.tobytes()}
+
+    counts = {"episodes": 0, "messages": 0}
+    with path.open("ab") as file:
+        while size > 0 and counts["episodes"] < count:
+            episode = next(episodes)
+            if path.suffix == ".msgpack":
+                size -= file.write(msgpack.packb(episode, default=binary))
+            else:
+                size -= file.write(msgspec.json.encode(episode, enc_hook=np.ndarray.tolist) + b"\n")
+            counts["episodes"] += 1
+            counts["messages"] += len(episode["traces"][0]["nodes"])
+    return counts
+
+
+def token_heavy(folder: Path, scale: float, seed: int) -> Counts:
+    """Appends, if the file is already there."""
+    return _append(folder / "traces.jsonl", _episodes(seed, (2, 14), (80, 1200), False), size=1e9 * scale)
+
+
+def routed(folder: Path, scale: float, seed: int) -> Counts:
+    return _append(folder / "episodes.msgpack", _episodes(seed, (2, 14), (80, 1200), True), size=1e9 * scale)
+
+
+def tiny(folder: Path, scale: float, seed: int) -> Counts:
+    return _append(folder / "traces.jsonl", _episodes(seed, (1, 1), (6, 14), False), count=500_000 * scale)
+
+
+def sessions(folder: Path, scale: float, seed: int) -> Counts:
+    rng, counts = random.Random(seed), {"events": 0, "ideas": 0}
+    for number in range(max(1, round(2000 * scale))):
+        home = folder / f"run_{number}"
+        (home / ".coordinator").mkdir(parents=True)
+        nodes = {"ROOT": {"id": "ROOT", "parent_id": None, "hypothesis": _passage(rng, 10, 30)[0], "status": "done"}}
+        events: list[tuple[str, dict[str, Any]]] = [("session.start", {"task": nodes["ROOT"]["hypothesis"]})]
+        for cycle in range(1, rng.randint(5, 12)):
+            idea, score, text = {"node_id": str(cycle)}, rng.uniform(40, 60), _passage(rng, 10, 40)[0]
+            nodes[str(cycle)] = {
+                "id": str(cycle),
+                "parent_id": "ROOT",
+                "hypothesis": text,
+                "status": "done",
+                "score": score,
+            }
+            events += [
+                ("idea.proposed", idea | {"hypothesis": text, "parent_id": "ROOT"}),
+                ("cycle.start", idea | {"cycle_num": cycle}),
+                ("executor.start", idea),
+                *(("tool.end", idea | {"name": "Bash", "output_preview": _passage(rng, 20, 60)[0]}) for _ in range(8)),
+                ("executor.end", idea | {"score": score, "tokens": rng.randrange(9999), "duration": rng.random()}),
+            ]
+        tree = {"meta": {"baseline_score": 50}, "root_id": "ROOT", "nodes": nodes}
+        (home / ".coordinator/idea_tree.json").write_text(json.dumps(tree, indent=2))
+        lines = (json.dumps({"ts": 1.8e9 + at, "type": kind, "data": data}) for at, (kind, data) in enumerate(events))
+        (home / "events.jsonl").write_text("\n".join(lines) + "\n")
+        counts["events"] += len(events)
+        counts["ideas"] += len(nodes) - 1
+    return counts
+
+
+def long_session(folder: Path, scale: float, seed: int) -> Counts:
+    """Every line repeats the history, so the file grows with the square of the calls."""
+    rng, history, calls = random.Random(seed), [{"role": "user", "content": "Begin."}], 0
+    with (folder / "tokens.jsonl").open("wb") as file:
+        while file.tell() < 1e9 * scale:
+            calls += 1
+            call = {"type": "tool_use", "id": f"call_{calls}", "name": "Bash", "input": {"command": "ls"}}
+            output = [{"type": "text", "text": _passage(rng, 20, 200)[0]}, call]
+            file.write(
+                msgspec.json.encode({"turn": calls, "model": "m", "messages": history, "output": output}) + b"\n"
+            )
+            result = {"type": "tool_result", "tool_use_id": call["id"], "content": _passage(rng, 100, 900)[0]}
+            history += [{"role": "assistant", "content": output}, {"role": "user", "content": [result]}]
+    return {"calls": calls, "messages": 2 * calls}

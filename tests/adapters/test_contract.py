@@ -1,0 +1,132 @@
+"""What holds for every adapter. Each one needs a small example: a folder in tests/fixtures, or one named here."""
+
+import gzip
+import json
+import random
+import shutil
+
+import pytest
+from support import FIXTURES, SAMPLES, build, manifest, table
+
+from tracemill import TracemillError
+from tracemill.adapters.registry import adapters
+from tracemill.verification import verify
+
+EXAMPLES = {
+    "arbor": SAMPLES / "arbor/b_minimize_anthropic",
+    "verifiers": SAMPLES / "verifiers/train",
+    "walltime": SAMPLES / "walltime/campaign/seed-42",
+}
+pytestmark = pytest.mark.parametrize("name", adapters())
+
+
+@pytest.fixture
+def logs(name, tmp_path):
+    return shutil.copytree(EXAMPLES.get(name, FIXTURES / name), tmp_path / "logs")
+
+
+@pytest.fixture
+def clean(logs, tmp_path):
+    return build(logs, tmp_path / "clean")
+
+
+def files_read(out, *suffixes):
+    inputs = sorted(manifest(out)["inputs"], key=lambda file: -file["records"])
+    return [out.parent / file["path"] for file in inputs if file["path"].endswith(suffixes) and file["records"]]
+
+
+def content(out):
+    columns = {"messages": ("role", "content", "sampled", "tool_calls"), "timings": ("scope", "wall_seconds")}
+    return {name: [[row[key] for key in keys] for row in table(out, name)] for name, keys in columns.items()}
+
+
+def test_the_example_is_found_by_content_and_fully_accounted_for(name, clean):
+    found = manifest(clean)
+    assert {run["format"] for run in table(clean, "runs")} == {name}
+    assert found["counts"]["stored"] > 0 and table(clean, "rejects") == []
+    assert all(file["stored"] >= 0 for file in found["inputs"])
+    assert str(clean.parent) not in json.dumps(found)
+    assert verify(str(clean)) == []
+
+
+def test_every_view_and_export_works(name, logs, tmp_path):
+    views = ["sft", "chat", "rl", "preference", "kto", "prompts", "ideation", "skills"]
+    found = manifest(build(logs, tmp_path / "out", views=views, exports=["tokens", "traces", "openai", "sharegpt"]))
+    for entry in found["views"].values():
+        assert entry["traces_kept"] + sum(entry["traces_left_out"].values()) == found["tables"]["traces"]
+    assert bool(found["views"]["sft"]["rows"]) == (name != "walltime")
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda data: b"\xef\xbb\xbf" + data,
+        lambda data: data.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"),
+        lambda data: b"\n" + data.replace(b"\n", b"\n\n"),
+        lambda data: data.decode().encode("utf-16"),
+        lambda data: data.rstrip(),
+        gzip.compress,
+    ],
+    ids=["bom", "crlf", "blank lines", "utf-16", "no final newline", "gzip"],
+)
+def test_ordinary_forms_read_alike(resave, logs, clean, tmp_path):
+    for file in files_read(clean, ".json", ".jsonl", ".csv"):
+        file.write_bytes(resave(file.read_bytes()))
+    out = build(logs, tmp_path / "out")
+    assert content(out) == content(clean) and table(out, "rejects") == []
+
+
+@pytest.mark.parametrize(
+    "bad", [b'{"cut": "of', b'{"text": "\xff\xfe"}', b"[" * 5000, b"42"], ids=["cut", "utf-8", "deep", "scalar"]
+)
+def test_one_bad_record_is_one_reject(bad, logs, clean, tmp_path):
+    if not (line_files := files_read(clean, ".jsonl", ".csv")):
+        document = files_read(clean, ".json")[0]
+        document.write_bytes(document.read_bytes()[:-40] + bad)
+        shutil.copytree(EXAMPLES["walltime"], logs / "something-else")
+        assert [tmp_path / row["path"] for row in table(build(logs, tmp_path / "out"), "rejects")] == [document]
+        return
+    first, *rest = line_files[0].read_bytes().splitlines(keepends=True)
+    line_files[0].write_bytes(b"".join([first, bad + b"\n", *rest]))
+    out = build(logs, tmp_path / "out")
+    (reject,) = table(out, "rejects")
+    assert (tmp_path / reject["path"], reject["line"], reject["raw"]) == (line_files[0], 2, bad) and reject["reason"]
+    assert content(out) == content(clean)
+
+
+def test_an_unknown_record_is_counted_and_costs_nothing_else(logs, clean, tmp_path):
+    files = files_read(clean, ".jsonl")
+    for file in files:
+        file.write_bytes(file.read_bytes().rstrip() + b'\n{"type": "from.the_future", "payload": {}}\n')
+    out = build(logs, tmp_path / "out")
+    assert manifest(out)["counts"]["records"] == manifest(clean)["counts"]["records"] + len(files)
+    assert content(out) == content(clean)
+
+
+def test_an_empty_file_holds_nothing(name, tmp_path):
+    (tmp_path / "empty.jsonl").touch()
+    with pytest.raises(TracemillError, match="empty"):
+        build(tmp_path / "empty.jsonl", tmp_path / "out")
+
+
+def test_wrong_types_anywhere_never_end_the_build(logs, clean, tmp_path):
+    rng = random.Random(0)
+    wrong = [None, True, -1, 2**70, 1.5, "text", [], [None], {}, {"a": {}}]
+
+    def spoiled(value):
+        if rng.random() < 0.01:
+            return rng.choice(wrong)
+        if isinstance(value, dict):
+            return {key: spoiled(item) for key, item in value.items() if rng.random() > 0.005}
+        return [spoiled(item) for item in value] if isinstance(value, list) and len(value) < 20 else value
+
+    for copy in range(12):
+        shutil.copytree(logs, tmp_path / f"spoiled/{copy}")
+        for file in files_read(clean, ".json", ".jsonl"):
+            records = file.read_bytes().strip().split(b"\n") if file.suffix == ".jsonl" else [file.read_bytes()]
+            text = "".join(json.dumps(spoiled(json.loads(record))) + "\n" for record in records)
+            (tmp_path / f"spoiled/{copy}" / file.relative_to(logs)).write_text(text)
+    views = ["sft", "chat", "rl", "preference", "kto", "prompts", "ideation", "skills"]
+    out = build(tmp_path / "spoiled", tmp_path / "out", views=views, exports=["tokens", "traces", "openai", "sharegpt"])
+    assert verify(str(out)) == []
+    assert manifest(out)["counts"]["stored"] > 0
