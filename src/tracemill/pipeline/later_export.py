@@ -13,6 +13,7 @@ from tracemill.options import EXPORTS, VIEW_BEHIND_EXPORT, make_options
 from tracemill.pipeline.local_executor import LocalExecutor
 from tracemill.pipeline.make_views import make_views
 from tracemill.pipeline.runner import Runner
+from tracemill.pipeline.screen import CONTAMINATED_FILE
 from tracemill.shards import shards_in
 from tracemill.storage.blobs import BlobStore
 from tracemill.transforms.splits import main_split
@@ -37,6 +38,7 @@ def export_from(folder: str, name: str, stream: BinaryIO, split: str | None = No
         if view is not None and view not in manifest["views"]:
             options = msgspec.structs.replace(make_options(manifest["options"]), views=(view,), exports=())
             with closing(LocalExecutor(None, options.part_bytes)) as executor:
-                files |= make_views(shards_in(files), options, Runner(executor, BlobStore(scratch))).files
+                runner = Runner(executor, BlobStore(scratch))
+                files |= make_views(shards_in(files), options, runner, files.get(CONTAMINATED_FILE)).files
         WRITERS[name](export := Export(files, stream, split or main_split(splits)))
     return export

@@ -10,7 +10,9 @@ import xxhash
 from tracemill.ids import stable_id
 from tracemill.options import Options
 from tracemill.pipeline.runner import Runner
+from tracemill.pipeline.screen import Screen
 from tracemill.pipeline.tasks import Result, Task
+from tracemill.screening.overlap import Benchmarks
 from tracemill.shards import Shard, content_of, weight_of
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.transforms import selection
@@ -33,12 +35,24 @@ class Views(NamedTuple):
     warnings: list[str]
 
 
-def make_views(shards: Mapping[int, Shard], options: Options, runner: Runner) -> Views:
-    views = Views({}, {}, {}, [])
+def make_views(
+    shards: Mapping[int, Shard], options: Options, runner: Runner, benchmarks: Benchmarks | Blob | None
+) -> Views:
+    """`benchmarks` may instead be the list of matches that an earlier build of these shards wrote."""
+    if not (options.view_names or options.dedup or benchmarks):
+        return Views({}, {}, {}, [])
+    traces = selection.add_credit(selection.load_traces(shards, options), options)
+    screen = Screen(shards, options, runner)
+    if isinstance(benchmarks, Blob):
+        traces = screen.decontaminate_as_listed(traces, benchmarks)
+    elif benchmarks:
+        traces = screen.decontaminate(traces, benchmarks)
+    traces = selection.add_reward_filters(traces, options)
+    if options.dedup:
+        traces = screen.deduplicate(traces)
+    views = Views(screen.files, {}, screen.facts, screen.warnings)
     if not options.view_names:
         return views
-    traces = selection.add_credit(selection.load_traces(shards, options), options)
-    traces = selection.add_reward_filters(traces, options)
 
     settings: list[object] = [options.view_names, [getattr(options, name) for name in _SHARD_OPTIONS]]
     settings.append(options.tokenizer and tokenizer_fingerprint(options))

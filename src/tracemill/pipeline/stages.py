@@ -20,6 +20,7 @@ from tracemill.pipeline.state import Survey
 from tracemill.pipeline.survey import Inputs, survey
 from tracemill.reading.listing import Listing
 from tracemill.schema.tables import TABLES
+from tracemill.screening.overlap import read_benchmarks
 from tracemill.shards import Shard
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.transforms.outside_rewards import read_scores
@@ -43,6 +44,7 @@ def run_stages(
     # Faults in the options show before the long work, not after it.
     where_condition(options)
     scores = read_scores(options.rewards) if options.rewards else None
+    benchmarks = read_benchmarks(options.decontaminate, options.ngram) if options.decontaminate else None
     if options.tokenizer:
         load_tokenizer(options)
 
@@ -53,7 +55,7 @@ def run_stages(
     warnings = _check_records(sources, parsed, counts, options)
     tables = reconcile(parsed, counts, scores, options, runner)
     files = _table_files(tables.shards, runner.store)
-    views = make_views(tables.shards, options, runner)
+    views = make_views(tables.shards, options, runner, benchmarks)
     files |= views.files
     exports = make_exports(files, options.export_names, options.split, runner)
     files |= exports.files

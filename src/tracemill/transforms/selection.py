@@ -22,6 +22,7 @@ _COLUMNS = (
     "truncated replies"
 ).split()
 _NO_REWARD = "it has no reward"
+_DUPLICATE = "--dedup"
 
 
 def because(condition: pl.Expr, reason: str) -> pl.Expr:
@@ -143,6 +144,24 @@ def add_reward_filters(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     return traces.with_columns(outranked=pl.when(~by_ideas).then(pl.coalesce(reasons)), duplicate=_PASSES)
 
 
+def exclude(traces: pl.DataFrame, marked: pl.Series, reason: str) -> pl.DataFrame:
+    return traces.with_columns(excluded=pl.coalesce("excluded", because(pl.lit(marked), reason)))
+
+
+def best_first(traces: pl.DataFrame) -> np.ndarray:
+    """The positions of the traces that some view may show, in the order in which copies deserve to stay."""
+    shown = col("excluded").is_null() & (col("unusable").is_null() | col("has_ideas"))
+    flaws = col("unusable").is_not_null(), col("outranked").is_not_null(), ~col("preferred").fill_null(True)
+    ranked = traces.with_row_index("at").filter(shown).sort(*flaws, -col("reward"), "at", nulls_last=True)
+    return ranked["at"].to_numpy()
+
+
+def add_copies(traces: pl.DataFrame, originals: pl.Series) -> pl.DataFrame:
+    """`originals` holds, for each trace, the position of the one that stays for it."""
+    is_copy = col("original") != pl.int_range(pl.len())
+    return traces.with_columns(original=originals).with_columns(duplicate=because(is_copy, _DUPLICATE))
+
+
 def plans(traces: pl.DataFrame, options: Options) -> Iterator[tuple[int, bytes, list[int]]]:
     """For each shard: its number, its encoded verdicts, and the shards that hold its preference rivals."""
     views = options.view_names
@@ -180,9 +199,14 @@ def _reason(view: str, options: Options) -> pl.Expr:
 
 
 def _add_pairs(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
-    """Reward filters and dedup apply to the better side only: the worse one is there to be worse."""
+    """Reward filters apply to the better side only: the worse one is there to be worse.
+
+    A copy can be a side, unless its original lies in another split or a better pair has the same two originals.
+    """
     group = ("group_id", "agent")
-    traces = traces.with_row_index("at").with_columns(entry=pl.when(col("barred").is_null()).then("reward"))
+    strays = because(col("split") != col("split").gather("original"), _DUPLICATE) if options.dedup else _PASSES
+    traces = traces.with_row_index("at").with_columns(unpaired=pl.coalesce("barred", strays))
+    traces = traces.with_columns(entry=pl.when(col("unpaired").is_null()).then("reward"))
     traces = traces.with_columns(
         margin=(col("entry").max() - col("entry").min()).over(group),
         entries=col("entry").count().over(group),
@@ -191,16 +215,24 @@ def _add_pairs(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     )
     traces = traces.with_columns(
         unpaired=pl.coalesce(
-            "barred",
+            "unpaired",
             because(col("reward").is_null(), _NO_REWARD),
             because(col("entries") < 2, "its group has no other scored rollout"),
             because(col("margin") == 0, "its group's rewards tie"),
             because((col("at") != col("best")) & (col("at") != col("worst")), "it is neither best nor worst"),
             because(col("margin") < options.min_margin, "--min-margin"),
-            pl.coalesce("outranked", "duplicate").gather("best"),
-            because(col("at") == col("worst"), COUNTED_WITH_RIVAL),
+            col("outranked").gather("best"),
         )
     )
+    if options.dedup:
+        sides = [col("original").gather(side).alias(f"{side}_original") for side in ("best", "worst")]
+        pairs = traces.with_columns(sides).filter(col("unpaired").is_null(), col("at") == col("best"))
+        ranked = pairs.sort(-col("reward"), "at")
+        repeats = ranked.filter(~pl.struct("best_original", "worst_original").is_first_distinct())["at"]
+        repeated = because(col("best").is_in(repeats.implode()), _DUPLICATE)
+        traces = traces.with_columns(unpaired=pl.coalesce("unpaired", repeated))
+    worse_side = because(col("at") == col("worst"), COUNTED_WITH_RIVAL)
+    traces = traces.with_columns(unpaired=pl.coalesce("unpaired", worse_side))
     paired = pl.when(col("unpaired").is_null())
     return traces.with_columns(
         rival_shard=paired.then(col("shard").gather("worst")), rival_row=paired.then(col("row").gather("worst"))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import islice
+from typing import Any
 
 import polars as pl
 from polars import col
@@ -23,6 +24,7 @@ def summary(manifest: Manifest, all_shards: Mapping[int, Shard]) -> str:
         *_inputs(manifest),
         *_runs(all_shards),
         *view_sections(manifest),
+        *_screening(manifest),
         *_wall_time(all_shards),
         *_rejects(manifest, all_shards.values()),
     ]
@@ -48,6 +50,24 @@ def view_sections(manifest: Manifest) -> list[str]:
     if left_out:
         sections.append(markdown_table(["View", "Left out because", "Whole traces", "Rows of kept traces"], left_out))
     return sections
+
+
+def _screening(manifest: Manifest) -> list[str]:
+    sections = []
+    if found := manifest["counts"].get("contamination"):
+        files = markdown_table(["Benchmark", "Items", "Too short"], [[*file.values()] for file in found["benchmarks"]])
+        header = ["Trace", "Place", "Benchmark", "Line", "Item"]
+        sections += ["## Benchmark overlap", files, *_found_traces(found, "Traces that overlap an item", header)]
+    if found := manifest["counts"].get("duplicates"):
+        sections += ["## Duplicates", *_found_traces(found, "Traces that repeat another", ["Trace", "Copy of"])]
+    return sections
+
+
+def _found_traces(found: Mapping[str, Any], what: str, header: list[str]) -> list[str]:
+    if not found["traces"]:
+        return [f"{what}: none."]
+    table = markdown_table(header, [[*trace.values()] for trace in found["first"]])
+    return [f"{what}: {found['traces']}. `{found['file']}` lists them all.", table]
 
 
 def _inputs(manifest: Manifest) -> list[str]:

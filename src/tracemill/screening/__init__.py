@@ -1,0 +1,1 @@
+"""Find the traces that repeat another or that overlap a benchmark."""

@@ -1,0 +1,169 @@
+import random
+import shutil
+
+import pytest
+from support import SAMPLES, build, digest, episode, jsonl, manifest, node, run, view, write_jsonl
+
+
+def prose(seed, words=300):
+    return " ".join(f"w{n}" for n in random.Random(seed).sample(range(100_000), words))
+
+
+def conversation(name, *turns, **fields):
+    """Each turn is a role and a text, and may add the fields of its node."""
+    nodes = [
+        node(role, text, at - 1 if at else None, **(more or [{}])[0]) for at, (role, text, *more) in enumerate(turns)
+    ]
+    return episode(name, nodes=nodes, **fields)
+
+
+def built(tmp_path, logs, **options):
+    return build(write_jsonl(tmp_path / "logs/traces.jsonl", logs), tmp_path / "out", **options)
+
+
+def names(out, name="sft", split="*"):
+    return [row["trace_id"].removeprefix("trace-") for row in view(out, name, split)]
+
+
+@pytest.mark.parametrize("mode", ["exact", "near"])
+def test_the_best_rewarded_copy_stays_and_rl_is_whole(tmp_path, mode):
+    rewards = {"none": None, "low": -1.0, "best": 2.0, "tied": 2.0}
+    out = built(tmp_path, [episode(n, "q", "a", reward=r, task="t") for n, r in rewards.items()], dedup=mode)
+    assert names(out) == ["best"]
+    assert [row["advantage"] for row in view(out, "rl")] == [-2, 1, 1]
+    assert manifest(out)["views"]["sft"]["traces_left_out"] == {"--dedup": 3}
+    listed = jsonl(out / "screening/duplicates.jsonl")
+    assert listed == [{"trace_id": f"trace-{name}", "copy_of": "trace-best"} for name in ("none", "low", "tied")]
+    assert "| trace-low | trace-best |" in (out / "summary.md").read_text()
+    run("tracemill", "verify", out)
+
+
+def test_exact_minds_case_and_near_does_not(tmp_path):
+    logs = [episode("a", "q", prose(1)), episode("b", "Q ", prose(1).upper().replace(" ", "\n"))]
+    assert names(built(tmp_path, logs, dedup="exact")) == ["a", "b"]
+    assert names(built(tmp_path, logs, dedup="near")) == ["a"]
+
+
+@pytest.mark.parametrize("mode", ["exact", "near"])
+def test_call_ids_and_the_spelling_of_arguments_are_no_difference(tmp_path, mode):
+    def calling(name, arguments):
+        call = {"message": {"tool_calls": [{"id": name, "name": "f", "arguments": arguments}]}}
+        result = {"message": {"tool_call_id": name}}
+        return conversation(name, ("user", "q"), ("assistant", "", call), ("tool", "1", result), ("assistant", "ok"))
+
+    logs = [calling("a", '{"x": 1, "y": "é"}'), calling("b", '{"y":"\\u00e9","x":1}'), calling("c", '{"x": 2}')]
+    assert names(built(tmp_path, logs, dedup=mode)) == ["a", "c"]
+
+
+def test_reasoning_counts_only_if_it_is_kept(tmp_path):
+    logs = [conversation(n, ("user", "q"), ("assistant", "a", {"message": {"reasoning_content": n}})) for n in "ab"]
+    assert names(built(tmp_path, logs, dedup="near")) == ["a", "b"]
+    assert names(built(tmp_path, logs, dedup="exact", no_reasoning=True)) == ["a"]
+
+
+def test_a_long_shared_part_does_not_hide_a_short_difference(tmp_path):
+    example = [("user", prose(4)), ("assistant", "no", {"sampled": False})]
+    logs = [episode(f"answer{n}", prose(1), text) for n, text in enumerate(["x = 1", "x = -1", "x = 2"])]
+    for n in range(3):
+        logs += [
+            conversation(f"system{n}", ("system", prose(2)), ("user", f"Is {n} odd?"), ("assistant", "yes")),
+            conversation(f"shots{n}", *example, ("user", f"Is {n} even?"), ("assistant", "yes")),
+            conversation(f"task{n}", ("system", prose(10 + n)), ("user", "go"), ("assistant", "done")),
+        ]
+    assert len(names(built(tmp_path, logs, dedup="near"))) == len(logs)
+
+
+def test_other_images_make_another_conversation(tmp_path):
+    logs = [episode(name, "q", "a cat") for name in "abc"]
+    for log, image in zip(logs, ["AAAA", "BBBB", "AAAA"]):
+        picture = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{image}"}}
+        log["traces"][0]["nodes"][0]["message"]["content"] = [{"type": "text", "text": "What is it?"}, picture]
+    assert names(built(tmp_path, logs, dedup="near")) == ["a", "b"]
+
+
+@pytest.mark.parametrize(("threshold", "kept"), [(0.5, 1), (0.8, 2), (0.99, 3), (1, 3)])
+def test_the_threshold_decides(tmp_path, threshold, kept):
+    words = prose(1, 1000).split()
+    logs = [episode(str(count), "q", " ".join(words[:count])) for count in (1000, 900, 650)]
+    assert len(names(built(tmp_path, logs, dedup="near", dedup_threshold=threshold))) == kept
+
+
+def test_a_chain_of_small_changes_does_not_join_its_ends(tmp_path):
+    words = prose(1, 1000).split()
+    out = built(
+        tmp_path, [episode(str(at), "q", " ".join(words[at : at + 400])) for at in range(0, 600, 10)], dedup="near"
+    )
+    copies = jsonl(out / "screening/duplicates.jsonl")
+    assert 30 < len(copies) < 52
+    for copy in copies:
+        own, kept = (copy[key].removeprefix("trace-") for key in ("trace_id", "copy_of"))
+        assert kept in names(out) and abs(int(own) - int(kept)) <= 60
+
+
+def test_a_large_cluster_leaves_one(tmp_path):
+    logs = [episode(str(n), "q", f"{prose(1, 120)} end{n}") for n in range(500)]
+    assert len(names(built(tmp_path, logs, dedup="near", views="sft"))) <= 2
+
+
+def test_a_copy_that_is_left_out_displaces_none(tmp_path):
+    logs = [
+        episode("failed", reward=9.0, ok=False),
+        episode("unwanted", reward=8.0),
+        episode("second", reward=7.0, task="t"),
+        episode("first", "q", "other", reward=7.5, task="t"),
+        episode("good", reward=1.0),
+    ]
+    out = built(tmp_path, logs, dedup="near", where="trace_id <> 'trace-unwanted'", best_of_group=1)
+    assert names(out) == ["first", "good"]
+
+
+def test_pairs_survive_unless_both_sides_repeat(tmp_path):
+    def group(task, better, worse):
+        return [episode(f"{task}+", "q", better, task=task), episode(f"{task}-", "q", worse, task=task, reward=0.0)]
+
+    close = group("close", prose(1) + " right", prose(1) + " wrong")
+    logs = [*close, *group("a", "good", "bad"), *group("b", "good", "worse"), *group("c", "good", "bad")]
+    out = built(tmp_path, logs, dedup="near", views="preference")
+    assert names(out, "preference") == ["close+", "a+", "b+"]
+    assert manifest(out)["views"]["preference"]["traces_left_out"] == {"--dedup": 2}
+
+
+def test_no_copy_straddles_splits_on_either_side_of_a_pair(tmp_path):
+    logs = [episode(f"{t}+", f"q{t % 4}", f"good {t}", task=f"t{t}") for t in range(40)]
+    logs += [episode(f"{t}-", f"q{t % 4}", "bad", task=f"t{t}", reward=0.0) for t in range(40)]
+    out = built(tmp_path, logs, dedup="exact", views=["sft", "preference"], split="train=0.5,test=0.5")
+
+    def shown(split):
+        sides = [(row["prompt"], row["completion"]) for row in view(out, "sft", split)]
+        sides += [
+            (row["prompt"], row[side]) for row in view(out, "preference", split) for side in ("chosen", "rejected")
+        ]
+        return set(map(repr, sides))
+
+    assert view(out, "preference") and shown("train") and shown("test") and not shown("train") & shown("test")
+
+
+def test_the_result_does_not_depend_on_shards_or_workers(tmp_path):
+    logs = [episode(str(n), "q", f"{prose(n % 10)} {n % 3}", reward=float(n)) for n in range(40)]
+    source = write_jsonl(tmp_path / "logs/traces.jsonl", logs)
+    whole = build(source, tmp_path / "whole", dedup="near")
+    one, two = (build(source, tmp_path / f"by{n}", dedup="near", part_mb=0.1, workers=n) for n in (1, 2))
+    assert len(list((one / "tables/traces").iterdir())) > 3
+    assert names(whole) == names(one) == [str(n) for n in range(30, 40)]
+    assert digest(one) == digest(two)
+
+
+def test_a_session_copied_to_another_folder_gives_its_ideas_once(tmp_path):
+    session = SAMPLES / "arbor/h_defaults_no_trace"
+    for folder in "ab":
+        shutil.copytree(session, tmp_path / "logs" / folder)
+    once = view(build(session, tmp_path / "once", views="ideation"), "ideation")
+    assert len(view(build(tmp_path / "logs", tmp_path / "out", views="ideation", dedup="exact"), "ideation")) == len(
+        once
+    )
+
+
+def test_logs_without_traces_build(tmp_path):
+    benchmark = write_jsonl(tmp_path / "benchmark.jsonl", [prose(1)])
+    counts = manifest(build(SAMPLES / "walltime", tmp_path / "out", dedup="near", decontaminate=benchmark))["counts"]
+    assert counts["duplicates"]["traces"] == counts["contamination"]["traces"] == 0
