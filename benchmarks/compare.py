@@ -119,9 +119,9 @@ def growth(scratch: Path, arguments: argparse.Namespace) -> None:
     shutil.rmtree(out)
     more = workloads.token_heavy(logs, 9 * arguments.scale, arguments.seed + 1)
     large = ours(logs, out, {table: rows + more[table] for table, rows in counts.items()})
-    print(
-        f"\ngrowth\n\n1x: {small.seconds:.1f} s, {small.peak_mb:.0f} MB; 10x: {large.seconds:.1f} s, {large.peak_mb:.0f} MB"
-    )
+    print("\ngrowth\n")
+    for label, taken in (("1x", small), ("10x", large)):
+        print(f"{label}: {taken.seconds:.1f} s, {taken.peak_mb:.0f} MB")
     print(f"time {large.seconds / small.seconds:.1f}x, memory {large.peak_mb / small.peak_mb:.2f}x")
 
 

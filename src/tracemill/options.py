@@ -30,7 +30,7 @@ _RUNNING = ("workers", "fresh", "ray")
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """Each field is the flag of the same name; docs/commands.md describes them."""
+    """Each field is the flag of the same name; docs/building.md describes them."""
 
     views: tuple[str, ...] = ()
     exports: tuple[str, ...] = ()

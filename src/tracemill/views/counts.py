@@ -21,7 +21,9 @@ class ViewCounts(msgspec.Struct):
 
 def length_bucket(length: int) -> int:
     """Rounded up to three digits, so that a histogram stays small."""
-    step = 10 ** max(0, len(str(length)) - 3)
+    if length < 1000:
+        return length
+    step = 10 ** (len(str(length)) - 3)
     return -(-length // step) * step
 
 

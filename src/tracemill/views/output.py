@@ -98,8 +98,10 @@ class ViewOutput:
 def _array_bytes(values: Iterable[Any]) -> int:
     size = 0
     for value in values:
-        if isinstance(value, tuple | list):
+        if type(value) is np.ndarray:
+            size += value.nbytes
+        elif type(value) in (bytes, str):
+            size += len(value)
+        elif isinstance(value, (tuple, list)):
             size += _array_bytes(value)
-        elif isinstance(value, np.ndarray | bytes | str):
-            size += value.nbytes if isinstance(value, np.ndarray) else len(value)
     return size

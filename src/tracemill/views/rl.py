@@ -1,7 +1,7 @@
 """The rl view: each branch's recorded arrays, joined and aligned token for token."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class _Path:
         if self.lengths("mask") != self.tokens:
             raise _Disagreement("mask")
         self.mask = self.joined("mask")
-        self.bounds = list(pairwise(np.cumsum([0, *self.tokens]).tolist()))
+        self.bounds = list(pairwise(accumulate(self.tokens, initial=0)))
         self.sampled = [np.count_nonzero(self.mask[start:end]) for start, end in self.bounds]
 
     def lengths(self, column: str) -> list[int]:
@@ -68,6 +68,8 @@ class _Path:
         return aligned
 
     def spread_column(self, column: str, needed: Sequence[bool]) -> np.ndarray | None:
+        if not self.batch.numbers(column).offsets[-1]:
+            return None
         lengths = self.lengths(column)
         return self.spread(column.partition(".")[0], self.joined(column), lengths, needed) if any(lengths) else None
 
