@@ -1,0 +1,156 @@
+"""One line of the tree: what it adds to the model's context."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tracemill.adapters.context_tree import Opening
+from tracemill.adapters.provider_messages import to_messages
+from tracemill.adapters.records import Record, expect, identifier
+from tracemill.adapters.sessions import checked, seconds
+from tracemill.errors import BadRecord
+from tracemill.reading.jsontext import dumps_or_none
+from tracemill.schema.arrow import checker
+from tracemill.schema.tables import Call, Message
+
+INJECTED = '{"injected":true}'
+_CLIENT_TEXT = ("<command-", "<local-command-", "<bash-", "<task-notification>", "[Request interrupted")
+_INPUT_TOKENS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+
+
+class Piece(NamedTuple):
+    """A reply is written one block to a line."""
+
+    reply_id: str
+    blocks: list[Any]
+    message: Message
+    # None where the client wrote the text.
+    call: Call | None
+    request: str | None
+
+
+class Compaction(NamedTuple):
+    last_line: str | None
+    # Older lines stay in the context after the anchor. They are listed, or else given by their two ends.
+    anchor: str | None
+    kept: list[str]
+    head: str | None
+    tail: str | None
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """The system prompt is logged before the call that it opens, and again, with the tools, after it."""
+
+    prompt: list[str] = field(default_factory=list)
+    opening: Opening = field(default_factory=Opening)
+
+    def updated(self, logged: dict[str, Any]) -> "Snapshot":
+        prompt = expect(logged.get("systemPrompt"), list, "`systemPrompt`")
+        tools = [tool.get("schema") or tool for tool in expect(logged.get("tools"), list, "`tools`")]
+        opening = Opening("\n\n".join(filter(None, [logged.get("cliPrefix"), *prompt])), dumps_or_none(tools))
+        if prompt != self.prompt or (self.opening.tools and "tools" in logged):
+            return Snapshot(prompt, opening)
+        if not self.opening.tools:
+            self.opening = opening
+        return self
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    uuid: str
+    parent: str | None
+    snapshot: Snapshot
+    rows: list[Message] = field(default_factory=list)
+    piece: Piece | None = None
+    compaction: Compaction | None = None
+    # Whether it belongs to a fresh context that takes over from the lines before, and does not withdraw them.
+    takes_over: bool = False
+
+
+def fill(entry: Entry, record: Record) -> None:
+    """A line that is rejected or skipped leaves its entry empty, and so still links the lines around it."""
+    line = record.value
+    kind, timestamp = line["type"], seconds(line.get("timestamp"))
+    if kind == "assistant" and line.get("isApiErrorMessage"):
+        record.skip("an error that the client showed in place of a reply")
+    elif kind == "assistant":
+        entry.piece = _piece(line, timestamp)
+    elif kind == "user":
+        entry.rows = _user_rows(line, timestamp)
+        cleared = any((row.content or "").startswith("<command-name>/clear<") for row in entry.rows)
+        entry.takes_over = cleared or bool(line.get("isCompactSummary"))
+    elif kind == "system" and line.get("subtype") == "compact_boundary":
+        entry.compaction, entry.takes_over = _compaction(line), True
+    elif contents := _injected_contents(line):
+        entry.rows = checked((row for content in contents for row in _as_user(content)), timestamp)
+        for row in entry.rows:
+            row.extra = INJECTED
+    else:
+        record.skip(f"not a message: {kind!s:.60}")
+
+
+def to_call(model: Any, response: dict[str, Any]) -> Call:
+    """Anthropic's `input_tokens` leaves out what was read from the cache or written to it."""
+    usage = expect(response.get("usage"), dict, "`usage`")
+    inputs = [usage[name] for name in _INPUT_TOKENS if usage.get(name) is not None]
+    call = Call(
+        model=model,
+        input_tokens=sum(inputs) if inputs else None,
+        cached_tokens=usage.get("cache_read_input_tokens"),
+        output_tokens=usage.get("output_tokens"),
+        finish_reason=response.get("stop_reason"),
+    )
+    extra = {"message_id": response.get("id"), "cache_write_tokens": usage.get("cache_creation_input_tokens")}
+    call.extra = dumps_or_none({name: value for name, value in extra.items() if value is not None})
+    checker(Call)(call)
+    return call
+
+
+def _piece(line: dict[str, Any], timestamp: float | None) -> Piece:
+    logged = expect(line["message"], dict, "`message`")
+    content = logged["content"]
+    blocks = [content] if type(content) is str else expect(content, list, "`content`")
+    *results, message = checked(to_messages({"role": "assistant", "content": blocks}), timestamp)
+    if results or message.role != "assistant":
+        raise BadRecord("a reply holds a tool result")
+    call = None if logged.get("model") == "<synthetic>" else to_call(logged.get("model"), logged)
+    reply_id = identifier(logged.get("id"), "the message's `id`") or line["uuid"]
+    return Piece(reply_id, blocks, message, call, identifier(line.get("requestRef"), "`requestRef`"))
+
+
+def _as_user(content: Any) -> list[Message]:
+    return to_messages({"role": "user", "content": content})
+
+
+def _user_rows(line: dict[str, Any], timestamp: float | None) -> list[Message]:
+    rows = checked(_as_user(expect(line["message"], dict, "`message`")["content"]), timestamp)
+    flagged = line.get("isMeta") or line.get("isCompactSummary")
+    for row in rows:
+        if row.role == "user" and (flagged or (row.content or "").startswith(_CLIENT_TEXT)):
+            row.extra = INJECTED
+    return rows
+
+
+def _injected_contents(line: dict[str, Any]) -> list[Any]:
+    """Reminders reach the model inside the user's turn, whatever `renderedRole` says."""
+    if line["type"] == "system":
+        return [line["content"]] if line.get("subtype") == "local_command" else []
+    if line["type"] != "attachment":
+        return []
+    attachment = expect(line["attachment"], dict, "`attachment`")
+    if line.get("rendered") is None and attachment.get("type") == "queued_command":
+        return [attachment["prompt"]]
+    return [part["content"] for part in expect(line.get("rendered"), list, "`rendered`")]
+
+
+def _compaction(line: dict[str, Any]) -> Compaction:
+    metadata = expect(line.get("compactMetadata"), dict, "`compactMetadata`")
+    listed = expect(metadata.get("preservedMessages"), dict, "`preservedMessages`")
+    segment = expect(metadata.get("preservedSegment"), dict, "`preservedSegment`")
+    return Compaction(
+        last_line=identifier(line.get("logicalParentUuid"), "`logicalParentUuid`"),
+        anchor=identifier(listed.get("anchorUuid") or segment.get("anchorUuid"), "`anchorUuid`"),
+        kept=[expect(uuid, str, "a preserved uuid") for uuid in expect(listed.get("uuids"), list, "`uuids`")],
+        head=identifier(segment.get("headUuid"), "`headUuid`"),
+        tail=identifier(segment.get("tailUuid"), "`tailUuid`"),
+    )

@@ -1,0 +1,113 @@
+"""One agent's lines, and the trace that they make."""
+
+from copy import copy
+from typing import Any
+
+from tracemill.adapters.claude_code import requests
+from tracemill.adapters.claude_code.chain import Chain, Link, Turn
+from tracemill.adapters.claude_code.entries import INJECTED, Entry, Snapshot, fill
+from tracemill.adapters.context_tree import Context, ContextTree, Opening, extended
+from tracemill.adapters.records import Record, expect, identifier
+from tracemill.adapters.sessions import task_of
+from tracemill.reading.jsontext import dumps_or_none
+from tracemill.schema.tables import Call, Trace
+
+_FACTS = ("version", "cwd", "gitBranch")
+
+
+class Thread:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.extra: dict[str, Any] = {}
+        # Calls that left no reply, by the uuid of their line.
+        self.side_calls: dict[str, Call] = {}
+        self._entries: list[Entry] = []
+        self._requests = requests.Requests()
+        self._snapshot = Snapshot()
+        self._parents: dict[str, str | None] = {}
+        self._moved: set[str | None] = set()
+
+    def read(self, record: Record) -> None:
+        line = record.value
+        if line["type"] in requests.RECORD_TYPES:
+            return self._requests.read(line)
+        uuid, parent = expect(line["uuid"], str, "`uuid`"), identifier(line.get("parentUuid"), "`parentUuid`")
+        if uuid in self._parents:
+            if parent == self._parents[uuid] and parent not in self._moved:
+                return record.skip("repeats an earlier line")
+            # Written again below a compaction, as are the lines that follow it.
+            self._moved.add(uuid)
+        if not self._entries:
+            self.trace.path, self.trace.line = record.path, record.line
+            self.extra |= {name: line[name] for name in _FACTS if type(line.get(name)) is str}
+        self._parents[uuid] = parent
+        self._entries.append(entry := Entry(uuid, parent, self._snapshot))
+        if line["type"] == "attachment" and line["attachment"]["type"] == "prompt_snapshot":
+            self._snapshot = self._snapshot.updated(line["attachment"])
+        else:
+            fill(entry, record)
+
+    def finish(self, sampled: set[str]) -> Trace:
+        """`sampled` holds the ids of the replies that related traces already have, and gains this one's."""
+        chain, tree, trace = Chain(self._entries), ContextTree(), self.trace
+        live = chain.live()
+        live_replies = {link.turn.id for link in live if link.turn}
+        contexts: dict[Link | None, Context | None] = {None: None}
+        openings: dict[Turn | None, Opening] = {}
+        calls, live_nodes = [], list[int | None]()
+        for link in chain.links:
+            context, turn = contexts[link.parent], link.turn
+            if not (turn and link.opens_turn):
+                contexts[link] = extended(context, link.rows)
+                continue
+            is_own = turn.pieces[-1].call is not None and turn.id not in sampled
+            request = self._requests.by_id.get(turn.pieces[0].request) if is_own else None
+            reply = Context((request and self._requests.context(request, turn.previous)) or context, turn.message)
+            contexts[link] = extended(reply, turn.results)
+            openings[turn] = (request and request.opening) or link.entry.snapshot.opening
+            if is_own:
+                sampled.add(turn.id)
+                node = tree.add_reply(reply, openings[turn])
+                calls.append(_call(turn, node, request.timestamp if request else None))
+                if turn.id in live_replies:
+                    live_nodes.append(node)
+        for link in _loose_ends(chain.links):
+            end = tree.add_context(contexts[link], openings.get(link.turn, link.entry.snapshot.opening))
+            if link in live:
+                live_nodes.append(end)
+        tree.finish(trace, live_nodes)
+        trace.calls = [*calls, *self.side_calls.values()]
+        trace.model = next((call.model for call in trace.calls if call.model), None)
+        trace.task = task_of(_first_prompt([link for link in chain.links if link in live]))
+        if chain.missing_parents:
+            self.extra["missing_parents"] = chain.missing_parents
+        trace.extra = dumps_or_none(self.extra)
+        return trace
+
+
+def _call(turn: Turn, node: int, started_at: float | None) -> Call:
+    """Every line of a reply repeats its usage, and only the last is sure to have all the output."""
+    calls = [piece.call for piece in turn.pieces if piece.call]
+    call = copy(next((call for call in reversed(calls) if call.output_tokens is not None), calls[-1]))
+    call.node, call.started_at = node, started_at
+    if started_at and turn.message.timestamp and turn.message.timestamp >= started_at:
+        call.wall_seconds = round(turn.message.timestamp - started_at, 6)
+    return call
+
+
+def _loose_ends(links: list[Link]) -> list[Link]:
+    """The last lines of the messages that no reply has in its context."""
+    covered: set[Link] = set()
+    ends = []
+    for link in reversed(links):
+        if link not in covered and (link.rows or link.opens_turn):
+            ends.append(link)
+            covered.add(link)
+        if link in covered and link.parent:
+            covered.add(link.parent)
+    return ends[::-1]
+
+
+def _first_prompt(links: list[Link]) -> str | None:
+    rows = (row for link in links for row in link.rows)
+    return next((row.content for row in rows if row.role == "user" and row.extra != INJECTED), None)
