@@ -12,6 +12,9 @@ from tracemill.reading.jsontext import dumps, loads
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Episode, Message, Run, Trace
 
+# The `extra` of a user message that the client wrote.
+INJECTED = '{"injected":true}'
+
 
 def related(files: Sequence[SourceFile], ids_of: Callable[[SourceFile], Sequence[str]]) -> list[list[SourceFile]]:
     """The sets of files that shared ids connect. Every file has at least one id."""

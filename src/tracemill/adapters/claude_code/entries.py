@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 from tracemill.adapters.context_tree import Opening
 from tracemill.adapters.provider_messages import to_messages
 from tracemill.adapters.records import Record, expect, identifier
-from tracemill.adapters.sessions import checked, seconds
+from tracemill.adapters.sessions import INJECTED, checked, seconds
 from tracemill.errors import BadRecord
 from tracemill.reading.jsontext import dumps_or_none
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Call, Message
 
-INJECTED = '{"injected":true}'
 _CLIENT_TEXT = ("<command-", "<local-command-", "<bash-", "<task-notification>", "[Request interrupted")
 _INPUT_TOKENS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 

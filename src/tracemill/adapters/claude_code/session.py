@@ -97,4 +97,4 @@ class _Session:
             call.started_at, call.extra = self._side_call.get("time"), dumps({"source": logged.get("source")})
             self._main.side_calls[expect(line["uuid"], str, "`uuid`")] = call
         else:
-            record.skip("the prompt of a call that left no reply")
+            record.skip(f"not part of the conversation: {line['type']!s:.60}")

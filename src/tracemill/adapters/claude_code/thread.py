@@ -5,10 +5,10 @@ from typing import Any
 
 from tracemill.adapters.claude_code import requests
 from tracemill.adapters.claude_code.chain import Chain, Link, Turn
-from tracemill.adapters.claude_code.entries import INJECTED, Entry, Snapshot, fill
+from tracemill.adapters.claude_code.entries import Entry, Snapshot, fill
 from tracemill.adapters.context_tree import Context, ContextTree, Opening, extended
 from tracemill.adapters.records import Record, expect, identifier
-from tracemill.adapters.sessions import task_of
+from tracemill.adapters.sessions import INJECTED, task_of
 from tracemill.reading.jsontext import dumps_or_none
 from tracemill.schema.tables import Call, Trace
 
