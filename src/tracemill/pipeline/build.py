@@ -8,7 +8,7 @@ import xxhash
 
 from tracemill import storage
 from tracemill.errors import TracemillError, UsageError
-from tracemill.manifest import Manifest, encode_manifest, read_manifest
+from tracemill.manifest import Manifest, encode_manifest, is_built, read_manifest
 from tracemill.options import Options
 from tracemill.pipeline.local_executor import LocalExecutor
 from tracemill.pipeline.runner import Runner
@@ -34,12 +34,14 @@ def run_build(
 ) -> Outcome:
     if not sources:
         raise UsageError("no source given. Name a file, a folder or a glob, or set `sources` in the recipe.")
+    if is_built(folder := storage.absolute(out)) and read_manifest(folder)["kind"] == "release":
+        raise TracemillError(f"{out} is a release, which a build would replace with unredacted data. Give -o another.")
     listing = Listing(sources)
     signature = _signature(listing, options)
     with open_workspace(out) as workspace:
         if not options.fresh and _is_up_to_date(workspace, signature):
             workspace.discard()
-            manifest = read_manifest(storage.absolute(out))
+            manifest = read_manifest(folder)
             return Outcome(manifest, manifest["warnings"], {})
         earlier = State() if options.fresh else workspace.state
         with closing(open_executor(options)) as executor:
