@@ -18,6 +18,8 @@ _HOMES = {"build": "api", "open": "api", "Dataset": "dataset", "Recorder": "reco
 
 
 def __getattr__(name: str) -> Any:
+    if name == "release":
+        return import_module("tracemill.release")
     if name not in _HOMES:
         raise AttributeError(f"module 'tracemill' has no attribute {name!r}")
     return getattr(import_module(f"tracemill.{_HOMES[name]}"), name)

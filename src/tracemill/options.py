@@ -25,6 +25,7 @@ Size = Annotated[float, Meta(gt=0, le=2000)]
 
 _ALIASES = {"view": "views", "export": "exports", "source": "sources", "output": "out"}
 _REPEATABLE = ("views", "exports", "decontaminate", "sources")
+_RELEASE_PATHS = ("release", "redact_file", "review", "key_file")
 # These change how a build runs, never what it writes.
 _RUNNING = ("workers", "fresh", "ray")
 
@@ -123,7 +124,7 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
     def anchored(value: Any) -> Any:
         return str(Path(path).parent / Path(value).expanduser()) if type(value) is str and "://" not in value else value
 
-    for name in values.keys() & {"sources", "out", "rewards", "decontaminate", "chat_template", "release"}:
+    for name in values.keys() & {"sources", "out", "rewards", "decontaminate", "chat_template", *_RELEASE_PATHS}:
         value = values[name]
         values[name] = [anchored(item) for item in value] if isinstance(value, list) else anchored(value)
     if isinstance(values.get("tokenizer"), str) and os.path.isdir(anchored(values["tokenizer"])):

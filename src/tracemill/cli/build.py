@@ -1,15 +1,19 @@
 """`build-dataset`, which is also `tracemill build`."""
 
 import time
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
+from tracemill.cli import release_flags
 from tracemill.cli.console import progress_bar, say, warn
+from tracemill.cli.flags import switch, value
 from tracemill.errors import UsageError
 from tracemill.options import EXPORTS, VIEWS, make_options, merge_options
 from tracemill.pipeline.worker import keep_pandas_out
+from tracemill.release.options import take_release_options
+from tracemill.release.places import prepare
 from tracemill.version import __version__
 
 if TYPE_CHECKING:
@@ -23,14 +27,6 @@ def _print_version(wanted: bool) -> None:
 
 
 VersionFlag = Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")]
-
-
-def value(flag: str, metavar: str, help: str) -> Any:
-    return Option(*flag.split(), metavar=metavar, help=help, show_default=False)
-
-
-def switch(flag: str, help: str) -> Any:
-    return Option(flag, help=help, show_default=False)
 
 
 # fmt: off
@@ -62,6 +58,16 @@ def build(
     kto_threshold: Annotated[float | None, value("--kto-threshold", "X", "The least desirable reward. Default: above the group's mean.")] = None,
     tokenizer: Annotated[str | None, value("--tokenizer", "NAME_OR_FOLDER", "For sft-tokens.")] = None,
     chat_template: Annotated[str | None, value("--chat-template", "FILE", "A Jinja template in place of the tokenizer's own.")] = None,
+    release: Annotated[str | None, value("--release", "PUBLIC", "Then write a redacted copy here, as `tracemill release` does.")] = None,
+    license: release_flags.License = None,
+    name: release_flags.Name = None,
+    tables: release_flags.Tables = None,
+    redact: release_flags.Redact = None,
+    redact_file: release_flags.RedactFile = None,
+    allow: release_flags.Allow = None,
+    no_redact: release_flags.NoRedact = None,
+    review: release_flags.Review = None,
+    key_file: release_flags.KeyFile = None,
     workers: Annotated[int | None, value("--workers", "N", "Default: the usable cores.")] = None,
     ray: Annotated[str | None, value("--ray", "ADDRESS", "Run the tasks on this existing Ray cluster.")] = None,
     fresh: Annotated[bool | None, switch("--fresh", "Reuse nothing from earlier builds.")] = None,
@@ -71,12 +77,15 @@ def build(
 ) -> None:
     # fmt: on
     """Build Parquet tables, training views and exports from agent and RL logs."""
-    given = {name: flag for name, flag in locals().items() if name not in ("config", "version") and flag != []}
+    given = {key: flag for key, flag in locals().items() if key not in ("config", "version") and flag != []}
     values = merge_options(config, given)
     found, folder = values.pop("sources", []), values.pop("out", None)
     if not folder:
         raise UsageError("no output folder given. Use: build-dataset SOURCE... -o OUT")
+    wanted_release = take_release_options(values)
     options = make_options(values)
+    if wanted_release:
+        prepare(folder, *wanted_release)
     from tracemill.pipeline.build import run_build
 
     began = time.monotonic()
@@ -84,6 +93,8 @@ def build(
         outcome = run_build(found, folder, options, progress, keep_pandas_out)
     warn(outcome.warnings)
     say(_closing_summary(outcome, folder, time.monotonic() - began))
+    if wanted_release:
+        release_flags.release_and_report(folder, *wanted_release)
 
 
 def _closing_summary(outcome: "Outcome", folder: str, seconds: float) -> str:

@@ -8,7 +8,7 @@ import typer
 from typer import Argument
 
 from tracemill.cli import console
-from tracemill.cli.build import value
+from tracemill.cli.flags import value
 from tracemill.options import EXPORTS
 from tracemill.pipeline.worker import keep_pandas_out
 from tracemill.storage.whole_file import whole_file

@@ -10,7 +10,7 @@ from typer import Argument
 
 from tracemill import storage
 from tracemill.cli import console
-from tracemill.cli.build import switch
+from tracemill.cli.flags import switch
 from tracemill.cli.folder import Folder
 from tracemill.escaping import for_terminal
 from tracemill.manifest import Manifest, files_of, read_manifest

@@ -1,0 +1,26 @@
+"""Make a redacted folder, ready to publish, from a built one."""
+
+import os
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from tracemill.release.options import make_release_options
+
+if TYPE_CHECKING:
+    from tracemill.release.run import Outcome
+
+__all__ = ["release"]
+
+
+def release(out: str | os.PathLike[str], public: str | os.PathLike[str] | None = None, **options: Any) -> "Outcome":
+    """Release the built folder `out` to `public`, as `tracemill release` does.
+
+    Each flag is a keyword, as in `license="mit"` or `redact=["Acme"]`. Raises `TracemillError`. What the command would
+    warn about goes to `warnings.warn`.
+    """
+    from tracemill.release.run import run_release
+
+    outcome = run_release(os.fspath(out), None if public is None else os.fspath(public), make_release_options(options))
+    for warning in outcome.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return outcome

@@ -1,0 +1,56 @@
+"""The last pass: read the finished files afresh, and search them as if nothing had been done."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from tracemill import shards
+from tracemill.pipeline.runner import Runner
+from tracemill.pipeline.tasks import Result, Task
+from tracemill.release.columns import batches, redact_batch, text_columns
+from tracemill.release.detector import Policy
+from tracemill.release.exports import line_batches
+from tracemill.release.packing import schema_for
+from tracemill.release.redactor import Redactor
+from tracemill.release.review import Ledger
+from tracemill.storage.blobs import Blob, BlobStore
+
+_OUTCOME = "found by the second scan"
+
+
+def rescan(files: Mapping[str, Blob], policy: Policy, runner: Runner) -> list[Result]:
+    """The results of the tasks that found something."""
+    # The card and the manifest are our own words and checksums, around values that were redacted one by one.
+    for_own_words = msgspec.structs.replace(policy, listed=())
+    tasks = []
+    for path, blob in sorted(files.items()):
+        if not path.endswith(".parquet"):
+            tasks.append(Task(_scan_lines, (path, blob, policy if "/" in path else for_own_words), path, blob.size))
+            continue
+        first_row = 0
+        with shards.open_parquet(blob) as file:
+            for group in range(file.num_row_groups):
+                facts = file.metadata.row_group(group)
+                tasks.append(Task(_scan_group, (path, blob, group, first_row, policy), path, facts.total_byte_size))
+                first_row += facts.num_rows
+    return [result for result in runner.run("scan again", tasks) if "review" in result.files]
+
+
+def _scan_group(store: BlobStore, path: str, blob: Blob, group: int, first_row: int, policy: Policy) -> Result:
+    redactor, ledger = Redactor(policy), Ledger(store, _OUTCOME)
+    for batch in batches(blob, text_columns(schema_for(path)), [group]):
+        redacted, cells = redact_batch(batch, redactor)
+        ledger.note_cells(cells, path, first_row, redacted, published=True)
+        first_row += len(batch)
+    return ledger.result({}, file=path)
+
+
+def _scan_lines(store: BlobStore, path: str, blob: Blob, policy: Policy) -> Result:
+    redactor, ledger, first = Redactor(policy), Ledger(store, _OUTCOME), 1
+    for lines in line_batches(blob):
+        changes = redactor.redact(lines)
+        for number, line in enumerate(lines, first):
+            if line in changes:
+                ledger.note(changes[line].findings, file=path, line=number)
+        first += len(lines)
+    return ledger.result({}, file=path)

@@ -1,0 +1,79 @@
+"""Note each finding, masked, for the private review file, and count those in what is published."""
+
+import os
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from tracemill import storage
+from tracemill.pipeline.tasks import Result
+from tracemill.release.columns import Cells
+from tracemill.release.detector import KINDS
+from tracemill.release.redactor import Finding
+from tracemill.storage.blobs import Blob, BlobStore
+
+
+class Ledger:
+    """One task's findings. A value counts once in each cell or line that holds it."""
+
+    def __init__(self, store: BlobStore, outcome: str = "redacted") -> None:
+        self._store, self._outcome = store, outcome
+        self._path, self._lines = store.scratch_path(), 0
+        self._places: Counter[str] = Counter()
+        self._values: dict[str, set[str]] = defaultdict(set)
+
+    def note(self, findings: Iterable[Finding], published: bool = True, **place: Any) -> None:
+        lines = []
+        for kind, rule, value, placeholder in {finding.placeholder: finding for finding in findings}.values():
+            entry = {"kind": kind, "rule": rule, "masked": _masked(value), "placeholder": placeholder, **place}
+            lines.append(msgspec.json.encode(entry | {"outcome": self._outcome if published else "not published"}))
+            if published:
+                self._places[kind] += 1
+                self._values[kind].add(placeholder)
+        if lines:
+            with open(self._path, "ab") as file:
+                file.write(b"\n".join(lines) + b"\n")
+            self._lines += len(lines)
+
+    def note_cells(self, cells: Cells, file: str, first_row: int, redacted: pa.RecordBatch, published: bool) -> None:
+        names = [name for name in ("trace_id", "run_id") if cells and name in redacted.schema.names][:1]
+        ids = {name: redacted[name].to_pylist() for name in names}
+        for (row, column), findings in sorted(cells.items()):
+            owner = {name: values[row] for name, values in ids.items()}
+            self.note(findings, published, file=file, row=first_row + row, column=column, **owner)
+
+    def result(self, files: dict[str, Blob], **facts: Any) -> Result:
+        review = {"review": self._store.put(self._path, self._lines)} if self._lines else {}
+        values = {kind: sorted(found) for kind, found in self._values.items()}
+        return Result(files | review, {"places": dict(self._places), "values": values, **facts})
+
+
+def redaction_counts(results: Sequence[Result]) -> dict[str, dict[str, int]]:
+    return {
+        kind: {
+            "values": len({value for result in results for value in result.facts["values"].get(kind, ())}),
+            "places": sum(result.facts["places"].get(kind, 0) for result in results),
+        }
+        for kind in KINDS
+    }
+
+
+def write_review(path: str, results: Iterable[Result]) -> int:
+    """Only its owner can read the file. Gives the number of findings."""
+    parts = [result.files["review"] for result in results if "review" in result.files]
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as review:
+        for part in parts:
+            with storage.open_read(part.location) as lines:
+                shutil.copyfileobj(lines, review)
+    return sum(part.rows or 0 for part in parts)
+
+
+def _masked(value: str) -> str:
+    """Enough to recognise a value that one knows, and too little to guess it."""
+    shown = min(4, len(value) // 5)
+    return f"{value[:shown]}*** ({len(value)} characters)"

@@ -1,0 +1,65 @@
+"""A release from end to end."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import NamedTuple
+
+from tracemill import storage
+from tracemill.errors import TracemillError
+from tracemill.manifest import Manifest, encode_manifest, files_of, read_manifest
+from tracemill.options import Options
+from tracemill.pipeline.build import open_executor
+from tracemill.pipeline.runner import Runner
+from tracemill.pipeline.tasks import Progress
+from tracemill.pipeline.workspace import Workspace, open_workspace
+from tracemill.release.options import ReleaseOptions
+from tracemill.release.places import foreign_files, prepare
+
+
+class Outcome(NamedTuple):
+    # After a dry run, the manifest that the release would have, without `files`.
+    manifest: Manifest
+    # The private review file, and how many findings it lists.
+    review: str
+    findings: int
+    warnings: list[str]
+
+
+def run_release(out: str, public: str | None, options: ReleaseOptions, progress: Progress | None = None) -> Outcome:
+    folder = storage.absolute(out)
+    built = read_manifest(folder)
+    if built["kind"] != "build":
+        raise TracemillError(f"{out} is already a release. Release from the built folder.")
+    plan = prepare(out, public, options)
+    from tracemill.release.review import write_review
+    from tracemill.release.stages import run_stages
+
+    name = options.name or os.path.basename(storage.absolute(public or out))
+    running = Options(workers=options.workers, ray=options.ray)
+    with _workspace(None if options.dry_run and not options.ray else public) as workspace:
+        # Nothing of a release is kept for the next, however it ends.
+        workspace.discard()
+        with closing(open_executor(running)) as executor:
+            runner = Runner(executor, workspace.store, progress=progress)
+            draft = run_stages(built, files_of(folder, built), name, options, plan, runner)
+        findings = write_review(plan.review, draft.remaining + draft.redacted)
+        if draft.remaining:
+            raise TracemillError(
+                f"the second scan still found something in {draft.remaining[0].facts['file']}, so {public} was not "
+                f"written. {plan.review} lists it first. Name the value with --redact, or if harmless with --allow."
+            )
+        if not options.dry_run:
+            workspace.commit(draft.files, encode_manifest(draft.manifest), None)
+    warnings = draft.manifest["warnings"] + draft.advice + workspace.warnings
+    if public and not options.dry_run and (foreign := foreign_files(public)):
+        warnings.append(f"{public} also holds files of yours, which were kept and not scanned: {', '.join(foreign)}")
+    return Outcome(draft.manifest, plan.review, findings, warnings)
+
+
+@contextmanager
+def _workspace(public: str | None) -> Iterator[Workspace]:
+    """A dry run works in a temporary folder, unless a cluster must reach the work."""
+    with tempfile.TemporaryDirectory() as scratch, open_workspace(public or f"{scratch}/dry-run") as workspace:
+        yield workspace

@@ -1,0 +1,139 @@
+"""The second pass: redact one shard's views, and those of its tables that are needed."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemill.options import Options
+from tracemill.pipeline.tasks import Result
+from tracemill.release.columns import batches, redact_batch
+from tracemill.release.detector import Policy
+from tracemill.release.redactor import Redactor
+from tracemill.release.review import Ledger
+from tracemill.release.survey import check_whole
+from tracemill.release.tables import publishable
+from tracemill.release.tokens import Retokenizer, Taint, without_tainted_branches
+from tracemill.schema.columns import JSON_LIST, schema_of
+from tracemill.schema.tables import TABLES
+from tracemill.schema.views import VIEW_ROWS
+from tracemill.shards import Shard, table_path
+from tracemill.storage.blobs import Blob, BlobStore
+from tracemill.views.counts import ViewCounts, length_bucket
+from tracemill.writers.parquet import ParquetFile
+
+SPELLS_A_FINDING = "its tokens spell text that needed redaction"
+
+Step = Callable[[pa.RecordBatch], pa.RecordBatch]
+
+
+def redact_shard(
+    store: BlobStore,
+    number: int,
+    shard: Shard,
+    view_files: Mapping[str, Blob],
+    tables: Mapping[str, bool],
+    policy: Policy,
+    options: Options,
+) -> Result:
+    """`tables` says of each table to redact whether it is published, or only feeds an export."""
+    job = _Job(store, number, shard, tables, policy)
+    for table in (name for name in tables if name in shard):
+        job.redact_table(table)
+    counts = {
+        view: job.redact_view(view, own, options)
+        for view in VIEW_ROWS
+        if (own := {path: blob for path, blob in view_files.items() if path.startswith(f"data/{view}/")})
+    }
+    stripped = len(job.taint.nodes) if "messages" in tables else 0
+    return job.ledger.result(job.files, views=counts, sizes=job.sizes, stripped_traces=stripped)
+
+
+class _Job:
+    def __init__(self, store: BlobStore, number: int, shard: Shard, tables: Mapping[str, bool], policy: Policy) -> None:
+        self._store, self._number, self._shard, self._tables = store, number, shard, tables
+        self._redactor, self.ledger = Redactor(policy), Ledger(store)
+        self.files: dict[str, Blob] = {}
+        # What each file takes in memory.
+        self.sizes: dict[str, int] = {}
+
+    @cached_property
+    def taint(self) -> Taint:
+        # Where the messages are redacted anyway, that notes their findings.
+        return Taint(self._number, self._shard, self._redactor, None if "messages" in self._tables else self.ledger)
+
+    def redact_table(self, table: str) -> None:
+        tainted: Collection[str] = self.taint.nodes if table == "messages" else ()
+        path, schema = table_path(table, self._number), schema_of(TABLES[table])
+        self._rewrite(path, self._shard[table], schema, lambda batch: publishable(batch, table, tainted))
+
+    def redact_view(self, view: str, files: Mapping[str, Blob], options: Options) -> ViewCounts:
+        """The rows and lengths of what is kept, and only those omissions that the release adds."""
+        tally = _Tally()
+        retokenize = Retokenizer(self.taint, self._redactor, options) if view == "sft-tokens" else None
+
+        def step(batch: pa.RecordBatch) -> pa.RecordBatch:
+            kept = without_tainted_branches(batch, self.taint) if view == "rl" else batch
+            kept = retokenize(kept) if retokenize else kept
+            tally.before.update(batch["trace_id"].to_pylist())
+            tally.after.update(kept["trace_id"].to_pylist())
+            return kept
+
+        for path, blob in files.items():
+            check_whole(blob)
+            if rows := self._rewrite(path, blob, schema_of(VIEW_ROWS[view]), step, tally.measure):
+                tally.rows[path.rpartition("/")[2].partition("-")[0]] += rows
+        return tally.counts()
+
+    def _rewrite(
+        self,
+        path: str,
+        blob: Blob,
+        schema: pa.Schema,
+        step: Step,
+        measure: Callable[[pa.RecordBatch], None] | None = None,
+    ) -> int:
+        file, first_row = ParquetFile(self._store, schema), 0
+        for batch in batches(blob):
+            redacted, cells = redact_batch(step(batch), self._redactor)
+            self.ledger.note_cells(cells, path, first_row, redacted, self._tables.get(path.split("/")[1], True))
+            if measure:
+                measure(redacted)
+            file.write(pa.Table.from_batches([redacted]))
+            first_row += len(batch)
+        finished = file.finish()
+        if file.rows:
+            self.files[path], self.sizes[path] = finished, file.size
+        return file.rows
+
+
+class _Tally:
+    def __init__(self) -> None:
+        # Rows by trace, by split and by length.
+        self.before, self.after, self.rows = Counter[str](), Counter[str](), Counter[str]()
+        self._tokens, self._characters = Counter[int](), Counter[int]()
+
+    def measure(self, batch: pa.RecordBatch) -> None:
+        if "num_tokens" in batch.schema.names:
+            self._tokens.update(map(length_bucket, batch["num_tokens"].drop_null().to_pylist()))
+        characters = np.zeros(len(batch), np.int64)
+        for column in (column for column in batch.columns if column.type == JSON_LIST):
+            rows = np.repeat(np.arange(len(batch)), pc.list_value_length(column).fill_null(0).to_numpy())
+            np.add.at(characters, rows, pc.utf8_length(column.flatten().storage).to_numpy())
+        self._characters.update(map(length_bucket, characters[characters > 0].tolist()))
+
+    def counts(self) -> ViewCounts:
+        lost = self.before - self.after
+        traces = sum(trace not in self.after for trace in lost)
+        rows = sum(count for trace, count in lost.items() if trace in self.after)
+        return ViewCounts(
+            traces_kept=-traces,
+            traces_left_out={SPELLS_A_FINDING: traces} if traces else {},
+            rows=dict(self.rows),
+            rows_left_out={SPELLS_A_FINDING: rows} if rows else {},
+            tokens=dict(self._tokens),
+            characters=dict(self._characters),
+        )

@@ -1,0 +1,124 @@
+"""The stages of a release in order: survey, redact, pack, export, describe and scan again."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from tracemill import shards
+from tracemill.manifest import NAME, Manifest, encode_manifest, file_entries
+from tracemill.options import Options, make_options
+from tracemill.pipeline.runner import Runner
+from tracemill.pipeline.tasks import Result, Task
+from tracemill.release import provenance
+from tracemill.release.card import release_card
+from tracemill.release.croissant import croissant
+from tracemill.release.detector import Policy, is_distinctive, scanner
+from tracemill.release.exports import release_exports, tables_behind
+from tracemill.release.options import PUBLISHABLE_TABLES, ReleaseOptions
+from tracemill.release.packing import pack, shard_number
+from tracemill.release.places import Plan
+from tracemill.release.redactor import Redactor
+from tracemill.release.rescan import rescan
+from tracemill.release.review import redaction_counts
+from tracemill.release.shard import redact_shard
+from tracemill.release.survey import survey
+from tracemill.storage.blobs import Blob
+from tracemill.version import __version__
+from tracemill.views.tokenizer import load_tokenizer
+
+
+class Draft(NamedTuple):
+    manifest: Manifest
+    files: dict[str, Blob]
+    # The tasks that redacted, and those of the second scan that still found something.
+    redacted: list[Result]
+    remaining: list[Result]
+    # For the one who releases, not for the manifest.
+    advice: list[str]
+
+
+def run_stages(
+    built: Manifest, built_files: Mapping[str, Blob], name: str, options: ReleaseOptions, plan: Plan, runner: Runner
+) -> Draft:
+    rendering = _rendering_options(built, options)
+    if "secret" in options.kinds:
+        scanner()  # The first use compiles the rules into a cache, which the workers then share.
+    policy = Policy(plan.key, options.kinds, tuple(plan.listed), frozenset(options.allow))
+    policy, models = survey(shards.shards_in(built_files), policy, runner)
+
+    published = [table for table in PUBLISHABLE_TABLES if table in options.tables]
+    tables = {table: table in published for table in sorted({*published, *tables_behind(built)})}
+    results = runner.run("redact", _shard_tasks(built_files, tables, policy, rendering))
+    sizes = {path: size for result in results for path, size in result.facts["sizes"].items()}
+    redacted = {path: result.files[path] for result in results for path in result.facts["sizes"]}
+    public = {path: blob for path, blob in redacted.items() if path.startswith("data/") or tables[path.split("/")[1]]}
+    exports = release_exports(built, built_files, redacted, policy, runner)
+    files = ({} if options.dry_run else pack(public, sizes, published, runner)) | exports.files
+
+    clean = provenance.Cleaner(built, Redactor(policy))
+    views = provenance.view_entries(built, results, clean)
+    stripped = sum(result.facts["stripped_traces"] for result in results)
+    results += exports.results
+    manifest = {
+        "version": __version__,
+        "kind": "release",
+        "name": clean(name),
+        "license": options.license,
+        "options": provenance.build_options(built, clean),
+        "redaction": provenance.redaction_entry(options, plan.listed),
+        "provenance": provenance.provenance(built, models, clean),
+        "counts": {key: built["counts"][key] for key in ("records", "stored", "rejected")}
+        | {"redactions": redaction_counts(results), "traces_without_tokens": stripped},
+        "tables": {table: built["tables"][table] for table in published},
+        "views": views,
+        "exports": exports.entries,
+        "warnings": provenance.loss_warnings(built, views, stripped),
+    }
+    if options.dry_run:
+        return Draft(manifest, {}, results, [], _advice(policy))
+    files["README.md"] = runner.store.put_bytes(release_card(manifest, files).encode())
+    files["croissant.json"] = runner.store.put_bytes(croissant(manifest))
+    manifest["files"] = file_entries(files)
+    remaining = rescan(files | {NAME: runner.store.put_bytes(encode_manifest(manifest))}, policy, runner)
+    return Draft(manifest, files, results, remaining, _advice(policy))
+
+
+def _rendering_options(built: Manifest, options: ReleaseOptions) -> Options:
+    """Those of the build, whose tokenizer may have moved since."""
+    rendering = make_options(built["options"])
+    rendering = msgspec.structs.replace(
+        rendering,
+        tokenizer=options.tokenizer or rendering.tokenizer,
+        chat_template=options.chat_template or rendering.chat_template,
+    )
+    if built["views"].get("sft-tokens", {}).get("rows"):
+        load_tokenizer(rendering)
+    return rendering
+
+
+def _shard_tasks(files: Mapping[str, Blob], tables: Mapping[str, bool], policy: Policy, options: Options) -> list[Task]:
+    views: dict[int | None, dict[str, Blob]] = defaultdict(dict)
+    for path, blob in sorted(files.items()):
+        if path.startswith("data/"):
+            views[shard_number(path)][path] = blob
+    return [
+        Task(
+            redact_shard,
+            (number, shard, views[number], tables, policy, options),
+            f"shard {number}",
+            shards.weight_of(shard) + shards.weight_of(views[number]),
+        )
+        for number, shard in shards.shards_in(files).items()
+    ]
+
+
+def _advice(policy: Policy) -> list[str]:
+    listed = {text.lower() for text in policy.listed}
+    if not (plain := sum(not is_distinctive(user) and user.lower() not in listed for user in policy.users)):
+        return []
+    return [
+        f"{plain:,} user names could be ordinary words, so they were replaced only in home paths and where they name "
+        "an account. To replace one everywhere, add --redact NAME."
+    ]

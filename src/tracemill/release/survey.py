@@ -1,0 +1,59 @@
+"""The first pass: learn from the tables which values are secret, so that they also go where no context shows it."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from tracemill import shards, storage
+from tracemill.errors import TracemillError
+from tracemill.pipeline.runner import Runner
+from tracemill.pipeline.tasks import Result, Task
+from tracemill.release.columns import batches, text_columns, texts_of
+from tracemill.release.detector import Policy
+from tracemill.release.patterns import is_stand_in, looks_random, mixes_letters_and_digits
+from tracemill.release.redactor import Redactor
+from tracemill.schema.columns import schema_of
+from tracemill.schema.tables import TABLES
+from tracemill.shards import Shard
+from tracemill.storage.blobs import Blob, BlobStore, sha256_of
+
+
+class Survey(NamedTuple):
+    policy: Policy
+    models: list[str]
+
+
+def survey(all_shards: Mapping[int, Shard], policy: Policy, runner: Runner) -> Survey:
+    tasks = [Task(_survey_shard, (s, policy), f"shard {n}", shards.weight_of(s)) for n, s in all_shards.items()]
+    facts = [result.facts for result in runner.run("survey", tasks)]
+    secrets, users, models = (sorted({v for found in facts for v in found[key]}) for key in ("secret", "user", "model"))
+    return Survey(msgspec.structs.replace(policy, secrets=tuple(secrets), users=tuple(users)), models)
+
+
+def check_whole(blob: Blob) -> None:
+    if storage.stat(blob.location) is None or sha256_of(blob.location) != blob.sha256:
+        raise TracemillError(f"{blob.location} is missing or differs from the manifest. Build it again with --fresh.")
+
+
+def _survey_shard(store: BlobStore, shard: Shard, policy: Policy) -> Result:
+    redactor = Redactor(msgspec.structs.replace(policy, kinds=policy.kinds - {"email"}, listed=()))
+    found: dict[str, set[str]] = {"secret": set(), "user": set(), "model": set()}
+    for table, blob in shard.items():
+        if table == "rejects":
+            continue
+        check_whole(blob)
+        columns = [name for name in text_columns(schema_of(TABLES[table])) if name != "arrays"]
+        for batch in batches(blob, columns):
+            for kind, value in redactor.values_in(texts_of(batch)):
+                if _is_unmistakable(value) if kind == "secret" else len(value) >= 3:
+                    found[kind].add(value)
+            if "model" in columns:
+                found["model"].update(batch["model"].drop_null().unique().to_pylist())
+    return Result({}, {key: sorted(values) for key, values in found.items()})
+
+
+def _is_unmistakable(secret: str) -> bool:
+    """A password such as `postgres` is also a word, which must stay in other places."""
+    unusual = mixes_letters_and_digits(secret) or looks_random(secret)
+    return 7 <= len(secret) <= 400 and unusual and not is_stand_in(secret)

@@ -1,0 +1,37 @@
+"""Take out of a table what redaction cannot reach: local paths, raw bytes and the tokens of changed text."""
+
+from collections.abc import Collection
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemill.release.columns import with_column
+
+_PER_TOKEN = "token_ids mask logprobs advantages token_bytes routed_experts sampling_mask top_logprobs arrays".split()
+_PATH_IN_JSON = (
+    r'(?i)("\w*(?:path|dir|directory|cwd|file|folder|root|workspace|worktree)":)"(?:~?/|\w:\\)(?:[^"\\]|\\.)*"'
+)
+_IDS_IN_JSON = r'(?i)("\w*(?:ids|tokens)":)\[\d+(?:,\d+)*\]'
+
+
+def publishable(batch: pa.RecordBatch, table: str, tainted_traces: Collection[str]) -> pa.RecordBatch:
+    names = batch.schema.names
+    for name in {"path", "line"}.intersection(names):
+        batch = with_column(batch, name, pa.nulls(len(batch), batch[name].type))
+    if "extra" in names:
+        extra = pc.replace_substring_regex(batch["extra"], _PATH_IN_JSON, r'\1"[PATH]"')
+        batch = with_column(batch, "extra", pc.replace_substring_regex(extra, _IDS_IN_JSON, r"\1[]"))
+    if "arrays" in names and len(batch["arrays"].flatten()):
+        arrays = [_measurements(entries) for entries in batch["arrays"].to_pylist()]
+        batch = with_column(batch, "arrays", pa.array(arrays, batch["arrays"].type))
+    if table == "messages" and tainted_traces:
+        ids = batch["trace_id"].to_pylist()
+        kept = pa.array([None if trace in tainted_traces else row for row, trace in enumerate(ids)], pa.int64())
+        for name in _PER_TOKEN:
+            batch = with_column(batch, name, batch[name].take(kept))
+    return batch
+
+
+def _measurements(entries: list[dict[str, str]] | None) -> list[dict[str, str]] | None:
+    """Integers and bytes under a name that we do not know may spell anything."""
+    return [entry for entry in entries or () if entry["dtype"].startswith(("float", "bfloat", "bool"))] or None
