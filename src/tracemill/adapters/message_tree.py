@@ -10,8 +10,8 @@ from tracemill.schema.tables import Message
 
 def identity(message: Message) -> Hashable:
     """What the model sees of a message."""
-    calls = tuple(message.tool_calls or ())
-    return message.role, message.content or "", message.parts, message.reasoning or "", calls, message.tool_call_id
+    said = message.content or "", message.parts, message.reasoning or "", tuple(message.tool_calls or ())
+    return message.role, *said, message.tool_call_id, message.tools
 
 
 class MessageTree:

@@ -13,6 +13,8 @@ _TEXT_TYPES = ("text", "input_text", "output_text")
 _REASONING_TYPES = ("thinking", "reasoning", "redacted_thinking")
 _CALL_TYPES = ("tool_use", "function_call", "custom_tool_call")
 _RESULT_TYPES = ("tool_result", "function_call_output", "custom_tool_call_output")
+_HOSTED_CALL_TYPES = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
+_REPLY_ITEM_TYPES = (*_CALL_TYPES, *_REASONING_TYPES, *_HOSTED_CALL_TYPES)
 _MESSAGE_KEYS = frozenset(
     "role content reasoning reasoning_content tool_calls function_call tool_call_id name type".split()
 )
@@ -59,9 +61,7 @@ def to_conversation(logged: Any) -> list[Message]:
     items: list[Any] = []
     for entry in [*expect(logged, list, "the messages"), None]:
         kind = _type(entry)
-        if kind in (*_CALL_TYPES, *_REASONING_TYPES) or (
-            entry and kind == "message" and entry.get("role") == "assistant"
-        ):
+        if kind in _REPLY_ITEM_TYPES or (entry and kind == "message" and entry.get("role") == "assistant"):
             items.append(entry)
             continue
         if items:
@@ -89,6 +89,16 @@ def to_tool_call(logged: Any) -> ToolCall:
         arguments = "{}" if arguments is None else dumps(arguments)
     call_id = identifier(call.get("call_id") or call.get("id"), "a tool call's id")
     return ToolCall(call_id, expect(body["name"], str, "a tool call's name"), arguments)
+
+
+def tools_text(logged: Any) -> str | None:
+    """The `tools` column, from a list of definitions in which the list or each entry may be JSON text."""
+    try:
+        tools = loads(logged) if type(logged) is str and logged.strip() else logged or None
+        tools = [tools] if type(tools) is dict else expect(tools, list, "it")
+        return dumps_or_none([loads(tool) if type(tool) is str else tool for tool in tools])
+    except BadRecord as error:
+        raise BadRecord(f"`tools`: {error}") from None
 
 
 def split_content(content: Any) -> tuple[str | None, str | None]:

@@ -1,0 +1,40 @@
+"""Call logs: one request and its response per record, as proxies and client hooks write them."""
+
+from tracemill.adapters.base import Adapter, Unit
+from tracemill.adapters.call_log.envelope import ENVELOPE_KEYS, is_record, open_envelope
+from tracemill.adapters.call_log.exchange import read_exchange
+from tracemill.adapters.call_log.linking import OpenConversations
+from tracemill.adapters.call_log.responses import ID_ARRAYS, id_holders
+from tracemill.adapters.containers import UNSEEN, recognise_container, records_in
+from tracemill.adapters.sink import Sink
+from tracemill.ids import stable_id
+from tracemill.reading.head import Head
+from tracemill.reading.lifting import ArrayLifter
+from tracemill.schema.tables import Run
+
+_LIFTER = ArrayLifter(ID_ARRAYS, id_holders)
+
+
+def recognise(head: Head) -> str | None:
+    return recognise_container(head, ENVELOPE_KEYS, is_record)
+
+
+def read(unit: Unit, sink: Sink) -> None:
+    file = unit.file
+    run = Run(run_id=stable_id("call-log", file.path), format="call-log", name=file.name, path=file.path)
+    conversations = OpenConversations(run, sink.episode)
+    for record in records_in(file, sink, is_record, _LIFTER.decode):
+        with record as logged:
+            exchange = read_exchange(open_envelope(logged))
+            if exchange is None:
+                record.skip("a call that is not to a chat model")
+            elif conversations.add(exchange, record.line):
+                run.model = exchange.call.model
+                sink.run(run)
+            else:
+                record.skip("another record holds the same response")
+        conversations.close_idle()
+    conversations.close_all()
+
+
+ADAPTER = Adapter(name="call-log", recognise=recognise, read=read, default_kind=UNSEEN)

@@ -1,0 +1,78 @@
+"""Join a streamed response, logged as a list of chunks or as server-sent events, into the body it stands for."""
+
+import re
+from typing import Any
+
+from tracemill.adapters.records import expect
+from tracemill.reading.jsontext import loads
+
+_DATA = re.compile(r"^data: ?(\{.*)$", re.MULTILINE)
+_CUT_OFF = {"error": "the stream ended before the reply did"}
+# The fields that arrive in pieces. Any other is repeated or sent once.
+_GROWING = frozenset(
+    "content text thinking reasoning reasoning_content refusal arguments partial_json signature token_ids".split()
+)
+
+
+def is_stream(logged: Any) -> bool:
+    return type(logged) is list or (type(logged) is str and bool(_DATA.search(logged)))
+
+
+def joined(logged: list[Any] | str) -> dict[str, Any]:
+    chunks = [loads(data) for data in _DATA.findall(logged)] if isinstance(logged, str) else logged
+    chunks = [expect(chunk, dict, "a chunk of the response") for chunk in chunks]
+    for chunk in reversed(chunks):
+        if chunk.get("type") in ("response.completed", "response.incomplete", "response.failed"):
+            return expect(chunk["response"], dict, "`response`")
+        if chunk.get("error"):
+            return {"error": chunk["error"]}
+    return _anthropic(chunks) if chunks and chunks[0].get("type") == "message_start" else _chat(chunks)
+
+
+def _chat(chunks: list[dict[str, Any]]) -> dict[str, Any]:
+    body: dict[str, Any] = {}
+    for chunk in chunks:
+        _merge(body, chunk)
+    choices = body.get("choices")
+    if not choices or not all(choice.get("finish_reason") for choice in choices):
+        return body | {"choices": []} | _CUT_OFF
+    for choice in choices:
+        choice["message"] = choice.pop("delta", None)
+    return body
+
+
+def _anthropic(events: list[dict[str, Any]]) -> dict[str, Any]:
+    body = expect(events[0]["message"], dict, "`message`").copy()
+    blocks: dict[int, dict[str, Any]] = {}
+    for event in events:
+        if event["type"] == "content_block_start":
+            blocks[event["index"]] = dict(event["content_block"])
+        elif event["type"] == "content_block_delta":
+            _merge(blocks[event["index"]], event["delta"] | {"type": None})
+        elif event["type"] == "message_delta":
+            _merge(body, event["delta"] | {"usage": event.get("usage")})
+    for block in blocks.values():
+        if arguments := block.pop("partial_json", None):
+            block["arguments"] = arguments
+    return body | ({"content": list(blocks.values())} if body.get("stop_reason") else _CUT_OFF)
+
+
+def _merge(whole: dict[str, Any], piece: dict[str, Any]) -> None:
+    for key, value in piece.items():
+        if value is None or (value == "" and key in whole):
+            continue
+        if key in ("choices", "tool_calls"):
+            entries = whole.setdefault(key, [])
+            for entry in value:
+                known = next((known for known in entries if known.get("index") == entry.get("index")), None)
+                if known is None:
+                    entries.append(known := {})
+                _merge(known, entry)
+        elif type(value) is dict:
+            whole[key] = whole.get(key) or {}
+            _merge(whole[key], value)
+        elif key in _GROWING and type(value) in (str, list):
+            whole.setdefault(key, type(value)())
+            whole[key] += value
+        else:
+            whole[key] = value

@@ -1,0 +1,41 @@
+"""Put a record's `images` where its messages mark them, as `<image>` or as an empty image part."""
+
+from typing import Any
+
+from tracemill.reading.jsontext import dumps, loads
+from tracemill.schema.tables import Message
+
+_MARK = "<image>"
+_SLOT = {"type": "image"}
+# How each kind of image begins in base64.
+_MEDIA_TYPES = {"iVBOR": "image/png", "/9j/": "image/jpeg", "R0lGOD": "image/gif", "UklGR": "image/webp"}
+
+
+def place_images(messages: list[Message], images: list[Any]) -> bool:
+    """Changes nothing, and is false, unless there is exactly one image for each mark. No file is opened."""
+    marked = [(message, parts) for message in messages if _SLOT in (parts := _parts(message))]
+    urls = [_url(image) for image in images]
+    if None in urls or len(urls) != sum(parts.count(_SLOT) for _, parts in marked):
+        return False
+    filled = ({"type": "image_url", "image_url": {"url": url}} for url in urls)
+    for message, parts in marked:
+        message.parts = dumps([next(filled) if part == _SLOT else part for part in parts])
+    return True
+
+
+def _parts(message: Message) -> list[Any]:
+    if message.parts:
+        return loads(message.parts)
+    parts: list[Any] = []
+    for text in (message.content or "").split(_MARK):
+        parts += [_SLOT, {"type": "text", "text": text}] if text else [_SLOT]
+    return parts[1:]
+
+
+def _url(image: Any) -> str | None:
+    """From a path, a URL, or the `{bytes, path}` that `datasets` stores."""
+    if type(image) is dict and type(data := image.get("bytes")) is str:
+        kinds = (kind for start, kind in _MEDIA_TYPES.items() if data.startswith(start))
+        return f"data:{next(kinds, 'application/octet-stream')};base64,{data}"
+    url = image.get("path") if type(image) is dict else image
+    return url if type(url) is str else None

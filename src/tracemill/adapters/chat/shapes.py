@@ -1,0 +1,139 @@
+"""Where a record keeps its conversation: whole, as prompt and completion, or as a preference pair."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from tracemill.adapters.chat.images import place_images
+from tracemill.adapters.chat.turns import is_turn, read_turns
+from tracemill.adapters.message_tree import identity
+from tracemill.errors import BadRecord
+from tracemill.reading.jsontext import loads
+from tracemill.schema.tables import Message
+
+_WHOLE_KEYS = ("messages", "conversations", "conversation")
+_PROMPT_KEYS = (*_WHOLE_KEYS, "prompt", "question")
+SHAPE_KEYS = frozenset((*_WHOLE_KEYS, "completion", "chosen", "preferred_output"))
+
+_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
+_JSON_TURNS = re.compile(r'\s*\[\s*\{\s*"')
+
+
+def is_record(record: dict[str, Any]) -> bool:
+    record = _without_wrapper(record)
+    if any(_holds_turns(record.get(key)) for key in _WHOLE_KEYS):
+        return True
+    chosen, rejected = record.get("chosen"), record.get("rejected")
+    if _holds_turns(chosen) and _holds_turns(rejected):
+        return True
+    if _is_said(chosen) and _is_said(rejected):
+        return _is_said(record.get("prompt")) or _is_said(record.get("question"))
+    return _is_said(record.get("prompt")) and _is_said(record.get("completion"))
+
+
+def take_conversations(rest: dict[str, Any], last_reply_only: bool) -> list[list[Message]]:
+    """One conversation, or the chosen and the rejected one. The keys that were used are removed from `rest`."""
+    if (unwrapped := _without_wrapper(rest)) is not rest:
+        rest.clear()
+        rest.update(unwrapped)
+    if "chosen" in rest and "rejected" in rest and not isinstance(rest["chosen"], int | float):
+        conversations = _take_pair(rest)
+    elif "completion" in rest and any(key in rest for key in _PROMPT_KEYS):
+        conversations = [_take_prompt(rest) + _messages(rest.pop("completion"), "assistant", "completion")]
+    else:
+        conversations = [_take_whole(rest, last_reply_only)]
+    if not all(conversations):
+        raise BadRecord("the conversation has no messages")
+    if type(rest.get("system")) in (str, list) and all(messages[0].role != "system" for messages in conversations):
+        system = rest.pop("system")
+        for messages in conversations if system else ():
+            messages[:0] = read_turns([{"role": "system", "content": system}])
+    if type(rest.get("images")) is list:
+        placed = [place_images(messages, rest["images"]) for messages in conversations]
+        if all(placed):
+            del rest["images"]
+    return conversations
+
+
+def _take_whole(rest: dict[str, Any], last_reply_only: bool) -> list[Message]:
+    present = [key for key in _WHOLE_KEYS if key in rest]
+    if not present:
+        raise BadRecord("not a chat record: it has no `messages`, `conversations`, `completion` or `chosen`")
+    key = next((key for key in present if _holds_turns(rest[key])), present[0])
+    turns = _turns(rest.pop(key))
+    if turns is None:
+        raise BadRecord(f"`{key}` must be a list of messages")
+    messages = read_turns(turns)
+    # The `chat` view marks its replies in a column of their own.
+    if type(rest.get("trained")) is list and len(rest["trained"]) == len(messages):
+        for message, trained in zip(messages, rest.pop("trained")):
+            message.sampled = message.sampled and bool(trained)
+    if last_reply_only:
+        _as_context([message for message in messages if message.role == "assistant"][:-1])
+    return messages
+
+
+def _take_prompt(rest: dict[str, Any]) -> list[Message]:
+    key = next((key for key in _PROMPT_KEYS if key in rest), None)
+    return _as_context(_messages(rest.pop(key), "user", key)) if key else []
+
+
+def _take_pair(rest: dict[str, Any]) -> list[list[Message]]:
+    """What the sides share is their prompt, and is trained in neither."""
+    sides = [_messages(rest.pop(key), "assistant", key) for key in ("chosen", "rejected")]
+    if not all(sides):
+        raise BadRecord("`chosen` or `rejected` has no messages")
+    if all(side[0].role == "assistant" for side in sides) and any(key in rest for key in _PROMPT_KEYS):
+        prompt = dict(rest)
+        return [_take_prompt(prompt) + sides[0], _take_prompt(rest) + sides[1]]
+    # Each side is a whole conversation, and any `prompt` only repeats its beginning.
+    for chosen, rejected in zip(*(side[:-1] for side in sides)):
+        if identity(chosen) != identity(rejected):
+            break
+        _as_context([chosen, rejected])
+    return sides
+
+
+def _messages(logged: Any, role: str, key: str) -> list[Message]:
+    """Turns, one turn, or plain text said by `role`."""
+    turns = [logged] if type(logged) is dict else _turns(logged)
+    if turns is None and type(logged) is not str:
+        raise BadRecord(f"`{key}` must be text or a list of messages")
+    return read_turns([{"role": role, "content": logged}] if turns is None else turns)
+
+
+def _as_context(messages: list[Message]) -> list[Message]:
+    for message in messages:
+        message.sampled = False
+    return messages
+
+
+def _turns(logged: Any) -> list[Any] | None:
+    """From a list, from JSON text of it or of each turn, or from a transcript of "Human:" and "Assistant:"."""
+    with suppress(BadRecord):
+        if type(logged) is list:
+            return [loads(turn) if type(turn) is str else turn for turn in logged]
+        if type(logged) is str and _JSON_TURNS.match(logged) and any(map(is_turn, turns := loads(logged))):
+            return turns
+    if type(logged) is str and logged.startswith("\n\nHuman:"):
+        pieces = _SPEAKER.split(logged)
+        turns = [{"role": role, "content": text} for role, text in zip(pieces[1::2], pieces[2::2])]
+        # A prompt ends on the bare "Assistant:" that asks for the reply.
+        return turns if turns[-1]["content"] else turns[:-1]
+    return logged if type(logged) is list else None
+
+
+def _holds_turns(logged: Any) -> bool:
+    return any(map(is_turn, _turns(logged) or ()))
+
+
+def _is_said(logged: Any) -> bool:
+    return type(logged) is str or is_turn(logged) or _holds_turns(logged)
+
+
+def _without_wrapper(record: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's preference records keep the prompt and the tools under `input`."""
+    if type(record.get("input")) is not dict or "preferred_output" not in record:
+        return record
+    names = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
+    return record["input"] | {names.get(key, key): value for key, value in record.items() if key != "input"}

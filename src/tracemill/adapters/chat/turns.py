@@ -1,0 +1,132 @@
+"""The dialects of a turn: OpenAI's `{role, content}`, ShareGPT's `{from, value}` and their mixtures."""
+
+import re
+from itertools import groupby
+from typing import Any
+
+from tracemill.adapters.provider_messages import to_conversation
+from tracemill.adapters.records import expect
+from tracemill.errors import BadRecord
+from tracemill.reading.jsontext import dumps, loads
+from tracemill.schema.tables import Message
+
+_CALL = "call"
+_SPELLINGS = {
+    "system": "system developer",
+    "user": "user human prompter",
+    "assistant": "assistant gpt chatgpt model bot ai bard bing",
+    "tool": "tool function observation ipython tool_response function_response",
+    _CALL: "function_call tool_call",
+}
+_ROLES: dict[str, Any] = {name: role for role, names in _SPELLINGS.items() for name in names.split()}
+_ROLE_KEYS = ("role", "from")
+_CONTENT_KEYS = ("content", "value", "text")
+# Trainers' ways to say that a reply is context only: a key, and the value that says so.
+_UNTRAINED = {"weight": 0, "loss_weight": 0, "loss": False, "train": False, "training": False, "masked": True}
+_THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
+
+
+def is_turn(logged: Any) -> bool:
+    """`{from, text}` alone is left out: that is how messengers export people's chats."""
+    if type(logged) is not dict or _role(logged) is None:
+        return False
+    return (
+        "value" in logged or "content" in logged or ("role" in logged and bool(logged.keys() & {"text", "tool_calls"}))
+    )
+
+
+def read_turns(logged: list[Any]) -> list[Message]:
+    """Rows with no parents yet. Every assistant turn is sampled unless it is marked as context."""
+    messages = []
+    for trained, turns in groupby(_in_openai_shape(logged), _is_trained):
+        for message in to_conversation(list(turns)):
+            message.sampled = trained and message.role == "assistant"
+            messages.append(message)
+    return messages
+
+
+def _role(turn: dict[str, Any]) -> str | None:
+    name = turn.get("role") or turn.get("from")
+    return _ROLES.get(name) or _ROLES.get(name.strip().lower().replace("-", "_")) if type(name) is str else None
+
+
+def _is_trained(turn: dict[str, Any]) -> bool:
+    return len(turn) == 2 or not any(turn.get(key) == mark for key, mark in _UNTRAINED.items())
+
+
+def _in_openai_shape(logged: list[Any]) -> list[dict[str, Any]]:
+    turns: list[dict[str, Any]] = []
+    for number, turn in enumerate(logged, 1):
+        role = _role(expect(turn, dict, f"message {number}"))
+        if role is None:
+            if name := turn.get("role") or turn.get("from"):
+                raise BadRecord(f"message {number} has the unknown role {name!r:.40}")
+            if "type" not in turn:
+                raise BadRecord(f"message {number} has no `role` or `from`")
+            turns.append(turn)  # an item of the Responses API
+            continue
+        turn = _turn(turn, role)
+        # A reply's text and each of its calls may be written as turns of their own.
+        if role == _CALL and turns and turns[-1].get("role") == "assistant" and "type" not in turns[-1]:
+            turn["tool_calls"][:0] = expect(turns[-1].get("tool_calls"), list, "`tool_calls`")
+            turns[-1] |= turn
+        else:
+            turns.append(turn)
+    return turns
+
+
+def _turn(logged: dict[str, Any], role: str) -> dict[str, Any]:
+    key = next((key for key in _CONTENT_KEYS if logged.get(key) is not None), "content")
+    content = logged.get(key)
+    turn = {name: value for name, value in logged.items() if name != key and name not in _ROLE_KEYS}
+    if role == _CALL:
+        return turn | _calls(content)
+    if role == "tool" and content is not None and type(content) is not str and not _is_parts(content):
+        content = dumps(content)
+    elif type(content) is list:
+        content = [_part(part) for part in content]
+    for name in ("tool_calls", "function_call") if turn else ():
+        if type(turn.get(name)) is str:
+            turn[name] = loads(turn[name] or "null")
+    if type(turn.get("thinking")) is str and not turn.get("reasoning_content"):
+        turn["reasoning_content"] = turn.pop("thinking")
+    turn["role"], turn["content"] = role, content
+    return turn
+
+
+def _is_parts(content: Any) -> bool:
+    """A tool's result may be any JSON value, a list included."""
+    return type(content) is list and all(
+        type(part) is dict and part.get("type") in ("text", "input_text", "image", "image_url", "tool_result")
+        for part in content
+    )
+
+
+def _calls(logged: Any) -> dict[str, Any]:
+    """ShareGPT's call turn: JSON text of one call or a list of them, perhaps after a thought."""
+    turn: dict[str, Any] = {"role": "assistant"}
+    if type(logged) is str:
+        if thought := _THOUGHT.match(logged):
+            turn["reasoning_content"], logged = thought[1], logged[thought.end() :]
+        try:
+            logged = loads(logged.strip().removeprefix("<tool_call>").removesuffix("</tool_call>"))
+        except BadRecord as error:
+            raise BadRecord(f"a function call is {error}") from None
+    calls = logged if type(logged) is list else [logged]
+    return turn | {"tool_calls": [expect(call, dict, "a function call") for call in calls]}
+
+
+def _part(part: Any) -> Any:
+    """LLaMA-Factory writes `{type, value}`, and Bedrock writes text with no type."""
+    if type(part) is not dict:
+        return part
+    if part.keys() == {"text"}:
+        return part["text"]
+    kind, value = part.get("type"), part.get("value")
+    if value is None:
+        return part
+    if kind == "tool_call":
+        return expect(loads(value) if type(value) is str else value, dict, "a tool call") | {"type": "function_call"}
+    if kind in ("text", "reasoning"):
+        return {"type": kind, "text": value}
+    return {"type": "image_url", "image_url": value} if kind in ("image", "image_url") else part

@@ -1,0 +1,138 @@
+"""Cut a JSON array of any size into its elements, and find the way back in after a damaged one."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tracemill.errors import BadRecord
+from tracemill.reading.files import BLOCK, SourceFile
+from tracemill.reading.framing import KEPT_OF_OVERSIZE, Frame, too_large
+from tracemill.reading.lifting import Decoded, decode_frame
+
+IsRecord = Callable[[dict[str, Any]], object]
+
+_parse = json.JSONDecoder(strict=False).raw_decode
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+_OBJECT = re.compile(r'\{[ \t\r\n]*"[^"]*"')
+# A parser that stops this near the end of what was read may only have met half a word, number or escape.
+_MARGIN = 16
+_LONGEST_OPENING = 1024
+
+
+def elements(file: SourceFile, limit: int, is_record: IsRecord) -> Iterator[Decoded]:
+    """The elements, numbered from 1. Objects that follow each other with no array around them count too.
+
+    Damage leaves quotes and brackets unbalanced, so reading goes on at the next object that `is_record` accepts.
+    """
+    number = 1
+    try:
+        with file.open() as stream:
+            window = _Window(stream, limit)
+            for line, raw, fault in _cut(window, is_record):
+                frame, value, surrogates = decode_frame(Frame(number, raw, fault))
+                if frame.fault:
+                    frame = frame._replace(fault=f"element {number}, from line {line} of the file: {frame.fault}")
+                yield frame, value, surrogates
+                number += 1
+            if window.fault:
+                raise BadRecord(window.fault)
+    except BadRecord as error:
+        yield Frame(number, b"", str(error)), None, 0
+
+
+class _Window:
+    """The unread bytes as Latin-1 text, so that the standard parser can measure values at byte offsets."""
+
+    def __init__(self, stream: Any, limit: int) -> None:
+        self._stream, self.limit = stream, limit
+        self.text, self.at, self.line = "", 0, 1
+        self.fault: str | None = None
+
+    def grow(self) -> bool:
+        """At least double what is unread, so that a long value is parsed only a few times."""
+        blocks = [self.text[self.at :]]
+        wanted = max(1, min(len(blocks[0]), self.limit + _MARGIN - len(blocks[0])))
+        try:
+            while wanted > 0 and not self.fault and (block := self._stream.read1(BLOCK)):
+                blocks.append(block.decode("latin-1"))
+                wanted -= len(block)
+        except BadRecord as error:
+            self.fault = str(error)
+        if len(blocks) > 1:
+            self.text, self.at = "".join(blocks), 0
+        return len(blocks) > 1
+
+    def take(self, size: int) -> bytes:
+        taken = self.text[self.at : self.at + size]
+        self.at += len(taken)
+        self.line += taken.count("\n")
+        return taken.encode("latin-1")
+
+    def peek(self) -> str:
+        """The next character that is not white space, or nothing at the end."""
+        while not (found := _NOT_SPACE.search(self.text, self.at)):
+            self.take(len(self.text))
+            if not self.grow():
+                return ""
+        self.take(found.start() - self.at)
+        return found[0]
+
+    def measure(self) -> tuple[Any, int]:
+        """The value that begins here and its size, which is 0 if it is damaged or far too large."""
+        while True:
+            value, size, stop = None, 0, 0
+            try:
+                value, stop = _parse(self.text, self.at)
+                size = stop - self.at
+            except json.JSONDecodeError as error:
+                stop = len(self.text) if error.msg.startswith("Unterminated") else error.pos
+            except (ValueError, RecursionError):
+                return None, 0
+            if stop < len(self.text) - _MARGIN or len(self.text) - self.at > self.limit + _MARGIN or not self.grow():
+                return value, size
+
+    def opening(self) -> str | None:
+        """The object that begins here, up to its first key."""
+        while len(self.text) - self.at < _LONGEST_OPENING and self.grow():
+            pass
+        found = _OBJECT.match(self.text, self.at, self.at + _LONGEST_OPENING)
+        return found[0] if found else None
+
+
+def _cut(window: _Window, is_record: IsRecord) -> Iterator[Frame]:
+    """Here a frame's `line` is the line of the file on which the element begins."""
+    inside, usual_opening = False, None
+    while mark := window.peek():
+        if mark in ",]" or (mark == "[" and not inside):
+            inside = inside if mark == "," else mark == "["
+            window.take(1)
+            continue
+        line, opening = window.line, window.opening()
+        _, size = window.measure()
+        if size:
+            raw = window.take(size)
+            usual_opening = opening or usual_opening
+        else:
+            raw, size = _take_damage(window, is_record, usual_opening or opening)
+            inside = inside and bool(window.peek())
+        yield Frame(line, raw) if size <= window.limit else Frame(line, raw[:KEPT_OF_OVERSIZE], too_large(window.limit))
+    if inside and not window.fault:
+        yield Frame(window.line, b"", "the array is cut off before its closing bracket")
+
+
+def _take_damage(window: _Window, is_record: IsRecord, usual_opening: str | None) -> tuple[bytes, int]:
+    """Pass over all before the next record, or the next damaged object that opens as records do."""
+    kept = bytearray(window.take(1))
+    size = 1
+    while window.at < len(window.text) or window.grow():
+        if window.text[window.at] == "{" and (opening := window.opening()):
+            value, whole = window.measure()
+            if is_record(value) if whole else opening == usual_opening:
+                break
+        brace = window.text.find("{", window.at + 1)
+        passed = window.take(len(window.text) if brace < 0 else brace - window.at)
+        size += len(passed)
+        if len(kept) <= max(window.limit, KEPT_OF_OVERSIZE):
+            kept += passed
+    return bytes(kept).rstrip(b", \t\r\n"), size
