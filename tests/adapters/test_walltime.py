@@ -33,7 +33,7 @@ def test_the_published_check(tmp_path):
     ("text", "encoding"),
     [
         ("Scope;Side;Generation;Index;Parallel Workers;Wall Seconds\ngeneration;é;0;4;2;1.234,5\n", "cp1252"),
-        (HEADER.replace(",", "\t") + "\ngeneration\té\t0\t4\t2.0\t1234.5\n", "utf-16"),
+        (HEADER.replace(",", "\t") + "\ngeneration\té\t0\t4\t2.0\t１２３４.5\n", "utf-16"),
         (f'Timings of May,,\n,,,\n{HEADER}\n"generation", "é",0,4,2,"1,234.5",\n{HEADER}\n', "utf-8-sig"),
         ("wall_seconds,parallel_workers,side,scope\r1.2345e3,2,é,Generation\r", "utf-8"),
     ],
@@ -45,7 +45,7 @@ def test_spreadsheet_forms(text, encoding, tmp_path):
     assert table(tmp_path / "out", "rejects") == []
 
 
-@pytest.mark.parametrize("seconds", ["soon", "", "nan", "-1", "1,5", '"1,234"', "1_0"])
+@pytest.mark.parametrize("seconds", ["soon", "", "nan", "-1", "1,5", '"1,234"', "1_0", '"1'])
 def test_an_unreadable_time_counts_nowhere(seconds, tmp_path):
     row = summary_of(tmp_path, f"{HEADER}\ngeneration,prey,0,1,8,{seconds}\ngeneration,prey,1,1,auto,2.0\n")
     assert (row["total_run_wall_seconds"], row["parallel_workers_used"], row["n_gen_rows"]) == ("2.000000", "N/A", "1")

@@ -16,6 +16,8 @@ from tracemill.reading.spreadsheet import Layout, decode_line, find_layout, pars
 from tracemill.schema.tables import Run, Timing
 
 _REQUIRED = {"scope", "wall_seconds"}
+# An evaluation lies inside its generation, and a spreadsheet's total repeats the rows above it.
+_NESTED_SCOPES = ("evaluation", "total")
 _USUAL_NAME = "walltime.csv"
 _MARKERS = ("/champion_history.json", "/prey/lineage.csv")
 
@@ -98,7 +100,7 @@ def _timing(run_id: str, text: str, layout: Layout | None) -> Timing:
         index=whole("index", 0),
         parallel_workers=whole("parallel_workers", 1),
         wall_seconds=seconds,
-        nested=scope == "evaluation",
+        nested=scope in _NESTED_SCOPES,
     )
 
 

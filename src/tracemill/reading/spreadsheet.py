@@ -12,6 +12,7 @@ from tracemill.reading.files import SourceFile
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?P<mark>[,. '’\xa0\u202f])\d{3}((?P=mark)\d{3})*(?P<rest>[.,]\d*)?")
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．，－", "0123456789.,-")
 
 
 class Layout(NamedTuple):
@@ -19,6 +20,8 @@ class Layout(NamedTuple):
     columns: list[str]
 
     def cells(self, line: str) -> dict[str, str]:
+        if line.count('"') % 2:
+            raise BadRecord("a quote is not closed; a cell cannot hold a line break")
         cells = _split(line, self.separator)
         if any(cells[len(self.columns) :]):
             raise BadRecord(f"the row has {len(cells)} cells, but the header has {len(self.columns)}")
@@ -56,6 +59,7 @@ def find_layout(line: str, required: Set[str]) -> Layout | None:
 
 def parse_number(cell: str, layout: Layout) -> float | None:
     """None if the cell is not a finite number, or is one like "1,234" in a file that has decimal points."""
+    cell = cell.translate(_FULL_WIDTH)
     grouped = _GROUPED.fullmatch(cell)
     if grouped and (grouped["rest"] or cell.count(grouped["mark"]) > 1 or grouped["mark"] not in ",."):
         cell = cell.replace(grouped["mark"], "")
