@@ -15,6 +15,8 @@ IsRecord = Callable[[dict[str, Any]], object]
 _parse = json.JSONDecoder(strict=False).raw_decode
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _OBJECT = re.compile(r'\{[ \t\r\n]*"[^"]*"')
+_ELEMENT_END = re.compile(r"[ \t\r\n]*([,\]]|\Z)")
+_DAMAGED = object()
 # A parser that stops this near the end of what was read may only have met half a word, number or escape.
 _MARGIN = 16
 _LONGEST_OPENING = 1024
@@ -79,18 +81,17 @@ class _Window:
         return found[0]
 
     def measure(self) -> tuple[Any, int]:
-        """The value that begins here and its size, which is 0 if it is damaged or far too large."""
+        """The value that begins here and its size, or else `_DAMAGED` and how far the parser got."""
         while True:
-            value, size, stop = None, 0, 0
             try:
                 value, stop = _parse(self.text, self.at)
-                size = stop - self.at
             except json.JSONDecodeError as error:
-                stop = len(self.text) if error.msg.startswith("Unterminated") else error.pos
+                value, stop = _DAMAGED, len(self.text) if error.msg.startswith("Unterminated") else error.pos
             except (ValueError, RecursionError):
-                return None, 0
+                return _DAMAGED, 0
             if stop < len(self.text) - _MARGIN or len(self.text) - self.at > self.limit + _MARGIN or not self.grow():
-                return value, size
+                is_fragment = type(value) is not dict and not _ELEMENT_END.match(self.text, stop)
+                return _DAMAGED if is_fragment else value, stop - self.at
 
     def opening(self) -> str | None:
         """The object that begins here, up to its first key."""
@@ -109,26 +110,27 @@ def _cut(window: _Window, is_record: IsRecord) -> Iterator[Frame]:
             window.take(1)
             continue
         line, opening = window.line, window.opening()
-        _, size = window.measure()
-        if size:
+        value, size = window.measure()
+        if value is not _DAMAGED:
             raw = window.take(size)
             usual_opening = opening or usual_opening
         else:
-            raw, size = _take_damage(window, is_record, usual_opening or opening)
+            raw, size = _take_damage(window, size, is_record, usual_opening or opening)
             inside = inside and bool(window.peek())
         yield Frame(line, raw) if size <= window.limit else Frame(line, raw[:KEPT_OF_OVERSIZE], too_large(window.limit))
     if inside and not window.fault:
         yield Frame(window.line, b"", "the array is cut off before its closing bracket")
 
 
-def _take_damage(window: _Window, is_record: IsRecord, usual_opening: str | None) -> tuple[bytes, int]:
-    """Pass over all before the next record, or the next damaged object that opens as records do."""
+def _take_damage(window: _Window, fault_at: int, is_record: IsRecord, usual_opening: str | None) -> tuple[bytes, int]:
+    """Pass over all before the next record, or before a damaged object past this fault that opens as records do."""
     kept = bytearray(window.take(1))
     size = 1
     while window.at < len(window.text) or window.grow():
         if window.text[window.at] == "{" and (opening := window.opening()):
-            value, whole = window.measure()
-            if is_record(value) if whole else opening == usual_opening:
+            value, _ = window.measure()
+            another_fault = value is _DAMAGED and size > fault_at and opening == usual_opening
+            if another_fault or (value is not _DAMAGED and is_record(value)):
                 break
         brace = window.text.find("{", window.at + 1)
         passed = window.take(len(window.text) if brace < 0 else brace - window.at)

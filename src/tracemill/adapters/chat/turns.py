@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from tracemill.adapters.provider_messages import to_conversation
-from tracemill.adapters.records import expect
+from tracemill.adapters.records import expect, type_name
 from tracemill.errors import BadRecord
 from tracemill.reading.jsontext import dumps, loads
 from tracemill.schema.tables import Message
@@ -57,7 +57,9 @@ def _is_trained(turn: dict[str, Any]) -> bool:
 def _in_openai_shape(logged: list[Any]) -> list[dict[str, Any]]:
     turns: list[dict[str, Any]] = []
     for number, turn in enumerate(logged, 1):
-        role = _role(expect(turn, dict, f"message {number}"))
+        if type(turn) is not dict:
+            raise BadRecord(f"message {number} must be an object, not {type_name(turn)}")
+        role = _role(turn)
         if role is None:
             if name := turn.get("role") or turn.get("from"):
                 raise BadRecord(f"message {number} has the unknown role {name!r:.40}")

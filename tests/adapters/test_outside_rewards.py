@@ -1,0 +1,130 @@
+"""`--rewards FILE` and `--reward NAME`."""
+
+import gzip
+import json
+
+import pytest
+from support import build, episode, manifest, run, table, view, write_jsonl
+
+from tracemill.errors import TracemillError
+from tracemill.reading.score_file import read_score_file
+
+
+def chat(name, reply="a", **fields):
+    return {
+        "id": name,
+        "messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": reply}],
+    } | fields
+
+
+def rewards(out):
+    return [trace["reward"] for trace in table(out, "traces")]
+
+
+def scores_in(tmp_path, content):
+    (path := tmp_path / "scores").write_bytes(content.encode() if isinstance(content, str) else content)
+    return {key: reward for (key, _), reward in read_score_file(str(path)).items()}
+
+
+def test_scores_join_by_trace_or_episode_and_reach_the_views(tmp_path):
+    log = write_jsonl(tmp_path / "logs/traces.jsonl", [episode(n, "q", n, reward=5.0, task="t") for n in "abc"])
+    (scores := tmp_path / "scores.csv").write_text("id,reward\nepisode-a,9\ntrace-a,1\nepisode-b,0\nnobody,1\n")
+    done = run("build-dataset", log, "-o", out := tmp_path / "out", "--rewards", scores)
+    assert rewards(out) == [1, 0, 5]
+    assert [row["advantage"] for row in view(out, "rl")] == [-1, -2, 3]
+    assert json.loads(table(out, "traces")[0]["rewards"]) == {
+        "r": {"score": 5, "weight": 0},
+        "outside": {"score": 1, "weight": 1},
+    }
+    assert manifest(out)["counts"]["rewards"] == {"matched": 3, "unmatched": 1, "unmatched_ids": ["nobody"]}
+    assert "nobody" in done.stderr
+
+
+def test_scores_join_by_a_records_own_id_across_shards_and_follow_the_file(tmp_path):
+    log = write_jsonl(tmp_path / "logs/chat.jsonl", [chat(n, f"a{n}") for n in range(30)])
+    for sign in (1, -1):
+        scores = write_jsonl(tmp_path / "scores.jsonl", [{"id": n, "score": sign * n} for n in range(30)])
+        out = build(log, tmp_path / "out", rewards=scores, part_mb=0.001, workers=1, views=["preference"])
+        assert rewards(out) == [sign * n for n in range(30)]
+    assert len(list((out / "tables/traces").iterdir())) > 1
+    (pair,) = view(out, "preference")
+    assert (pair["chosen"][0]["content"], pair["rejected"][0]["content"]) == ("a0", "a29")
+
+
+def test_an_id_that_two_files_share_needs_its_path(tmp_path):
+    for name in ("train", "pretrain"):
+        write_jsonl(tmp_path / f"logs/{name}.jsonl", [chat("0")])
+    (scores := tmp_path / "scores.csv").write_text("id,reward\n0,1\n")
+    with pytest.raises(TracemillError, match=r"'0' is logged in both logs/pretrain.jsonl and logs/train.jsonl.*`path`"):
+        build(tmp_path / "logs", tmp_path / "out", rewards=scores)
+    scores.write_text("id,path,reward\n0,train.jsonl,1\n0,logs/pretrain.jsonl,2\n0,test.jsonl,3\n")
+    out = build(tmp_path / "logs", tmp_path / "out", rewards=scores)
+    assert rewards(out) == [2, 1]
+    assert manifest(out)["counts"]["rewards"]["unmatched"] == 1
+
+
+def test_a_file_with_no_scores_changes_nothing(tmp_path):
+    (scores := tmp_path / "scores.csv").write_text("id,reward\n0,\n")
+    log = write_jsonl(tmp_path / "logs/chat.jsonl", [chat("0", reward=3)])
+    assert rewards(build(log, tmp_path / "out", rewards=scores)) == [3]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "trace_id,reward\na,0.5\nb,1\n",
+        "\ufeffScores of May\r\n\r\nEpisode ID ; Score\r\na;0,5\r\n;\r\nb;TRUE\r\nc;n/a\r\n",
+        "id\treward\na\t.5\nb\t1\nb\t1.0\nc\n".encode("utf-16"),
+        'why,id,reward\n"Right,\n\nbut ""slow"".",a,0.5\n5" too long,b,1\n',
+        gzip.compress(b'{"id": "a", "reward": "0.5"}\n\n{"trace_id": "b", "score": true}\n{"id": "c", "score": NaN}\n'),
+    ],
+    ids=["plain", "spreadsheet", "utf-16", "quoted lines", "jsonl"],
+)
+def test_ordinary_files_are_read(tmp_path, content):
+    assert scores_in(tmp_path, content) == {"a": 0.5, "b": 1}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("id,reward\na,1\nb,good\n", "line 3: the reward 'good' is not a finite number"),
+        ("id,reward\na,inf\n", "line 2: the reward 'inf'"),
+        ('id,reward\na,"1,234"\n', "line 2: the reward '1,234'"),
+        ("id,reward\na,0,5\n", "line 2: the row has 3 cells"),
+        ("id,reward\na,1\na,2\n", "line 3: 'a' already has another reward"),
+        ("id,reward\n,1\n", "line 2: a row needs"),
+        ('id,reward,why\na,1,"open\nb,2,x\n', "line 2: a cell is wrongly quoted"),
+        ("name,grade\na,1\n", "line 1: it is neither JSONL nor CSV with a header"),
+        ("", "line 1: it is neither"),
+        ('{"id": "a", "reward": 1}\n{"id": "b"', "line 2: not valid JSON"),
+        ('{"id": "a"}\n', "line 1: a row needs"),
+        ('{"id": 1.5, "reward": 1}\n', "line 1: `id` must be text or a whole number"),
+        ('{"id": "a", "reward": [1]}\n', r"line 1: the reward \[1\]"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, content, message):
+    with pytest.raises(TracemillError, match=f"scores, {message}"):
+        scores_in(tmp_path, content)
+
+
+def test_a_missing_file_fails_before_anything_is_written(tmp_path):
+    log = write_jsonl(tmp_path / "logs/chat.jsonl", [chat("0")])
+    with pytest.raises(TracemillError, match=r"absent\.csv: no such file"):
+        build(log, tmp_path / "out", rewards=tmp_path / "absent.csv")
+    assert not (tmp_path / "out").exists()
+
+
+def test_reward_picks_a_score_in_the_runs_that_have_it(tmp_path):
+    logs, out = tmp_path / "logs", tmp_path / "out"
+    write_jsonl(logs / "a.jsonl", [chat("x", scores={"style": 1, "truth": 2}), chat("y", scores={"style": 3})])
+    write_jsonl(logs / "b.jsonl", [chat("z", reward=4)])
+    assert rewards(build(logs, out)) == [1, 3, 4]
+    assert rewards(build(logs, out, reward="truth")) == [2, None, 4]
+    assert json.loads(table(out, "traces")[0]["rewards"]) == {
+        "style": {"score": 1, "weight": 0},
+        "truth": {"score": 2, "weight": 1},
+    }
+    scores = write_jsonl(tmp_path / "scores.jsonl", [{"id": "x", "reward": 7}])
+    assert rewards(build(logs, out, reward="truth", rewards=scores)) == [7, None, 4]
+    with pytest.raises(TracemillError, match=r"--reward truht: no trace has that score.*reward, style, truth"):
+        build(logs, out, reward="truht")

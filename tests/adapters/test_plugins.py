@@ -1,0 +1,58 @@
+"""The example of docs/adapters.md, installed as another package would install it."""
+
+import json
+import os
+import re
+import tomllib
+
+import pytest
+from support import FIXTURES, ROOT, digest, manifest, run, table, view, write_jsonl
+
+BLOCKS = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.DOTALL))
+QUESTION = json.loads(BLOCKS["json"])
+
+
+def install(site, source=BLOCKS["python"]):
+    """The environment of a command that sees the package."""
+    info = site / "quiz_adapter-1.0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: quiz-adapter\nVersion: 1.0\n")
+    ((group, entries),) = tomllib.loads(BLOCKS["toml"])["project"]["entry-points"].items()
+    (info / "entry_points.txt").write_text(f"[{group}]\nquiz = {entries['quiz']}\n")
+    (site / "quiz_adapter.py").write_text(source)
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))}
+
+
+def test_the_example_reads_its_logs_among_others(tmp_path):
+    rows = [QUESTION, QUESTION | {"practice": True}, QUESTION | {"reply": 5}, {"quiz": "x"}]
+    log, out = write_jsonl(tmp_path / "logs/quiz.jsonl", rows), tmp_path / "out"
+    run("build-dataset", log, FIXTURES / "chat/sharegpt.json", "-o", out, env=install(tmp_path / "site"))
+    assert sorted(row["format"] for row in table(out, "runs")) == ["chat", "quiz"]
+    (row,) = [row for row in view(out, "sft") if row["reward"] == 1]
+    assert row["completion"] == [{"role": "assistant", "content": "Lima"}]
+    assert [reject["line"] for reject in table(out, "rejects")] == [3, 4]
+    assert manifest(out)["counts"]["skipped"] == {"a practice question": 1}
+
+
+def test_worker_processes_load_it(tmp_path):
+    noting = "\nimport os\nopen(os.path.join(os.environ['NOTES'], str(os.getpid())), 'w').close()\n"
+    env = install(tmp_path / "site", BLOCKS["python"] + noting)
+    log = write_jsonl(tmp_path / "logs/quiz.jsonl", [QUESTION | {"question": f"Q{n}?"} for n in range(200)])
+    for workers in ("1", "2"):
+        (notes := tmp_path / f"notes-{workers}").mkdir()
+        options = "--workers", workers, "--part-mb", "0.004"
+        run("build-dataset", log, "-o", tmp_path / workers, *options, env=env | {"NOTES": str(notes)})
+    assert len(list(notes.iterdir())) > 1
+    assert [trace["line"] for trace in table(tmp_path / "2", "traces")] == list(range(1, 201))
+    assert digest(tmp_path / "1") == digest(tmp_path / "2")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("import absent_module", "absent_module"), ("ADAPTER = 1", "not a tracemill.adapters.Adapter")],
+)
+def test_a_broken_package_is_named(tmp_path, source, cause):
+    env = install(tmp_path / "site", source)
+    done = run("build-dataset", FIXTURES / "chat", "-o", tmp_path / "out", env=env, status=1)
+    assert "quiz_adapter:ADAPTER" in done.stderr
+    assert cause in " ".join(done.stderr.split())
