@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 import polars as pl
 
-from tracemill.release.patterns import HOME_PATH, MEDIA, PATTERNS, Hit, Pattern
+from tracemill.release.patterns import HOME_PATH, MEDIA, NO_VALUE, PATTERNS, Hit, Pattern
 
 # Where findings overlap, the first of these names the whole.
 KINDS = ("secret", "email", "user", "listed")
@@ -124,10 +124,14 @@ class _Buffer:
                 yield Span(first, first + len(value.encode()), pattern.kind, pattern.name)
 
     def occurrences(self, values: list[str], any_case: bool) -> Iterator[tuple[int, int, str]]:
-        settings: dict[str, Any] = {"ascii_case_insensitive": any_case, "overlapping": True}
-        if values and (starts := self._text.find_many(values, **settings)[0].to_list()):
-            for start, text in zip(starts, self._text.extract_many(values, **settings)[0].to_list()):
-                yield start, start + len(text.encode()), text
+        """Matches come in the order of their ends, so the search for each resumes near the end of the last."""
+        found = self._text.extract_many(values, ascii_case_insensitive=any_case, overlapping=True)[0] if values else ()
+        end, earliest = 0, dict[str, int]()
+        for text in found:
+            spelled = text.encode()
+            start = self._data.index(spelled, max(earliest.get(text, 0), end - len(spelled)))
+            end, earliest[text] = start + len(spelled), start + 1
+            yield start, end, text
 
 
 def _without_escapes(data: bytes) -> bytes:
@@ -149,7 +153,8 @@ def _scanned(buffer: bytes, starts: Sequence[int]) -> Iterator[Span]:
 
 def _findings(data: bytes) -> Iterable[tuple[int, int, str]]:
     """Hidden findings count too: an AWS secret key is one."""
-    return sorted((f.location["start_offset"], f.location["end_offset"], f.rule_id) for f in scanner().scan(data))
+    found = (finding for finding in scanner().scan(data) if finding.secret.lower() not in NO_VALUE)
+    return sorted((each.location["start_offset"], each.location["end_offset"], each.rule_id) for each in found)
 
 
 def _is_within(span: Span, places: Sequence[tuple[int, int]]) -> bool:

@@ -25,6 +25,8 @@ class Pattern(NamedTuple):
     accept: Callable[[Hit], bool]
 
 
+# What examples write in the place of a password.
+NO_VALUE = ("pass", "password", "passwd", "pwd", "secret")
 _STAND_IN = re.compile(
     r"^(?:[<{\[*]|\$[{(]|\$[A-Z_a-z]+$|\$[A-Z_0-9]+$|%[(s]|%\w+%$)|\{\w*\}|\.\.\.|(.)\1{5}"
     r"|(?i:example|your[_-]|change[_-]?me|placeholder|dummy|redacted)"
@@ -44,8 +46,8 @@ def looks_random(value: str) -> bool:
     """Keys switch between capitals, small letters and digits far more often than words and names do."""
     runs = len(_CHARACTER_RUN.findall(value))
     if _WORDS.fullmatch(value):
-        return len(value) >= 16 and runs > 0.45 * len(value)
-    return runs >= 4
+        return len(value) >= 16 and runs > 0.35 * len(value)
+    return runs >= 4 and any(map(str.isalpha, value))
 
 
 def mixes_letters_and_digits(value: str) -> bool:
@@ -54,7 +56,7 @@ def mixes_letters_and_digits(value: str) -> bool:
 
 def is_stand_in(value: str) -> bool:
     """As in `$TOKEN`, `<your key>` or `xxxxxxxx`."""
-    return bool(_STAND_IN.search(value)) or value.lower() in ("pass", "password", "passwd", "pwd", "secret")
+    return bool(_STAND_IN.search(value)) or value.lower() in NO_VALUE
 
 
 def _is_key(hit: Hit) -> bool:
@@ -69,7 +71,9 @@ def _is_assigned_secret(hit: Hit) -> bool:
     key, value, quoted = hit.match["key"], hit.value, hit.match["bare"] is None
     if is_stand_in(value) or "://" in value or (" " in value and key.lower() != "passphrase"):
         return False
-    if not quoted and (hit.after[:1] in (b"(", b"[") or _VARIABLE.fullmatch(value)) and not key.isupper():
+    if not quoted and hit.after[:1] in (b"(", b"[") and re.fullmatch(r"[\w.]+", value):
+        return False
+    if not quoted and _VARIABLE.fullmatch(value) and not key.isupper():
         return len(value) >= 20 and "." not in value and looks_random(value)
     if "pass" not in key.lower() and key.lower() != "pwd":
         return len(value) >= (16 if key.lower().endswith(("token", "_key")) else 10) and looks_random(value)
@@ -98,7 +102,7 @@ def _pattern(name: str, kind: str, expression: str, accept: Callable[[Hit], bool
 
 
 _KEY_WORDS = (
-    r"(?P<key>(?i:password|passwd|passphrase|_pass|pwd|secret|token|credentials?|_auth"
+    r"(?P<key>(?i:password|passwd|passphrase|_pass|pwd|secret|token|credentials?"
     r"|(?:api|access|account|secret|private|auth|license|signing|encryption|master|subscription)[ _-]?keys?)|_KEY)"
 )
 _VALUE = r"""(?:b?\\*"([^"\n]{4,400})"|b?\\*'([^'\n]{4,400})'|`([^`\n]{4,400})`|(?P<bare>[^\s"'`,;&<>()\[\]{}\\]+))"""

@@ -1,0 +1,142 @@
+"""Recall, false findings, speed and memory of `tracemill release`.
+
+python benchmarks/redaction.py [--mb 1000] [--repeats 10] [--workers N]
+"""
+
+import argparse
+import json
+import random
+import sysconfig
+import tempfile
+from collections import Counter
+from itertools import cycle, islice
+from pathlib import Path
+
+import pyarrow.parquet as pq
+from measure import SCRIPTS, measure
+from secret_shapes import secret_shapes
+
+import tracemill
+from tracemill.release import release
+
+FIELDS = ("content", "reasoning", "tool arguments", "tool result", "JSON in a tool result", "tool schema", "task data")
+ROW_CHARACTERS = 3500
+
+
+def record(name, texts):
+    """A conversation with one tool call. `texts` fills some of the fields."""
+    text = dict.fromkeys(FIELDS, "ok") | texts
+    call = {"id": "c", "name": "run", "arguments": json.dumps({"command": text["tool arguments"]})}
+    messages = [
+        {"role": "user", "content": text["content"]},
+        {"role": "assistant", "content": "", "reasoning_content": text["reasoning"], "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": text["tool result"]},
+        {"role": "tool", "tool_call_id": "c", "content": json.dumps({"stdout": text["JSON in a tool result"]})},
+        {"role": "assistant", "content": "Done."},
+    ]
+    nodes = [
+        {"parent": at - 1 if at else None, "message": message, "sampled": message["role"] == "assistant"}
+        for at, message in enumerate(messages)
+    ]
+    task = {"type": "Task", "data": {"note": text["task data"]}, "key": name}
+    tools = [{"name": "run", "description": text["tool schema"], "parameters": {"type": "object"}}]
+    agent = {"config": {"model": "m"}, "name": "agent", "trainable": True}
+    trace = {"id": name, "task": task, "agent": agent, "tools": tools, "nodes": nodes, "calls": [], "ok": True}
+    return json.dumps({"id": f"episode-{name}", "env": {"id": "e"}, "task": task, "ok": True, "traces": [trace]}) + "\n"
+
+
+def built(folder, records, views):
+    folder.mkdir()
+    with open(folder / "traces.jsonl", "w") as file:
+        file.writelines(records)
+    tracemill.build(folder / "traces.jsonl", folder / "out", views=views)
+    (folder / "traces.jsonl").unlink()
+    return folder / "out"
+
+
+def rows_by_trace(folder):
+    found = {}
+    for path in sorted(folder.glob("data/*/*.parquet")):
+        for row in pq.read_table(path).to_pylist():
+            found[row["trace_id"]] = found.get(row["trace_id"], "") + repr(row)
+    return found
+
+
+def clean_code():
+    root = Path(sysconfig.get_path("stdlib"))
+    files = [path for path in sorted(root.rglob("*.py")) if "site-packages" not in path.parts]
+    code = "".join(path.read_text(errors="replace") for path in files)
+    return [code[at : at + ROW_CHARACTERS] for at in range(0, len(code), ROW_CHARACTERS)]
+
+
+def print_recall(folder, repeats, settings):
+    """Every plant is a different secret, so none is found through another."""
+    chance = random.Random(0)
+    plants = {
+        f"{shape}/{field}/{number}": plant
+        for field in FIELDS
+        for number in range(repeats)
+        for shape, plant in secret_shapes(chance).items()
+    }
+    records = (record(name, {name.split("/")[1]: text}) for name, (_, text) in plants.items())
+    out = built(folder, records, ["sft", "prompts"])
+    release(out, folder / "public", **settings)
+    before, after = rows_by_trace(out), rows_by_trace(folder / "public")
+
+    def shows(secret, text):
+        return any(line[at : at + 10] in text for line in secret.split("\n") for at in range(len(line) - 9))
+
+    assert all(shows(secret, before[name]) for name, (secret, _) in plants.items())
+    missed = Counter(name.split("/")[0] for name, (secret, _) in plants.items() if shows(secret, after[name]))
+    shapes = len(plants) // repeats // len(FIELDS)
+    print(f"recall: {1 - missed.total() / len(plants):.2%} of {len(plants)} ({shapes} shapes, {len(FIELDS)} fields)")
+    print(f"  missed, in that ten characters in a row remain: {dict(missed) or 'none'}")
+
+
+def print_false_findings(folder, rows, settings):
+    out = built(folder, (record(str(at), {"tool result": row}) for at, row in enumerate(rows)), ["sft"])
+    outcome = release(out, folder / "public", **settings)
+    findings = [json.loads(line) for line in Path(outcome.review).read_text().splitlines()]
+    for label, kinds in (("secrets", ["secret"]), ("e-mail addresses and user names", ["email", "user"])):
+        changed = len({finding["trace_id"] for finding in findings if finding["kind"] in kinds})
+        print(f"standard library rows changed for {label}: {changed} of {len(rows)} ({changed / len(rows):.3%})")
+
+
+def print_speed(folder, rows, megabytes, workers):
+    """No two messages are the same, so nothing is saved by a cache. One conversation in 20 has something to redact."""
+    code, chance, size = cycle(rows), random.Random(1), 0
+
+    def records():
+        nonlocal size
+        number = 0
+        while size < megabytes * 1e6:
+            texts = {field: f"# {number}\n{row}" for field, row in zip(FIELDS[:5], islice(code, 5))}
+            if number % 20 == 0:
+                _, plant = chance.choice(list(secret_shapes(chance).values()))
+                texts["content"] += f"\n{plant}\nSee /home/dev{number % 7}x/run.log, or ask ops{number}@corp.internal"
+            size += sum(len(text.encode()) for text in texts.values())
+            yield record(str(number), texts)
+            number += 1
+
+    out = built(folder, records(), ["sft"])
+    flags = ["--license", "mit", "--key-file", folder / "key", *(["--workers", workers] if workers else [])]
+    taken = measure(SCRIPTS / "tracemill", "release", out, "-o", folder / "public", *flags)
+    print(f"release of {size / 1e6:.0f} MB of text: {size / 1e6 / taken.cpu_seconds:.1f} MB per core-second")
+    print(f"  {taken.seconds:.1f} s, {taken.cpu_seconds:.1f} CPU s, peak memory of all processes {taken.peak_mb:.0f} MB")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mb", type=float, default=1000, help="megabytes of text for speed and memory")
+    parser.add_argument("--repeats", type=int, default=10, help="plants of each shape in each field")
+    parser.add_argument("--workers", help="default: usable cores")
+    arguments, rows = parser.parse_args(), clean_code()
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = {"license": "mit", "key_file": Path(scratch, "key")}
+        print_recall(Path(scratch, "recall"), arguments.repeats, settings)
+        print_false_findings(Path(scratch, "clean"), rows, settings)
+        print_speed(Path(scratch, "speed"), rows, arguments.mb, arguments.workers)
+
+
+if __name__ == "__main__":
+    main()
