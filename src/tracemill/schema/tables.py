@@ -178,6 +178,7 @@ class Trace(Row, kw_only=True):
     trainable: Column[bool, BOOL, "Whether its agent is the policy, and not a judge or simulated user."] = True
     dropped: Column[str | None, TEXT, "Why the producer excluded it from training."] = None
     truncated: Column[bool | None, BOOL, "Whether a turn or token limit ended it."] = None
+    rewritten: Column[bool, BOOL, "Its text is not all as the model saw and wrote it, so only `rl` takes it."] = False
     stop_condition: Column[str | None, TEXT, "Why it ended, in the producer's words."] = None
     nodes: Column[int, INT32, "Its rows in `messages`."] = 0
     replies: Column[int, INT32, "Its sampled messages."] = 0

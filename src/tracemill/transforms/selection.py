@@ -19,9 +19,10 @@ from tracemill.transforms.verdict import COUNTED_WITH_RIVAL, Verdict
 
 _COLUMNS = (
     "run_id episode_id group_id task_key family agent reward advantage preferred ok episode_ok trainable dropped "
-    "truncated replies"
+    "truncated rewritten replies"
 ).split()
 _NO_REWARD = "it has no reward"
+_REWRITTEN = "its log holds other text than the model saw and wrote"
 _DUPLICATE = "--dedup"
 
 
@@ -75,6 +76,7 @@ def _load_shard(number: int, shard: Shard, columns: list[str], condition: pl.Exp
         "group_id",
         "reward",
         "preferred",
+        "rewritten",
         col("run_id", "agent").cast(pl.Categorical),
         split=split.cast(pl.Categorical),
         task=pl.coalesce("task_key", "episode_id"),
@@ -85,6 +87,7 @@ def _load_shard(number: int, shard: Shard, columns: list[str], condition: pl.Exp
             because(~col("episode_ok"), "its episode failed"),
             because(~col("trainable"), "its agent is not trainable"),
             because(col("dropped").is_not_null(), "its producer dropped it"),
+            because((col("replies") == 0) & col("rewritten"), _REWRITTEN),
             because(col("replies") == 0, "it has no sampled reply"),
         ),
         excluded=pl.coalesce(
@@ -166,7 +169,9 @@ def plans(traces: pl.DataFrame, options: Options) -> Iterator[tuple[int, bytes, 
     """For each shard: its number, its encoded verdicts, and the shards that hold its preference rivals."""
     views = options.view_names
     unset = dict.fromkeys(("rival_shard", "rival_row", "task_reward", "task_rollouts"), pl.lit(None))
-    traces = traces.with_columns(**unset, barred=pl.coalesce("unusable", "excluded"))
+    traces = traces.with_columns(
+        **unset, barred=pl.coalesce("unusable", "excluded", because(col("rewritten"), _REWRITTEN))
+    )
     if "preference" in views:
         traces = _add_pairs(traces, options)
     if "prompts" in views:
@@ -188,7 +193,7 @@ def _reason(view: str, options: Options) -> pl.Expr:
         return pl.coalesce(because(~col("has_ideas"), "its run has no ideas"), "excluded", "duplicate")
     if view == "rl":
         idle = because((col("advantage") == 0) & options.drop_zero_advantage, "--drop-zero-advantage")
-        return pl.coalesce("barred", because(unscored, _NO_REWARD), "outranked", idle)
+        return pl.coalesce("unusable", "excluded", because(unscored, _NO_REWARD), "outranked", idle)
     if view == "preference":
         return pl.when(col("has_ideas") & unscored).then(pl.coalesce("excluded", "duplicate")).otherwise("unpaired")
     own = {
