@@ -1,0 +1,32 @@
+"""Trajectories outside any trial. They have no task and no reward."""
+
+from collections.abc import Sequence
+
+from tracemill.adapters.harbor.conversation import to_traces
+from tracemill.adapters.harbor.trajectory import LIFTER, Trajectory, read_documents, to_trajectory
+from tracemill.adapters.sink import Sink
+from tracemill.ids import stable_id
+from tracemill.reading.files import SourceFile
+from tracemill.schema.tables import Episode, Run
+
+
+def read_linked_files(files: Sequence[SourceFile], sink: Sink) -> None:
+    if documents := read_documents(files, sink):
+        _store(documents, sink)
+
+
+def read_lines(file: SourceFile, sink: Sink) -> None:
+    for record in sink.records(file, LIFTER.decode):
+        with record:
+            _store([to_trajectory(record, file, sink)], sink)
+
+
+def _store(documents: list[Trajectory], sink: Sink) -> None:
+    main = documents[0]
+    path, episode_id = main.file.path, main.fingerprint
+    run_id = stable_id("atif", path)
+    traces = to_traces(documents, episode_id)
+    for trace in traces:
+        trace.family = episode_id
+    sink.episode(Episode(run_id=run_id, episode_id=episode_id, path=path, line=main.line, traces=traces))
+    sink.run(Run(run_id=run_id, format="atif", name=main.file.name, path=path, model=traces[0].model))

@@ -1,0 +1,104 @@
+"""A Harbor trial as an episode, or as one episode for each step of a task that has several."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+
+from tracemill.adapters.base import Unit
+from tracemill.adapters.harbor.conversation import to_traces
+from tracemill.adapters.harbor.layout import StepFiles
+from tracemill.adapters.harbor.outcome import Outcome, Result, read_result, read_reward_file
+from tracemill.adapters.harbor.trajectory import read_documents
+from tracemill.adapters.scores import main_reward
+from tracemill.adapters.sink import Sink
+from tracemill.ids import stable_id
+from tracemill.reading.jsontext import dumps, dumps_or_none
+from tracemill.schema.tables import Episode, Run, Timing, Trace
+
+
+def read_trial(unit: Unit, sink: Sink) -> None:
+    folder = unit.context["trial"]
+    files: dict[str, StepFiles] = defaultdict(lambda: defaultdict(list))
+    for file, (step, purpose) in zip(unit.files, unit.context["places"]):
+        files[step][purpose].append(file)
+    result = next((read_result(file, sink) for file in files[""]["result"]), None) or _unfinished(folder)
+    job = folder.rpartition("/")[0] or folder
+    run_id = result.job_id or stable_id("atif", job)
+    trial_id = result.trial_id or stable_id("atif", folder)
+    earlier: set[Hashable] = set()
+    for step, outcome in _outcomes(result, [step for step in files if step]).items():
+        if not outcome.scores and files[step]["reward"]:
+            outcome.scores = read_reward_file(files[step]["reward"][0], sink)
+        if step and outcome.scores:
+            outcome.scores |= {f"trial/{name}": score for name, score in result.whole.scores.items()}
+        episode_id = f"{trial_id}/{step}" if step else trial_id
+        traces = _traces(files[step], episode_id, earlier, sink)
+        _credit(traces, outcome, result)
+        episode = Episode(
+            run_id=run_id,
+            episode_id=episode_id,
+            task_key=_task_key(result, step),
+            task=dumps({"type": "harbor", "data": result.task | ({"step": step} if step else {})}),
+            ok=outcome.ok,
+            errors=dumps_or_none(outcome.errors),
+            path=unit.file.path,
+            line=1,
+            extra=dumps_or_none(outcome.extra),
+            traces=traces,
+        )
+        sink.episode(episode)
+        dataset = result.task.get("source")
+        task = dataset if type(dataset) is str else None
+        sink.run(
+            Run(run_id=run_id, format="atif", name=job.rpartition("/")[2], path=job, model=traces[0].model, task=task)
+        )
+
+
+def _unfinished(folder: str) -> Result:
+    """Harbor names a trial's folder `<task>__<random letters>`."""
+    name = folder.rpartition("/")[2].rsplit("__", 1)[0]
+    return Result(task_name=name, task={"task_name": name})
+
+
+def _task_key(result: Result, step: str) -> str:
+    """Two datasets in one job may use the same task name, so the checksum counts too."""
+    checksum = str(result.task.get("task_checksum", ""))[:12]
+    return result.task_name + (checksum and f"@{checksum}") + (step and f"/{step}")
+
+
+def _outcomes(result: Result, folders: list[str]) -> dict[str, Outcome]:
+    """By step. The first step bears the trial's setup, and the last its exception."""
+    steps = result.steps | {step: Outcome() for step in folders if step not in result.steps}
+    if not steps:
+        return {"": result.whole}
+    first, last = next(iter(steps)), next(reversed(steps))
+    setup = {phase: seconds for phase, seconds in result.whole.seconds.items() if phase.endswith("_setup")}
+    steps[first].seconds = setup | steps[first].seconds
+    steps[last].errors += result.whole.errors
+    return {name: replace(step, extra=step.extra | {"trial": result.whole.extra}) for name, step in steps.items()}
+
+
+def _traces(files: StepFiles, episode_id: str, earlier: set[Hashable], sink: Sink) -> list[Trace]:
+    """The agent's own trace comes first. It is empty if no log of it could be read, and still bears the reward."""
+    documents = read_documents(files["agent"], sink)
+    traces = to_traces(documents, episode_id, earlier)
+    if not documents or documents[0].file is not files["agent"][0]:
+        traces.insert(0, Trace(trace_id=stable_id(episode_id)))
+    for simulated in to_traces(read_documents(files["user-agent"], sink), f"{episode_id} user"):
+        simulated.trainable = False
+        traces.append(simulated)
+    return traces
+
+
+def _credit(traces: list[Trace], outcome: Outcome, result: Result) -> None:
+    """Only the agent's own trace is scored, so that a trial counts once in its group however many helpers it had."""
+    main = traces[0]
+    main.agent, main.model = result.agent or main.agent, main.model or result.model
+    main.reward, main.rewards = main_reward(outcome.scores)
+    main.ok, main.truncated = outcome.ok, outcome.hit_limit if result.trial_id else None
+    main.stop_condition = outcome.errors[0]["type"] if outcome.errors else None
+    for timing in (timing for trace in traces for timing in trace.timings):
+        timing.nested |= "agent_execution" in outcome.seconds
+    main.timings += [Timing(scope=phase, side=main.agent, wall_seconds=took) for phase, took in outcome.seconds.items()]
+    for trace in traces:
+        trace.family = result.task_name

@@ -1,0 +1,42 @@
+"""Inspect AI evaluation logs: `.eval` archives and `.json` documents."""
+
+from tracemill.adapters.base import Adapter, Unit
+from tracemill.adapters.inspect import archive, document
+from tracemill.adapters.inspect.samples import Log
+from tracemill.adapters.records import SHAPE_ERRORS, cause_of
+from tracemill.adapters.sink import Sink
+from tracemill.errors import BadRecord
+from tracemill.reading.head import Head
+from tracemill.reading.top_keys import top_level_keys
+
+
+def recognise(head: Head) -> str | None:
+    if head.data.startswith(archive.MAGIC):
+        return "eval" if archive.is_log(head) else None
+    is_like_log = b'"eval"' in head.data and head.opens_with_keys("eval", "created", "task", "task_id")
+    return "json" if is_like_log and "eval" in top_level_keys(head.data, until="samples") else None
+
+
+def read(unit: Unit, sink: Sink) -> None:
+    file = unit.file
+    entries = archive.entries(file, sink) if file.kind == "eval" else document.entries(file, sink.record_limit)
+    log = None
+    for name, (frame, value, surrogates) in entries:
+        if frame.fault:
+            frame = frame._replace(fault=f"{name}: {frame.fault}")
+        for record in sink.decoded(file, [(frame, value, surrogates)]):
+            try:
+                if name not in (*archive.HEADERS, document.HEADER):
+                    if log is None:
+                        raise BadRecord("the log's header is missing or damaged")
+                    sink.episode(log.episode(value, record.line))
+                elif log is None:
+                    log = Log(value, file)
+                    sink.run(log.run)
+                else:
+                    record.skip("an earlier form of the header")
+            except SHAPE_ERRORS as error:
+                record.reject(f"{name}: {cause_of(error)}")
+
+
+ADAPTER = Adapter(name="inspect", recognise=recognise, read=read, default_kind="json")

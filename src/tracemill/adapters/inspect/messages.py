@@ -1,0 +1,80 @@
+"""Inspect's chat messages as rows, with a sample's attachments and pooled messages put back in place."""
+
+from typing import Any
+
+from tracemill.adapters.provider_messages import role_of, split_content
+from tracemill.adapters.records import expect, identifier, others
+from tracemill.errors import BadRecord
+from tracemill.reading.jsontext import dumps, dumps_or_none
+from tracemill.schema.columns import ToolCall
+from tracemill.schema.tables import Message
+
+_ATTACHMENT = "attachment://"
+_MESSAGE_KEYS = frozenset(("role", "content", "tool_calls", "function"))
+
+
+class Transcript:
+    """The messages of one sample."""
+
+    def __init__(self, sample: dict[str, Any]) -> None:
+        self._attachments = expect(sample.get("attachments"), dict, "`attachments`")
+        pools = expect(sample.get("events_data"), dict, "`events_data`")
+        self._pool = [self.message(each) for each in expect(pools.get("messages"), list, "the pooled messages")]
+
+    def resolved(self, value: Any) -> Any:
+        if type(value) is str:
+            return self._attachments.get(value[len(_ATTACHMENT) :], value) if value.startswith(_ATTACHMENT) else value
+        if type(value) is dict:
+            return {key: self.resolved(item) for key, item in value.items()}
+        return [self.resolved(item) for item in value] if type(value) is list else value
+
+    def message(self, logged: Any) -> Message:
+        return _to_message(self.resolved(expect(logged, dict, "a message")))
+
+    def conversation(self, logged: Any, ranges: Any) -> list[Message]:
+        """A list of messages, or the half-open ranges of the pool that stand for it."""
+        if not ranges:
+            return [self.message(each) for each in expect(logged, list, "a conversation")]
+        if not all(0 <= start <= end <= len(self._pool) for start, end in ranges):
+            raise BadRecord(f"a conversation names messages beyond the {len(self._pool)} in `events_data`")
+        return [message for start, end in ranges for message in self._pool[start:end]]
+
+
+def _to_message(logged: dict[str, Any]) -> Message:
+    message = Message(role=role_of(logged["role"]))
+    content, extra = logged.get("content"), others(logged, _MESSAGE_KEYS)
+    if message.role == "tool":
+        message.tool_call_id = identifier(extra.pop("tool_call_id", None), "`tool_call_id`")
+        message.name = logged.get("function")
+        if error := expect(logged.get("error"), dict, "a tool's `error`"):
+            # The model is sent the error in place of the content.
+            extra |= {"is_error": True} | ({"content": content} if content else {})
+            content = error["message"]
+    if type(content) is list:
+        parts = [expect(part, dict, "a content part") for part in content]
+        thoughts = [part for part in parts if part.get("type") == "reasoning"]
+        message.reasoning = "\n".join(filter(None, map(_readable, thoughts))) or None
+        if opaque := [part for part in thoughts if part.get("redacted") or part.get("signature")]:
+            extra["reasoning_state"] = opaque
+        content = [_part(part) for part in parts if part.get("type") != "reasoning"]
+    message.content, message.parts = split_content(content)
+    calls = expect(logged.get("tool_calls"), list, "`tool_calls`")
+    message.tool_calls = [_tool_call(expect(call, dict, "a tool call")) for call in calls] or None
+    if errors := [call["parse_error"] for call in calls if call.get("parse_error")]:
+        extra["parse_errors"] = errors
+    message.extra = dumps_or_none(extra)
+    return message
+
+
+def _readable(thought: dict[str, Any]) -> str | None:
+    """Redacted reasoning is ciphertext."""
+    return (None if thought.get("redacted") else thought.get("reasoning")) or thought.get("summary")
+
+
+def _part(part: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": part["image"]}} if part.get("type") == "image" else part
+
+
+def _tool_call(logged: dict[str, Any]) -> ToolCall:
+    name = expect(logged["function"], str, "a tool call's `function`")
+    return ToolCall(identifier(logged.get("id"), "a tool call's id"), name, dumps(logged.get("arguments") or {}))

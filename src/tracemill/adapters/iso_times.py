@@ -1,0 +1,25 @@
+"""Times that a log writes in ISO 8601."""
+
+from datetime import datetime
+from typing import Any
+
+
+def epoch_seconds(logged: Any) -> float | None:
+    """A time without a zone is unknown."""
+    moment = _parse(logged)
+    return moment.timestamp() if moment and moment.tzinfo else None
+
+
+def seconds_between(start: Any, end: Any) -> float | None:
+    """Both times may lack a zone, since they come from one clock."""
+    first, last = _parse(start), _parse(end)
+    if first is None or last is None or (first.tzinfo is None) != (last.tzinfo is None) or last < first:
+        return None
+    return (last - first).total_seconds()
+
+
+def _parse(logged: Any) -> datetime | None:
+    try:
+        return datetime.fromisoformat(logged)
+    except (TypeError, ValueError):
+        return None
