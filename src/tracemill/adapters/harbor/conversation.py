@@ -81,6 +81,7 @@ class _Conversation:
         notes = {"continuations": [part.extra for part in later], "context_changes": self._boundaries}
         return Trace(
             trace_id=trace_id,
+            logged_id=first.logged_id,
             agent=first.agent,
             model=first.model or next((call.model for call in self._calls if call.model), None),
             tools=next((part.tools for part in self.parts if part.tools), None),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tracemill.adapters.base import Skip, Unit
+from tracemill.adapters.claude_code.session import META_SUFFIX
 from tracemill.adapters.harbor.links import is_trajectory, linked_to, with_linked
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing
@@ -91,7 +92,10 @@ def _step_files(folder: str, listed: list[tuple[SourceFile, str]], listing: List
         return with_linked([main, *rest] if main else rest, listing, taken)
 
     # Harbor's conversion of a Claude Code session loses rewinds and empty results, so the session itself is read.
-    native = [file for file, place in listed if place == "agent" and file.format == "claude-code"]
+    logs = [file for file, place in listed if place == "agent" and "/tool-results/" not in file.path]
+    native = [file for file in logs if file.format == "claude-code" and not file.name.endswith(META_SUFFIX)]
+    if native:
+        native += [file for file in logs if file.name.endswith(META_SUFFIX)]
     reward = _first(listing, folder, _REWARDS)
     return {
         "native": native,

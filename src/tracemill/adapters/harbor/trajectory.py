@@ -30,6 +30,11 @@ class Trajectory:
     embedded: list["Trajectory"] = field(default_factory=list)
 
     @property
+    def logged_id(self) -> str | None:
+        logged = self.extra.get("trajectory_id") or self.extra.get("session_id")
+        return logged if type(logged) is str else None
+
+    @property
     def fingerprint(self) -> str:
         """Producers share session ids between runs, or leave them out, so the steps count too."""
         steps = [(step.message.timestamp, identity(step.message)) for step in self.steps]

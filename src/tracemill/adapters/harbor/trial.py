@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
+from tracemill.adapters import claude_code
 from tracemill.adapters.base import Unit
 from tracemill.adapters.harbor.conversation import to_traces
 from tracemill.adapters.harbor.layout import StepFiles
@@ -12,6 +13,7 @@ from tracemill.adapters.harbor.trajectory import read_documents
 from tracemill.adapters.scores import main_reward
 from tracemill.adapters.sink import Sink
 from tracemill.ids import stable_id
+from tracemill.reading.files import SourceFile
 from tracemill.reading.jsontext import dumps, dumps_or_none
 from tracemill.schema.tables import Episode, Run, Timing, Trace
 
@@ -32,7 +34,11 @@ def read_trial(unit: Unit, sink: Sink) -> None:
         if step and outcome.scores:
             outcome.scores |= {f"trial/{name}": score for name, score in result.whole.scores.items()}
         episode_id = f"{trial_id}/{step}" if step else trial_id
-        traces = _traces(files[step], episode_id, earlier, sink)
+        if native := files[step]["native"]:
+            traces = _native_traces(native, trial_id, sink) or [_empty_trace(episode_id)]
+        else:
+            traces = _agent_traces(files[step]["agent"], episode_id, earlier, sink)
+        traces += _simulated_user(files[step]["user-agent"], episode_id, sink)
         _credit(traces, outcome, result)
         episode = Episode(
             run_id=run_id,
@@ -78,15 +84,31 @@ def _outcomes(result: Result, folders: list[str]) -> dict[str, Outcome]:
     return {name: replace(step, extra=step.extra | {"trial": result.whole.extra}) for name, step in steps.items()}
 
 
-def _traces(files: StepFiles, episode_id: str, earlier: set[Hashable], sink: Sink) -> list[Trace]:
-    """The agent's own trace comes first. It is empty if no log of it could be read, and still bears the reward."""
-    documents = read_documents(files["agent"], sink)
+def _empty_trace(episode_id: str) -> Trace:
+    """Bears the reward and the times of an agent that left no readable log."""
+    return Trace(trace_id=stable_id(episode_id))
+
+
+def _agent_traces(files: list[SourceFile], episode_id: str, earlier: set[Hashable], sink: Sink) -> list[Trace]:
+    """The agent's own trace comes first. No subagent takes its place if its file was rejected."""
+    documents = read_documents(files, sink)
     traces = to_traces(documents, episode_id, earlier)
-    if not documents or documents[0].file is not files["agent"][0]:
-        traces.insert(0, Trace(trace_id=stable_id(episode_id)))
-    for simulated in to_traces(read_documents(files["user-agent"], sink), f"{episode_id} user"):
-        simulated.trainable = False
-        traces.append(simulated)
+    return traces if documents and documents[0].file is files[0] else [_empty_trace(episode_id), *traces]
+
+
+def _native_traces(files: list[SourceFile], trial_id: str, sink: Sink) -> list[Trace]:
+    """The longest session comes first. Several trials may resume one session, so its id alone is not unique."""
+    traces = list(claude_code.read_traces(files, sink))
+    for trace in traces:
+        trace.logged_id, trace.trace_id = trace.trace_id, stable_id(trial_id, trace.trace_id)
+    main = max(traces, key=lambda trace: (trace.agent == "main", len(trace.calls)), default=None)
+    return sorted(traces, key=lambda trace: trace is not main)
+
+
+def _simulated_user(files: list[SourceFile], episode_id: str, sink: Sink) -> list[Trace]:
+    traces = to_traces(read_documents(files, sink), f"{episode_id} user")
+    for trace in traces:
+        trace.trainable = False
     return traces
 
 

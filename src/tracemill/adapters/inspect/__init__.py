@@ -9,6 +9,8 @@ from tracemill.errors import BadRecord
 from tracemill.reading.head import Head
 from tracemill.reading.top_keys import top_level_keys
 
+_HEADERS = (*archive.HEADERS, document.HEADER)
+
 
 def recognise(head: Head) -> str | None:
     if head.data.startswith(archive.MAGIC):
@@ -26,15 +28,17 @@ def read(unit: Unit, sink: Sink) -> None:
             frame = frame._replace(fault=f"{name}: {frame.fault}")
         for record in sink.decoded(file, [(frame, value, surrogates)]):
             try:
-                if name not in (*archive.HEADERS, document.HEADER):
-                    if log is None:
-                        raise BadRecord("the log's header is missing or damaged")
-                    sink.episode(log.episode(value, record.line))
-                elif log is None:
+                if name in _HEADERS and log is None:
                     log = Log(value, file)
                     sink.run(log.run)
-                else:
+                elif name in _HEADERS:
                     record.skip("an earlier form of the header")
+                elif name == document.END:
+                    record.skip(archive.SUMMARY)
+                elif log is None:
+                    raise BadRecord("the log's header is missing or damaged")
+                else:
+                    sink.episode(log.episode(value, record.line))
             except SHAPE_ERRORS as error:
                 record.reject(f"{name}: {cause_of(error)}")
 

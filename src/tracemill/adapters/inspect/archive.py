@@ -29,13 +29,15 @@ else:
 MAGIC = b"PK\x03\x04"
 # The first is written when the run ends, the second when it starts.
 HEADERS = ("header.json", "_journal/start.json")
+SUMMARY = "a summary of the samples"
 
 _ZSTANDARD = 93
+# Where the first member's name begins.
 _FIRST_NAME = 30
 _DAMAGE = (BadZipFile, EOFError, OSError, RuntimeError, ValueError, zlib.error, zstd.ZstdError)
 _SAMPLE = re.compile(r"(samples/.+_epoch_\d+)(\.json|/.+)", re.DOTALL)
 _CHUNK = re.compile(r"/(messages|events|attachments)/\d+\.json")
-_SUMMARY = re.compile(r"(summaries|reductions|_journal/.+)\.json")
+_SUMMARY_NAME = re.compile(r"(summaries|reductions|_journal/.+)\.json")
 
 
 def is_log(head: Head) -> bool:
@@ -70,8 +72,8 @@ def entries(file: SourceFile, sink: Sink) -> Iterator[tuple[str, Decoded]]:
             elif found := _SAMPLE.fullmatch(info.filename):
                 samples[found[1]][found[2]] = info
             elif info.filename not in HEADERS:
-                is_known = _SUMMARY.fullmatch(info.filename)
-                sink.record(file, 1, b"").skip("a summary of the samples" if is_known else "an unknown archive member")
+                is_known = _SUMMARY_NAME.fullmatch(info.filename)
+                sink.record(file, 1, b"").skip(SUMMARY if is_known else "an unknown archive member")
         for name in HEADERS:
             if name in members:
                 yield name, decode_frame(_member(archive, members[name], 1, limit))

@@ -10,22 +10,20 @@ from tracemill.reading.framing import KEPT_OF_OVERSIZE, Frame, too_large
 from tracemill.reading.lifting import Decoded, decode_frame
 
 HEADER = "the header"
+END = "the end of the log"
 
 _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
 _SAMPLES_OPEN = re.compile(rb'"samples"\s*:\s*\[\Z')
-_CUT_OFF = "not valid JSON: the log is cut off here"
 
 
 def entries(file: SourceFile, limit: int) -> Iterator[tuple[str, Decoded]]:
-    """The header, then the samples, numbered from 1. What follows them only sums them up, and is not read."""
-    number = 0
+    """The header, the samples, numbered from 1, and what follows them. Each comes with a name for messages."""
     try:
         with file.open() as stream:
-            for raw, fault in _pieces(_Scanner(stream, limit)):
-                yield f"sample {number}" if number else HEADER, decode_frame(Frame(number or 1, raw, fault))
-                number += 1
+            for name, frame in _frames(_Scanner(stream, limit)):
+                yield name, decode_frame(frame)
     except BadRecord as error:
-        yield f"sample {number}" if number else HEADER, (Frame(number or 1, b"", str(error)), None, 0)
+        yield END, (Frame(1, b"", str(error)), None, 0)
 
 
 class _Scanner:
@@ -77,17 +75,25 @@ class _Scanner:
         self._at = 0
 
 
-def _pieces(scanner: _Scanner) -> Iterator[tuple[bytes, str | None]]:
+def _frames(scanner: _Scanner) -> Iterator[tuple[str, Frame]]:
+    """The text before and after the samples is closed off, so that each is JSON by itself."""
     while scanner.advance() and not scanner.opened_samples():
         pass
     has_samples = scanner.opened_samples()
-    header, fault = scanner.take()
-    yield header + b"]}" if has_samples else header, fault
-    while has_samples:
+    raw, fault = scanner.take()
+    yield HEADER, Frame(1, raw + b"]}" if has_samples else raw, fault)
+    if not has_samples:
+        return
+    number = 1
+    while scanner.depth >= 2:
         if not scanner.advance():
-            rest, fault = scanner.take()
-            yield rest, fault or _CUT_OFF
+            raw, fault = scanner.take()
+            yield f"sample {number}", Frame(number, raw, fault or "not valid JSON: the log is cut off here")
             return
         if scanner.depth == 2:
-            yield scanner.take()
-        has_samples = scanner.depth >= 2
+            yield f"sample {number}", Frame(number, *scanner.take())
+            number += 1
+    while scanner.advance():
+        pass
+    raw, fault = scanner.take()
+    yield END, Frame(number, b'{"samples":[' + raw, fault)

@@ -54,6 +54,7 @@ class Log:
         )
         error = expect(sample.get("error"), dict, "`error`")
         traces = self._traces(sample, events, episode_id, transcript)
+        traces[0].logged_id = f"{sample_id}/{sample['epoch']}"
         self._credit(traces[0], sample, transcript)
         for trace in traces:
             trace.dropped = "invalidated" if sample.get("invalidation") else None

@@ -1,0 +1,290 @@
+import gzip
+import json
+import random
+import shutil
+import struct
+import warnings
+import zipfile
+import zlib
+
+import pytest
+from support import FIXTURES, build, manifest, needs_module, needs_shared, table, view, write_jsonl
+
+from tracemill.adapters.inspect import document
+from tracemill.reading.files import SourceFile, zstd
+
+LOGS = FIXTURES / "inspect"
+HEADER = {"version": 2, "eval": {"run_id": "r", "created": "2026", "task": "quiz", "task_id": "t", "model": "m"}}
+QUESTION = {"role": "user", "content": "q"}
+
+
+def reply(text, **fields):
+    return {"role": "assistant", "content": text, "source": "generate", **fields}
+
+
+def model_event(text, context=(QUESTION,), choice=None, **fields):
+    output = {"choices": [{"message": reply(text), "stop_reason": "stop", **(choice or {})}]}
+    return {"event": "model", "model": "m", "input": list(context), "output": output, **fields}
+
+
+def sample(*events, id=1, **fields):
+    return {"id": id, "epoch": 1, "input": "q", "events": list(events or [model_event(f"a{id}")]), **fields}
+
+
+def write_json(path, *samples, header=HEADER):
+    return write_jsonl(path, [header | {"samples": list(samples)}])
+
+
+def write_eval(path, *members):
+    with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, value in (("_journal/start.json", HEADER), *members):
+            archive.writestr(name, value if type(value) is bytes else json.dumps(value))
+    return path
+
+
+def member(value):
+    return f"samples/{value['id']}_epoch_1.json", value
+
+
+def trained(out):
+    return [[turn["content"] for turn in row["completion"]] for row in view(out, "sft")]
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "log.json"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.mark.parametrize(
+    "name", ["adder-zstd.eval", "adder.json", "epochs-deflate.eval", "images.json", "popularity-2025.eval"]
+)
+def test_public_logs_give_their_expected_figures(name, out):
+    want = json.loads(needs_shared("samples/public/expected.json").read_text())["files"][f"inspect/{name}"]
+    build(needs_shared(f"samples/public/inspect/{name}"), out)
+    policy = {trace["trace_id"]: trace for trace in table(out, "traces") if trace["trainable"]}
+    messages, calls = [row for row in table(out, "messages") if row["trace_id"] in policy], table(out, "calls")
+    assert len(policy) == len(table(out, "episodes")) == want["samples"]
+    assert sum(row["sampled"] for row in messages) == want["model_turns"]
+    assert sum(len(row["tool_calls"] or ()) for row in messages) == want["tool_calls"]
+    assert sum(row["role"] == "tool" and bool(row["content"]) for row in messages) == want["tool_results"]
+    assert not any("attachment://" in f"{row['content']} {row['parts']}" for row in table(out, "messages"))
+    for column in ("input_tokens", "cached_tokens", "output_tokens"):
+        assert sum(call[column] or 0 for call in calls) == want[column]
+    for model, count in want["model_events"].items():
+        in_policy = [call["trace_id"] in policy for call in calls if call["model"] == model]
+        assert in_policy == count * ["grader" not in model]
+    for trace in policy.values():
+        scores = {scorer: entry["score"] for scorer, entry in json.loads(trace["rewards"] or "{}").items()}
+        assert (scores or None) == want["reward"][trace["logged_id"]]
+        assert trace["reward"] == next(iter(scores.values()), None)
+        assert trace["ok"] == (trace["logged_id"] not in want["errored"])
+    assert len({trace["group_id"] for trace in policy.values()}) == len({key.split("/")[0] for key in want["reward"]})
+    assert table(out, "rejects") == []
+
+
+def test_one_public_run_in_both_forms_is_stored_once(out):
+    build([needs_shared(f"samples/public/inspect/{name}") for name in ("adder.json", "adder-zstd.eval")], out)
+    assert (len(table(out, "runs")), len(table(out, "episodes"))) == (1, 6)
+
+
+def test_verifiers_loads_the_traces_export(out):
+    vf = needs_module("verifiers.v1")
+    from verifiers.v1.utils.trace_store import read_episodes
+
+    build([LOGS, needs_shared("samples/public/inspect")], out, exports=["traces"])
+    episodes = read_episodes(out / "exports", vf.WireTrace)
+    assert sum(len(episode.traces) for episode in episodes) == len(table(out, "traces"))
+
+
+@pytest.mark.parametrize("name", ["capitals.eval", "capitals-chunked.eval"])
+def test_agent_subagent_and_grader_each_have_a_trace(name, out):
+    build(LOGS / name, out, views=["sft", "preference"])
+    traces = [(t["agent"], t["trainable"], t["reward"], t["replies"], t["input_tokens"]) for t in table(out, "traces")]
+    helpers = [("transfer_to_librarian", True, None, 3, 90), ("scorer", False, None, 1, 30)]
+    assert traces == [("agent", True, 1, 2, 60), *helpers, ("agent", True, 0, 2, 60), *helpers]
+    looked_up = "Lima. " + "It lies on the Pacific coast. " * 5
+    assert trained(out)[2] == ["", "No entry for Perú.", "", looked_up, "The atlas says Lima."]
+    (pair,) = view(out, "preference")
+    answers = [pair[side][0]["tool_calls"][0]["function"]["arguments"]["answer"] for side in ("chosen", "rejected")]
+    assert answers == ["Lima", "Cusco"]
+    assert [tool["function"]["name"] for tool in pair["tools"]] == ["transfer_to_librarian", "submit"]
+
+
+def test_an_archive_can_be_compressed_again(tmp_path, out):
+    (tmp_path / "log.eval.gz").write_bytes(gzip.compress((LOGS / "capitals.eval").read_bytes()))
+    assert len(table(build(tmp_path / "log.eval.gz", out), "episodes")) == 2
+
+
+def test_scores_of_every_type_become_rewards(log, out):
+    values = ["C", "P", "I", "N", "Yes", "0.25", True, 3, float("nan"), "prose", [0.5, 1], {"a": "C", "b": None}]
+    samples = [sample(id=n, scores={"first": {"value": v}, "second": {"value": 9}}) for n, v in enumerate(values)]
+    header = {"eval": HEADER["eval"] | {"scorers": [{"name": "pack/first"}, {"name": "second"}]}}
+    write_json(log, *samples, sample(id="late", scores={"second": {"value": 9}}), header=header)
+    traces = table(build(log, out), "traces")
+    assert [trace["reward"] for trace in traces] == [1, 0.5, 0, 0, 1, 0.25, 1, 3, None, None, 0.5, 1, None]
+    assert list(json.loads(traces[-2]["rewards"])) == ["first/a", "first/b", "second"]
+    assert {trace["reward"] for trace in table(build(log, out, reward="second"), "traces")} == {9}
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [{"event": "step", "type": "scorer", "action": "begin"}, model_event("no")],
+        [
+            {"event": "span_begin", "id": "s", "type": "scorer"},
+            {"event": "span_begin", "id": "t", "type": "tool", "parent_id": "s"},
+            model_event("no", span_id="t"),
+        ],
+        [model_event("no", origin="scorer")],
+        [model_event("no", origin="compaction")],
+        [model_event("no", role="grader")],
+        [model_event("no", role="user")],
+        [model_event("no", model="critic")],
+    ],
+    ids=["scorer step", "scorer span", "origin", "compaction", "grader role", "simulated user", "other model"],
+)
+def test_only_the_policy_is_trained(events, log, out):
+    build(write_json(log, sample(model_event("yes"), *events)), out)
+    assert trained(out) == [["yes"]]
+    assert [(trace["trainable"], trace["replies"]) for trace in table(out, "traces")] == [(True, 1), (False, 1)]
+
+
+def test_an_old_log_nests_a_subagents_calls_in_its_tool_event(log, out):
+    tool = {"event": "tool", "id": "c", "function": "research", "events": [model_event("inner")]}
+    build(write_json(log, sample(model_event("outer"), tool, scores={"s": {"value": 1}})), out)
+    assert [(trace["agent"], trace["reward"]) for trace in table(out, "traces")] == [("agent", 1), ("research", None)]
+
+
+def test_text_that_the_model_did_not_write_is_not_sampled(log, out):
+    unparsed = reply("", tool_calls=[{"id": "c", "function": "f", "arguments": {}, "parse_error": "bad JSON"}])
+    events = [
+        model_event("", error="rate limit"),
+        model_event("prompt is too long", choice={"stop_reason": "model_length"}),
+        model_event("", choice={"message": unparsed}),
+        model_event("real", [QUESTION, reply("few-shot"), QUESTION]),
+    ]
+    build(write_json(log, sample(*events, messages=[QUESTION, reply("edited by the solver")])), out)
+    assert [row["content"] for row in table(out, "messages") if row["sampled"]] == ["real"]
+    assert [call["node"] is None for call in table(out, "calls")] == [True, True, True, False]
+
+
+def test_each_context_is_a_branch_with_its_own_tools(log, out):
+    first = model_event("one", tools=[{"name": "f", "parameters": {}}])
+    build(write_json(log, sample(first, model_event("two", [{"role": "user", "content": "summary"}]))), out)
+    rows = [(row["prompt"][0]["content"], bool(row["tools"])) for row in view(out, "sft")]
+    assert rows == [("q", True), ("summary", False)]
+
+
+def test_a_reply_keeps_reasoning_logprobs_and_usage_and_other_choices_are_not_trained(log, out):
+    thought = {"type": "reasoning", "reasoning": "ciphertext", "summary": "gist", "redacted": True}
+    logprobs = {"content": [{"token": "a", "logprob": -0.5}]}
+    event = model_event([thought, {"type": "text", "text": "a"}], choice={"logprobs": logprobs})
+    event["output"]["choices"].append({"message": reply("other")})
+    event["output"]["usage"] = {"input_tokens": 1, "input_tokens_cache_read": 20, "input_tokens_cache_write": 300}
+    (call,) = table(build(write_json(log, sample(event)), out), "calls")
+    row = table(out, "messages")[call["node"]]
+    assert (row["reasoning"], row["logprobs"], row["token_bytes"]) == ("gist", [-0.5], [b"a"])
+    assert (call["input_tokens"], call["cached_tokens"], call["output_tokens"]) == (321, 20, None)
+    assert trained(out) == [["a"]]
+
+
+def test_a_sample_without_model_events_is_read_from_its_messages(log, out):
+    messages = [QUESTION, reply("shown", source="input"), QUESTION, reply("real")]
+    build(write_json(log, sample({"event": "from_the_future"}, messages=messages)), out)
+    assert trained(out) == [["real"]]
+    assert json.loads(table(out, "episodes")[0]["extra"])["event_counts"] == {"from_the_future": 1}
+
+
+def test_limits_and_invalidation_are_kept(log, out):
+    write_json(log, sample(limit={"type": "token", "limit": 5}), sample(id=2, invalidation={"author": "x"}))
+    found = [(t["truncated"], t["stop_condition"], t["dropped"]) for t in table(build(log, out), "traces")]
+    assert found == [(True, "token_limit", None), (False, "stop", "invalidated")]
+
+
+def test_members_are_read_in_id_order_and_the_last_of_a_name_wins(tmp_path, out):
+    members = [member(sample(id=10)), member(sample(model_event("old"), id=2)), member(sample(id=2)), ("new.bin", b"")]
+    assert trained(build(write_eval(tmp_path / "log.eval", *members), out)) == [["a2"], ["a10"]]
+    skipped = {"a later member of the archive replaces it": 1, "an unknown archive member": 1}
+    assert manifest(out)["counts"]["skipped"] == skipped
+
+
+@pytest.mark.parametrize(
+    "bad, cause",
+    [
+        (sample(model_event("x", input_refs=[[0, 9]]), id=2), "beyond the 0 in `events_data`"),
+        (sample(model_event("x" * 2**21), id=2), "larger than the record limit"),
+        (sample(model_event(7), id=2), "must be text or a list"),
+    ],
+    ids=["references", "size", "type"],
+)
+@pytest.mark.parametrize("form", ["eval", "json"])
+def test_one_bad_sample_is_one_reject(bad, cause, form, tmp_path, out):
+    samples, path = [sample(id=1), bad, sample(id=3)], tmp_path / f"log.{form}"
+    write_eval(path, *map(member, samples)) if form == "eval" else write_json(path, *samples)
+    (reject,) = table(build(path, out, max_record_mb=1), "rejects")
+    assert reject["line"] == 2 and reject["reason"].startswith("sample") and cause in reject["reason"]
+    assert trained(out) == [["a1"], ["a3"]]
+
+
+@pytest.mark.parametrize("honest", [True, False])
+def test_a_zstandard_member_may_hold_several_frames_but_no_more_than_it_declares(honest, tmp_path, out):
+    text = json.dumps(sample(id=2)).encode()
+    path = write_eval(tmp_path / "log.eval", member(sample(id=1)))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("samples/2_epoch_1.json", zstd.compress(text[:20]) + zstd.compress(text[20:]))
+    data = bytearray(path.read_bytes())
+    entry = data.rindex(b"PK\x01\x02")
+    struct.pack_into("<H", data, entry + 10, 93)
+    struct.pack_into("<I", data, entry + 16, zlib.crc32(text))
+    struct.pack_into("<I", data, entry + 24, len(text) if honest else 30)
+    path.write_bytes(data)
+    assert trained(build(path, out)) == [["a1"], ["a2"]][: 1 + honest]
+    assert [len(row["raw"]) for row in table(out, "rejects")] == ([] if honest else [30])
+
+
+def test_a_cut_off_log_keeps_what_can_be_read(tmp_path, out):
+    cut = write_json(tmp_path / "logs/a.json", sample(id=1), sample(id=2))
+    for path in (cut, write_eval(tmp_path / "logs/b.eval", member(sample(id=3)))):
+        path.write_bytes(path.read_bytes()[:-30])
+    assert trained(build(tmp_path / "logs", out)) == [["a1"]]
+    assert ["cut off" in row["reason"] for row in table(out, "rejects")] == [True, True]
+
+
+def test_a_damaged_archive_never_ends_the_build(tmp_path, out):
+    rng, logs = random.Random(0), shutil.copytree(LOGS, tmp_path / "logs")
+    whole = (LOGS / "capitals.eval").read_bytes()
+    for copy in range(60):
+        data = bytearray(whole)
+        for _ in range(8):
+            data[rng.randrange(-600 if copy % 2 else 60 - len(data), 0)] = rng.randrange(256)
+        (logs / f"{copy}.eval").write_bytes(data)
+    assert len(table(build(logs, out), "rejects")) > 30
+
+
+def test_samples_are_cut_out_exactly_wherever_a_block_ends(log, monkeypatch):
+    rng = random.Random(0)
+    for _ in range(200):
+        monkeypatch.setattr(document, "BLOCK", rng.randint(1, 40))
+        texts = ["".join(rng.choices('\\"[]{},é', k=rng.choice([0, 5, 30, 900]))) for _ in range(rng.randrange(5))]
+        samples = [{"samples": [{"text": text}]} for text in texts]
+        whole = {"eval": {"samples": [1]}, "samples": samples, "reductions": [{}]}
+        log.write_text(json.dumps(whole, indent=rng.choice([None, 1])))
+        file = SourceFile(log.name, str(log), log.stat().st_size, "")
+        header, *found, end = (value for _, (_, value, _) in document.entries(file, 400))
+        assert header == {"eval": {"samples": [1]}, "samples": []} and end == {"samples": [], "reductions": [{}]}
+        assert found == [each if len(text) < 400 else None for each, text in zip(samples, texts)]
+
+
+def test_look_alikes_are_not_recognised(tmp_path, out):
+    write_json(tmp_path / "logs/real.json", sample())
+    write_jsonl(tmp_path / "logs/listing.json", [{"real.json": HEADER}])
+    write_jsonl(tmp_path / "logs/config.json", [{"version": 2, "status": "ok", "eval": {"steps": 5}, "samples": [{}]}])
+    with zipfile.ZipFile(tmp_path / "logs/other.eval", "w") as archive:
+        archive.writestr("samples/1_epoch_1.json", "{}")
+    unrecognised = manifest(build(tmp_path / "logs", out))["unrecognised"]
+    assert unrecognised == ["logs/config.json", "logs/listing.json", "logs/other.eval"]
