@@ -18,9 +18,9 @@ from tracemill.schema.tables import Episode, Run, Timing, Trace
 
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 _WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
-_TASK_KEYS = ("id", "input", "choices", "target", "metadata")
+_TASK_KEYS = ("input", "choices", "target", "metadata")
 _STORED_KEYS = frozenset(
-    (*_TASK_KEYS, *"uuid messages message_refs output scores events events_data attachments error".split())
+    (*_TASK_KEYS, *"id uuid messages message_refs output scores events events_data attachments error".split())
 )
 
 
@@ -64,7 +64,7 @@ class Log:
             run_id=self.run.run_id,
             episode_id=episode_id,
             task_key=f"{self.run.task}/{sample_id}@{_digest(sample.get('input'), transcript)}",
-            task=dumps({"type": "inspect", "data": task}),
+            task=dumps({"type": "inspect", "data": {"sample_id": sample_id, **task}}),
             ok=not error,
             errors=dumps([{"type": "Error", **others(error, frozenset(["traceback_ansi"]))}]) if error else None,
             path=self.run.path,
