@@ -1,7 +1,9 @@
 """Find and read the manifest that makes a folder ours."""
 
 import json
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from tracemill import storage
 from tracemill.errors import TracemillError
@@ -11,8 +13,23 @@ from tracemill.version import FORMAT_VERSION
 Manifest = dict[str, Any]
 
 NAME = "manifest.json"
-# Inside a built folder: what the next build can reuse. Deleting it costs only time.
+# Inside a built folder: what the next build can reuse. Deleting it costs only time, unless a `Pending` needs it.
 CACHE_FOLDER = ".tracemill"
+# The manifest's key for a `Pending`.
+PENDING = "pending"
+
+_Hash = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+
+
+class Pending(msgspec.Struct):
+    """On S3, what a committed build has yet to do before its files lie under their own names."""
+
+    # Listed files that are still in the cache folder, under their hashes.
+    copy: list[str] = []
+    # Files of the build before.
+    remove: list[str] = []
+    # The hash of the state for the next build, in the cache folder too.
+    state: _Hash | None = None
 
 
 def is_built(folder: str) -> bool:
@@ -42,12 +59,21 @@ def read_manifest(folder: str) -> Manifest:
 
 def files_of(folder: str, manifest: Manifest) -> dict[str, Blob]:
     """Every file that the manifest lists, by its path within the folder."""
-    files = {}
-    for path, entry in manifest["files"].items():
+    pending = pending_of(manifest)
+    for path in (*manifest["files"], *pending.remove):
         if path.startswith("/") or ".." in path.split("/"):
             raise ValueError(f"it lists {path!r}, which lies outside the folder")
-        files[path] = Blob(entry["sha256"], entry["bytes"], entry.get("rows"), f"{folder}/{path}")
-    return files
+    cached = {
+        path: f"{CACHE_FOLDER}/{msgspec.convert(manifest['files'][path]['sha256'], _Hash)}" for path in pending.copy
+    }
+    return {
+        path: Blob(entry["sha256"], entry["bytes"], entry.get("rows"), f"{folder}/{cached.get(path, path)}")
+        for path, entry in manifest["files"].items()
+    }
+
+
+def pending_of(manifest: Manifest) -> Pending:
+    return msgspec.convert(manifest.get(PENDING, {}), Pending)
 
 
 def file_entries(files: dict[str, Blob]) -> dict[str, dict[str, Any]]:

@@ -10,7 +10,7 @@ from polars import col
 
 from tracemill import shards, storage
 from tracemill.errors import TracemillError
-from tracemill.manifest import Manifest, files_of, read_manifest
+from tracemill.manifest import Manifest, files_of, pending_of, read_manifest
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import TABLES
 from tracemill.schema.views import VIEW_ROWS
@@ -32,10 +32,11 @@ def verify(folder: str) -> list[str]:
         faults = [
             f"{path}: {fault}" for path, fault in zip(files, threads.map(_file_fault, files, files.values())) if fault
         ]
+    known = {*files, *pending_of(manifest).remove}
     for part in ("tables", "data"):
         backend = storage.backend(folder)
         found = backend.walk(f"{folder}/{part}", lambda *_: False) if backend.is_folder(f"{folder}/{part}") else ()
-        strays = [path for name, _ in found if _SHARD.fullmatch(path := f"{part}/{name}") and path not in files]
+        strays = [path for name, _ in found if _SHARD.fullmatch(path := f"{part}/{name}") and path not in known]
         faults += [f"{path}: not in the manifest, yet readers would take it for a shard" for path in sorted(strays)]
     return faults or [*_count_faults(manifest, files), *_key_faults(shards.shards_in(files), set(manifest["tables"]))]
 

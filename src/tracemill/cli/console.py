@@ -15,8 +15,13 @@ from tracemill.escaping import for_terminal
 from tracemill.pipeline.tasks import Progress
 from tracemill.pipeline.worker import tune_own_process
 
+# The status that Typer, like a shell, gives for Ctrl-C.
+_INTERRUPTED = 130
+_NO_ROOM = "Free some space and run it again; the last good build is whole."
 _REMEDIES = {
-    errno.ENOSPC: "Free some space and run it again; the last good build is untouched.",
+    errno.ENOSPC: _NO_ROOM,
+    errno.EDQUOT: _NO_ROOM,
+    errno.EFBIG: "Raise the limit on file size, or lower --part-mb; the last good build is whole.",
     errno.EACCES: "Check the permissions.",
     errno.EROFS: "Choose a place that can be written to.",
 }
@@ -44,6 +49,11 @@ def run_app(app: typer.Typer) -> None:
             stream.reconfigure(errors="backslashreplace")
     try:
         app()
+    except (SystemExit, KeyboardInterrupt) as end:
+        if isinstance(end, SystemExit) and end.code != _INTERRUPTED:
+            raise
+        say("Interrupted. Run the same command to go on.")
+        sys.exit(_INTERRUPTED)
     except Exception as error:
         if os.environ.get("TRACEMILL_DEBUG"):
             raise
@@ -54,8 +64,10 @@ def _fail(error: Exception) -> NoReturn:
     if isinstance(error, TracemillError):
         message = str(error)
     elif isinstance(error, OSError):
-        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
-        message = f"{cause}. {_REMEDIES.get(error.errno or 0, '')}".strip()
+        # Arrow wraps the system's words in its own.
+        cause = os.strerror(error.errno) if error.errno in _REMEDIES and error.errno else error.strerror or str(error)
+        place = f"{error.filename}: " if error.filename else ""
+        message = f"{place}{cause}. {_REMEDIES.get(error.errno or 0, '')}".strip()
     else:
         message = f"{type(error).__name__}: {error}. This is a fault in tracemill; TRACEMILL_DEBUG=1 shows where."
     say(f"error: {message}")

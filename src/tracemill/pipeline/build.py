@@ -44,7 +44,7 @@ def run_build(
             manifest = read_manifest(folder)
             return Outcome(manifest, manifest["warnings"], {})
         earlier = State() if options.fresh else workspace.state
-        with closing(open_executor(options)) as executor:
+        with closing(open_executor(options, _one_file_per_source(listing))) as executor:
             executor.expect(sum(file.size for file in listing.files if file.path not in earlier.surveys))
             if before_work:
                 before_work()
@@ -63,10 +63,17 @@ def run_build(
         return Outcome(manifest, manifest["warnings"] + workspace.warnings, runner.work)
 
 
-def open_executor(options: Options) -> Executor:
-    if options.ray:
-        raise TracemillError("--ray")
-    return LocalExecutor(options.workers, options.part_bytes)
+def open_executor(options: Options, inputs: Sequence[str] = ()) -> Executor:
+    """`inputs` are files that every machine of a cluster must be able to read."""
+    if options.ray is None:
+        return LocalExecutor(options.workers, options.part_bytes)
+    from tracemill.pipeline.ray_executor import RayExecutor
+
+    return RayExecutor(options.ray, options, inputs)
+
+
+def _one_file_per_source(listing: Listing) -> list[str]:
+    return list({file.path.partition("/")[0]: file.location for file in listing.files}.values())
 
 
 def _signature(listing: Listing, options: Options) -> str:

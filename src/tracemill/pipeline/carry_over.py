@@ -10,7 +10,7 @@ from tracemill import manifest
 from tracemill.storage.blobs import Blob, sha256_of
 
 # Ours, but people edit them.
-_EDITABLE = ("README.md", "summary.md")
+EDITABLE = ("README.md", "summary.md")
 
 
 def try_link(source: str | Path, target: Path) -> bool:
@@ -22,6 +22,14 @@ def try_link(source: str | Path, target: Path) -> bool:
     return True
 
 
+def kept_name(name: str, number: int) -> str:
+    return f"{name}.kept{number if number > 1 else ''}"
+
+
+def kept_warning(path: str, kept: str) -> str:
+    return f"the build has its own {path}; yours is now {kept}"
+
+
 def carry_over(old: Path, new: Path, ours: Mapping[str, Blob]) -> list[str]:
     """Gives a warning for each file that had to take another name."""
     warnings = []
@@ -30,15 +38,15 @@ def carry_over(old: Path, new: Path, ours: Mapping[str, Blob]) -> list[str]:
     def free_name(target: Path, relative: str) -> Path:
         if not os.path.lexists(target):
             return target
-        names = (target.with_name(f"{target.name}.kept{number if number > 1 else ''}") for number in count(1))
+        names = (target.with_name(kept_name(target.name, number)) for number in count(1))
         free = next(n for n in names if not os.path.lexists(n) and not os.path.lexists(old / n.relative_to(new)))
-        warnings.append(f"the build has its own {relative}; yours is now {free.name}")
+        warnings.append(kept_warning(relative, free.name))
         return free
 
     def visit(folder: Path, twin: Path) -> None:
         for source in sorted(folder.iterdir()):
             relative, target = source.relative_to(old).as_posix(), twin / source.name
-            edited = relative in _EDITABLE and relative in ours and sha256_of(str(source)) != ours[relative].sha256
+            edited = relative in EDITABLE and relative in ours and sha256_of(str(source)) != ours[relative].sha256
             if relative in (manifest.NAME, manifest.CACHE_FOLDER) or (relative in ours and not edited):
                 continue
             if source.is_dir() and not source.is_symlink():

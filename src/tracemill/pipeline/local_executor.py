@@ -7,19 +7,22 @@ say which task a killed worker held.
 import os
 import pickle
 import queue
+import signal
 import subprocess
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from typing import TypeVar
 
-from tracemill.errors import TracemillError
-from tracemill.pipeline.tasks import Result, Task
+from tracemill.pipeline.tasks import Result, Task, died_twice
 from tracemill.storage.blobs import BlobStore
 
+T = TypeVar("T")
+
 _START = "import sys; sys.path[:] = sys.argv[1:]; from tracemill.pipeline.worker import main; main()"
-_ONE_THREAD = dict.fromkeys(("POLARS_MAX_THREADS", "OMP_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
+ONE_THREAD = dict.fromkeys(("POLARS_MAX_THREADS", "OMP_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
 
 
 def usable_cores() -> int:
@@ -56,10 +59,7 @@ class _Worker:
             if isinstance(answer, BaseException):
                 raise answer
             return answer
-        raise TracemillError(
-            f"{task.label}: the worker died twice on this input (status {process.returncode}). "
-            "If memory ran out, lower --workers or --max-record-mb."
-        )
+        raise died_twice(task.label, f"status {process.returncode}")
 
     def close(self) -> None:
         with self._lock:
@@ -69,7 +69,21 @@ class _Worker:
     @staticmethod
     def _start() -> "subprocess.Popen[bytes]":
         command = [sys.executable, "-c", _START, *sys.path]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | _ONE_THREAD)
+        with _interrupt_held():
+            return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | ONE_THREAD)
+
+
+@contextmanager
+def _interrupt_held() -> Iterator[None]:
+    """A child inherits the mask, and so prints no traceback if Ctrl-C comes before it can ignore that itself."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
@@ -105,6 +119,13 @@ class LocalExecutor:
             self._workers.pop().close()
 
 
+def _next(finished: "queue.SimpleQueue[T]") -> T:
+    """Polars has the system resume a wait that Ctrl-C breaks, so Python hears of it only between waits."""
+    while True:
+        with suppress(queue.Empty):
+            return finished.get(timeout=0.1)
+
+
 def _on_threads(
     tasks: Sequence[Task], store: BlobStore, runners: Sequence[Callable[[Task, BlobStore], Result]]
 ) -> Iterator[tuple[int, Result]]:
@@ -126,7 +147,7 @@ def _on_threads(
         threading.Thread(target=serve, args=(run,), daemon=True).start()
     try:
         for _ in tasks:
-            at, outcome = finished.get()
+            at, outcome = _next(finished)
             if isinstance(outcome, BaseException):
                 raise outcome
             yield at, outcome

@@ -1,5 +1,6 @@
 """Build in a hidden folder beside the output, then swap it in. A finished folder is never changed."""
 
+import errno
 import os
 import shutil
 from collections import defaultdict
@@ -15,7 +16,7 @@ from tracemill.errors import TracemillError
 from tracemill.pipeline import swap
 from tracemill.pipeline.carry_over import carry_over, try_link
 from tracemill.pipeline.folder_lock import locked
-from tracemill.pipeline.state import STATE_PATH, State, code_version, load_state, relocated
+from tracemill.pipeline.state import STATE_PATH, State, journal_line, load_state, read_journal, relocated
 from tracemill.pipeline.tasks import Result
 from tracemill.pipeline.workspace import cache_files
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
@@ -30,6 +31,11 @@ def open_workspace(out: str) -> Iterator["LocalWorkspace"]:
         workspace = LocalWorkspace(target, work)
         try:
             yield workspace
+        except OSError as error:
+            # A failed write names no file, and it is the output's disk that the user must look at.
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                error.filename = out
+            raise
         finally:
             workspace.close()
 
@@ -48,14 +54,25 @@ def _mark(path: Path | str) -> str:
     return f"{found.st_size}:{found.st_mtime_ns}"
 
 
+def _remove_folder(folder: Path) -> None:
+    if not folder.exists():
+        return
+    try:
+        shutil.rmtree(folder)
+    except PermissionError:
+        # A user's read-only folder was carried over, and this is the copy that stayed behind.
+        for inner, _, _ in os.walk(folder):
+            os.chmod(inner, 0o700)
+        shutil.rmtree(folder)
+
+
 class LocalWorkspace:
     def __init__(self, target: Path, work: Path) -> None:
         self._target, self._work = target, work
         self._stage, self._aside, self._journal = work / "stage", work / "old", work / "journal"
-        swap.put_back(str(target), str(self._aside))
+        self.store = BlobStore(str(work / "blobs"))
         self._remove_scraps()
         (work / "blobs").mkdir(exist_ok=True)
-        self.store = BlobStore(str(work / "blobs"))
         self.state = load_state(str(target))
         self.warnings: list[str] = []
         self._old_files = self._files_of_last_build()
@@ -78,12 +95,7 @@ class LocalWorkspace:
             with suppress(OSError):
                 if digest and (_mark(location) == mark or sha256_of(location) == digest):
                     locations[digest] = location
-        results = dict(self.state.results)
-        for line in self._journal.read_bytes().split(b"\n") if self._journal.exists() else ():
-            with suppress(msgspec.DecodeError, ValueError):
-                code, key, result = msgspec.json.decode(line, type=tuple[str, str, Result])
-                if code == code_version():
-                    results[key] = result
+        results = self.state.results | read_journal(self._journal.read_bytes() if self._journal.exists() else b"")
         for entry in os.scandir(self.store.folder):
             if entry.name not in locations and sha256_of(entry.path) == entry.name:
                 locations[entry.name] = entry.path
@@ -91,7 +103,7 @@ class LocalWorkspace:
 
     def remember(self, key: str, result: Result) -> None:
         with open(self._journal, "ab") as journal:
-            journal.write(b"\n" + msgspec.json.encode((code_version(), key, result)))
+            journal.write(journal_line(key, result))
         for blob in result.files.values():
             self._flushes[blob.location] = self._flusher.submit(swap.sync, blob.location)
 
@@ -137,7 +149,6 @@ class LocalWorkspace:
     def close(self) -> None:
         self._flusher.shutdown(cancel_futures=True)
         with suppress(OSError):
-            swap.put_back(str(self._target), str(self._aside))
             self._remove_scraps()
             if self._finished or not self._journal.exists():
                 self._journal.unlink(missing_ok=True)
@@ -153,8 +164,9 @@ class LocalWorkspace:
         swap.sync(str(self._stage / path))
 
     def _remove_scraps(self) -> None:
-        for folder in (self._stage, self._aside):
-            if folder.exists():
-                shutil.rmtree(folder)
-        for scratch in self._work.glob("blobs/*.tmp"):
-            scratch.unlink()
+        swap.put_back(str(self._target), str(self._aside))
+        _remove_folder(self._stage)
+        if self._aside.exists():
+            self._aside.rename(self._stage)
+            _remove_folder(self._stage)
+        self.store.clear_scratch()

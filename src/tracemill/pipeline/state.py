@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -55,6 +56,21 @@ def load_state(folder: str) -> State:
         return State()
     inside = all(not path.startswith("/") and ".." not in path.split("/") for path in state.files)
     return state if state.code == code_version() and inside else State()
+
+
+def journal_line(key: str, result: Result) -> bytes:
+    """The line break comes first, so that a line that was cut off cannot spoil the next."""
+    return b"\n" + msgspec.json.encode((code_version(), key, result))
+
+
+def read_journal(journal: bytes) -> dict[str, Result]:
+    results = {}
+    for line in journal.split(b"\n"):
+        with suppress(msgspec.DecodeError, ValueError):
+            code, key, result = msgspec.json.decode(line, type=tuple[str, str, Result])
+            if code == code_version():
+                results[key] = result
+    return results
 
 
 def relocated(results: Mapping[str, Result], locations: Mapping[str, str]) -> dict[str, Result]:

@@ -28,17 +28,19 @@ def exchange(first: str, second: str) -> bool:
 
 
 def replace_folder(new: str, target: str, aside: str) -> None:
-    """Afterwards the old folder, if there was one, is at `aside`. `put_back` mends an interruption."""
+    """Afterwards the old folder, if there was one, is at `new`. `put_back` mends an interruption.
+
+    Only a whole folder ever lies at `aside`: it is never removed from there.
+    """
     if not os.path.exists(target):
         os.rename(new, target)
-    elif exchange(new, target):
-        os.rename(new, aside)
-    else:
+    elif not exchange(new, target):
         os.rename(target, aside)
         try:
             os.rename(new, target)
         finally:
             put_back(target, aside)
+        os.rename(aside, new)
 
 
 def put_back(target: str, aside: str) -> None:

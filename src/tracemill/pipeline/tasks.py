@@ -37,6 +37,12 @@ class Task(NamedTuple):
             raise TracemillError(f"{self.label}: {type(error).__name__}: {error}") from error
 
 
+def died_twice(label: str, how: str) -> TracemillError:
+    return TracemillError(
+        f"{label}: the worker died twice on this input ({how}). If memory ran out, lower --workers or --max-record-mb."
+    )
+
+
 class Executor(Protocol):
     def expect(self, weight: int) -> None:
         """Work of about this weight is likely to come."""

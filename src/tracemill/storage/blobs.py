@@ -1,9 +1,11 @@
 """Finished files, kept under the hash of their content until a build is committed."""
 
+import glob
 import hashlib
 import os
 import tempfile
 import uuid
+from contextlib import suppress
 
 import msgspec
 
@@ -21,11 +23,18 @@ class BlobStore(msgspec.Struct, frozen=True):
     """Safe to share between processes and machines: putting the same content twice gives the same file."""
 
     folder: str
+    # Tells this store's scratch files from those of others, where they share the temporary folder.
+    tag: str = ""
 
     def scratch_path(self) -> str:
         """A new local path to write to before `put`."""
-        home = tempfile.gettempdir() if storage.is_remote(self.folder) else self.folder
-        return os.path.join(home, f"tracemill-{uuid.uuid4().hex}.tmp")
+        return f"{self._scratch_prefix()}{uuid.uuid4().hex}.tmp"
+
+    def clear_scratch(self) -> None:
+        """Remove what failed and killed tasks left on this machine. No task may be running."""
+        for path in glob.glob(f"{glob.escape(self._scratch_prefix())}*.tmp"):
+            with suppress(OSError):
+                os.remove(path)
 
     def put(self, path: str, rows: int | None = None) -> Blob:
         digest, size = sha256_of(path), os.path.getsize(path)
@@ -37,6 +46,10 @@ class BlobStore(msgspec.Struct, frozen=True):
         with open(path := self.scratch_path(), "wb") as file:
             file.write(data)
         return self.put(path)
+
+    def _scratch_prefix(self) -> str:
+        home = tempfile.gettempdir() if storage.is_remote(self.folder) else self.folder
+        return os.path.join(home, f"tracemill-{self.tag}-")
 
 
 def sha256_of(location: str) -> str:

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
 from pyarrow import fs
@@ -79,6 +78,10 @@ def move_in(local_path: str, location: str) -> None:
     os.remove(local_path)
 
 
+def write_bytes(location: str, data: bytes) -> None:
+    upload(io.BytesIO(data), location)
+
+
 def upload(source: BinaryIO, location: str) -> None:
     # Arrow publishes a stream however it is closed, even by Ctrl-C, which only the main thread is given.
     with ThreadPoolExecutor(1) as shielded:
@@ -115,7 +118,6 @@ def _info(location: str) -> Any:
     return info
 
 
-@lru_cache(32)
 def _check_bucket(client: Any, bucket: str) -> None:
     # Credentials that are limited to a prefix may not ask this.
     with suppress(OSError):
