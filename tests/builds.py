@@ -1,0 +1,61 @@
+"""What the tests of rebuilds, faults and services share."""
+
+import time
+
+from support import episode, write_jsonl
+from tracemill.manifest import files_of, read_manifest
+from tracemill.options import make_options
+from tracemill.pipeline.build import run_build
+from tracemill.verification import verify
+
+# With parts this small, a few hundred episodes make many tasks.
+PART_MB = 0.03
+
+
+def episodes(start, count):
+    return [
+        episode(str(n), f"question {n}", "answer " * 8, reward=n % 3, task=f"t{n // 4}")
+        for n in range(start, start + count)
+    ]
+
+
+def write_log(path, start=0, count=100):
+    return write_jsonl(path, episodes(start, count))
+
+
+def rebuild(source, out, progress=None, **options):
+    """Build in this process. The outcome's `work` tells what ran and what was reused."""
+    return run_build([str(source)], str(out), make_options({"part_mb": PART_MB, "workers": 1, **options}), progress)
+
+
+def contents(out):
+    """The hash of each file of a folder, local or on S3, which must verify."""
+    assert verify(str(out)) == []
+    return {path: blob.sha256 for path, blob in files_of(str(out), read_manifest(str(out))).items()}
+
+
+def names(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+
+
+def midway(stage, action):
+    """A progress callback that acts once, when the first task of a stage is done and others are not."""
+    waiting = [action]
+
+    def progress(now, done, total):
+        if now == stage and 0 < done < total and waiting:
+            waiting.pop()()
+
+    return progress
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return found
