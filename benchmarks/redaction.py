@@ -122,7 +122,9 @@ def print_speed(folder, rows, megabytes, workers):
     flags = ["--license", "mit", "--key-file", folder / "key", *(["--workers", workers] if workers else [])]
     taken = measure(SCRIPTS / "tracemill", "release", out, "-o", folder / "public", *flags)
     print(f"release of {size / 1e6:.0f} MB of text: {size / 1e6 / taken.cpu_seconds:.1f} MB per core-second")
-    print(f"  {taken.seconds:.1f} s, {taken.cpu_seconds:.1f} CPU s, peak memory of all processes {taken.peak_mb:.0f} MB")
+    print(
+        f"  {taken.seconds:.1f} s, {taken.cpu_seconds:.1f} CPU s, peak memory of all processes {taken.peak_mb:.0f} MB"
+    )
 
 
 def main():

@@ -3,6 +3,7 @@
 import time
 
 from support import episode, write_jsonl
+
 from tracemill.manifest import files_of, read_manifest
 from tracemill.options import make_options
 from tracemill.pipeline.build import run_build

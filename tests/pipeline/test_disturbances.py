@@ -5,9 +5,9 @@ import signal
 import subprocess
 
 import pytest
-
 from builds import PART_MB, contents, midway, rebuild, wait_until, write_log
 from support import SCRIPTS, needs_module, run, table
+
 from tracemill.errors import TracemillError
 
 FLAGS = ["--workers", "2", "--part-mb", str(PART_MB)]

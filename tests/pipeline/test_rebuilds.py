@@ -8,9 +8,9 @@ import subprocess
 import sys
 
 import pytest
-
 from builds import PART_MB, contents, episodes, interrupt, midway, names, rebuild, wait_until, write_log
 from support import table
+
 from tracemill import storage
 from tracemill.errors import TracemillError
 

@@ -38,7 +38,7 @@ def _entry_point(expected_code: str) -> Callable[[bytes], bytes | str]:
 
 
 class RayExecutor:
-    """Every node is checked at once for `inputs` and what the options name, and for a store before its first use."""
+    """Every node is checked at once for `inputs` and the tokenizer, and for a store before its first use."""
 
     def __init__(self, address: str, options: Options, inputs: Sequence[str]) -> None:
         self._own_connection = connect(address)
@@ -50,8 +50,7 @@ class RayExecutor:
         self._running: dict[Any, int] = {}
         self._stores: set[BlobStore] = set()
         try:
-            benchmarks = [storage.absolute(path) for path in options.decontaminate]
-            self._on_every_node(_CHECK_SECONDS, ray_node.check_inputs, [*inputs, *benchmarks], options)
+            self._on_every_node(_CHECK_SECONDS, ray_node.check_inputs, inputs, options)
         except BaseException:
             self.close()
             raise

@@ -97,6 +97,8 @@ class S3Workspace:
             state.results = relocated(state.results, {digest: "" for digest, _ in state.files.values()})
             pending.state = self.store.put_bytes(msgspec.json.encode(state)).sha256
         self._lease.confirm()
+        # Until the switch is through, the manifest may point at any blob.
+        self._finished = False
         self.state = s3_switch.finish(out, s3_switch.begin(out, json.loads(manifest_bytes), pending))
         self._finished = True
 

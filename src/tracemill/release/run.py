@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tracemill import storage
 from tracemill.errors import TracemillError
-from tracemill.manifest import Manifest, encode_manifest, files_of, read_manifest
+from tracemill.manifest import NAME, Manifest, encode_manifest, files_of, read_manifest
 from tracemill.options import Options
 from tracemill.pipeline.build import open_executor
 from tracemill.pipeline.runner import Runner
@@ -41,7 +41,7 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
     with _workspace(None if options.dry_run and not options.ray else public) as workspace:
         # Nothing of a release is kept for the next, however it ends.
         workspace.discard()
-        with closing(open_executor(running)) as executor:
+        with closing(open_executor(running, [f"{folder}/{NAME}"])) as executor:
             runner = Runner(executor, workspace.store, progress=progress)
             draft = run_stages(built, files_of(folder, built), name, options, plan, runner)
         findings = write_review(plan.review, draft.remaining + draft.redacted)
