@@ -50,7 +50,8 @@ def test_the_server_goes_away_at_each_write_in_turn(prefix, proxy, tmp_path):
         except TracemillError as error:
             assert prefix in str(error)
         proxy.meddle = lambda request: None
-        assert (standing := contents(prefix)) in (old, new)
+        standing = contents(prefix)
+        assert standing in (old, new)
         seen.append((standing == new, "pending" in json.loads(storage.read_bytes(f"{prefix}/manifest.json"))))
         rebuild(source, prefix, **options)
         assert (contents(prefix), s3.entries(prefix).keys()) == (new, objects)
