@@ -32,6 +32,8 @@ def to_messages(logged: Any) -> list[Message]:
     if "role" not in logged and logged.get("type") in (*_CALL_TYPES, *_REASONING_TYPES, *_RESULT_TYPES):
         logged = {"role": "tool" if logged["type"] in _RESULT_TYPES else "assistant", "content": [logged]}
     role, content = role_of(logged["role"]), logged.get("content")
+    if not content and type(logged.get("refusal")) is str:
+        content = logged["refusal"]
     blocks = content if type(content) is list else []
     results = [_tool_result(block) for block in blocks if _type(block) in _RESULT_TYPES]
     if results:
