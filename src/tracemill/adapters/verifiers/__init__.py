@@ -53,6 +53,8 @@ def recognise(head: Head) -> str | None:
         return shape if shape in _SKIPPED else "msgpack"
     if shape := next(filter(None, (shape_of(record.keys()) for record in head.records)), None):
         return shape if shape in (*_SKIPPED, "annotation", "v0") else "episodes"
+    if re.fullmatch(r"episodes-\d+\.msgpack", head.file.name):
+        return "msgpack"
     # A first record that is cut off, or past the size limit, still shows how it began.
     begun = head.data.lstrip().startswith(b'{"') and not head.records
     return "episodes" if begun and head.opens_with_keys("id", "task", "traces") else None

@@ -49,6 +49,9 @@ def move_arrays_out(value: Any, place: str, arrays: list[NamedArray]) -> Any:
         arrays.append(NamedArray(name, *(("bytes", [len(value)], value) if kind is bytes else raw_array(value, name))))
         return None
     if kind is dict:
+        if len(value) == 1 and type(value.get("__int__")) is str:
+            # The recorder's spelling of an integer that is too large for msgpack.
+            return int(value["__int__"])
         return {
             str(key): item if type(item) in _PLAIN else move_arrays_out(item, f"{place}{key}/", arrays)
             for key, item in value.items()
