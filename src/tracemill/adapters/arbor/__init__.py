@@ -33,6 +33,9 @@ def recognise(head: Head) -> str | None:
             return "tokens"
     if "/.coordinator/messages.jsonl" in head.file.location:
         return "messages"
+    if head.file.path.endswith("/.coordinator/recorder.lock"):
+        # It marks a recording that may have no ideas or calls, so that its empty trajectory.jsonl is known.
+        return "lock"
     if head.file.name == "idea_tree.json":
         return "tree"
     is_tree = head.opens_with_keys("nodes", "hypothesis", "parent_id") and head.data.lstrip().startswith(b"{")

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from tracemill.adapters.arbor.events import CoordinatorCall, tally
+from tracemill.adapters.arbor.events import CoordinatorCall, tally, text
+from tracemill.adapters.arbor.response_chains import ResponseChains
 from tracemill.adapters.message_tree import MessageTree
 from tracemill.adapters.provider_messages import chain, to_conversation, to_messages
 from tracemill.adapters.records import expect, others
@@ -25,7 +26,7 @@ _REASONING_STUB = "[IDEATE reasoning elided post-commit]"
 _ADDED = re.compile(r"Added node (\S+) \(depth=")
 _RECORD_KEYS = frozenset(
     "model messages output input_tokens cached_tokens output_tokens logprobs token_ids prompt_token_ids "
-    "finish_reason tools".split()
+    "finish_reason tools has_instructions".split()
 )
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
@@ -76,26 +77,31 @@ def _checked(messages: list[Message]) -> list[Message]:
 
 
 def from_token_trace(file: SourceFile, events: list[CoordinatorCall], sink: Sink) -> Conversation:
-    tree, history, found = MessageTree(), _History(), Conversation()
+    """A call that only the events know, because it was not traced or its line is torn, has no node."""
+    tree, history, found, chains = MessageTree(), _History(), Conversation(), ResponseChains()
     next_event = 0
     for record in sink.records(file, history.decode):
         with record as logged:
             context = history.rows(expect(logged["messages"], list, "`messages`"))
             reply, call = _reply(logged), _traced_call(logged)
+            context, complete = chains.extend(logged, context, reply)
             ids = [vector(logged.get(name), INT32, name) for name in ("prompt_token_ids", "token_ids")]
             tools = dumps_or_none(expect(logged.get("tools"), list, "`tools`"))
             if found.calls and (previous := found.calls[-1]).node is not None:
                 previous.idea_ids = _ideas_added(tree.messages[previous.node], context) or previous.idea_ids
-            at = next((at for at in range(next_event, len(events)) if _same_call(events[at], logged)), None)
-            if at is not None:
+            # A further choice shares the event of the first.
+            candidates = () if logged.get("choice") else range(next_event, len(events))
+            if (at := next((at for at in candidates if _same_call(events[at], logged)), None)) is not None:
+                found.calls += map(_untraced_call, events[next_event:at])
                 next_event = at + 1
                 _add_event(call, reply, events[at])
-            if reply is None:
-                tree.add_context(context)
+            if reply is None or not complete:
+                tree.add_context([*context, reply] if reply else context)
             else:
                 call.node = tree.add_call(context, reply, *ids)
             found.calls.append(call)
             found.tools = tools or found.tools
+    found.calls += map(_untraced_call, events[next_event:])
     found.messages = tree.messages
     return found
 
@@ -113,9 +119,7 @@ def from_saved_history(file: SourceFile | None, events: list[CoordinatorCall], s
                     turns.append(len(messages))
                 messages.append(message)
             after_summary = logged.get("_internal") == "context_summary"
-    calls = [Call() for _ in events]
-    for call, event in zip(calls, events):
-        _add_event(call, None, event)
+    calls = list(map(_untraced_call, events))
     unmatched, end = [], len(events)
     for node, following in reversed(list(zip(turns, [*turns[1:], len(messages)]))):
         reply = messages[node]
@@ -143,15 +147,22 @@ def _reply(logged: dict[str, Any]) -> Message | None:
 def _traced_call(logged: dict[str, Any]) -> Call:
     """In this file `input_tokens` leaves out the cached ones."""
     uncached, cached = tally(logged.get("input_tokens")), tally(logged.get("cached_tokens"))
+    newly_cached = tally(logged.get("cache_creation_tokens"))
     call = Call(
         model=logged.get("model"),
-        input_tokens=None if uncached is None else uncached + (cached or 0),
+        input_tokens=None if uncached is None else uncached + (cached or 0) + (newly_cached or 0),
         cached_tokens=cached,
         output_tokens=tally(logged.get("output_tokens")),
         finish_reason=logged.get("finish_reason"),
         extra=dumps_or_none(others(logged, _RECORD_KEYS)),
     )
     checker(Call)(call)
+    return call
+
+
+def _untraced_call(event: CoordinatorCall) -> Call:
+    call = Call()
+    _add_event(call, None, event)
     return call
 
 
@@ -170,6 +181,7 @@ def _add_event(call: Call, reply: Message | None, event: CoordinatorCall) -> Non
     call.model = call.model or (usage["model"] if type(usage.get("model")) is str else None)
     call.input_tokens, call.output_tokens = tally(usage.get("input_tokens")), tally(usage.get("output_tokens"))
     call.cached_tokens = tally(usage.get("cache_read_tokens"))
+    call.finish_reason = call.finish_reason or text(usage.get("finish_reason"))
     call.idea_ids = event.idea_ids or None
     if reply is not None:
         reply.timestamp = event.ts

@@ -5,6 +5,7 @@ from typing import Any
 
 from tracemill.adapters.records import expect, identifier, others
 from tracemill.adapters.sink import Sink
+from tracemill.idea_changes import apply_change
 from tracemill.reading.files import SourceFile
 from tracemill.reading.jsontext import dumps, dumps_or_none, finite
 from tracemill.schema.tables import Event, Idea, Timing
@@ -33,17 +34,23 @@ def text(value: Any) -> str | None:
 
 
 class EventLog:
-    def __init__(self, run_id: str) -> None:
+    """`tree` is the logged idea tree. A recorder's changes that it lacks are made to it."""
+
+    def __init__(self, run_id: str, tree: dict[str, Any]) -> None:
         self.run_id = run_id
+        self.tree, self.tree_was_behind = tree, False
         self.count = 0
         self.start: dict[str, Any] = {}
         # In order of proposal, each as far as the events tell its state.
         self.proposed: dict[str, Idea] = {}
         self.merged: set[str] = set()
+        # The ideas of a recorder, which knows nothing of attempts.
+        self.recorded: set[str] = set()
         self.cycles: dict[str, int] = {}
         self.attempts: list[Attempt] = []
         self.calls: list[CoordinatorCall] = []
         self.timings: list[Timing] = []
+        self._calls_by_turn: dict[int | None, CoordinatorCall] = {}
         self._cycle = 0
         self._cwd = None
         self._opened: float | None = None
@@ -62,6 +69,7 @@ class EventLog:
                     data=dumps(data),
                     extra=dumps_or_none(others(logged, _EVENT_KEYS)) if len(logged) > 3 else None,
                 )
+                self.tree_was_behind |= apply_change(self.tree, event.type, data)
                 sink.event(event)
                 self.count += 1
                 self._note(event, data)
@@ -76,8 +84,10 @@ class EventLog:
             self._latest = event.ts or self._latest
             self._close_session(finite(data.get("duration")))
         elif event.type == "llm.call":
-            if data.get("source") == "agent" and data.get("agent_cwd") == self._cwd:
+            if data.get("source") == "agent" and data.get("agent_cwd", self._cwd) == self._cwd:
                 self.calls.append(CoordinatorCall(event.ts, data))
+                if turn := tally(data.get("turn")):
+                    self._calls_by_turn[turn] = self.calls[-1]
         elif event.type == "tool.start":
             if data.get("agent") == "coordinator" and self.calls:
                 self.calls[-1].tools.append(str(data.get("name")))
@@ -94,8 +104,10 @@ class EventLog:
             parent, hypothesis = text(data.get("parent_id")), text(data.get("hypothesis"))
             self.proposed[node_id] = Idea(run_id=self.run_id, node_id=node_id, parent_id=parent, hypothesis=hypothesis)
             self.cycles.setdefault(node_id, self._cycle)
-            if self.calls:
-                self.calls[-1].idea_ids.append(node_id)
+            if "revision" in data:
+                self.recorded.add(node_id)
+            if call := self._proposing_call(data):
+                call.idea_ids.append(node_id)
         elif kind == "idea.merged":
             self.merged.add(node_id)
         elif kind == "executor.start":
@@ -115,6 +127,12 @@ class EventLog:
                 idea.score, idea.status = finite(data.get("score")), text(data.get("status"))
             elif kind in ("idea.merged", "idea.pruned"):
                 idea.status = kind.removeprefix("idea.")
+
+    def _proposing_call(self, proposal: dict[str, Any]) -> CoordinatorCall | None:
+        """A recorder names the turn, since the calls of several threads interleave. Arbor has one coordinator."""
+        if "turn" in proposal:
+            return self._calls_by_turn.get(tally(proposal["turn"]))
+        return self.calls[-1] if self.calls else None
 
     def _close_session(self, seconds: float | None) -> None:
         """A killed session lasted at least until its last event."""

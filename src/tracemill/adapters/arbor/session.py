@@ -5,6 +5,7 @@ from tracemill.adapters.arbor.events import EventLog, text
 from tracemill.adapters.arbor.tree import Tree, all_ideas, read_tree
 from tracemill.adapters.base import Unit
 from tracemill.adapters.sink import Sink
+from tracemill.idea_changes import empty_tree
 from tracemill.ids import stable_id
 from tracemill.reading.jsontext import dumps, dumps_or_none
 from tracemill.schema.tables import Episode, Run, Trace
@@ -17,12 +18,14 @@ def read(unit: Unit, sink: Sink) -> None:
     files = dict(zip(unit.context["kinds"], unit.files))
     path = unit.context["path"]
     run_id = stable_id("arbor", path)
-    tree, log, findings = Tree(), EventLog(run_id), []
+    tree, log, findings = Tree(), EventLog(run_id, empty_tree()), []
     for record in sink.document(files["tree"]) if "tree" in files else ():
         with record as logged:
-            tree = read_tree(logged, run_id)
+            tree, log.tree = read_tree(logged, run_id), logged
     if "events" in files:
         log.read(files["events"], sink)
+    if log.tree_was_behind:
+        tree = read_tree(log.tree, run_id)
     for record in sink.records(files["findings"]) if "findings" in files else ():
         with record as logged:
             dumps(logged)

@@ -6,6 +6,7 @@ from typing import Any
 from tracemill.adapters.arbor.events import EventLog, text
 from tracemill.adapters.records import expect, identifier, others
 from tracemill.errors import BadRecord
+from tracemill.idea_changes import DIRECTIONS
 from tracemill.reading.jsontext import dumps_or_none, finite
 from tracemill.schema.tables import Idea
 
@@ -30,12 +31,13 @@ def read_tree(logged: dict[str, Any], run_id: str) -> Tree:
         nodes = {identifier(expect(node, dict, "a node")["id"], "a node's `id`"): node for node in nodes}
     nodes = {key: expect(node, dict, f"node {key!r:.40}") for key, node in expect(nodes, dict, "`nodes`").items()}
     direction = str(meta.get("metric_direction") or "maximize").strip().lower()
-    if direction not in ("maximize", "minimize"):
+    if direction not in DIRECTIONS:
         raise BadRecord(f"`metric_direction` is {direction!r:.40}; it must be maximize or minimize")
     root_id = identifier(logged.get("root_id"), "`root_id`") or next((k for k in nodes if k.lower() == "root"), None)
     root = nodes.pop(root_id, {})
-    extra = others(meta, frozenset(("metric_direction", "baseline_score"))) | others(root, _NODE_KEYS - {"insight"})
-    tree = Tree(root_id, text(root.get("hypothesis")), direction, finite(meta.get("baseline_score")))
+    extra = others(meta, frozenset(("metric_direction", "baseline_score", "revision")))
+    extra |= others(root, _NODE_KEYS - {"insight"})
+    tree = Tree(root_id, text(root.get("hypothesis")) or None, direction, finite(meta.get("baseline_score")))
     tree.extra = dumps_or_none(extra)
     for node_id, node in nodes.items():
         logged_score = node.get("score", node.get("score_delta"))
@@ -65,7 +67,7 @@ def all_ideas(tree: Tree, log: EventLog) -> list[Idea]:
     for step, idea in enumerate(ideas.values()):
         idea.step, idea.cycle = step, log.cycles.get(idea.node_id)
         idea.merged = idea.status == "merged" or idea.node_id in log.merged
-        idea.attempts = 0 if log.count else None
+        idea.attempts = 0 if log.count and idea.node_id not in log.recorded else None
         idea.depth = _depth(idea, ideas)
     return list(ideas.values())
 

@@ -1,0 +1,199 @@
+"""The object that a program records its run through."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from tracemill.errors import TracemillError, UsageError, unknown_name
+from tracemill.idea_changes import DIRECTIONS
+from tracemill.record import arguments
+from tracemill.record.calls import parse_response, token_lines
+from tracemill.record.episode_files import append_episode
+from tracemill.record.files import LOCK_FILE, append_lines, json_lines, locked
+from tracemill.record.packing import pack
+from tracemill.record.session import Session
+from tracemill.record.timings import Span, append_timings, checked_span
+
+
+class Recorder:
+    """Writes a run's ideas, model calls, timings and episodes to a folder that `build-dataset` reads.
+
+    An existing folder is resumed. Each record is in its file when its method returns, so a kill costs at most the
+    one being written. Threads and processes may share a recorder, or open their own on the same folder.
+
+    `token_trace` keeps the text of model calls. `export_trajectory` writes trajectory.jsonl on close. `task`,
+    `metric_direction` and `baseline_score` describe the run; one that is left out keeps its recorded value.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        token_trace: bool = False,
+        export_trajectory: bool = True,
+        *,
+        task: str | None = None,
+        metric_direction: Literal["maximize", "minimize"] | None = None,
+        baseline_score: float | None = None,
+    ) -> None:
+        settings: dict[str, Any] = {}
+        if task is not None:
+            settings["task"] = arguments.text("task", task)
+        if metric_direction is not None:
+            if metric_direction not in DIRECTIONS:
+                raise unknown_name("metric direction", str(metric_direction), DIRECTIONS)
+            settings["metric_direction"] = metric_direction
+        if baseline_score is not None:
+            settings["baseline_score"] = arguments.number("baseline_score", baseline_score)
+        if "://" in os.fspath(folder):
+            raise UsageError(f"{folder}: a recorder writes to a local folder. Copy that elsewhere afterwards.")
+        self.folder = Path(folder).expanduser().resolve()
+        self.token_trace, self.export_trajectory, self._closed = token_trace, export_trajectory, False
+        self._start_afresh()
+        try:
+            (self.folder / LOCK_FILE).parent.mkdir(parents=True, exist_ok=True)
+            with self._up_to_date() as session:
+                session.configure(settings)
+                session.save_tree()
+        except OSError as error:
+            raise TracemillError(f"cannot record to {self.folder}: {error.strerror}") from error
+
+    def idea(self, node_id: str | int, hypothesis: str, parent_id: str | int | None = None) -> None:
+        """Record an idea as proposed by the latest `call` of this thread or asyncio task, if there is one.
+
+        Recording the same idea again changes nothing.
+        """
+        self._check_open()
+        node_id, hypothesis = arguments.word("node_id", node_id), arguments.text("hypothesis", hypothesis)
+        parent_id = None if parent_id is None else arguments.word("parent_id", parent_id)
+        with self._up_to_date() as session:
+            session.propose(node_id, hypothesis, parent_id, self._latest_turn.get())
+
+    def result(
+        self,
+        node_id: str | int,
+        score: float | None = None,
+        status: str | None = None,
+        insight: str | None = None,
+        *,
+        test_score: float | None = None,
+    ) -> None:
+        """Record how an idea fared. What is left out keeps its value, except that an open idea becomes `done`."""
+        self._check_open()
+        given = {
+            "score": (arguments.number, score),
+            "status": (arguments.word, status),
+            "insight": (arguments.text, insight),
+            "test_score": (arguments.number, test_score),
+        }
+        outcome = {name: check(name, value) for name, (check, value) in given.items() if value is not None}
+        with self._up_to_date() as session:
+            session.complete(arguments.word("node_id", node_id), outcome)
+
+    def ideas(self) -> dict[str, dict[str, Any]]:
+        """The folder's ideas by id: `parent_id`, `hypothesis`, `status`, `score`, `test_score` and `insight`."""
+        with self._up_to_date() as session:
+            return session.ideas()
+
+    def call(self, messages: Any, response: Any, *, system: Any = None, tools: Any = None) -> None:
+        """Record what was sent and the OpenAI or Anthropic response, as SDK objects or dicts.
+
+        Without `token_trace`, only the model, the token counts and the finish reason are kept.
+        """
+        self._check_open()
+        parsed = parse_response(response)
+        lines = token_lines(messages, parsed, system, tools) if self.token_trace else []
+        with self._up_to_date() as session:
+            turn = session.note_call(parsed.event())
+            if lines:
+                append_lines(self.folder / "tokens.jsonl", json_lines({"turn": turn} | line for line in lines))
+        # Of several choices, any one may be behind the next idea.
+        self._latest_turn.set(turn if len(parsed.replies) == 1 else None)
+
+    @contextmanager
+    def timed(
+        self,
+        scope: str,
+        *,
+        side: str | None = None,
+        generation: int | None = None,
+        index: int | None = None,
+        parallel_workers: int | None = None,
+    ) -> Iterator[None]:
+        """Record how long the block takes, even if it raises."""
+        self._check_open()
+        span = checked_span(scope, side, generation, index, parallel_workers)
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._append_timings([(span, time.perf_counter() - start)])
+
+    @contextmanager
+    def timed_batch(
+        self, size: int, *, side: str | None = None, generation: int | None = None, parallel_workers: int | None = None
+    ) -> Iterator[None]:
+        """Time a pool of `size` members: an `evaluation` row with an equal share for each, and a `generation` row."""
+        self._check_open()
+        size = arguments.whole("size", size, 0)
+        whole = checked_span("generation", side, generation, size, parallel_workers)
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            seconds = time.perf_counter() - start
+            members = [(whole._replace(scope="evaluation", member=at), seconds / size) for at in range(size)]
+            self._append_timings([*members, (whole, seconds)])
+
+    def episode(self, episode: Any) -> None:
+        """Record a verifiers Episode or its dict, with every array in binary."""
+        self._check_open()
+        append_episode(self.folder, pack(episode))
+
+    def close(self) -> None:
+        """Save the idea tree and write trajectory.jsonl. Closing again does nothing."""
+        if not self._closed:
+            with self._up_to_date() as session:
+                session.save_tree()
+                if self.export_trajectory:
+                    session.write_trajectory()
+            self._closed = True
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' if self._closed else ''}Recorder of {self.folder}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_session", "_latest_turn")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._session: Session | None = None
+        self._latest_turn: ContextVar[int | None] = ContextVar("latest_turn", default=None)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError(f"the recorder of {self.folder} is closed. Open a new Recorder on the folder to go on.")
+
+    @contextmanager
+    def _up_to_date(self) -> Iterator[Session]:
+        with locked(self.folder):
+            self._session = self._session or Session(self.folder)
+            self._session.catch_up()
+            yield self._session
+
+    def _append_timings(self, spans: list[tuple[Span, float]]) -> None:
+        with locked(self.folder):
+            append_timings(self.folder / "walltime.csv", spans)
