@@ -1,13 +1,29 @@
-"""A built folder, opened for reading."""
+"""A built or released folder, opened for reading."""
 
+import html
 import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import polars as pl
+import pyarrow as pa
 
-from tracemill import shards, storage
-from tracemill.errors import unknown_name
+from tracemill import shards, storage, verification
+from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.manifest import Manifest, files_of, read_manifest
+from tracemill.node_arrays import node_arrays
+from tracemill.pipeline.later_export import export_from
+from tracemill.schema.columns import JSON_LIST, TEXT, Row, schema_of
 from tracemill.schema.tables import TABLES
+from tracemill.schema.views import VIEW_ROWS
+from tracemill.storage.blobs import Blob
+from tracemill.storage.whole_file import whole_file
+from tracemill.transcript import find_trace
+from tracemill.trees import Tree, trees
+from tracemill.views.trainer_json import message_dict
 
 
 class _Table:
@@ -19,7 +35,7 @@ class _Table:
 
 
 class Dataset:
-    """Each table is an attribute, and a Polars LazyFrame."""
+    """Each table is an attribute, and a Polars LazyFrame. The start of a trace's id will do for the whole."""
 
     runs = _Table()
     events = _Table()
@@ -36,8 +52,109 @@ class Dataset:
         self.manifest: Manifest = read_manifest(self.folder)
         self._files = files_of(self.folder, self.manifest)
 
+    @property
+    def tables(self) -> list[str]:
+        """The tables that the folder holds: all of them, unless it is a release."""
+        return list(self.manifest["tables"])
+
+    @property
+    def views(self) -> list[str]:
+        """The views that were built, even those with no rows."""
+        return list(self.manifest["views"])
+
     def table(self, name: str) -> pl.LazyFrame:
+        self._require_table(name)
+        return _scan((blob for path, blob in self._files.items() if path.startswith(f"tables/{name}/")), TABLES[name])
+
+    def view(self, name: str, split: str | None = None) -> pl.LazyFrame:
+        """The rows of one split, or of all. Each message and tool is a string of JSON."""
+        if name not in VIEW_ROWS:
+            raise unknown_name("view", name, VIEW_ROWS)
+        if name not in self.views:
+            raise TracemillError(
+                f"{self.folder} has no view {name}; it has {', '.join(self.views) or 'none'}. "
+                f"Build it with --view {name}."
+            )
+        if split is not None and split not in (splits := self.manifest["options"]["split"]):
+            raise unknown_name("split", split, splits)
+        return _scan(shards.view_files(self._files, name, split).values(), VIEW_ROWS[name])
+
+    def branches(self, trace_id: str) -> list[list[int]]:
+        """The nodes on each of a trace's root-to-leaf paths, numbered as the views number them."""
+        with self._tree(trace_id) as tree:
+            return [tree.path_to(leaf) for leaf in _leaves(tree)]
+
+    def conversation(self, trace_id: str, branch: int = 0) -> list[dict[str, Any]]:
+        """One branch of a trace, as the message dicts that chat templates take. Branch -1 is the last."""
+        with self._tree(trace_id) as tree:
+            if not (leaves := _leaves(tree)):
+                return []
+            if not -len(leaves) <= branch < len(leaves):
+                raise UsageError(f"trace {trace_id} has no branch {branch}. Choose from 0 to {len(leaves) - 1}.")
+            return [message_dict(tree.nodes[node]) for node in tree.path_to(leaves[branch])]
+
+    def arrays(self, trace_id: str, node: int) -> dict[str, np.ndarray]:
+        """Every array recorded on one message, by name, in its own type and shape."""
+        with self._tree(trace_id) as tree:
+            if not 0 <= node < tree.size:
+                raise UsageError(f"trace {trace_id} has no node {node}. It has {tree.size}, numbered from 0.")
+            return node_arrays(tree.batch, tree.first + node)
+
+    def verify(self) -> list[str]:
+        """The faults that `tracemill verify` would print. An empty list means that the folder is whole."""
+        return verification.verify(self.folder)
+
+    def export(self, name: str, file: str | os.PathLike[str], split: str | None = None) -> int:
+        """Write one export as `tracemill export` does, and give the number of its rows."""
+        with whole_file(os.fspath(file)) as stream:
+            done = export_from(self.folder, name, stream, split)
+        for reason, count in done.left_out.items():
+            warnings.warn(f"{count} rows were left out: {reason}", stacklevel=2)
+        return done.rows
+
+    def __repr__(self) -> str:
+        lines = (f"  {kind:<6}{name:<11}{rows:>13,}  {splits}".rstrip() for kind, name, rows, splits in self._sizes())
+        return "\n".join([f"Dataset({self.folder!r})", *lines])
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f"<tr><td>{kind}<td><code>{html.escape(name)}</code><td>{rows:,}<td>{html.escape(splits)}"
+            for kind, name, rows, splits in self._sizes()
+        )
+        heading = f"<b>Dataset</b> <code>{html.escape(self.folder)}</code>"
+        return f"<div>{heading}<table><tr><th>Kind<th>Name<th>Rows<th>Splits{rows}</table></div>"
+
+    def _sizes(self) -> Iterator[tuple[str, str, int, str]]:
+        for name, rows in self.manifest["tables"].items():
+            yield "table", name, rows, ""
+        for name, entry in self.manifest["views"].items():
+            splits = ", ".join(f"{split} {rows:,}" for split, rows in entry["rows"].items())
+            yield "view", name, sum(entry["rows"].values()), splits
+
+    def _require_table(self, name: str) -> None:
         if name not in TABLES:
             raise unknown_name("table", name, TABLES)
-        locations = [blob.location for path, blob in self._files.items() if path.startswith(f"tables/{name}/")]
-        return pl.scan_parquet(locations, glob=False) if locations else pl.DataFrame(shards.read({}, name)).lazy()
+        if name not in self.tables:
+            raise TracemillError(f"{self.folder} is a release without the table {name}. Open the built folder.")
+
+    @contextmanager
+    def _tree(self, trace_id: str) -> Iterator[Tree]:
+        self._require_table("traces")
+        self._require_table("messages")
+        shard, row = find_trace(self._files, trace_id)
+        yield from trees(shards.shards_in(self._files)[shard], ["trace_id"], [row])
+
+
+def _leaves(tree: Tree) -> list[int]:
+    return sorted(set(range(tree.size)).difference(tree.column("parent")))
+
+
+def _scan(files: Iterable[Blob], row_type: type[Row]) -> pl.LazyFrame:
+    """JSON columns become plain strings, since Polars cannot write nested `arrow.json`."""
+    schema = schema_of(row_type)
+    if not (locations := [blob.location for blob in files]):
+        plain = pa.schema(field.with_type(pa.list_(TEXT)) if field.type == JSON_LIST else field for field in schema)
+        return pl.DataFrame(plain.empty_table()).lazy()
+    frame = pl.scan_parquet(locations, glob=False, hive_partitioning=False, **storage.polars_options(locations[0]))
+    conversations = [field.name for field in schema if field.type == JSON_LIST]
+    return frame.with_columns(pl.col(name).list.eval(pl.element().ext.storage()) for name in conversations)
