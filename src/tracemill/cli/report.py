@@ -1,2 +1,27 @@
-def report() -> None:
-    raise NotImplementedError
+"""`tracemill report`."""
+
+from typing import Annotated
+
+from tracemill.cli import console
+from tracemill.cli.build import value
+from tracemill.cli.folder import Folder, output_file
+from tracemill.errors import require_extra
+from tracemill.pipeline.worker import keep_pandas_out
+
+
+def report(
+    out: Folder,
+    file: Annotated[str, value("--out -o", "FILE", "Where to write the page; - for standard output.")],
+) -> None:
+    """Write one HTML page of counts, plots and sample conversations, which works offline."""
+    for module in ("matplotlib", "jinja2"):
+        require_extra(module, "notebooks", "tracemill report")
+    keep_pandas_out()
+    from tracemill.dataset import Dataset
+    from tracemill.report.page import report_html
+
+    dataset = Dataset(out)
+    with output_file(file) as stream:
+        stream.write(report_html(dataset).encode())
+    if file != "-":
+        console.say(f"Wrote {file}")

@@ -1,0 +1,82 @@
+"""Gather the sections of the report and fill in its template."""
+
+from typing import Any
+
+import jinja2
+import polars as pl
+from polars import col
+
+from tracemill import shards
+from tracemill.dataset import Dataset
+from tracemill.escaping import for_terminal
+from tracemill.manifest import files_of
+from tracemill.report.conversations import sample_conversations
+from tracemill.report.ideas import idea_charts
+from tracemill.report.rollouts import length_charts, rollout_charts
+from tracemill.report.runs import run_totals, table_or_empty
+from tracemill.report.token_sample import sample_tokens
+from tracemill.report.walltime import duration, time_charts
+
+_RUNS_PLOTTED = 6
+_RUNS_LISTED = 50
+_REJECTS_LISTED = 20
+_REJECT_BYTES = 160
+
+
+def report_html(dataset: Dataset) -> str:
+    files = files_of(dataset.folder, dataset.manifest)
+    runs = run_totals(dataset)
+    with_ideas = _largest(runs.filter(col("ideas") > 0), "ideas")
+    with_traces = _largest(runs.filter(col("usable") > 0), "scored", "usable")
+    tokens = sample_tokens(shards.shards_in(files), [run["run_id"] for run in with_traces])
+    rollouts = (rollout_charts(dataset, run, tokens[run["run_id"]]) for run in with_traces)
+    return _template().render(
+        name=dataset.folder.rpartition("/")[2],
+        manifest=dataset.manifest,
+        runs=runs.head(_RUNS_LISTED).to_dicts(),
+        run_count=runs.height,
+        idea_runs=[idea_charts(dataset, run) for run in with_ideas],
+        idea_run_count=runs.filter(col("ideas") > 0).height,
+        lengths=length_charts(table_or_empty(dataset, "traces")),
+        rollout_runs=sorted((run for run in rollouts if run.charts), key=lambda run: -len(run.charts)),
+        times=time_charts(table_or_empty(dataset, "timings")),
+        rejects=_first_rejects(dataset),
+        samples=sample_conversations(dataset, files, runs),
+    )
+
+
+def _largest(runs: pl.DataFrame, *sizes: str) -> list[dict[str, Any]]:
+    return runs.sort(sizes, descending=True, maintain_order=True).head(_RUNS_PLOTTED).to_dicts()
+
+
+def _first_rejects(dataset: Dataset) -> list[dict[str, Any]]:
+    rejects = table_or_empty(dataset, "rejects").head(_REJECTS_LISTED).collect()
+    return [row | {"raw": row["raw"][:_REJECT_BYTES].decode(errors="replace")} for row in rejects.iter_rows(named=True)]
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tracemill.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"logged": _logged, "whole": _whole, "figure": _figure, "duration": duration}
+    return environment.get_template("page.html")
+
+
+def _logged(text: str | None, most: int = 120) -> str:
+    """Logged text, cut short and with its control characters spelled out. The template escapes its markup."""
+    if text is None:
+        return "–"
+    rest = f"… [{len(text) - most:,} more]" if len(text) > most else ""
+    return for_terminal(text[:most].replace("\r\n", "\n")) + rest
+
+
+def _whole(number: float | None) -> str:
+    return "–" if number is None else f"{number:,.0f}"
+
+
+def _figure(number: float | None) -> str:
+    return "–" if number is None else f"{number:.4g}"
