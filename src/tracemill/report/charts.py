@@ -12,6 +12,7 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+from rich.cells import cell_len, set_cell_size
 
 from tracemill.escaping import for_terminal
 
@@ -39,7 +40,6 @@ _STYLE = {
 }
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 _NOT_IN_XML = re.compile("[\ufffe\uffff]")
-_LABEL_LENGTH = 16
 
 
 class Chart(NamedTuple):
@@ -67,10 +67,10 @@ def chart(title: str, caption: str, draw: Callable[[Axes], object], *, wide: boo
     return Chart(title, caption, f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}", wide)
 
 
-def label(text: str) -> str:
-    """Logged text as one short line."""
+def label(text: str, width: int = 16) -> str:
+    """Logged text as one short line. A Chinese character is two wide."""
     line = _NOT_IN_XML.sub("\ufffd", for_terminal(" ".join(text[:200].split())))
-    return line if len(line) <= _LABEL_LENGTH else f"{line[: _LABEL_LENGTH - 1]}…"
+    return line if cell_len(line) <= width else f"{set_cell_size(line, width - 1).rstrip()}…"
 
 
 def drawable(column: str) -> pl.Expr:

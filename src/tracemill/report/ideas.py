@@ -110,8 +110,9 @@ def _best_so_far(ideas: pl.DataFrame, run: dict[str, Any]) -> Chart | None:
             axes.axhline(baseline, color=GREY, linestyle="--", linewidth=1)
         many = ideas.height > MOST_VECTOR_MARKS
         best = best_scores(ideas, baseline, run["metric_direction"])
-        axes.step(ideas["step"], best, where="post", color=BLUE, rasterized=many)
-        axes.scatter(scored["step"], scored["score"], s=18, c=scored["colour"].to_list(), zorder=3, rasterized=many)
+        axes.step(ideas["step"], best, where="post", color=BLUE, zorder=4 if many else 2, rasterized=many)
+        colours, size = scored["colour"].to_list(), 2 if many else 18
+        axes.scatter(scored["step"], scored["score"], s=size, c=colours, zorder=3, rasterized=many)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         axes.set(xlabel="order of proposal", ylabel="score")
 

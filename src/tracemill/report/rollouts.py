@@ -43,19 +43,20 @@ def rollout_charts(dataset: Dataset, run: dict[str, Any], sample: TokenSample) -
 
 def _histogram(what: str, counts: pl.DataFrame) -> Chart:
     values, traces = (column.to_numpy() for column in counts.sort("value"))
-    median = values[np.searchsorted(traces.cumsum(), traces.sum() / 2)]
+    median, p99 = values[np.searchsorted(traces.cumsum(), traces.sum() * np.array([0.5, 0.99]))]
 
     def draw(axes: Axes) -> None:
         # Every bar covers as many whole numbers as the next.
-        width = int(values[-1]) // 30 + 1
-        heights = np.bincount(values // width, traces)
+        width = int(p99) // 30 + 1
+        heights = np.bincount(values.clip(0, p99) // width, traces)
         axes.bar(np.arange(len(heights)) * float(width) + (width - 1) / 2, heights, width * 0.88, color=BLUE)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
             axis.set_major_formatter(short_counts())
         axes.set(ylabel="traces")
 
-    return chart(f"{what} per trace", f"Median {median:,}, most {values[-1]:,}. Known for {traces.sum():,}.", draw)
+    caption = f"Median {median:,}, most {values[-1]:,}. Known for {traces.sum():,}."
+    return chart(f"{what} per trace", caption + (" The last bar holds the top 1%." if values[-1] > p99 else ""), draw)
 
 
 def _sampled(frame: pl.LazyFrame, key: str, size: int, wanted: int) -> pl.LazyFrame:
@@ -71,7 +72,8 @@ def _reward_by_group(scored: pl.LazyFrame) -> Chart | None:
         .group_by("group_id")
         .agg(low=col("reward").min(), mean=col("reward").mean(), high=col("reward").max())
         .with_columns(varied=col("high") > col("low"))
-        .sort("mean", "group_id")
+        # The last digits of a mean depend on the order of its sum, which must not decide the order of equal groups.
+        .sort(col("mean").round_sig_figs(9), "group_id")
         .collect()
     )
     if groups.is_empty():
@@ -86,7 +88,7 @@ def _reward_by_group(scored: pl.LazyFrame) -> Chart | None:
         axes.set(xticks=[], xlabel=f"{shown.height} of {total} groups, by mean", ylabel="reward")
 
     flat = (~groups["varied"]).sum() / groups.height
-    return chart("Reward by group", f"Mean and range. Grey groups ({flat:.0%}) have no spread to learn from.", draw)
+    return chart("Reward by group", f"Mean and range. {flat:.0%} have no spread (grey).", draw)
 
 
 def _reward_by_length(scored: pl.LazyFrame, size: int) -> Chart | None:
@@ -131,4 +133,4 @@ def _expert_load(shares: np.ndarray, source: str) -> Chart | None:
             axis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
         axes.set(xlabel="expert", ylabel="layer")
 
-    return chart("Expert load", f"Share of each layer's choices. {source}", draw)
+    return chart("Expert load", f"Share of a layer's choices. {source}", draw)

@@ -67,7 +67,7 @@ def _evaluation_means(spans: pl.DataFrame) -> list[tuple[str, float, str]]:
         .agg(mean=TOTAL_SECONDS / col("spans").sum())
         .sort("side", "parallel_workers")
     )
-    return [(f"{label(side)}, {_pool(size)}" if side else _pool(size), mean, BLUE) for side, size, mean in means.rows()]
+    return [(f"{label(side or 'no side', 9)}, {_pool(size)}", mean, BLUE) for side, size, mean in means.rows()]
 
 
 def _time_bars(title: str, caption: str, rows: Sequence[tuple[str, float, str]]) -> Chart:
