@@ -1,8 +1,5 @@
-import json
-import shutil
-
 import pytest
-from support import SAMPLES, build, manifest
+from support import SAMPLES, build, episode, needs_module, run, write_jsonl
 
 
 @pytest.fixture(scope="session")
@@ -11,14 +8,24 @@ def built_samples(tmp_path_factory):
     return build(SAMPLES, out, views=["sft", "chat", "rl"], split="train=0.7,test=0.3", workers=1)
 
 
+def release(built, folder, *flags):
+    needs_module("kingfisher_sdk")
+    settings = ["--license", "mit", "--key-file", folder / "key", "--workers", 1]
+    run("tracemill", "release", built, "-o", folder / "public", *settings, *flags)
+    return folder / "public"
+
+
+@pytest.fixture(scope="session")
+def small_build(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    return build(write_jsonl(folder / "traces.jsonl", [episode("a"), episode("b")]), folder / "out")
+
+
+@pytest.fixture(scope="session")
+def views_only(small_build, tmp_path_factory):
+    return release(small_build, tmp_path_factory.mktemp("release"))
+
+
 @pytest.fixture
-def views_only(built_samples, tmp_path):
-    """The least that a released folder holds: views, and no tables or inputs."""
-    folder = tmp_path / "public"
-    shutil.copytree(built_samples / "data", folder / "data")
-    whole = manifest(built_samples)
-    kept = {key: whole[key] for key in ("generator", "format_version", "options", "views")}
-    files = {path: entry for path, entry in whole["files"].items() if path.startswith("data/")}
-    release = kept | {"kind": "release", "counts": {}, "tables": {}, "files": files}
-    (folder / "manifest.json").write_text(json.dumps(release))
-    return folder
+def release_with_tables(small_build, tmp_path):
+    return release(small_build, tmp_path, "--table=runs", "--table=traces", "--table=messages")

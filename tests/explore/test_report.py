@@ -195,7 +195,13 @@ def test_ideas_without_scores_or_messages_have_a_tree(tmp_path):
 
 def test_a_release_without_tables_has_its_counts(views_only):
     text = text_of(report(views_only))
-    assert "rows in sft" in text and "Stored" not in text and "No record was rejected" not in text
+    assert "2 records read" in text and "2 rows in sft" in text
+    assert "Files read" not in text and "No record was rejected" not in text
+
+
+def test_a_release_with_tables_has_plots_and_conversations(release_with_tables):
+    page = report(release_with_tables)
+    assert "Reward by group" in dict(plots(page)) and page.count('class="turn trained"') == 2
 
 
 def test_the_page_stays_small_and_the_same(tmp_path):

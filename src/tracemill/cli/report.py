@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from tracemill.cli import console
-from tracemill.cli.build import value
+from tracemill.cli.flags import value
 from tracemill.cli.folder import Folder, output_file
 from tracemill.errors import require_extra
 from tracemill.pipeline.worker import keep_pandas_out

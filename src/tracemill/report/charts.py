@@ -52,7 +52,8 @@ class Chart(NamedTuple):
 
 class RunCharts(NamedTuple):
     name: str
-    path: str
+    # A release gives none.
+    path: str | None
     facts: str
     charts: list[Chart]
 

@@ -31,7 +31,7 @@ def report_html(dataset: Dataset) -> str:
     tokens = sample_tokens(shards.shards_in(files), [run["run_id"] for run in with_traces])
     rollouts = (rollout_charts(dataset, run, tokens[run["run_id"]]) for run in with_traces)
     return _template().render(
-        name=dataset.folder.rpartition("/")[2],
+        name=dataset.manifest.get("name") or dataset.folder.rpartition("/")[2],
         manifest=dataset.manifest,
         runs=runs.head(_RUNS_LISTED).to_dicts(),
         run_count=runs.height,

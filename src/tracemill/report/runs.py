@@ -46,7 +46,7 @@ def run_totals(dataset: Dataset) -> pl.DataFrame:
         .join(times, on="run_id", how="left", maintain_order="left")
         .with_columns(
             col("traces", "usable", "scored", "ideas").fill_null(0),
-            name=pl.coalesce("name", "path"),
+            name=pl.coalesce("name", "path", "run_id"),
             output_tokens=pl.when(col("with_tokens") > 0).then("output_tokens"),
         )
         .sort("traces", "ideas", descending=True, maintain_order=True)
