@@ -102,7 +102,7 @@ def _floats(text: bytes, commas: np.ndarray) -> np.ndarray | None:
 def _booleans(text: bytes) -> np.ndarray | None:
     """Masks are a few ramps: some falses, then some trues. Each is a slice of one long ramp made in advance."""
     false, true, ramp_text = _RAMP_TEXTS[text[5:6] == b" " or text[6:7] == b" "]
-    ramps, at, separator = [], 0, true[4:]
+    ramps, at, separator = list[np.ndarray](), 0, true[4:]
     while len(ramps) < _MAX_RAMPS:
         first_true = text.find(b"t", at)
         next_false = -1 if first_true < 0 else text.find(b"f", first_true)
