@@ -124,3 +124,12 @@ def test_an_event_glued_to_a_torn_line_is_recovered(tmp_path):
     out = build(session, tmp_path / "out")
     assert [row["raw"] for row in table(out, "rejects")] == [torn]
     assert manifest(out)["tables"]["events"] == log.count(b"\n")
+
+
+def test_a_call_glued_to_a_torn_line_is_recovered(tmp_path):
+    session = shutil.copytree(ARBOR / "e_resumed", tmp_path / "run")
+    lines = (session / "tokens.jsonl").read_bytes().splitlines(keepends=True)
+    (session / "tokens.jsonl").write_bytes(b"".join([*lines[:2], lines[2][:90], *lines[3:]]))
+    out = build(session, tmp_path / "out")
+    assert [(row["line"], row["raw"]) for row in table(out, "rejects")] == [(3, lines[2][:90])]
+    assert [call["node"] is None for call in table(out, "calls")] == [at == 2 for at in range(len(lines))]

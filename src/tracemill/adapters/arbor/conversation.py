@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from tracemill.adapters.arbor.events import CoordinatorCall, tally, text
+from tracemill.adapters.arbor.glued_lines import unglued
 from tracemill.adapters.arbor.response_chains import ResponseChains
 from tracemill.adapters.message_tree import MessageTree
 from tracemill.adapters.provider_messages import chain, to_conversation, to_messages
@@ -80,7 +81,7 @@ def from_token_trace(file: SourceFile, events: list[CoordinatorCall], sink: Sink
     """A call that only the events know, because it was not traced or its line is torn, has no node."""
     tree, history, found, chains = MessageTree(), _History(), Conversation(), ResponseChains()
     next_event = 0
-    for record in sink.records(file, history.decode):
+    for record in sink.records(file, lambda frames: unglued(history.decode(frames))):
         with record as logged:
             context = history.rows(expect(logged["messages"], list, "`messages`"))
             reply, call = _reply(logged), _traced_call(logged)

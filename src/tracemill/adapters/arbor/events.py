@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from tracemill.adapters.arbor.glued_lines import unglued
 from tracemill.adapters.records import expect, identifier, others
 from tracemill.adapters.sink import Sink
 from tracemill.idea_changes import apply_change
 from tracemill.reading.files import SourceFile
 from tracemill.reading.jsontext import dumps, dumps_or_none, finite
+from tracemill.reading.lifting import decode_frame
 from tracemill.schema.tables import Event, Idea, Timing
 from tracemill.schema.working import Attempt
 
@@ -57,7 +59,7 @@ class EventLog:
         self._latest: float | None = None
 
     def read(self, file: SourceFile, sink: Sink) -> None:
-        for record in sink.records(file):
+        for record in sink.records(file, lambda frames: unglued(map(decode_frame, frames))):
             with record as logged:
                 data = expect(logged.get("data"), dict, "`data`")
                 event = Event(
