@@ -245,6 +245,14 @@ def test_a_bad_line_is_one_reject_and_the_chain_holds(damage, logs, read):
     assert conversations(out) == [["q1", "*a1", "q2", "q3", "*a3"]]
 
 
+def test_a_count_may_be_spelled_as_a_float_or_as_text(read):
+    log = ClaudeLog()
+    log.user("q")
+    for output in (7.0, "8", None):
+        log.reply("a", output=output)
+    assert [call["output_tokens"] for call in table(read(log), "calls")] == [7, 8, None]
+
+
 def test_lines_out_of_order_or_in_a_circle_are_read(read):
     log, circle = ClaudeLog(), ClaudeLog("circle")
     log.talk("q1", "a1", "q2", "a2")

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime
 from typing import Any
 
+from tracemill.adapters.records import expect
 from tracemill.adapters.sink import Sink
+from tracemill.errors import BadRecord
 from tracemill.ids import stable_id
 from tracemill.reading.files import SourceFile
-from tracemill.reading.jsontext import dumps, loads
+from tracemill.reading.jsontext import dumps, finite, loads
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Episode, Message, Run, Trace
 
@@ -36,13 +37,15 @@ def related(files: Sequence[SourceFile], ids_of: Callable[[SourceFile], Sequence
     return list(found.values())
 
 
-def seconds(timestamp: Any) -> float | None:
-    """An ISO 8601 time as seconds since the Unix epoch. These agents log in UTC."""
-    try:
-        moment = datetime.fromisoformat(timestamp)
-    except (TypeError, ValueError):
-        return None
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+def token_counts(usage: Any, *names: str) -> list[int | None]:
+    """The named counts of a usage. A log that went through another tool may spell 7 as 7.0 or "7"."""
+    usage, counts = expect(usage, dict, "the usage"), []
+    for name in names:
+        number = finite(logged := usage.get(name))
+        if logged is not None and (number is None or number < 0 or not number.is_integer()):
+            raise BadRecord(f"`{name}` is {logged!r:.40}, which is not a count of tokens")
+        counts.append(None if number is None else int(number))
+    return counts
 
 
 def checked(messages: Iterable[Message], timestamp: float | None = None) -> list[Message]:

@@ -4,16 +4,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tracemill.adapters.context_tree import Opening
+from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.provider_messages import to_messages
 from tracemill.adapters.records import Record, expect, identifier
-from tracemill.adapters.sessions import INJECTED, checked, seconds
+from tracemill.adapters.sessions import INJECTED, checked, token_counts
 from tracemill.errors import BadRecord
 from tracemill.reading.jsontext import dumps_or_none
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Call, Message
 
 _CLIENT_TEXT = ("<command-", "<local-command-", "<bash-", "<task-notification>", "[Request interrupted")
-_INPUT_TOKENS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_USAGE = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
 
 
 class Piece(NamedTuple):
@@ -69,7 +70,7 @@ class Entry:
 def fill(entry: Entry, record: Record) -> None:
     """A line that is rejected or skipped leaves its entry empty, and so still links the lines around it."""
     line = record.value
-    kind, timestamp = line["type"], seconds(line.get("timestamp"))
+    kind, timestamp = line["type"], epoch_seconds(line.get("timestamp"))
     if kind == "assistant" and line.get("isApiErrorMessage"):
         record.skip("an error that the client showed in place of a reply")
     elif kind == "assistant":
@@ -90,16 +91,16 @@ def fill(entry: Entry, record: Record) -> None:
 
 def to_call(model: Any, response: dict[str, Any]) -> Call:
     """Anthropic's `input_tokens` leaves out what was read from the cache or written to it."""
-    usage = expect(response.get("usage"), dict, "`usage`")
-    inputs = [usage[name] for name in _INPUT_TOKENS if usage.get(name) is not None]
+    fresh, read, written, output = token_counts(response.get("usage"), *_USAGE)
+    inputs = [count for count in (fresh, read, written) if count is not None]
     call = Call(
         model=model,
         input_tokens=sum(inputs) if inputs else None,
-        cached_tokens=usage.get("cache_read_input_tokens"),
-        output_tokens=usage.get("output_tokens"),
+        cached_tokens=read,
+        output_tokens=output,
         finish_reason=response.get("stop_reason"),
     )
-    extra = {"message_id": response.get("id"), "cache_write_tokens": usage.get("cache_creation_input_tokens")}
+    extra = {"message_id": response.get("id"), "cache_write_tokens": written}
     call.extra = dumps_or_none({name: value for name, value in extra.items() if value is not None})
     checker(Call)(call)
     return call

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tracemill.adapters.sessions import seconds
+from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.errors import BadRecord
 from tracemill.ids import stable_id
 from tracemill.reading import framing
@@ -80,7 +80,7 @@ def _scan(file: SourceFile) -> Outline:
             last_lines.append(raw)
         if not first or b'"compact_boundary"' in raw:
             for line in _objects([raw]):
-                outline.began = outline.began or seconds(line.get("timestamp")) or 0.0
+                outline.began = outline.began or epoch_seconds(line.get("timestamp")) or 0.0
                 if _text(line, "uuid") and (not first or line.get("subtype") == "compact_boundary"):
                     outline.roots.append(_text(line.get("forkedFrom"), "messageUuid") or line["uuid"])
                     first = first or line
@@ -89,7 +89,7 @@ def _scan(file: SourceFile) -> Outline:
     outline.session = _text(last, "sessionId") or outline.session
     source = _text(first.get("forkedFrom"), "sessionId") or _text(first, "sessionId")
     outline.source = source if source != outline.session else None
-    outline.ended = seconds(last.get("timestamp")) or 0.0
+    outline.ended = epoch_seconds(last.get("timestamp")) or 0.0
     if first.get("isSidechain") or file.name.startswith("agent-"):
         outline.agent = _text(last, "agentId")
     return outline

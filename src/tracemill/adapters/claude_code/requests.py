@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from tracemill.adapters.claude_code.chain import Turn
 from tracemill.adapters.context_tree import Context, Opening, extended
+from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.provider_messages import to_messages
 from tracemill.adapters.records import expect, identifier
-from tracemill.adapters.sessions import checked, seconds
+from tracemill.adapters.sessions import checked
 from tracemill.reading.jsontext import dumps_or_none
 from tracemill.schema.tables import Message
 
@@ -44,7 +45,7 @@ class Requests:
         elif line["type"] == "api-request-shape":
             self._openings[expect(line["shapeHash"], str, "`shapeHash`")] = _opening(line["shape"])
         else:
-            timestamp, opening = seconds(line.get("timestamp")), self._openings.get(line.get("shapeHash", ""))
+            timestamp, opening = epoch_seconds(line.get("timestamp")), self._openings.get(line.get("shapeHash", ""))
             self.by_id[expect(line["id"], str, "`id`")] = Request(self._messages(line, timestamp), opening, timestamp)
 
     def context(self, request: Request, previous: Turn | None) -> Context | None:

@@ -8,8 +8,9 @@ from tracemill.adapters.claude_code import requests
 from tracemill.adapters.claude_code.entries import to_call
 from tracemill.adapters.claude_code.outline import outline_of
 from tracemill.adapters.claude_code.thread import Thread
+from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.records import Record, expect, identifier
-from tracemill.adapters.sessions import related, seconds
+from tracemill.adapters.sessions import related
 from tracemill.adapters.sink import Sink
 from tracemill.reading.files import SourceFile
 from tracemill.reading.jsontext import dumps
@@ -91,7 +92,7 @@ class _Session:
         line = record.value
         logged = line.get("attachment") or {}
         if "sent" in logged:
-            self._side_call = {"model": logged["sent"].get("model"), "time": seconds(line.get("timestamp"))}
+            self._side_call = {"model": logged["sent"].get("model"), "time": epoch_seconds(line.get("timestamp"))}
         elif "came" in logged:
             call = to_call(self._side_call.get("model"), logged["came"])
             call.started_at, call.extra = self._side_call.get("time"), dumps({"source": logged.get("source")})

@@ -4,7 +4,7 @@ from typing import Any
 
 from tracemill.adapters.provider_messages import to_messages
 from tracemill.adapters.records import expect
-from tracemill.adapters.sessions import INJECTED, checked
+from tracemill.adapters.sessions import INJECTED, checked, token_counts
 from tracemill.errors import BadRecord
 from tracemill.reading.jsontext import dumps, dumps_or_none, loads
 from tracemill.schema.arrow import checker
@@ -17,6 +17,7 @@ _SERVER_CALLS = ("web_search_call", "image_generation_call")
 _REPLY_TYPES = ("reasoning", "function_call", "custom_tool_call", *_BUILT_IN_CALLS, *_SERVER_CALLS)
 _OUTPUT_TYPES = ("function_call_output", "custom_tool_call_output", "tool_search_output")
 _ENCRYPTED_SUMMARIES = ("compaction", "compaction_summary")
+_SUBSETS = ("reasoning_output_tokens", "cache_write_input_tokens")
 _CLIENT_TEXT = (
     "<environment_context>",
     "<user_instructions>",
@@ -78,17 +79,13 @@ def to_history(items: Any, timestamp: float | None) -> list[Message]:
     return [*rows, to_reply(reply, timestamp)] if reply else rows
 
 
-def to_call(logged: Any, model: Any) -> Call:
+def to_call(usage: Any, model: Any) -> Call:
     """Cached tokens are part of the input, and reasoning tokens part of the output."""
-    usage = expect(logged, dict, "the usage")
-    extra = {name: usage[name] for name in ("reasoning_output_tokens", "cache_write_input_tokens") if name in usage}
-    call = Call(
-        model=model,
-        input_tokens=usage.get("input_tokens"),
-        cached_tokens=usage.get("cached_input_tokens"),
-        output_tokens=usage.get("output_tokens"),
-        extra=dumps_or_none(extra),
+    prompt, cached, output, *rest = token_counts(
+        usage, "input_tokens", "cached_input_tokens", "output_tokens", *_SUBSETS
     )
+    extra = dumps_or_none({name: count for name, count in zip(_SUBSETS, rest) if count is not None})
+    call = Call(model=model, input_tokens=prompt, cached_tokens=cached, output_tokens=output, extra=extra)
     checker(Call)(call)
     return call
 

@@ -8,9 +8,10 @@ from tracemill.adapters.codex import items
 from tracemill.adapters.codex.conversation import Conversation, History
 from tracemill.adapters.codex.header import Header, is_legacy_header
 from tracemill.adapters.context_tree import Opening
+from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.message_tree import identity
 from tracemill.adapters.records import Record, expect, identifier
-from tracemill.adapters.sessions import seconds, task_of
+from tracemill.adapters.sessions import task_of
 from tracemill.adapters.sink import Sink
 from tracemill.ids import stable_id
 from tracemill.reading.files import SourceFile
@@ -74,7 +75,7 @@ class Rollout:
             return self._read_meta(line, record)
         if "record_type" in line:
             return record.skip("not a message: state")
-        kind, timestamp = line["type"], seconds(line.get("timestamp"))
+        kind, timestamp = line["type"], epoch_seconds(line.get("timestamp"))
         if kind == "session_meta":
             self._read_meta(expect(line["payload"], dict, "`payload`"), record)
         elif kind == "response_item":
