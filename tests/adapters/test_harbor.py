@@ -141,6 +141,13 @@ def test_a_public_trial_logged_twice_is_read_once_with_the_arguments_as_spelled(
     assert len(json.loads(trace["rewards"])) == 8
 
 
+def test_a_public_codex_trial_without_its_trajectory_is_read_from_the_rollout(logs, out):
+    real = needs_shared("samples/public/harbor/real-job")
+    shutil.copytree(real, logs, ignore=shutil.ignore_patterns("trajectory.json"))
+    (trace,) = table(build(logs, out), "traces")
+    assert (trace["reward"], trace["replies"], trace["input_tokens"]) == (1, 13, 432194)
+
+
 def test_public_images_empty_results_and_late_system_steps_are_kept(public):
     def messages(name):
         return rows_of(table(public, "messages"), trace_of(public, f"atif/{name}.json"))
@@ -348,10 +355,13 @@ def test_a_bad_trajectory_is_one_reject_and_no_subagent_takes_its_reward(logs, o
     assert [(trace["reward"], trace["replies"]) for trace in table(out, "traces")] == [(1, 0), (None, 1)]
 
 
-def test_a_step_from_an_unknown_source_is_counted(logs, out):
-    write(logs / "a.json", trajectory(user("go"), {"source": "oracle"}, agent("done")))
+def test_a_step_from_an_unknown_source_is_counted_and_leaves_the_later_context_unknown(logs, out):
+    oracle = {"source": "oracle", "message": "hint"}
+    write(logs / "a.json", trajectory(user("go"), agent("done", source="Agent"), oracle))
+    write(logs / "b.json", trajectory(user("go"), oracle, agent("helped")))
     assert conversations(build(logs, out)) == [(["go"], ["done"])]
-    assert manifest(out)["counts"]["skipped"] == {"a step from the unknown source 'oracle'": 1}
+    assert manifest(out)["views"]["sft"]["traces_left_out"] == {REWRITTEN: 1}
+    assert manifest(out)["counts"]["skipped"] == {"a step from the unknown source 'oracle'": 2}
 
 
 def test_look_alikes_are_not_recognised(logs, out):

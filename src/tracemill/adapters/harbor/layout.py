@@ -96,10 +96,13 @@ def _step_files(folder: str, listed: list[tuple[SourceFile, str]], listing: List
     native = [file for file in logs if file.format == "claude-code" and not file.name.endswith(META_SUFFIX)]
     if native:
         native += [file for file in logs if file.name.endswith(META_SUFFIX)]
+    converted = [] if native else trajectories("agent")
+    if not native and not converted:
+        native = [file for file in logs if file.format == "codex"]
     reward = _first(listing, folder, _REWARDS)
     return {
         "native": native,
-        "agent": [] if native else trajectories("agent"),
+        "agent": converted,
         "user-agent": trajectories("user-agent"),
         "reward": [reward] if reward else [],
     }

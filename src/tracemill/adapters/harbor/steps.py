@@ -39,11 +39,11 @@ class Step(msgspec.Struct, kw_only=True):
     completion_ids: np.ndarray | None = None
 
 
-def to_step(logged: dict[str, Any], agent: str | None, model: str | None) -> Step:
+def to_step(logged: dict[str, Any], role: Role, agent: str | None, model: str | None) -> Step:
     extra = expect(logged.get("extra"), dict, "a step's `extra`")
     observation = expect(logged.get("observation"), dict, "`observation`")
     results = [expect(result, dict, "a result") for result in expect(observation.get("results"), list, "`results`")]
-    message = _message(logged, extra)
+    message = _message(logged, role, extra)
     step = Step(
         message=message,
         results=_results(results, message.tool_calls or []),
@@ -67,7 +67,13 @@ def to_step(logged: dict[str, Any], agent: str | None, model: str | None) -> Ste
     return step
 
 
-def _message(logged: dict[str, Any], extra: dict[str, Any]) -> Message:
+def to_unknown_step(logged: dict[str, Any]) -> Step:
+    """Nothing says whether or how the model saw it, so the context is not known from here on."""
+    note = Message(role="system", content=dumps(others(logged, frozenset(["metrics"]))))
+    return Step(message=note, results=[], delegated=[], copied=False, boundary="unknown")
+
+
+def _message(logged: dict[str, Any], role: Role, extra: dict[str, Any]) -> Message:
     content, parts = _content(logged.get("message"))
     calls = [expect(call, dict, "a tool call") for call in expect(logged.get("tool_calls"), list, "`tool_calls`")]
     rest = others(logged, _STEP_KEYS)
@@ -76,7 +82,7 @@ def _message(logged: dict[str, Any], extra: dict[str, Any]) -> Message:
     if any(call.get("extra") for call in calls):
         rest["tool_call_extras"] = [call.get("extra") for call in calls]
     return Message(
-        role=ROLES[logged["source"]],
+        role=role,
         content=content,
         parts=parts,
         reasoning=logged.get("reasoning_content") or None,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracemill.adapters.harbor.steps import ARRAYS, ROLES, Step, to_step
+from tracemill.adapters.harbor.steps import ARRAYS, ROLES, Step, to_step, to_unknown_step
 from tracemill.adapters.message_tree import identity
 from tracemill.adapters.records import SHAPE_ERRORS, Record, cause_of, expect, identifier, others
 from tracemill.adapters.sink import Sink
@@ -79,14 +79,16 @@ def _trajectory(logged: dict[str, Any], file: SourceFile, line: int, unknown: li
     sidechains: dict[str, list[Step]] = defaultdict(list)
     for number, entry in enumerate(expect(logged["steps"], list, "`steps`"), 1):
         try:
-            if (source := expect(expect(entry, dict, "a step")["source"], str, "`source`")) not in ROLES:
+            source = expect(expect(entry, dict, "a step")["source"], str, "`source`")
+            if role := ROLES.get(source.strip().lower()):
+                step = to_step(entry, role, name, model)
+            else:
                 unknown.append(source)
-                continue
-            step = to_step(entry, name, model)
+                step = to_unknown_step(entry)
         except SHAPE_ERRORS as error:
             raise BadRecord(f"step {number}: {cause_of(error)}") from None
         # Harbor's conversion of Claude Code logs mixes the subagents' steps in with the rest.
-        marks = entry.get("extra") or {}
+        marks = entry["extra"] if type(entry.get("extra")) is dict else {}
         (sidechains[str(marks.get("agent_id"))] if marks.get("is_sidechain") else trajectory.steps).append(step)
     trajectory.embedded = [
         _trajectory(expect(child, dict, "a subagent's trajectory"), file, line, unknown)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tracemill.adapters import claude_code
 from tracemill.adapters.base import Unit
+from tracemill.adapters.codex.lineage import read_sessions as read_codex_sessions
 from tracemill.adapters.harbor.conversation import to_traces
 from tracemill.adapters.harbor.layout import StepFiles
 from tracemill.adapters.harbor.outcome import Outcome, Result, read_result, read_reward_file
@@ -98,7 +99,10 @@ def _agent_traces(files: list[SourceFile], episode_id: str, earlier: set[Hashabl
 
 def _native_traces(files: list[SourceFile], trial_id: str, sink: Sink) -> list[Trace]:
     """The longest session comes first. Several trials may resume one session, so its id alone is not unique."""
-    traces = list(claude_code.read_traces(files, sink))
+    if files[0].format == "codex":
+        traces = [trace for _, found in read_codex_sessions(files, sink) for trace in found]
+    else:
+        traces = list(claude_code.read_traces(files, sink))
     for trace in traces:
         trace.logged_id, trace.trace_id = trace.trace_id, stable_id(trial_id, trace.trace_id)
     main = max(traces, key=lambda trace: (trace.agent == "main", len(trace.calls)), default=None)
