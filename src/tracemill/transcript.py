@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import msgspec
 import pyarrow.compute as pc
 
 from tracemill import shards
@@ -10,6 +11,7 @@ from tracemill.errors import TracemillError
 from tracemill.manifest import Manifest
 from tracemill.storage.blobs import Blob
 from tracemill.trees import Node, branches, path_to, trees
+from tracemill.views.trainer_json import text_of
 
 # The views that say which nodes they train, in the order in which they are believed.
 _NAMING_VIEWS = ("sft", "sft-tokens")
@@ -47,6 +49,8 @@ def find_trace(files: Mapping[str, Blob], trace_id: str) -> tuple[int, int]:
 
 def transcript(manifest: Manifest, files: Mapping[str, Blob], shard: int, row: int) -> Transcript:
     (trace, nodes), *_ = ((tree.trace, tree.nodes) for tree in trees(shards.shards_in(files)[shard], rows=[row]))
+    if manifest["options"].get("no_reasoning"):
+        nodes = [msgspec.structs.replace(node, content=text_of(node, False), reasoning=None) for node in nodes]
     parents = [node.parent for node in nodes]
     view = next((view for view in _NAMING_VIEWS if view in manifest["views"]), None)
     candidates = branches(parents, [node.sampled for node in nodes], [node.withdrawn for node in nodes])

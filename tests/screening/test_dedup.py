@@ -2,27 +2,12 @@ import random
 import shutil
 
 import pytest
-from support import SAMPLES, build, digest, episode, jsonl, manifest, node, run, view, write_jsonl
+from conversations import built, conversation, names
+from support import SAMPLES, build, digest, episode, jsonl, manifest, run, view, write_jsonl
 
 
 def prose(seed, words=300):
     return " ".join(f"w{n}" for n in random.Random(seed).sample(range(100_000), words))
-
-
-def conversation(name, *turns, **fields):
-    """Each turn is a role and a text, and may add the fields of its node."""
-    nodes = [
-        node(role, text, at - 1 if at else None, **(more or [{}])[0]) for at, (role, text, *more) in enumerate(turns)
-    ]
-    return episode(name, nodes=nodes, **fields)
-
-
-def built(tmp_path, logs, **options):
-    return build(write_jsonl(tmp_path / "logs/traces.jsonl", logs), tmp_path / "out", **options)
-
-
-def names(out, name="sft", split="*"):
-    return [row["trace_id"].removeprefix("trace-") for row in view(out, name, split)]
 
 
 @pytest.mark.parametrize("mode", ["exact", "near"])

@@ -1,5 +1,6 @@
 """`tracemill show`."""
 
+import shlex
 import textwrap
 from collections.abc import Iterator
 from itertools import islice
@@ -40,7 +41,7 @@ def show(
         return
     console.show("\n".join(_summary(manifest)))
     traces = (t for shard in shards.shards_in(files).values() for t in shards.rows(shard, "traces", ["trace_id"]))
-    if examples := [f"  tracemill show {out} {trace['trace_id']}" for trace in islice(traces, 3)]:
+    if examples := [f"  tracemill show {shlex.join([out, trace['trace_id']])}" for trace in islice(traces, 3)]:
         console.show("\n".join(["", "To see a conversation:", *examples]))
 
 
@@ -53,8 +54,9 @@ def _summary(manifest: Manifest) -> Iterator[str]:
     for view, entry in manifest["views"].items():
         splits = ", ".join(f"{split} {rows:,}" for split, rows in entry["rows"].items()) or "empty"
         yield f"  {view:<12}{sum(entry['rows'].values()):>12,}  ({splits})"
-        for unit in ("traces", "rows"):
-            yield from (f"      {n:,} {unit} left out: {why}" for why, n in entry[f"{unit}_left_out"].items())
+        for unit in ("trace", "row"):
+            for why, count in entry[f"{unit}s_left_out"].items():
+                yield f"      {count:,} {unit}{'s' * (count != 1)} left out: {why}"
 
 
 def _print_transcript(found: "Transcript", full: bool) -> None:

@@ -11,6 +11,7 @@ from tracemill.reading.jsontext import dumps, loads
 from tracemill.screening.sketches import Layer
 from tracemill.trees import Node, Tree
 from tracemill.views.run_ideas import RunIdeas
+from tracemill.views.trainer_json import text_of
 
 _sorted_json = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
 
@@ -22,7 +23,7 @@ def identity(tree: Tree, run: RunIdeas | None, reasoning: bool) -> bytes:
             node.parent,
             node.role,
             node.name,
-            node.content or "",
+            text_of(node, reasoning),
             node.parts and _media(node),
             (reasoning and node.reasoning) or "",
             [(call["name"], _decoded(call["arguments"])) for call in node.tool_calls or ()],
@@ -57,7 +58,7 @@ def layered_texts(tree: Tree, run: RunIdeas | None, reasoning: bool) -> Iterator
         else:
             layer = Layer.PREAMBLE if at <= last_example or node.role == "system" else Layer.DIALOGUE
         if node.content:
-            yield layer, node.content
+            yield layer, text_of(node, reasoning)
         if reasoning and node.reasoning:
             yield layer, node.reasoning
         for call in node.tool_calls or ():

@@ -15,7 +15,7 @@ from tracemill.schema.tables import Trace
 from tracemill.shards import Shard
 from tracemill.transforms.frames import shard_frame
 from tracemill.transforms.splits import split_of
-from tracemill.transforms.verdict import COUNTED_WITH_RIVAL, Verdict
+from tracemill.transforms.verdict import COUNTED_WITH_RIVAL, ROUNDING, Verdict
 
 _COLUMNS = (
     "run_id episode_id group_id task_key family agent reward advantage preferred ok episode_ok trainable dropped "
@@ -46,7 +46,21 @@ def where_condition(options: Options) -> pl.Expr:
         raise UsageError(f"--where {options.where!r}: {cause}. The columns of traces are: {columns}") from None
     if kinds != [pl.Boolean]:
         raise UsageError(f'--where {options.where!r} is not a condition. Write one such as "reward > 0"')
+    if not _is_row_by_row(condition):
+        raise UsageError(
+            f"--where {options.where!r} compares traces with each other, but a condition sees one trace at a time. "
+            "To rank them, use --best-of-group."
+        )
     return condition
+
+
+def _is_row_by_row(expression: pl.Expr) -> bool:
+    """Anything else, such as a mean, would be taken over one shard and so depend on where shards end."""
+    try:
+        return not expression.meta.root_names() or expression.meta.is_row_separable()
+    except pl.exceptions.PolarsError:
+        # Polars cannot tell for IN without a schema.
+        return all(map(_is_row_by_row, expression.meta.pop()))
 
 
 def load_traces(all_shards: Mapping[int, Shard], options: Options) -> pl.DataFrame:
@@ -131,7 +145,7 @@ def _above_mean(traces: pl.DataFrame, key: str) -> pl.Expr:
     """Exactly 0 where the score equals the mean but for rounding."""
     difference = col("score") - pl.lit(_mean_over(traces, "score", key))
     alike = col("score").max().over(key) == col("score").min().over(key)
-    negligible = alike | (difference.abs() <= 1e-14 * col("score").abs())
+    negligible = alike | (difference.abs() <= ROUNDING * col("score").abs())
     return pl.when(negligible & col("score").is_not_null()).then(0.0).otherwise(difference)
 
 
@@ -139,7 +153,8 @@ def add_reward_filters(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     """Adds `outranked`. Where rewards come from ideas, the views filter reply by reply instead."""
     reasons = [_PASSES]
     if options.min_reward is not None:
-        reasons.append(because((col("reward") < options.min_reward).fill_null(True), "--min-reward"))
+        least = options.min_reward - ROUNDING * abs(options.min_reward)
+        reasons.append(because((col("reward") < least).fill_null(True), "--min-reward"))
     if options.best_of_group is not None:
         rank = pl.when(col("excluded").is_null()).then("score").rank("ordinal", descending=True).over("group_id")
         reasons.append(because((rank > options.best_of_group).fill_null(True), "--best-of-group"))
@@ -213,6 +228,7 @@ def _add_pairs(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     traces = traces.with_row_index("at").with_columns(unpaired=pl.coalesce("barred", strays))
     traces = traces.with_columns(entry=pl.when(col("unpaired").is_null()).then("reward"))
     traces = traces.with_columns(
+        rounding=ROUNDING * col("entry").abs().max().over(group),
         margin=(col("entry").max() - col("entry").min()).over(group),
         entries=col("entry").count().over(group),
         best=col("at").filter(col("entry") == col("entry").max()).first().over(group),
@@ -223,9 +239,9 @@ def _add_pairs(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
             "unpaired",
             because(col("reward").is_null(), _NO_REWARD),
             because(col("entries") < 2, "its group has no other scored rollout"),
-            because(col("margin") == 0, "its group's rewards tie"),
+            because(col("margin") <= col("rounding"), "its group's rewards tie"),
             because((col("at") != col("best")) & (col("at") != col("worst")), "it is neither best nor worst"),
-            because(col("margin") < options.min_margin, "--min-margin"),
+            because(col("margin") + col("rounding") < options.min_margin, "--min-margin"),
             col("outranked").gather("best"),
         )
     )
@@ -241,7 +257,7 @@ def _add_pairs(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     paired = pl.when(col("unpaired").is_null())
     return traces.with_columns(
         rival_shard=paired.then(col("shard").gather("worst")), rival_row=paired.then(col("row").gather("worst"))
-    ).drop("at", "entry", "margin", "entries", "best", "worst")
+    ).drop("at", "entry", "rounding", "margin", "entries", "best", "worst")
 
 
 def _add_tasks(traces: pl.DataFrame) -> pl.DataFrame:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tracemill.reading.jsontext import loads
 from tracemill.schema.views import Ideation, Preference, Skills
+from tracemill.transforms.verdict import ROUNDING
 from tracemill.views.case import Case, LeftOut
 from tracemill.views.run_ideas import IdeaRow, RunIdeas
 from tracemill.views.trainer_json import text_message
@@ -37,12 +38,13 @@ def sibling_pairs(case: Case, run: RunIdeas) -> Iterator[Preference | LeftOut]:
         yield LeftOut("no two sibling ideas were scored")
     for best, *_, worst in families:
         margin = best["reward"] - worst["reward"]
+        rounding = ROUNDING * max(abs(best["reward"]), abs(worst["reward"]))
         sides = [run.wording(idea["node_id"]) for idea in (best, worst)]
         if best["node_id"] in run.filtered:
             yield LeftOut(run.filtered[best["node_id"]])
-        elif margin == 0 or sides[0] == sides[1]:
+        elif margin <= rounding or sides[0] == sides[1]:
             yield LeftOut("sibling ideas tie")
-        elif margin < case.options.min_margin:
+        elif margin + rounding < case.options.min_margin:
             yield LeftOut("--min-margin")
         else:
             yield Preference(

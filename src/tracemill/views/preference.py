@@ -1,8 +1,8 @@
 """The preference view: where a group's best and worst rollouts first part ways."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tracemill.options import Options
 from tracemill.schema.views import Preference
@@ -11,7 +11,7 @@ from tracemill.transforms.verdict import Verdict
 from tracemill.trees import Branch, Node, trees
 from tracemill.views.case import TRACE_COLUMNS, Case, LeftOut
 from tracemill.views.ideas import sibling_pairs
-from tracemill.views.trainer_json import message_json
+from tracemill.views.trainer_json import message_dict, message_json
 
 
 class Rival(NamedTuple):
@@ -72,9 +72,10 @@ def _side(branch: Branch, at: int, options: Options) -> list[int]:
 
 
 def _first_difference(better: list[Node], worse: list[Node], options: Options) -> int | None:
-    def meaning(node: Node) -> Hashable:
-        # Call ids are random, so they are no difference.
-        calls = tuple((call["name"], call["arguments"]) for call in node.tool_calls or ())
-        return node.role, node.content or "", node.parts, "" if options.no_reasoning else node.reasoning or "", calls
+    def meaning(node: Node) -> dict[str, Any]:
+        """The message as a trainer gets it, less the call ids, which are random."""
+        message = message_dict(node, not options.no_reasoning)
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        return message | {"tool_calls": calls, "tool_call_id": None}
 
     return next((at for at, pair in enumerate(zip(better, worse)) if meaning(pair[0]) != meaning(pair[1])), None)

@@ -1,5 +1,6 @@
 """The sft-tokens view. Every turn is checked against the template, since templates lose text without a word."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import date
@@ -13,6 +14,8 @@ from tracemill.views.text import Stretch, stretches
 from tracemill.views.trainer_json import message_dict, tool_dicts
 
 IGNORED = -100
+_MARK = re.compile(r"tracemillmark\d+x")
+_REASONING = "reasoning (--no-reasoning keeps such turns without it)"
 
 
 @dataclass
@@ -73,35 +76,56 @@ def _render_turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> 
             shown, tools=tools, tokenize=False, add_generation_prompt=opening, strftime_now=date(2025, 1, 1).strftime
         )
 
+    marked, parts = _marked(messages)
     try:
-        prompt, full = render(messages[:-1], True), render(messages, False)
+        prompt, full, probe = render(messages[:-1], True), render(messages, False), render(marked, False)
     except Exception as error:
         return LeftOut(f"the template raised an error: {str(error)[:80]}")
     if not full.startswith(prompt) or full == prompt:
         return LeftOut("the template breaks the prefix rule: a reply does not start with its own prompt")
-    lost = _lost_part(messages[-1], full[len(prompt) :]) or _lost_call(messages[:-1], prompt)
+    shown = set(_MARK.findall(probe))
+    lost = next((part for mark, part in parts.items() if mark not in shown), None)
     return LeftOut(f"the template drops {lost}") if lost else (prompt, full)
 
 
-def _lost_part(reply: dict[str, Any], rendered: str) -> str | None:
-    if any(call["function"]["name"] not in rendered for call in reply.get("tool_calls", ())):
-        return "tool calls"
-    if reply.get("reasoning_content", "").strip() not in rendered:
-        return "reasoning (--no-reasoning keeps such turns without it)"
-    if reply["content"].rpartition("</think>")[2].strip() not in rendered:
-        return "the reply's text"
-    return None
+def _marked(messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """A copy with a unique mark on each part that must show, and what each mark stands for.
 
+    Looking for the part itself would not do: a tool's name is also in its definition, and "ok" can be anywhere.
+    """
+    parts: dict[str, str] = {}
 
-def _lost_call(context: list[dict[str, Any]], rendered: str) -> str | None:
-    """A reply to a tool's result must not be trained as if no call had been made."""
-    calls = (call["function"]["name"] for message in context for call in message.get("tool_calls", ()))
-    return "tool calls" if any(name not in rendered for name in set(calls)) else None
+    def mark(part: str) -> str:
+        parts[unique := f"tracemillmark{len(parts)}x"] = part
+        return unique
+
+    copies = [dict(message) for message in messages]
+    for message in copies:
+        if message["role"] != "assistant":
+            message["content"] += mark("tool results" if message["role"] == "tool" else f"{message['role']} messages")
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [
+                call | {"function": call["function"] | {"name": call["function"]["name"] + mark("tool calls")}}
+                for call in calls
+            ]
+    # Templates drop earlier reasoning on purpose, as the model does not see it at inference either.
+    reply = copies[-1]
+    if "reasoning_content" in reply:
+        reply["reasoning_content"] += mark(_REASONING)
+    thought, closing, text = reply["content"].rpartition("</think>")
+    if thought.removeprefix("<think>").strip():
+        thought += mark(_REASONING)
+    reply["content"] = thought + closing + text + (mark("the reply's text") if text.strip() else "")
+    return copies, parts
 
 
 def _tokenized(sequence: _Sequence, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
     encoded = tokenizer(sequence.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     ids = np.array(encoded["input_ids"], np.int32)
-    starts = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2)[:, 0]
+    starts, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
     in_a_span = np.searchsorted(np.array(sequence.spans).ravel(), starts, side="right") % 2 == 1
+    for start, _ in sequence.spans:
+        # A prompt that ends in a space loses it to the reply's first word, which must be trained all the same.
+        before = np.searchsorted(starts, start) - 1
+        in_a_span[before] |= bool(sequence.text[start : ends[before]].strip())
     return ids, np.where(in_a_span, ids, np.int32(IGNORED))

@@ -23,6 +23,8 @@ def load_tokenizer(options: Options) -> Any:
     tokenizer = _load(name, template, changes)
     if not tokenizer.chat_template and "sft-tokens" in options.view_names:
         raise TracemillError(f"the tokenizer {name} has no chat template. Give one with --chat-template FILE")
+    if options.chat_template:
+        _check_syntax(tokenizer, options.chat_template)
     return tokenizer
 
 
@@ -49,3 +51,15 @@ def _load(name: str, template: str | None, changes: object) -> Any:
     if template is not None:
         tokenizer.chat_template = template
     return tokenizer
+
+
+def _check_syntax(tokenizer: Any, path: str) -> None:
+    from jinja2 import TemplateSyntaxError
+
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise TracemillError(f"{path}, line {error.lineno}: not a Jinja template: {error.message}") from None
+    except Exception:
+        # A template may refuse this conversation and take the real ones. Those that it refuses are counted.
+        return

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -14,11 +15,18 @@ from tracemill.trees import Node
 
 # `datasets` reads JSON columns with pandas' parser, which takes this many decimals and multiplies by 10^-n.
 _DECIMALS_READ = 15
+_INLINE_REASONING = re.compile(r"\A\s*<think>.*?</think>\s*", re.DOTALL)
+
+
+def text_of(node: Node, reasoning: bool) -> str:
+    """Servers with no reasoning parser leave the reasoning in the reply's text."""
+    text = node.content or ""
+    return text if reasoning or node.role != "assistant" else _INLINE_REASONING.sub("", text)
 
 
 def message_dict(node: Node, reasoning: bool = True) -> dict[str, Any]:
     """Unused keys are left out and null content is empty text, since templates differ on both."""
-    message: dict[str, Any] = {"role": node.role, "content": node.content or ""}
+    message: dict[str, Any] = {"role": node.role, "content": text_of(node, reasoning)}
     parts = loads(node.parts) if node.parts else []
     if any(type(part) is dict and part.get("type") != "text" for part in parts):
         message["content"] = parts

@@ -1,0 +1,109 @@
+import re
+
+import pytest
+from conversations import TOOLS, answering, built, calling, conversation, left_out, tangled, thinking
+from support import episode, manifest, needs_module, view
+
+from tracemill.errors import TracemillError
+
+REASONING = "the template drops reasoning (--no-reasoning keeps such turns without it)"
+PLAIN = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+@pytest.fixture
+def tokenized(tmp_path, tokenizer):
+    """Builds with a template, and gives the folder and each row's text and trained text."""
+    decode = needs_module("transformers").AutoTokenizer.from_pretrained(tokenizer).decode
+
+    def build_with(logs, template, **options):
+        if type(template) is str:
+            text, template = template, tmp_path / "template.jinja"
+            template.write_text(text)
+        out = built(tmp_path, logs, views="sft-tokens", tokenizer=tokenizer, chat_template=template, **options)
+        rows = view(out, "sft-tokens")
+        assert all(
+            label in (token, -100) for r in rows for token, label in zip(r["input_ids"], r["labels"], strict=True)
+        )
+        return out, [(decode(row["input_ids"]), decode([n for n in row["labels"] if n != -100])) for row in rows]
+
+    return build_with
+
+
+def test_turns_join_and_a_token_shared_with_the_prompt_is_trained(tokenized):
+    _, rows = tokenized([episode("x", "é?", "中!", "q", "An end")], PLAIN)
+    whole = "user: é?<|im_end|>assistant: 中!<|im_end|>user: q<|im_end|>assistant: An end<|im_end|>"
+    assert rows == [(whole, "中!<|im_end|> An end<|im_end|>")]
+
+
+def test_qwen3_joins_a_tool_loop_and_splits_at_a_user_turn(tokenized, trl_templates):
+    out, rows = tokenized([tangled()], trl_templates / "qwen3.jinja")
+    assert [row["nodes"] for row in view(out, "sft-tokens")] == [[4, 6], [8], [10], [14]]
+    assert rows[0][1] == (
+        "<think>\nREPLY3\n</think>\n\nREPLY1\n"
+        '<tool_call>\n{"name": "search", "arguments": {"q": "REPLY2", "p": 0.7}}\n</tool_call><|im_end|>\n'
+        "<think>\nREPLY5\n</think>\n\nREPLY4<|im_end|>\n"
+    )
+    assert "Look it up." in rows[0][0] and "REPLY5" not in rows[1][0]
+    assert [re.findall("[A-Z]{4,}.", trained) for _, trained in rows[1:]] == [["REPLY6"], ["REPLY7"], ["REPLY8"]]
+    assert not manifest(out)["warnings"]
+
+
+def test_smollm2_drops_calls_and_reasoning_and_that_is_said(tokenized, trl_templates):
+    logs = [
+        episode("plain"),
+        conversation("calls", ("user", "q"), ("assistant", "I search", calling({})), ("tool", "r"), ("assistant", "a")),
+        conversation(
+            "thinks", ("user", "q"), ("assistant", "It is 4", thinking("4")), ("user", "q"), ("assistant", "b")
+        ),
+    ]
+    out, rows = tokenized(logs, trl_templates / "smollm2.jinja")
+    assert [trained for _, trained in rows] == ["a<|im_end|>\n", "b<|im_end|>\n"]
+    assert left_out(out, "sft-tokens") == {"the template drops tool calls": 1}
+    assert left_out(out, "sft-tokens", "rows") == {REASONING: 1}
+    assert ["drops tool calls (1)" in w or "drops reasoning" in w for w in manifest(out)["warnings"]] == [True, True]
+    _, rows = tokenized(logs, trl_templates / "smollm2.jinja", no_reasoning=True)
+    assert rows[1][1] == "It is 4<|im_end|>\nb<|im_end|>\n"
+
+
+@pytest.mark.parametrize(
+    ("message", "reason"),
+    [
+        ("{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}", "the template drops tool calls"),
+        ("{{ m.content if m.role != 'tool' }}{{ m.tool_calls }}", "the template drops tool results"),
+        ("{{ m.content if m.role != 'system' }}{{ m.tool_calls }}", "the template drops system messages"),
+        ("{{ m.content.split('</think>')[-1] }}{{ m.tool_calls }}", REASONING),
+        ("{{ m.content if not m.tool_calls }}{{ m.tool_calls }}", "the template drops the reply's text"),
+        ("{{ raise_exception('no tools') if m.tool_calls }}", "the template raised an error: no tools"),
+    ],
+)
+def test_what_a_template_loses_is_named(tokenized, message, reason):
+    turns = [("system", "s"), ("user", "q"), ("assistant", "s", calling({}, {})), ("tool", "s", answering())]
+    logs = [conversation("x", *turns, ("assistant", "<think>s</think>s"), tools=TOOLS)]
+    out, _ = tokenized(logs, PLAIN.replace("{{ m.content }}", message))
+    assert [*left_out(out, "sft-tokens"), *left_out(out, "sft-tokens", "rows")] == [reason]
+    assert reason in manifest(out)["warnings"][0]
+
+
+def test_a_template_that_breaks_the_prefix_rule_gives_no_rows(tokenized):
+    out, rows = tokenized([episode("x")], PLAIN.replace("%}assistant: ", "%}assistant: <think>"))
+    assert not rows and re.search("is empty.*breaks the prefix rule", manifest(out)["warnings"][0])
+
+
+def test_max_tokens_counts_the_rendered_row_and_a_new_template_is_seen(tokenized):
+    assert len(tokenized([episode("x")], PLAIN, max_tokens=21)[1]) == 1
+    out, _ = tokenized([episode("x")], "!" + PLAIN, max_tokens=21)
+    assert left_out(out, "sft-tokens") == {"--max-tokens": 1}
+
+
+def test_a_bad_tokenizer_or_template_fails_with_its_cause(tokenized, tmp_path):
+    with pytest.raises(TracemillError, match=r"template\.jinja, line 2: not a Jinja template"):
+        tokenized([episode("x")], "\n{% for %}")
+    with pytest.raises(TracemillError, match="has no chat template"):
+        tokenized([episode("x")], None)
+    with pytest.raises(TracemillError, match=r"missing\.jinja: cannot read"):
+        tokenized([episode("x")], tmp_path / "missing.jinja")
+    with pytest.raises(TracemillError, match="cannot load the tokenizer"):
+        built(tmp_path, [episode("x")], views="sft-tokens", tokenizer=tmp_path / "logs")
