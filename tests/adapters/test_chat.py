@@ -120,7 +120,7 @@ def test_a_closing_call_is_trained_though_its_id_repeats(built):
 
 
 def test_marked_replies_are_context(built):
-    marks = [{"weight": 0}, {"weight": 0.0}, {"loss": False}, {"train": False}, {"masked": True}]
+    marks = [{"weight": 0}, {"weight": 0.0}, {"weight": "0"}, {"loss": False}, {"train": False}, {"masked": True}]
     out = built(
         *({"messages": [user("q"), assistant("no", **m), user("r"), assistant("yes", weight=1)]} for m in marks)
     )
@@ -152,7 +152,7 @@ def test_kto_labels_judge_the_last_reply_and_keep_bad_ones_out_of_sft(built):
     out = built(
         {"prompt": "q", "completion": "good", "label": True},
         {"prompt": history, "completion": [assistant("bad")], "label": 0},
-        {"messages": [*history, assistant("worse")], "label": False},
+        {"messages": [*history, assistant("worse")], "label": "False"},
         views=["sft", "kto"],
     )
     labels = {row["completion"][0]["content"]: row["label"] for row in view(out, "kto")}
@@ -214,6 +214,7 @@ def test_each_bad_record_is_rejected_with_its_cause(built):
         ({"conversations": said(("human", "q"), ("function_call", "f(1)"))}, "a function call is not valid JSON"),
         (PLAIN | {"tools": "[{"}, "`tools`: not valid JSON"),
         ({"prompt": "q", "chosen": [], "rejected": "b"}, "`chosen` or `rejected` has no messages"),
+        ({"messages": [user("q"), {"role": "assistant", "reply": "a"}]}, "message 2 has no `content`"),
         ({"text": "x"}, "not a chat record"),
     ]
     out = built(PLAIN, *(record for record, _ in bad), PLAIN)

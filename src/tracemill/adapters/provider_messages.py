@@ -29,6 +29,8 @@ def role_of(name: Any) -> Role:
 def to_messages(logged: Any) -> list[Message]:
     """One logged message as rows with no parent yet. Each tool result inside it becomes a row of its own."""
     logged = expect(logged, dict, "a message")
+    if len(logged) == 2 and "role" in logged and type(logged.get("content")) is str:
+        return [Message(role=role_of(logged["role"]), content=logged["content"])]
     if "role" not in logged and logged.get("type") in (*_CALL_TYPES, *_REASONING_TYPES, *_RESULT_TYPES):
         logged = {"role": "tool" if logged["type"] in _RESULT_TYPES else "assistant", "content": [logged]}
     role, content = role_of(logged["role"]), logged.get("content")

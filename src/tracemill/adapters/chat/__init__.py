@@ -5,6 +5,7 @@ from typing import Any
 
 from tracemill.adapters.base import Adapter, Unit
 from tracemill.adapters.chat.shapes import SHAPE_KEYS, is_record, take_conversations
+from tracemill.adapters.chat.turns import flag
 from tracemill.adapters.containers import UNSEEN, recognise_container, records_in
 from tracemill.adapters.opening_prompt import opening_task
 from tracemill.adapters.provider_messages import chain, tools_text
@@ -88,8 +89,8 @@ def _side(episode_id: str, logged_id: str | None, side: str, messages: list[Mess
 def _take_label(rest: dict[str, Any]) -> bool | None:
     """KTO's verdict. Beside a whole conversation, a `label` of 0 or 1 is as likely a class, and is left alone."""
     for key in ("label", "kto_tag") if "chosen" not in rest else ():
-        if type(rest.get(key)) is bool or ("completion" in rest and rest.get(key) in (0, 1)):
-            return bool(rest.pop(key))
+        if flag(rest.get(key)) is not None and ("completion" in rest or finite(rest[key]) is None):
+            return flag(rest.pop(key))
     return None
 
 

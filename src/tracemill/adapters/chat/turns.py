@@ -22,7 +22,9 @@ _ROLES: dict[str, Any] = {name: role for role, names in _SPELLINGS.items() for n
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text")
 # Trainers' ways to say that a reply is context only: a key, and the value that says so.
-_UNTRAINED = {"weight": 0, "loss_weight": 0, "loss": False, "train": False, "training": False, "masked": True}
+_UNTRAINED = dict.fromkeys(("weight", "loss_weight", "loss", "train", "training"), False) | {"masked": True}
+_FLAGS = dict.fromkeys(("0", "0.0", "false"), False) | dict.fromkeys(("1", "1.0", "true"), True)
+_SAYING_KEYS = frozenset((*_CONTENT_KEYS, "tool_calls", "function_call", "reasoning", "reasoning_content", "thinking"))
 _THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
 
 
@@ -45,13 +47,18 @@ def read_turns(logged: list[Any]) -> list[Message]:
     return messages
 
 
+def flag(logged: Any) -> bool | None:
+    """True or false, written as such, as 1 or 0, or as text."""
+    return _FLAGS.get(str(logged).lower())
+
+
 def _role(turn: dict[str, Any]) -> str | None:
     name = turn.get("role") or turn.get("from")
     return _ROLES.get(name) or _ROLES.get(name.strip().lower().replace("-", "_")) if type(name) is str else None
 
 
 def _is_trained(turn: dict[str, Any]) -> bool:
-    return len(turn) == 2 or not any(turn.get(key) == mark for key, mark in _UNTRAINED.items())
+    return len(turn) == 2 or not any(flag(turn.get(key)) is mark for key, mark in _UNTRAINED.items())
 
 
 def _in_openai_shape(logged: list[Any]) -> list[dict[str, Any]]:
@@ -67,6 +74,8 @@ def _in_openai_shape(logged: list[Any]) -> list[dict[str, Any]]:
                 raise BadRecord(f"message {number} has no `role` or `from`")
             turns.append(turn)  # an item of the Responses API
             continue
+        if role != "tool" and _SAYING_KEYS.isdisjoint(turn):
+            raise BadRecord(f"message {number} has no `content`, `value` or `tool_calls`")
         turn = _turn(turn, role)
         # A reply's text and each of its calls may be written as turns of their own.
         if role == _CALL and turns and turns[-1].get("role") == "assistant" and "type" not in turns[-1]:
@@ -78,6 +87,8 @@ def _in_openai_shape(logged: list[Any]) -> list[dict[str, Any]]:
 
 
 def _turn(logged: dict[str, Any], role: str) -> dict[str, Any]:
+    if len(logged) == 2 and role != _CALL and type(text := logged.get("content", logged.get("value"))) is str:
+        return {"role": role, "content": text}
     key = next((key for key in _CONTENT_KEYS if logged.get(key) is not None), "content")
     content = logged.get(key)
     turn = {name: value for name, value in logged.items() if name != key and name not in _ROLE_KEYS}
