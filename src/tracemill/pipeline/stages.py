@@ -104,7 +104,8 @@ def _check_records(
     warnings = [f"{total.lone_surrogates} lone surrogates became U+FFFD"] if total.lone_surrogates else []
     if not total.rejected:
         if not shards:
-            raise BadInput(f"{', '.join(sources)}: nothing to store: the logs hold no records. Check the source.")
+            cause = f"all records were skipped ({'; '.join(total.skipped)})" if total.skipped else "it has no records"
+            raise BadInput(f"{', '.join(sources)}: nothing to store: {cause}. Check the source.")
         return warnings
     first = first_rejects(shards.values(), _SHOWN)
     places = "".join(f"\n  {path}, line {line}: {reason}" for path, line, reason in first)

@@ -109,7 +109,7 @@ class Message(Row, kw_only=True):
     tool_call_id: Column[str | None, TEXT, "The call that a tool message answers."] = None
     name: Column[str | None, TEXT, "The tool or participant that wrote the message."] = None
     sampled: Column[bool, BOOL, "True only where the node holds what the model really produced."] = False
-    withdrawn: Column[bool, BOOL, "Rewound, or part of a rejected compaction attempt. Never trained."] = False
+    withdrawn: Column[bool, BOOL, "Never trained: rewound, a rejected compaction, or lacking its prompt."] = False
     timestamp: Column[float | None, FLOAT, "Seconds since the Unix epoch."] = None
     tools: Column[str | None, TEXT, "JSON list, on a root: its branches' tools, where they have their own."] = None
     token_ids: Column[np.ndarray | None, INTS, "The node's tokens."] = None
@@ -176,7 +176,9 @@ class Trace(Row, kw_only=True):
     ok: Column[bool, BOOL, "The trace's own flag: it ended without an error."] = True
     episode_ok: Column[bool, BOOL, "Its episode's flag."] = True
     trainable: Column[bool, BOOL, "Whether its agent is the policy, and not a judge or simulated user."] = True
-    dropped: Column[str | None, TEXT, "Why the producer excluded it from training."] = None
+    dropped: Column[
+        str | None, TEXT, "Why it must not be trained: the producer said so, or its context is missing."
+    ] = None
     truncated: Column[bool | None, BOOL, "Whether a turn or token limit ended it."] = None
     rewritten: Column[bool, BOOL, "Its text is not all as the model saw and wrote it, so only `rl` takes it."] = False
     stop_condition: Column[str | None, TEXT, "Why it ended, in the producer's words."] = None

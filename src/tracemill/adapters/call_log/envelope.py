@@ -1,10 +1,10 @@
 """There is no standard record around a call. Find the two bodies in the usual ones, and when the call ran."""
 
 from contextlib import suppress
-from datetime import datetime
 from typing import Any, NamedTuple
 
 from tracemill.adapters.call_log.streams import is_stream, joined
+from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.records import expect, others
 from tracemill.errors import BadRecord
 from tracemill.reading.jsontext import finite, loads
@@ -103,7 +103,4 @@ def _seconds(logged: Any) -> float | None:
     """A time with no zone is unknown."""
     if (number := finite(logged)) is not None:
         return number / 1000 if number > _LATEST else number
-    with suppress(ValueError, TypeError):
-        if (time := datetime.fromisoformat(logged)).tzinfo:
-            return time.timestamp()
-    return None
+    return epoch_seconds(logged)
