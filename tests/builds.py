@@ -1,8 +1,10 @@
 """What the tests of rebuilds, faults and services share."""
 
+import signal
+import subprocess
 import time
 
-from support import episode, write_jsonl
+from support import SCRIPTS, episode, write_jsonl
 
 from tracemill.manifest import files_of, read_manifest
 from tracemill.options import make_options
@@ -27,6 +29,16 @@ def write_log(path, start=0, count=100):
 def rebuild(source, out, progress=None, **options):
     """Build in this process. The outcome's `work` tells what ran and what was reused."""
     return run_build([str(source)], str(out), make_options({"part_mb": PART_MB, "workers": 1, **options}), progress)
+
+
+def start_build(arguments, **settings):
+    """The command as a terminal runs it: in a group of its own and open to Ctrl-C, which a background job ignores."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        command = [SCRIPTS / "build-dataset", *map(str, arguments)]
+        return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0, **settings)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def contents(out):

@@ -60,6 +60,7 @@ def build(arguments, fault=None, at=None, only=None, can_exchange=True, largest_
 
 if __name__ == "__main__":
     sys.dont_write_bytecode = True
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     worker.tune_own_process()
     worker.keep_pandas_out()
     for module in ("pipeline.build", "pipeline.local_workspace", "pipeline.stages", "views.shard_views"):

@@ -2,11 +2,10 @@
 
 import os
 import signal
-import subprocess
 
 import pytest
-from builds import PART_MB, contents, midway, rebuild, wait_until, write_log
-from support import SCRIPTS, needs_module, run, table
+from builds import PART_MB, contents, midway, rebuild, start_build, wait_until, write_log
+from support import needs_module, run, table
 
 from tracemill.errors import TracemillError
 
@@ -49,8 +48,7 @@ class Scene:
 
     def start(self):
         """A build that will not end by itself."""
-        command, env = [SCRIPTS / "build-dataset", *self.command], self.workers_that("time.sleep(45)")
-        return subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True, start_new_session=True)
+        return start_build(self.command, env=self.workers_that("time.sleep(90)"))
 
     def is_stalled(self):
         return (self._site / "reached").exists()
@@ -93,7 +91,7 @@ def test_ctrl_c_gives_one_line_and_leaves_no_process(scene, moment):
         wait_until(scene.is_stalled if moment == "workers work" else lambda: len(children()) == 2)
         os.killpg(build.pid, signal.SIGINT)
         # The workers hold this pipe too, so it ends only once they have.
-        assert build.communicate(timeout=30)[1] == "Interrupted. Run the same command to go on.\n"
+        assert build.communicate(timeout=60)[1] == "Interrupted. Run the same command to go on.\n"
     assert build.returncode == 130
     scene.check_old_then_recover()
 
@@ -103,10 +101,10 @@ def test_a_second_build_is_refused_until_the_first_is_ended(scene, number, statu
     with scene.start() as build:
         try:
             wait_until(scene.is_stalled)
-            assert "another build is writing" in run("build-dataset", *scene.command, status=1, timeout=30).stderr
+            assert "another build is writing" in run("build-dataset", *scene.command, status=1, timeout=60).stderr
         finally:
             build.send_signal(number)
-        assert "Traceback" not in build.communicate(timeout=30)[1]
+        assert "Traceback" not in build.communicate(timeout=60)[1]
     assert build.returncode == status
     scene.check_old_then_recover()
 

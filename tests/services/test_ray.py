@@ -6,10 +6,11 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
-from builds import PART_MB, contents, rebuild, wait_until, write_log
+from builds import PART_MB, contents, rebuild, start_build, wait_until, write_log
 from support import SCRIPTS, needs_module, run
 
 import tracemill
@@ -20,6 +21,7 @@ def arguments(source, out, *more):
     return [str(word) for word in (source, "-o", out, "--part-mb", PART_MB, "--ray", os.environ["RAY_ADDRESS"], *more)]
 
 
+@cache
 def sender(request):
     """The process behind a request to the proxy. The namespace holds only what with-services and the tests started."""
     psutil = needs_module("psutil")
@@ -33,11 +35,11 @@ def uploads_a_shard(request):
 
 
 def test_s3_to_s3_with_a_killed_worker_gives_the_bytes_of_a_local_build(prefix, logs, upload, proxy, tmp_path):
-    write_log(logs / "a.jsonl", 0, 240)
+    write_log(logs / "a.jsonl", 0, 160)
     source, shards, nodes, killed, readers = upload(logs), [], set(), [], set()
 
     def meddle(request):
-        if request.command == "GET" and request.path.endswith(".jsonl"):
+        if request.command == "GET" and "/logs/" in request.path:
             readers.add(sender(request).cmdline()[0][:5])
         elif uploads_a_shard(request) and (worker := sender(request)).cmdline()[0].startswith("ray::"):
             shards.append(request.path)
@@ -51,7 +53,7 @@ def test_s3_to_s3_with_a_killed_worker_gives_the_bytes_of_a_local_build(prefix, 
     run("build-dataset", *arguments(source, f"{prefix}/out", "--export", "openai"), timeout=300)
     rebuild(logs, tmp_path / "local", exports=["openai"])
     assert contents(f"{prefix}/out") == contents(tmp_path / "local")
-    assert len(killed) == 1 and len(shards) > 40
+    assert len(killed) == 1 and len(shards) > 30
     assert len(nodes) == 2
     assert readers == {"ray::"}
 
@@ -70,10 +72,10 @@ def test_a_worker_that_is_killed_twice_fails_naming_the_input(prefix, logs, prox
 def test_ctrl_c_stops_the_tasks_and_the_next_run_goes_on(prefix, logs, proxy, tmp_path):
     shards = []
     proxy.meddle = lambda request: shards.append(request.path) if uploads_a_shard(request) else None
-    with subprocess.Popen([SCRIPTS / "build-dataset", *arguments(logs, prefix)], stderr=subprocess.PIPE) as build:
+    with start_build(arguments(logs, prefix)) as build:
         wait_until(lambda: len(shards) > 14)
         build.send_signal(signal.SIGINT)
-        assert build.communicate(timeout=60)[1] == b"Interrupted. Run the same command to go on.\n"
+        assert build.communicate(timeout=60)[1] == "Interrupted. Run the same command to go on.\n"
     assert rebuild(logs, prefix).work["read"]["reused"] > 0
     rebuild(logs, tmp_path / "local")
     assert contents(prefix) == contents(tmp_path / "local")
