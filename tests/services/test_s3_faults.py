@@ -81,6 +81,19 @@ def test_a_killed_build_does_not_keep_the_next_waiting(prefix, logs, proxy, tmp_
     assert (contents(prefix), s3.entries(prefix).keys()) == local_twin(logs, tmp_path / "local")
 
 
+def test_a_switch_that_lost_its_files_is_built_over(prefix, logs, proxy, tmp_path):
+    rebuild(logs, prefix)
+    proxy.meddle = lambda request: 403 if is_write(request) and "/data/chat/" in request.path else None
+    with pytest.raises(TracemillError, match="data/chat"):
+        rebuild(logs, prefix, views=["chat"])
+    proxy.meddle = lambda request: None
+    for name in s3.entries(f"{prefix}/.tracemill"):
+        s3.remove(f"{prefix}/.tracemill/{name}")
+    rebuild(logs, prefix, views=["kto"])
+    hashes, objects = local_twin(logs, tmp_path / "local", views=["kto"])
+    assert (contents(prefix), {path for path in s3.entries(prefix) if not path.endswith(".kept")}) == (hashes, objects)
+
+
 def test_an_interrupted_build_keeps_its_finished_work(prefix, logs, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         rebuild(logs, prefix, midway("views", interrupt))
@@ -97,6 +110,8 @@ def test_a_second_build_is_refused(prefix, logs):
         with pytest.raises(TracemillError, match="another build is writing") as caught:
             rebuild(logs, prefix)
         refusals.append(caught)
+        # A third is in the moment between putting its lease and being refused.
+        s3.write_bytes(f"{prefix}/{s3_lease.LEASES}/elsewhere-1-a", b"lease")
 
     rebuild(logs, prefix, midway("read", second))
     assert refusals and contents(prefix)

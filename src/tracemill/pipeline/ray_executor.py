@@ -81,6 +81,8 @@ class RayExecutor:
         try:
             for call in self._running:
                 self._ray.cancel(call, force=True)
+            if self._running:
+                self._ray.wait(list(self._running), num_returns=len(self._running), timeout=_CLOSE_SECONDS)
             for store in self._stores:
                 with suppress(TracemillError):
                     if storage.is_remote(store.folder):

@@ -32,7 +32,7 @@ class Lease:
         self._put()
         self._renewer.start()
         try:
-            self.confirm()
+            self._displace_others()
         except BaseException:
             self.__exit__()
             raise
@@ -45,10 +45,17 @@ class Lease:
             s3.remove(f"{self._folder}/{self._name}")
 
     def confirm(self) -> None:
-        """Raise unless this is the only live lease. Ages go by the server's clock alone."""
-        leases = s3.entries(self._folder)
-        if (own := leases.pop(self._name, None)) is None:
+        """Raise if the lease is lost. Others do not count here: each build that is being refused has one."""
+        self._own(s3.entries(self._folder))
+
+    def _own(self, leases: dict[str, s3.Entry]) -> s3.Entry:
+        if self._name not in leases:
             raise TracemillError(f"another build took over {self._out} while this one was stalled. Run it again.")
+        return leases.pop(self._name)
+
+    def _displace_others(self) -> None:
+        """Ages go by the server's clock alone."""
+        own = self._own(leases := s3.entries(self._folder))
         for name, other in leases.items():
             if own.modified - other.modified <= LIFETIME_SECONDS and not _holder_is_dead(name):
                 raise TracemillError(

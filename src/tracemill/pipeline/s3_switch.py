@@ -16,7 +16,7 @@ from tracemill import manifest, storage
 from tracemill.errors import TracemillError
 from tracemill.manifest import CACHE_FOLDER, Manifest, Pending
 from tracemill.pipeline.carry_over import EDITABLE, kept_name, kept_warning
-from tracemill.pipeline.state import STATE_PATH, State
+from tracemill.pipeline.state import STATE_PATH, State, code_version
 from tracemill.storage import s3
 from tracemill.storage.blobs import Blob, sha256_of
 
@@ -35,13 +35,13 @@ def mark_of(entry: s3.Entry) -> str:
 
 
 def keep_user_files(
-    out: str, present: Mapping[str, s3.Entry], old: Mapping[str, Blob], new: Mapping[str, Blob]
+    out: str, present: Mapping[str, s3.Entry], ours: Mapping[str, str], new: Mapping[str, Blob]
 ) -> list[str]:
     """Copy aside what a user wrote under a name that the build needs, with a warning for each."""
     warnings = []
     for path in sorted(present.keys() & new.keys()):
         location = f"{out}/{path}"
-        if path not in old or (path in EDITABLE and sha256_of(location) != old[path].sha256):
+        if path not in ours or (path in EDITABLE and sha256_of(location) != ours[path]):
             free = next(name for number in count(1) if (name := kept_name(path, number)) not in present)
             s3.copy(location, f"{out}/{free}", present[path].size)
             warnings.append(kept_warning(path, free))
@@ -85,4 +85,4 @@ def finish(out: str, interim: Manifest) -> State:
         state = State()
         s3.remove(f"{out}/{STATE_PATH}")
     s3.write_bytes(f"{out}/{manifest.NAME}", final)
-    return state
+    return state if state.code == code_version() else State()

@@ -47,13 +47,15 @@ class S3Workspace:
         self._out, self._lease = out, lease
         self.store = BlobStore(f"{out}/{CACHE_FOLDER}", stable_id(endpoint(), out))
         self.store.clear_scratch()
-        self._old_files: dict[str, Blob] = {}
-        if manifest.is_built(out):
-            standing = manifest.read_manifest(out)
-            self._old_files = manifest.files_of(out, standing)
-            if manifest.PENDING in standing:
-                s3_switch.finish(out, standing)
-        self.state = load_state(out)
+        standing = manifest.read_manifest(out) if manifest.is_built(out) else {"files": {}}
+        # The hash of each file that an earlier build wrote.
+        self._ours = {path: entry["sha256"] for path, entry in standing["files"].items()}
+        try:
+            self.state = s3_switch.finish(out, standing) if manifest.PENDING in standing else load_state(out)
+        except FileNotFoundError:
+            # The cache folder was emptied while a switch needed it, so this build must replace everything.
+            self._ours |= dict.fromkeys(manifest.pending_of(standing).remove, "")
+            self.state = State()
         self.warnings: list[str] = []
         self._present = s3.entries(out)
         self._finished = False
@@ -90,8 +92,8 @@ class S3Workspace:
         present, cached = s3.entries(out), cache_files(files, state)
         moving = {path: blob for path, blob in files.items() if blob.location != f"{out}/{path}"}
         s3_switch.gather(out, present, [*moving.values(), *cached.values()])
-        self.warnings += s3_switch.keep_user_files(out, present, self._old_files, moving)
-        pending = Pending(copy=sorted(moving), remove=sorted(self._old_files.keys() - files.keys()))
+        self.warnings += s3_switch.keep_user_files(out, present, self._ours, moving)
+        pending = Pending(copy=sorted(moving), remove=sorted(self._ours.keys() - files.keys()))
         if state is not None:
             state.files = {path: (blob.sha256, "") for path, blob in {**files, **cached}.items()}
             state.results = relocated(state.results, {digest: "" for digest, _ in state.files.values()})
