@@ -12,7 +12,7 @@ from tracemill.options import EXPORTS, VIEW_BEHIND_EXPORT
 from tracemill.pipeline.make_exports import make_exports
 from tracemill.pipeline.runner import Runner
 from tracemill.pipeline.tasks import Result, Task
-from tracemill.release.detector import Policy
+from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
 from tracemill.release.review import Ledger
 from tracemill.release.survey import check_whole

@@ -3,7 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 # The key that a string is the value of, or "", and the string.
 Keyed = tuple[str, str]
@@ -21,7 +24,7 @@ def strings_in(text: str) -> list[Keyed] | None:
         return None
     found: list[Keyed] = []
     try:
-        _collect(_decode(text), "", found)
+        _collect(_parsed(text), "", found)
     except (ValueError, RecursionError):
         return None
     return found
@@ -40,14 +43,24 @@ def with_strings(text: str, old: Sequence[Keyed], new: Sequence[str]) -> str:
     return _TOKEN.sub(replace, text)
 
 
+def _parsed(text: str) -> Any:
+    """For our own messages msgspec is quicker, and has lost no repeated key if it writes the same text back."""
+    if text.startswith('{"role":"'):
+        with suppress(msgspec.MsgspecError, UnicodeError):
+            if msgspec.json.encode(value := msgspec.json.decode(data := text.encode())) == data:
+                return value
+    return _decode(text)
+
+
 def _collect(value: Any, key: str, found: list[Keyed]) -> None:
     kind = type(value)
-    if kind is tuple:
-        for name, item in value:
+    if kind is tuple or kind is dict:
+        pairs = value.items() if kind is dict else value
+        for name, item in pairs:
             found.append(("", name))
             if name == "value":
                 # As in {"name": "DB_PASSWORD", "value": "..."}.
-                name = next((text for label, text in value if label in ("name", "key") and type(text) is str), name)
+                name = next((text for label, text in pairs if label in ("name", "key") and type(text) is str), name)
             if type(item) is str:
                 found.append((name, item))
             else:

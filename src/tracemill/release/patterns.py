@@ -28,25 +28,31 @@ class Pattern(NamedTuple):
 # What examples write in the place of a password.
 NO_VALUE = ("pass", "password", "passwd", "pwd", "secret")
 _STAND_IN = re.compile(
-    r"^(?:[<{\[*]|\$[{(]|\$[A-Z_a-z]+$|\$[A-Z_0-9]+$|%[(s]|%\w+%$)|\{\w*\}|\.\.\.|(.)\1{5}"
-    r"|(?i:example|your[_-]|change[_-]?me|placeholder|dummy|redacted)"
+    r"^(?:[<{\[*]|\$[{(]|\$[A-Z_a-z]+$|\$[A-Z_0-9]+$|%[(s]|%\w+%$)|\{\w*\}|\.\.\.|[xX*]{6}"
+    r"|example|(?i:your[_-]|change[_-]?me|placeholder|dummy|redacted)"
 )
 _WORDS = re.compile(r"[_./~-]*(?:(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+|[A-Za-z](?![A-Za-z0-9]))\d{0,4}+[_./:-]*+)+")
 _VARIABLE = re.compile(r"[A-Za-z_]+\d?(?:[._][A-Za-z_]+\d*)+|(?i:pass(?:word|wd)?|pwd?)\d")
 _NOT_A_PASSWORD = re.compile(r"(?i)[a-z_.-]*(?:pass|pwd|secret)[a-z_.-]*|none|null|true|false|string|required|[~.]?/.*")
+_PATH = re.compile(r"[~.]*/[a-z.]+/.*|.*\.(?:json|pem|key|txt|ya?ml)")
 _CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|\d+")
+_UNBROKEN = re.compile(r"[A-Za-z0-9]{16,}")
+_TOO_LONG_FOR_A_WORD = re.compile(r"[a-z]{20}|[A-Z]{20}")
 _FILE_TYPES = frozenset("png jpg jpeg gif svg webp js ts css json txt html service socket patch yaml yml".split())
 _SHARED_ACCOUNTS = frozenset(
     "user users username name you me root admin ubuntu debian ec2-user runner node app jovyan vscode linuxbrew "
-    "shared public default guest all agent sandbox".split()
+    "shared public default guest all agent sandbox test data dev work project projects workspace model models code "
+    "src coder developer appuser azureuser docker git www pi vagrant postgres".split()
 )
 
 
 def looks_random(value: str) -> bool:
     """Keys switch between capitals, small letters and digits far more often than words and names do."""
     runs = len(_CHARACTER_RUN.findall(value))
+    if any(map(mixes_letters_and_digits, _UNBROKEN.findall(value))) or _TOO_LONG_FOR_A_WORD.search(value):
+        return True
     if _WORDS.fullmatch(value):
-        return len(value) >= 16 and runs > 0.35 * len(value)
+        return len(value) >= 10 and runs > (0.35 if len(value) >= 16 else 0.5) * len(value)
     return runs >= 4 and any(map(str.isalpha, value))
 
 
@@ -75,12 +81,15 @@ def _is_assigned_secret(hit: Hit) -> bool:
         return False
     if not quoted and _VARIABLE.fullmatch(value) and not key.isupper():
         return len(value) >= 20 and "." not in value and looks_random(value)
-    if "pass" not in key.lower() and key.lower() != "pwd":
-        return len(value) >= (16 if key.lower().endswith(("token", "_key")) else 10) and looks_random(value)
-    if len(value) < 6 or _NOT_A_PASSWORD.fullmatch(value):
-        return False
     # Without quotes a plain word is most often a variable or prose, except in an environment file.
     literal = quoted or (key.isupper() and hit.match["sign"] == "=")
+    if key.lower() in ("token", "_key"):
+        return len(value) >= 16 and looks_random(value) and not _PATH.fullmatch(value)
+    if "pass" not in key.lower() and key.lower() != "pwd":
+        unusual = looks_random(value) or (literal and mixes_letters_and_digits(value))
+        return len(value) >= 8 and unusual and not _PATH.fullmatch(value)
+    if len(value) < 6 or _NOT_A_PASSWORD.fullmatch(value):
+        return False
     return literal or mixes_letters_and_digits(value) or (len(value) >= 12 and looks_random(value))
 
 
@@ -131,7 +140,7 @@ PATTERNS = (
         r"|eyJ[A-Za-z0-9_-]{8,}\.eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]*)",
         _is_vendor_key,
     ),
-    _pattern("aws-key-id", "secret", r"(A[KS]IA[A-Z0-9]{16})", lambda hit: not is_stand_in(hit.value)),
+    _pattern("aws-key-id", "secret", r"(A[KS]IA[A-Z0-9]{16})", lambda hit: True),
     # Also one that was cut off before its last line.
     _pattern(
         "private-key",

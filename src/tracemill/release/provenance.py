@@ -95,7 +95,7 @@ def loss_warnings(built: Manifest, views: Mapping[str, Mapping[str, Any]], strip
                 f"{SPELLS_A_FINDING}. What is left may be a biased sample."
             )
     if stripped_traces:
-        warnings.append(f"{stripped_traces:,} traces needed redaction, so tables and exports hold none of their tokens")
+        warnings.append(f"tables and exports hold no tokens of the traces that needed redaction ({stripped_traces:,})")
     return warnings
 
 

@@ -1,11 +1,15 @@
 """Replace findings by placeholders, in plain text and in JSON at any depth of nesting."""
 
 import hmac
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from tracemill.release.detector import KINDS, Detector, Policy, Span
+from xxhash import xxh3_64_intdigest
+
+from tracemill.release.buffer import Span
+from tracemill.release.detector import Detector
 from tracemill.release.json_strings import strings_in, with_strings
+from tracemill.release.policy import KINDS, Policy
 from tracemill.schema.columns import schema_of
 from tracemill.schema.views import VIEW_ROWS
 
@@ -16,7 +20,7 @@ _STRUCTURE = frozenset(
     "function_call weight".split()
 ).union([""], *(schema_of(row_type).names for row_type in VIEW_ROWS.values()))
 _LONGEST_WITH_KEY = 400
-_BUFFER_CHARACTERS = 2 << 20
+_BUFFER_BYTES = 2 << 20
 _REMEMBERED = 400_000
 _ROUNDS = 4
 
@@ -34,10 +38,13 @@ class Change(NamedTuple):
 
 
 class Redactor:
-    def __init__(self, policy: Policy) -> None:
-        self._key, self._detector = policy.key, Detector(policy)
-        # Hashes of texts that hold nothing. Prompts, tool schemas and history come again and again.
-        self._clean: set[int] = set()
+    """`screened` is the `clean` of a redactor that knew fewer values, so only known values can be in those pieces."""
+
+    def __init__(self, policy: Policy, screened: Collection[int] = ()) -> None:
+        self._key, self._detector, self._screened = policy.key, Detector(policy), screened
+        # Hashes of the pieces and of the whole texts that hold nothing. Prompts, tools and history keep coming back.
+        self.clean: set[int] = set()
+        self._clean_texts: set[int] = set()
 
     def redact(self, texts: Iterable[str | None]) -> dict[str, Change]:
         """What becomes of each text that needs a change."""
@@ -58,8 +65,7 @@ class Redactor:
     def values_in(self, texts: Iterable[str | None]) -> Iterator[tuple[str, str]]:
         """The kind and value of each finding. Quicker than `redact`, as nothing is rewritten."""
         for piece, spans in self._search(texts)[1].items():
-            data = _encoded(piece)
-            yield from ((span.kind, data[span.start : span.end].decode(errors="ignore")) for span in spans)
+            yield from ((span.kind, piece[span.start : span.end].decode(errors="ignore")) for span in spans)
 
     def _once(self, texts: Iterable[str | None]) -> dict[str, Change]:
         suspects, spans = self._search(texts)
@@ -70,35 +76,43 @@ class Redactor:
                 changes[text] = Change(new, findings)
         return changes
 
-    def _search(self, texts: Iterable[str | None]) -> tuple[list[str], dict[str, list[Span]]]:
+    def _search(self, texts: Iterable[str | None]) -> tuple[list[str], dict[bytes, list[Span]]]:
         """The texts that hold a finding, and the findings of each piece of them."""
-        if len(clean := self._clean) > _REMEMBERED:
-            clean.clear()
-        pieces = {text: _pieces("", text, []) for text in dict.fromkeys(texts) if text and hash(text) not in clean}
-        unseen = list({piece: None for found in pieces.values() for piece in found if hash(piece) not in clean})
-        spans: dict[str, list[Span]] = {}
-        for batch in _batches(unseen):
-            spans |= {batch[at]: found for at, found in self._detector.find(list(map(_encoded, batch))).items()}
-        suspects = {text: None for text, found in pieces.items() if not spans.keys().isdisjoint(found)}
-        clean.update(hash(piece) for piece in unseen if piece not in spans)
-        clean.update(hash(text) for text in pieces if text not in suspects)
+        for cache in (self.clean, self._clean_texts):
+            if len(cache) > _REMEMBERED:
+                cache.clear()
+        unseen: dict[int, bytes] = {}
+        owned: dict[str, list[int]] = {}
+        for text in texts:
+            if text and text not in owned and hash(text) not in self._clean_texts:
+                pieces = _pieces("", text, [])
+                owned[text] = digests = list(map(xxh3_64_intdigest, pieces))
+                unseen.update(zip(digests, pieces))
+        spans: dict[bytes, list[Span]] = {}
+        for screened in (False, True):
+            wanted = [piece for d, piece in unseen.items() if d not in self.clean and (d in self._screened) == screened]
+            for batch in _batches(wanted):
+                spans |= {batch[at]: found for at, found in self._detector.find(batch, only_known=screened).items()}
+        flagged = set(map(xxh3_64_intdigest, spans))
+        suspects = {text: None for text, digests in owned.items() if not flagged.isdisjoint(digests)}
+        self.clean.update(unseen.keys() - flagged)
+        self._clean_texts.update(hash(text) for text in owned if text not in suspects)
         return list(suspects), spans
 
-    def _rewritten(self, key: str, text: str, spans: dict[str, list[Span]], findings: list[Finding]) -> str:
+    def _rewritten(self, key: str, text: str, spans: dict[bytes, list[Span]], findings: list[Finding]) -> str:
         if (inner := strings_in(text)) is not None:
             count = len(findings)
             new = [self._rewritten(name, value, spans, findings) for name, value in inner]
             return with_strings(text, inner, new) if len(findings) > count else text
-        found = list(spans.get(text, ()))
-        if (pair := _with_key(key, text)) in spans:
-            size = len(_encoded(text))
-            shift = len(_encoded(pair)) - size - 1
+        found = list(spans.get(data := _encoded(text), ()))
+        if (pair := _with_key(key, data)) in spans:
+            size, shift = len(data), len(pair) - len(data) - 1
             moved = (span._replace(start=span.start - shift, end=min(span.end - shift, size)) for span in spans[pair])
             found += [span for span in moved if 0 <= span.start < span.end]
-        return self._replaced(text, found, findings) if found else text
+        return self._replaced(data, found, findings) if found else text
 
-    def _replaced(self, text: str, spans: list[Span], findings: list[Finding]) -> str:
-        data, parts, done = _encoded(text), [], 0
+    def _replaced(self, data: bytes, spans: list[Span], findings: list[Finding]) -> str:
+        parts, done = [], 0
         for start, end, kind, rule in _merged(spans):
             value = data[start:end].decode(errors="ignore")
             digest = hmac.digest(self._key, (value if kind == "secret" else value.lower()).encode(), "sha256")
@@ -113,32 +127,36 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="replace")
 
 
-def _with_key(key: str, value: str) -> str:
-    """The value as an assignment, since many secrets are known only by what they are called. "" if that is no use."""
+def _is_structure(text: str) -> bool:
+    return len(text) < 32 and text in _STRUCTURE
+
+
+def _with_key(key: str, value: bytes) -> bytes:
+    """The value as an assignment, since many secrets are known only by what they are called. Empty if of no use."""
     if key in _STRUCTURE or not 4 <= len(value) <= _LONGEST_WITH_KEY:
-        return ""
-    return key + '": "' + value.replace('"', "'").replace("\\", "|") + '"'
+        return b""
+    return b'%s": "%s"' % (_encoded(key), value.replace(b'"', b"'").replace(b"\\", b"|"))
 
 
-def _pieces(key: str, text: str, found: list[str]) -> list[str]:
+def _pieces(key: str, text: str, found: list[bytes]) -> list[bytes]:
     """The plain texts to search. JSON is never searched as it is, since its escapes hide the starts of words."""
     if (inner := strings_in(text)) is None:
-        if text not in _STRUCTURE:
-            found.append(text)
-            if pair := _with_key(key, text):
+        if not _is_structure(text):
+            found.append(data := _encoded(text))
+            if pair := _with_key(key, data):
                 found.append(pair)
     else:
         for name, value in inner:
-            if value not in _STRUCTURE:
+            if not _is_structure(value):
                 _pieces(name, value, found)
     return found
 
 
-def _batches(texts: list[str]) -> Iterator[list[str]]:
+def _batches(texts: list[bytes]) -> Iterator[list[bytes]]:
     first = size = 0
     for at, text in enumerate(texts, 1):
         size += len(text)
-        if size >= _BUFFER_CHARACTERS or at == len(texts):
+        if size >= _BUFFER_BYTES or at == len(texts):
             yield texts[first:at]
             first, size = at, 0
 

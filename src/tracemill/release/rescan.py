@@ -8,9 +8,9 @@ from tracemill import shards
 from tracemill.pipeline.runner import Runner
 from tracemill.pipeline.tasks import Result, Task
 from tracemill.release.columns import batches, redact_batch, text_columns
-from tracemill.release.detector import Policy
 from tracemill.release.exports import line_batches
 from tracemill.release.packing import schema_for
+from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
 from tracemill.release.review import Ledger
 from tracemill.storage.blobs import Blob, BlobStore

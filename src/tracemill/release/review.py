@@ -12,7 +12,7 @@ import pyarrow as pa
 from tracemill import storage
 from tracemill.pipeline.tasks import Result
 from tracemill.release.columns import Cells
-from tracemill.release.detector import KINDS
+from tracemill.release.policy import KINDS
 from tracemill.release.redactor import Finding
 from tracemill.storage.blobs import Blob, BlobStore
 

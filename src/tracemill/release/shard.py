@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 from tracemill.options import Options
 from tracemill.pipeline.tasks import Result
 from tracemill.release.columns import batches, redact_batch
-from tracemill.release.detector import Policy
+from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
 from tracemill.release.review import Ledger
-from tracemill.release.survey import check_whole
+from tracemill.release.survey import check_whole, read_screened
 from tracemill.release.tables import publishable
 from tracemill.release.tokens import Retokenizer, Taint, without_tainted_branches
 from tracemill.schema.columns import JSON_LIST, schema_of
@@ -37,10 +37,11 @@ def redact_shard(
     view_files: Mapping[str, Blob],
     tables: Mapping[str, bool],
     policy: Policy,
+    screened: Blob,
     options: Options,
 ) -> Result:
     """`tables` says of each table to redact whether it is published, or only feeds an export."""
-    job = _Job(store, number, shard, tables, policy)
+    job = _Job(store, number, shard, tables, Redactor(policy, read_screened(screened)))
     for table in (name for name in tables if name in shard):
         job.redact_table(table)
     counts = {
@@ -53,9 +54,11 @@ def redact_shard(
 
 
 class _Job:
-    def __init__(self, store: BlobStore, number: int, shard: Shard, tables: Mapping[str, bool], policy: Policy) -> None:
+    def __init__(
+        self, store: BlobStore, number: int, shard: Shard, tables: Mapping[str, bool], redactor: Redactor
+    ) -> None:
         self._store, self._number, self._shard, self._tables = store, number, shard, tables
-        self._redactor, self.ledger = Redactor(policy), Ledger(store)
+        self._redactor, self.ledger = redactor, Ledger(store)
         self.files: dict[str, Blob] = {}
         # What each file takes in memory.
         self.sizes: dict[str, int] = {}

@@ -14,16 +14,18 @@ from tracemill.pipeline.tasks import Result, Task
 from tracemill.release import provenance
 from tracemill.release.card import release_card
 from tracemill.release.croissant import croissant
-from tracemill.release.detector import Policy, is_distinctive, scanner
+from tracemill.release.detector import scanner
 from tracemill.release.exports import release_exports, tables_behind
+from tracemill.release.known_values import is_distinctive
 from tracemill.release.options import PUBLISHABLE_TABLES, ReleaseOptions
 from tracemill.release.packing import pack, shard_number
 from tracemill.release.places import Plan
+from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
 from tracemill.release.rescan import rescan
 from tracemill.release.review import redaction_counts
 from tracemill.release.shard import redact_shard
-from tracemill.release.survey import survey
+from tracemill.release.survey import Survey, survey
 from tracemill.storage.blobs import Blob
 from tracemill.version import __version__
 from tracemill.views.tokenizer import load_tokenizer
@@ -46,11 +48,12 @@ def run_stages(
     if "secret" in options.kinds:
         scanner()  # The first use compiles the rules into a cache, which the workers then share.
     policy = Policy(plan.key, options.kinds, tuple(plan.listed), frozenset(options.allow))
-    policy, models = survey(shards.shards_in(built_files), policy, runner)
+    surveyed = survey(shards.shards_in(built_files), policy, runner)
+    policy = surveyed.policy
 
     published = [table for table in PUBLISHABLE_TABLES if table in options.tables]
     tables = {table: table in published for table in sorted({*published, *tables_behind(built)})}
-    results = runner.run("redact", _shard_tasks(built_files, tables, policy, rendering))
+    results = runner.run("redact", _shard_tasks(built_files, tables, surveyed, rendering))
     sizes = {path: size for result in results for path, size in result.facts["sizes"].items()}
     redacted = {path: result.files[path] for result in results for path in result.facts["sizes"]}
     public = {path: blob for path, blob in redacted.items() if path.startswith("data/") or tables[path.split("/")[1]]}
@@ -68,7 +71,7 @@ def run_stages(
         "license": options.license,
         "options": provenance.build_options(built, clean),
         "redaction": provenance.redaction_entry(options, plan.listed),
-        "provenance": provenance.provenance(built, models, clean),
+        "provenance": provenance.provenance(built, surveyed.models, clean),
         "counts": {key: built["counts"][key] for key in ("records", "stored", "rejected")}
         | {"redactions": redaction_counts(results), "traces_without_tokens": stripped},
         "tables": {table: built["tables"][table] for table in published},
@@ -98,7 +101,9 @@ def _rendering_options(built: Manifest, options: ReleaseOptions) -> Options:
     return rendering
 
 
-def _shard_tasks(files: Mapping[str, Blob], tables: Mapping[str, bool], policy: Policy, options: Options) -> list[Task]:
+def _shard_tasks(
+    files: Mapping[str, Blob], tables: Mapping[str, bool], surveyed: Survey, options: Options
+) -> list[Task]:
     views: dict[int | None, dict[str, Blob]] = defaultdict(dict)
     for path, blob in sorted(files.items()):
         if path.startswith("data/"):
@@ -106,7 +111,7 @@ def _shard_tasks(files: Mapping[str, Blob], tables: Mapping[str, bool], policy: 
     return [
         Task(
             redact_shard,
-            (number, shard, views[number], tables, policy, options),
+            (number, shard, views[number], tables, surveyed.policy, surveyed.screened[number], options),
             f"shard {number}",
             shards.weight_of(shard) + shards.weight_of(views[number]),
         )

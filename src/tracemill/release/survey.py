@@ -1,5 +1,6 @@
 """The first pass: learn from the tables which values are secret, so that they also go where no context shows it."""
 
+from array import array
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from tracemill.errors import TracemillError
 from tracemill.pipeline.runner import Runner
 from tracemill.pipeline.tasks import Result, Task
 from tracemill.release.columns import batches, text_columns, texts_of
-from tracemill.release.detector import Policy
 from tracemill.release.patterns import is_stand_in, looks_random, mixes_letters_and_digits
+from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import TABLES
@@ -22,13 +23,21 @@ from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 class Survey(NamedTuple):
     policy: Policy
     models: list[str]
+    # For each shard, hashes of the texts in which the scanner and the patterns found nothing.
+    screened: dict[int, Blob]
 
 
 def survey(all_shards: Mapping[int, Shard], policy: Policy, runner: Runner) -> Survey:
     tasks = [Task(_survey_shard, (s, policy), f"shard {n}", shards.weight_of(s)) for n, s in all_shards.items()]
-    facts = [result.facts for result in runner.run("survey", tasks)]
+    results = runner.run("survey", tasks)
+    facts = [result.facts for result in results]
+    screened = {number: result.files["screened"] for number, result in zip(all_shards, results)}
     secrets, users, models = (sorted({v for found in facts for v in found[key]}) for key in ("secret", "user", "model"))
-    return Survey(msgspec.structs.replace(policy, secrets=tuple(secrets), users=tuple(users)), models)
+    return Survey(msgspec.structs.replace(policy, secrets=tuple(secrets), users=tuple(users)), models, screened)
+
+
+def read_screened(blob: Blob) -> set[int]:
+    return set(array("Q", storage.read_bytes(blob.location)))
 
 
 def check_whole(blob: Blob) -> None:
@@ -37,7 +46,7 @@ def check_whole(blob: Blob) -> None:
 
 
 def _survey_shard(store: BlobStore, shard: Shard, policy: Policy) -> Result:
-    redactor = Redactor(msgspec.structs.replace(policy, kinds=policy.kinds - {"email"}, listed=()))
+    redactor = Redactor(msgspec.structs.replace(policy, listed=()))
     found: dict[str, set[str]] = {"secret": set(), "user": set(), "model": set()}
     for table, blob in shard.items():
         if table == "rejects":
@@ -46,11 +55,12 @@ def _survey_shard(store: BlobStore, shard: Shard, policy: Policy) -> Result:
         columns = [name for name in text_columns(schema_of(TABLES[table])) if name != "arrays"]
         for batch in batches(blob, columns):
             for kind, value in redactor.values_in(texts_of(batch)):
-                if _is_unmistakable(value) if kind == "secret" else len(value) >= 3:
+                if _is_unmistakable(value) if kind == "secret" else kind == "user" and len(value) >= 3:
                     found[kind].add(value)
             if "model" in columns:
                 found["model"].update(batch["model"].drop_null().unique().to_pylist())
-    return Result({}, {key: sorted(values) for key, values in found.items()})
+    screened = store.put_bytes(array("Q", redactor.clean).tobytes())
+    return Result({"screened": screened}, {key: sorted(values) for key, values in found.items()})
 
 
 def _is_unmistakable(secret: str) -> bool:

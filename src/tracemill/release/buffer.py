@@ -1,0 +1,77 @@
+"""Many texts joined into one, so that a search costs one call and not one for each."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+SEPARATOR = b"\n\x01\n"
+
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
+
+
+class Span(NamedTuple):
+    """Offsets count UTF-8 bytes."""
+
+    start: int
+    end: int
+    kind: str
+    rule: str
+
+
+class Buffer:
+    def __init__(self, texts: Sequence[bytes]) -> None:
+        self.raw = SEPARATOR.join([b"", *texts, b""])
+        self._starts = list(accumulate((len(text) + len(SEPARATOR) for text in texts), initial=len(SEPARATOR)))
+
+    @cached_property
+    def plain(self) -> bytes:
+        """The same length, with blanks for what hides the start of a word: a spelled-out \\n, or a colour code."""
+        codes = np.frombuffer(self.raw, np.uint8).copy()
+        backslashes = np.flatnonzero(codes == ord("\\"))
+        for letter, blank in (b"n\n", b"t ", b"r "):
+            escapes = backslashes[codes[backslashes + 1] == letter]
+            codes[escapes] = codes[escapes + 1] = blank
+        # With NULs in it, the scanner would take the text for UTF-16.
+        data = codes.tobytes().replace(b"\0", b" ")
+        return _COLOUR.sub(lambda found: b" " * len(found[0]), data) if b"\x1b" in data else data
+
+    def text_at(self, offset: int) -> int:
+        """A separator belongs to the text before it."""
+        return max(0, min(bisect_right(self._starts, offset), len(self._starts) - 1) - 1)
+
+    def bounds(self, text: int) -> tuple[int, int]:
+        return self._starts[text], self._starts[text + 1] - len(SEPARATOR)
+
+    def matching(self, expression: str, as_logged: bool = False) -> list[int]:
+        """The texts that hold a match."""
+        data = self.raw if as_logged else self.plain
+        texts = pl.Series([data[start:end] for start, end in pairwise(self._starts)], dtype=pl.Binary)
+        return texts.cast(pl.String).str.contains(expression).arg_true().to_list()
+
+    def places(self, expression: str, as_logged: bool = False) -> Iterator[tuple[int, int]]:
+        """Polars gives no byte offsets, but a match that needs no context lies where its text next occurs."""
+        data, end = self.raw if as_logged else self.plain, 0
+        for text in _series(data).str.extract_all(expression)[0].cast(pl.Binary).to_list():
+            start = data.index(text, end)
+            yield start, (end := start + len(text))
+
+    def occurrences(self, values: list[str], any_case: bool) -> Iterator[tuple[int, int, str]]:
+        """Matches come in the order of their ends, so the search for each resumes near the end of the last."""
+        if not values:
+            return
+        end, earliest = 0, dict[str, int]()
+        for text in _series(self.raw).str.extract_many(values, ascii_case_insensitive=any_case, overlapping=True)[0]:
+            spelled = text.encode()
+            start = self.raw.index(spelled, max(earliest.get(text, 0), end - len(spelled)))
+            end, earliest[text] = start + len(spelled), start + 1
+            yield start, end, text
+
+
+def _series(data: bytes) -> pl.Series:
+    return pl.Series([data]).cast(pl.String)

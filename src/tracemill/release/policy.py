@@ -1,0 +1,18 @@
+"""What a release looks for."""
+
+import msgspec
+
+# Where findings overlap, the first of these names the whole.
+KINDS = ("secret", "email", "user", "listed")
+
+
+class Policy(msgspec.Struct, frozen=True):
+    """It holds the key and the secrets seen so far, so it is never written down."""
+
+    key: bytes
+    kinds: frozenset[str]
+    listed: tuple[str, ...] = ()
+    allowed: frozenset[str] = frozenset()
+    # Found by their context somewhere, and now looked for everywhere.
+    secrets: tuple[str, ...] = ()
+    users: tuple[str, ...] = ()

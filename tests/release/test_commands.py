@@ -1,0 +1,103 @@
+"""The ways to ask for a release, and the requests that are refused."""
+
+import sys
+
+import pytest
+from support import build, episode, jsonl, manifest, run, view, write_jsonl
+
+import tracemill
+from tracemill.release import release
+
+TEXT = "Acme: ann@corp.de, bob@corp.de, /home/ann77/x"
+
+
+@pytest.fixture
+def logs(tmp_path):
+    return write_jsonl(tmp_path / "logs/traces.jsonl", [episode("a", TEXT, "ok")])
+
+
+@pytest.fixture
+def out(logs, tmp_path):
+    return build(logs, tmp_path / "out", views=["sft"])
+
+
+def prompt(public):
+    return view(public, "sft")[0]["prompt"][0]["content"]
+
+
+def test_one_call_builds_and_releases_from_a_recipe(logs, tmp_path):
+    (tmp_path / "names.txt").write_text("\ufeffacme\r\n\r\n")
+    (tmp_path / "recipe.toml").write_text(
+        'sources = "logs"\nout = "out"\nrelease = "public"\nredact-file = "names.txt"\ntable = ["traces"]\n'
+    )
+    flags = "--license", "MIT", "--no-redact", "users", "--allow", "bob@corp.de"
+    done = run("build-dataset", "--config", tmp_path / "recipe.toml", *flags)
+    listed, email, *rest = prompt(public := tmp_path / "public").split()
+    assert (listed[:8], email[:7], rest) == ("[LISTED_", "[EMAIL_", ["bob@corp.de,", "/home/ann77/x"])
+    assert manifest(public)["tables"] == {"traces": 1} and 'license: "mit"' in (public / "README.md").read_text()
+    assert "the view rl lost 1 of its 1 rows" in done.stderr
+
+
+def test_a_dry_run_writes_only_the_review_file(out, tmp_path):
+    run("tracemill", "release", out, "-o", tmp_path / "public", "--dry-run")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["logs", "out", "public.review.jsonl"]
+    assert [finding["kind"] for finding in jsonl(tmp_path / "public.review.jsonl")] == ["email", "email", "user"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"license": None}, "needs --license"),
+        ({"license": "all rights"}, "no licence id"),
+        ({"tables": ["events"]}, "never published"),
+        ({"no_redact": "email"}, "Did you mean 'emails'"),
+        ({"redact": "a"}, "at least 3 characters"),
+        ({"redact_file": "missing.txt"}, "missing.txt: cannot read"),
+        ({"release": None}, "Add --release"),
+        ({"release": "out/public"}, "overlap"),
+        ({"release": "."}, "overlap"),
+        ({"release": "logs"}, "is not a release"),
+        ({"review": "public/review.jsonl"}, "is private"),
+        ({"key_file": "public/key"}, "is private"),
+    ],
+)
+def test_a_wrong_request_fails_before_the_build(logs, tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(tracemill.TracemillError, match=message):
+        tracemill.build(logs, "out", **{"release": "public", "license": "mit", **options})
+    assert [path.name for path in tmp_path.iterdir()] == ["logs"]
+
+
+def test_a_missing_scanner_names_the_extra(logs, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "kingfisher_sdk", None)
+    with pytest.raises(tracemill.TracemillError, match=r"tracemill\[release\]"):
+        tracemill.build(logs, tmp_path / "out", release=tmp_path / "public", license="mit")
+    assert [path.name for path in tmp_path.iterdir()] == ["logs"]
+
+
+def test_builds_and_releases_never_replace_each_other(logs, out, tmp_path):
+    release(out, public := tmp_path / "public", license="mit")
+    with pytest.raises(tracemill.TracemillError, match="is a release"):
+        build(logs, public)
+    with pytest.raises(tracemill.TracemillError, match="is a build"):
+        release(out, build(logs, tmp_path / "other"), license="mit")
+    with pytest.raises(tracemill.TracemillError, match="already a release"):
+        release(public, tmp_path / "again", license="mit")
+    assert "ann77" not in prompt(public)
+
+
+def test_a_second_release_keeps_the_users_files_and_drops_its_own_old_ones(out, tmp_path):
+    release(out, public := tmp_path / "public", license="mit", tables=["messages"])
+    write_jsonl(public / ".git/HEAD", ["mine"])
+    with pytest.warns(UserWarning, match=r"kept and not scanned: \.git"):
+        release(out, public, license="mit")
+    assert jsonl(public / ".git/HEAD") == ["mine"] and not (public / "tables").exists()
+
+
+@pytest.mark.parametrize("damaged", ["data/sft/*", "tables/messages/*", "exports/trajectory.jsonl"])
+def test_a_damaged_build_is_not_released(out, tmp_path, damaged):
+    with open(next(out.glob(damaged)), "ab") as file:
+        file.write(b"\n")
+    with pytest.raises(tracemill.TracemillError, match="differs from the manifest"):
+        release(out, tmp_path / "public", license="mit")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["logs", "out"]

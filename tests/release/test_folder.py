@@ -1,0 +1,201 @@
+"""A released folder: what it holds, what it leaves out, and who can read it."""
+
+import json
+import random
+import shutil
+import string
+import warnings
+
+import pyarrow.parquet as pq
+import pytest
+from support import SAMPLES, build, digest, episode, jsonl, manifest, needs_module, node, run, table, view, write_jsonl
+
+import tracemill
+from tracemill.options import TEXT_VIEWS
+from tracemill.release import exports, packing
+from tracemill.release.options import PUBLISHABLE_TABLES
+from tracemill.verification import verify
+
+TOKEN = "ghp_" + "".join(random.Random(1).choices(string.ascii_letters + string.digits, k=36))
+PASSWORD = "".join(random.Random(2).choices(string.ascii_letters + string.digits, k=14))
+
+
+def release(out, public, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        return tracemill.release.release(out, public, **{"license": "mit", **options})
+
+
+def built(folder, *episodes, **options):
+    return build(write_jsonl(folder / "logs/traces.jsonl", episodes), folder / "out", **options)
+
+
+def everything_in(folder):
+    """File names and all text, with token ids read as the bytes that they stand for."""
+    found = []
+    for path in (path for path in folder.rglob("*") if path.is_file()):
+        rows = pq.read_table(path).to_pylist() if path.suffix == ".parquet" else [path.read_text(errors="replace")]
+        if path.name in ("tokens.jsonl", "traces.jsonl"):
+            rows += [
+                each for line in jsonl(path) for t in line.get("traces", [{"nodes": [line]}]) for each in t["nodes"]
+            ]
+        ids = (row.get("input_ids") or row.get("token_ids") or [] for row in rows if isinstance(row, dict))
+        found += [path.name, *map(str, rows), *("".join(map(chr, each)) for each in ids)]
+    return "\n".join(found)
+
+
+def test_no_field_of_any_view_table_or_export_keeps_a_secret(tmp_path):
+    call = {"id": "c", "name": "login", "arguments": json.dumps({"password": PASSWORD, "rate": 0.7})}
+    reply = node("assistant", f"Using {TOKEN}", 0, message={"reasoning_content": TOKEN, "tool_calls": [call]})
+    leaky = episode(
+        "leaky",
+        nodes=[node("user", "Go"), reply],
+        tools=[{"name": "login", "description": TOKEN, "parameters": {}}],
+        info={TOKEN: "ann@corp.de", "work_dir": "/srv/private/run", "prompt_ids": list(TOKEN.encode()[:6])},
+        task="t",
+    )
+    leaky["traces"][0]["task"]["data"] = {"answer": TOKEN}
+    bare = episode("bare", "Go", f"It was {PASSWORD}.", reward=0, task="t")
+    views = ["sft", "chat", "rl", "preference", "kto", "prompts"]
+    out = built(
+        tmp_path, leaky, bare, episode("clean"), views=views, exports=["tokens", "traces", "openai", "sharegpt"]
+    )
+    outcome = release(out, public := tmp_path / "public", tables=PUBLISHABLE_TABLES)
+    private = [TOKEN, PASSWORD, "ann@corp.de", "/srv/private", "logs/traces.jsonl"]
+    assert [text for text in private if text in everything_in(out)] == private
+    assert [text for text in [*private, str(tmp_path)] if text in everything_in(public)] == []
+    assert verify(str(public)) == []
+    assert "0.700000" in everything_in(public / "data/sft")
+    assert {row["trace_id"] for row in table(public, "messages") if row["token_ids"]} == {"trace-clean"}
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["logs", "out", "public", "public.review.jsonl"]
+    assert manifest(public)["counts"]["redactions"]["secret"]["values"] == 2
+    review = tmp_path / "public.review.jsonl"
+    assert len(jsonl(review)) == outcome.findings and review.stat().st_mode & 0o077 == 0
+    assert TOKEN not in review.read_text() and PASSWORD not in review.read_text()
+    assert {"kind": "secret", "column": "tools", "trace_id": "trace-leaky"} in [
+        {key: finding.get(key) for key in ("kind", "column", "trace_id")} for finding in jsonl(review)
+    ]
+
+
+def test_rl_loses_exactly_the_branches_whose_text_changed(tmp_path):
+    thought = node("assistant", "a", 0, message={"reasoning_content": TOKEN})
+    forked = episode("forked", nodes=[node("user", "q"), thought, node("assistant", "b", 0)])
+    tools = episode("tools", tools=[{"name": "t", "description": "ann@corp.de", "parameters": {}}])
+    out = built(tmp_path, forked, tools, episode("clean"), no_reasoning=True)
+    outcome = release(out, public := tmp_path / "public")
+    assert view(public, "rl") == [
+        row for row in view(out, "rl") if (row["trace_id"], row["branch"]) in {("trace-forked", 1), ("trace-clean", 0)}
+    ]
+    entry = manifest(public)["views"]["rl"]
+    assert (entry["traces_kept"], entry["rows"]) == (2, {"train": 2})
+    assert list(entry["traces_left_out"].values()) == list(entry["rows_left_out"].values()) == [1]
+    assert "the view rl lost 2 of its 4 rows (50%)" in outcome.warnings[0]
+
+
+def byte_tokenizer(folder, template):
+    tokenizers, transformers = needs_module("tokenizers"), needs_module("transformers")
+    model = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
+    model.decoder = tokenizers.decoders.Fuse()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=model, chat_template=template).save_pretrained(folder)
+    return folder
+
+
+def test_sft_tokens_are_made_again_from_the_redacted_text(tmp_path):
+    template = "{% for m in messages %}<{{m.role}}>{{m.content}};{% endfor %}{{'<assistant>' if add_generation_prompt}}"
+    tokenizer = byte_tokenizer(tmp_path / "tokenizer", template)
+    logs = [episode("leaky", f"Use {TOKEN}", "Mail ann@corp.de", "Why?", "So."), episode("clean")]
+    out = built(tmp_path, *logs, views=["sft", "sft-tokens"], tokenizer=tokenizer)
+    release(out, public := tmp_path / "public")
+    (leaky, clean), text = view(public, "sft-tokens"), view(public, "sft")[0]
+    messages = text["prompt"] + text["completion"]
+    assert bytes(leaky["input_ids"]).decode() == "".join(f"<{m['role']}>{m['content']};" for m in messages)
+    assert bytes(label for label in leaky["labels"] if label >= 0).decode() == f"{messages[1]['content']};So.;"
+    assert (leaky["nodes"], leaky["reward"], leaky["num_tokens"]) == ([1, 3], 1, len(leaky["input_ids"]))
+    assert clean == view(out, "sft-tokens")[1] and verify(str(public)) == []
+    assert manifest(public)["options"]["tokenizer"] == "tokenizer"
+    with pytest.raises(tracemill.TracemillError, match="does not give the tokens of the build"):
+        release(out, public, tokenizer=byte_tokenizer(tmp_path / "other", "!" + template))
+
+
+def test_ideas_are_redacted_in_the_trajectory_and_in_the_names_of_lessons(tmp_path):
+    shutil.copytree(SAMPLES / "arbor/a_maximize_chat", tmp_path / "logs/session")
+    out = build(tmp_path / "logs", tmp_path / "out", views=["skills", "ideation"])
+    words = ["classifier", table(out, "ideas")[0]["hypothesis"][:12].lower()]
+    assert all(word in everything_in(out / "exports").lower() for word in words)
+    release(out, public := tmp_path / "public", redact=words, tables="ideas")
+    assert not any(word in everything_in(public).lower() for word in words)
+    assert len(jsonl(public / "exports/trajectory.jsonl")) == len(jsonl(out / "exports/trajectory.jsonl"))
+
+
+def test_shards_are_joined_and_the_bytes_repeat(tmp_path, monkeypatch):
+    logs = [episode(str(n), f"{n} ann{n}@corp.de " + "word " * 60, "a") for n in range(12)]
+    out = built(tmp_path, *logs, part_mb=0.004, workers=1, split="train=0.5,test=0.5")
+    assert len(list(out.glob("data/sft/*"))) > 4
+    for name in ("one", "two"):
+        release(out, tmp_path / name, name="same")
+    assert digest(tmp_path / "one") == digest(tmp_path / "two") and manifest(tmp_path / "one") == manifest(
+        tmp_path / "two"
+    )
+    files = list(tmp_path.glob("one/data/sft/*"))
+    assert len(files) == 2 and pq.read_metadata(files[0]).row_group(0).column(0).has_offset_index
+    monkeypatch.setattr(packing, "FILE_BYTES", 3000)
+    release(out, small := tmp_path / "small", tables=["traces", "messages", "calls"])
+    assert len(list(small.glob("tables/messages/*"))) > 1 and verify(str(small)) == []
+    assert view(small, "sft") == view(tmp_path / "one", "sft")
+
+
+def test_what_the_second_scan_finds_stops_the_release(tmp_path, monkeypatch):
+    out = built(tmp_path, episode("a"))
+    release(out, public := tmp_path / "public")
+    before = digest(public)
+    monkeypatch.setattr(exports, "_redact_file", _leaky_export)
+    with pytest.raises(tracemill.TracemillError, match="second scan still found something in exports/"):
+        release(out, public, workers=1)
+    assert digest(public) == before and not list(tmp_path.glob(".*"))
+    assert jsonl(tmp_path / "public.review.jsonl")[0]["outcome"] == "found by the second scan"
+
+
+def _leaky_export(store, path, *_):
+    return exports.Ledger(store).result({path: store.put_bytes(TOKEN.encode())})
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    needs_module("kingfisher_sdk")
+    folder = tmp_path_factory.mktemp("samples")
+    out = build(SAMPLES, folder / "out", views=[*TEXT_VIEWS, "rl"], exports=["tokens", "openai", "sft"])
+    release(out, folder / "public", tables=PUBLISHABLE_TABLES, key_file=folder / "key")
+    return out, folder / "public"
+
+
+def test_a_build_with_nothing_to_redact_is_released_unchanged(samples):
+    out, public = samples
+    assert manifest(public)["views"] == manifest(out)["views"]
+    for name in manifest(out)["views"]:
+        assert repr(view(public, name)) == repr(view(out, name))
+    changed = {path for path, checksum in digest(out).items() if digest(public).get(path) != checksum}
+    assert {path for path in changed if path.startswith("exports/")} == {"exports/walltime_summary.csv"}
+    assert "seed-42" not in everything_in(public)
+
+
+def test_the_other_commands_read_a_release(samples):
+    _, public = samples
+    first = tracemill.open(public).traces.collect()["trace_id"][0]
+    assert f"trace {first}" in run("tracemill", "show", public, first).stdout
+    assert (
+        run("tracemill", "export", public, "openai", "-o", "-").stdout == (public / "exports/openai.jsonl").read_text()
+    )
+
+
+def test_datasets_loads_a_release(samples, tmp_path):
+    _, public = samples
+    loaded = needs_module("datasets").load_dataset(str(public), "sft", split="train", cache_dir=str(tmp_path))
+    assert list(loaded["prompt"]) == [row["prompt"] for row in view(public, "sft")]
+
+
+def test_mlcroissant_validates_and_reads_every_record_set(samples):
+    _, public = samples
+    dataset = needs_module("mlcroissant").Dataset(jsonld=public / "croissant.json")
+    stated = {f"{name}-train": entry["rows"]["train"] for name, entry in manifest(public)["views"].items()}
+    stated |= manifest(public)["tables"]
+    assert {each.id: len(list(dataset.records(each.id))) for each in dataset.metadata.record_sets} == stated

@@ -1,0 +1,132 @@
+"""What is found in a text, and what must stay as it is."""
+
+import base64
+import json
+import random
+import re
+import runpy
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ROOT
+
+from tracemill.release.json_strings import strings_in, with_strings
+from tracemill.release.policy import Policy
+from tracemill.release.redactor import Redactor
+
+SHAPES = runpy.run_path(str(ROOT / "benchmarks/secret_shapes.py"))["secret_shapes"](random.Random(7))
+TOKEN, PASSWORD = SHAPES["github"][0], SHAPES["password in json"][0]
+
+
+def redact(text, key=b"k", **known):
+    return Redactor(Policy(key, frozenset({"secret", "email", "user"}), **known)).redact_one(text)
+
+
+def outline(text, **known):
+    return re.sub(r"\[([A-Z]+)_[0-9a-f]{12}\]", r"\1", redact(text, **known))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_secret_goes_at_every_depth_of_json_and_its_placeholder_stays(shape):
+    secret, text = SHAPES[shape]
+    for _ in range(3):
+        result = redact(text)
+        assert secret[-12:] not in result and "[SECRET_" in result
+        assert redact(result) == result
+        text = json.dumps({"é": [text]})
+        assert json.loads(redact(text)) == {"é": [result]}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Mail ann.lee+x@mail.corp.de.", "Mail EMAIL."),
+        ("'to:\\nann@corp.de'", "'to:\\nEMAIL'"),
+        ("/home/ann/a and /Users/ann.lee/b", "/home/USER/a and /Users/USER/b"),
+        (r"C:\Users\nancy\a and c:\\Users\\Tom Lee\\b", r"C:\Users\USER\a and c:\\Users\\USER\\b"),
+        ("projects/-Users-ann-code", "projects/-Users-USER-code"),
+        (f"redis://:{PASSWORD}@cache.internal", "redis://:SECRET@cache.internal"),
+        (f"The password is {PASSWORD}7.", "The password is SECRET."),
+        (f'cut off: {{\\"api_key\\": \\"{PASSWORD}\\", ', 'cut off: {\\"api_key\\": \\"SECRET\\", '),
+        (f"éé\0 {TOKEN} ü", "éé\0 SECRET ü"),
+        (f'{{"{TOKEN}": 0.700000 , "a":"\\u00e9"}}', '{"SECRET": 0.700000 , "a":"\\u00e9"}'),
+        (f'{{"a": "{TOKEN}", "a": 1}}', '{"a": "SECRET", "a": 1}'),
+        (f'{{"role":"user","a":"{TOKEN}","a":1}}', '{"role":"user","a":"SECRET","a":1}'),
+        (f'{{"value": "{PASSWORD}", "name": "DB_PASSWORD"}}', '{"value": "SECRET", "name": "DB_PASSWORD"}'),
+        (f'{{"api_keys": ["{PASSWORD}"], "n": NaN}}', '{"api_keys": ["SECRET"], "n": NaN}'),
+        ('{"password": 48151623, "tokens": 48151623}', '{"password": "SECRET", "tokens": 48151623}'),
+        ("b64 " + base64.b64encode(f"key = {TOKEN}".encode() + b"\n\n").decode() + " end", "b64 SECRET end"),
+    ],
+)
+def test_only_the_value_is_replaced(text, expected):
+    assert outline(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "commit 3f786850e387550fdab836ed7e6dc881de23001b, id 550e8400-e29b-41d4-a716-446655440000",
+        'api_key = os.environ["OPENAI_API_KEY"]; token = tokenizer.eos_token; password = args.password',
+        'OPENAI_API_KEY=$OPENAI_API_KEY api_key="<your key>" password: ${DB_PASSWORD} PWD=/srv/app',
+        '{"password": {"type": "string", "description": "The password of the account"}, "max_tokens": 4096}',
+        "git@github.com:a/b.git icon@2x.png left-pad@1.3.0 scores = q@k.transpose(1, 2)\n+@pytest.fixture",
+        "https://news.site/home/politics /home/runner/work task-specific-learning-rate-schedules",
+        "postgres://user:password@localhost/db Authorization: Bearer YOUR_ACCESS_TOKEN",
+        f"data:image/png;base64,AAAA/{SHAPES['aws key id'][0]}/home/ann/AAAA==",
+    ],
+)
+def test_harmless_text_is_untouched(text):
+    assert redact(text) == text
+
+
+def test_known_values_go_where_no_context_shows_them():
+    long = SHAPES["bearer"][0]
+    known = {"secrets": (long, "tr0ub4dor"), "users": ("mark", "mkeller77"), "listed": ("Müller AG",)}
+    for padding in range(9):
+        assert outline(f"{'é' * padding}x{long}y", **known) == f"{'é' * padding}xSECRETy"
+    text = "é tr0ub4dor xtr0ub4dor mkeller77 MÜLLER AG; mark it\nmark@box\n-rw-r--r-- 1 mark mark 5 a"
+    expected = "é SECRET xtr0ub4dor USER LISTED; mark it\nUSER@box\n-rw-r--r-- 1 USER USER 5 a"
+    assert outline(text, **known) == expected
+    assert outline("mark", **known) == "USER"
+    assert outline(text, **known | {"users": (*known["users"], *(f"user{n}x" for n in range(400)))}) == expected
+
+
+def test_a_listed_string_breaks_neither_a_message_nor_a_placeholder():
+    message = json.dumps({"role": "user", "content": f"a user's secret: {TOKEN}"})
+    assert outline(message, listed=("user", "secret")) == '{"role": "user", "content": "a LISTED\'s LISTED: SECRET"}'
+
+
+def test_a_placeholder_depends_on_the_value_and_the_key():
+    first, same, other = redact("ann@corp.de Ann@Corp.de bob@corp.de").split()
+    assert first == same != other
+    assert redact("ann@corp.de", key=b"another") != first
+    assert redact("ann@corp.de", allowed=frozenset({"ann@corp.de"})) == "ann@corp.de"
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(VALUES, VALUES, st.booleans(), st.sampled_from([None, 1]))
+def test_replacing_one_string_of_json_keeps_every_other_byte(before, after, escaped, indent):
+    def spelled(middle):
+        return json.dumps([before, middle, after], ensure_ascii=escaped, indent=indent)
+
+    old = strings_in(spelled("the old text"))
+    new = ["the new text" if text == "the old text" else text for _, text in old]
+    assert with_strings(spelled("the old text"), old, new) == spelled("the new text")
+
+
+def test_mixed_fragments_settle_whatever_their_neighbours():
+    chance = random.Random(3)
+    parts = [TOKEN, PASSWORD, "ann@corp.de", "/home/ann7x", "password=", "Bearer ", "://a:", "Acme", *"\"'\n\\@ é:n"]
+    texts = ["".join(chance.choices(parts, k=6)) for _ in range(1500)]
+    policy = Policy(b"k", frozenset({"secret", "email", "user"}), ("acme",), secrets=(TOKEN,), users=("ann7x", "ann"))
+    changes = Redactor(policy).redact(texts)
+    results = [changes[text].text if text in changes else text for text in reversed(texts)]
+    assert Redactor(policy).redact(results) == {}
+    assert not any(TOKEN in text or "Acme" in text for text in results)
