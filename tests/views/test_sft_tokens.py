@@ -87,6 +87,19 @@ def test_what_a_template_loses_is_named(tokenized, message, reason):
     assert reason in manifest(out)["warnings"][0]
 
 
+def test_a_template_that_prints_the_date_gets_a_fixed_one(tokenized, trl_templates):
+    _, [(text, trained)] = tokenized([episode("x")], trl_templates / "llama3_2.jinja")
+    assert "Today Date: 01 Jan 2025" in text and trained == "a<|eot_id|>"
+
+
+def test_a_template_that_wants_arguments_as_text_gets_them(tokenized):
+    template = PLAIN.replace(
+        "<|im_end|>", "{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments }}{% endfor %}"
+    )
+    _, [(_, trained)] = tokenized([conversation("x", ("user", "q"), ("assistant", "", calling({"q": "é"})))], template)
+    assert trained == 'search{"q": "é"}'
+
+
 def test_a_template_that_breaks_the_prefix_rule_gives_no_rows(tokenized):
     out, rows = tokenized([episode("x")], PLAIN.replace("%}assistant: ", "%}assistant: <think>"))
     assert not rows and re.search("is empty.*breaks the prefix rule", manifest(out)["warnings"][0])

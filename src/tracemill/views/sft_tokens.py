@@ -1,9 +1,9 @@
 """The sft-tokens view. Every turn is checked against the template, since templates lose text without a word."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import date
 from typing import Any
 
 import numpy as np
@@ -71,10 +71,12 @@ def _render_turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> 
         return LeftOut("it holds images or other parts that a text tokenizer cannot render")
 
     def render(shown: list[dict[str, Any]], opening: bool) -> str:
-        # Some templates print today's date, which would make each day's build differ.
-        return tokenizer.apply_chat_template(
-            shown, tools=tools, tokenize=False, add_generation_prompt=opening, strftime_now=date(2025, 1, 1).strftime
-        )
+        settings = {"tools": tools, "tokenize": False, "add_generation_prompt": opening}
+        try:
+            return tokenizer.apply_chat_template(shown, **settings)
+        except TypeError:
+            # DeepSeek's templates, among others, take arguments only as text.
+            return tokenizer.apply_chat_template(list(map(_with_text_arguments, shown)), **settings)
 
     marked, parts = _marked(messages)
     try:
@@ -86,6 +88,17 @@ def _render_turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> 
     shown = set(_MARK.findall(probe))
     lost = next((part for mark, part in parts.items() if mark not in shown), None)
     return LeftOut(f"the template drops {lost}") if lost else (prompt, full)
+
+
+def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        arguments = function["arguments"]
+        return function | {
+            "arguments": arguments if type(arguments) is str else json.dumps(arguments, ensure_ascii=False)
+        }
+
+    calls = [call | {"function": as_text(call["function"])} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _marked(messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], dict[str, str]]:

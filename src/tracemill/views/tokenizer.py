@@ -1,6 +1,9 @@
 """Load the tokenizer and chat template that sft-tokens renders with."""
 
+import json
 import os
+import re
+from datetime import date
 from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
@@ -9,6 +12,9 @@ from typing import Any
 from tracemill.errors import TracemillError, require_extra
 from tracemill.ids import stable_id
 from tracemill.options import Options
+
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_FIXED_DAY = date(2025, 1, 1)
 
 
 def load_tokenizer(options: Options) -> Any:
@@ -48,9 +54,15 @@ def _load(name: str, template: str | None, changes: object) -> Any:
         raise TracemillError(f"cannot load the tokenizer {name}: {cause} Give a model's name or a folder.") from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise TracemillError(f"the tokenizer {name} gives no character offsets. Use one with a tokenizer.json.")
-    if template is not None:
-        tokenizer.chat_template = template
+    tokenizer.chat_template = _undated(tokenizer.chat_template if template is None else template)
     return tokenizer
+
+
+def _undated(template: Any) -> Any:
+    """Some templates print today's date, which would make each day's build differ."""
+    if isinstance(template, dict):
+        return {name: _undated(each) for name, each in template.items()}
+    return template and _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2])), template)
 
 
 def _check_syntax(tokenizer: Any, path: str) -> None:
