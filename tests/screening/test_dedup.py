@@ -152,3 +152,14 @@ def test_logs_without_traces_build(tmp_path):
     benchmark = write_jsonl(tmp_path / "benchmark.jsonl", [prose(1)])
     counts = manifest(build(SAMPLES / "walltime", tmp_path / "out", dedup="near", decontaminate=benchmark))["counts"]
     assert counts["duplicates"]["traces"] == counts["contamination"]["traces"] == 0
+
+
+def test_the_rejected_side_of_a_logged_pair_displaces_no_copy(tmp_path):
+    def turn(role, text):
+        return [{"role": role, "content": text}]
+
+    pair = {"prompt": turn("user", "q"), "chosen": turn("assistant", "good"), "rejected": turn("assistant", "fair")}
+    logs = [pair, {"messages": pair["prompt"] + pair["rejected"]}]
+    out = built(tmp_path, logs, dedup="exact", views=["sft", "preference"])
+    assert [row["completion"] for row in view(out, "sft")] == [pair["chosen"], pair["rejected"]]
+    assert [row["rejected"] for row in view(out, "preference")] == [pair["rejected"]]

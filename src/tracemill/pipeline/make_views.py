@@ -16,6 +16,7 @@ from tracemill.screening.overlap import Benchmarks
 from tracemill.shards import Shard, content_of, weight_of
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.transforms import selection
+from tracemill.transforms.plans import plans
 from tracemill.views.counts import ViewCounts, manifest_entry
 from tracemill.views.tokenizer import tokenizer_fingerprint
 
@@ -57,7 +58,7 @@ def make_views(
     settings: list[object] = [options.view_names, [getattr(options, name) for name in _SHARD_OPTIONS]]
     settings.append(options.tokenizer and tokenizer_fingerprint(options))
     tasks = {}
-    for number, plan, rival_numbers in selection.plans(traces, options):
+    for number, plan, rival_numbers in plans(traces, options):
         shard, rivals = shards[number], {other: shards[other] for other in rival_numbers}
         content = [content_of(each) for each in (shard, *rivals.values())]
         key = stable_id("views", settings, content, xxhash.xxh3_128_hexdigest(plan))

@@ -1,8 +1,7 @@
-"""Decide which traces each view takes, and with what credit. A reason column is null for a trace that passes."""
+"""Give each trace its credit and its reasons to be left out. A reason column is null for a trace that passes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-import msgspec
 import numpy as np
 import polars as pl
 from polars import col
@@ -15,22 +14,21 @@ from tracemill.schema.tables import Trace
 from tracemill.shards import Shard
 from tracemill.transforms.frames import shard_frame
 from tracemill.transforms.splits import split_of
-from tracemill.transforms.verdict import COUNTED_WITH_RIVAL, ROUNDING, Verdict
+from tracemill.transforms.verdict import ROUNDING
 
 _COLUMNS = (
     "run_id episode_id group_id task_key family agent reward advantage preferred ok episode_ok trainable dropped "
     "truncated rewritten replies"
 ).split()
-_NO_REWARD = "it has no reward"
-_REWRITTEN = "its log holds other text than the model saw and wrote"
-_DUPLICATE = "--dedup"
+DUPLICATE = "--dedup"
+REWRITTEN = "its log holds other text than the model saw and wrote"
 
 
 def because(condition: pl.Expr, reason: str) -> pl.Expr:
     return pl.when(condition).then(pl.lit(reason, pl.Categorical))
 
 
-_PASSES = pl.lit(None, pl.Categorical)
+PASSES = pl.lit(None, pl.Categorical)
 
 
 def where_condition(options: Options) -> pl.Expr:
@@ -101,7 +99,7 @@ def _load_shard(number: int, shard: Shard, columns: list[str], condition: pl.Exp
             because(~col("episode_ok"), "its episode failed"),
             because(~col("trainable"), "its agent is not trainable"),
             because(col("dropped").is_not_null(), "its producer dropped it"),
-            because((col("replies") == 0) & col("rewritten"), _REWRITTEN),
+            because((col("replies") == 0) & col("rewritten"), REWRITTEN),
             because(col("replies") == 0, "it has no sampled reply"),
         ),
         excluded=pl.coalesce(
@@ -120,7 +118,7 @@ def add_credit(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     )
     advantage = {"mean": col("above_group"), "recorded": col("recorded_advantage")}.get(options.advantage)
     if advantage is None:
-        deviation = pl.lit(_mean_over(traces, "square", "group_id")).sqrt()
+        deviation = pl.lit(mean_over(traces, "square", "group_id")).sqrt()
         advantage = pl.when(col("above_group") == 0).then(0.0).otherwise(col("above_group") / deviation)
     varies = [
         col(name).abs().max().over(key) > 0 for name, key in (("above_group", "group_id"), ("above_run", "run_id"))
@@ -131,7 +129,7 @@ def add_credit(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     )
 
 
-def _mean_over(traces: pl.DataFrame, column: str, key: str) -> pl.Series:
+def mean_over(traces: pl.DataFrame, column: str, key: str) -> pl.Series:
     """NumPy adds in row order, so the last bit does not depend on the number of threads."""
     first_rows = traces.with_row_index("at").select(col("at").first().over(key)).to_series().to_numpy()
     values = traces[column]
@@ -143,7 +141,7 @@ def _mean_over(traces: pl.DataFrame, column: str, key: str) -> pl.Series:
 
 def _above_mean(traces: pl.DataFrame, key: str) -> pl.Expr:
     """Exactly 0 where the score equals the mean but for rounding."""
-    difference = col("score") - pl.lit(_mean_over(traces, "score", key))
+    difference = col("score") - pl.lit(mean_over(traces, "score", key))
     alike = col("score").max().over(key) == col("score").min().over(key)
     negligible = alike | (difference.abs() <= ROUNDING * col("score").abs())
     return pl.when(negligible & col("score").is_not_null()).then(0.0).otherwise(difference)
@@ -151,7 +149,7 @@ def _above_mean(traces: pl.DataFrame, key: str) -> pl.Expr:
 
 def add_reward_filters(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     """Adds `outranked`. Where rewards come from ideas, the views filter reply by reply instead."""
-    reasons = [_PASSES]
+    reasons = [PASSES]
     if options.min_reward is not None:
         least = options.min_reward - ROUNDING * abs(options.min_reward)
         reasons.append(because((col("reward") < least).fill_null(True), "--min-reward"))
@@ -159,7 +157,7 @@ def add_reward_filters(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
         rank = pl.when(col("excluded").is_null()).then("score").rank("ordinal", descending=True).over("group_id")
         reasons.append(because((rank > options.best_of_group).fill_null(True), "--best-of-group"))
     by_ideas = col("has_ideas") & col("reward").is_null()
-    return traces.with_columns(outranked=pl.when(~by_ideas).then(pl.coalesce(reasons)), duplicate=_PASSES)
+    return traces.with_columns(outranked=pl.when(~by_ideas).then(pl.coalesce(reasons)), duplicate=PASSES)
 
 
 def exclude(traces: pl.DataFrame, marked: pl.Series, reason: str) -> pl.DataFrame:
@@ -169,7 +167,8 @@ def exclude(traces: pl.DataFrame, marked: pl.Series, reason: str) -> pl.DataFram
 def best_first(traces: pl.DataFrame) -> np.ndarray:
     """The positions of the traces that some view may show, in the order in which copies deserve to stay."""
     shown = col("excluded").is_null() & (col("unusable").is_null() | col("has_ideas"))
-    flaws = col("unusable").is_not_null(), col("outranked").is_not_null(), ~col("preferred").fill_null(True)
+    unfit = col("unusable").is_not_null() | col("rewritten")
+    flaws = unfit, col("outranked").is_not_null(), ~col("preferred").fill_null(True)
     ranked = traces.with_row_index("at").filter(shown).sort(*flaws, -col("reward"), "at", nulls_last=True)
     return ranked["at"].to_numpy()
 
@@ -177,95 +176,4 @@ def best_first(traces: pl.DataFrame) -> np.ndarray:
 def add_copies(traces: pl.DataFrame, originals: pl.Series) -> pl.DataFrame:
     """`originals` holds, for each trace, the position of the one that stays for it."""
     is_copy = col("original") != pl.int_range(pl.len())
-    return traces.with_columns(original=originals).with_columns(duplicate=because(is_copy, _DUPLICATE))
-
-
-def plans(traces: pl.DataFrame, options: Options) -> Iterator[tuple[int, bytes, list[int]]]:
-    """For each shard: its number, its encoded verdicts, and the shards that hold its preference rivals."""
-    views = options.view_names
-    unset = dict.fromkeys(("rival_shard", "rival_row", "task_reward", "task_rollouts"), pl.lit(None))
-    traces = traces.with_columns(
-        **unset, barred=pl.coalesce("unusable", "excluded", because(col("rewritten"), _REWRITTEN))
-    )
-    if "preference" in views:
-        traces = _add_pairs(traces, options)
-    if "prompts" in views:
-        traces = _add_tasks(traces)
-    reasons = [_reason(view, options).cast(pl.String) for view in views]
-    if "kto" not in views:
-        traces = traces.with_columns(desirable=None)
-    if "rl" not in views:
-        traces = traces.with_columns(advantage=None)
-    for part in traces.partition_by("shard", maintain_order=True):
-        verdicts = part.with_columns(reasons=pl.concat_list(reasons)).select(Verdict.__struct_fields__)
-        rivals = sorted(part["rival_shard"].drop_nulls().unique())
-        yield part["shard"][0], msgspec.msgpack.encode(verdicts.rows()), rivals
-
-
-def _reason(view: str, options: Options) -> pl.Expr:
-    unscored = col("reward").is_null()
-    if view in ("ideation", "skills"):
-        return pl.coalesce(because(~col("has_ideas"), "its run has no ideas"), "excluded", "duplicate")
-    if view == "rl":
-        idle = because((col("advantage") == 0) & options.drop_zero_advantage, "--drop-zero-advantage")
-        return pl.coalesce("unusable", "excluded", because(unscored, _NO_REWARD), "outranked", idle)
-    if view == "preference":
-        return pl.when(col("has_ideas") & unscored).then(pl.coalesce("excluded", "duplicate")).otherwise("unpaired")
-    own = {
-        "kto": because(unscored & ~col("has_ideas"), _NO_REWARD),
-        "prompts": col("repeated_task"),
-    }.get(view, because(~col("preferred"), "it is the rejected side of a logged pair"))
-    return pl.coalesce("barred", "outranked", "duplicate", own)
-
-
-def _add_pairs(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
-    """Reward filters apply to the better side only: the worse one is there to be worse.
-
-    A copy can be a side, unless its original lies in another split or a better pair has the same two originals.
-    """
-    group = ("group_id", "agent")
-    strays = because(col("split") != col("split").gather("original"), _DUPLICATE) if options.dedup else _PASSES
-    traces = traces.with_row_index("at").with_columns(unpaired=pl.coalesce("barred", strays))
-    traces = traces.with_columns(entry=pl.when(col("unpaired").is_null()).then("reward"))
-    traces = traces.with_columns(
-        rounding=ROUNDING * col("entry").abs().max().over(group),
-        margin=(col("entry").max() - col("entry").min()).over(group),
-        entries=col("entry").count().over(group),
-        best=col("at").filter(col("entry") == col("entry").max()).first().over(group),
-        worst=col("at").filter(col("entry") == col("entry").min()).first().over(group),
-    )
-    traces = traces.with_columns(
-        unpaired=pl.coalesce(
-            "unpaired",
-            because(col("reward").is_null(), _NO_REWARD),
-            because(col("entries") < 2, "its group has no other scored rollout"),
-            because(col("margin") <= col("rounding"), "its group's rewards tie"),
-            because((col("at") != col("best")) & (col("at") != col("worst")), "it is neither best nor worst"),
-            because(col("margin") + col("rounding") < options.min_margin, "--min-margin"),
-            col("outranked").gather("best"),
-        )
-    )
-    if options.dedup:
-        sides = [col("original").gather(side).alias(f"{side}_original") for side in ("best", "worst")]
-        pairs = traces.with_columns(sides).filter(col("unpaired").is_null(), col("at") == col("best"))
-        ranked = pairs.sort(-col("reward"), "at")
-        repeats = ranked.filter(~pl.struct("best_original", "worst_original").is_first_distinct())["at"]
-        repeated = because(col("best").is_in(repeats.implode()), _DUPLICATE)
-        traces = traces.with_columns(unpaired=pl.coalesce("unpaired", repeated))
-    worse_side = because(col("at") == col("worst"), COUNTED_WITH_RIVAL)
-    traces = traces.with_columns(unpaired=pl.coalesce("unpaired", worse_side))
-    paired = pl.when(col("unpaired").is_null())
-    return traces.with_columns(
-        rival_shard=paired.then(col("shard").gather("worst")), rival_row=paired.then(col("row").gather("worst"))
-    ).drop("at", "entry", "rounding", "margin", "entries", "best", "worst")
-
-
-def _add_tasks(traces: pl.DataFrame) -> pl.DataFrame:
-    passes = pl.coalesce("barred", "outranked", "duplicate").is_null()
-    stands_for_task = passes & (passes.cum_sum().over("task") == 1)
-    rollouts = col("episode_id").filter(col("unusable").is_null()).n_unique().over("task")
-    return traces.with_columns(
-        repeated_task=because(~stands_for_task, "another trace gave its task's row"),
-        task_reward=pl.when(stands_for_task).then(pl.lit(_mean_over(traces, "score", "task"))),
-        task_rollouts=pl.when(stands_for_task).then(rollouts),
-    )
+    return traces.with_columns(original=originals).with_columns(duplicate=because(is_copy, DUPLICATE))
