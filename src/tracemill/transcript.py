@@ -48,6 +48,8 @@ def find_trace(files: Mapping[str, Blob], trace_id: str) -> tuple[int, int]:
 
 
 def transcript(manifest: Manifest, files: Mapping[str, Blob], shard: int, row: int) -> Transcript:
+    if "messages" not in manifest["tables"]:
+        raise TracemillError("this release holds no messages. Show the built folder, or release with --table messages.")
     (trace, nodes), *_ = ((tree.trace, tree.nodes) for tree in trees(shards.shards_in(files)[shard], rows=[row]))
     if manifest["options"].get("no_reasoning"):
         nodes = [msgspec.structs.replace(node, content=text_of(node, False), reasoning=None) for node in nodes]
