@@ -92,6 +92,24 @@ def test_rl_loses_exactly_the_branches_whose_text_changed(tmp_path):
     assert "the view rl lost 2 of its 4 rows (50%)" in outcome.warnings[0]
 
 
+def test_tokens_whose_text_was_not_logged_are_not_published(tmp_path):
+    call = {"tool_call_id": "call_0_1", "function_name": "bash_command", "arguments": {}}
+    metrics = {"prompt_token_ids": [1], "completion_token_ids": list(TOKEN.encode())}
+    steps = [
+        {"source": "user", "message": "go"},
+        {"source": "agent", "message": "A digest of the reply", "tool_calls": [call], "metrics": metrics},
+    ]
+    result = {"id": "a", "task_name": "t", "trial_name": "a", "task_checksum": "c"}
+    write_jsonl(tmp_path / "logs/a/result.json", [result | {"verifier_result": {"rewards": {"reward": 1}}}])
+    trajectory = {"schema_version": "ATIF-v1.7", "agent": {"name": "tester", "model_name": "m"}, "steps": steps}
+    write_jsonl(tmp_path / "logs/a/agent/trajectory.json", [trajectory])
+    out = build(tmp_path / "logs", tmp_path / "out", views=["rl"])
+    release(out, public := tmp_path / "public", tables="messages")
+    assert TOKEN in everything_in(out / "data") and TOKEN not in everything_in(public)
+    assert "cannot be checked" in next(iter(manifest(public)["views"]["rl"]["traces_left_out"]))
+    assert manifest(public)["counts"]["traces_without_tokens"] == 1
+
+
 def byte_tokenizer(folder, template):
     tokenizers, transformers = needs_module("tokenizers"), needs_module("transformers")
     model = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))

@@ -42,7 +42,7 @@ _FILE_TYPES = frozenset("png jpg jpeg gif svg webp js ts css json txt html servi
 _SHARED_ACCOUNTS = frozenset(
     "user users username name you me root admin ubuntu debian ec2-user runner node app jovyan vscode linuxbrew "
     "shared public default guest all agent sandbox test data dev work project projects workspace model models code "
-    "src coder developer appuser azureuser docker git www pi vagrant postgres".split()
+    "src coder developer appuser azureuser docker git www pi vagrant postgres codex claude".split()
 )
 
 

@@ -14,7 +14,6 @@ from tracemill.manifest import Manifest
 from tracemill.pipeline.tasks import Result
 from tracemill.release.options import ReleaseOptions
 from tracemill.release.redactor import Redactor
-from tracemill.release.shard import SPELLS_A_FINDING
 from tracemill.views.counts import ViewCounts, manifest_entry
 
 _SCANNER = "kingfisher-secret-scanner"
@@ -91,11 +90,13 @@ def loss_warnings(built: Manifest, views: Mapping[str, Mapping[str, Any]], strip
         before = sum(built["views"][view]["rows"].values())
         if (lost := before - sum(entry["rows"].values())) > _MUCH * before:
             warnings.append(
-                f"the view {view} lost {lost:,} of its {before:,} rows ({lost / before:.0%}), each because "
-                f"{SPELLS_A_FINDING}. What is left may be a biased sample."
+                f"the view {view} lost {lost:,} of its {before:,} rows ({lost / before:.0%}), whose tokens "
+                "could spell what was redacted. What is left may be a biased sample."
             )
     if stripped_traces:
-        warnings.append(f"tables and exports hold no tokens of the traces that needed redaction ({stripped_traces:,})")
+        warnings.append(
+            f"tables and exports hold no tokens of traces in which they could spell a finding ({stripped_traces:,})"
+        )
     return warnings
 
 

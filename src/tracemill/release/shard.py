@@ -15,7 +15,7 @@ from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
 from tracemill.release.review import Ledger
 from tracemill.release.survey import check_whole, read_screened
-from tracemill.release.tables import publishable
+from tracemill.release.tables import publishable, traces_with_tokens
 from tracemill.release.tokens import Retokenizer, Taint, without_tainted_branches
 from tracemill.schema.columns import JSON_LIST, schema_of
 from tracemill.schema.tables import TABLES
@@ -25,7 +25,8 @@ from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, length_bucket
 from tracemill.writers.parquet import ParquetFile
 
-SPELLS_A_FINDING = "its tokens spell text that needed redaction"
+_SPELLS_A_FINDING = "its tokens spell text that needed redaction"
+_UNCHECKED = "its tokens spell text that was not logged, and so cannot be checked"
 
 Step = Callable[[pa.RecordBatch], pa.RecordBatch]
 
@@ -49,8 +50,7 @@ def redact_shard(
         for view in VIEW_ROWS
         if (own := {path: blob for path, blob in view_files.items() if path.startswith(f"data/{view}/")})
     }
-    stripped = len(job.taint.nodes) if "messages" in tables else 0
-    return job.ledger.result(job.files, views=counts, sizes=job.sizes, stripped_traces=stripped)
+    return job.ledger.result(job.files, views=counts, sizes=job.sizes, stripped_traces=len(job.stripped))
 
 
 class _Job:
@@ -62,6 +62,8 @@ class _Job:
         self.files: dict[str, Blob] = {}
         # What each file takes in memory.
         self.sizes: dict[str, int] = {}
+        # The traces whose messages lost their tokens.
+        self.stripped: set[str] = set()
 
     @cached_property
     def taint(self) -> Taint:
@@ -70,8 +72,13 @@ class _Job:
 
     def redact_table(self, table: str) -> None:
         tainted: Collection[str] = self.taint.nodes if table == "messages" else ()
-        path, schema = table_path(table, self._number), schema_of(TABLES[table])
-        self._rewrite(path, self._shard[table], schema, lambda batch: publishable(batch, table, tainted))
+
+        def step(batch: pa.RecordBatch) -> pa.RecordBatch:
+            if tainted:
+                self.stripped.update(trace for trace in traces_with_tokens(batch) if trace in tainted)
+            return publishable(batch, tainted)
+
+        self._rewrite(table_path(table, self._number), self._shard[table], schema_of(TABLES[table]), step)
 
     def redact_view(self, view: str, files: Mapping[str, Blob], options: Options) -> ViewCounts:
         """The rows and lengths of what is kept, and only those omissions that the release adds."""
@@ -89,7 +96,7 @@ class _Job:
             check_whole(blob)
             if rows := self._rewrite(path, blob, schema_of(VIEW_ROWS[view]), step, tally.measure):
                 tally.rows[path.rpartition("/")[2].partition("-")[0]] += rows
-        return tally.counts()
+        return tally.counts(self.taint.unchecked if view == "rl" else ())
 
     def _rewrite(
         self,
@@ -128,15 +135,15 @@ class _Tally:
             np.add.at(characters, rows, pc.utf8_length(column.flatten().storage).to_numpy())
         self._characters.update(map(length_bucket, characters[characters > 0].tolist()))
 
-    def counts(self) -> ViewCounts:
+    def counts(self, unchecked: Collection[str]) -> ViewCounts:
         lost = self.before - self.after
-        traces = sum(trace not in self.after for trace in lost)
+        traces = Counter(_UNCHECKED if t in unchecked else _SPELLS_A_FINDING for t in lost if t not in self.after)
         rows = sum(count for trace, count in lost.items() if trace in self.after)
         return ViewCounts(
-            traces_kept=-traces,
-            traces_left_out={SPELLS_A_FINDING: traces} if traces else {},
+            traces_kept=-traces.total(),
+            traces_left_out=dict(traces),
             rows=dict(self.rows),
-            rows_left_out={SPELLS_A_FINDING: rows} if rows else {},
+            rows_left_out={_SPELLS_A_FINDING: rows} if rows else {},
             tokens=dict(self._tokens),
             characters=dict(self._characters),
         )

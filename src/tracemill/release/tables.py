@@ -14,7 +14,8 @@ _PATH_IN_JSON = (
 _IDS_IN_JSON = r'(?i)("\w*(?:ids|tokens)":)\[\d+(?:,\d+)*\]'
 
 
-def publishable(batch: pa.RecordBatch, table: str, tainted_traces: Collection[str]) -> pa.RecordBatch:
+def publishable(batch: pa.RecordBatch, tainted_traces: Collection[str]) -> pa.RecordBatch:
+    """`tainted_traces` is given for `messages` only."""
     names = batch.schema.names
     for name in {"path", "line"}.intersection(names):
         batch = with_column(batch, name, pa.nulls(len(batch), batch[name].type))
@@ -24,12 +25,17 @@ def publishable(batch: pa.RecordBatch, table: str, tainted_traces: Collection[st
     if "arrays" in names and len(batch["arrays"].flatten()):
         arrays = [_measurements(entries) for entries in batch["arrays"].to_pylist()]
         batch = with_column(batch, "arrays", pa.array(arrays, batch["arrays"].type))
-    if table == "messages" and tainted_traces:
+    if tainted_traces:
         ids = batch["trace_id"].to_pylist()
         kept = pa.array([None if trace in tainted_traces else row for row, trace in enumerate(ids)], pa.int64())
         for name in _PER_TOKEN:
             batch = with_column(batch, name, batch[name].take(kept))
     return batch
+
+
+def traces_with_tokens(messages: pa.RecordBatch) -> list[str]:
+    ids, logprobs = (pc.list_value_length(messages[name]).fill_null(0) for name in ("token_ids", "logprobs"))
+    return messages["trace_id"].filter(pc.greater(pc.add(ids, logprobs), 0)).to_pylist()
 
 
 def _measurements(entries: list[dict[str, str]] | None) -> list[dict[str, str]] | None:

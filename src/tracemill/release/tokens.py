@@ -23,8 +23,8 @@ from tracemill.views.case import TRACE_COLUMNS, Case, ShardFacts
 from tracemill.views.sft_tokens import sft_tokens
 
 _MESSAGE_TEXT = ("content", "parts", "reasoning", "tool_calls", "tool_call_id", "name", "tools")
-# Stands for the trace's tool definitions, which come before every node.
-_TOOLS = -1
+# Stands for what lies on every branch, such as the trace's tool definitions.
+_EVERY_BRANCH = -1
 
 
 class Taint:
@@ -33,6 +33,10 @@ class Taint:
     def __init__(self, number: int, shard: Shard, redactor: Redactor, ledger: Ledger | None) -> None:
         self.shard = shard
         self.nodes: dict[str, set[int]] = defaultdict(set)
+        # Their tokens spell text that was not logged, and so cannot be searched.
+        traces = read(shard, "traces", ["trace_id", "rewritten"])
+        self.unchecked = set(traces.filter(traces["rewritten"])["trace_id"].to_pylist())
+        self.nodes.update((trace_id, {_EVERY_BRANCH}) for trace_id in self.unchecked)
         wanted = {"traces": ["tools"], "messages": ["node", "token_bytes", *_MESSAGE_TEXT]}
         for table in (name for name in wanted if name in shard):
             first_row = 0
@@ -40,14 +44,14 @@ class Taint:
                 redacted, cells = redact_batch(_with_token_text(batch), redactor)
                 cells = {cell: findings for cell, findings in cells.items() if cell[1] != "trace_id"}
                 for row, _ in cells:
-                    node = batch["node"][row].as_py() if table == "messages" else _TOOLS
+                    node = batch["node"][row].as_py() if table == "messages" else _EVERY_BRANCH
                     self.nodes[batch["trace_id"][row].as_py()].add(node)
                 if ledger:
                     ledger.note_cells(cells, table_path(table, number), first_row, redacted, published=False)
                 first_row += len(batch)
 
     def touches(self, trace_id: str, path: Sequence[int]) -> bool:
-        return not self.nodes[trace_id].isdisjoint([_TOOLS, *path])
+        return not self.nodes[trace_id].isdisjoint([_EVERY_BRANCH, *path])
 
     def trees(self, among: pa.Array) -> Iterator[Tree]:
         """The tainted ones among these traces."""
