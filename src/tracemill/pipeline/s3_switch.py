@@ -69,6 +69,13 @@ def begin(out: str, final: Manifest, pending: Pending) -> Manifest:
     return interim
 
 
+def can_finish(out: str, interim: Manifest) -> bool:
+    """False if someone emptied the cache folder while the switch needed it."""
+    pending = manifest.pending_of(interim)
+    needed = {interim["files"][path]["sha256"] for path in pending.copy} | {pending.state}
+    return needed <= {None, *s3.entries(f"{out}/{CACHE_FOLDER}")}
+
+
 def finish(out: str, interim: Manifest) -> State:
     """Safe to repeat from any point. Gives the state of the finished folder."""
     pending, files = manifest.pending_of(interim), manifest.files_of(out, interim)

@@ -50,10 +50,11 @@ class S3Workspace:
         standing = manifest.read_manifest(out) if manifest.is_built(out) else {"files": {}}
         # The hash of each file that an earlier build wrote.
         self._ours = {path: entry["sha256"] for path, entry in standing["files"].items()}
-        try:
-            self.state = s3_switch.finish(out, standing) if manifest.PENDING in standing else load_state(out)
-        except FileNotFoundError:
-            # The cache folder was emptied while a switch needed it, so this build must replace everything.
+        if manifest.PENDING not in standing:
+            self.state = load_state(out)
+        elif s3_switch.can_finish(out, standing):
+            self.state = s3_switch.finish(out, standing)
+        else:
             self._ours |= dict.fromkeys(manifest.pending_of(standing).remove, "")
             self.state = State()
         self.warnings: list[str] = []

@@ -17,7 +17,7 @@ from tracemill.errors import TracemillError, UsageError
 _ATTEMPTS = 9
 _REMEDIES = {
     "NO_SUCH_BUCKET": "Check the bucket's name, or create it.",
-    "ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|ExpiredToken|HTTP status 40[013]": (
+    r"ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|ExpiredToken|status 401|status 400\) during Head": (
         "Check the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE) and what they may do."
     ),
     "NETWORK_CONNECTION": "Check the network and AWS_ENDPOINT_URL.",
