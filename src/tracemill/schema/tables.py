@@ -176,9 +176,7 @@ class Trace(Row, kw_only=True):
     ok: Column[bool, BOOL, "The trace's own flag: it ended without an error."] = True
     episode_ok: Column[bool, BOOL, "Its episode's flag."] = True
     trainable: Column[bool, BOOL, "Whether its agent is the policy, and not a judge or simulated user."] = True
-    dropped: Column[
-        str | None, TEXT, "Why it must not be trained: the producer said so, or its context is missing."
-    ] = None
+    dropped: Column[str | None, TEXT, "Why it is not to be trained, as its producer or adapter says."] = None
     truncated: Column[bool | None, BOOL, "Whether a turn or token limit ended it."] = None
     rewritten: Column[bool, BOOL, "Its text is not all as the model saw and wrote it, so only `rl` takes it."] = False
     stop_condition: Column[str | None, TEXT, "Why it ended, in the producer's words."] = None
