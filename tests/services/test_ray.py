@@ -90,7 +90,7 @@ def test_a_release_on_ray_gives_the_bytes_of_a_local_one(prefix, logs, tmp_path)
         run("tracemill", "release", f"{place}/out", "-o", f"{place}/public", *flags, *more, timeout=300)
     assert contents(f"{prefix}/public") == contents(tmp_path / "public")
     assert s3.entries(f"{prefix}/public").keys() == {"manifest.json", *contents(tmp_path / "public")}
-    assert "Quillfeather" in (tmp_path / "r").read_text()
+    assert "Qu*** (12 characters)" in (tmp_path / "r").read_text()
 
 
 def test_a_shared_disk_and_relative_paths(logs, tmp_path, monkeypatch):
