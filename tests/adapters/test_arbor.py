@@ -1,6 +1,7 @@
 """Arbor sessions."""
 
 import json
+import random
 import shutil
 
 import pytest
@@ -107,6 +108,21 @@ def test_a_repeated_history_is_stored_once(tmp_path):
     assert [(r["turn"], r["messages"], r["output"]) for r in exported] == [
         (r["turn"], r["messages"], r["output"]) for r in records
     ]
+
+
+def test_each_call_keeps_its_context_however_the_history_changes(tmp_path):
+    rng, history, records = random.Random(0), [], []
+    for turn in range(200):
+        if history and rng.random() < 0.3:
+            at = rng.randrange(len(history))
+            history[at : rng.choice([at + 1, len(history)])] = [{"role": "user", "content": f"rewritten [{turn}]"}]
+        history += [{"role": "user", "content": f"question {turn}"}] * rng.randint(0, 2)
+        decoy = {"before": records[-1]["messages"]} if records and rng.random() < 0.1 else {}
+        output = [{"type": "text", "text": f"answer {turn}"}]
+        records.append({**decoy, "turn": turn, "messages": list(history), "output": output})
+        history += [{"role": "assistant", "content": output}] * rng.randint(0, 1)
+    out = build(write_jsonl(tmp_path / "run/tokens.jsonl", records), tmp_path / "out", exports=["tokens"])
+    assert [r["messages"] for r in jsonl(out / "exports/tokens.jsonl")] == [r["messages"] for r in records]
 
 
 def test_a_resumed_session_counts_each_second_once(tmp_path):

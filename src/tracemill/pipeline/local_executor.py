@@ -102,8 +102,8 @@ class LocalExecutor:
 
     def expect(self, weight: int) -> None:
         """Starting a worker takes about as long as reading two parts."""
-        wanted = min(self._most, weight // self._part_bytes)
-        if wanted > 1:
+        parts = weight // self._part_bytes
+        if parts > 2 and (wanted := min(self._most, parts)) > 1:
             self._workers += [_Worker() for _ in range(wanted - len(self._workers))]
 
     def run(self, tasks: Sequence[Task], store: BlobStore) -> Iterator[tuple[int, Result]]:

@@ -23,7 +23,7 @@ _LARGEST_PIECE = 16
 def cut_points(size: int, part_bytes: int) -> list[int]:
     """They depend on nothing but the offset, so appending changes only the last piece. Pieces grow with it."""
     points = [0]
-    while (point := points[-1] + min(max(part_bytes, points[-1] // 32), _LARGEST_PIECE * part_bytes)) < size:
+    while (point := points[-1] + min(max(part_bytes, points[-1] // 64), _LARGEST_PIECE * part_bytes)) < size:
         points.append(point)
     return [*points, size]
 
@@ -56,10 +56,14 @@ def hash_files(store: BlobStore, files: Sequence[SourceFile]) -> Result:
     return Result(facts=[digest_of(file) for file in files])
 
 
-def scan_lines(store: BlobStore, file: SourceFile, near_start: int, near_end: int) -> Result:
-    """The piece made of the lines that begin within the given stretch."""
+def scan_lines(store: BlobStore, file: SourceFile, near_start: int, near_end: int, earlier: Piece | None) -> Result:
+    """The piece made of the lines that begin within the given stretch. `earlier` is what the last build found."""
     with opened(file) as raw:
         start, end = (_line_start(raw, near, file.size) for near in (near_start, near_end))
+        # Counting lines takes as long as hashing, and an appended file has only one piece that needs it.
+        in_place = earlier is not None and (earlier.start, earlier.size) == (start, end - start)
+        if earlier is not None and in_place and digest_of(file, start, earlier.size) == earlier.digest:
+            return Result(facts=[earlier])
         digest, lines = xxhash.xxh3_128(), 0
         for block in _blocks(raw, file, start, end - start):
             digest.update(block)

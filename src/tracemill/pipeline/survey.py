@@ -1,5 +1,6 @@
 """From a listing to parts: the batches of input that are parsed, and reused, as one."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -62,7 +63,7 @@ def survey(listing: Listing, options: Options, runner: Runner, earlier: dict[str
     jobs = _group(listing, inputs, options)
     if unlisted := [file for file, _ in inputs.read if file.path not in inputs.surveys]:
         _probe(unlisted, inputs.surveys, options, runner)
-    _scan(jobs, inputs.surveys, options, runner)
+    _scan(jobs, inputs.surveys, earlier, options, runner)
     inputs.parts = list(_pack(jobs, inputs.surveys, options.part_bytes))
     return inputs
 
@@ -115,7 +116,9 @@ def _is_cut(job: Job, part_bytes: int) -> bool:
     return job.unit.split is not None and job.unit.file.plain and job.unit.file.size > part_bytes
 
 
-def _scan(jobs: Sequence[Job], surveys: dict[str, Survey], options: Options, runner: Runner) -> None:
+def _scan(
+    jobs: Sequence[Job], surveys: dict[str, Survey], earlier: dict[str, Survey], options: Options, runner: Runner
+) -> None:
     """Cut the large files that can be, and hash every other file that has no digest yet."""
     cut = {job.unit.file.path: job for job in jobs if _is_cut(job, options.part_bytes)}
     whole = {file.path: file for job in jobs for file in job.unit.files[_is_cut(job, options.part_bytes) :]}
@@ -130,8 +133,10 @@ def _scan(jobs: Sequence[Job], surveys: dict[str, Survey], options: Options, run
         if job.unit.split == "msgpack":
             new = [Task(scanning.scan_packed, (file, points, options.record_bytes), file.location, file.size)]
         else:
+            before = earlier[path].pieces if path in earlier and earlier[path].kind == file.kind else []
+            by_point = {points[bisect_right(points, piece.start) - 1]: piece for piece in before}
             new = [
-                Task(scanning.scan_lines, (file, start, end), file.location, end - start)
+                Task(scanning.scan_lines, (file, start, end, by_point.get(start)), file.location, end - start)
                 for start, end in pairwise(points)
             ]
         tasks += [task._replace(light=True) for task in new]

@@ -60,7 +60,7 @@ def main() -> None:
     threading.Thread(target=_receive, args=(sys.stdin.buffer, inbox), daemon=True).start()
     tune_own_process()
     keep_pandas_out()
-    import_module("tracemill.adapters")
+    import_module("tracemill.pipeline.parse")
     while True:
         request = inbox.get()
         try:

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracemill.schema.columns import INTS
+from tracemill.schema.columns import FLOATS, INTS
 from tracemill.storage.blobs import Blob, BlobStore
 
 ROW_GROUP_BYTES = 64 << 20
@@ -25,10 +25,11 @@ class ParquetFile:
         self.rows = self.size = 0
         self._store, self._path = store, store.scratch_path()
         keys = [name for name in schema.names if name in _KEY_COLUMNS]
-        token_lists = [f"{field.name}.list.element" for field in schema if field.type == INTS]
+        token_lists = [f"{field.name}.list.element" for field in schema if field.type in (INTS, FLOATS)]
         defaults = {
             "compression": "zstd",
             "compression_level": 1,
+            "write_batch_size": 1 << 14,
             "use_dictionary": keys,
             "write_statistics": keys,
             "column_encoding": dict.fromkeys(token_lists, "BYTE_STREAM_SPLIT"),

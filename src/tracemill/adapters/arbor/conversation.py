@@ -1,6 +1,7 @@
 """The coordinator's messages and calls, from tokens.jsonl or else from its saved history."""
 
 import re
+import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ _RECORD_KEYS = frozenset(
     "model messages output input_tokens cached_tokens output_tokens logprobs token_ids prompt_token_ids "
     "finish_reason tools has_instructions".split()
 )
+_MARK = b'["%s"' % uuid.uuid4().hex.encode()
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
@@ -43,6 +45,9 @@ class _History:
     """Every line repeats the history. A message whose bytes were seen on the line before is not decoded again."""
 
     def __init__(self) -> None:
+        # The last line's messages: their text without its closing bracket, their values, and each by its text.
+        self._text = b""
+        self._values: list[Any] = []
         self._known: dict[bytes, Any] = {}
         self._rows: dict[int, tuple[Any, list[Message]]] = {}
 
@@ -54,12 +59,24 @@ class _History:
                 yield decode_frame(frame)
 
     def _decode(self, frame: Frame) -> Decoded:
-        fields = _decode_fields(frame.raw)
-        texts = [bytes(item) for item in _decode_items(fields.pop("messages"))]
+        line, at = frame.raw, frame.raw.find(b"[")
+        # Mostly the history only grew. Then the old part is compared as bytes, and the parser sees a mark in its place.
+        grew = len(self._values) > 0 and line.startswith(self._text, at)
+        fields = _decode_fields(line[:at] + _MARK + line[at + len(self._text) :] if grew else line)
+        history = bytes(fields.pop("messages"))
+        texts = [bytes(item) for item in _decode_items(history)]
+        if grew and b"[" + b"".join(texts[:1]) != _MARK:
+            raise ValueError("the bytes that matched are not this line's messages")
+        texts = texts[grew:]
         fresh = {text: loads_counting(text) for text in texts if text not in self._known}
         decoded = {name: loads_counting(bytes(raw)) for name, raw in fields.items()}
-        self._known = {text: fresh[text][0] if text in fresh else self._known[text] for text in texts}
-        value = {name: item for name, (item, _) in decoded.items()} | {"messages": [self._known[t] for t in texts]}
+        values = {text: fresh[text][0] if text in fresh else self._known[text] for text in texts}
+        if not grew:
+            self._text, self._values, self._known = b"", [], {}
+        self._text += history[len(_MARK) * grew : -1]
+        self._values = self._values + [values[text] for text in texts]
+        self._known |= values
+        value = {name: item for name, (item, _) in decoded.items()} | {"messages": self._values}
         return frame, value, sum(count for _, count in (*fresh.values(), *decoded.values()))
 
     def rows(self, logged: list[Any]) -> list[Message]:
