@@ -28,7 +28,7 @@ class Pattern(NamedTuple):
 # What examples write in the place of a password.
 NO_VALUE = ("pass", "password", "passwd", "pwd", "secret")
 _STAND_IN = re.compile(
-    r"^(?:[<{\[*]|\$[{(]|\$[A-Z_a-z]+$|\$[A-Z_0-9]+$|%[(s]|%\w+%$)|\{\w*\}|\.\.\.|[xX*]{6}"
+    r"^(?:[<{\[*]|\$[{(]|\$[A-Z_a-z]+$|\$[A-Z_0-9]+$|%[(s]|%\w+%$)|\{\w*\}|\.\.\.|[xX*]{6}|^(.)\1+$"
     r"|example|(?i:your[_-]|change[_-]?me|placeholder|dummy|redacted)"
 )
 _WORDS = re.compile(r"[_./~-]*(?:(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+|[A-Za-z](?![A-Za-z0-9]))\d{0,4}+[_./:-]*+)+")

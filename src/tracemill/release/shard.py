@@ -106,7 +106,8 @@ class _Job:
         step: Step,
         measure: Callable[[pa.RecordBatch], None] | None = None,
     ) -> int:
-        file, first_row = ParquetFile(self._store, schema), 0
+        # Packing writes the rows again, so here speed counts for more than size.
+        file, first_row = ParquetFile(self._store, schema, compression="lz4", compression_level=None), 0
         for batch in batches(blob):
             redacted, cells = redact_batch(step(batch), self._redactor)
             self.ledger.note_cells(cells, path, first_row, redacted, self._tables.get(path.split("/")[1], True))
