@@ -41,6 +41,14 @@ class Buffer:
         data = codes.tobytes().replace(b"\0", b" ")
         return _COLOUR.sub(lambda found: b" " * len(found[0]), data) if b"\x1b" in data else data
 
+    @cached_property
+    def _raw_series(self) -> pl.Series:
+        return pl.Series([self.raw]).cast(pl.String)
+
+    @cached_property
+    def _plain_series(self) -> pl.Series:
+        return pl.Series([self.plain]).cast(pl.String)
+
     def text_at(self, offset: int) -> int:
         """A separator belongs to the text before it."""
         return max(0, min(bisect_right(self._starts, offset), len(self._starts) - 1) - 1)
@@ -48,16 +56,29 @@ class Buffer:
     def bounds(self, text: int) -> tuple[int, int]:
         return self._starts[text], self._starts[text + 1] - len(SEPARATOR)
 
-    def matching(self, expression: str, as_logged: bool = False) -> list[int]:
-        """The texts that hold a match."""
-        data = self.raw if as_logged else self.plain
-        texts = pl.Series([data[start:end] for start, end in pairwise(self._starts)], dtype=pl.Binary)
-        return texts.cast(pl.String).str.contains(expression).arg_true().to_list()
+    def matching(self, *expressions: str, as_logged: bool = False) -> list[int]:
+        """The texts that hold a match of every expression. Each is tried only where the ones before it matched."""
+        texts = self._raw_texts if as_logged else self._texts(self.plain)
+        found = pl.int_range(len(texts), eager=True)
+        for expression in expressions:
+            hits = texts.str.contains(expression)
+            texts, found = texts.filter(hits), found.filter(hits)
+        return found.to_list()
+
+    @cached_property
+    def _raw_texts(self) -> pl.Series:
+        return self._texts(self.raw)
+
+    def _texts(self, data: bytes) -> pl.Series:
+        """Each with the line ends on either side of it."""
+        texts = [data[start - 1 : end - 2] for start, end in pairwise(self._starts)]
+        return pl.Series(texts, dtype=pl.Binary).cast(pl.String)
 
     def places(self, expression: str, as_logged: bool = False) -> Iterator[tuple[int, int]]:
         """Polars gives no byte offsets, but a match that needs no context lies where its text next occurs."""
-        data, end = self.raw if as_logged else self.plain, 0
-        for text in _series(data).str.extract_all(expression)[0].cast(pl.Binary).to_list():
+        data, series = (self.raw, self._raw_series) if as_logged else (self.plain, self._plain_series)
+        end = 0
+        for text in series.str.extract_all(expression)[0].cast(pl.Binary).to_list():
             start = data.index(text, end)
             yield start, (end := start + len(text))
 
@@ -66,12 +87,8 @@ class Buffer:
         if not values:
             return
         end, earliest = 0, dict[str, int]()
-        for text in _series(self.raw).str.extract_many(values, ascii_case_insensitive=any_case, overlapping=True)[0]:
+        for text in self._raw_series.str.extract_many(values, ascii_case_insensitive=any_case, overlapping=True)[0]:
             spelled = text.encode()
             start = self.raw.index(spelled, max(earliest.get(text, 0), end - len(spelled)))
             end, earliest[text] = start + len(spelled), start + 1
             yield start, end, text
-
-
-def _series(data: bytes) -> pl.Series:
-    return pl.Series([data]).cast(pl.String)

@@ -42,7 +42,7 @@ class Detector:
         if self._any_pattern and not only_known:
             suspects.update(buffer.matching(self._any_pattern))
         if HOME_PATH in self._patterns and not only_known:
-            suspects.update(buffer.text_at(start) for start, _ in buffer.places(HOME_PATH.expression.pattern, True))
+            suspects.update(buffer.matching("home|[Uu]sers", HOME_PATH.expression.pattern, as_logged=True))
         if not (chosen := sorted(suspects)):
             return {}
         found = self._closely(Buffer([texts[at] for at in chosen]), [n for n, at in enumerate(chosen) if at in scanned])

@@ -41,8 +41,12 @@ class KnownValues:
         if len(words) + len(self._listed) > _FEW:
             return {buffer.text_at(span.start) for span in self.find(buffer)}
         found = {buffer.text_at(start) for start, _ in self._long.find(buffer.raw)}
-        if choices := [*map(pl.escape_regex, words), *(f"(?i:{pl.escape_regex(text)})" for text in self._listed)]:
-            found.update(buffer.text_at(start + 1) for start, _ in buffer.places("|".join(choices), as_logged=True))
+        # A search for a few plain words is many times quicker than one for all their forms.
+        names = [*self._words, *sorted({user.decode() for user in self._accounts.values()})]
+        listed = [f"(?i:{pl.escape_regex(text)})" for text in self._listed]
+        if words or listed:
+            rough, exact = ("|".join([*map(pl.escape_regex, choices), *listed]) for choices in (names, words))
+            found.update(buffer.matching(rough, exact, as_logged=True))
         return found
 
     def find(self, buffer: Buffer) -> Iterator[Span]:

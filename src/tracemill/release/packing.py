@@ -31,17 +31,23 @@ def schema_for(path: str) -> pa.Schema:
     return schema_of((TABLES if part == "tables" else VIEW_ROWS)[name])
 
 
-def pack(files: Mapping[str, Blob], sizes: Mapping[str, int], tables: Sequence[str], runner: Runner) -> dict[str, Blob]:
-    """The same shards are joined in every table and view, so that a trace's rows still share a number."""
-    joined: dict[str, list[Blob]] = defaultdict(list)
-    for number, paths in enumerate(_runs_of_shards(list(files), sizes)):
-        for path in paths:
-            joined[f"{_series(path)}-{number:06d}{'-000' if path.startswith('data/') else ''}.parquet"].append(
-                files[path]
-            )
+def plan_files(paths: Sequence[str], sizes: Mapping[str, int], tables: Sequence[str]) -> dict[str, list[str]]:
+    """For each file to publish, the files that it is made of.
+
+    The same shards are joined in every table and view, so that a trace's rows still share a number.
+    """
+    joined: dict[str, list[str]] = defaultdict(list)
+    for number, run in enumerate(_runs_of_shards(paths, sizes)):
+        for path in run:
+            joined[f"{_series(path)}-{number:06d}{'-000' if path.startswith('data/') else ''}.parquet"].append(path)
     for table in tables:
         if not any(path.startswith(f"tables/{table}/") for path in joined):
             joined[shards.table_path(table, 0)] = []
+    return joined
+
+
+def pack(plan: Mapping[str, Sequence[str]], files: Mapping[str, Blob], runner: Runner) -> dict[str, Blob]:
+    joined = {path: [files[part] for part in parts] for path, parts in plan.items()}
     tasks = [Task(_join, (path, parts), path, sum(4 * part.size for part in parts)) for path, parts in joined.items()]
     return {path: result.files[path] for path, result in zip(joined, runner.run("pack", tasks))}
 
@@ -50,7 +56,7 @@ def _series(path: str) -> str:
     return _SHARD_FILE.sub(r"\1", path)
 
 
-def _runs_of_shards(paths: list[str], sizes: Mapping[str, int]) -> Iterator[list[str]]:
+def _runs_of_shards(paths: Sequence[str], sizes: Mapping[str, int]) -> Iterator[list[str]]:
     by_number = defaultdict(list)
     for path in sorted(paths):
         by_number[shard_number(path) or 0].append(path)

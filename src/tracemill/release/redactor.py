@@ -38,13 +38,17 @@ class Change(NamedTuple):
 
 
 class Redactor:
-    """`screened` is the `clean` of a redactor that knew fewer values, so only known values can be in those pieces."""
+    """`screened` is the `clean` of a redactor that knew fewer values, so only known values can be in those pieces.
 
-    def __init__(self, policy: Policy, screened: Collection[int] = ()) -> None:
+    `cleared` is the `clean_texts` of a redactor with this very policy, so nothing can be in those texts.
+    """
+
+    def __init__(self, policy: Policy, screened: Collection[int] = (), cleared: Collection[int] = ()) -> None:
         self._key, self._detector, self._screened = policy.key, Detector(policy), screened
         # Hashes of the pieces and of the whole texts that hold nothing. Prompts, tools and history keep coming back.
         self.clean: set[int] = set()
-        self._clean_texts: set[int] = set()
+        self.clean_texts: set[int] = set()
+        self._cleared = cleared
 
     def redact(self, texts: Iterable[str | None]) -> dict[str, Change]:
         """What becomes of each text that needs a change."""
@@ -78,15 +82,16 @@ class Redactor:
 
     def _search(self, texts: Iterable[str | None]) -> tuple[list[str], dict[bytes, list[Span]]]:
         """The texts that hold a finding, and the findings of each piece of them."""
-        for cache in (self.clean, self._clean_texts):
+        for cache in (self.clean, self.clean_texts):
             if len(cache) > _REMEMBERED:
                 cache.clear()
         unseen: dict[int, bytes] = {}
-        owned: dict[str, list[int]] = {}
-        for text in texts:
-            if text and text not in owned and hash(text) not in self._clean_texts:
+        owned: dict[int, tuple[str, list[int]]] = {}
+        for text in filter(None, texts):
+            whole = xxh3_64_intdigest(text.encode(errors="surrogatepass"))
+            if whole not in owned and whole not in self.clean_texts and whole not in self._cleared:
                 pieces = _pieces("", text, [])
-                owned[text] = digests = list(map(xxh3_64_intdigest, pieces))
+                owned[whole] = text, (digests := list(map(xxh3_64_intdigest, pieces)))
                 unseen.update(zip(digests, pieces))
         spans: dict[bytes, list[Span]] = {}
         for screened in (False, True):
@@ -94,10 +99,10 @@ class Redactor:
             for batch in _batches(wanted):
                 spans |= {batch[at]: found for at, found in self._detector.find(batch, only_known=screened).items()}
         flagged = set(map(xxh3_64_intdigest, spans))
-        suspects = {text: None for text, digests in owned.items() if not flagged.isdisjoint(digests)}
+        suspects = {whole: text for whole, (text, digests) in owned.items() if not flagged.isdisjoint(digests)}
         self.clean.update(unseen.keys() - flagged)
-        self._clean_texts.update(hash(text) for text in owned if text not in suspects)
-        return list(suspects), spans
+        self.clean_texts.update(owned.keys() - suspects.keys())
+        return list(suspects.values()), spans
 
     def _rewritten(self, key: str, text: str, spans: dict[bytes, list[Span]], findings: list[Finding]) -> str:
         if (inner := strings_in(text)) is not None:

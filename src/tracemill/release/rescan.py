@@ -1,6 +1,7 @@
-"""The last pass: read the finished files afresh, and search them as if nothing had been done."""
+"""The last pass: read the finished files afresh, and search every text that is not already known to be clean."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,12 +14,23 @@ from tracemill.release.packing import schema_for
 from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
 from tracemill.release.review import Ledger
+from tracemill.release.survey import read_hashes
 from tracemill.storage.blobs import Blob, BlobStore
 
 _OUTCOME = "found by the second scan"
 
 
-def rescan(files: Mapping[str, Blob], policy: Policy, runner: Runner) -> list[Result]:
+class Origin(NamedTuple):
+    """A stretch of a finished file that came from one shard."""
+
+    rows: int
+    # Hashes of that shard's texts in which no rule found anything.
+    cleared: Blob
+
+
+def rescan(
+    files: Mapping[str, Blob], origins: Mapping[str, Sequence[Origin]], policy: Policy, runner: Runner
+) -> list[Result]:
     """The results of the tasks that found something."""
     # The card and the manifest are our own words and checksums, around values that were redacted one by one.
     for_own_words = msgspec.structs.replace(policy, listed=())
@@ -31,13 +43,26 @@ def rescan(files: Mapping[str, Blob], policy: Policy, runner: Runner) -> list[Re
         with shards.open_parquet(blob) as file:
             for group in range(file.num_row_groups):
                 facts = file.metadata.row_group(group)
-                tasks.append(Task(_scan_group, (path, blob, group, first_row, policy), path, facts.total_byte_size))
+                cleared = list(_covering(origins[path], first_row, first_row + facts.num_rows))
+                arguments = path, blob, group, first_row, cleared, policy
+                tasks.append(Task(_scan_group, arguments, path, facts.total_byte_size))
                 first_row += facts.num_rows
     return [result for result in runner.run("scan again", tasks) if "review" in result.files]
 
 
-def _scan_group(store: BlobStore, path: str, blob: Blob, group: int, first_row: int, policy: Policy) -> Result:
-    redactor, ledger = Redactor(policy), Ledger(store, _OUTCOME)
+def _covering(origins: Sequence[Origin], start: int, end: int) -> Iterator[Blob]:
+    at = 0
+    for rows, cleared in origins:
+        if at < end and at + rows > start:
+            yield cleared
+        at += rows
+
+
+def _scan_group(
+    store: BlobStore, path: str, blob: Blob, group: int, first_row: int, cleared: Sequence[Blob], policy: Policy
+) -> Result:
+    redactor = Redactor(policy, cleared=set[int]().union(*map(read_hashes, cleared)))
+    ledger = Ledger(store, _OUTCOME)
     for batch in batches(blob, text_columns(schema_for(path)), [group]):
         redacted, cells = redact_batch(batch, redactor)
         ledger.note_cells(cells, path, first_row, redacted, published=True)

@@ -14,7 +14,7 @@ from tracemill.release.columns import batches, redact_batch
 from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
 from tracemill.release.review import Ledger
-from tracemill.release.survey import check_whole, read_screened
+from tracemill.release.survey import check_whole, read_hashes, write_hashes
 from tracemill.release.tables import publishable, traces_with_tokens
 from tracemill.release.tokens import Retokenizer, Taint, without_tainted_branches
 from tracemill.schema.columns import JSON_LIST, schema_of
@@ -42,7 +42,8 @@ def redact_shard(
     options: Options,
 ) -> Result:
     """`tables` says of each table to redact whether it is published, or only feeds an export."""
-    job = _Job(store, number, shard, tables, Redactor(policy, read_screened(screened)))
+    redactor = Redactor(policy, read_hashes(screened))
+    job = _Job(store, number, shard, tables, redactor)
     for table in (name for name in tables if name in shard):
         job.redact_table(table)
     counts = {
@@ -50,7 +51,8 @@ def redact_shard(
         for view in VIEW_ROWS
         if (own := {path: blob for path, blob in view_files.items() if path.startswith(f"data/{view}/")})
     }
-    return job.ledger.result(job.files, views=counts, sizes=job.sizes, stripped_traces=len(job.stripped))
+    files = job.files | {"cleared": write_hashes(store, redactor.clean_texts)}
+    return job.ledger.result(files, views=counts, sizes=job.sizes, stripped_traces=len(job.stripped))
 
 
 class _Job:

@@ -18,11 +18,11 @@ from tracemill.release.detector import scanner
 from tracemill.release.exports import release_exports, tables_behind
 from tracemill.release.known_values import is_distinctive
 from tracemill.release.options import PUBLISHABLE_TABLES, ReleaseOptions
-from tracemill.release.packing import pack, shard_number
+from tracemill.release.packing import pack, plan_files, shard_number
 from tracemill.release.places import Plan
 from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
-from tracemill.release.rescan import rescan
+from tracemill.release.rescan import Origin, rescan
 from tracemill.release.review import redaction_counts
 from tracemill.release.shard import redact_shard
 from tracemill.release.survey import Survey, survey
@@ -58,7 +58,10 @@ def run_stages(
     redacted = {path: result.files[path] for result in results for path in result.facts["sizes"]}
     public = {path: blob for path, blob in redacted.items() if path.startswith("data/") or tables[path.split("/")[1]]}
     exports = release_exports(built, built_files, redacted, policy, runner)
-    files = ({} if options.dry_run else pack(public, sizes, published, runner)) | exports.files
+    packing = {} if options.dry_run else plan_files(list(public), sizes, published)
+    files = pack(packing, public, runner) | exports.files
+    cleared = {path: result.files["cleared"] for result in results for path in result.facts["sizes"]}
+    origins = {path: [Origin(public[p].rows or 0, cleared[p]) for p in parts] for path, parts in packing.items()}
 
     clean = provenance.Cleaner(built, Redactor(policy))
     views = provenance.view_entries(built, results, clean)
@@ -84,7 +87,7 @@ def run_stages(
     files["README.md"] = runner.store.put_bytes(release_card(manifest, files).encode())
     files["croissant.json"] = runner.store.put_bytes(croissant(manifest))
     manifest["files"] = file_entries(files)
-    remaining = rescan(files | {NAME: runner.store.put_bytes(encode_manifest(manifest))}, policy, runner)
+    remaining = rescan(files | {NAME: runner.store.put_bytes(encode_manifest(manifest))}, origins, policy, runner)
     return Draft(manifest, files, results, remaining, _advice(policy))
 
 

@@ -36,7 +36,11 @@ def survey(all_shards: Mapping[int, Shard], policy: Policy, runner: Runner) -> S
     return Survey(msgspec.structs.replace(policy, secrets=tuple(secrets), users=tuple(users)), models, screened)
 
 
-def read_screened(blob: Blob) -> set[int]:
+def write_hashes(store: BlobStore, hashes: set[int]) -> Blob:
+    return store.put_bytes(array("Q", hashes).tobytes())
+
+
+def read_hashes(blob: Blob) -> set[int]:
     return set(array("Q", storage.read_bytes(blob.location)))
 
 
@@ -59,7 +63,7 @@ def _survey_shard(store: BlobStore, shard: Shard, policy: Policy) -> Result:
                     found[kind].add(value)
             if "model" in columns:
                 found["model"].update(batch["model"].drop_null().unique().to_pylist())
-    screened = store.put_bytes(array("Q", redactor.clean).tobytes())
+    screened = write_hashes(store, redactor.clean)
     return Result({"screened": screened}, {key: sorted(values) for key, values in found.items()})
 
 
