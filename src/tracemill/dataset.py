@@ -152,9 +152,14 @@ def _leaves(tree: Tree) -> list[int]:
 def _scan(files: Iterable[Blob], row_type: type[Row]) -> pl.LazyFrame:
     """JSON columns become plain strings, since Polars cannot write nested `arrow.json`."""
     schema = schema_of(row_type)
+    plain = pa.schema(field.with_type(pa.list_(TEXT)) if field.type == JSON_LIST else field for field in schema)
+    empty = pl.DataFrame(plain.empty_table())
     if not (locations := [blob.location for blob in files]):
-        plain = pa.schema(field.with_type(pa.list_(TEXT)) if field.type == JSON_LIST else field for field in schema)
-        return pl.DataFrame(plain.empty_table()).lazy()
+        return empty.lazy()
     frame = pl.scan_parquet(locations, glob=False, hive_partitioning=False, **storage.polars_options(locations[0]))
-    conversations = [field.name for field in schema if field.type == JSON_LIST]
-    return frame.with_columns(pl.col(name).list.eval(pl.element().ext.storage()) for name in conversations)
+    stored = frame.collect_schema()
+    conversations = [field.name for field in schema if field.type == JSON_LIST and field.name in stored]
+    frame = frame.with_columns(pl.col(name).list.eval(pl.element().ext.storage()) for name in conversations)
+    if added_since := [pl.lit(None, kind).alias(name) for name, kind in empty.schema.items() if name not in stored]:
+        return frame.with_columns(added_since).select(schema.names)
+    return frame

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from tracemill import storage
 from tracemill.errors import TracemillError
+from tracemill.older_files import with_added_columns
 from tracemill.schema.arrow import to_table
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import TABLES
@@ -49,7 +50,7 @@ def open_parquet(blob: Blob) -> Iterator[pq.ParquetFile]:
             parquet = pq.ParquetFile(file, pre_buffer=False)
         except pa.ArrowInvalid as error:
             raise TracemillError(f"{blob.location} is damaged ({error}). Build it again with --fresh.") from None
-        yield parquet
+        yield with_added_columns(parquet, blob.location)
 
 
 def row_groups(blob: Blob | None, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import polars as pl
 import pyarrow as pa
@@ -11,12 +12,14 @@ from polars import col
 from tracemill import shards, storage
 from tracemill.errors import TracemillError
 from tracemill.manifest import Manifest, files_of, pending_of, read_manifest
+from tracemill.older_files import is_same_or_older
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import TABLES
 from tracemill.schema.views import VIEW_ROWS
 from tracemill.shards import Shard
 from tracemill.storage.blobs import Blob, sha256_of
 from tracemill.transforms.frames import gather, shard_frame
+from tracemill.version import __version__
 
 _SHARD = re.compile(r"(tables|data)/([^/]+)/[^/]+\.parquet")
 _KEYS = {"runs": ["run_id"], "episodes": ["episode_id"], "traces": ["trace_id"], "ideas": ["run_id", "node_id"]}
@@ -28,10 +31,9 @@ def verify(folder: str) -> list[str]:
     folder = storage.absolute(folder)
     manifest = read_manifest(folder)
     files = files_of(folder, manifest)
+    check = partial(_file_fault, other_version=manifest.get("version") != __version__)
     with ThreadPoolExecutor(4) as threads:
-        faults = [
-            f"{path}: {fault}" for path, fault in zip(files, threads.map(_file_fault, files, files.values())) if fault
-        ]
+        faults = [f"{path}: {fault}" for path, fault in zip(files, threads.map(check, files, files.values())) if fault]
     known = {*files, *pending_of(manifest).remove}
     for part in ("tables", "data"):
         backend = storage.backend(folder)
@@ -41,7 +43,7 @@ def verify(folder: str) -> list[str]:
     return faults or [*_count_faults(manifest, files), *_key_faults(shards.shards_in(files), set(manifest["tables"]))]
 
 
-def _file_fault(path: str, blob: Blob) -> str | None:
+def _file_fault(path: str, blob: Blob, other_version: bool) -> str | None:
     if (stat := storage.stat(blob.location)) is None:
         return "missing"
     if stat.size != blob.size or sha256_of(blob.location) != blob.sha256:
@@ -54,7 +56,7 @@ def _file_fault(path: str, blob: Blob) -> str | None:
             rows, schema = file.metadata.num_rows, file.schema_arrow
     except (TracemillError, pa.ArrowException):
         return "not a Parquet file"
-    if row_type is None or not schema.equals(schema_of(row_type)):
+    if row_type is None or not (is_same_or_older if other_version else pa.Schema.equals)(schema, schema_of(row_type)):
         return f"its columns are not those of {shard[2]}"
     return None if rows == blob.rows else f"it has {rows} rows, and the manifest says {blob.rows}"
 

@@ -1,0 +1,60 @@
+"""A folder that was built before some columns existed opens, verifies and exports, with nulls in their place."""
+
+import hashlib
+import json
+
+import pyarrow.parquet as pq
+import pytest
+from support import SAMPLES, build, manifest, needs_module, run
+
+import tracemill
+
+ADDED = {
+    "tables/traces": ["stop_condition", "metrics"],
+    "tables/messages": ["name", "top_logprobs"],
+    "tables/ideas": ["test_score"],
+    "data/sft": ["tools"],
+}
+
+
+def take_columns_out(out, version):
+    described = manifest(out) | {"version": version}
+    for folder, columns in ADDED.items():
+        for path in (out / folder).glob("*.parquet"):
+            pq.write_table(pq.read_table(path).drop_columns(columns), path)
+            content = path.read_bytes()
+            entry = described["files"][f"{folder}/{path.name}"]
+            entry.update(bytes=len(content), sha256=hashlib.sha256(content).hexdigest())
+    (out / "manifest.json").write_text(json.dumps(described))
+    return tracemill.open(out)
+
+
+@pytest.fixture
+def current(tmp_path):
+    return tracemill.open(build(SAMPLES, tmp_path / "out"))
+
+
+def test_an_older_folder_works(current, tmp_path):
+    schemas = current.traces.collect_schema(), current.view("sft").collect_schema()
+    exports = {
+        name: current.export(name, tmp_path / "rows") for name in ("traces", "tokens", "trajectory", "chat", "sft")
+    }
+    older = take_columns_out(tmp_path / "out", "0.0.1")
+    assert older.verify() == []
+    assert (older.traces.collect().schema, older.view("sft").collect().schema) == schemas
+    assert older.traces.collect()["stop_condition"].is_null().all()
+    assert {name: older.export(name, tmp_path / "rows") for name in exports} == exports
+    assert older.conversation(older.traces.collect()["trace_id"][0])
+
+
+def test_an_older_folder_can_be_released(current, tmp_path):
+    needs_module("kingfisher_sdk")
+    take_columns_out(tmp_path / "out", "0.0.1")
+    settings = "--license", "mit", "--table", "traces", "--table", "messages", "--key-file", tmp_path / "key"
+    run("tracemill", "release", tmp_path / "out", "-o", tmp_path / "public", *settings)
+    assert tracemill.open(tmp_path / "public").verify() == []
+
+
+def test_a_folder_of_this_version_must_have_every_column(current, tmp_path):
+    faults = take_columns_out(tmp_path / "out", tracemill.__version__).verify()
+    assert faults and all("its columns are not those of" in fault for fault in faults)
