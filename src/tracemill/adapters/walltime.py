@@ -42,7 +42,8 @@ def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip
             continue
         timed.add(folder)
         seeds = re.findall(r"(?<=/)seed-(\d{1,18})(?=/)", file.location)
-        path = folder if file.kind == "marker" or file.name == _USUAL_NAME else file.path
+        is_main = file.name == _USUAL_NAME and listing.find(folder, _USUAL_NAME) is file
+        path = folder if file.kind == "marker" or is_main else file.path
         yield Unit([file], {"path": path, "seed": int(seeds[-1]) if seeds else None})
 
 

@@ -18,6 +18,7 @@ from tracemill.pipeline import scanning
 from tracemill.pipeline.runner import Runner
 from tracemill.pipeline.state import Survey
 from tracemill.pipeline.tasks import Task
+from tracemill.reading.compressed_copies import COMPRESSED_COPY, compressed_copies
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing, natural_order
 
@@ -87,7 +88,8 @@ def _group(listing: Listing, inputs: Inputs, options: Options) -> list[Job]:
     by_format = defaultdict(list)
     for file in listing.files:
         by_format[file.format].append(file)
-    jobs, taken = [], set[str]()
+    inputs.skipped += [Skip(file, COMPRESSED_COPY) for file in compressed_copies(listing.files)]
+    jobs, taken = [], {skip.file.path for skip in inputs.skipped}
 
     def take(name: str, files: list[SourceFile]) -> None:
         for found in adapters()[name].group([file for file in files if file.path not in taken], listing):

@@ -33,7 +33,8 @@ class Listing:
         # What `find` met outside the listed files. A rebuild must look there again.
         self.looked_for: dict[str, storage.Stat | None] = {}
         self._by_path: dict[str, SourceFile] = {}
-        found = sorted((self._expand(source) for source in sources), key=lambda source: source.root)
+        found = _without_aliases([_from_session_folder(self._expand(source)) for source in sources])
+        found.sort(key=lambda source: source.root)
         outermost = _outermost_roots(found)
         labels = _labels(set(outermost.values()))
         self._roots = {label: root for root, label in labels.items()}
@@ -125,6 +126,31 @@ def _matches(steps: list[str], pattern: list[str], leading: bool = False) -> boo
     if pattern[0] == "**":
         return _matches(steps, pattern[1:], leading) or _matches(steps[1:], pattern, leading)
     return fnmatchcase(steps[0], pattern[0]) and _matches(steps[1:], pattern[1:], leading)
+
+
+def _from_session_folder(source: _Source) -> _Source:
+    """Arbor keeps its tree one folder below the rest of a session, which must stay within reach."""
+    parent, _, name = source.root.rpartition("/")
+    if name != ".coordinator":
+        return source
+    return _Source(parent, [(f"{name}/{relative}", stat) for relative, stat in source.files], whole=False)
+
+
+def _without_aliases(sources: list[_Source]) -> list[_Source]:
+    """`runs/*` may name a run twice, once through a link such as `latest`. The name that is no link stays."""
+    if len(sources) == 1:
+        return sources
+    real = {root: root if storage.is_remote(root) else os.path.realpath(root) for root in {s.root for s in sources}}
+    seen, kept = set[str](), []
+    for source in sorted(
+        sources, key=lambda each: (real[each.root] != each.root, os.path.islink(each.root), each.root)
+    ):
+        files = {f"{real[source.root]}/{file[0]}": file for file in source.files}
+        fresh = [file for place, file in files.items() if place not in seen]
+        if fresh or not files:
+            kept.append(source._replace(files=fresh))
+        seen.update(files)
+    return kept
 
 
 def _outermost_roots(sources: list[_Source]) -> dict[str, str]:
