@@ -126,6 +126,8 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     for name in values.keys() & {"sources", "out", "rewards", "decontaminate", "chat_template", *_RELEASE_PATHS}:
         value = values[name]
+        if not all(type(item) is str for item in (value if name != "out" and isinstance(value, list) else [value])):
+            raise UsageError(f"{path}: `{name}` must be a path in quotes, not {value!r:.60}")
         values[name] = [anchored(item) for item in value] if isinstance(value, list) else anchored(value)
     if isinstance(values.get("tokenizer"), str) and os.path.isdir(anchored(values["tokenizer"])):
         values["tokenizer"] = anchored(values["tokenizer"])

@@ -99,6 +99,7 @@ class Sink:
 
     def timing(self, timing: Timing) -> None:
         """A span that belongs to a run and to none of its traces."""
+        self._unit_needs_one_shard = True
         self._writer.add("timings", [checker(Timing)(timing)])
         self._settle()
 

@@ -82,6 +82,8 @@ def build(
     found, folder = values.pop("sources", []), values.pop("out", None)
     if not folder:
         raise UsageError("no output folder given. Use: build-dataset SOURCE... -o OUT")
+    if folder == "-":
+        raise UsageError("-o needs a folder. To print one export, use: tracemill export OUT NAME -o -")
     wanted_release = take_release_options(values)
     options = make_options(values)
     if wanted_release:

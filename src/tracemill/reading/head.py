@@ -3,7 +3,8 @@
 import re
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from io import BufferedReader
+from typing import Any, cast
 
 import msgpack
 
@@ -25,7 +26,10 @@ class Head:
         self._limit = max(limit, _BYTES_SEARCHED)
         self.data = b""
         with suppress(BadRecord), file.open() as stream:
-            while len(self.data) < HEAD_BYTES and (block := stream.read(4096 if not file.plain else HEAD_BYTES)):
+            # `read` would drop what came before the damage in a compressed file.
+            while len(self.data) < HEAD_BYTES and (
+                block := cast(BufferedReader, stream).read1(HEAD_BYTES - len(self.data))
+            ):
                 self.data += block
         self.records = self._read_records(1) if _JSON_LINE.search(self.data) else []
         """The JSON objects among the first lines."""

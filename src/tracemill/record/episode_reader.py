@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from tracemill import storage
@@ -33,7 +34,7 @@ def _holds_episodes(name: str) -> bool:
 
 def _episodes(files: Sequence[SourceFile]) -> Iterator[dict[str, Any]]:
     for file in files:
-        is_json = file.name.endswith((".jsonl", ".json"))
+        is_json = file.name.endswith((".jsonl", ".json")) or _opens_as_json(file)
         for frame in (framing.lines if is_json else framing.packed)(file, _LARGEST_RECORD):
             try:
                 episode = _decode(frame, is_json)
@@ -42,6 +43,12 @@ def _episodes(files: Sequence[SourceFile]) -> Iterator[dict[str, Any]]:
                 warnings.warn(f"{file.location}, {place} is left out: {error}", stacklevel=2)
             else:
                 yield episode
+
+
+def _opens_as_json(file: SourceFile) -> bool:
+    with suppress(BadRecord), file.open() as stream:
+        return stream.read(2) == b'{"'
+    return False
 
 
 def _decode(frame: framing.Frame, is_json: bool) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip
         for file in listing.below(folder):
             if file.path in taken:
                 continue
-            if file.format in (None, "arbor") and _SIDE_FILE.fullmatch(file.path, len(folder) + 1):
+            if file.format in (None, "arbor") and _SIDE_FILE.fullmatch(f"{file.folder}/{file.name}", len(folder) + 1):
                 taken.add(file.path)
                 yield Skip(file, "a report or working file of an Arbor session")
         for file in found:

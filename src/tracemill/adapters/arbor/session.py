@@ -28,12 +28,15 @@ def read(unit: Unit, sink: Sink) -> None:
         tree = read_tree(log.tree, run_id)
     for record in sink.records(files["findings"]) if "findings" in files else ():
         with record as logged:
-            dumps(logged)
+            # Stored as an entry of a list, and so one level deeper.
+            dumps([logged])
             findings.append(logged)
     if "tokens" in files and (files["tokens"].kind == "tokens" or "messages" not in files):
         source = files["tokens"]
         conversation = from_token_trace(source, log.calls, sink)
     else:
+        for record in sink.records(files["tokens"]) if "tokens" in files else ():
+            record.reject("not a model call: it needs `turn`, `messages` and `output`")
         source = files.get("messages", unit.file)
         conversation = from_saved_history(files.get("messages"), log.calls, sink)
 

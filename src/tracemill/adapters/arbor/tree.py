@@ -5,7 +5,6 @@ from typing import Any
 
 from tracemill.adapters.arbor.events import EventLog, text
 from tracemill.adapters.records import expect, identifier, others
-from tracemill.errors import BadRecord
 from tracemill.idea_changes import DIRECTIONS
 from tracemill.reading.jsontext import dumps_or_none, finite
 from tracemill.schema.tables import Idea
@@ -31,13 +30,14 @@ def read_tree(logged: dict[str, Any], run_id: str) -> Tree:
         nodes = {identifier(expect(node, dict, "a node")["id"], "a node's `id`"): node for node in nodes}
     nodes = {key: expect(node, dict, f"node {key!r:.40}") for key, node in expect(nodes, dict, "`nodes`").items()}
     direction = str(meta.get("metric_direction") or "maximize").strip().lower()
-    if direction not in DIRECTIONS:
-        raise BadRecord(f"`metric_direction` is {direction!r:.40}; it must be maximize or minimize")
     root_id = identifier(logged.get("root_id"), "`root_id`") or next((k for k in nodes if k.lower() == "root"), None)
     root = nodes.pop(root_id, {})
     extra = others(meta, frozenset(("metric_direction", "baseline_score", "revision")))
     extra |= others(root, _NODE_KEYS - {"insight"})
     tree = Tree(root_id, text(root.get("hypothesis")) or None, direction, finite(meta.get("baseline_score")))
+    if direction not in DIRECTIONS:
+        # A model sets it, and Arbor does not check the word. That must cost the rewards only, not the ideas.
+        tree.direction, extra["metric_direction"] = None, meta["metric_direction"]
     tree.extra = dumps_or_none(extra)
     for node_id, node in nodes.items():
         logged_score = node.get("score", node.get("score_delta"))

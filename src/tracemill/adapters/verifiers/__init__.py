@@ -10,8 +10,9 @@ from tracemill.adapters.verifiers import annotations, v0, v1
 from tracemill.adapters.verifiers.binary import decode_packed
 from tracemill.adapters.verifiers.nodes import STREAM_TYPES
 from tracemill.errors import BadRecord
-from tracemill.reading import framing
+from tracemill.reading import framing, json_array
 from tracemill.reading.files import SourceFile
+from tracemill.reading.glued_lines import split_glued
 from tracemill.reading.head import Head
 from tracemill.reading.lifting import ArrayLifter
 from tracemill.reading.listing import Listing
@@ -25,6 +26,9 @@ _SKIPPED = {
 _SIDE_FILES = ("metrics.jsonl", "metadata.json", "config.toml", "eval.log", "configs/resolved/eval.json")
 _DELTA_KEYS = {"open", "nodes", "calls", "errors", "set", "links", "routing_repairs", "pending", "discard"}
 _TRAINING_LAYOUT = re.compile(r"(/rollouts)?/step_\d+(/(train|eval)/(all|effective))?$|/monitors/file[^/]*(/.*)?$")
+_STEP = re.compile(r"(?<![^/])step_(\d{1,18})(?=/)")
+_EPISODE_OPENING = re.compile(rb'\{"id": ?"[^"]{1,200}", ?"env":')
+_NOT_ONE_PER_LINE = re.compile(rb"\s*(\[|\{\r?\n)")
 
 
 def shape_of(keys: Set[Any]) -> str | None:
@@ -55,6 +59,10 @@ def recognise(head: Head) -> str | None:
         return shape if shape in (*_SKIPPED, "annotation", "v0") else "episodes"
     if re.fullmatch(r"episodes-\d+\.msgpack", head.file.name):
         return "msgpack"
+    if head.file.name.endswith(".msgpack") and b"\xa6traces" in head.data and b"\xa7sampled" in head.data:
+        return "msgpack"
+    if _NOT_ONE_PER_LINE.match(head.data) and head.opens_with_keys("task", "nodes", "message", "sampled"):
+        return "array"
     # A first record that is cut off, or past the size limit, still shows how it began.
     begun = head.data.lstrip().startswith(b'{"') and not head.records
     return "episodes" if begun and head.opens_with_keys("id", "task", "traces") else None
@@ -71,9 +79,9 @@ def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip
         elif in_stream and file.path.endswith(".zst") and file.path.removesuffix(".zst") in paths:
             yield Skip(file, "a compressed copy of the chunk beside it")
         else:
-            step = re.search(r"/step_(\d{1,18})/", file.path)
-            context = {"folder": run_folder, "step": step and int(step[1]), "stream": in_stream}
-            split: Any = "msgpack" if file.kind == "msgpack" else "lines"
+            steps = _STEP.findall(file.path)
+            context = {"folder": run_folder, "step": int(steps[-1]) if steps else None, "stream": in_stream}
+            split: Any = {"msgpack": "msgpack", "array": None}.get(str(file.kind), "lines")
             yield Unit([file, *_companions(file, listing)], context, split)
             run_folders.add(run_folder)
     for folder in sorted(run_folders):
@@ -110,8 +118,11 @@ _LIFTER = ArrayLifter(STREAM_TYPES | v0.STREAM_TYPES, _array_holders)
 def read(unit: Unit, sink: Sink) -> None:
     if unit.file.kind == "msgpack":
         records = sink.decoded(unit.file, map(decode_packed, framing.packed(unit.file, sink.record_limit)))
+    elif unit.file.kind == "array":
+        elements = json_array.elements(unit.file, sink.record_limit, lambda row: shape_of(row.keys()) == "episode")
+        records = sink.decoded(unit.file, elements)
     else:
-        records = sink.records(unit.file, _LIFTER.decode)
+        records = sink.records(unit.file, lambda frames: split_glued(_LIFTER.decode(frames), _EPISODE_OPENING))
     metadata = v0.read_metadata(unit, sink.record_limit)
     for record in records:
         with record as row:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
+from tracemill.errors import BadRecord
 from tracemill.reading.jsontext import dumps
 from tracemill.shards import Shard, shards_in
 from tracemill.storage.blobs import Blob
@@ -30,4 +31,10 @@ class Export:
         self.rows += 1
 
     def write(self, record: Any) -> None:
-        self.write_line(dumps(record))
+        try:
+            text = dumps(record)
+        except BadRecord as error:
+            # A value that was just within the nesting limit as logged lies deeper in a line of an export.
+            self.left_out[str(error)] += 1
+        else:
+            self.write_line(text)
