@@ -188,10 +188,10 @@ def test_shapes_of_a_preference_record_agree(built):
 def test_ids_differ_between_files_and_task_keys_do_not(tmp_path):
     records = [{"id": "0", "messages": [assistant("Hello!"), user(text), assistant("a")]} for text in "qqr"]
     for name in "ab":
-        write_jsonl(tmp_path / f"logs/{name}.jsonl", records)
+        write_jsonl(tmp_path / f"logs/{name}.jsonl", [*records[:2], records[2] | {"note": name}])
     traces = table(build(tmp_path / "logs", tmp_path / "out"), "traces")
     assert [len({t[key] for t in traces}) for key in ("trace_id", "group_id", "task_key", "logged_id")] == [6, 4, 2, 1]
-    write_jsonl(tmp_path / "logs/a.jsonl", [records[0], records[2]])
+    write_jsonl(tmp_path / "logs/a.jsonl", [records[0], records[2] | {"note": "a"}])
     kept, moved = table(build(tmp_path / "logs", tmp_path / "out"), "traces")[:2]
     assert kept["trace_id"] == traces[0]["trace_id"]
     assert moved["trace_id"] not in {trace["trace_id"] for trace in traces}

@@ -53,7 +53,7 @@ def test_scores_join_by_a_records_own_id_across_shards_and_follow_the_file(tmp_p
 
 def test_an_id_that_two_files_share_needs_its_path(tmp_path):
     for name in ("train", "pretrain"):
-        write_jsonl(tmp_path / f"logs/{name}.jsonl", [chat("0")])
+        write_jsonl(tmp_path / f"logs/{name}.jsonl", [chat("0", name)])
     (scores := tmp_path / "scores.csv").write_text("id,reward\n0,1\n")
     with pytest.raises(TracemillError, match=r"'0' is logged in both logs/pretrain.jsonl and logs/train.jsonl.*`path`"):
         build(tmp_path / "logs", tmp_path / "out", rewards=scores)

@@ -49,3 +49,5 @@ class Adapter:
     group: Callable[[Sequence[SourceFile], Listing], Iterable[Unit | Skip]] = one_unit_per_file
     # The kind assumed for a file that `--format` gives to this adapter and that it does not recognise.
     default_kind: str = "log"
+    # Set if a unit is one file and its ids derive from its path. Of files with the same bytes, only the first is read.
+    skips_copies: bool = False

@@ -65,6 +65,7 @@ def survey(listing: Listing, options: Options, runner: Runner, earlier: dict[str
     if unlisted := [file for file, _ in inputs.read if file.path not in inputs.surveys]:
         _probe(unlisted, inputs.surveys, options, runner)
     _scan(jobs, inputs.surveys, earlier, options, runner)
+    jobs = _without_copies(jobs, inputs)
     inputs.parts = list(_pack(jobs, inputs.surveys, options.part_bytes))
     return inputs
 
@@ -150,6 +151,23 @@ def _scan(
         surveys[path].pieces += result.facts
     for path, file in whole.items():
         file.digest = surveys[path].digest
+
+
+def _without_copies(jobs: Sequence[Job], inputs: Inputs) -> list[Job]:
+    """Where ids derive from the path, nothing later could tell that a copy holds the same traces."""
+    kept, seen, copies = [], set[tuple[str, ...]](), set[str]()
+    for job in jobs:
+        if adapters()[job.format].skips_copies:
+            known = inputs.surveys[job.unit.file.path]
+            content = (known.digest, *(piece.digest for piece in known.pieces))
+            if content in seen:
+                inputs.skipped.append(Skip(job.unit.file, "a copy of another file"))
+                copies.add(job.unit.file.path)
+                continue
+            seen.add(content)
+        kept.append(job)
+    inputs.read = [entry for entry in inputs.read if entry[0].path not in copies]
+    return kept
 
 
 def _pack(jobs: Sequence[Job], surveys: dict[str, Survey], part_bytes: int) -> Iterator[list[Job]]:
