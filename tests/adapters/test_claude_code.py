@@ -59,7 +59,7 @@ def test_a_session_is_an_episode_with_its_subagents_and_a_fork_is_another(exampl
 def test_rewards_join_by_session_id(tmp_path):
     scores = write_jsonl(tmp_path / "scores.jsonl", [{"id": SESSION, "reward": 0.5}])
     out = build(FIXTURE, tmp_path / "out", rewards=str(scores))
-    assert [trace["reward"] for trace in table(out, "traces")] == [0.5, 0.5, None]
+    assert [trace["reward"] for trace in table(out, "traces")] == [0.5, None, None]
 
 
 def test_results_between_the_blocks_of_a_reply_follow_it(read):

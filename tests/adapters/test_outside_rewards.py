@@ -4,7 +4,7 @@ import gzip
 import json
 
 import pytest
-from support import build, episode, manifest, run, table, view, write_jsonl
+from support import FIXTURES, build, episode, manifest, run, table, view, write_jsonl
 
 from tracemill.errors import TracemillError
 from tracemill.reading.score_file import read_score_file
@@ -128,3 +128,22 @@ def test_reward_picks_a_score_in_the_runs_that_have_it(tmp_path):
     assert rewards(build(logs, out, reward="truth", rewards=scores)) == [7, None, 4]
     with pytest.raises(TracemillError, match=r"--reward truht: no trace has that score.*reward, style, truth"):
         build(logs, out, reward="truht")
+
+
+@pytest.mark.parametrize("name", ["claude-code", "codex", "inspect"])
+def test_an_episodes_score_counts_once_however_many_helpers_it_had(tmp_path, name):
+    traces = table(build(FIXTURES / name, out := tmp_path / "out"), "traces")
+    leaders = {trace["episode_id"]: trace["trace_id"] for trace in reversed(traces)}
+    assert len(leaders) < len(traces)
+    scores = write_jsonl(tmp_path / "scores.jsonl", [{"episode_id": key, "reward": 7} for key in leaders])
+    scored = table(build(FIXTURES / name, out, rewards=scores), "traces")
+    assert {trace["trace_id"] for trace in scored if trace["reward"] == 7} == set(leaders.values())
+
+
+def test_an_episodes_score_reaches_every_agent_that_the_log_scores(tmp_path):
+    log = episode("a")
+    (trace,) = log["traces"]
+    log["traces"] = [trace | {"id": name, "agent": trace["agent"] | {"name": name}} for name in ("white", "black")]
+    scores = write_jsonl(tmp_path / "scores.jsonl", [{"id": "episode-a", "reward": 7}])
+    out = build(write_jsonl(tmp_path / "logs/traces.jsonl", [log]), tmp_path / "out", rewards=scores)
+    assert [(trace["agent"], trace["reward"]) for trace in table(out, "traces")] == [("white", 7), ("black", 7)]

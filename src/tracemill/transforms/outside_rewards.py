@@ -30,11 +30,13 @@ def read_scores(location: str) -> pl.DataFrame:
 
 
 def join_scores(shards: Mapping[int, Shard], scores: pl.DataFrame) -> Joined:
-    traces, scores = gather(shards, "traces", [*_IDS, "path"]), scores.with_row_index("score")
+    traces = gather(shards, "traces", [*_IDS, "path", "agent", "trainable", "reward"])
+    scores = scores.with_row_index("score")
     in_its_file = col("file").is_null() | ("/" + col("path")).str.ends_with("/" + col("file"))
     unused, found = scores, []
     for key in _IDS:
-        pairs = traces.select("shard", "row", "path", id=key).join(unused if key == "logged_id" else scores, on="id")
+        named = traces.filter(_bears_episode_reward()) if key == "episode_id" else traces
+        pairs = named.select("shard", "row", "path", id=key).join(unused if key == "logged_id" else scores, on="id")
         found.append(pairs.filter(in_its_file).sort(col("file").is_null(), "score"))
         unused = unused.join(found[-1], on="score", how="anti", maintain_order="left")
     _refuse_ambiguous(found[-1])
@@ -59,6 +61,12 @@ def pick_named(shards: Mapping[int, Shard], name: str) -> pl.DataFrame:
         )
     chosen = pl.concat(frames).filter(col("has_it").any().over("run_id"))
     return chosen.select("shard", "row", name=pl.lit(name), reward="reward")
+
+
+def _bears_episode_reward() -> pl.Expr:
+    """The leading agent and any that the log scores. Scoring subagents too would count a rollout several times."""
+    leader = col("agent").get(col("trainable").arg_max()).over("episode_id")
+    return col("agent").eq_missing(leader) | col("reward").is_not_null().any().over("episode_id", "agent")
 
 
 def _refuse_ambiguous(by_logged_id: pl.DataFrame) -> None:
