@@ -330,3 +330,12 @@ def test_the_public_project_gives_the_same_replies_without_its_requests(logs, re
     out = read()
     assert totals(out)["model_turns"] == 11
     assert [len(row["tools"]) for row in view(out, "sft")] == [3, 3, 1, 3, 3]
+
+
+def test_sessions_that_open_with_one_prompt_share_a_split(read):
+    sessions = [ClaudeLog(f"s{number}") for number in range(24)]
+    for number, session in enumerate(sessions):
+        session.talk(f"task {number % 8}", f"answer {number}")
+    out = read(*sessions, split="train=0.5,test=0.5")
+    train, test = ({row["prompt"][-1]["content"] for row in view(out, "sft", split)} for split in ("train", "test"))
+    assert train and test and not train & test

@@ -5,7 +5,7 @@ import random
 
 import pytest
 from coding_logs import CodexLog, conversations, public, said, texts, totals
-from support import FIXTURES, build, manifest, needs_shared, table, write_jsonl
+from support import FIXTURES, build, manifest, needs_shared, table, view, write_jsonl
 
 THREAD = "c0de0000-0000-7000-8000-00000000000"
 
@@ -42,7 +42,8 @@ def test_a_compaction_replaces_the_context_and_its_summary_is_not_trained(exampl
 
 
 def test_forks_and_subagents_see_the_history_but_count_only_their_own(example):
-    main, subagent, fork = (trace for trace in table(example, "traces") if trace["family"] == f"{THREAD}a")
+    family = next(trace["family"] for trace in table(example, "traces") if trace["trace_id"] == f"{THREAD}a")
+    main, subagent, fork = (trace for trace in table(example, "traces") if trace["family"] == family)
     assert main["trace_id"] == main["episode_id"] == subagent["episode_id"] != fork["episode_id"]
     assert [trace["input_tokens"] for trace in (main, subagent, fork)] == [430, 140, 130]
     assert conversations(example, fork["trace_id"])[0][-3:] == [
@@ -236,3 +237,13 @@ def test_the_public_replay_is_counted_for_the_parent(tmp_path):
     out = build(needs_shared("samples/public/codex/fork-replay-usage-only"), tmp_path / "out")
     spent = {trace["trace_id"]: trace["input_tokens"] for trace in table(out, "traces")}
     assert spent == {"parent-session": 13359699, "child-session": 15253283 - 13359699}
+
+
+def test_sessions_that_open_with_one_prompt_share_a_split(logs, tmp_path):
+    for number in range(24):
+        log = CodexLog(f"t{number}")
+        log.turn(f"task {number % 8}", f"answer {number}")
+        log.save(logs)
+    out = build(logs, tmp_path / "out", split="train=0.5,test=0.5")
+    train, test = ({row["prompt"][-1]["content"] for row in view(out, "sft", split)} for split in ("train", "test"))
+    assert train and test and not train & test

@@ -371,3 +371,11 @@ def test_look_alikes_are_not_recognised(logs, out):
     write(logs / "result.json", {"trials": [{"task_name": "t", "trial_name": "t__1", "task_checksum": "abc"}]})
     unrecognised = manifest(build(logs, out))["unrecognised"]
     assert unrecognised == ["logs/pipeline.json", "logs/report.json", "logs/result.json"]
+
+
+def test_loose_trajectories_of_one_prompt_share_a_group_and_a_split(logs, out):
+    write_jsonl(logs / "all.jsonl", [trajectory(user(f"task {n % 8}"), agent(f"answer {n}")) for n in range(24)])
+    build(logs, out, split="train=0.5,test=0.5")
+    train, test = ({row["prompt"][-1]["content"] for row in view(out, "sft", split)} for split in ("train", "test"))
+    assert train and test and not train & test
+    assert len({trace["group_id"] for trace in table(out, "traces")}) == 8

@@ -61,6 +61,11 @@ def task_of(prompt: str | None) -> str | None:
     return dumps({"type": "Task", "data": {"prompt": prompt}}) if prompt else None
 
 
+def prompt_key(task: str | None) -> str | None:
+    """Names a task of `task_of`. As a `family`, it keeps all sessions that open with one prompt in one split."""
+    return stable_id(loads(task)["data"]["prompt"]) if task else None
+
+
 def store_session(sink: Sink, format_name: str, session: str, traces: list[Trace]) -> None:
     """A session is a run with one episode. Its first trace speaks for it."""
     first = traces[0]
@@ -71,7 +76,7 @@ def store_session(sink: Sink, format_name: str, session: str, traces: list[Trace
         Episode(
             run_id=session,
             episode_id=session,
-            task_key=stable_id(prompt) if prompt else None,
+            task_key=prompt_key(first.task),
             task=first.task,
             path=first.path,
             line=first.line,

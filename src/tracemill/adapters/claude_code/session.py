@@ -10,7 +10,7 @@ from tracemill.adapters.claude_code.outline import outline_of
 from tracemill.adapters.claude_code.thread import Thread
 from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.records import Record, expect, identifier
-from tracemill.adapters.sessions import related
+from tracemill.adapters.sessions import prompt_key, related
 from tracemill.adapters.sink import Sink
 from tracemill.reading.files import SourceFile
 from tracemill.reading.jsontext import dumps
@@ -32,24 +32,26 @@ def read_sessions(files: Sequence[SourceFile], sink: Sink) -> Iterator[tuple[str
     outlines = {file.path: outline_of(file) for file in logs}
     for relatives in related(logs, lambda file: outlines[file.path].ids):
         relatives.sort(key=lambda file: outlines[file.path].seniority)
-        eldest = outlines[relatives[0].path]
-        family = eldest.roots[0] if eldest.roots and not eldest.agent else eldest.session
+        family = None
         by_session = defaultdict(list)
         for file in relatives:
             by_session[outlines[file.path].session].append(file)
         sampled: set[str] = set()
         for session_id, own_files in by_session.items():
-            session = _Session(session_id, family, own_files[0].path)
+            session = _Session(session_id, own_files[0].path)
             for file in own_files:
                 session.read(file, outlines[file.path].agent, metas.pop((file.folder, meta_name(file)), None), sink)
             traces = [thread.finish(sampled) for thread in session.threads.values()]
             if traces := [trace for trace in traces if trace.messages or trace.calls]:
+                family = family or prompt_key(traces[0].task) or session_id
+                for trace in traces:
+                    trace.family = family
                 yield session_id, traces
 
 
 class _Session:
-    def __init__(self, session_id: str, family: str, path: str) -> None:
-        self._id, self._family, self._path = session_id, family, path
+    def __init__(self, session_id: str, path: str) -> None:
+        self._id, self._path = session_id, path
         self.threads: dict[str | None, Thread] = {}
         self._main = self._thread(None)
         # Early versions write subagents into the session's file with no id. Each is named by its first line.
@@ -75,7 +77,7 @@ class _Session:
     def _thread(self, agent: str | None) -> Thread:
         if agent not in self.threads:
             trace_id, name = (f"{self._id}:{agent}", "subagent") if agent else (self._id, "main")
-            self.threads[agent] = Thread(Trace(trace_id=trace_id, family=self._family, agent=name, path=self._path))
+            self.threads[agent] = Thread(Trace(trace_id=trace_id, agent=name, path=self._path))
         return self.threads[agent]
 
     def _agent_of(self, line: dict[str, Any]) -> str | None:

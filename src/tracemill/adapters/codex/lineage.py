@@ -20,11 +20,14 @@ def read_sessions(files: Sequence[SourceFile], sink: Sink) -> Iterator[tuple[str
         by_session[_session_of(header, headers)].append((header, file))
         if header.base:
             inheritance.wanted.setdefault(header.base[0], []).append(header.base[1])
+    families: dict[str, str] = {}
     for session, members in by_session.items():
         traces: dict[str, Trace] = {}
         for header, file in members:
             trace = Rollout(header, inheritance).read(file, sink)
-            trace.family = _ancestry(header, headers)[-1]
+            # The first thread of a family that is read names it, by its first prompt, whether copied or not.
+            root = _ancestry(header, headers)[-1]
+            trace.family = families.setdefault(root, trace.family or root)
             # A thread may lie in two folders, one copy older than the other.
             traces[header.thread] = max(trace, traces.get(header.thread, trace), key=_length)
         if found := [trace for trace in traces.values() if trace.messages or trace.calls]:

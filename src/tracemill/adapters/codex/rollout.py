@@ -11,7 +11,7 @@ from tracemill.adapters.context_tree import Opening
 from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.message_tree import identity
 from tracemill.adapters.records import Record, expect, identifier
-from tracemill.adapters.sessions import task_of
+from tracemill.adapters.sessions import prompt_key, task_of
 from tracemill.adapters.sink import Sink
 from tracemill.ids import stable_id
 from tracemill.reading.files import SourceFile
@@ -112,6 +112,8 @@ class Rollout:
         elif rows := items.to_inputs(item, timestamp):
             prompt = next(filter(items.is_prompt, rows), None)
             is_copy = self._is_copy(identity(rows[-1]), may_precede_replay=prompt is None)
+            if prompt and not self._trace.family:
+                self._trace.family = prompt_key(task_of(prompt.content))
             # A subagent's task is the first prompt that is its own.
             if prompt and not (is_copy and self._header.subagent):
                 self._trace.task = self._trace.task or task_of(prompt.content)

@@ -1,9 +1,11 @@
-"""Trajectories outside any trial. They have no task and no reward."""
+"""Trajectories outside any trial. They have no reward, and their task is the prompt that opens them."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from tracemill.adapters.harbor.conversation import to_traces
 from tracemill.adapters.harbor.trajectory import LIFTER, Trajectory, read_documents, to_trajectory
+from tracemill.adapters.opening_prompt import opening_task
 from tracemill.adapters.sink import Sink
 from tracemill.ids import stable_id
 from tracemill.reading.files import SourceFile
@@ -26,7 +28,11 @@ def _store(documents: list[Trajectory], sink: Sink) -> None:
     path, episode_id = main.file.path, main.fingerprint
     run_id = stable_id("atif", path)
     traces = to_traces(documents, episode_id)
+    episode = Episode(run_id=run_id, episode_id=episode_id, path=path, line=main.line, traces=traces)
+    opening = list(takewhile(lambda message: message.role != "assistant", traces[0].messages))
+    if any(message.role == "user" for message in opening):
+        episode.task_key, episode.task = opening_task(opening, {})
     for trace in traces:
-        trace.family = episode_id
-    sink.episode(Episode(run_id=run_id, episode_id=episode_id, path=path, line=main.line, traces=traces))
+        trace.family = episode.task_key or episode_id
+    sink.episode(episode)
     sink.run(Run(run_id=run_id, format="atif", name=main.file.name, path=path, model=traces[0].model))
