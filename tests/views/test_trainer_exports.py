@@ -52,3 +52,11 @@ def test_sharegpt_alternates_and_leaves_out_what_it_would_train_wrongly(tmp_path
     assert (line["system"], json.loads(line["tools"])) == ("s", TOOLS)
     assert "leaves out 3 rows: ShareGPT trains every assistant turn" in manifest(out)["warnings"][0]
     assert json.loads((out / "exports/dataset_info.json").read_text())["sharegpt"]["file_name"] == "sharegpt.jsonl"
+
+
+def test_sharegpt_counts_the_rows_that_lose_text_beside_a_call(tmp_path):
+    wordy = conversation("wordy", ("user", "q"), ("assistant", "Let me look.", calling({"q": "x"})))
+    found = manifest(built(tmp_path, [parallel_calls(), wordy], exports="sharegpt"))
+    entry = found["exports"]["exports/sharegpt.jsonl"]
+    assert (entry["rows"], list(entry["rows_shortened"].values())) == (2, [1])
+    assert "shortens 1 rows" in found["warnings"][0]

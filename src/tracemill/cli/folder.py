@@ -29,6 +29,7 @@ def export(
     with output_file(file) as stream:
         done = export_from(out, name, stream, split)
     console.warn([f"{count} rows were left out: {reason}" for reason, count in done.left_out.items()])
+    console.warn([f"{count} rows were shortened: {reason}" for reason, count in done.shortened.items()])
     if file != "-":
         console.say(f"Wrote {done.rows:,} rows to {file}")
 

@@ -25,7 +25,7 @@ _TABLES = {
 
 class Exports(NamedTuple):
     files: dict[str, Blob]
-    # For each file, its rows and the rows left out by reason.
+    # For each file, its rows and the rows left out or shortened, by reason.
     entries: dict[str, dict[str, Any]]
     warnings: list[str]
 
@@ -50,8 +50,9 @@ def make_exports(
     exports = Exports({}, {}, [])
     for path, result in zip(tasks, results):
         exports.files[path] = blob = result.files["export"]
-        exports.entries[path] = {"rows": blob.rows, "rows_left_out": result.facts}
-        exports.warnings.extend(f"{path} leaves out {count} rows: {why}" for why, count in result.facts.items())
+        exports.entries[path] = {"rows": blob.rows, **result.facts}
+        for verb, key in (("leaves out", "rows_left_out"), ("shortens", "rows_shortened")):
+            exports.warnings.extend(f"{path} {verb} {count} rows: {why}" for why, count in result.facts[key].items())
     for result in results[len(tasks) :]:
         exports.files.update(result.files)
     if sharegpt := sorted(path.removeprefix("exports/") for path in tasks if path.startswith("exports/sharegpt")):
@@ -74,7 +75,8 @@ def _needed(files: Mapping[str, Blob], name: str, split: str | None) -> dict[str
 def _write_export(store: BlobStore, name: str, files: Mapping[str, Blob], split: str | None) -> Result:
     with open(path := store.scratch_path(), "wb") as stream:
         WRITERS[name](export := Export(files, stream, split))
-    return Result({"export": store.put(path, export.rows)}, dict(export.left_out))
+    facts = {"rows_left_out": dict(export.left_out), "rows_shortened": dict(export.shortened)}
+    return Result({"export": store.put(path, export.rows)}, facts)
 
 
 def _write_lessons(store: BlobStore, skills: Blob) -> Result:

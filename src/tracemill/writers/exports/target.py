@@ -18,6 +18,8 @@ class Export:
     split: str | None = None
     rows: int = 0
     left_out: Counter[str] = field(default_factory=Counter)
+    # Rows that were written without some of their text, by cause.
+    shortened: Counter[str] = field(default_factory=Counter)
 
     @property
     def shards(self) -> dict[int, Shard]:

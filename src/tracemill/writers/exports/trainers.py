@@ -63,6 +63,8 @@ def write_sharegpt(export: Export) -> None:
         except _Unfit as cause:
             export.left_out[str(cause)] += 1
             continue
+        if any(message.get("tool_calls") and message["content"].strip() for message in completion):
+            export.shortened["ShareGPT has no place for a reply's text beside its tool calls"] += 1
         tools = [tool.get("function", tool) for tool in map(loads, row["tools"] or ())]
         export.write({"conversations": turns, "system": system, "tools": _as_text(tools) if tools else ""})
 
