@@ -163,3 +163,13 @@ def test_the_rejected_side_of_a_logged_pair_displaces_no_copy(tmp_path):
     out = built(tmp_path, logs, dedup="exact", views=["sft", "preference"])
     assert [row["completion"] for row in view(out, "sft")] == [pair["chosen"], pair["rejected"]]
     assert [row["rejected"] for row in view(out, "preference")] == [pair["rejected"]]
+
+
+def test_many_unlike_questions_in_one_template_get_a_warning_and_exact_copies_do_not(tmp_path):
+    def warnings(questions):
+        logs = [episode(str(n), f"{prose(0)} {question}", "positive") for n, question in enumerate(questions)]
+        return manifest(built(tmp_path, logs, dedup="near"))["warnings"]
+
+    (warning,) = warnings(prose(n, 8) for n in range(1, 31))
+    assert "kept only trace-0 of 30 traces" in warning
+    assert not warnings(["the same"] * 30)

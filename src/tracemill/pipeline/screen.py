@@ -5,6 +5,7 @@ from itertools import chain, islice
 from typing import Any
 
 import msgspec
+import numpy as np
 import polars as pl
 from polars import col
 
@@ -26,6 +27,7 @@ CONTAMINATED_FILE = "screening/contaminated.jsonl"
 DUPLICATES_FILE = "screening/duplicates.jsonl"
 _CONTAMINATED = "--decontaminate"
 _IN_MANIFEST = 100
+_SUSPECT_COPIES = 20
 
 
 class Screen:
@@ -82,7 +84,10 @@ class Screen:
         threshold = self._options.dedup_threshold if self._options.dedup == "near" else None
         settings = threshold, not self._options.no_reasoning
         files = self._scan("dedup", _fingerprint_task, settings, settings)
-        originals = find_originals(files, selection.best_first(traces), threshold)
+        ranked = selection.best_first(traces)
+        originals = find_originals(files, ranked, threshold)
+        if threshold is not None and np.bincount(originals).max(initial=0) > _SUSPECT_COPIES:
+            self._warn_of_template(originals[np.unique(find_originals(files, ranked, None))])
         traces = selection.add_copies(traces, pl.Series(originals))
         listed = (
             traces.select("duplicate", "original", trace_id=self._trace_ids())
@@ -93,6 +98,15 @@ class Screen:
         first = self._write(DUPLICATES_FILE, listed.iter_rows(named=True))
         self.facts["duplicates"] = {"traces": listed.height, "file": DUPLICATES_FILE, "first": first}
         return traces
+
+    def _warn_of_template(self, originals_of_distinct: np.ndarray) -> None:
+        """Different questions in one long template, with one short answer, are as alike as true copies."""
+        sizes = np.bincount(originals_of_distinct)
+        if (most := int(sizes.max())) > _SUSPECT_COPIES:
+            self.warnings.append(
+                f"--dedup near kept only {self._trace_ids()[int(sizes.argmax())]} of {most} traces that are alike but "
+                f"not the same. If they share just a template, use --dedup exact; {DUPLICATES_FILE} lists them"
+            )
 
     def _scan(self, stage: str, function: Any, arguments: tuple[Any, ...], settings: object) -> list[Blob]:
         tasks = [
