@@ -379,3 +379,8 @@ def test_loose_trajectories_of_one_prompt_share_a_group_and_a_split(logs, out):
     train, test = ({row["prompt"][-1]["content"] for row in view(out, "sft", split)} for split in ("train", "test"))
     assert train and test and not train & test
     assert len({trace["group_id"] for trace in table(out, "traces")}) == 8
+
+
+def test_a_job_of_digests_says_why_sft_is_empty(logs, out):
+    trial(logs / "a", user("q"), agent("Analysis: fine", tool_calls=[call("call_0_1", "bash_command")]))
+    assert manifest(build(logs, out))["warnings"] == [f"the view sft is empty. Traces left out: {REWRITTEN} (1)"]

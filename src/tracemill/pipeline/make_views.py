@@ -90,7 +90,9 @@ def _warnings(entries: Mapping[str, Mapping[str, Any]], options: Options) -> lis
 
     warnings = []
     for view, entry in entries.items():
-        if not entry["rows"] and view in options.named_views:
+        # Logs with no conversations leave a default view empty as a matter of course. Rewritten ones seem to hold some.
+        is_expected = view in options.named_views or (view == "sft" and selection.REWRITTEN in entry["traces_left_out"])
+        if not entry["rows"] and is_expected:
             causes = listed(entry["traces_left_out"]) or "the logs hold no traces"
             warnings.append(f"the view {view} is empty. Traces left out: {causes}")
         elif entry["rows"] and (empty := [split for split in options.split if split not in entry["rows"]]):
