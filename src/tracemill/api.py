@@ -6,12 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from tracemill.dataset import Dataset
-from tracemill.errors import UsageError
-from tracemill.options import make_options, merge_options
 from tracemill.pipeline.build import run_build
-from tracemill.release.options import take_release_options
-from tracemill.release.places import prepare
 from tracemill.release.run import run_release
+from tracemill.request import read_request
 
 StrPath = str | os.PathLike[str]
 
@@ -30,19 +27,13 @@ def build(
 
     With `release="public", license="mit"` it also writes a release. What it opens is still the build.
     """
-    values = merge_options(config, {"sources": sources, "out": out, **options})
-    found, folder = values.pop("sources", []), values.pop("out", None)
-    if not folder:
-        raise UsageError("no output folder given. Pass `out`, or set it in the recipe.")
-    wanted_release = take_release_options(values)
-    build_options = make_options(values)
-    if wanted_release:
-        prepare(folder, *wanted_release)
-    for warning in run_build(found, folder, build_options).warnings:
+    request = read_request(config, {"sources": sources, "out": out, **options})
+    for warning in run_build(request.sources, request.out, request.options).warnings:
         warnings.warn(warning, stacklevel=2)
-    for warning in run_release(folder, *wanted_release).warnings if wanted_release else ():
-        warnings.warn(warning, stacklevel=2)
-    return Dataset(folder)
+    if request.release:
+        for warning in run_release(request.out, *request.release).warnings:
+            warnings.warn(warning, stacklevel=2)
+    return Dataset(request.out)
 
 
 def open(out: StrPath) -> Dataset:

@@ -15,7 +15,7 @@ from tracemill import shards, storage, verification
 from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.manifest import Manifest, files_of, read_manifest
 from tracemill.node_arrays import node_arrays
-from tracemill.pipeline.later_export import export_from
+from tracemill.pipeline.later_export import check_target, export_from
 from tracemill.schema.columns import JSON_LIST, TEXT, Row, schema_of
 from tracemill.schema.tables import TABLES
 from tracemill.schema.views import VIEW_ROWS
@@ -106,10 +106,11 @@ class Dataset:
 
     def export(self, name: str, file: str | os.PathLike[str], split: str | None = None) -> int:
         """Write one export as `tracemill export` does, and give the number of its rows."""
+        check_target(self.folder, os.fspath(file))
         with whole_file(os.fspath(file)) as stream:
             done = export_from(self.folder, name, stream, split)
-        for reason, count in done.left_out.items():
-            warnings.warn(f"{count} rows were left out: {reason}", stacklevel=2)
+        for warning in done.warnings:
+            warnings.warn(warning, stacklevel=2)
         return done.rows
 
     def __repr__(self) -> str:

@@ -81,6 +81,7 @@ def test_a_failed_export_leaves_the_file_alone(logs, tmp_path):
     out, file = build(logs, tmp_path / "out"), tmp_path / "new/sft.jsonl"
     run("tracemill", "export", out, "sft", "-o", file)
     run("tracemill", "export", out, "sft", "-o", file, "--split", "test", status=2)
+    run("tracemill", "export", out, "sft", "-o", out / "manifest.json", status=2)
     assert [json.loads(line)["reward"] for line in file.open()] == [0, 1, 2] and list(file.parent.iterdir()) == [file]
 
 

@@ -9,11 +9,9 @@ from typer import Argument, Option
 from tracemill.cli import release_flags
 from tracemill.cli.console import progress_bar, say, warn
 from tracemill.cli.flags import switch, value
-from tracemill.errors import UsageError
-from tracemill.options import EXPORTS, VIEWS, make_options, merge_options
+from tracemill.options import EXPORTS, VIEWS
 from tracemill.pipeline.worker import keep_pandas_out
-from tracemill.release.options import take_release_options
-from tracemill.release.places import prepare
+from tracemill.request import read_request
 from tracemill.version import __version__
 
 if TYPE_CHECKING:
@@ -78,25 +76,16 @@ def build(
     # fmt: on
     """Build Parquet tables, training views and exports from agent and RL logs."""
     given = {key: flag for key, flag in locals().items() if key not in ("config", "version") and flag != []}
-    values = merge_options(config, given)
-    found, folder = values.pop("sources", []), values.pop("out", None)
-    if not folder:
-        raise UsageError("no output folder given. Use: build-dataset SOURCE... -o OUT")
-    if folder == "-":
-        raise UsageError("-o needs a folder. To print one export, use: tracemill export OUT NAME -o -")
-    wanted_release = take_release_options(values)
-    options = make_options(values)
-    if wanted_release:
-        prepare(folder, *wanted_release)
+    request = read_request(config, given)
     from tracemill.pipeline.build import run_build
 
     began = time.monotonic()
     with progress_bar() as progress:
-        outcome = run_build(found, folder, options, progress, keep_pandas_out)
+        outcome = run_build(request.sources, request.out, request.options, progress, keep_pandas_out)
     warn(outcome.warnings)
-    say(_closing_summary(outcome, folder, time.monotonic() - began))
-    if wanted_release:
-        release_flags.release_and_report(folder, *wanted_release)
+    say(_closing_summary(outcome, request.out, time.monotonic() - began))
+    if request.release:
+        release_flags.release_and_report(request.out, *request.release)
 
 
 def _closing_summary(outcome: "Outcome", folder: str, seconds: float) -> str:

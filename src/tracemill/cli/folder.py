@@ -24,12 +24,12 @@ def export(
 ) -> None:
     """Write one export from a built folder."""
     keep_pandas_out()
-    from tracemill.pipeline.later_export import export_from
+    from tracemill.pipeline.later_export import check_target, export_from
 
+    check_target(out, file)
     with output_file(file) as stream:
         done = export_from(out, name, stream, split)
-    console.warn([f"{count} rows were left out: {reason}" for reason, count in done.left_out.items()])
-    console.warn([f"{count} rows were shortened: {reason}" for reason, count in done.shortened.items()])
+    console.warn(done.warnings)
     if file != "-":
         console.say(f"Wrote {done.rows:,} rows to {file}")
 

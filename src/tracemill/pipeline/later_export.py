@@ -8,7 +8,7 @@ import msgspec
 
 from tracemill import storage
 from tracemill.errors import TracemillError, UsageError, unknown_name
-from tracemill.manifest import files_of, read_manifest
+from tracemill.manifest import NAME, files_of, read_manifest
 from tracemill.options import EXPORTS, VIEW_BEHIND_EXPORT, make_options
 from tracemill.pipeline.local_executor import LocalExecutor
 from tracemill.pipeline.make_views import make_views
@@ -19,6 +19,13 @@ from tracemill.storage.blobs import BlobStore
 from tracemill.transforms.splits import main_split
 from tracemill.writers.exports import WRITERS
 from tracemill.writers.exports.target import Export
+
+
+def check_target(folder: str, file: str) -> None:
+    """Refuse to write over the dataset that is being read."""
+    inside = storage.absolute(file).removeprefix(storage.absolute(folder) + "/")
+    if inside == NAME or inside.startswith(("tables/", "data/")):
+        raise UsageError(f"{file} lies among the dataset's own files. Write the export somewhere else.")
 
 
 def export_from(folder: str, name: str, stream: BinaryIO, split: str | None = None) -> Export:

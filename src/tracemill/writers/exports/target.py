@@ -25,6 +25,11 @@ class Export:
     def shards(self) -> dict[int, Shard]:
         return shards_in(self.files)
 
+    @property
+    def warnings(self) -> list[str]:
+        losses = (("left out", self.left_out), ("shortened", self.shortened))
+        return [f"{count} rows were {how}: {why}" for how, counts in losses for why, count in counts.items()]
+
     def write_line(self, text: str) -> None:
         """U+2028 and its kin are escaped, since many readers break lines on them."""
         if not text.isascii():
