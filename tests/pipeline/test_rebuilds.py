@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from builds import PART_MB, contents, episodes, interrupt, midway, names, rebuild, wait_until, write_log
-from support import table
+from support import table, write_jsonl
 
 from tracemill import storage
 from tracemill.errors import TracemillError
@@ -188,3 +188,47 @@ def test_a_folder_that_is_not_ours_is_refused(source, tmp_path):
     with pytest.raises(TracemillError, match="was not built by tracemill"):
         rebuild(source, tmp_path / "mine")
     assert names(tmp_path) == ["logs", "logs/a.jsonl", "logs/b.jsonl", "mine", "mine/manifest.json"]
+
+
+def test_each_option_and_each_edit_of_a_named_file_gives_the_bytes_of_a_fresh_build(tmp_path):
+    records = episodes(0, 24)
+    for n, record in enumerate(records):
+        record["traces"][0]["rewards"]["other"] = {"score": n % 5, "weight": 0.5}
+        record["traces"][0]["nodes"][0]["message"]["content"] = f"what is the sum of {n // 4} and all those before it"
+        record["traces"][0]["nodes"][1]["message"] |= {"content": f"it is {n % 2}", "reasoning_content": f"hm {n}"}
+    source = write_jsonl(tmp_path / "work/logs/a.jsonl", records).parent
+    scores, benchmark = tmp_path / "scores.csv", tmp_path / "benchmark.txt"
+    options = {"views": ["sft", "rl", "preference", "kto", "prompts"], "exports": ["openai"], "part_mb": 0.008}
+    steps = [
+        {},
+        {"reward": "other"},
+        {"reward": "r"},
+        {"split": "train=0.5,test=0.5"},
+        {"split": "test=0.5,train=0.5"},
+        {"advantage": "zscore"},
+        {"drop_zero_advantage": True},
+        {"kto_threshold": 2},
+        {"min_margin": 2},
+        {"preference_scope": "continuation"},
+        {"dedup": "exact"},
+        {"no_reasoning": True},
+        {"dedup": "near"},
+        {"dedup_threshold": 0.5},
+        {"dedup": None, "dedup_threshold": None, "format": "verifiers"},
+        {"rewards": scores},
+        (scores, "id,reward\ntrace-2,9\n"),
+        {"decontaminate": [benchmark]},
+        (benchmark, "so what is the sum of 2 and all those before it\n"),
+        {"ngram": 8},
+        {"decontaminate": None, "ngram": None, "where": "reward > 0"},
+        {"best_of_group": 1},
+        {"max_tokens": 5},
+    ]
+    scores.write_text("id,reward\ntrace-1,9\n")
+    benchmark.write_text("what is the sum of 1 and all those before it\n")
+    for step in steps:
+        if isinstance(step, dict):
+            options |= step
+        else:
+            step[0].write_text(step[1])
+        rebuild_and_compare(source, source.with_name("out"), **options)
