@@ -110,6 +110,27 @@ def test_tokens_whose_text_was_not_logged_are_not_published(tmp_path):
     assert manifest(public)["counts"]["traces_without_tokens"] == 1
 
 
+def test_tokens_among_other_logged_fields_are_not_published(tmp_path):
+    pieces = [TOKEN[at : at + 5] for at in range(0, len(TOKEN), 5)]
+    scored = [{"bytes": list(piece.encode()), "logprob": -1.5, "token": piece} for piece in pieces]
+    reply = {"role": "assistant", "content": TOKEN, "logprobs": {"content": scored}}
+    record = {"tokens": pieces, "labels": [[-100, *TOKEN.encode()]], "shape": [2, 3], "trial_uri": "file:///srv/a"}
+    log = write_jsonl(tmp_path / "chat.jsonl", [{"messages": [{"role": "user", "content": "Go"}, reply], **record}])
+    out = build(log, tmp_path / "out", exports=["traces"])
+    release(out, public := tmp_path / "public", tables=PUBLISHABLE_TABLES)
+    private = [pieces[3], ",".join(map(str, pieces[3].encode())), "/srv/a"]
+    assert [text for text in private if text in everything_in(out)] == private
+    assert [text for text in private if text in everything_in(public)] == []
+    assert json.loads(table(public, "traces")[0]["extra"])["shape"] == [2, 3]
+
+
+def test_a_listed_string_in_the_name_of_a_split_stops_the_release(tmp_path):
+    out = built(tmp_path, episode("a"), split="train=0.5,acme_eval=0.5")
+    with pytest.raises(tracemill.TracemillError, match="the split acme_eval"):
+        release(out, tmp_path / "public", redact=["Acme"])
+    assert not (tmp_path / "public").exists()
+
+
 def byte_tokenizer(folder, template):
     tokenizers, transformers = needs_module("tokenizers"), needs_module("transformers")
     model = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))

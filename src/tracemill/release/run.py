@@ -33,6 +33,7 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
     if built["kind"] != "build":
         raise TracemillError(f"{out} is already a release. Release from the built folder.")
     plan = prepare(out, public, options)
+    _check_split_names(built, plan.listed)
     from tracemill.release.review import write_review
     from tracemill.release.stages import run_stages
 
@@ -56,6 +57,13 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
     if public and not options.dry_run and (foreign := foreign_files(public)):
         warnings.append(f"{public} also holds files of yours, which were kept and not scanned: {', '.join(foreign)}")
     return Outcome(draft.manifest, plan.review, findings, warnings)
+
+
+def _check_split_names(built: Manifest, listed: list[str]) -> None:
+    """A split names files and configurations, where no placeholder can stand. The usual names give nothing away."""
+    for split in sorted(built["options"]["split"].keys() - {"train", "validation", "test"}):
+        if any(text.lower() in split.lower() for text in listed):
+            raise TracemillError(f"the split {split} would publish a listed string. Build with another --split name.")
 
 
 @contextmanager

@@ -8,10 +8,18 @@ import pyarrow.compute as pc
 from tracemill.release.columns import with_column
 
 _PER_TOKEN = "token_ids mask logprobs advantages token_bytes routed_experts sampling_mask top_logprobs arrays".split()
+_REST_OF_STRING = r'(?:[^"\\]|\\.)*"'
 _PATH_IN_JSON = (
-    r'(?i)("\w*(?:path|dir|directory|cwd|file|folder|root|workspace|worktree)":)"(?:~?/|\w:\\)(?:[^"\\]|\\.)*"'
+    r'(?i)("\w*(?:path|dir|directory|cwd|file|folder|root|workspace|worktree|uri)":)"(?:~?/|\w:\\|file:)'
+    + _REST_OF_STRING
 )
-_IDS_IN_JSON = r'(?i)("\w*(?:ids|tokens)":)\[\d+(?:,\d+)*\]'
+# Ids and pieces of text spell what no pattern can see. Any long list of whole numbers may be ids.
+_TOKENS_IN_JSON = (
+    r'(?i)("\w*(?:ids|bytes)":)\[\d+(?:,\d+)*\]'
+    rf'|("\w*(?:tokens|top_logprobs)":)\[(?:[^\[\]"]|"{_REST_OF_STRING})*\]'
+    r"|\[-?\d+(?:,-?\d+){7,}\]"
+)
+_TOKEN_TEXT_IN_JSON = rf'("(?:decoded_)?token":)"{_REST_OF_STRING}'
 
 
 def publishable(batch: pa.RecordBatch, tainted_traces: Collection[str]) -> pa.RecordBatch:
@@ -20,8 +28,7 @@ def publishable(batch: pa.RecordBatch, tainted_traces: Collection[str]) -> pa.Re
     for name in {"path", "line"}.intersection(names):
         batch = with_column(batch, name, pa.nulls(len(batch), batch[name].type))
     if "extra" in names:
-        extra = pc.replace_substring_regex(batch["extra"], _PATH_IN_JSON, r'\1"[PATH]"')
-        batch = with_column(batch, "extra", pc.replace_substring_regex(extra, _IDS_IN_JSON, r"\1[]"))
+        batch = with_column(batch, "extra", _without_paths_and_tokens(batch["extra"]))
     if "arrays" in names and len(batch["arrays"].flatten()):
         arrays = [_measurements(entries) for entries in batch["arrays"].to_pylist()]
         batch = with_column(batch, "arrays", pa.array(arrays, batch["arrays"].type))
@@ -36,6 +43,14 @@ def publishable(batch: pa.RecordBatch, tainted_traces: Collection[str]) -> pa.Re
 def traces_with_tokens(messages: pa.RecordBatch) -> list[str]:
     ids, logprobs = (pc.list_value_length(messages[name]).fill_null(0) for name in ("token_ids", "logprobs"))
     return messages["trace_id"].filter(pc.greater(pc.add(ids, logprobs), 0)).to_pylist()
+
+
+def _without_paths_and_tokens(extra: pa.Array) -> pa.Array:
+    extra = pc.replace_substring_regex(extra, _PATH_IN_JSON, r'\1"[PATH]"')
+    extra = pc.replace_substring_regex(extra, _TOKENS_IN_JSON, r"\1\2[]")
+    if not pc.any(scored := pc.match_substring_regex(extra, 'logprob":')).as_py():
+        return extra
+    return pc.if_else(scored, pc.replace_substring_regex(extra, _TOKEN_TEXT_IN_JSON, r'\1""'), extra)
 
 
 def _measurements(entries: list[dict[str, str]] | None) -> list[dict[str, str]] | None:
