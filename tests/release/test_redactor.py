@@ -64,6 +64,37 @@ def test_only_the_value_is_replaced(text, expected):
 
 
 @pytest.mark.parametrize(
+    "context",
+    [
+        "mysql -u root -p@@ db",
+        "docker login -u bob -p @@ registry",
+        "redis-cli -h cache -a @@ ping",
+        "wandb login @@",
+        "machine host login bob password @@",
+        "ALTER USER bob IDENTIFIED BY '@@';",
+        'get(url, auth=("bob", "@@"))',
+        "**Password:** `@@`",
+        "- name: DB_PASSWORD\n  value: @@",
+        '<add key="Password" value="@@"/>',
+        'os.getenv("API_KEY", "@@")',
+        "SECRET_KEY_BASE=@@",
+        "--access-token @@",
+        '{"auths": {"registry": {"auth": "@@"}}}',
+        "Cookie: theme=dark; sid=@@",
+        "https://discord.com/api/webhooks/1234/@@",
+        "-----BEGIN PGP PRIVATE KEY BLOCK-----\nVersion: 2\n\n@@",
+        "     1\t-----BEGIN EC PRIVATE KEY-----\n     2\t@@",
+        "ls projects\n-home-@@-code",
+        "?folder=%2FUsers%2F@@%2Fcode",
+    ],
+)
+def test_a_value_is_known_by_a_command_a_call_or_a_label(context):
+    value = PASSWORD + "4k" + PASSWORD[::-1]
+    result = redact(context.replace("@@", value))
+    assert value[-8:] not in result and redact(result) == result
+
+
+@pytest.mark.parametrize(
     "text",
     [
         "commit 3f786850e387550fdab836ed7e6dc881de23001b, id 550e8400-e29b-41d4-a716-446655440000",
@@ -72,6 +103,8 @@ def test_only_the_value_is_replaced(text, expected):
         '{"password": {"type": "string", "description": "The password of the account"}, "max_tokens": 4096}',
         "git@github.com:a/b.git icon@2x.png left-pad@1.3.0 scores = q@k.transpose(1, 2)\n+@pytest.fixture",
         "https://news.site/home/politics /home/runner/work task-specific-learning-rate-schedules",
+        "tests pass 3f786850e387; docker login && mkdir -p build2x; mysql -p shop2024",
+        "token utf8_decode; password sha256",
         "postgres://user:password@localhost/db Authorization: Bearer YOUR_ACCESS_TOKEN",
         f"data:image/png;base64,AAAA/{SHAPES['aws key id'][0]}/home/ann/AAAA==",
     ],

@@ -4,11 +4,12 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 SEPARATOR = b"\n\x01\n"
 
@@ -58,7 +59,7 @@ class Buffer:
 
     def matching(self, *expressions: str, as_logged: bool = False) -> list[int]:
         """The texts that hold a match of every expression. Each is tried only where the ones before it matched."""
-        texts = self._raw_texts if as_logged else self._texts(self.plain)
+        texts = self._raw_texts if as_logged else self._plain_texts
         found = pl.int_range(len(texts), eager=True)
         for expression in expressions:
             hits = texts.str.contains(expression)
@@ -69,10 +70,14 @@ class Buffer:
     def _raw_texts(self) -> pl.Series:
         return self._texts(self.raw)
 
+    @cached_property
+    def _plain_texts(self) -> pl.Series:
+        return self._texts(self.plain)
+
     def _texts(self, data: bytes) -> pl.Series:
-        """Each with the line ends on either side of it."""
-        texts = [data[start - 1 : end - 2] for start, end in pairwise(self._starts)]
-        return pl.Series(texts, dtype=pl.Binary).cast(pl.String)
+        """Each with the line ends on either side of it, and not copied."""
+        offsets = pa.py_buffer(np.array(self._starts, np.int64) - 1)
+        return pl.Series(pa.LargeStringArray.from_buffers(len(self._starts) - 1, offsets, pa.py_buffer(data)))
 
     def places(self, expression: str, as_logged: bool = False) -> Iterator[tuple[int, int]]:
         """Polars gives no byte offsets, but a match that needs no context lies where its text next occurs."""

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracemill.release.buffer import SEPARATOR, Buffer, Span
 from tracemill.release.known_values import KnownValues
@@ -28,7 +28,7 @@ class Detector:
         self._allowed = {text.encode() for text in policy.allowed}
         self._with_scanner = "secret" in policy.kinds
         self._patterns = [pattern for pattern in (*PATTERNS, HOME_PATH) if pattern.kind in policy.kinds]
-        self._any_pattern = "|".join(_loosened(pattern) for pattern in self._patterns if pattern is not HOME_PATH)
+        self._quick_looks = list(_quick_looks(self._patterns))
         self._known = KnownValues(policy)
 
     def find(self, texts: Sequence[bytes], only_known: bool = False) -> dict[int, list[Span]]:
@@ -39,21 +39,23 @@ class Detector:
         buffer = Buffer(texts)
         scanned = set() if only_known else self._flagged_by_scanner(buffer)
         suspects = self._known.suspects(buffer) | scanned
-        if self._any_pattern and not only_known:
-            suspects.update(buffer.matching(self._any_pattern))
-        if HOME_PATH in self._patterns and not only_known:
-            suspects.update(buffer.matching("home|[Uu]sers", HOME_PATH.expression.pattern, as_logged=True))
+        patterns = self._patterns if only_known else []
+        for look in () if only_known else self._quick_looks:
+            if hits := buffer.matching(*look.expressions, as_logged=HOME_PATH in look.patterns):
+                suspects.update(hits)
+                patterns += look.patterns
         if not (chosen := sorted(suspects)):
             return {}
-        found = self._closely(Buffer([texts[at] for at in chosen]), [n for n, at in enumerate(chosen) if at in scanned])
+        to_scan = [number for number, at in enumerate(chosen) if at in scanned]
+        found = self._closely(Buffer([texts[at] for at in chosen]), patterns, to_scan)
         return {chosen[number]: spans for number, spans in found.items()}
 
     def _flagged_by_scanner(self, buffer: Buffer) -> set[int]:
         spans = _scanned(buffer.plain, 0) if self._with_scanner else []
         return {at for span in spans for at in range(buffer.text_at(span.start), buffer.text_at(span.end) + 1)}
 
-    def _closely(self, buffer: Buffer, to_scan: Sequence[int]) -> dict[int, list[Span]]:
-        spans = [span for pattern in self._patterns for span in _matches(buffer, pattern)]
+    def _closely(self, buffer: Buffer, patterns: Sequence[Pattern], to_scan: Sequence[int]) -> dict[int, list[Span]]:
+        spans = [span for pattern in patterns for span in _matches(buffer, pattern)]
         spans += self._known.find(buffer)
         # Each alone, so that the result does not depend on a text's neighbours.
         for start, end in map(buffer.bounds, to_scan):
@@ -69,9 +71,30 @@ class Detector:
         return found
 
 
+class _Look(NamedTuple):
+    """Unless a text matches all the expressions, none of the patterns is in it."""
+
+    expressions: list[str]
+    patterns: list[Pattern]
+
+
+def _quick_looks(patterns: Sequence[Pattern]) -> Iterator[_Look]:
+    """Alone, a pattern skips ahead to its few fixed words. Those that start with many must read it all, so together."""
+    wordy = [pattern for pattern in patterns if pattern.expression.pattern.startswith("(?P<key>")]
+    if wordy:
+        yield _Look(["|".join(map(_loosened, wordy))], wordy)
+    for pattern in patterns:
+        if pattern is HOME_PATH:
+            yield _Look(["home|[Uu]sers", pattern.expression.pattern], [pattern])
+        elif pattern not in wordy:
+            yield _Look([_loosened(pattern)], [pattern])
+
+
 def _loosened(pattern: Pattern) -> str:
-    """Matches wherever the pattern does. Counted repeats would make the union of all too large to run quickly."""
+    """Matches wherever the pattern does. Counted repeats would make it too large to run quickly."""
     unnamed = re.sub(r"\?P<\w+>", "", pattern.expression.pattern)
+    # So would Unicode's cases and spaces.
+    unnamed = unnamed.replace("(?i:", "(?i-u:").replace(r"[^\s", r"[^ \t\r\n")
     return re.sub(r"\{(\d+),?\d*\}", lambda repeat: "*" if repeat[1] == "0" else "+", unnamed)
 
 

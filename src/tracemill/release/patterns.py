@@ -37,6 +37,7 @@ _NOT_A_PASSWORD = re.compile(r"(?i)[a-z_.-]*(?:pass|pwd|secret)[a-z_.-]*|none|nu
 _PATH = re.compile(r"[~.]*/[a-z.]+/.*|.*\.(?:json|pem|key|txt|ya?ml)")
 _CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|\d+")
 _UNBROKEN = re.compile(r"[A-Za-z0-9]{16,}")
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _TOO_LONG_FOR_A_WORD = re.compile(r"[a-z]{20}|[A-Z]{20}")
 _FILE_TYPES = frozenset("png jpg jpeg gif svg webp js ts css json txt html service socket patch yaml yml".split())
 _SHARED_ACCOUNTS = frozenset(
@@ -93,6 +94,28 @@ def _is_assigned_secret(hit: Hit) -> bool:
     return literal or mixes_letters_and_digits(value) or (len(value) >= 12 and looks_random(value))
 
 
+def _is_labelled_secret(hit: Hit) -> bool:
+    """The context is weaker than an assignment, so the value itself must look the part."""
+    key, sign, value = hit.match["key"].lower(), hit.match["sign"], hit.value
+    if len(value) < 8 or is_stand_in(value) or _PATH.fullmatch(value) or hit.after in (b"(", b"[", b":"):
+        return False
+    if key in ("pass", "pw", "auth") and not re.search("[:=]", sign):
+        return False
+    if key.startswith(("pass", "pw", "identified", "requirepass")):
+        quoted = sign[-1] in "\"'`" and not re.search("[,_]", value + sign)
+        return (quoted or looks_random(value)) and not ("_" in value and _VARIABLE.fullmatch(value))
+    return any(map(mixes_letters_and_digits, _UNBROKEN.findall(value))) or bool(_UUID.fullmatch(value))
+
+
+def _is_given_password(hit: Hit) -> bool:
+    value = hit.value
+    return len(value) >= 6 and (mixes_letters_and_digits(value) or looks_random(value)) and not is_stand_in(value)
+
+
+def _is_cookie(hit: Hit) -> bool:
+    return any(len(part) >= 16 and looks_random(part) for part in re.findall(r"=([^\s;]+)", hit.value))
+
+
 def _is_email(hit: Hit) -> bool:
     local, _, domain = hit.value.lower().partition("@")
     is_code = hit.after[:1] in (b"(", b"_") or domain.startswith(("self.", "np.", "torch."))
@@ -116,16 +139,41 @@ _KEY_WORDS = (
 )
 _VALUE = r"""(?:b?\\*"([^"\n]{4,400})"|b?\\*'([^'\n]{4,400})'|`([^`\n]{4,400})`|(?P<bare>[^\s"'`,;&<>()\[\]{}\\]+))"""
 _SIGN = r"""\\*["']?\]?(?:: ?str)?(?P<sign>[ \t]*(?::=|=>|[:=>])[ \t]*| is:? )"""
+# A label, as in API_KEY_2, and what commands, SQL, calls, Markdown, XML and YAML put between it and its value.
+_LABEL = (
+    r"(?P<key>(?i:pass(?:word|wd)?|pw|secret|token|auth|identified by|requirepass|(?:api|access)[_-]?key)"
+    r"|-key-data|login\(key)"
+    r"(?:_[A-Z0-9_]+)?"
+)
+_LINK = r"""(?P<sign>(?:[ "'`*\\:=|,(]|<-|%3D|string =|value[:=]|\n +)+)"""
+_MIXED_VALUE = r"([A-Za-z0-9_+/!@#$%^.~-]*(?:[A-Za-z!@#$][0-9]|[0-9][A-Za-z])[A-Za-z0-9_+/!@#$%^*.~-]*=*)"
+# The options between a command and its password.
+_OPTIONS = r"(?: [!-%'-:<-{]+){0,8}?"
 _USER = r"\w(?:[\w.-]*\w)?"
 
 # Matched after escapes such as a spelled-out \n have been blanked.
 PATTERNS = (
     _pattern("assignment", "secret", _KEY_WORDS + _SIGN + _VALUE, _is_assigned_secret),
     _pattern("flag", "secret", r"--(?P<key>password|token|api-key|secret)(?P<sign> +)" + _VALUE, _is_assigned_secret),
+    _pattern("label", "secret", _LABEL + _LINK + _MIXED_VALUE, _is_labelled_secret),
+    _pattern(
+        "command",
+        "secret",
+        rf"(?:mysql(?:dump|admin)?{_OPTIONS} -p|(?:sshpass|login|mongosh){_OPTIONS} -p |redis-cli{_OPTIONS} -a "
+        r"""|wandb login )\\*["']?([^\s"'`\\;]+)""",
+        _is_given_password,
+    ),
+    _pattern(
+        "login",
+        "secret",
+        r"""(?:[Aa]uth|login)(?: ?= ?)?\(\\*["'][^\s,]+, ?\\*["']([^\s"'\\]+)""",
+        _is_given_password,
+    ),
+    _pattern("cookie", "secret", r"""[Cc]ookie\\*["']?: *\\*["']?([A-Za-z0-9_.-]+=[^\n"'\\]+)""", _is_cookie),
     _pattern(
         "authorization",
         "secret",
-        r"""(?i:bearer +|authorization\\*["']?: *\\*["']?(?:(?:bearer|basic|token|bot|apikey) +)?)"""
+        r"""(?i:bearer +|authorization\\*["']?: *f?\\*["']?(?:(?:bearer|basic|token|bot|apikey) +)?)"""
         r"([A-Za-z0-9._~+/-]{12,}=*)",
         _is_key,
     ),
@@ -136,7 +184,8 @@ PATTERNS = (
     _pattern(
         "vendor-key",
         "secret",
-        r"((?:sk-|[sr]k_live_|gh[pousr]_|github_pat_|glpat-|hf_|gsk_|xai-|npm_|pypi-|xox[abeprs]-|AIza)[A-Za-z0-9_-]{20,}"
+        r"((?:sk-|[sr]k_live_|gh[pousr]_|github_pat_|glpat-|hf_|gsk_|xai-|npm_|pypi-|xox[abeprs]-|AIza"
+        r"|whsec_|ya29\.|GOCSPX-|tvly-|/api/webhooks/[0-9]+/|/bot[0-9]+:)[A-Za-z0-9_-]{20,}"
         r"|eyJ[A-Za-z0-9_-]{8,}\.eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]*)",
         _is_vendor_key,
     ),
@@ -145,7 +194,9 @@ PATTERNS = (
     _pattern(
         "private-key",
         "secret",
-        r"(-----BEGIN [A-Z ]*PRIVATE KEY-----(?:\s+[A-Za-z0-9+/=]{16,})+"
+        r"(-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----(?:\s+[A-Z][A-Za-z-]+: [^\n]+)*"
+        # Each line may start with its number, or with the mark of a diff, a quotation or a comment.
+        r"(?:\s[\s>#-]*(?:[0-9]+[\t→:|] *)?[A-Za-z0-9+/=]{16,})+"
         r"(?:[\sA-Za-z0-9+/=]{0,20}-----END [A-Z ]*-----)?)",
         lambda hit: True,
     ),
@@ -158,7 +209,10 @@ PATTERNS = (
 HOME_PATH = _pattern(
     "home-path",
     "user",
-    rf"(?:/home|/Users)\\?/({_USER})|:\\+[Uu]sers\\+(\w+ \w+)\\|:\\+[Uu]sers\\+({_USER})|/-(?:home|Users)-(\w+)",
+    rf"(?:/home[0-9]?|/Users|/c/users)\\?/({_USER})|%2F(?:home|Users)%2F({_USER})"
+    rf"|:\\+[Uu]sers\\+(\w+ \w+)\\|:\\+[Uu]sers\\+({_USER})"
+    # As Claude Code names a project's folder.
+    r"""|/-(?:home|Users)-(\w+)|(?:[\s"']|[A-Z]-)-(?:home|Users)-(\w+)-""",
     _is_user,
 )
 
