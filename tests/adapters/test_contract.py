@@ -1,15 +1,20 @@
 """What holds for every adapter. Each one needs a small example: a folder in tests/fixtures, or one named here."""
 
+import gc
 import gzip
 import json
 import random
 import shutil
 
+import numpy as np
 import pytest
 from support import FIXTURES, SAMPLES, build, manifest, table
 
 from tracemill import TracemillError
+from tracemill.adapters.records import Record
 from tracemill.adapters.registry import adapters
+from tracemill.reading.framing import Frame
+from tracemill.schema.tables import Message
 from tracemill.verification import verify
 
 EXAMPLES = {
@@ -101,6 +106,20 @@ def test_an_unknown_record_is_counted_and_costs_nothing_else(logs, clean, tmp_pa
     out = build(logs, tmp_path / "out")
     assert manifest(out)["counts"]["records"] == manifest(clean)["counts"]["records"] + len(files)
     assert content(out) == content(clean)
+
+
+def test_no_record_waits_for_the_cycle_collector(logs, clean, tmp_path):
+    """Workers collect cycles rarely, so a cycle that holds records makes memory grow with the logs."""
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        build(logs, tmp_path / "out", workers=1)
+        gc.collect()
+        held = [each for garbage in gc.garbage for each in gc.get_referents(garbage)]
+        assert [type(each) for each in held if isinstance(each, (np.ndarray, Message, Record, Frame))] == []
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_an_empty_file_holds_nothing(name, tmp_path):

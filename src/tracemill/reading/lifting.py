@@ -94,29 +94,29 @@ class ArrayLifter:
         return b"".join(pieces), len(pieces) // 2
 
     def _put_back(self, value: Any, count: int, arrays: dict[int, np.ndarray | None], texts: list[bytes]) -> bool:
-        mark, skip = self._mark, len(self._mark)
-
-        def exactly(placeholder: str) -> Any:
-            return jsontext.loads(b"[%s]" % texts[int(placeholder[skip:])])
-
-        def restore_anywhere(container: Any) -> None:
-            nonlocal count
-            for key, item in container.items() if type(container) is dict else enumerate(container):
-                if type(item) in (dict, list):
-                    restore_anywhere(item)
-                elif type(item) is str and item.startswith(mark):
-                    container[key] = exactly(item)
-                    count -= 1
-
+        """False if some of the `count` arrays have no place, as when a key is repeated."""
         if type(value) is not dict:
             return False
+        mark, skip = self._mark, len(self._mark)
         for holder in self._holders(value):
             for key in self._keys.intersection(holder):
                 item = holder[key]
                 if type(item) is str and item.startswith(mark):
                     array = arrays[int(item[skip:])]
-                    holder[key] = exactly(item) if array is None else array
+                    holder[key] = self._as_list(item, texts) if array is None else array
                     count -= 1
-        if count:
-            restore_anywhere(value)
-        return not count
+        return not count or self._put_back_elsewhere(value, texts) == count
+
+    def _put_back_elsewhere(self, container: Any, texts: list[bytes]) -> int:
+        """The same keys can occur in task data, where they mean something else and stay lists."""
+        restored = 0
+        for key, item in container.items() if type(container) is dict else enumerate(container):
+            if type(item) in (dict, list):
+                restored += self._put_back_elsewhere(item, texts)
+            elif type(item) is str and item.startswith(self._mark):
+                container[key] = self._as_list(item, texts)
+                restored += 1
+        return restored
+
+    def _as_list(self, placeholder: str, texts: list[bytes]) -> Any:
+        return jsontext.loads(b"[%s]" % texts[int(placeholder[len(self._mark) :])])
