@@ -1,6 +1,7 @@
 """Messages, progress and exit statuses."""
 
 import errno
+import gc
 import os
 import signal
 import sys
@@ -58,6 +59,9 @@ def run_app(app: typer.Typer) -> None:
         if os.environ.get("TRACEMILL_DEBUG"):
             raise
         _fail(error)
+    finally:
+        # Spares the interpreter a last search of every module for cycles.
+        gc.freeze()
 
 
 def _fail(error: Exception) -> NoReturn:

@@ -109,8 +109,10 @@ class LocalExecutor:
     def run(self, tasks: Sequence[Task], store: BlobStore) -> Iterator[tuple[int, Result]]:
         if len(tasks) > 1 and self._most > 1 and all(task.light for task in tasks):
             return _on_threads(tasks, store, [Task.run] * min(self._most, len(tasks)))
-        self.expect(min(sum(task.weight for task in tasks), len(tasks) * self._part_bytes))
-        if self._workers:
+        weight = sum(task.weight for task in tasks)
+        self.expect(min(weight, len(tasks) * self._part_bytes))
+        # For a trifle, a worker would take longer to import what this process already has.
+        if self._workers and weight > self._part_bytes // 16:
             return _on_threads(tasks, store, [worker.run for worker in self._workers])
         return ((at, task.run(store)) for at, task in enumerate(tasks))
 

@@ -31,7 +31,7 @@ def vector(value: Any, dtype: np.dtype, name: str) -> Any:
 
     None stays None, and a null among floats is NaN.
     """
-    if value is None or (type(value) is np.ndarray and value.dtype == dtype and value.ndim == 1):
+    if value is None or (type(value) is np.ndarray and value.dtype is dtype and value.ndim == 1):
         return value
     if type(value) is list and not value:
         return _EMPTY[dtype]

@@ -5,7 +5,7 @@ Each parser proves that its input is plain JSON that fits the type, and gives No
 """
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -15,11 +15,10 @@ from tracemill.reading.arrays import BOOL, FLOAT32, INT32
 Parsed = list[np.ndarray | None]
 
 # Small enough for every temporary array to stay in the processor's cache.
-_BLOCK = 192 << 10
+_BLOCK = 256 << 10
 _COMMA, _ZERO = ord(","), ord("0")
-_PADDING = b"0000000"
-_LAST_BYTES = np.array([(2**64 - 1) << 8 * (8 - n) & 0x0F0F0F0F0F0F0F0F for n in range(9)], np.uint64)
-_SMALLEST = np.array([0, 0, *(10**n for n in range(1, 8))], np.uint64)
+# Lets a word be read at the last number.
+_PADDING = b"00000000"
 _MAX_RAMPS = 8
 _RUN = 1 << 16
 _RAMP = np.frombuffer(b"\0" * _RUN + b"\1" * _RUN, np.bool_)
@@ -44,34 +43,40 @@ def parse_arrays(texts: Sequence[bytes], dtype: np.dtype) -> Parsed:
 
 
 def _numbers(texts: Sequence[bytes], parse: Callable[[bytes, np.ndarray], np.ndarray | None]) -> Parsed:
-    compact = [text.replace(b", ", b",") if b" " in text else text for text in texts]
-    joined = b",".join([_PADDING, *compact, b""])
-    commas = np.flatnonzero(np.frombuffer(joined, np.uint8) == _COMMA)
+    compact, joined = texts, b",".join([b"", *texts, _PADDING])
+    if b" " in joined:
+        compact = [text.replace(b", ", b",") for text in texts]
+        joined = b",".join([b"", *compact, _PADDING])
+    commas = (np.frombuffer(joined, np.uint8) == _COMMA).nonzero()[0]
     values = parse(joined, commas)
     if values is None:
         half = len(texts) // 2
         return _numbers(texts[:half], parse) + _numbers(texts[half:], parse) if half else [None]
-    bounds = np.searchsorted(commas, np.cumsum([len(_PADDING)] + [len(text) + 1 for text in compact])).tolist()
+    bounds = commas.searchsorted(list(accumulate((len(text) + 1 for text in compact), initial=0))).tolist()
     return [values[start:end] for start, end in pairwise(bounds)]
 
 
 def _integers(text: bytes, commas: np.ndarray) -> np.ndarray | None:
-    """Up to eight digits, read as one 64-bit word and summed pairwise."""
-    digits = np.diff(commas)
-    digits -= 1
-    others = np.count_nonzero(np.frombuffer(text, np.uint8) - _ZERO > 9)
-    if others != len(commas) or digits.min() < 1 or digits.max() > 8:
+    """Up to eight digits are read as one 64-bit word, and summed in pairs, then fours, then all together."""
+    characters = np.frombuffer(text, np.uint8)[: commas[-1] + 1]
+    is_digit = characters - _ZERO < 10
+    if np.count_nonzero(is_digit) + len(commas) != len(characters):
         return None
-    words = np.ndarray((len(text) - 7,), "<u8", text, strides=(1,))[commas[1:] - 8]
-    words &= _LAST_BYTES.take(digits)
-    for factor, shift, keep in ((2561, 8, 0x00FF00FF00FF00FF), (6553601, 16, 0x0000FFFF0000FFFF)):
-        words *= factor
-        words >>= shift
-        words &= keep
-    words *= 42949672960001
-    words >>= 32
-    leading_zero = (words < _SMALLEST.take(digits)).any()
-    return None if leading_zero else words.astype(np.int32)
+    if ((characters[1:-1] == _ZERO) & (is_digit[2:] > is_digit[:-2])).any():
+        return None  # a leading zero
+    unused_bits = commas[:-1] - commas[1:]
+    unused_bits += 9
+    if unused_bits.view(np.uint64).max() > 7:
+        return None  # no digits, or more than eight
+    unused_bits <<= 3
+    words = np.ndarray((len(characters) - 1,), "<u8", text, offset=1, strides=(1,))[commas[:-1]]
+    words <<= unused_bits.view(np.uint64)
+    words &= 0x0F0F0F0F0F0F0F0F
+    for lane, scale, bits in (("<u2", 10, 8), ("<u4", 100, 16), ("<u8", 10_000, 32)):
+        lanes = words.view(lane)
+        lanes *= (scale << bits) + 1
+        lanes >>= bits
+    return words.astype(np.int32)
 
 
 def _floats(text: bytes, commas: np.ndarray) -> np.ndarray | None:

@@ -62,7 +62,7 @@ class SourceFile(msgspec.Struct):
         """The content as it was listed, decompressed, with text in UTF-8. Damaged data raises `BadRecord`."""
         with storage.open_read(self.location) as file:
             file.seek(self.start)
-            stream = _buffered(_limited(file.read, self.size), self.size)
+            stream = io.BufferedReader(_Stretch(file, self.size), min(max(self.size, 16), BLOCK // 4))
             yield _decoded(stream) if self.start == 0 else stream
 
 
@@ -87,18 +87,23 @@ class _Pull(io.RawIOBase):
         return count
 
 
-def _buffered(pull: Callable[[int], bytes], size: int = BLOCK) -> Any:
-    return io.BufferedReader(_Pull(pull), min(max(size, 16), BLOCK))
+def _buffered(pull: Callable[[int], bytes]) -> Any:
+    return io.BufferedReader(_Pull(pull), BLOCK)
 
 
-def _limited(read: Callable[[int], bytes], size: int) -> Callable[[int], bytes]:
-    def pull(count: int) -> bytes:
-        nonlocal size
-        data = read(min(count, size))
-        size -= len(data)
-        return data
+class _Stretch(io.RawIOBase):
+    """The next `size` bytes of a file."""
 
-    return pull
+    def __init__(self, file: Any, size: int) -> None:
+        self._file, self._left = file, size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._file.readinto(memoryview(buffer)[: self._left])
+        self._left -= count
+        return count
 
 
 def _decoded(stream: Any) -> Any:

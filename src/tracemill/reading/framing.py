@@ -1,7 +1,8 @@
 """Cut a file into records: lines, msgpack objects or one whole document."""
 
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from io import BytesIO
+from typing import Any, BinaryIO, NamedTuple
 
 import msgpack
 
@@ -9,6 +10,7 @@ from tracemill.errors import BadRecord
 from tracemill.reading.files import BLOCK, SourceFile
 
 KEPT_OF_OVERSIZE = 64 << 10
+_LINE_FEED = ord("\n")
 
 
 class Frame(NamedTuple):
@@ -27,17 +29,43 @@ def lines(file: SourceFile, limit: int) -> Iterator[Frame]:
     number = file.first_line
     try:
         with file.open() as stream:
-            while raw := stream.readline(limit + 1):
-                if len(raw) > limit and not raw.endswith(b"\n"):
-                    raw = raw[:KEPT_OF_OVERSIZE]
-                    while (rest := stream.readline(BLOCK)) and not rest.endswith(b"\n"):
-                        pass
-                    yield Frame(number, raw, too_large(limit))
+            for raw, size in _split_lines(stream, limit):
+                if size > limit + raw.endswith(b"\n"):
+                    yield Frame(number, raw[:KEPT_OF_OVERSIZE], too_large(limit))
                 elif not raw.isspace():
                     yield Frame(number, raw)
                 number += 1
     except BadRecord as error:
         yield Frame(number, b"", str(error))
+
+
+def _split_lines(stream: Any, limit: int) -> Iterator[tuple[bytes, int]]:
+    """Each line, cut short if it is past the limit, and its true size. A buffered `readline` is several times slower."""
+    begun: list[bytes] = []
+    size = 0
+    while block := stream.read1(BLOCK):
+        for piece in BytesIO(block):
+            if not size and piece[-1] == _LINE_FEED:
+                yield piece, len(piece)
+                continue
+            size += len(piece)
+            if size <= max(limit + 1, KEPT_OF_OVERSIZE + len(piece)):
+                begun.append(piece)
+            elif len(begun) > 1:
+                begun = [_first_bytes(begun)]
+            if piece[-1] == _LINE_FEED:
+                line, begun = b"".join(begun), []
+                yield line, size
+                size = 0
+    if size:
+        yield b"".join(begun), size
+
+
+def _first_bytes(pieces: list[bytes]) -> bytes:
+    kept = b""
+    for piece in pieces:
+        kept += piece[: KEPT_OF_OVERSIZE - len(kept)]
+    return kept
 
 
 def document(file: SourceFile, limit: int) -> Frame:

@@ -42,7 +42,7 @@ class ArrayLifter:
         self._keys = frozenset(types)
         self._holders = holders
         # The closing quote follows a letter, so it is not escaped: a match is always the end of a key.
-        self._opening = re.compile(rb'"(%s)": ?\[(?!\])' % b"|".join(self._types))
+        self._opening = re.compile(rb'"(%s)": ?\[(?![\[\]{"])' % b"|".join(self._types))
         self._mark = f"{uuid.uuid4().hex[:12]}:"
         self._placeholder = b'"%s%%d"' % self._mark.encode()
 
@@ -58,11 +58,11 @@ class ArrayLifter:
 
     def _decode_batch(self, frames: list[Frame]) -> Iterator[Decoded]:
         texts: list[bytes] = []
-        by_type: dict[np.dtype, list[int]] = {dtype: [] for dtype in self._types.values()}
-        cut = [self._cut(frame, texts, by_type) for frame in frames]
+        by_key: dict[bytes, list[int]] = {key: [] for key in self._types}
+        cut = [self._cut(frame, texts, by_key) for frame in frames]
         arrays: dict[int, np.ndarray | None] = {}
-        for dtype, numbers in by_type.items():
-            arrays.update(zip(numbers, parse_arrays([texts[number] for number in numbers], dtype)))
+        for key, numbers in by_key.items():
+            arrays.update(zip(numbers, parse_arrays([texts[number] for number in numbers], self._types[key])))
         for frame, (rest, count) in zip(frames, cut):
             try:
                 value, surrogates = jsontext.loads_counting(rest) if count else (None, 0)
@@ -73,23 +73,22 @@ class ArrayLifter:
                 pass
             yield decode_frame(frame)
 
-    def _cut(self, frame: Frame, texts: list[bytes], by_type: dict[np.dtype, list[int]]) -> tuple[bytes, int]:
+    def _cut(self, frame: Frame, texts: list[bytes], by_key: dict[bytes, list[int]]) -> tuple[bytes, int]:
         line = frame.raw
         if frame.fault or len(line) < _SHORT_LINE:
             return line, 0
-        search, types, placeholder = self._opening.search, self._types, self._placeholder
+        search, placeholder = self._opening.search, self._placeholder
         pieces: list[bytes] = []
         kept_from = at = 0
         while found := search(line, at):
             at = found.end()
             if (end := line.find(b"]", at)) < 0:
                 break
-            text = line[at:end]
-            if b'"' not in text and b"[" not in text:
-                pieces += line[kept_from : at - 1], placeholder % len(texts)
-                by_type[types[found[1]]].append(len(texts))
-                texts.append(text)
-                kept_from = at = end + 1
+            # If this bracket is not the array's own, the text is not valid JSON and the line is decoded whole.
+            pieces += line[kept_from : at - 1], placeholder % len(texts)
+            by_key[found[1]].append(len(texts))
+            texts.append(line[at:end])
+            kept_from = at = end + 1
         pieces.append(line[kept_from:])
         return b"".join(pieces), len(pieces) // 2
 
@@ -99,9 +98,8 @@ class ArrayLifter:
             return False
         mark, skip = self._mark, len(self._mark)
         for holder in self._holders(value):
-            for key in self._keys.intersection(holder):
-                item = holder[key]
-                if type(item) is str and item.startswith(mark):
+            for key, item in holder.items():
+                if type(item) is str and key in self._keys and item.startswith(mark):
                     array = arrays[int(item[skip:])]
                     holder[key] = self._as_list(item, texts) if array is None else array
                     count -= 1

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import repeat
+from operator import is_
 from typing import Any
 
 import msgspec
@@ -43,7 +45,7 @@ def to_table(row_type: type[Row], rows: Sequence[Values]) -> pa.Table:
 
 
 def to_column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-    if values and values[0] is None and kind != JSON_LIST and all(value is None for value in values):
+    if values and values[0] is None and kind != JSON_LIST and all(map(is_, values, repeat(None))):
         return pa.nulls(len(values), kind)
     if kind == JSON_LIST:
         return pa.array(values, pa.list_(pa.string())).cast(JSON_LIST)
@@ -59,7 +61,7 @@ def to_column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
 
 
 def _missing(values: Sequence[Any]) -> pa.Array:
-    return pa.array([value is None for value in values], pa.bool_())
+    return pa.array(np.fromiter(map(is_, values, repeat(None)), np.bool_, len(values)))
 
 
 def _number_lists(values: Sequence[Any], kind: pa.DataType) -> pa.Array:

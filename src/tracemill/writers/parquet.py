@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracemill.schema.columns import FLOATS, INTS
+from tracemill.schema.columns import BOOLS, FLOATS, INTS
 from tracemill.storage.blobs import Blob, BlobStore
 
 ROW_GROUP_BYTES = 64 << 20
@@ -16,6 +16,8 @@ SHARD_BYTES = 256 << 20
 _KEY_COLUMNS = frozenset(
     "run_id episode_id trace_id group_id task_key node_id path role type model agent scope side status reward".split()
 )
+# Measured as the quickest, and as small as any.
+_ENCODINGS = {INTS: "BYTE_STREAM_SPLIT", FLOATS: "BYTE_STREAM_SPLIT", BOOLS: "PLAIN"}
 
 
 class ParquetFile:
@@ -25,14 +27,14 @@ class ParquetFile:
         self.rows = self.size = 0
         self._store, self._path = store, store.scratch_path()
         keys = [name for name in schema.names if name in _KEY_COLUMNS]
-        token_lists = [f"{field.name}.list.element" for field in schema if field.type in (INTS, FLOATS)]
         defaults = {
             "compression": "zstd",
             "compression_level": 1,
             "write_batch_size": 1 << 14,
+            "data_page_size": 4 << 20,
             "use_dictionary": keys,
             "write_statistics": keys,
-            "column_encoding": dict.fromkeys(token_lists, "BYTE_STREAM_SPLIT"),
+            "column_encoding": {f"{f.name}.list.element": _ENCODINGS[f.type] for f in schema if f.type in _ENCODINGS},
         }
         self._writer = pq.ParquetWriter(self._path, schema, **defaults | settings)
 

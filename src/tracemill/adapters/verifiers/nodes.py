@@ -68,11 +68,10 @@ def _message(node: dict[str, Any], binary: bool) -> Message:
         logprobs=vector(get("logprobs"), FLOAT32, "logprobs"),
         advantages=vector(get("advantages"), FLOAT32, "advantages"),
     )
-    arrays = [
-        named(name, stream)
-        for name, dtype in NAMED_STREAMS.items()
-        if get(name) is not None and len(stream := vector(node[name], dtype, name))
-    ]
+    arrays = []
+    for name in NAMED_STREAMS:
+        if name in node and (stream := vector(node[name], NAMED_STREAMS[name], name)) is not None and len(stream):
+            arrays.append(named(name, stream))
     extra = {} if _USUAL_KEYS.issuperset(node) else _take_rarer_fields(others(node, _USUAL_KEYS), message, arrays)
     if not _MESSAGE_KEYS.issuperset(said) and (rest := others(said, _MESSAGE_KEYS)):
         extra["message"] = rest
