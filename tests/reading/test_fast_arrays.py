@@ -61,6 +61,17 @@ def test_fast_and_exact_parsers_agree(dtype, seed):
             assert (fast.dtype, fast.tobytes()) == (exact.dtype, exact.tobytes()), text
 
 
+def test_short_decimals_agree_with_the_exact_parser():
+    rng = random.Random(0)
+    every = [f"{sign}{n / 10**4}" for sign in ("", "-") for n in range(1, 1_005_000, 37)]
+    assert parse_arrays([text := ",".join(every).encode()], FLOAT32)[0].tobytes() == exactly(text, FLOAT32).tobytes()
+    for _ in range(6000):
+        parts = ("".join(rng.choices("0012345679" * 3 + "-.,e", k=rng.randint(0, most))) for most in (3, 6))
+        text = f"{'1.5,' * rng.choice([1, 100])}{rng.choice(['', '-'])}{'.'.join(parts)},-0.0".encode()
+        (fast,), exact = parse_arrays([text], FLOAT32), exactly(text, FLOAT32)
+        assert fast is None or (exact is not None and fast.tobytes() == exact.tobytes()), text
+
+
 def test_runs_longer_than_the_prepared_ramp_are_parsed():
     for values in ([False] * 70_000 + [True] * 3, [False] * 3 + [True] * 70_000):
         assert parse_arrays([json.dumps(values)[1:-1].encode()], BOOL)[0].tolist() == values

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracemill.reading.arrays import BOOL, FLOAT32, INT32
+from tracemill.reading.fastmasks import parse_masks
 
 Parsed = list[np.ndarray | None]
 
@@ -19,18 +20,22 @@ _BLOCK = 256 << 10
 _COMMA, _ZERO = ord(","), ord("0")
 # Lets a word be read at the last number.
 _PADDING = b"00000000"
-_MAX_RAMPS = 8
-_RUN = 1 << 16
-_RAMP = np.frombuffer(b"\0" * _RUN + b"\1" * _RUN, np.bool_)
-_RAMP_TEXTS = [
-    (false, true, false * _RUN + true * _RUN) for false, true in ((b"false,", b"true,"), (b"false, ", b"true, "))
-]
+_NIBBLES = 0x0F0F0F0F0F0F0F0F
+# By digits before and after the point, the digits within a word that is read from two bytes before the point.
+_DECIMAL_DIGITS = np.array(
+    [
+        _NIBBLES & ((2 ** (8 * after) - 1 << 24) | 0xFFFF << 8 * (2 - before) & 0xFFFF)
+        for before in (1, 2)
+        for after in range(1, 6)
+    ],
+    np.uint64,
+)
 
 
 def parse_arrays(texts: Sequence[bytes], dtype: np.dtype) -> Parsed:
     """Each text is what stands between an array's brackets, and is not empty."""
     if dtype == BOOL:
-        return [_booleans(text) for text in texts]
+        return parse_masks(texts)
     parse = {INT32: _integers, FLOAT32: _floats}[dtype]
     parsed: Parsed = []
     start = size = 0
@@ -57,7 +62,7 @@ def _numbers(texts: Sequence[bytes], parse: Callable[[bytes, np.ndarray], np.nda
 
 
 def _integers(text: bytes, commas: np.ndarray) -> np.ndarray | None:
-    """Up to eight digits are read as one 64-bit word, and summed in pairs, then fours, then all together."""
+    """A number of up to eight digits is read as one 64-bit word."""
     characters = np.frombuffer(text, np.uint8)[: commas[-1] + 1]
     is_digit = characters - _ZERO < 10
     if np.count_nonzero(is_digit) + len(commas) != len(characters):
@@ -71,7 +76,12 @@ def _integers(text: bytes, commas: np.ndarray) -> np.ndarray | None:
     unused_bits <<= 3
     words = np.ndarray((len(characters) - 1,), "<u8", text, offset=1, strides=(1,))[commas[:-1]]
     words <<= unused_bits.view(np.uint64)
-    words &= 0x0F0F0F0F0F0F0F0F
+    words &= _NIBBLES
+    return _summed(words)
+
+
+def _summed(words: np.ndarray) -> np.ndarray:
+    """Each word is eight digits, one to a byte. They are added in pairs, then in fours, then all together."""
     for lane, scale, bits in (("<u2", 10, 8), ("<u4", 100, 16), ("<u8", 10_000, 32)):
         lanes = words.view(lane)
         lanes *= (scale << bits) + 1
@@ -80,6 +90,41 @@ def _integers(text: bytes, commas: np.ndarray) -> np.ndarray | None:
 
 
 def _floats(text: bytes, commas: np.ndarray) -> np.ndarray | None:
+    values = _short_decimals(text, commas) if commas[-1] < 10 * len(commas) else None
+    return _any_floats(text, commas) if values is None else values
+
+
+def _short_decimals(text: bytes, commas: np.ndarray) -> np.ndarray | None:
+    """Rounded logprobs, such as -12.34567, fit one word too. Dividing two exact doubles rounds as a parser would."""
+    characters = np.frombuffer(text, np.uint8)[: commas[-1] + 1]
+    points = (characters == ord(".")).nonzero()[0]
+    if len(points) != len(commas) - 1:
+        return None
+    negative = characters[1:].take(commas[:-1]) == ord("-")
+    if np.count_nonzero(characters - _ZERO > 9) != 2 * len(points) + 1 + np.count_nonzero(negative):
+        return None
+    # Each is the number of digits less one.
+    before, after = points - commas[:-1] - negative - 2, commas[1:] - points - 2
+    longer = ((before > 1) | (after > 4)).nonzero()[0]
+    if min(before.min(), after.min()) < 0 or 100 * len(longer) > len(points):
+        return None
+    before[longer] = after[longer] = 0
+    words = np.ndarray((len(characters),), "<u8", text, strides=(1,))[points - 2]
+    words &= _DECIMAL_DIGITS.take(5 * before + after)
+    if np.count_nonzero(words.astype(np.uint8)) != np.count_nonzero(before):
+        return None  # a leading zero
+    words += 255 * (words & 0xFFFF)  # moves the whole part up into the point's place
+    values = (_summed(words) / 1e5).astype(np.float32)
+    values.view(np.uint32)[:] |= negative.astype(np.uint32) << 31
+    if len(longer):
+        rest = _numbers([text[commas[at] + 1 : commas[at + 1]] for at in longer.tolist()], _any_floats)
+        if len(parsed := [value for value in rest if value is not None]) < len(longer):
+            return None
+        values[longer] = np.concatenate(parsed)
+    return values
+
+
+def _any_floats(text: bytes, commas: np.ndarray) -> np.ndarray | None:
     """Arrow's parser does the work. It is laxer than JSON about how a number opens and about its point."""
     characters = np.frombuffer(text, np.uint8)
     if np.diff(commas).min() < 2:
@@ -102,25 +147,3 @@ def _floats(text: bytes, commas: np.ndarray) -> np.ndarray | None:
     except (pa.ArrowInvalid, UnicodeDecodeError):
         return None
     return wide.astype(np.float32) if max(wide.max(), -wide.min()) < 3e38 else None
-
-
-def _booleans(text: bytes) -> np.ndarray | None:
-    """Masks are a few ramps: some falses, then some trues. Each is a slice of one long ramp made in advance."""
-    false, true, ramp_text = _RAMP_TEXTS[text[5:6] == b" " or text[6:7] == b" "]
-    ramps, at, separator = list[np.ndarray](), 0, true[4:]
-    while len(ramps) < _MAX_RAMPS:
-        first_true = text.find(b"t", at)
-        next_false = -1 if first_true < 0 else text.find(b"f", first_true)
-        end = len(text) + len(separator) if next_false < 0 else next_false
-        falses = ((end if first_true < 0 else first_true) - at) // len(false)
-        trues, left_over = divmod(end - at - falses * len(false), len(true))
-        if left_over or falses > _RUN or not ramp_text.startswith(text[at:end], (_RUN - falses) * len(false)):
-            break
-        ramps.append(_RAMP[_RUN - falses : _RUN + trues])
-        if next_false < 0:
-            return np.concatenate(ramps) if at else ramps[0]
-        at = end
-    if b"\0" in text or b"\1" in text:
-        return None
-    values = (text + separator).replace(true, b"\1").replace(false, b"\0")
-    return None if values.translate(None, b"\0\1") else np.frombuffer(values, np.bool_)

@@ -40,7 +40,7 @@ def lines(file: SourceFile, limit: int) -> Iterator[Frame]:
 
 
 def _split_lines(stream: Any, limit: int) -> Iterator[tuple[bytes, int]]:
-    """Each line, cut short if it is past the limit, and its true size. A buffered `readline` is several times slower."""
+    """Each line, cut short if past the limit, and its true size. A buffered `readline` is several times slower."""
     begun: list[bytes] = []
     size = 0
     while block := stream.read1(BLOCK):

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from tracemill import shards
 from tracemill.shards import Shard
@@ -15,8 +17,13 @@ def shard_frame(number: int, shard: Shard, table: str, columns: Sequence[str]) -
 
 
 def gather(all_shards: Mapping[int, Shard], table: str, columns: Sequence[str]) -> pl.DataFrame:
-    frames = [shard_frame(number, shard, table, columns) for number, shard in all_shards.items() if table in shard]
-    return pl.concat(frames) if frames else shard_frame(0, {}, table, columns)
+    """As `shard_frame`, for all shards."""
+    holding = {number: shard for number, shard in all_shards.items() if table in shard} or {0: {}}
+    parts = [shards.read(shard, table, columns) for shard in holding.values()]
+    sizes = [part.num_rows for part in parts]
+    rows = np.concatenate([np.arange(size, dtype=np.uint32) for size in sizes])
+    numbers = np.repeat(np.array(list(holding), np.uint32), sizes)
+    return pl.DataFrame(pa.concat_tables(parts)).select(pl.Series("row", rows), pl.all(), pl.Series("shard", numbers))
 
 
 def rows_by_shard(frame: pl.DataFrame, *columns: str) -> dict[int, pl.DataFrame]:
