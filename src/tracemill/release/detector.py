@@ -8,8 +8,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tracemill.release.buffer import SEPARATOR, Buffer, Span
+from tracemill.release.judge import NO_VALUE, Hit
 from tracemill.release.known_values import KnownValues
-from tracemill.release.patterns import HOME_PATH, MEDIA, NO_VALUE, PATTERNS, Hit, Pattern
+from tracemill.release.patterns import HOME_PATH, MEDIA, PATTERNS, Pattern
 from tracemill.release.policy import Policy
 
 _PLACEHOLDER = r"\[(?:SECRET|EMAIL|USER|LISTED)_[0-9a-f]{12}\\?\]"

@@ -11,7 +11,7 @@ from tracemill.errors import TracemillError
 from tracemill.pipeline.runner import Runner
 from tracemill.pipeline.tasks import Result, Task
 from tracemill.release.columns import batches, text_columns, texts_of
-from tracemill.release.patterns import is_stand_in, looks_random, mixes_letters_and_digits
+from tracemill.release.judge import is_stand_in, looks_random, mixes_letters_and_digits
 from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
 from tracemill.schema.columns import schema_of

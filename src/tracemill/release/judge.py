@@ -1,0 +1,116 @@
+"""Tell a real secret, address or user name from code and prose that only match its pattern."""
+
+import re
+from typing import NamedTuple
+
+
+class Hit(NamedTuple):
+    match: re.Match[str]
+    value: str
+    # The text on either side of the whole match.
+    before: bytes
+    after: bytes
+
+
+# What examples write in the place of a password.
+NO_VALUE = ("pass", "password", "passwd", "pwd", "secret")
+_STAND_IN = re.compile(
+    r"^(?:[<{\[*]|\$[{(]|\$[A-Z_a-z]+$|\$[A-Z_0-9]+$|%[(s]|%\w+%$)|\{\w*\}|\.\.\.|[xX*]{6}|^(.)\1+$"
+    r"|example|(?i:your[_-]|change[_-]?me|placeholder|dummy|redacted)"
+)
+_WORDS = re.compile(r"[_./~-]*(?:(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+|[A-Za-z](?![A-Za-z0-9]))\d{0,4}+[_./:-]*+)+")
+_VARIABLE = re.compile(r"[A-Za-z_]+\d?(?:[._][A-Za-z_]+\d*)+|(?i:pass(?:word|wd)?|pwd?)\d")
+_NOT_A_PASSWORD = re.compile(r"(?i)[a-z_.-]*(?:pass|pwd|secret)[a-z_.-]*|none|null|true|false|string|required|[~.]?/.*")
+_PATH = re.compile(r"[~.]*/[a-z.]+/.*|.*\.(?:json|pem|key|txt|ya?ml)")
+_CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|\d+")
+_UNBROKEN = re.compile(r"[A-Za-z0-9]{16,}")
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_TOO_LONG_FOR_A_WORD = re.compile(r"[a-z]{20}|[A-Z]{20}")
+_FILE_TYPES = frozenset("png jpg jpeg gif svg webp js ts css json txt html service socket patch yaml yml".split())
+_SHARED_ACCOUNTS = frozenset(
+    "user users username name you me root admin ubuntu debian ec2-user runner node app jovyan vscode linuxbrew "
+    "shared public default guest all agent sandbox test data dev work project projects workspace model models code "
+    "src coder developer appuser azureuser docker git www pi vagrant postgres codex claude".split()
+)
+
+
+def looks_random(value: str) -> bool:
+    """Keys switch between capitals, small letters and digits far more often than words and names do."""
+    runs = len(_CHARACTER_RUN.findall(value))
+    if any(map(mixes_letters_and_digits, _UNBROKEN.findall(value))) or _TOO_LONG_FOR_A_WORD.search(value):
+        return True
+    if _WORDS.fullmatch(value):
+        return len(value) >= 10 and runs > (0.35 if len(value) >= 16 else 0.5) * len(value)
+    return runs >= 4 and any(map(str.isalpha, value))
+
+
+def mixes_letters_and_digits(value: str) -> bool:
+    return any(map(str.isdigit, value)) and any(map(str.isalpha, value))
+
+
+def is_stand_in(value: str) -> bool:
+    """As in `$TOKEN`, `<your key>` or `xxxxxxxx`."""
+    return bool(_STAND_IN.search(value)) or value.lower() in NO_VALUE
+
+
+def is_key(hit: Hit) -> bool:
+    return looks_random(hit.value) and not is_stand_in(hit.value)
+
+
+def is_vendor_key(hit: Hit) -> bool:
+    return not (hit.value.startswith("sk") and hit.before[-1:].isalpha()) and is_key(hit)
+
+
+def is_assigned_secret(hit: Hit) -> bool:
+    key, value, quoted = hit.match["key"], hit.value, hit.match["bare"] is None
+    if is_stand_in(value) or "://" in value or (" " in value and key.lower() != "passphrase"):
+        return False
+    if not quoted and hit.after[:1] in (b"(", b"[") and re.fullmatch(r"[\w.]+", value):
+        return False
+    if not quoted and _VARIABLE.fullmatch(value) and not key.isupper():
+        return len(value) >= 20 and "." not in value and looks_random(value)
+    # Without quotes a plain word is most often a variable or prose, except in an environment file.
+    literal = quoted or (key.isupper() and hit.match["sign"] == "=")
+    if key.lower() in ("token", "_key"):
+        return len(value) >= 16 and looks_random(value) and not _PATH.fullmatch(value)
+    if "pass" not in key.lower() and key.lower() != "pwd":
+        unusual = looks_random(value) or (literal and mixes_letters_and_digits(value))
+        return len(value) >= 8 and unusual and not _PATH.fullmatch(value)
+    if len(value) < 6 or _NOT_A_PASSWORD.fullmatch(value):
+        return False
+    return literal or mixes_letters_and_digits(value) or (len(value) >= 12 and looks_random(value))
+
+
+def is_labelled_secret(hit: Hit) -> bool:
+    """The context is weaker than an assignment, so the value itself must look the part."""
+    key, sign, value = hit.match["key"].lower(), hit.match["sign"], hit.value
+    if len(value) < 8 or is_stand_in(value) or _PATH.fullmatch(value) or hit.after in (b"(", b"[", b":"):
+        return False
+    if key in ("pass", "pw", "auth") and not re.search("[:=]", sign):
+        return False
+    if key.startswith(("pass", "pw", "identified", "requirepass")):
+        quoted = sign[-1] in "\"'`" and not re.search("[,_]", value + sign)
+        return (quoted or looks_random(value)) and not ("_" in value and _VARIABLE.fullmatch(value))
+    return any(map(mixes_letters_and_digits, _UNBROKEN.findall(value))) or bool(_UUID.fullmatch(value))
+
+
+def is_given_password(hit: Hit) -> bool:
+    value = hit.value
+    return len(value) >= 6 and (mixes_letters_and_digits(value) or looks_random(value)) and not is_stand_in(value)
+
+
+def is_cookie(hit: Hit) -> bool:
+    return any(len(part) >= 16 and looks_random(part) for part in re.findall(r"=([^\s;]+)", hit.value))
+
+
+def is_email(hit: Hit) -> bool:
+    local, _, domain = hit.value.lower().partition("@")
+    is_code = hit.after[:1] in (b"(", b"_") or domain.startswith(("self.", "np.", "torch."))
+    is_url_password = re.search(rb"://[^\s/@]*:[^\s/@]*\Z", hit.before)
+    return not (is_code or is_url_password or local == "git" or domain.rpartition(".")[2] in _FILE_TYPES)
+
+
+def is_user(hit: Hit) -> bool:
+    # In `example.com/home/news`, the second word is a page.
+    in_url = re.search(rb"https?://[^\s\"']*\Z", hit.before) and hit.match[0].startswith("/")
+    return not in_url and hit.value.lower() not in _SHARED_ACCOUNTS

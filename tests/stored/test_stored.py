@@ -1,0 +1,45 @@
+"""What each format version stored still opens whole. The folders beside this file are never made again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from support import build, manifest, view
+
+import tracemill
+
+pytestmark = pytest.mark.parametrize("stored", sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name)
+
+
+@pytest.mark.parametrize("folder", ["built", "released"])
+def test_a_folder_opens_verifies_and_exports(stored, folder, tmp_path):
+    dataset = tracemill.open(stored / folder)
+    assert dataset.verify() == []
+    for name, rows in dataset.manifest["tables"].items():
+        assert dataset.table(name).collect().height == rows
+    for name, entry in dataset.manifest["views"].items():
+        assert dataset.view(name).collect().height == sum(entry["rows"].values()) > 0
+    assert dataset.export("sft", tmp_path / "sft.jsonl") == 4
+
+
+def test_a_built_folder_can_be_released_and_built_over(stored, tmp_path):
+    out = shutil.copytree(stored / "built", tmp_path / "out")
+    tracemill.release.release(out, tmp_path / "public", license="mit", key_file=tmp_path / "key")
+    assert view(tmp_path / "public", "sft") == view(out, "sft")
+    assert tracemill.open(build(stored / "recording", out)).verify() == []
+
+
+def test_the_recipe_builds_the_recording_into_the_same_rows(stored, tmp_path):
+    out = build(None, tmp_path / "out", config=stored / "recipe.toml")
+    assert manifest(out)["tables"] == manifest(stored / "built")["tables"]
+    for name in manifest(out)["views"]:
+        for new, old in zip(view(out, name), view(stored / "built", name), strict=True):
+            assert {column: new[column] for column in old} == old
+
+
+def test_a_recording_is_read_and_resumed(stored, tmp_path):
+    folder = shutil.copytree(stored / "recording", tmp_path / "recording")
+    with tracemill.Recorder(folder) as run:
+        assert [idea["score"] for idea in run.ideas().values()] == [0.75, 0.25]
+    routing = [episode["traces"][0]["nodes"][0]["routed_experts"] for episode in tracemill.read_episodes(folder)]
+    assert [array.tolist() for array in routing] == [[[[n, n], [n, n]]] for n in (201, 202)]
