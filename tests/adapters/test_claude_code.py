@@ -291,7 +291,7 @@ def test_a_session_far_deeper_than_the_recursion_limit(read):
 
 def test_side_files_are_skipped_and_look_alikes_unrecognised(logs, read):
     shutil.copytree(FIXTURE, logs)
-    write_jsonl(logs / f"-work-shop/{SESSION}/tool-results/big.txt", ["output"])
+    write_jsonl(logs / f"-srv-shop/{SESSION}/tool-results/big.txt", ["output"])
     write_jsonl(logs / "empty.jsonl", [{"type": "summary", "summary": "title", "leafUuid": "x"}])
     envelope = {"uuid": "u", "parentUuid": None, "sessionId": "s", "type": "user"}
     write_jsonl(logs / "qwen.jsonl", [envelope | {"message": {"role": "user", "parts": [{"text": "q"}]}}])

@@ -92,17 +92,20 @@ def _closing_summary(outcome: "Outcome", folder: str, seconds: float) -> str:
     def listed(rows: dict[str, int]) -> str:
         return ", ".join(f"{name} {count:,}" for name, count in rows.items()) or "none"
 
+    def counted(count: int, noun: str) -> str:
+        return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
     manifest, counts = outcome.manifest, outcome.manifest["counts"]
     formats = ", ".join(sorted({file["format"] for file in manifest["inputs"]}))
     lines = [
-        f"Read     {counts['records']:,} records in {len(manifest['inputs']):,} files ({formats}): "
+        f"Read     {counted(counts['records'], 'record')} in {counted(len(manifest['inputs']), 'file')} ({formats}): "
         f"{counts['stored']:,} stored, {counts['rejected']:,} rejected, {sum(counts['skipped'].values()):,} skipped",
         f"Tables   {listed({table: rows for table, rows in manifest['tables'].items() if rows})}",
         f"Views    {listed({view: sum(entry['rows'].values()) for view, entry in manifest['views'].items()})}",
         f"Exports  {listed({path.removeprefix('exports/'): entry['rows'] for path, entry in manifest['exports'].items()})}",
     ]
     if unknown := manifest["unrecognised"]:
-        lines.insert(1, f"Ignored  {len(unknown):,} unrecognised files, such as {unknown[0]}")
+        lines.insert(1, f"Ignored  {counted(len(unknown), 'unrecognised file')}: {unknown[0]}{', ...' if unknown[1:] else ''}")
     if not outcome.work:
         return "\n".join([*lines, f"{folder} is up to date."])
     if reused := outcome.work["read"]["reused"]:
