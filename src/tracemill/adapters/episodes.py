@@ -72,12 +72,14 @@ def _complete_messages(trace: Trace) -> TraceSize:
             message.advantages = advantages = vector(message.advantages, FLOAT32, "advantages")
             payload += advantages.nbytes
             arrays += 1
-        for raw in (message.routed_experts, *(message.arrays or ())):
-            if raw is not None:
-                payload += len(raw.data)
-                arrays += 1
-        for ragged in (message.sampling_mask, message.top_logprobs):
-            if ragged is not None:
+        for named in message.arrays or ():
+            payload += len(named.data)
+            arrays += 1
+        if message.routed_experts is not None:
+            payload += len(message.routed_experts.data)
+            arrays += 1
+        if message.sampling_mask or message.top_logprobs:
+            for ragged in filter(None, (message.sampling_mask, message.top_logprobs)):
                 payload += sum(part.nbytes for part in ragged)
                 arrays += 1
     return TraceSize(payload, (trace.nodes << 32) + arrays)

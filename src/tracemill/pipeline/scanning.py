@@ -18,12 +18,19 @@ from tracemill.reading.head import Head
 from tracemill.storage.blobs import BlobStore
 
 _LARGEST_PIECE = 16
+# Small pieces keep the cores busy on a small file, but each costs a set of Parquet files.
+_DOUBLE_FROM = 128 << 20
 
 
 def cut_points(size: int, part_bytes: int) -> list[int]:
     """They depend on nothing but the offset, so appending changes only the last piece. Pieces grow with it."""
+
+    def piece_at(offset: int) -> int:
+        least = part_bytes if offset < _DOUBLE_FROM else 2 * part_bytes
+        return min(max(least, offset // 64), _LARGEST_PIECE * part_bytes)
+
     points = [0]
-    while (point := points[-1] + min(max(part_bytes, points[-1] // 64), _LARGEST_PIECE * part_bytes)) < size:
+    while (point := points[-1] + piece_at(points[-1])) < size:
         points.append(point)
     return [*points, size]
 

@@ -61,7 +61,7 @@ def dumps_or_none(value: Any) -> str | None:
 
 def finite(value: Any) -> float | None:
     """A finite number, or a string that spells one, as a float. Anything else is unknown."""
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
+    if isinstance(value, bool) or not isinstance(value, (float, int, str)):
         return None
     try:
         number = float(value)
