@@ -15,7 +15,8 @@ from tracemill.views.case import LeftOut, ShardFacts
 from tracemill.views.counts import ViewCounts, length_bucket
 from tracemill.writers.parquet import SHARD_BYTES, ParquetFile
 
-_BUFFER_BYTES = 24 << 20
+# Filled even by a small part, so that memory is the same for the large parts of a large file.
+_BUFFER_BYTES = 10 << 20
 CHARACTERS_PER_TOKEN = 4
 
 

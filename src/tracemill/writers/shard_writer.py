@@ -10,7 +10,8 @@ from tracemill.shards import ROW_TYPES, Shard
 from tracemill.storage.blobs import BlobStore
 from tracemill.writers.parquet import SHARD_BYTES, ParquetFile
 
-_BUFFER_BYTES = 24 << 20
+# Filled even by a small part, so that memory is the same for the large parts of a large file.
+_BUFFER_BYTES = 10 << 20
 # Roughly what a row's Python objects take beyond their payload.
 _ROW_BYTES = 400
 
