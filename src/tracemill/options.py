@@ -105,11 +105,24 @@ def make_options(values: Mapping[str, Any]) -> Options:
     try:
         options = msgspec.convert(given, Options)
     except msgspec.ValidationError as error:
-        cause, _, place = str(error).partition(" - at `$.")
-        name = re.split(r"\W", place)[0]
+        name, cause = refused_option(error)
         raise UsageError(f"{_flag(name)} cannot be {given.get(name)!r}: {cause}") from None
     _check(options)
     return options
+
+
+def refused_option(error: msgspec.ValidationError) -> tuple[str, str]:
+    """The field that msgspec refused, and why."""
+    cause, _, place = str(error).partition(" - at `$.")
+    return re.split(r"\W", place)[0], cause
+
+
+def plain_value(value: Any, repeatable: bool) -> Any:
+    """Paths become text, and the value of a repeatable option becomes a list."""
+    if repeatable:
+        several = hasattr(value, "__iter__") and not isinstance(value, str)
+        return [plain_value(item, False) for item in (value if several else [value])]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -140,17 +153,11 @@ def merge_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
 
 
 def _normalised(values: Mapping[str, Any]) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
-
     found = {}
     for spelling, value in values.items():
         name = _ALIASES.get(spelling, spelling.replace("-", "_"))
-        if value is not None and name in _REPEATABLE:
-            several = hasattr(value, "__iter__") and not isinstance(value, str)
-            found[name] = [plain(item) for item in (value if several else [value])]
-        elif value is not None:
-            found[name] = plain(value)
+        if value is not None:
+            found[name] = plain_value(value, name in _REPEATABLE)
     return found
 
 

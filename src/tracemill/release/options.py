@@ -1,6 +1,5 @@
 """The options of a release, as the command line, a recipe and Python all give them."""
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tracemill.errors import TracemillError, UsageError, unknown_name
-from tracemill.options import Count
+from tracemill.options import Count, plain_value, refused_option
 
 # What `--no-redact` takes, and the kind of finding that each switches off.
 SWITCHES = {"secrets": "secret", "emails": "email", "users": "user"}
@@ -63,16 +62,14 @@ def make_release_options(values: Mapping[str, Any]) -> ReleaseOptions:
     for spelling, value in values.items():
         if (name := _field(spelling)) not in ReleaseOptions.__struct_fields__:
             raise unknown_name("option", name, ReleaseOptions.__struct_fields__)
-        if value is not None and name in _REPEATABLE:
-            several = hasattr(value, "__iter__") and not isinstance(value, str)
-            given[name] = [_plain(item) for item in (value if several else [value])]
+        if name == "license" and isinstance(value, str):
+            given[name] = value.lower()
         elif value is not None:
-            given[name] = value.lower() if name == "license" and isinstance(value, str) else _plain(value)
+            given[name] = plain_value(value, name in _REPEATABLE)
     try:
         options = msgspec.convert(given, ReleaseOptions)
     except msgspec.ValidationError as error:
-        cause, _, place = str(error).partition(" - at `$.")
-        name = re.split(r"\W", place)[0]
+        name, cause = refused_option(error)
         raise UsageError(f"{_flag(name)}: {cause}") from None
     _check(options)
     return options
@@ -98,10 +95,6 @@ def _field(spelling: str) -> str:
 
 def _flag(name: str) -> str:
     return "--table" if name == "tables" else "--" + name.replace("_", "-")
-
-
-def _plain(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _check(options: ReleaseOptions) -> None:
