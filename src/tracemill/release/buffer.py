@@ -4,8 +4,8 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, compress
+from typing import Literal, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -14,6 +14,11 @@ import pyarrow as pa
 SEPARATOR = b"\n\x01\n"
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
+# Up to this many values, a regular expression finds them several times sooner than `extract_many`.
+_FEW = 300
+
+# Which of a buffer's three spellings to search.
+Form = Literal["raw", "plain", "lower"]
 
 
 class Span(NamedTuple):
@@ -29,6 +34,7 @@ class Buffer:
     def __init__(self, texts: Sequence[bytes]) -> None:
         self.raw = SEPARATOR.join([b"", *texts, b""])
         self._starts = list(accumulate((len(text) + len(SEPARATOR) for text in texts), initial=len(SEPARATOR)))
+        self._series: dict[Form, pl.Series] = {}
 
     @cached_property
     def plain(self) -> bytes:
@@ -43,12 +49,9 @@ class Buffer:
         return _COLOUR.sub(lambda found: b" " * len(found[0]), data) if b"\x1b" in data else data
 
     @cached_property
-    def _raw_series(self) -> pl.Series:
-        return pl.Series([self.raw]).cast(pl.String)
-
-    @cached_property
-    def _plain_series(self) -> pl.Series:
-        return pl.Series([self.plain]).cast(pl.String)
+    def lower(self) -> bytes:
+        """`plain` without ASCII capitals. Searching it is several times quicker than ignoring case."""
+        return self.plain.lower()
 
     def text_at(self, offset: int) -> int:
         """A separator belongs to the text before it."""
@@ -57,43 +60,58 @@ class Buffer:
     def bounds(self, text: int) -> tuple[int, int]:
         return self._starts[text], self._starts[text + 1] - len(SEPARATOR)
 
-    def matching(self, *expressions: str, as_logged: bool = False) -> list[int]:
-        """The texts that hold a match of every expression. Each is tried only where the ones before it matched."""
-        texts = self._raw_texts if as_logged else self._plain_texts
-        found = pl.int_range(len(texts), eager=True)
-        for expression in expressions:
-            hits = texts.str.contains(expression)
-            texts, found = texts.filter(hits), found.filter(hits)
-        return found.to_list()
+    def stretches(self, size: int) -> Iterator[tuple[int, int]]:
+        """Runs of whole texts with the separators around them, each just over `size` bytes."""
+        first, count = 0, len(self._starts) - 1
+        while first < count:
+            after = min(count, bisect_right(self._starts, self._starts[first] + size))
+            yield self._starts[first] - len(SEPARATOR), self._starts[after]
+            first = after
 
-    @cached_property
-    def _raw_texts(self) -> pl.Series:
-        return self._texts(self.raw)
+    def matching(self, expression: str, form: Form, among: Sequence[int] | None = None) -> list[int]:
+        """The texts that hold a match."""
+        if among is None:
+            return self._texts(form).str.contains(expression).arg_true().to_list()
+        return list(compress(among, self._texts(form).gather(among).str.contains(expression))) if among else []
 
-    @cached_property
-    def _plain_texts(self) -> pl.Series:
-        return self._texts(self.plain)
+    def may_hold(self, values: Sequence[str], any_case: bool, among: Sequence[int] | None = None) -> Sequence[int]:
+        """At least the texts that hold one of the values."""
+        if len(values) > _FEW:
+            return range(len(self._starts) - 1) if among is None else among
+        choices = "|".join(map(pl.escape_regex, values))
+        return self.matching(f"(?i:{choices})" if any_case else choices, "raw", among) if values else []
 
-    def _texts(self, data: bytes) -> pl.Series:
-        """Each with the line ends on either side of it, and not copied."""
-        offsets = pa.py_buffer(np.array(self._starts, np.int64) - 1)
-        return pl.Series(pa.LargeStringArray.from_buffers(len(self._starts) - 1, offsets, pa.py_buffer(data)))
-
-    def places(self, expression: str, as_logged: bool = False) -> Iterator[tuple[int, int]]:
+    def places(self, expression: str, form: Form, among: Sequence[int]) -> Iterator[tuple[int, int]]:
         """Polars gives no byte offsets, but a match that needs no context lies where its text next occurs."""
-        data, series = (self.raw, self._raw_series) if as_logged else (self.plain, self._plain_series)
-        end = 0
-        for text in series.str.extract_all(expression)[0].cast(pl.Binary).to_list():
-            start = data.index(text, end)
-            yield start, (end := start + len(text))
-
-    def occurrences(self, values: list[str], any_case: bool) -> Iterator[tuple[int, int, str]]:
-        """Matches come in the order of their ends, so the search for each resumes near the end of the last."""
-        if not values:
+        if not among:
             return
-        end, earliest = 0, dict[str, int]()
-        for text in self._raw_series.str.extract_many(values, ascii_case_insensitive=any_case, overlapping=True)[0]:
-            spelled = text.encode()
-            start = self.raw.index(spelled, max(earliest.get(text, 0), end - len(spelled)))
-            end, earliest[text] = start + len(spelled), start + 1
-            yield start, end, text
+        data = getattr(self, form)
+        for at, matches in zip(among, self._texts(form).gather(among).str.extract_all(expression).to_list()):
+            end = self._starts[at] - 1
+            for spelled in map(str.encode, matches):
+                start = data.index(spelled, end)
+                yield start, (end := start + len(spelled))
+
+    def occurrences(
+        self, values: Sequence[str], any_case: bool, among: Sequence[int] | None = None
+    ) -> Iterator[tuple[int, int, str]]:
+        """Matches come in the order of their ends, so the search for each resumes near the end of the last."""
+        if not (among := self.may_hold(values, any_case, among)):
+            return
+        texts = self._texts("raw").gather(among)
+        found = texts.str.extract_many(list(values), ascii_case_insensitive=any_case, overlapping=True)
+        for at, matches in zip(among, found.to_list()):
+            end = first = self._starts[at] - 1
+            earliest: dict[str, int] = {}
+            for text in matches:
+                spelled = text.encode()
+                start = self.raw.index(spelled, max(earliest.get(text, first), end - len(spelled)))
+                end, earliest[text] = start + len(spelled), start + 1
+                yield start, end, text
+
+    def _texts(self, form: Form) -> pl.Series:
+        """Each with the line ends on either side of it, and not copied."""
+        if form not in self._series:
+            offsets, data = pa.py_buffer(np.array(self._starts, np.int64) - 1), pa.py_buffer(getattr(self, form))
+            self._series[form] = pl.Series(pa.LargeStringArray.from_buffers(len(self._starts) - 1, offsets, data))
+        return self._series[form]

@@ -85,4 +85,5 @@ def _changed(array: pa.Array, changes: Mapping[str, Change]) -> pa.Array:
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=array.is_null())
     if kind == pa.json_():
         return pa.ExtensionArray.from_storage(kind, _changed(array.storage, changes))
-    return pa.array([changes[text].text if text in changes else text for text in array.to_pylist()], kind)
+    new = pa.array([change.text for change in changes.values()], kind)
+    return pc.coalesce(new.take(pc.index_in(array, pa.array(list(changes), kind))), array)

@@ -5,15 +5,17 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from tracemill.release.buffer import SEPARATOR, Buffer, Span
 from tracemill.release.judge import NO_VALUE, Hit
 from tracemill.release.known_values import KnownValues
-from tracemill.release.patterns import HOME_PATH, MEDIA, PATTERNS, Pattern
+from tracemill.release.patterns import MEDIA, PATTERNS, Pattern
 from tracemill.release.policy import Policy
 
 _PLACEHOLDER = r"\[(?:SECRET|EMAIL|USER|LISTED)_[0-9a-f]{12}\\?\]"
+# A finding costs the scanner time in proportion to all that it was given.
+_SCAN_BYTES = 32 << 10
 
 
 @cache
@@ -28,41 +30,22 @@ class Detector:
     def __init__(self, policy: Policy) -> None:
         self._allowed = {text.encode() for text in policy.allowed}
         self._with_scanner = "secret" in policy.kinds
-        self._patterns = [pattern for pattern in (*PATTERNS, HOME_PATH) if pattern.kind in policy.kinds]
-        self._quick_looks = list(_quick_looks(self._patterns))
+        self._patterns = [pattern for pattern in PATTERNS if pattern.kind in policy.kinds]
         self._known = KnownValues(policy)
 
     def find(self, texts: Sequence[bytes], only_known: bool = False) -> dict[int, list[Span]]:
-        """The findings of each text that has any, by its position. They may overlap.
-
-        A quick look at all texts picks the few that get a close one.
-        """
+        """The findings of each text that has any, by its position. They may overlap."""
         buffer = Buffer(texts)
-        scanned = set() if only_known else self._flagged_by_scanner(buffer)
-        suspects = self._known.suspects(buffer) | scanned
-        patterns = self._patterns if only_known else []
-        for look in () if only_known else self._quick_looks:
-            if hits := buffer.matching(*look.expressions, as_logged=HOME_PATH in look.patterns):
-                suspects.update(hits)
-                patterns += look.patterns
-        if not (chosen := sorted(suspects)):
-            return {}
-        to_scan = [number for number, at in enumerate(chosen) if at in scanned]
-        found = self._closely(Buffer([texts[at] for at in chosen]), patterns, to_scan)
-        return {chosen[number]: spans for number, spans in found.items()}
+        spans = list(self._known.find(buffer))
+        if not only_known:
+            spans += [span for pattern in self._patterns for span in _matches(buffer, pattern)]
+            spans += _scanner_findings(buffer) if self._with_scanner else ()
+        return self._by_text(buffer, spans)
 
-    def _flagged_by_scanner(self, buffer: Buffer) -> set[int]:
-        spans = _scanned(buffer.plain, 0) if self._with_scanner else []
-        return {at for span in spans for at in range(buffer.text_at(span.start), buffer.text_at(span.end) + 1)}
-
-    def _closely(self, buffer: Buffer, patterns: Sequence[Pattern], to_scan: Sequence[int]) -> dict[int, list[Span]]:
-        spans = [span for pattern in patterns for span in _matches(buffer, pattern)]
-        spans += self._known.find(buffer)
-        # Each alone, so that the result does not depend on a text's neighbours.
-        for start, end in map(buffer.bounds, to_scan):
-            alone = _scanned(buffer.plain[start - 1 : end + 1], start - 1)
-            spans += [span._replace(start=max(span.start, start)) for span in alone]
-        untouchable = list(buffer.places(f"{_PLACEHOLDER}|{MEDIA}", as_logged=True))
+    def _by_text(self, buffer: Buffer, spans: Sequence[Span]) -> dict[int, list[Span]]:
+        """Less those that must stay."""
+        flagged = sorted({buffer.text_at(span.start) for span in spans})
+        untouchable = list(buffer.places(f"{_PLACEHOLDER}|{MEDIA}", "raw", flagged))
         found = defaultdict(list)
         for span in spans:
             first, last = buffer.bounds(at := buffer.text_at(span.start))
@@ -72,36 +55,25 @@ class Detector:
         return found
 
 
-class _Look(NamedTuple):
-    """Unless a text matches all the expressions, none of the patterns is in it."""
-
-    expressions: list[str]
-    patterns: list[Pattern]
-
-
-def _quick_looks(patterns: Sequence[Pattern]) -> Iterator[_Look]:
-    """Alone, a pattern skips ahead to its few fixed words. Those that start with many must read it all, so together."""
-    wordy = [pattern for pattern in patterns if pattern.expression.pattern.startswith("(?P<key>")]
-    if wordy:
-        yield _Look(["|".join(map(_loosened, wordy))], wordy)
-    for pattern in patterns:
-        if pattern is HOME_PATH:
-            yield _Look(["home|[Uu]sers", pattern.expression.pattern], [pattern])
-        elif pattern not in wordy:
-            yield _Look([_loosened(pattern)], [pattern])
+def suspects(buffer: Buffer, pattern: Pattern) -> list[int]:
+    """A quick look at all texts, which picks at least those that match."""
+    cued = buffer.matching(pattern.cue, pattern.form) if pattern.cue else None
+    expression = _loosened(pattern.expression.pattern)
+    if "(?i:" in expression:
+        return buffer.matching(expression.replace("(?i:", "(?:").lower(), "lower", cued)
+    return buffer.matching(expression, pattern.form, cued)
 
 
-def _loosened(pattern: Pattern) -> str:
-    """Matches wherever the pattern does. Counted repeats would make it too large to run quickly."""
-    unnamed = re.sub(r"\?P<\w+>", "", pattern.expression.pattern)
-    # So would Unicode's cases and spaces.
-    unnamed = unnamed.replace("(?i:", "(?i-u:").replace(r"[^\s", r"[^ \t\r\n")
+@cache
+def _loosened(expression: str) -> str:
+    """Matches wherever the expression does. Counted repeats and Unicode's spaces would make it slow."""
+    unnamed = re.sub(r"\?P<\w+>", "", expression).replace(r"[^\s", r"[^ \t\r\n")
     return re.sub(r"\{(\d+),?\d*\}", lambda repeat: "*" if repeat[1] == "0" else "+", unnamed)
 
 
 def _matches(buffer: Buffer, pattern: Pattern) -> Iterator[Span]:
-    data = buffer.raw if pattern is HOME_PATH else buffer.plain
-    for start, end in buffer.places(pattern.expression.pattern, as_logged=pattern is HOME_PATH):
+    data = getattr(buffer, pattern.form)
+    for start, end in buffer.places(pattern.expression.pattern, pattern.form, suspects(buffer, pattern)):
         if not (match := pattern.expression.match(data[start:end].decode())):
             continue
         group = match.lastindex or 0
@@ -111,6 +83,16 @@ def _matches(buffer: Buffer, pattern: Pattern) -> Iterator[Span]:
         if pattern.accept(Hit(match, value, before, data[end : end + 1])):
             first = start + len(match.string[: match.start(group)].encode())
             yield Span(first, first + len(value.encode()), pattern.kind, pattern.name)
+
+
+def _scanner_findings(buffer: Buffer) -> Iterator[Span]:
+    data = buffer.plain
+    rough = (span for start, end in buffer.stretches(_SCAN_BYTES) for span in _scanned(data[start:end], start))
+    flagged = {at for span in rough for at in range(buffer.text_at(span.start), buffer.text_at(span.end) + 1)}
+    # Each alone, so that the result does not depend on a text's neighbours.
+    for start, end in map(buffer.bounds, sorted(flagged)):
+        for span in _scanned(data[start - 1 : end + 1], start - 1):
+            yield span._replace(start=max(span.start, start))
 
 
 def _scanned(data: bytes, offset: int) -> list[Span]:

@@ -1,7 +1,8 @@
 """What the scanner does not look for: secrets known by their context, e-mail addresses and user names.
 
 Polars finds the matches, in linear time, and `re` reads their groups, so each expression must suit both. None may
-look around or use a word boundary; the checks that need the neighbouring text are in `accept`.
+look around or use a word boundary; the checks that need the neighbouring text are in `accept`. One with
+a `(?i:` group is also tried in lower case, so it may not use `\\S`, `\\W` or `\\D`, nor exclude a capital.
 """
 
 import re
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tracemill.release import judge
+from tracemill.release.buffer import Form
 from tracemill.release.judge import Hit, is_stand_in
 
 
@@ -18,6 +20,9 @@ class Pattern(NamedTuple):
     # The last group that takes part in a match is the value.
     expression: re.Pattern[str]
     accept: Callable[[Hit], bool]
+    form: Form = "plain"
+    # A quicker expression, found in every text that has a match.
+    cue: str = ""
 
 
 def _pattern(name: str, kind: str, expression: str, accept: Callable[[Hit], bool]) -> Pattern:
@@ -42,7 +47,6 @@ _MIXED_VALUE = r"([A-Za-z0-9_+/!@#$%^.~-]*(?:[A-Za-z!@#$][0-9]|[0-9][A-Za-z])[A-
 _OPTIONS = r"(?: [!-%'-:<-{]+){0,8}?"
 _USER = r"\w(?:[\w.-]*\w)?"
 
-# Matched after escapes such as a spelled-out \n have been blanked.
 PATTERNS = (
     _pattern("assignment", "secret", _KEY_WORDS + _SIGN + _VALUE, judge.is_assigned_secret),
     _pattern(
@@ -96,17 +100,16 @@ PATTERNS = (
     _pattern(
         "email", "email", r"([A-Za-z0-9À-ɏ][A-Za-z0-9À-ɏ._%+-]*@(?:[A-Za-z0-9À-ɏ-]+\.)+[A-Za-z]{2,24})", judge.is_email
     ),
-)
-
-# Matched in the text as it is, since the \n in C:\Users\nancy is no escape.
-HOME_PATH = _pattern(
-    "home-path",
-    "user",
-    rf"(?:/home[0-9]?|/Users|/c/users)\\?/({_USER})|%2F(?:home|Users)%2F({_USER})"
-    rf"|:\\+[Uu]sers\\+(\w+ \w+)\\|:\\+[Uu]sers\\+({_USER})"
-    # As Claude Code names a project's folder.
-    r"""|/-(?:home|Users)-(\w+)|(?:[\s"']|[A-Z]-)-(?:home|Users)-(\w+)-""",
-    judge.is_user,
+    _pattern(
+        "home-path",
+        "user",
+        rf"(?:/home[0-9]?|/Users|/c/users)\\?/({_USER})|%2F(?:home|Users)%2F({_USER})"
+        rf"|:\\+[Uu]sers\\+(\w+ \w+)\\|:\\+[Uu]sers\\+({_USER})"
+        # As Claude Code names a project's folder.
+        r"""|/-(?:home|Users)-(\w+)|(?:[\s"']|[A-Z]-)-(?:home|Users)-(\w+)-""",
+        judge.is_user,
+        # The \n in C:\Users\nancy is no escape.
+    )._replace(form="raw", cue="home|[Uu]sers"),
 )
 
 # Images, sound and video, as a data URL or by the first bytes of PNG, JPEG, GIF and WebP.
