@@ -68,20 +68,22 @@ class Buffer:
             yield self._starts[first] - len(SEPARATOR), self._starts[after]
             first = after
 
-    def matching(self, expression: str, form: Form, among: Sequence[int] | None = None) -> list[int]:
+    def matching(self, expression: str, form: Form, among: list[int] | None = None) -> list[int]:
         """The texts that hold a match."""
         if among is None:
             return self._texts(form).str.contains(expression).arg_true().to_list()
         return list(compress(among, self._texts(form).gather(among).str.contains(expression))) if among else []
 
-    def may_hold(self, values: Sequence[str], any_case: bool, among: Sequence[int] | None = None) -> Sequence[int]:
+    def may_hold(
+        self, values: Sequence[str], any_case: bool, among: list[int] | None = None, followed_by: str = ""
+    ) -> list[int]:
         """At least the texts that hold one of the values."""
         if len(values) > _FEW:
-            return range(len(self._starts) - 1) if among is None else among
+            return list(range(len(self._starts) - 1)) if among is None else among
         choices = "|".join(map(pl.escape_regex, values))
-        return self.matching(f"(?i:{choices})" if any_case else choices, "raw", among) if values else []
+        return self.matching(f"(?{'i' if any_case else ''}:{choices}){followed_by}", "raw", among) if values else []
 
-    def places(self, expression: str, form: Form, among: Sequence[int]) -> Iterator[tuple[int, int]]:
+    def places(self, expression: str, form: Form, among: list[int]) -> Iterator[tuple[int, int]]:
         """Polars gives no byte offsets, but a match that needs no context lies where its text next occurs."""
         if not among:
             return
@@ -93,7 +95,7 @@ class Buffer:
                 yield start, (end := start + len(spelled))
 
     def occurrences(
-        self, values: Sequence[str], any_case: bool, among: Sequence[int] | None = None
+        self, values: Sequence[str], any_case: bool, among: list[int] | None = None
     ) -> Iterator[tuple[int, int, str]]:
         """Matches come in the order of their ends, so the search for each resumes near the end of the last."""
         if not (among := self.may_hold(values, any_case, among)):

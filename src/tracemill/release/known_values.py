@@ -45,7 +45,7 @@ class KnownValues:
         for start, value in self._table.find(buffer.raw):
             yield Span(start, start + len(value), self._kinds[value], "seen-elsewhere")
         # A search for a few names is many times quicker than one for all their forms.
-        named = buffer.may_hold(self._names, any_case=False)
+        named = buffer.may_hold(self._names, any_case=False, followed_by="[^A-Za-z0-9]")
         for start, end, text in buffer.occurrences(self._name_forms, any_case=False, among=named):
             if kind := self._kinds.get(text.encode()):
                 yield Span(start, end, kind, "seen-elsewhere")

@@ -1,7 +1,7 @@
 """Replace findings by placeholders, in plain text and in JSON at any depth of nesting."""
 
 import hmac
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -20,7 +20,7 @@ _STRUCTURE = frozenset(
     "function_call weight".split()
 ).union([""], *(schema_of(row_type).names for row_type in VIEW_ROWS.values()))
 _LONGEST_WITH_KEY = 400
-_BUFFER_BYTES = 2 << 20
+_BUFFER_BYTES = 4 << 20
 _REMEMBERED = 400_000
 _ROUNDS = 4
 
@@ -37,18 +37,22 @@ class Change(NamedTuple):
     findings: list[Finding]
 
 
+# By the hash of a piece of text, all that the scanner and the patterns find in it.
+Screening = dict[int, Sequence[Span]]
+
+
 class Redactor:
-    """`screened` is the `clean` of a redactor that knew fewer values, so only known values can be in those pieces.
+    """`screened` is the `screening` of a redactor that knew no values, so only those are sought in its pieces.
 
     `cleared` is the `clean_texts` of a redactor with this very policy, so nothing can be in those texts.
     """
 
-    def __init__(self, policy: Policy, screened: Collection[int] = (), cleared: Collection[int] = ()) -> None:
-        self._key, self._detector, self._screened = policy.key, Detector(policy), screened
-        # Hashes of the pieces and of the whole texts that hold nothing. Prompts, tools and history keep coming back.
-        self.clean: set[int] = set()
+    def __init__(self, policy: Policy, screened: Screening | None = None, cleared: Collection[int] = ()) -> None:
+        self._key, self._detector = policy.key, Detector(policy)
+        self._screened, self._cleared = screened or {}, cleared
+        # By hash, the pieces already searched and the whole texts that hold nothing. Prompts keep coming back.
+        self.screening: Screening = {}
         self.clean_texts: set[int] = set()
-        self._cleared = cleared
 
     def redact(self, texts: Iterable[str | None]) -> dict[str, Change]:
         """What becomes of each text that needs a change."""
@@ -80,9 +84,9 @@ class Redactor:
                 changes[text] = Change(new, findings)
         return changes
 
-    def _search(self, texts: Iterable[str | None]) -> tuple[list[str], dict[bytes, list[Span]]]:
+    def _search(self, texts: Iterable[str | None]) -> tuple[list[str], dict[bytes, Sequence[Span]]]:
         """The texts that hold a finding, and the findings of each piece of them."""
-        for cache in (self.clean, self.clean_texts):
+        for cache in (self.screening, self.clean_texts):
             if len(cache) > _REMEMBERED:
                 cache.clear()
         unseen: dict[int, bytes] = {}
@@ -93,18 +97,21 @@ class Redactor:
                 pieces = _pieces("", text, [])
                 owned[whole] = text, (digests := list(map(xxh3_64_intdigest, pieces)))
                 unseen.update(zip(digests, pieces))
-        spans: dict[bytes, list[Span]] = {}
-        for screened in (False, True):
-            wanted = [piece for d, piece in unseen.items() if d not in self.clean and (d in self._screened) == screened]
-            for batch in _batches(wanted):
-                spans |= {batch[at]: found for at, found in self._detector.find(batch, only_known=screened).items()}
-        flagged = set(map(xxh3_64_intdigest, spans))
+        self._screen({digest: piece for digest, piece in unseen.items() if digest not in self.screening})
+        flagged = set(filter(self.screening.get, unseen))
         suspects = {whole: text for whole, (text, digests) in owned.items() if not flagged.isdisjoint(digests)}
-        self.clean.update(unseen.keys() - flagged)
         self.clean_texts.update(owned.keys() - suspects.keys())
-        return list(suspects.values()), spans
+        return list(suspects.values()), {unseen[digest]: self.screening[digest] for digest in flagged}
 
-    def _rewritten(self, key: str, text: str, spans: dict[bytes, list[Span]], findings: list[Finding]) -> str:
+    def _screen(self, pieces: Mapping[int, bytes]) -> None:
+        for screened in (False, True):
+            wanted = {digest: piece for digest, piece in pieces.items() if (digest in self._screened) == screened}
+            for digests in _batches(wanted):
+                found = self._detector.find([wanted[digest] for digest in digests], only_known=screened)
+                for at, digest in enumerate(digests):
+                    self.screening[digest] = (*self._screened.get(digest, ()), *found.get(at, ()))
+
+    def _rewritten(self, key: str, text: str, spans: dict[bytes, Sequence[Span]], findings: list[Finding]) -> str:
         if (inner := strings_in(text)) is not None:
             count = len(findings)
             new = [self._rewritten(name, value, spans, findings) for name, value in inner]
@@ -157,13 +164,15 @@ def _pieces(key: str, text: str, found: list[bytes]) -> list[bytes]:
     return found
 
 
-def _batches(texts: list[bytes]) -> Iterator[list[bytes]]:
-    first = size = 0
-    for at, text in enumerate(texts, 1):
-        size += len(text)
-        if size >= _BUFFER_BYTES or at == len(texts):
-            yield texts[first:at]
-            first, size = at, 0
+def _batches(pieces: Mapping[int, bytes]) -> Iterator[list[int]]:
+    batch, size = [], 0
+    for digest, piece in pieces.items():
+        batch.append(digest)
+        if (size := size + len(piece)) >= _BUFFER_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _merged(spans: list[Span]) -> list[Span]:

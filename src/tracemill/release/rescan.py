@@ -1,11 +1,12 @@
 """The last pass: read the finished files afresh, and search every text that is not already known to be clean."""
 
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
-from tracemill import shards
+from tracemill import shards, storage
 from tracemill.pipeline.runner import Runner
 from tracemill.pipeline.tasks import Result, Task
 from tracemill.release.columns import batches, redact_batch, text_columns
@@ -14,7 +15,6 @@ from tracemill.release.packing import schema_for
 from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
 from tracemill.release.review import Ledger
-from tracemill.release.survey import read_hashes
 from tracemill.storage.blobs import Blob, BlobStore
 
 _OUTCOME = "found by the second scan"
@@ -26,6 +26,14 @@ class Origin(NamedTuple):
     rows: int
     # Hashes of that shard's texts in which no rule found anything.
     cleared: Blob
+
+
+def write_hashes(store: BlobStore, hashes: set[int]) -> Blob:
+    return store.put_bytes(array("Q", hashes).tobytes())
+
+
+def _read_hashes(blob: Blob) -> Sequence[int]:
+    return array("Q", storage.read_bytes(blob.location))
 
 
 def rescan(
@@ -61,7 +69,7 @@ def _covering(origins: Sequence[Origin], start: int, end: int) -> Iterator[Blob]
 def _scan_group(
     store: BlobStore, path: str, blob: Blob, group: int, first_row: int, cleared: Sequence[Blob], policy: Policy
 ) -> Result:
-    redactor = Redactor(policy, cleared=set[int]().union(*map(read_hashes, cleared)))
+    redactor = Redactor(policy, cleared=set[int]().union(*map(_read_hashes, cleared)))
     ledger = Ledger(store, _OUTCOME)
     for batch in batches(blob, text_columns(schema_for(path)), [group]):
         redacted, cells = redact_batch(batch, redactor)

@@ -13,8 +13,9 @@ from tracemill.pipeline.tasks import Result
 from tracemill.release.columns import batches, redact_batch
 from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
+from tracemill.release.rescan import write_hashes
 from tracemill.release.review import Ledger
-from tracemill.release.survey import check_whole, read_hashes, write_hashes
+from tracemill.release.survey import check_whole, read_screening
 from tracemill.release.tables import publishable, traces_with_tokens
 from tracemill.release.tokens import Retokenizer, Taint, without_tainted_branches
 from tracemill.schema.columns import JSON_LIST, schema_of
@@ -42,7 +43,7 @@ def redact_shard(
     options: Options,
 ) -> Result:
     """`tables` says of each table to redact whether it is published, or only feeds an export."""
-    redactor = Redactor(policy, read_hashes(screened))
+    redactor = Redactor(policy, read_screening(screened))
     job = _Job(store, number, shard, tables, redactor)
     for table in (name for name in tables if name in shard):
         job.redact_table(table)

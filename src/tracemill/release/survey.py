@@ -1,6 +1,5 @@
 """The first pass: learn from the tables which values are secret, so that they also go where no context shows it."""
 
-from array import array
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from tracemill.pipeline.tasks import Result, Task
 from tracemill.release.columns import batches, text_columns, texts_of
 from tracemill.release.judge import is_stand_in, looks_random, mixes_letters_and_digits
 from tracemill.release.policy import Policy
-from tracemill.release.redactor import Redactor
+from tracemill.release.redactor import Redactor, Screening
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import TABLES
 from tracemill.shards import Shard
@@ -23,7 +22,7 @@ from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 class Survey(NamedTuple):
     policy: Policy
     models: list[str]
-    # For each shard, hashes of the texts in which the scanner and the patterns found nothing.
+    # For each shard, what the scanner and the patterns found in each text, so that they need not run again.
     screened: dict[int, Blob]
 
 
@@ -36,12 +35,8 @@ def survey(all_shards: Mapping[int, Shard], policy: Policy, runner: Runner) -> S
     return Survey(msgspec.structs.replace(policy, secrets=tuple(secrets), users=tuple(users)), models, screened)
 
 
-def write_hashes(store: BlobStore, hashes: set[int]) -> Blob:
-    return store.put_bytes(array("Q", hashes).tobytes())
-
-
-def read_hashes(blob: Blob) -> set[int]:
-    return set(array("Q", storage.read_bytes(blob.location)))
+def read_screening(blob: Blob) -> Screening:
+    return msgspec.msgpack.decode(storage.read_bytes(blob.location), type=Screening)
 
 
 def check_whole(blob: Blob) -> None:
@@ -63,7 +58,7 @@ def _survey_shard(store: BlobStore, shard: Shard, policy: Policy) -> Result:
                     found[kind].add(value)
             if "model" in columns:
                 found["model"].update(batch["model"].drop_null().unique().to_pylist())
-    screened = write_hashes(store, redactor.clean)
+    screened = store.put_bytes(msgspec.msgpack.encode(redactor.screening))
     return Result({"screened": screened}, {key: sorted(values) for key, values in found.items()})
 
 
