@@ -10,7 +10,7 @@ from tracemill import shards
 from tracemill.release.redactor import Change, Finding, Redactor
 from tracemill.storage.blobs import Blob
 
-_BATCH_BYTES = 8 << 20
+_BATCH_BYTES = 16 << 20
 
 # The findings of a batch, by row and column.
 Cells = dict[tuple[int, str], list[Finding]]

@@ -1,8 +1,8 @@
 """Replace findings by placeholders, in plain text and in JSON at any depth of nesting."""
 
 import hmac
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from xxhash import xxh3_64_intdigest
 
@@ -13,6 +13,8 @@ from tracemill.release.policy import KINDS, Policy
 from tracemill.schema.columns import schema_of
 from tracemill.schema.views import VIEW_ROWS
 
+T = TypeVar("T")
+
 # The words that give messages and rows their shape. Alone they say nothing, and replacing one would break the row.
 _STRUCTURE = frozenset(
     "role system user assistant tool content reasoning_content tool_calls tool_call_id id type function name "
@@ -20,7 +22,8 @@ _STRUCTURE = frozenset(
     "function_call weight".split()
 ).union([""], *(schema_of(row_type).names for row_type in VIEW_ROWS.values()))
 _LONGEST_WITH_KEY = 400
-_BUFFER_BYTES = 4 << 20
+# Each search has a fixed cost of some milliseconds, and holds several copies of its texts.
+_LOT_BYTES = 8 << 20
 _REMEMBERED = 400_000
 _ROUNDS = 4
 
@@ -71,9 +74,10 @@ class Redactor:
         return change.text if (change := self.redact([text]).get(text)) else text
 
     def values_in(self, texts: Iterable[str | None]) -> Iterator[tuple[str, str]]:
-        """The kind and value of each finding. Quicker than `redact`, as nothing is rewritten."""
-        for piece, spans in self._search(texts)[1].items():
-            yield from ((span.kind, piece[span.start : span.end].decode(errors="ignore")) for span in spans)
+        """The kind and value of each finding, in a stream of any length. Nothing is rewritten."""
+        for lot in _lots(filter(None, texts), len):
+            for piece, spans in self._search(lot)[1].items():
+                yield from ((span.kind, piece[span.start : span.end].decode(errors="ignore")) for span in spans)
 
     def _once(self, texts: Iterable[str | None]) -> dict[str, Change]:
         suspects, spans = self._search(texts)
@@ -105,9 +109,9 @@ class Redactor:
 
     def _screen(self, pieces: Mapping[int, bytes]) -> None:
         for screened in (False, True):
-            wanted = {digest: piece for digest, piece in pieces.items() if (digest in self._screened) == screened}
-            for digests in _batches(wanted):
-                found = self._detector.find([wanted[digest] for digest in digests], only_known=screened)
+            wanted = (digest for digest in pieces if (digest in self._screened) == screened)
+            for digests in _lots(wanted, lambda digest: len(pieces[digest])):
+                found = self._detector.find([pieces[digest] for digest in digests], only_known=screened)
                 for at, digest in enumerate(digests):
                     self.screening[digest] = (*self._screened.get(digest, ()), *found.get(at, ()))
 
@@ -164,15 +168,15 @@ def _pieces(key: str, text: str, found: list[bytes]) -> list[bytes]:
     return found
 
 
-def _batches(pieces: Mapping[int, bytes]) -> Iterator[list[int]]:
-    batch, size = [], 0
-    for digest, piece in pieces.items():
-        batch.append(digest)
-        if (size := size + len(piece)) >= _BUFFER_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _lots(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    lot, size = [], 0
+    for item in items:
+        lot.append(item)
+        if (size := size + size_of(item)) >= _LOT_BYTES:
+            yield lot
+            lot, size = [], 0
+    if lot:
+        yield lot
 
 
 def _merged(spans: list[Span]) -> list[Span]:

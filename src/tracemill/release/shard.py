@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -136,7 +137,7 @@ class _Tally:
         characters = np.zeros(len(batch), np.int64)
         for column in (column for column in batch.columns if column.type == JSON_LIST):
             rows = np.repeat(np.arange(len(batch)), pc.list_value_length(column).fill_null(0).to_numpy())
-            np.add.at(characters, rows, pc.utf8_length(column.flatten().storage).to_numpy())
+            np.add.at(characters, rows, pl.Series(column.flatten().storage).str.len_chars().to_numpy())
         self._characters.update(map(length_bucket, characters[characters > 0].tolist()))
 
     def counts(self, unchecked: Collection[str]) -> ViewCounts:

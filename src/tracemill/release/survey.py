@@ -1,6 +1,6 @@
 """The first pass: learn from the tables which values are secret, so that they also go where no context shows it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -47,19 +47,24 @@ def check_whole(blob: Blob) -> None:
 def _survey_shard(store: BlobStore, shard: Shard, policy: Policy) -> Result:
     redactor = Redactor(msgspec.structs.replace(policy, listed=()))
     found: dict[str, set[str]] = {"secret": set(), "user": set(), "model": set()}
+    for kind, value in redactor.values_in(_texts(shard, found["model"])):
+        if _is_unmistakable(value) if kind == "secret" else kind == "user" and len(value) >= 3:
+            found[kind].add(value)
+    screened = store.put_bytes(msgspec.msgpack.encode(redactor.screening))
+    return Result({"screened": screened}, {key: sorted(values) for key, values in found.items()})
+
+
+def _texts(shard: Shard, models: set[str]) -> Iterator[str | None]:
+    """Adds to `models` on the way."""
     for table, blob in shard.items():
         if table == "rejects":
             continue
         check_whole(blob)
         columns = [name for name in text_columns(schema_of(TABLES[table])) if name != "arrays"]
         for batch in batches(blob, columns):
-            for kind, value in redactor.values_in(texts_of(batch)):
-                if _is_unmistakable(value) if kind == "secret" else kind == "user" and len(value) >= 3:
-                    found[kind].add(value)
+            yield from texts_of(batch)
             if "model" in columns:
-                found["model"].update(batch["model"].drop_null().unique().to_pylist())
-    screened = store.put_bytes(msgspec.msgpack.encode(redactor.screening))
-    return Result({"screened": screened}, {key: sorted(values) for key, values in found.items()})
+                models.update(batch["model"].drop_null().unique().to_pylist())
 
 
 def _is_unmistakable(secret: str) -> bool:
