@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from tracemill.release.buffer import SEPARATOR, Buffer, Span
+from tracemill.release.buffer import SEPARATOR, Buffer, Form, Span
 from tracemill.release.judge import NO_VALUE, Hit
 from tracemill.release.known_values import KnownValues
 from tracemill.release.patterns import MEDIA, PATTERNS, Pattern
@@ -57,11 +57,14 @@ class Detector:
 
 def suspects(buffer: Buffer, pattern: Pattern) -> list[int]:
     """A quick look at all texts, which picks at least those that match."""
-    cued = buffer.matching(pattern.cue, pattern.form) if pattern.cue else None
-    expression = _loosened(pattern.expression.pattern)
-    if "(?i:" in expression:
-        return buffer.matching(expression.replace("(?i:", "(?:").lower(), "lower", cued)
-    return buffer.matching(expression, pattern.form, cued)
+    cued = sorted({at for cue in pattern.cues for at in _look(buffer, cue, pattern.form)}) if pattern.cues else None
+    return _look(buffer, pattern.expression.pattern, pattern.form, cued)
+
+
+def _look(buffer: Buffer, expression: str, form: Form, among: list[int] | None = None) -> list[int]:
+    if "(?i:" in (loose := _loosened(expression)):
+        return buffer.matching(loose.replace("(?i:", "(?:").lower(), "lower", among)
+    return buffer.matching(loose, form, among)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 Polars finds the matches, in linear time, and `re` reads their groups, so each expression must suit both. None may
 look around or use a word boundary; the checks that need the neighbouring text are in `accept`. One with
-a `(?i:` group is also tried in lower case, so it may not use `\\S`, `\\W` or `\\D`, nor exclude a capital.
+a `(?i:` group is also tried in lower case, so it may use no class that excludes a capital.
 """
 
 import re
@@ -21,12 +21,12 @@ class Pattern(NamedTuple):
     expression: re.Pattern[str]
     accept: Callable[[Hit], bool]
     form: Form = "plain"
-    # A quicker expression, found in every text that has a match.
-    cue: str = ""
+    # Quicker expressions. Every text with a match holds one of them.
+    cues: tuple[str, ...] = ()
 
 
-def _pattern(name: str, kind: str, expression: str, accept: Callable[[Hit], bool]) -> Pattern:
-    return Pattern(name, kind, re.compile(expression), accept)
+def _pattern(name: str, kind: str, expression: str, accept: Callable[[Hit], bool], *cues: str) -> Pattern:
+    return Pattern(name, kind, re.compile(expression), accept, cues=cues)
 
 
 _KEY_WORDS = (
@@ -39,20 +39,25 @@ _SIGN = r"""\\*["']?\]?(?:: ?str)?(?P<sign>[ \t]*(?::=|=>|[:=>])[ \t]*| is:? )""
 _LABEL = (
     r"(?P<key>(?i:pass(?:word|wd)?|pw|secret|token|auth|identified by|requirepass|(?:api|access)[_-]?key)"
     r"|-key-data|login\(key)"
-    r"(?:_[A-Z0-9_]+)?"
 )
-_LINK = r"""(?P<sign>(?:[ "'`*\\:=|,(]|<-|%3D|string =|value[:=]|\n +)+)"""
+_LINK = r"""(?:_[A-Z0-9_]+)?(?P<sign>(?:[ "'`*\\:=|,(]|<-|%3D|string =|value[:=]|\n +)+)"""
 _MIXED_VALUE = r"([A-Za-z0-9_+/!@#$%^.~-]*(?:[A-Za-z!@#$][0-9]|[0-9][A-Za-z])[A-Za-z0-9_+/!@#$%^*.~-]*=*)"
+# A search skips ahead fastest if it starts with few words, and with none as short as two letters beside the others.
+_ASSIGNMENT_CUE = "(?i:pass(?:word|wd|phrase)?|pwd|secret|token|credentials?|keys?)" + _SIGN
+_LABEL_CUES = [
+    f"(?i:{words}){_LINK}{_MIXED_VALUE}"
+    for words in ("pw", "pass(?:word|wd)?|secret|token|auth|identified by|key(?:-data)?")
+]
 # The options between a command and its password.
 _OPTIONS = r"(?: [!-%'-:<-{]+){0,8}?"
 _USER = r"\w(?:[\w.-]*\w)?"
 
 PATTERNS = (
-    _pattern("assignment", "secret", _KEY_WORDS + _SIGN + _VALUE, judge.is_assigned_secret),
+    _pattern("assignment", "secret", _KEY_WORDS + _SIGN + _VALUE, judge.is_assigned_secret, _ASSIGNMENT_CUE),
     _pattern(
         "flag", "secret", r"--(?P<key>password|token|api-key|secret)(?P<sign> +)" + _VALUE, judge.is_assigned_secret
     ),
-    _pattern("label", "secret", _LABEL + _LINK + _MIXED_VALUE, judge.is_labelled_secret),
+    _pattern("label", "secret", _LABEL + _LINK + _MIXED_VALUE, judge.is_labelled_secret, *_LABEL_CUES),
     _pattern(
         "command",
         "secret",
@@ -108,8 +113,8 @@ PATTERNS = (
         # As Claude Code names a project's folder.
         r"""|/-(?:home|Users)-(\w+)|(?:[\s"']|[A-Z]-)-(?:home|Users)-(\w+)-""",
         judge.is_user,
-        # The \n in C:\Users\nancy is no escape.
-    )._replace(form="raw", cue="home|[Uu]sers"),
+        "home|[Uu]sers",
+    )._replace(form="raw"),  # The \n in C:\Users\nancy is no escape.
 )
 
 # Images, sound and video, as a data URL or by the first bytes of PNG, JPEG, GIF and WebP.
