@@ -5,16 +5,13 @@ python benchmarks/dedup.py [--mb 1000] [--words 600] [--workers N]
 
 import argparse
 import json
-import subprocess
-import sysconfig
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
+from measure import SCRIPTS, measure
 
 from tracemill.manifest import files_of, read_manifest
 from tracemill.screening import scan
@@ -89,21 +86,6 @@ def write_logs(folder, megabytes, length):
     return size, relatives
 
 
-def measured_build(*arguments):
-    """CPU seconds, and the peak of the resident memory summed over all its processes."""
-    command = [Path(sysconfig.get_path("scripts")) / "build-dataset", *arguments]
-    build, peak, seconds = psutil.Popen(command, stdout=subprocess.DEVNULL), 0, {}
-    while build.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            family = [build, *build.children(recursive=True)]
-            peak = max(peak, sum(process.memory_info().rss for process in family))
-            seconds |= {process.pid: sum(process.cpu_times()[:2]) for process in family}
-        time.sleep(0.05)
-    if build.returncode:
-        raise SystemExit("the build failed")
-    return sum(seconds.values()), peak
-
-
 def stage_seconds(out, store):
     """CPU seconds of deduplicating alone, and of decontaminating alone, over the built tables."""
     shards = shards_in(files_of(str(out), read_manifest(str(out)))).values()
@@ -141,13 +123,13 @@ def main():
         logs, out = Path(scratch, "logs"), Path(scratch, "out")
         size, relatives = write_logs(logs, arguments.mb, arguments.words)
         workers = ["--workers", arguments.workers] if arguments.workers else []
-        seconds, peak = measured_build(logs, "-o", out, "--view", "sft", "--dedup", "near", *workers)
+        taken = measure(SCRIPTS / "build-dataset", logs, "-o", out, "--view", "sft", "--dedup", "near", *workers)
         dedup, decontaminate = stage_seconds(out, BlobStore(scratch))
         print(f"{size / 1e6:.0f} MB of text in {read_manifest(str(out))['tables']['traces']} traces")
         print(f"near dedup alone: {size / 1e6 / dedup:.1f} MB per core-second")
         print(f"decontamination alone, 10,000 items: {size / 1e6 / decontaminate:.1f} MB per core-second")
-        print(f"whole build with --dedup near: {size / 1e6 / seconds:.1f} MB per core-second")
-        print(f"peak memory of that build, all processes: {peak / 1e6:.0f} MB")
+        print(f"whole build with --dedup near: {size / 1e6 / taken.cpu_seconds:.1f} MB per core-second")
+        print(f"peak memory of that build, all processes: {taken.peak_mb:.0f} MB")
         print_accuracy(out, relatives)
 
 

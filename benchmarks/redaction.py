@@ -1,11 +1,13 @@
 """Recall, false findings, speed and memory of `tracemill release`.
 
-python benchmarks/redaction.py [--mb 1000] [--repeats 10] [--workers N]
+python benchmarks/redaction.py [--mb 1000] [--repeats 10] [--workers N] [--runs 5]
 """
 
 import argparse
 import json
 import random
+import shutil
+import statistics
 import sysconfig
 import tempfile
 from collections import Counter
@@ -102,7 +104,7 @@ def print_false_findings(folder, rows, settings):
         print(f"standard library rows changed for {label}: {changed} of {len(rows)} ({changed / len(rows):.3%})")
 
 
-def print_speed(folder, rows, megabytes, workers):
+def print_speed(folder, rows, megabytes, workers, runs):
     """No two messages are the same, so nothing is saved by a cache. One conversation in 20 has something to redact."""
     code, chance, size = cycle(rows), random.Random(1), 0
 
@@ -120,10 +122,17 @@ def print_speed(folder, rows, megabytes, workers):
 
     out = built(folder, records(), ["sft"])
     flags = ["--license", "mit", "--key-file", folder / "key", *(["--workers", workers] if workers else [])]
-    taken = measure(SCRIPTS / "tracemill", "release", out, "-o", folder / "public", *flags)
-    print(f"release of {size / 1e6:.0f} MB of text: {size / 1e6 / taken.cpu_seconds:.1f} MB per core-second")
+    rates = []
+    for _ in range(runs):
+        taken = measure(SCRIPTS / "tracemill", "release", out, "-o", folder / "public", *flags)
+        shutil.rmtree(folder / "public")
+        rates.append(size / 1e6 / taken.cpu_seconds)
+        print(
+            f"  {taken.seconds:.1f} s, {taken.cpu_seconds:.1f} CPU s, {taken.peak_mb:.0f} MB at peak in all processes"
+        )
     print(
-        f"  {taken.seconds:.1f} s, {taken.cpu_seconds:.1f} CPU s, peak memory of all processes {taken.peak_mb:.0f} MB"
+        f"release of {size / 1e6:.0f} MB of text: {statistics.median(rates):.1f} MB per core-second, "
+        f"the median of {runs} runs from {min(rates):.1f} to {max(rates):.1f}"
     )
 
 
@@ -132,12 +141,13 @@ def main():
     parser.add_argument("--mb", type=float, default=1000, help="megabytes of text for speed and memory")
     parser.add_argument("--repeats", type=int, default=10, help="plants of each shape in each field")
     parser.add_argument("--workers", help="default: usable cores")
+    parser.add_argument("--runs", type=int, default=5, help="timed releases")
     arguments, rows = parser.parse_args(), clean_code()
     with tempfile.TemporaryDirectory() as scratch:
         settings = {"license": "mit", "key_file": Path(scratch, "key")}
         print_recall(Path(scratch, "recall"), arguments.repeats, settings)
         print_false_findings(Path(scratch, "clean"), rows, settings)
-        print_speed(Path(scratch, "speed"), rows, arguments.mb, arguments.workers)
+        print_speed(Path(scratch, "speed"), rows, arguments.mb, arguments.workers, arguments.runs)
 
 
 if __name__ == "__main__":

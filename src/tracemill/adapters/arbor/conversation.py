@@ -1,26 +1,23 @@
 """The coordinator's messages and calls, from tokens.jsonl or else from its saved history."""
 
 import re
-import uuid
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 from tracemill.adapters.arbor.events import CoordinatorCall, tally, text
 from tracemill.adapters.arbor.glued_lines import unglued
+from tracemill.adapters.arbor.history import History, checked
 from tracemill.adapters.arbor.response_chains import ResponseChains
 from tracemill.adapters.message_tree import MessageTree
-from tracemill.adapters.provider_messages import chain, to_conversation, to_messages
+from tracemill.adapters.provider_messages import chain, to_messages
 from tracemill.adapters.records import expect, others
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.token_logprobs import keep_logprobs
 from tracemill.errors import BadRecord
 from tracemill.reading.arrays import INT32, vector
 from tracemill.reading.files import SourceFile
-from tracemill.reading.framing import Frame
-from tracemill.reading.jsontext import dumps_or_none, loads_counting
-from tracemill.reading.lifting import Decoded, decode_frame
+from tracemill.reading.jsontext import dumps_or_none
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Call, Message
 
@@ -30,9 +27,6 @@ _RECORD_KEYS = frozenset(
     "model messages output input_tokens cached_tokens output_tokens logprobs token_ids prompt_token_ids "
     "finish_reason tools has_instructions".split()
 )
-_MARK = b'["%s"' % uuid.uuid4().hex.encode()
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 class Conversation(msgspec.Struct):
@@ -41,62 +35,9 @@ class Conversation(msgspec.Struct):
     tools: str | None = None
 
 
-class _History:
-    """Every line repeats the history. A message whose bytes were seen on the line before is not decoded again."""
-
-    def __init__(self) -> None:
-        # The last line's messages: their text without its closing bracket, their values, and each by its text.
-        self._text = b""
-        self._values: list[Any] = []
-        self._known: dict[bytes, Any] = {}
-        self._rows: dict[int, tuple[Any, list[Message]]] = {}
-
-    def decode(self, frames: Iterable[Frame]) -> Iterator[Decoded]:
-        for frame in frames:
-            try:
-                yield decode_frame(frame) if frame.fault else self._decode(frame)
-            except (msgspec.DecodeError, ValueError, KeyError, RecursionError):
-                yield decode_frame(frame)
-
-    def _decode(self, frame: Frame) -> Decoded:
-        line, at = frame.raw, frame.raw.find(b"[")
-        # Mostly the history only grew. Then the old part is compared as bytes, and the parser sees a mark in its place.
-        grew = len(self._values) > 0 and line.startswith(self._text, at)
-        fields = _decode_fields(line[:at] + _MARK + line[at + len(self._text) :] if grew else line)
-        history = bytes(fields.pop("messages"))
-        texts = [bytes(item) for item in _decode_items(history)]
-        if grew and b"[" + b"".join(texts[:1]) != _MARK:
-            raise ValueError("the bytes that matched are not this line's messages")
-        texts = texts[grew:]
-        fresh = {text: loads_counting(text) for text in texts if text not in self._known}
-        decoded = {name: loads_counting(bytes(raw)) for name, raw in fields.items()}
-        values = {text: fresh[text][0] if text in fresh else self._known[text] for text in texts}
-        if not grew:
-            self._text, self._values, self._known = b"", [], {}
-        self._text += history[len(_MARK) * grew : -1]
-        self._values = self._values + [values[text] for text in texts]
-        self._known |= values
-        value = {name: item for name, (item, _) in decoded.items()} | {"messages": self._values}
-        return frame, value, sum(count for _, count in (*fresh.values(), *decoded.values()))
-
-    def rows(self, logged: list[Any]) -> list[Message]:
-        if any(type(item) is not dict or "type" in item for item in logged):
-            return _checked(to_conversation(logged))
-        known = self._rows
-        self._rows = {id(item): known.get(id(item)) or (item, _checked(to_messages(item))) for item in logged}
-        return [row for item in logged for row in self._rows[id(item)][1]]
-
-
-def _checked(messages: list[Message]) -> list[Message]:
-    """The whole session is one trace, so a bad value must be caught while its own line can still be rejected."""
-    for message in messages:
-        checker(Message)(message)
-    return messages
-
-
 def from_token_trace(file: SourceFile, events: list[CoordinatorCall], sink: Sink) -> Conversation:
     """A call that only the events know, because it was not traced or its line is torn, has no node."""
-    tree, history, found, chains = MessageTree(), _History(), Conversation(), ResponseChains()
+    tree, history, found, chains = MessageTree(), History(), Conversation(), ResponseChains()
     next_event = 0
     for record in sink.records(file, lambda frames: unglued(history.decode(frames))):
         with record as logged:
@@ -131,7 +72,7 @@ def from_saved_history(file: SourceFile | None, events: list[CoordinatorCall], s
     after_summary = False
     for record in sink.records(file) if file else ():
         with record as logged:
-            for message in _checked(to_messages(logged)):
+            for message in checked(to_messages(logged)):
                 if message.role == "assistant" and not (after_summary and type(logged.get("content")) is str):
                     message.sampled = _REASONING_STUB not in (message.content or "")
                     turns.append(len(messages))
@@ -155,7 +96,7 @@ def from_saved_history(file: SourceFile | None, events: list[CoordinatorCall], s
 def _reply(logged: dict[str, Any]) -> Message | None:
     if logged["output"] is None:
         return None
-    *results, reply = _checked(to_messages({"role": "assistant", "content": logged["output"]}))
+    *results, reply = checked(to_messages({"role": "assistant", "content": logged["output"]}))
     if results or reply.role != "assistant":
         raise BadRecord("`output` holds a tool result")
     keep_logprobs(reply, logged.get("logprobs"))
