@@ -1,13 +1,13 @@
 """Reach every string of a Parquet file, however its column nests them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill import shards
-from tracemill.release.redactor import Change, Finding, Redactor
+from tracemill.release.redactor import Finding, Redactor
 from tracemill.storage.blobs import Blob
 
 _BATCH_BYTES = 16 << 20
@@ -37,24 +37,26 @@ def text_columns(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if holds_text(field.type) and field.name != "routed_experts"]
 
 
-def texts_of(batch: pa.RecordBatch) -> Iterator[str | None]:
+def texts_of(batch: pa.RecordBatch) -> Iterator[bytes]:
     for name in text_columns(batch.schema):
         for texts, _ in _leaves(batch[name], np.arange(len(batch))):
-            yield from texts
+            yield from texts.drop_null().view(pa.binary()).to_pylist()
 
 
 def redact_batch(batch: pa.RecordBatch, redactor: Redactor) -> tuple[pa.RecordBatch, Cells]:
-    leaves = {name: list(_leaves(batch[name], np.arange(len(batch)))) for name in text_columns(batch.schema)}
-    changes = redactor.redact(text for found in leaves.values() for texts, _ in found for text in texts)
     cells: Cells = {}
-    for name, found in leaves.items() if changes else ():
+    if not (changes := redactor.redact(texts_of(batch))):
+        return batch, cells
+    findings = [change.findings for change in changes.values()]
+    old, new = (pa.array(texts, pa.string()) for texts in (list(changes), [change.text for change in changes.values()]))
+    for name in text_columns(batch.schema):
         count = len(cells)
-        for texts, rows in found:
-            for text, row in zip(texts, rows.tolist()):
-                if text in changes:
-                    cells.setdefault((row, name), []).extend(changes[text].findings)
+        for texts, rows in _leaves(batch[name], np.arange(len(batch))):
+            which = pc.index_in(texts, old).fill_null(-1).to_numpy()
+            for row, change in zip(rows[which >= 0].tolist(), which[which >= 0].tolist()):
+                cells.setdefault((row, name), []).extend(findings[change])
         if len(cells) > count:
-            batch = with_column(batch, name, _changed(batch[name], changes))
+            batch = with_column(batch, name, _changed(batch[name], old, new))
     return batch, cells
 
 
@@ -62,7 +64,7 @@ def with_column(batch: pa.RecordBatch, name: str, values: pa.Array) -> pa.Record
     return batch.set_column(batch.schema.get_field_index(name), batch.schema.field(name), values)
 
 
-def _leaves(array: pa.Array, rows: np.ndarray) -> Iterator[tuple[list[str], np.ndarray]]:
+def _leaves(array: pa.Array, rows: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
     """Each flat array of strings, with the row that each string lies in."""
     if pa.types.is_list(array.type):
         yield from _leaves(array.flatten(), np.repeat(rows, pc.list_value_length(array).fill_null(0).to_numpy()))
@@ -70,20 +72,19 @@ def _leaves(array: pa.Array, rows: np.ndarray) -> Iterator[tuple[list[str], np.n
         for child in array.flatten():
             yield from _leaves(child, rows)
     elif holds_text(array.type):
-        yield getattr(array, "storage", array).to_pylist(), rows
+        yield getattr(array, "storage", array), rows
 
 
-def _changed(array: pa.Array, changes: Mapping[str, Change]) -> pa.Array:
+def _changed(array: pa.Array, old: pa.Array, new: pa.Array) -> pa.Array:
     kind = array.type
     if not holds_text(kind):
         return array
     if pa.types.is_list(kind):
         offsets = pa.array(np.cumsum([0, *pc.list_value_length(array).fill_null(0).to_pylist()]), pa.int32())
-        return pa.ListArray.from_arrays(offsets, _changed(array.flatten(), changes), type=kind, mask=array.is_null())
+        return pa.ListArray.from_arrays(offsets, _changed(array.flatten(), old, new), type=kind, mask=array.is_null())
     if pa.types.is_struct(kind):
-        children = [_changed(child, changes) for child in array.flatten()]
+        children = [_changed(child, old, new) for child in array.flatten()]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=array.is_null())
     if kind == pa.json_():
-        return pa.ExtensionArray.from_storage(kind, _changed(array.storage, changes))
-    new = pa.array([change.text for change in changes.values()], kind)
-    return pc.coalesce(new.take(pc.index_in(array, pa.array(list(changes), kind))), array)
+        return pa.ExtensionArray.from_storage(kind, _changed(array.storage, old, new))
+    return pc.coalesce(new.take(pc.index_in(array, old)), array)

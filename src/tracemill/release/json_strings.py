@@ -13,14 +13,15 @@ Keyed = tuple[str, str]
 
 # An object becomes a tuple of pairs, which keeps the values of a repeated key.
 _decode = json.JSONDecoder(object_pairs_hook=tuple).decode
+_OPENINGS, _OPENING_BYTES = ("{", "[", '"'), (b"{", b"[", b'"')
 # A whole number this long may be an account or a PIN, so it counts as a string.
 _LONG_NUMBER = 10**6
 _TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")|(\d{7,}+(?![.eE]))|-?\d[\d.eE+-]*')
 
 
-def strings_in(text: str) -> list[Keyed] | None:
+def strings_in(text: str | bytes) -> list[Keyed] | None:
     """Keys and values in the order of the text. None if it is not JSON."""
-    if text[:16].lstrip()[:1] not in ("{", "[", '"'):
+    if text[:16].lstrip()[:1] not in (_OPENING_BYTES if type(text) is bytes else _OPENINGS):
         return None
     found: list[Keyed] = []
     try:
@@ -43,13 +44,15 @@ def with_strings(text: str, old: Sequence[Keyed], new: Sequence[str]) -> str:
     return _TOKEN.sub(replace, text)
 
 
-def _parsed(text: str) -> Any:
+def _parsed(text: str | bytes) -> Any:
     """For our own messages msgspec is quicker, and has lost no repeated key if it writes the same text back."""
-    if text.startswith('{"role":"'):
+    if isinstance(text, str):
+        return _decode(text)
+    if text.startswith(b'{"role":"'):
         with suppress(msgspec.MsgspecError, UnicodeError):
-            if msgspec.json.encode(value := msgspec.json.decode(data := text.encode())) == data:
+            if msgspec.json.encode(value := msgspec.json.decode(text)) == text:
                 return value
-    return _decode(text)
+    return _decode(text.decode())
 
 
 def _collect(value: Any, key: str, found: list[Keyed]) -> None:

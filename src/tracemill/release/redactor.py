@@ -14,6 +14,8 @@ from tracemill.schema.columns import schema_of
 from tracemill.schema.views import VIEW_ROWS
 
 T = TypeVar("T")
+# UTF-8 bytes are quicker, since most texts then never become strings.
+Text = str | bytes
 
 # The words that give messages and rows their shape. Alone they say nothing, and replacing one would break the row.
 _STRUCTURE = frozenset(
@@ -57,7 +59,7 @@ class Redactor:
         self.screening: Screening = {}
         self.clean_texts: set[int] = set()
 
-    def redact(self, texts: Iterable[str | None]) -> dict[str, Change]:
+    def redact(self, texts: Iterable[Text | None]) -> dict[str, Change]:
         """What becomes of each text that needs a change."""
         changes = self._once(texts)
         # A replacement can lay bare something beside it, such as the start of a word.
@@ -73,13 +75,13 @@ class Redactor:
     def redact_one(self, text: str) -> str:
         return change.text if (change := self.redact([text]).get(text)) else text
 
-    def values_in(self, texts: Iterable[str | None]) -> Iterator[tuple[str, str]]:
+    def values_in(self, texts: Iterable[Text | None]) -> Iterator[tuple[str, str]]:
         """The kind and value of each finding, in a stream of any length. Nothing is rewritten."""
         for lot in _lots(filter(None, texts), len):
             for piece, spans in self._search(lot)[1].items():
                 yield from ((span.kind, piece[span.start : span.end].decode(errors="ignore")) for span in spans)
 
-    def _once(self, texts: Iterable[str | None]) -> dict[str, Change]:
+    def _once(self, texts: Iterable[Text | None]) -> dict[str, Change]:
         suspects, spans = self._search(texts)
         changes = {}
         for text in suspects:
@@ -88,24 +90,25 @@ class Redactor:
                 changes[text] = Change(new, findings)
         return changes
 
-    def _search(self, texts: Iterable[str | None]) -> tuple[list[str], dict[bytes, Sequence[Span]]]:
+    def _search(self, texts: Iterable[Text | None]) -> tuple[list[str], dict[bytes, Sequence[Span]]]:
         """The texts that hold a finding, and the findings of each piece of them."""
         for cache in (self.screening, self.clean_texts):
             if len(cache) > _REMEMBERED:
                 cache.clear()
         unseen: dict[int, bytes] = {}
-        owned: dict[int, tuple[str, list[int]]] = {}
+        owned: dict[int, tuple[Text, list[int]]] = {}
         for text in filter(None, texts):
-            whole = xxh3_64_intdigest(text.encode(errors="surrogatepass"))
+            whole = xxh3_64_intdigest(data := _encoded(text))
             if whole not in owned and whole not in self.clean_texts and whole not in self._cleared:
-                pieces = _pieces("", text, [])
+                pieces = _pieces("", data, [])
                 owned[whole] = text, (digests := list(map(xxh3_64_intdigest, pieces)))
                 unseen.update(zip(digests, pieces))
         self._screen({digest: piece for digest, piece in unseen.items() if digest not in self.screening})
         flagged = set(filter(self.screening.get, unseen))
         suspects = {whole: text for whole, (text, digests) in owned.items() if not flagged.isdisjoint(digests)}
         self.clean_texts.update(owned.keys() - suspects.keys())
-        return list(suspects.values()), {unseen[digest]: self.screening[digest] for digest in flagged}
+        decoded = [text if isinstance(text, str) else text.decode() for text in suspects.values()]
+        return decoded, {unseen[digest]: self.screening[digest] for digest in flagged}
 
     def _screen(self, pieces: Mapping[int, bytes]) -> None:
         for screened in (False, True):
@@ -138,13 +141,13 @@ class Redactor:
         return "".join(parts) + data[done:].decode(errors="ignore")
 
 
-def _encoded(text: str) -> bytes:
+def _encoded(text: Text) -> bytes:
     """JSON inside a string can spell a lone surrogate."""
-    return text.encode(errors="replace")
+    return text.encode(errors="replace") if isinstance(text, str) else text
 
 
-def _is_structure(text: str) -> bool:
-    return len(text) < 32 and text in _STRUCTURE
+def _is_structure(text: Text) -> bool:
+    return len(text) < 32 and (text if isinstance(text, str) else text.decode()) in _STRUCTURE
 
 
 def _with_key(key: str, value: bytes) -> bytes:
@@ -154,7 +157,7 @@ def _with_key(key: str, value: bytes) -> bytes:
     return b'%s": "%s"' % (_encoded(key), value.replace(b'"', b"'").replace(b"\\", b"|"))
 
 
-def _pieces(key: str, text: str, found: list[bytes]) -> list[bytes]:
+def _pieces(key: str, text: Text, found: list[bytes]) -> list[bytes]:
     """The plain texts to search. JSON is never searched as it is, since its escapes hide the starts of words."""
     if (inner := strings_in(text)) is None:
         if not _is_structure(text):
