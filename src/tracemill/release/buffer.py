@@ -37,19 +37,24 @@ class Buffer:
         self._series: dict[Form, pl.Series] = {}
 
     @cached_property
-    def plain(self) -> bytes:
+    def plain(self) -> bytearray:
         """The same length, with blanks for what hides the start of a word: a spelled-out \\n, or a colour code."""
-        codes = np.frombuffer(self.raw, np.uint8).copy()
+        codes = np.frombuffer(data := bytearray(self.raw), np.uint8)
         backslashes = np.flatnonzero(codes == ord("\\"))
         for letter, blank in (b"n\n", b"t ", b"r "):
             escapes = backslashes[codes[backslashes + 1] == letter]
             codes[escapes] = codes[escapes + 1] = blank
         # With NULs in it, the scanner would take the text for UTF-16.
-        data = codes.tobytes().replace(b"\0", b" ")
-        return _COLOUR.sub(lambda found: b" " * len(found[0]), data) if b"\x1b" in data else data
+        if 0 in data:
+            codes[codes == 0] = ord(" ")
+        at = 0
+        while at := data.find(b"\x1b", at) + 1:
+            if colour := _COLOUR.match(data, at - 1):
+                codes[at - 1 : colour.end()] = ord(" ")
+        return data
 
     @cached_property
-    def lower(self) -> bytes:
+    def lower(self) -> bytearray:
         """`plain` without ASCII capitals. Searching it is several times quicker than ignoring case."""
         return self.plain.lower()
 

@@ -11,6 +11,7 @@ from tracemill.release.redactor import Finding, Redactor
 from tracemill.storage.blobs import Blob
 
 _BATCH_BYTES = 16 << 20
+_SHORT = 200
 
 # The findings of a batch, by row and column.
 Cells = dict[tuple[int, str], list[Finding]]
@@ -37,10 +38,12 @@ def text_columns(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if holds_text(field.type) and field.name != "routed_experts"]
 
 
-def texts_of(batch: pa.RecordBatch) -> Iterator[bytes]:
+def texts_of(batch: pa.RecordBatch) -> Iterator[bytes | None]:
     for name in text_columns(batch.schema):
         for texts, _ in _leaves(batch[name], np.arange(len(batch))):
-            yield from texts.drop_null().view(pa.binary()).to_pylist()
+            # Short texts, such as roles and ids, mostly repeat.
+            distinct = texts.unique() if texts.nbytes < _SHORT * len(texts) else texts
+            yield from distinct.view(pa.binary()).to_pylist()
 
 
 def redact_batch(batch: pa.RecordBatch, redactor: Redactor) -> tuple[pa.RecordBatch, Cells]:

@@ -98,11 +98,11 @@ def _scanner_findings(buffer: Buffer) -> Iterator[Span]:
             yield span._replace(start=max(span.start, start))
 
 
-def _scanned(data: bytes, offset: int) -> list[Span]:
+def _scanned(data: bytearray, offset: int) -> list[Span]:
     """Hidden findings count too: an AWS secret key is one."""
     return sorted(
         Span(offset + found.location["start_offset"], offset + found.location["end_offset"], "secret", found.rule_id)
-        for found in scanner().scan(data)
+        for found in scanner().scan(bytes(data))
         if found.secret.lower() not in NO_VALUE
     )
 

@@ -53,12 +53,12 @@ class KnownValues:
                 yield from _as_account(buffer.plain, start, end, self._accounts[text])
 
 
-def _as_account(data: bytes, start: int, end: int, user: bytes) -> Iterator[Span]:
+def _as_account(data: bytearray, start: int, end: int, user: bytes) -> Iterator[Span]:
     for at in {data.find(user, start, end), data.rfind(user, start, end)} - {-1}:
         before, after = data[max(0, at - 48) : at], data[at + len(user) : at + len(user) + 1]
         if after == b"@" or before[-1:] + after == b"\n\n" or _BEFORE_ACCOUNT.search(before):
             yield Span(at, at + len(user), "user", "seen-elsewhere")
 
 
-def _is_whole_word(data: bytes, span: Span) -> bool:
+def _is_whole_word(data: bytearray, span: Span) -> bool:
     return not (data[span.start - 1 : span.start].isalnum() or data[span.end : span.end + 1].isalnum())

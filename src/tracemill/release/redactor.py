@@ -1,7 +1,8 @@
 """Replace findings by placeholders, in plain text and in JSON at any depth of nesting."""
 
 import hmac
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import NamedTuple, TypeVar
 
 from xxhash import xxh3_64_intdigest
@@ -13,9 +14,9 @@ from tracemill.release.policy import KINDS, Policy
 from tracemill.schema.columns import schema_of
 from tracemill.schema.views import VIEW_ROWS
 
-T = TypeVar("T")
 # UTF-8 bytes are quicker, since most texts then never become strings.
 Text = str | bytes
+T = TypeVar("T", bound=Text)
 
 # The words that give messages and rows their shape. Alone they say nothing, and replacing one would break the row.
 _STRUCTURE = frozenset(
@@ -23,6 +24,8 @@ _STRUCTURE = frozenset(
     "arguments description parameters text image_url url conversations from value human gpt observation "
     "function_call weight".split()
 ).union([""], *(schema_of(row_type).names for row_type in VIEW_ROWS.values()))
+# Spares hashing a long text only to learn that it is not one of them.
+_LONGER_THAN_STRUCTURE = 1 + max(map(len, _STRUCTURE))
 _LONGEST_WITH_KEY = 400
 # Each search has a fixed cost of some milliseconds, and holds several copies of its texts.
 _LOT_BYTES = 8 << 20
@@ -77,7 +80,7 @@ class Redactor:
 
     def values_in(self, texts: Iterable[Text | None]) -> Iterator[tuple[str, str]]:
         """The kind and value of each finding, in a stream of any length. Nothing is rewritten."""
-        for lot in _lots(filter(None, texts), len):
+        for lot in _lots(filter(None, texts)):
             for piece, spans in self._search(lot)[1].items():
                 yield from ((span.kind, piece[span.start : span.end].decode(errors="ignore")) for span in spans)
 
@@ -103,20 +106,23 @@ class Redactor:
                 pieces = _pieces("", data, [])
                 owned[whole] = text, (digests := list(map(xxh3_64_intdigest, pieces)))
                 unseen.update(zip(digests, pieces))
-        self._screen({digest: piece for digest, piece in unseen.items() if digest not in self.screening})
+        fresh = unseen.keys() - self.screening.keys()
+        self._screen(screened := fresh & self._screened.keys(), unseen, only_known=True)
+        self._screen(fresh - screened, unseen, only_known=False)
         flagged = set(filter(self.screening.get, unseen))
         suspects = {whole: text for whole, (text, digests) in owned.items() if not flagged.isdisjoint(digests)}
         self.clean_texts.update(owned.keys() - suspects.keys())
         decoded = [text if isinstance(text, str) else text.decode() for text in suspects.values()]
         return decoded, {unseen[digest]: self.screening[digest] for digest in flagged}
 
-    def _screen(self, pieces: Mapping[int, bytes]) -> None:
-        for screened in (False, True):
-            wanted = (digest for digest in pieces if (digest in self._screened) == screened)
-            for digests in _lots(wanted, lambda digest: len(pieces[digest])):
-                found = self._detector.find([pieces[digest] for digest in digests], only_known=screened)
-                for at, digest in enumerate(digests):
-                    self.screening[digest] = (*self._screened.get(digest, ()), *found.get(at, ()))
+    def _screen(self, wanted: set[int], pieces: Mapping[int, bytes], only_known: bool) -> None:
+        digests, done = list(filter(wanted.__contains__, pieces)), 0
+        for lot in _lots(map(pieces.__getitem__, digests)):
+            own, done = digests[done : done + len(lot)], done + len(lot)
+            found = self._detector.find(lot, only_known)
+            self.screening.update(zip(own, map(self._screened.get, own, repeat(()))))
+            for at, spans in found.items():
+                self.screening[own[at]] = (*self.screening[own[at]], *spans)
 
     def _rewritten(self, key: str, text: str, spans: dict[bytes, Sequence[Span]], findings: list[Finding]) -> str:
         if (inner := strings_in(text)) is not None:
@@ -146,10 +152,6 @@ def _encoded(text: Text) -> bytes:
     return text.encode(errors="replace") if isinstance(text, str) else text
 
 
-def _is_structure(text: Text) -> bool:
-    return len(text) < 32 and (text if isinstance(text, str) else text.decode()) in _STRUCTURE
-
-
 def _with_key(key: str, value: bytes) -> bytes:
     """The value as an assignment, since many secrets are known only by what they are called. Empty if of no use."""
     if key in _STRUCTURE or not 4 <= len(value) <= _LONGEST_WITH_KEY:
@@ -160,22 +162,22 @@ def _with_key(key: str, value: bytes) -> bytes:
 def _pieces(key: str, text: Text, found: list[bytes]) -> list[bytes]:
     """The plain texts to search. JSON is never searched as it is, since its escapes hide the starts of words."""
     if (inner := strings_in(text)) is None:
-        if not _is_structure(text):
-            found.append(data := _encoded(text))
+        if len(data := _encoded(text)) >= _LONGER_THAN_STRUCTURE or data.decode() not in _STRUCTURE:
+            found.append(data)
             if pair := _with_key(key, data):
                 found.append(pair)
     else:
         for name, value in inner:
-            if not _is_structure(value):
+            if len(value) >= _LONGER_THAN_STRUCTURE or value not in _STRUCTURE:
                 _pieces(name, value, found)
     return found
 
 
-def _lots(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+def _lots(texts: Iterable[T]) -> Iterator[list[T]]:
     lot, size = [], 0
-    for item in items:
-        lot.append(item)
-        if (size := size + size_of(item)) >= _LOT_BYTES:
+    for text in texts:
+        lot.append(text)
+        if (size := size + len(text)) >= _LOT_BYTES:
             yield lot
             lot, size = [], 0
     if lot:

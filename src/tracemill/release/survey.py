@@ -54,7 +54,7 @@ def _survey_shard(store: BlobStore, shard: Shard, policy: Policy) -> Result:
     return Result({"screened": screened}, {key: sorted(values) for key, values in found.items()})
 
 
-def _texts(shard: Shard, models: set[str]) -> Iterator[bytes]:
+def _texts(shard: Shard, models: set[str]) -> Iterator[bytes | None]:
     """Adds to `models` on the way."""
     for table, blob in shard.items():
         if table == "rejects":
