@@ -1,9 +1,9 @@
 """Replace findings by placeholders, in plain text and in JSON at any depth of nesting."""
 
 import hmac
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import repeat
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
@@ -16,7 +16,6 @@ from tracemill.schema.views import VIEW_ROWS
 
 # UTF-8 bytes are quicker, since most texts then never become strings.
 Text = str | bytes
-T = TypeVar("T", bound=Text)
 
 # The words that give messages and rows their shape. Alone they say nothing, and replacing one would break the row.
 _STRUCTURE = frozenset(
@@ -85,44 +84,43 @@ class Redactor:
                 yield from ((span.kind, piece[span.start : span.end].decode(errors="ignore")) for span in spans)
 
     def _once(self, texts: Iterable[Text | None]) -> dict[str, Change]:
-        suspects, spans = self._search(texts)
         changes = {}
-        for text in suspects:
-            findings: list[Finding] = []
-            if (new := self._rewritten("", text, spans, findings)) != text:
-                changes[text] = Change(new, findings)
+        for lot in _lots(filter(None, texts)):
+            suspects, spans = self._search(lot)
+            for text in suspects:
+                findings: list[Finding] = []
+                if (new := self._rewritten("", text, spans, findings)) != text:
+                    changes[text] = Change(new, findings)
         return changes
 
-    def _search(self, texts: Iterable[Text | None]) -> tuple[list[str], dict[bytes, Sequence[Span]]]:
+    def _search(self, texts: Sequence[Text]) -> tuple[list[str], dict[bytes, Sequence[Span]]]:
         """The texts that hold a finding, and the findings of each piece of them."""
         for cache in (self.screening, self.clean_texts):
             if len(cache) > _REMEMBERED:
                 cache.clear()
         unseen: dict[int, bytes] = {}
         owned: dict[int, tuple[Text, list[int]]] = {}
-        for text in filter(None, texts):
+        for text in texts:
             whole = xxh3_64_intdigest(data := _encoded(text))
             if whole not in owned and whole not in self.clean_texts and whole not in self._cleared:
                 pieces = _pieces("", data, [])
                 owned[whole] = text, (digests := list(map(xxh3_64_intdigest, pieces)))
                 unseen.update(zip(digests, pieces))
         fresh = unseen.keys() - self.screening.keys()
-        self._screen(screened := fresh & self._screened.keys(), unseen, only_known=True)
-        self._screen(fresh - screened, unseen, only_known=False)
+        screened = fresh & self._screened.keys()
+        for digests, only_known in ((list(screened), True), (list(fresh - screened), False)):
+            self._screen(digests, [unseen[digest] for digest in digests], only_known)
         flagged = set(filter(self.screening.get, unseen))
         suspects = {whole: text for whole, (text, digests) in owned.items() if not flagged.isdisjoint(digests)}
         self.clean_texts.update(owned.keys() - suspects.keys())
         decoded = [text if isinstance(text, str) else text.decode() for text in suspects.values()]
         return decoded, {unseen[digest]: self.screening[digest] for digest in flagged}
 
-    def _screen(self, wanted: set[int], pieces: Mapping[int, bytes], only_known: bool) -> None:
-        digests, done = list(filter(wanted.__contains__, pieces)), 0
-        for lot in _lots(map(pieces.__getitem__, digests)):
-            own, done = digests[done : done + len(lot)], done + len(lot)
-            found = self._detector.find(lot, only_known)
-            self.screening.update(zip(own, map(self._screened.get, own, repeat(()))))
-            for at, spans in found.items():
-                self.screening[own[at]] = (*self.screening[own[at]], *spans)
+    def _screen(self, digests: Sequence[int], pieces: Sequence[bytes], only_known: bool) -> None:
+        found = self._detector.find(pieces, only_known) if pieces else {}
+        self.screening.update(zip(digests, map(self._screened.get, digests, repeat(()))))
+        for at, spans in found.items():
+            self.screening[digests[at]] = (*self.screening[digests[at]], *spans)
 
     def _rewritten(self, key: str, text: str, spans: dict[bytes, Sequence[Span]], findings: list[Finding]) -> str:
         if (inner := strings_in(text)) is not None:
@@ -173,7 +171,7 @@ def _pieces(key: str, text: Text, found: list[bytes]) -> list[bytes]:
     return found
 
 
-def _lots(texts: Iterable[T]) -> Iterator[list[T]]:
+def _lots(texts: Iterable[Text]) -> Iterator[list[Text]]:
     lot, size = [], 0
     for text in texts:
         lot.append(text)

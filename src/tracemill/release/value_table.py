@@ -8,6 +8,8 @@ import numpy as np
 # Wherever seven bytes lie, they cover an aligned word of four. So only those words need a look.
 SHORTEST = 7
 _WORD = 4
+# This many numbers at a time stay in the processor's cache.
+_CACHED = 1 << 16
 _ENDING_MASK = np.uint64((1 << 8 * SHORTEST) - 1)
 
 
@@ -48,7 +50,10 @@ class _Sieve:
 
     def passing(self, numbers: np.ndarray) -> np.ndarray:
         """Their positions."""
-        return np.flatnonzero(self._table.take(self._slots(numbers), mode="clip"))
+        passes = np.empty(len(numbers), np.bool_)
+        for at in range(0, len(numbers), _CACHED):
+            self._table.take(self._slots(numbers[at : at + _CACHED]), out=passes[at : at + _CACHED], mode="clip")
+        return np.flatnonzero(passes)
 
     def _slots(self, numbers: np.ndarray) -> np.ndarray:
         slots = numbers * self._factor
