@@ -196,7 +196,7 @@ def test_what_the_second_scan_finds_stops_the_release(tmp_path, monkeypatch):
 
 def test_the_second_scan_finds_a_cell_that_was_written_unredacted(tmp_path, monkeypatch):
     out = built(tmp_path, episode("a", "clean", "text"), episode("b", f"use {TOKEN}", "ok"))
-    monkeypatch.setattr("tracemill.release.columns._changed", lambda array, old, new: array)
+    monkeypatch.setattr("tracemill.release.columns._changed", lambda array, change: array)
     with pytest.raises(tracemill.TracemillError, match="second scan still found something in data/sft"):
         release(out, tmp_path / "public", workers=1)
     assert not (tmp_path / "public").exists()

@@ -1,13 +1,16 @@
 """Reach every string of a Parquet file, however its column nests them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill import shards
+from tracemill.release.json_strings import Text
 from tracemill.release.redactor import Finding, Redactor
+from tracemill.schema.columns import JSON_LIST
 from tracemill.storage.blobs import Blob
 
 _BATCH_BYTES = 16 << 20
@@ -38,12 +41,25 @@ def text_columns(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if holds_text(field.type) and field.name != "routed_experts"]
 
 
-def texts_of(batch: pa.RecordBatch) -> Iterator[bytes | None]:
+def string_arrays(batch: pa.RecordBatch) -> Iterator[pa.Array]:
+    for name in text_columns(batch.schema):
+        yield from (texts for texts, _ in _leaves(batch[name], np.arange(len(batch))))
+
+
+def with_string_arrays(batch: pa.RecordBatch, change: Callable[[pa.Array], pa.Array]) -> pa.RecordBatch:
+    """`change` is called for each of `string_arrays` in turn."""
+    for name in text_columns(batch.schema):
+        batch = with_column(batch, name, _changed(batch[name], change))
+    return batch
+
+
+def texts_of(batch: pa.RecordBatch) -> Iterator[Text | None]:
     for name in text_columns(batch.schema):
         for texts, _ in _leaves(batch[name], np.arange(len(batch))):
             # Short texts, such as roles and ids, mostly repeat.
             distinct = texts.unique() if texts.nbytes < _SHORT * len(texts) else texts
-            yield from distinct.view(pa.binary()).to_pylist()
+            found = distinct.view(pa.binary()).to_pylist()
+            yield from map(msgspec.Raw, filter(None, found)) if batch[name].type == JSON_LIST else found
 
 
 def redact_batch(batch: pa.RecordBatch, redactor: Redactor) -> tuple[pa.RecordBatch, Cells]:
@@ -53,14 +69,11 @@ def redact_batch(batch: pa.RecordBatch, redactor: Redactor) -> tuple[pa.RecordBa
     findings = [change.findings for change in changes.values()]
     old, new = (pa.array(texts, pa.string()) for texts in (list(changes), [change.text for change in changes.values()]))
     for name in text_columns(batch.schema):
-        count = len(cells)
         for texts, rows in _leaves(batch[name], np.arange(len(batch))):
             which = pc.index_in(texts, old).fill_null(-1).to_numpy()
             for row, change in zip(rows[which >= 0].tolist(), which[which >= 0].tolist()):
                 cells.setdefault((row, name), []).extend(findings[change])
-        if len(cells) > count:
-            batch = with_column(batch, name, _changed(batch[name], old, new))
-    return batch, cells
+    return with_string_arrays(batch, lambda texts: pc.coalesce(new.take(pc.index_in(texts, old)), texts)), cells
 
 
 def with_column(batch: pa.RecordBatch, name: str, values: pa.Array) -> pa.RecordBatch:
@@ -78,16 +91,16 @@ def _leaves(array: pa.Array, rows: np.ndarray) -> Iterator[tuple[pa.Array, np.nd
         yield getattr(array, "storage", array), rows
 
 
-def _changed(array: pa.Array, old: pa.Array, new: pa.Array) -> pa.Array:
+def _changed(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
     kind = array.type
     if not holds_text(kind):
         return array
     if pa.types.is_list(kind):
         offsets = pa.array(np.cumsum([0, *pc.list_value_length(array).fill_null(0).to_pylist()]), pa.int32())
-        return pa.ListArray.from_arrays(offsets, _changed(array.flatten(), old, new), type=kind, mask=array.is_null())
+        return pa.ListArray.from_arrays(offsets, _changed(array.flatten(), change), type=kind, mask=array.is_null())
     if pa.types.is_struct(kind):
-        children = [_changed(child, old, new) for child in array.flatten()]
+        children = [_changed(child, change) for child in array.flatten()]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=array.is_null())
     if kind == pa.json_():
-        return pa.ExtensionArray.from_storage(kind, _changed(array.storage, old, new))
-    return pc.coalesce(new.take(pc.index_in(array, old)), array)
+        return pa.ExtensionArray.from_storage(kind, _changed(array.storage, change))
+    return change(array)

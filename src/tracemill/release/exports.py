@@ -38,6 +38,11 @@ def tables_behind(built: Manifest) -> set[str]:
     return {table for name in export_names(built) for table in _TABLES_BEHIND.get(name, ())}
 
 
+def views_behind(built: Manifest) -> set[str]:
+    """`skills` always has its files of lessons."""
+    return {"skills", *(VIEW_BEHIND_EXPORT[name] for name in export_names(built) if name in VIEW_BEHIND_EXPORT)}
+
+
 def release_exports(
     built: Manifest, built_files: Mapping[str, Blob], redacted: Mapping[str, Blob], policy: Policy, runner: Runner
 ) -> Exports:

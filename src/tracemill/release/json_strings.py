@@ -8,20 +8,22 @@ from typing import Any
 
 import msgspec
 
+# UTF-8 bytes are quicker, since most texts then never become strings. `Raw` is JSON that we wrote ourselves.
+Text = str | bytes | msgspec.Raw
 # The key that a string is the value of, or "", and the string.
 Keyed = tuple[str, str]
 
 # An object becomes a tuple of pairs, which keeps the values of a repeated key.
 _decode = json.JSONDecoder(object_pairs_hook=tuple).decode
-_OPENINGS, _OPENING_BYTES = ("{", "[", '"'), (b"{", b"[", b'"')
+_OPENINGS = {str: ("{", "[", '"'), bytes: (b"{", b"[", b'"')}
 # A whole number this long may be an account or a PIN, so it counts as a string.
 _LONG_NUMBER = 10**6
 _TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")|(\d{7,}+(?![.eE]))|-?\d[\d.eE+-]*')
 
 
-def strings_in(text: str | bytes) -> list[Keyed] | None:
+def strings_in(text: Text) -> list[Keyed] | None:
     """Keys and values in the order of the text. None if it is not JSON."""
-    if text[:16].lstrip()[:1] not in (_OPENING_BYTES if type(text) is bytes else _OPENINGS):
+    if not isinstance(text, msgspec.Raw) and text[:16].lstrip()[:1] not in _OPENINGS[type(text)]:
         return None
     found: list[Keyed] = []
     try:
@@ -44,15 +46,16 @@ def with_strings(text: str, old: Sequence[Keyed], new: Sequence[str]) -> str:
     return _TOKEN.sub(replace, text)
 
 
-def _parsed(text: str | bytes) -> Any:
-    """For our own messages msgspec is quicker, and has lost no repeated key if it writes the same text back."""
-    if isinstance(text, str):
-        return _decode(text)
-    if text.startswith(b'{"role":"'):
-        with suppress(msgspec.MsgspecError, UnicodeError):
-            if msgspec.json.encode(value := msgspec.json.decode(text)) == text:
-                return value
-    return _decode(text.decode())
+def as_string(text: Text) -> str:
+    return text if isinstance(text, str) else str(text, "utf-8")
+
+
+def _parsed(text: Text) -> Any:
+    """msgspec is quicker, but drops a repeated key. Our own JSON has none."""
+    with suppress(msgspec.MsgspecError, UnicodeError):
+        if isinstance(text, msgspec.Raw):
+            return msgspec.json.decode(text)
+    return _decode(as_string(text))
 
 
 def _collect(value: Any, key: str, found: list[Keyed]) -> None:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from tracemill import shards
 from tracemill.pipeline.runner import Runner
 from tracemill.pipeline.tasks import Result, Task
+from tracemill.release.edits import Part
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import TABLES
 from tracemill.schema.views import VIEW_ROWS
@@ -46,9 +47,11 @@ def plan_files(paths: Sequence[str], sizes: Mapping[str, int], tables: Sequence[
     return joined
 
 
-def pack(plan: Mapping[str, Sequence[str]], files: Mapping[str, Blob], runner: Runner) -> dict[str, Blob]:
+def pack(plan: Mapping[str, Sequence[str]], files: Mapping[str, Part], runner: Runner) -> dict[str, Blob]:
     joined = {path: [files[part] for part in parts] for path, parts in plan.items()}
-    tasks = [Task(_join, (path, parts), path, sum(4 * part.size for part in parts)) for path, parts in joined.items()]
+    tasks = [
+        Task(_join, (path, parts), path, sum(4 * part.file.size for part in parts)) for path, parts in joined.items()
+    ]
     return {path: result.files[path] for path, result in zip(joined, runner.run("pack", tasks))}
 
 
@@ -72,11 +75,11 @@ def _runs_of_shards(paths: Sequence[str], sizes: Mapping[str, int]) -> Iterator[
     yield run
 
 
-def _join(store: BlobStore, path: str, parts: Sequence[Blob]) -> Result:
+def _join(store: BlobStore, path: str, parts: Sequence[Part]) -> Result:
     file = ParquetFile(store, schema_for(path), write_page_index=True, use_content_defined_chunking=True)
     held: list[pa.Table] = []
     size = 0
-    for group in (group for part in parts for group in shards.row_groups(part)):
+    for group in (group for part in parts for group in part.tables()):
         held.append(group)
         if (size := size + group.nbytes) >= _ROW_GROUP_BYTES:
             file.write(pa.concat_tables(held))

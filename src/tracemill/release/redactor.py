@@ -9,13 +9,10 @@ from xxhash import xxh3_64_intdigest
 
 from tracemill.release.buffer import Span
 from tracemill.release.detector import Detector
-from tracemill.release.json_strings import strings_in, with_strings
+from tracemill.release.json_strings import Text, as_string, strings_in, with_strings
 from tracemill.release.policy import KINDS, Policy
 from tracemill.schema.columns import schema_of
 from tracemill.schema.views import VIEW_ROWS
-
-# UTF-8 bytes are quicker, since most texts then never become strings.
-Text = str | bytes
 
 # The words that give messages and rows their shape. Alone they say nothing, and replacing one would break the row.
 _STRUCTURE = frozenset(
@@ -101,9 +98,9 @@ class Redactor:
         unseen: dict[int, bytes] = {}
         owned: dict[int, tuple[Text, list[int]]] = {}
         for text in texts:
-            whole = xxh3_64_intdigest(data := _encoded(text))
+            whole = xxh3_64_intdigest(_encoded(text) if isinstance(text, str) else text)
             if whole not in owned and whole not in self.clean_texts and whole not in self._cleared:
-                pieces = _pieces("", data, [])
+                pieces = _pieces("", text, [])
                 owned[whole] = text, (digests := list(map(xxh3_64_intdigest, pieces)))
                 unseen.update(zip(digests, pieces))
         fresh = unseen.keys() - self.screening.keys()
@@ -113,8 +110,7 @@ class Redactor:
         flagged = set(filter(self.screening.get, unseen))
         suspects = {whole: text for whole, (text, digests) in owned.items() if not flagged.isdisjoint(digests)}
         self.clean_texts.update(owned.keys() - suspects.keys())
-        decoded = [text if isinstance(text, str) else text.decode() for text in suspects.values()]
-        return decoded, {unseen[digest]: self.screening[digest] for digest in flagged}
+        return list(map(as_string, suspects.values())), {unseen[digest]: self.screening[digest] for digest in flagged}
 
     def _screen(self, digests: Sequence[int], pieces: Sequence[bytes], only_known: bool) -> None:
         found = self._detector.find(pieces, only_known) if pieces else {}
@@ -147,7 +143,7 @@ class Redactor:
 
 def _encoded(text: Text) -> bytes:
     """JSON inside a string can spell a lone surrogate."""
-    return text.encode(errors="replace") if isinstance(text, str) else text
+    return text.encode(errors="replace") if isinstance(text, str) else bytes(text)
 
 
 def _with_key(key: str, value: bytes) -> bytes:

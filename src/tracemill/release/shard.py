@@ -1,7 +1,7 @@
 """The second pass: redact one shard's views, and those of its tables that are needed."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from tracemill.options import Options
 from tracemill.pipeline.tasks import Result
 from tracemill.release.columns import batches, redact_batch
+from tracemill.release.edits import EditsFile
 from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
 from tracemill.release.rescan import write_hashes
@@ -31,6 +32,8 @@ _SPELLS_A_FINDING = "its tokens spell text that needed redaction"
 _UNCHECKED = "its tokens spell text that was not logged, and so cannot be checked"
 
 Step = Callable[[pa.RecordBatch], pa.RecordBatch]
+# Each batch of a built file, and what is left of it after redaction.
+Pairs = Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]
 
 
 def redact_shard(
@@ -39,22 +42,26 @@ def redact_shard(
     shard: Shard,
     view_files: Mapping[str, Blob],
     tables: Mapping[str, bool],
+    exported: Collection[str],
     policy: Policy,
     screened: Blob,
     options: Options,
 ) -> Result:
-    """`tables` says of each table to redact whether it is published, or only feeds an export."""
+    """`tables` says of each table to redact whether it is published, or only feeds an export.
+
+    A view is kept as edits, unless it may lose rows because of its tokens, or is `exported` and so read as a file.
+    """
     redactor = Redactor(policy, read_screening(screened))
     job = _Job(store, number, shard, tables, redactor)
     for table in (name for name in tables if name in shard):
         job.redact_table(table)
     counts = {
-        view: job.redact_view(view, own, options)
+        view: job.redact_view(view, own, options, as_edits=view not in ("rl", "sft-tokens", *exported))
         for view in VIEW_ROWS
         if (own := {path: blob for path, blob in view_files.items() if path.startswith(f"data/{view}/")})
     }
     files = job.files | {"cleared": write_hashes(store, redactor.clean_texts)}
-    return job.ledger.result(files, views=counts, sizes=job.sizes, stripped_traces=len(job.stripped))
+    return job.ledger.result(files, views=counts, sizes=job.sizes, edited=job.edited, stripped_traces=len(job.stripped))
 
 
 class _Job:
@@ -64,6 +71,8 @@ class _Job:
         self._store, self._number, self._shard, self._tables = store, number, shard, tables
         self._redactor, self.ledger = redactor, Ledger(store)
         self.files: dict[str, Blob] = {}
+        # Those of `files` that hold only edits.
+        self.edited: list[str] = []
         # What each file takes in memory.
         self.sizes: dict[str, int] = {}
         # The traces whose messages lost their tokens.
@@ -82,9 +91,10 @@ class _Job:
                 self.stripped.update(trace for trace in traces_with_tokens(batch) if trace in tainted)
             return publishable(batch, tainted)
 
-        self._rewrite(table_path(table, self._number), self._shard[table], schema_of(TABLES[table]), step)
+        path = table_path(table, self._number)
+        self._write_rows(path, schema_of(TABLES[table]), self._redacted(path, self._shard[table], step))
 
-    def redact_view(self, view: str, files: Mapping[str, Blob], options: Options) -> ViewCounts:
+    def redact_view(self, view: str, files: Mapping[str, Blob], options: Options, as_edits: bool) -> ViewCounts:
         """The rows and lengths of what is kept, and only those omissions that the release adds."""
         tally = _Tally()
         retokenize = Retokenizer(self.taint, self._redactor, options) if view == "sft-tokens" else None
@@ -98,31 +108,48 @@ class _Job:
 
         for path, blob in files.items():
             check_whole(blob)
-            if rows := self._rewrite(path, blob, schema_of(VIEW_ROWS[view]), step, tally.measure):
+            pairs = self._redacted(path, blob, step, tally.measure)
+            rows = (
+                self._write_edits(path, pairs)
+                if as_edits
+                else self._write_rows(path, schema_of(VIEW_ROWS[view]), pairs)
+            )
+            if rows:
                 tally.rows[path.rpartition("/")[2].partition("-")[0]] += rows
         return tally.counts(self.taint.unchecked if view == "rl" else ())
 
-    def _rewrite(
-        self,
-        path: str,
-        blob: Blob,
-        schema: pa.Schema,
-        step: Step,
-        measure: Callable[[pa.RecordBatch], None] | None = None,
-    ) -> int:
-        # Packing writes the rows again, so here speed counts for more than size.
-        file, first_row = ParquetFile(self._store, schema, compression="lz4", compression_level=None), 0
+    def _redacted(
+        self, path: str, blob: Blob, step: Step, measure: Callable[[pa.RecordBatch], None] | None = None
+    ) -> Pairs:
+        first_row = 0
         for batch in batches(blob):
             redacted, cells = redact_batch(step(batch), self._redactor)
             self.ledger.note_cells(cells, path, first_row, redacted, self._tables.get(path.split("/")[1], True))
             if measure:
                 measure(redacted)
-            file.write(pa.Table.from_batches([redacted]))
+            yield batch, redacted
             first_row += len(batch)
+
+    def _write_rows(self, path: str, schema: pa.Schema, pairs: Pairs) -> int:
+        # Packing writes the rows again, so here speed counts for more than size.
+        file = ParquetFile(self._store, schema, compression="lz4", compression_level=None)
+        for _, redacted in pairs:
+            file.write(pa.Table.from_batches([redacted]))
         finished = file.finish()
         if file.rows:
             self.files[path], self.sizes[path] = finished, file.size
         return file.rows
+
+    def _write_edits(self, path: str, pairs: Pairs) -> int:
+        file, rows, size = EditsFile(self._store), 0, 0
+        for built, redacted in pairs:
+            file.add(built, redacted)
+            rows, size = rows + len(redacted), size + redacted.nbytes
+        finished = file.finish()
+        if rows:
+            self.files[path], self.sizes[path] = finished, size
+            self.edited.append(path)
+        return rows
 
 
 class _Tally:

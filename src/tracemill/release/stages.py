@@ -15,7 +15,8 @@ from tracemill.release import provenance
 from tracemill.release.card import release_card
 from tracemill.release.croissant import croissant
 from tracemill.release.detector import scanner
-from tracemill.release.exports import release_exports, tables_behind
+from tracemill.release.edits import Part
+from tracemill.release.exports import release_exports, tables_behind, views_behind
 from tracemill.release.known_values import is_distinctive
 from tracemill.release.options import PUBLISHABLE_TABLES, ReleaseOptions
 from tracemill.release.packing import pack, plan_files, shard_number
@@ -53,15 +54,17 @@ def run_stages(
 
     published = [table for table in PUBLISHABLE_TABLES if table in options.tables]
     tables = {table: table in published for table in sorted({*published, *tables_behind(built)})}
-    results = runner.run("redact", _shard_tasks(built_files, tables, surveyed, rendering))
+    results = runner.run("redact", _shard_tasks(built_files, tables, views_behind(built), surveyed, rendering))
     sizes = {path: size for result in results for path, size in result.facts["sizes"].items()}
     redacted = {path: result.files[path] for result in results for path in result.facts["sizes"]}
-    public = {path: blob for path, blob in redacted.items() if path.startswith("data/") or tables[path.split("/")[1]]}
+    parts = {path: Part(built_files[path], redacted.pop(path)) for result in results for path in result.facts["edited"]}
+    parts |= {path: Part(blob) for path, blob in redacted.items()}
+    public = {path: part for path, part in parts.items() if path.startswith("data/") or tables[path.split("/")[1]]}
     exports = release_exports(built, built_files, redacted, policy, runner)
     packing = {} if options.dry_run else plan_files(list(public), sizes, published)
     files = pack(packing, public, runner) | exports.files
     cleared = {path: result.files["cleared"] for result in results for path in result.facts["sizes"]}
-    origins = {path: [Origin(public[p].rows or 0, cleared[p]) for p in parts] for path, parts in packing.items()}
+    origins = {path: [Origin(public[p].file.rows or 0, cleared[p]) for p in joined] for path, joined in packing.items()}
 
     clean = provenance.Cleaner(built, Redactor(policy))
     views = provenance.view_entries(built, results, clean)
@@ -105,7 +108,7 @@ def _rendering_options(built: Manifest, options: ReleaseOptions) -> Options:
 
 
 def _shard_tasks(
-    files: Mapping[str, Blob], tables: Mapping[str, bool], surveyed: Survey, options: Options
+    files: Mapping[str, Blob], tables: Mapping[str, bool], exported: set[str], surveyed: Survey, options: Options
 ) -> list[Task]:
     views: dict[int | None, dict[str, Blob]] = defaultdict(dict)
     for path, blob in sorted(files.items()):
@@ -114,7 +117,7 @@ def _shard_tasks(
     return [
         Task(
             redact_shard,
-            (number, shard, views[number], tables, surveyed.policy, surveyed.screened[number], options),
+            (number, shard, views[number], tables, exported, surveyed.policy, surveyed.screened[number], options),
             f"shard {number}",
             shards.weight_of(shard) + shards.weight_of(views[number]),
         )

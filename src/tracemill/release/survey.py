@@ -10,6 +10,7 @@ from tracemill.errors import TracemillError
 from tracemill.pipeline.runner import Runner
 from tracemill.pipeline.tasks import Result, Task
 from tracemill.release.columns import batches, text_columns, texts_of
+from tracemill.release.json_strings import Text
 from tracemill.release.judge import is_stand_in, looks_random, mixes_letters_and_digits
 from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor, Screening
@@ -54,7 +55,7 @@ def _survey_shard(store: BlobStore, shard: Shard, policy: Policy) -> Result:
     return Result({"screened": screened}, {key: sorted(values) for key, values in found.items()})
 
 
-def _texts(shard: Shard, models: set[str]) -> Iterator[bytes | None]:
+def _texts(shard: Shard, models: set[str]) -> Iterator[Text | None]:
     """Adds to `models` on the way."""
     for table, blob in shard.items():
         if table == "rejects":
