@@ -5,15 +5,20 @@ import json
 import random
 import re
 import runpy
+import sys
 
+import msgspec
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT
 
+from tracemill.release.columns import redact_batch
 from tracemill.release.json_strings import strings_in, with_strings
 from tracemill.release.policy import Policy
 from tracemill.release.redactor import Redactor
+from tracemill.schema.columns import JSON_LIST
 
 SHAPES = runpy.run_path(str(ROOT / "benchmarks/secret_shapes.py"))["secret_shapes"](random.Random(7))
 TOKEN, PASSWORD = SHAPES["github"][0], SHAPES["password in json"][0]
@@ -163,3 +168,29 @@ def test_mixed_fragments_settle_whatever_their_neighbours():
     results = [changes[text].text if text in changes else text for text in reversed(texts)]
     assert Redactor(policy).redact(results) == {}
     assert not any(TOKEN in text or "Acme" in text for text in results)
+
+
+@pytest.mark.parametrize("letters", ["abcdefghij", "абвгдежзик"])
+def test_a_long_list_of_long_strings_is_redacted(letters):
+    chance = random.Random(0)
+    listed = tuple("".join(chance.choices(letters, k=400)) for _ in range(60))
+    assert outline(f"a {listed[7].upper()} b", listed=listed) == "a LISTED b"
+
+
+def test_texts_that_differ_only_in_a_lone_surrogate_are_both_redacted():
+    texts = ["ann@corp.de ?", "ann@corp.de \ud800"]
+    assert list(Redactor(Policy(b"k", frozenset({"email"}))).redact(texts)) == texts
+
+
+def test_no_depth_of_nesting_hides_a_finding():
+    depths = [*range(195, 205), *range(sys.getrecursionlimit() - 150, sys.getrecursionlimit() + 10)]
+    texts = ["[" * depth + '"ann@corp.de"' + "]" * depth for depth in depths]
+    changes = Redactor(Policy(b"k", frozenset({"email"}))).redact(msgspec.Raw(text) for text in texts)
+    assert list(changes) == texts and not any("@" in change.text for change in changes.values())
+
+
+def test_a_cell_is_searched_under_keys_that_redaction_made_the_same():
+    cell = '{"role":"user","content":{"[EMAIL_0123456789ab]":"bob@corp.de","[EMAIL_0123456789ab]":"x"}}'
+    batch = pa.record_batch({"prompt": pa.array([[cell]], pa.list_(pa.string())).cast(JSON_LIST)})
+    _, cells = redact_batch(batch, Redactor(Policy(b"k", frozenset({"email"}))))
+    assert [finding.value for finding in cells[0, "prompt"]] == ["bob@corp.de"]

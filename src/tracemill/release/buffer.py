@@ -16,6 +16,8 @@ SEPARATOR = b"\n\x01\n"
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 # Up to this many values, a regular expression finds them several times sooner than `extract_many`.
 _FEW = 300
+# Far below the length at which it would be too large to compile.
+_FEW_CHARACTERS = 5000
 
 # Which of a buffer's three spellings to search.
 Form = Literal["raw", "plain", "lower"]
@@ -82,8 +84,8 @@ class Buffer:
     def may_hold(
         self, values: Sequence[str], any_case: bool, among: list[int] | None = None, followed_by: str = ""
     ) -> list[int]:
-        """At least the texts that hold one of the values."""
-        if len(values) > _FEW:
+        """At least the texts that hold one of the values, with a match of `followed_by` after it."""
+        if len(values) > _FEW or sum(map(len, values)) > _FEW_CHARACTERS:
             return list(range(len(self._starts) - 1)) if among is None else among
         choices = "|".join(map(pl.escape_regex, values))
         return self.matching(f"(?{'i' if any_case else ''}:{choices}){followed_by}", "raw", among) if values else []

@@ -23,7 +23,7 @@ Cells = dict[tuple[int, str], list[Finding]]
 def batches(
     blob: Blob, columns: Sequence[str] | None = None, groups: Sequence[int] | None = None
 ) -> Iterator[pa.RecordBatch]:
-    """Pieces small enough to hold as Python strings."""
+    """Pieces small enough to hold as Python objects. Edits rely on a file always being cut at the same rows."""
     with shards.open_parquet(blob) as file:
         for group in range(file.num_row_groups) if groups is None else groups:
             facts = file.metadata.row_group(group)
@@ -53,18 +53,19 @@ def with_string_arrays(batch: pa.RecordBatch, change: Callable[[pa.Array], pa.Ar
     return batch
 
 
-def texts_of(batch: pa.RecordBatch) -> Iterator[Text | None]:
+def texts_of(batch: pa.RecordBatch, as_built: bool = False) -> Iterator[Text | None]:
+    """`as_built` says that nothing was redacted yet. Afterwards, two keys of a message may have become the same."""
     for name in text_columns(batch.schema):
         for texts, _ in _leaves(batch[name], np.arange(len(batch))):
             # Short texts, such as roles and ids, mostly repeat.
             distinct = texts.unique() if texts.nbytes < _SHORT * len(texts) else texts
             found = distinct.view(pa.binary()).to_pylist()
-            yield from map(msgspec.Raw, filter(None, found)) if batch[name].type == JSON_LIST else found
+            yield from map(msgspec.Raw, filter(None, found)) if as_built and batch[name].type == JSON_LIST else found
 
 
-def redact_batch(batch: pa.RecordBatch, redactor: Redactor) -> tuple[pa.RecordBatch, Cells]:
+def redact_batch(batch: pa.RecordBatch, redactor: Redactor, as_built: bool = False) -> tuple[pa.RecordBatch, Cells]:
     cells: Cells = {}
-    if not (changes := redactor.redact(texts_of(batch))):
+    if not (changes := redactor.redact(texts_of(batch, as_built))):
         return batch, cells
     findings = [change.findings for change in changes.values()]
     old, new = (pa.array(texts, pa.string()) for texts in (list(changes), [change.text for change in changes.values()]))

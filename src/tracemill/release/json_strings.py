@@ -18,6 +18,8 @@ _decode = json.JSONDecoder(object_pairs_hook=tuple).decode
 _OPENINGS = {str: ("{", "[", '"'), bytes: (b"{", b"[", b'"')}
 # A whole number this long may be an account or a PIN, so it counts as a string.
 _LONG_NUMBER = 10**6
+# Deeper JSON counts as plain text. Left to the recursion limit, that would depend on the caller.
+_DEEPEST = 200
 _TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")|(\d{7,}+(?![.eE]))|-?\d[\d.eE+-]*')
 
 
@@ -58,7 +60,9 @@ def _parsed(text: Text) -> Any:
     return _decode(as_string(text))
 
 
-def _collect(value: Any, key: str, found: list[Keyed]) -> None:
+def _collect(value: Any, key: str, found: list[Keyed], depth: int = 0) -> None:
+    if depth > _DEEPEST:
+        raise ValueError("nested too deeply")
     kind = type(value)
     if kind is tuple or kind is dict:
         pairs = value.items() if kind is dict else value
@@ -70,9 +74,9 @@ def _collect(value: Any, key: str, found: list[Keyed]) -> None:
             if type(item) is str:
                 found.append((name, item))
             else:
-                _collect(item, name, found)
+                _collect(item, name, found, depth + 1)
     elif kind is list:
         for item in value:
-            _collect(item, key, found)
+            _collect(item, key, found, depth + 1)
     elif kind is str or (kind is int and value >= _LONG_NUMBER):
         found.append((key, str(value)))

@@ -7,7 +7,7 @@ from tracemill.release.buffer import Buffer, Span
 from tracemill.release.policy import Policy
 from tracemill.release.value_table import SHORTEST, ValueTable
 
-# A secret this long goes even from the middle of a word.
+# A secret of this many bytes goes even from the middle of a word.
 _LONG_SECRET = 16
 # How a shell prompt, `whoami`, `id`, `env`, a setting and `ls -l` show an account, and what must stand before it.
 _AS_ACCOUNT = ("{0}@", "\n{0}\n", "~{0}", "({0})", "={0}", ": {0}", '"{0}"', " {0} {0} ", " {0} staff", " {0}  staff")

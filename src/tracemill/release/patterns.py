@@ -2,7 +2,7 @@
 
 Polars finds the matches, in linear time, and `re` reads their groups, so each expression must suit both. None may
 look around or use a word boundary; the checks that need the neighbouring text are in `accept`. One with
-a `(?i:` group is also tried in lower case, so it may use no class that excludes a capital.
+a `(?i:` group is also tried in lower case, so it may use no `\\S`, `\\W` or `\\D`, nor exclude a capital.
 """
 
 import re

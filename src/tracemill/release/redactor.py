@@ -20,7 +20,7 @@ _STRUCTURE = frozenset(
     "arguments description parameters text image_url url conversations from value human gpt observation "
     "function_call weight".split()
 ).union([""], *(schema_of(row_type).names for row_type in VIEW_ROWS.values()))
-# Spares hashing a long text only to learn that it is not one of them.
+# Spares decoding and hashing a long text only to learn that it is not one of them.
 _LONGER_THAN_STRUCTURE = 1 + max(map(len, _STRUCTURE))
 _LONGEST_WITH_KEY = 400
 # Each search has a fixed cost of some milliseconds, and holds several copies of its texts.
@@ -46,7 +46,7 @@ Screening = dict[int, Sequence[Span]]
 
 
 class Redactor:
-    """`screened` is the `screening` of a redactor that knew no values, so only those are sought in its pieces.
+    """`screened` is the `screening` of a redactor without known values. In its pieces, only those are sought.
 
     `cleared` is the `clean_texts` of a redactor with this very policy, so nothing can be in those texts.
     """
@@ -98,7 +98,7 @@ class Redactor:
         unseen: dict[int, bytes] = {}
         owned: dict[int, tuple[Text, list[int]]] = {}
         for text in texts:
-            whole = xxh3_64_intdigest(_encoded(text) if isinstance(text, str) else text)
+            whole = xxh3_64_intdigest(text.encode(errors="surrogatepass") if isinstance(text, str) else text)
             if whole not in owned and whole not in self.clean_texts and whole not in self._cleared:
                 pieces = _pieces("", text, [])
                 owned[whole] = text, (digests := list(map(xxh3_64_intdigest, pieces)))

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.options import Options
+from tracemill.options import TEXT_VIEWS, Options
 from tracemill.pipeline.tasks import Result
 from tracemill.release.columns import batches, redact_batch
 from tracemill.release.edits import EditsFile
@@ -49,14 +49,14 @@ def redact_shard(
 ) -> Result:
     """`tables` says of each table to redact whether it is published, or only feeds an export.
 
-    A view is kept as edits, unless it may lose rows because of its tokens, or is `exported` and so read as a file.
+    A text view loses no rows, so it is kept as edits, unless it is `exported` and so read as a file.
     """
     redactor = Redactor(policy, read_screening(screened))
     job = _Job(store, number, shard, tables, redactor)
     for table in (name for name in tables if name in shard):
         job.redact_table(table)
     counts = {
-        view: job.redact_view(view, own, options, as_edits=view not in ("rl", "sft-tokens", *exported))
+        view: job.redact_view(view, own, options, as_edits=view in TEXT_VIEWS and view not in exported)
         for view in VIEW_ROWS
         if (own := {path: blob for path, blob in view_files.items() if path.startswith(f"data/{view}/")})
     }
@@ -123,7 +123,7 @@ class _Job:
     ) -> Pairs:
         first_row = 0
         for batch in batches(blob):
-            redacted, cells = redact_batch(step(batch), self._redactor)
+            redacted, cells = redact_batch(step(batch), self._redactor, as_built=True)
             self.ledger.note_cells(cells, path, first_row, redacted, self._tables.get(path.split("/")[1], True))
             if measure:
                 measure(redacted)
