@@ -11,7 +11,7 @@ from tracemill import shards
 from tracemill.release.columns import batches, string_arrays, with_string_arrays
 from tracemill.release.survey import check_whole
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.writers.parquet import ParquetFile
+from tracemill.writers.parquet import interim_file
 
 # `at` counts the strings of the built file, in the order of `batches` and `string_arrays`.
 _SCHEMA = pa.schema({"at": pa.int64(), "text": pa.string()})
@@ -34,7 +34,7 @@ class Part(NamedTuple):
 
 class EditsFile:
     def __init__(self, store: BlobStore) -> None:
-        self._file, self._strings = ParquetFile(store, _SCHEMA, compression="lz4", compression_level=None), 0
+        self._file, self._strings = interim_file(store, _SCHEMA), 0
 
     def add(self, built: pa.RecordBatch, redacted: pa.RecordBatch) -> None:
         """For each batch of the built file in turn."""

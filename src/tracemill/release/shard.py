@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.options import TEXT_VIEWS, Options
+from tracemill.options import Options
 from tracemill.pipeline.tasks import Result
 from tracemill.release.columns import batches, redact_batch
 from tracemill.release.edits import EditsFile
@@ -23,10 +23,10 @@ from tracemill.release.tokens import Retokenizer, Taint, without_tainted_branche
 from tracemill.schema.columns import JSON_LIST, schema_of
 from tracemill.schema.tables import TABLES
 from tracemill.schema.views import VIEW_ROWS
-from tracemill.shards import Shard, table_path
+from tracemill.shards import Shard, table_path, view_files
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, length_bucket
-from tracemill.writers.parquet import ParquetFile
+from tracemill.writers.parquet import interim_file
 
 _SPELLS_A_FINDING = "its tokens spell text that needed redaction"
 _UNCHECKED = "its tokens spell text that was not logged, and so cannot be checked"
@@ -40,28 +40,28 @@ def redact_shard(
     store: BlobStore,
     number: int,
     shard: Shard,
-    view_files: Mapping[str, Blob],
+    views: Mapping[str, Blob],
     tables: Mapping[str, bool],
-    exported: Collection[str],
+    as_edits: Collection[str],
     policy: Policy,
     screened: Blob,
     options: Options,
 ) -> Result:
     """`tables` says of each table to redact whether it is published, or only feeds an export.
 
-    A text view loses no rows, so it is kept as edits, unless it is `exported` and so read as a file.
+    For the views in `as_edits`, the files hold only the strings that changed.
     """
     redactor = Redactor(policy, read_screening(screened))
     job = _Job(store, number, shard, tables, redactor)
     for table in (name for name in tables if name in shard):
         job.redact_table(table)
     counts = {
-        view: job.redact_view(view, own, options, as_edits=view in TEXT_VIEWS and view not in exported)
+        view: job.redact_view(view, own, options, view in as_edits)
         for view in VIEW_ROWS
-        if (own := {path: blob for path, blob in view_files.items() if path.startswith(f"data/{view}/")})
+        if (own := view_files(views, view))
     }
     files = job.files | {"cleared": write_hashes(store, redactor.clean_texts)}
-    return job.ledger.result(files, views=counts, sizes=job.sizes, edited=job.edited, stripped_traces=len(job.stripped))
+    return job.ledger.result(files, views=counts, sizes=job.sizes, stripped_traces=len(job.stripped))
 
 
 class _Job:
@@ -71,8 +71,6 @@ class _Job:
         self._store, self._number, self._shard, self._tables = store, number, shard, tables
         self._redactor, self.ledger = redactor, Ledger(store)
         self.files: dict[str, Blob] = {}
-        # Those of `files` that hold only edits.
-        self.edited: list[str] = []
         # What each file takes in memory.
         self.sizes: dict[str, int] = {}
         # The traces whose messages lost their tokens.
@@ -131,8 +129,7 @@ class _Job:
             first_row += len(batch)
 
     def _write_rows(self, path: str, schema: pa.Schema, pairs: Pairs) -> int:
-        # Packing writes the rows again, so here speed counts for more than size.
-        file = ParquetFile(self._store, schema, compression="lz4", compression_level=None)
+        file = interim_file(self._store, schema)
         for _, redacted in pairs:
             file.write(pa.Table.from_batches([redacted]))
         finished = file.finish()
@@ -148,7 +145,6 @@ class _Job:
         finished = file.finish()
         if rows:
             self.files[path], self.sizes[path] = finished, size
-            self.edited.append(path)
         return rows
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from tracemill import shards
 from tracemill.manifest import NAME, Manifest, encode_manifest, file_entries
-from tracemill.options import Options, make_options
+from tracemill.options import TEXT_VIEWS, Options, make_options
 from tracemill.pipeline.runner import Runner
 from tracemill.pipeline.tasks import Result, Task
 from tracemill.release import provenance
@@ -54,10 +54,14 @@ def run_stages(
 
     published = [table for table in PUBLISHABLE_TABLES if table in options.tables]
     tables = {table: table in published for table in sorted({*published, *tables_behind(built)})}
-    results = runner.run("redact", _shard_tasks(built_files, tables, views_behind(built), surveyed, rendering))
+    # A text view loses no rows, so its edits are enough, unless an export reads it as a file.
+    as_edits = set(TEXT_VIEWS) - views_behind(built)
+    results = runner.run("redact", _shard_tasks(built_files, tables, as_edits, surveyed, rendering))
     sizes = {path: size for result in results for path, size in result.facts["sizes"].items()}
-    redacted = {path: result.files[path] for result in results for path in result.facts["sizes"]}
-    parts = {path: Part(built_files[path], redacted.pop(path)) for result in results for path in result.facts["edited"]}
+    written = {path: result.files[path] for result in results for path in result.facts["sizes"]}
+    edits = {path: blob for view in sorted(as_edits) for path, blob in shards.view_files(written, view).items()}
+    redacted = {path: blob for path, blob in written.items() if path not in edits}
+    parts = {path: Part(built_files[path], blob) for path, blob in edits.items()}
     parts |= {path: Part(blob) for path, blob in redacted.items()}
     public = {path: part for path, part in parts.items() if path.startswith("data/") or tables[path.split("/")[1]]}
     exports = release_exports(built, built_files, redacted, policy, runner)
@@ -108,7 +112,7 @@ def _rendering_options(built: Manifest, options: ReleaseOptions) -> Options:
 
 
 def _shard_tasks(
-    files: Mapping[str, Blob], tables: Mapping[str, bool], exported: set[str], surveyed: Survey, options: Options
+    files: Mapping[str, Blob], tables: Mapping[str, bool], as_edits: set[str], surveyed: Survey, options: Options
 ) -> list[Task]:
     views: dict[int | None, dict[str, Blob]] = defaultdict(dict)
     for path, blob in sorted(files.items()):
@@ -117,7 +121,7 @@ def _shard_tasks(
     return [
         Task(
             redact_shard,
-            (number, shard, views[number], tables, exported, surveyed.policy, surveyed.screened[number], options),
+            (number, shard, views[number], tables, as_edits, surveyed.policy, surveyed.screened[number], options),
             f"shard {number}",
             shards.weight_of(shard) + shards.weight_of(views[number]),
         )

@@ -1,4 +1,4 @@
-"""Write zstd Parquet files whose row groups are bounded by bytes."""
+"""Write Parquet files whose row groups are bounded by bytes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -47,6 +47,11 @@ class ParquetFile:
     def finish(self) -> Blob:
         self._writer.close()
         return self._store.put(self._path, self.rows)
+
+
+def interim_file(store: BlobStore, schema: pa.Schema) -> ParquetFile:
+    """For rows that will be written again, where speed counts for more than size."""
+    return ParquetFile(store, schema, compression="lz4", compression_level=None)
 
 
 def write_table(store: BlobStore, table: pa.Table) -> Blob:
