@@ -8,7 +8,7 @@ dataset: $(VENV)/.base  ## Build data-samples/ into out/
 	$(BIN)/build-dataset data-samples -o out
 
 test: $(VENV)/.test  ## Every test that needs no server
-	$(BIN)/pytest --ignore=tests/services
+	$(BIN)/pytest -n auto --ignore=tests/services
 
 test-services: $(VENV)/.test $(VENV)/.peers  ## The S3 and Ray tests; see docs/scale.md
 	PATH="$(abspath $(BIN)):$$PATH" scripts/with-services pytest tests/services
@@ -17,6 +17,7 @@ lint: $(VENV)/.test $(VENV)/.peers $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 schemas: $(VENV)/.base  ## Write schemas/ and docs/tables.md again
 	$(BIN)/python -m tracemill.schema.generate

@@ -13,13 +13,13 @@ from pathlib import Path
 import numpy as np
 from measure import SCRIPTS, measure
 
-from tracemill.manifest import files_of, read_manifest
+from tracemill.folder.manifest import files_of, read_manifest
+from tracemill.folder.parquet import write_table
+from tracemill.folder.shards import shards_in
 from tracemill.screening import scan
 from tracemill.screening.copies import find_originals
 from tracemill.screening.overlap import read_benchmarks
-from tracemill.shards import shards_in
 from tracemill.storage.blobs import BlobStore
-from tracemill.writers.parquet import write_table
 
 THRESHOLD = 0.8
 # One original in four gets a relative, whose reply has this share of its words changed.

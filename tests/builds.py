@@ -6,10 +6,10 @@ import time
 
 from support import SCRIPTS, episode, write_jsonl
 
-from tracemill.manifest import files_of, read_manifest
+from tracemill.folder.manifest import files_of, read_manifest
+from tracemill.folder.verification import verify
 from tracemill.options import make_options
 from tracemill.pipeline.build import run_build
-from tracemill.verification import verify
 
 # With parts this small, a few hundred episodes make many tasks.
 PART_MB = 0.03

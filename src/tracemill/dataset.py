@@ -11,19 +11,20 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from tracemill import shards, storage, verification
+from tracemill import storage
 from tracemill.errors import TracemillError, UsageError, unknown_name
-from tracemill.manifest import Manifest, files_of, read_manifest
-from tracemill.node_arrays import node_arrays
+from tracemill.folder import shards, verification
+from tracemill.folder.manifest import Manifest, files_of, read_manifest
+from tracemill.folder.node_arrays import node_arrays
+from tracemill.folder.trees import Tree, trees
 from tracemill.pipeline.later_export import check_target, export_from
 from tracemill.schema.columns import JSON_LIST, TEXT, Row, schema_of
 from tracemill.schema.tables import TABLES
 from tracemill.schema.views import VIEW_ROWS
+from tracemill.storage.atomic_write import atomic_write
 from tracemill.storage.blobs import Blob
-from tracemill.storage.whole_file import whole_file
-from tracemill.transcript import find_trace
-from tracemill.trees import Tree, trees
 from tracemill.views.trainer_json import message_dict
+from tracemill.views.transcript import find_trace
 
 
 class _Table:
@@ -107,7 +108,7 @@ class Dataset:
     def export(self, name: str, file: str | os.PathLike[str], split: str | None = None) -> int:
         """Write one export as `tracemill export` does, and give the number of its rows."""
         check_target(self.folder, os.fspath(file))
-        with whole_file(os.fspath(file)) as stream:
+        with atomic_write(os.fspath(file)) as stream:
             done = export_from(self.folder, name, stream, split)
         for warning in done.warnings:
             warnings.warn(warning, stacklevel=2)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tracemill.errors import UsageError
 from tracemill.options import Options, make_options, merge_options
 from tracemill.release.options import ReleaseOptions, take_release_options
-from tracemill.release.places import prepare
+from tracemill.release.preflight import prepare
 
 
 class Request(NamedTuple):

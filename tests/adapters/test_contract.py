@@ -11,11 +11,11 @@ import pytest
 from support import FIXTURES, SAMPLES, build, manifest, table
 
 from tracemill import TracemillError
-from tracemill.adapters.records import Record
+from tracemill.adapters.kit.records import Record
 from tracemill.adapters.registry import adapters
+from tracemill.folder.verification import verify
 from tracemill.reading.framing import Frame
 from tracemill.schema.tables import Message
-from tracemill.verification import verify
 
 EXAMPLES = {
     "arbor": SAMPLES / "arbor/b_minimize_anthropic",

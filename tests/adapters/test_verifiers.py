@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from support import SAMPLES, build, digest, episode, manifest, node, table, view, write_jsonl
 
+from tracemill.folder.verification import verify
 from tracemill.reading.files import zstd
-from tracemill.verification import verify
 
 
 def encoded(array):

@@ -15,7 +15,7 @@ import pytest
 from support import SAMPLES, build, episode, needs_module, needs_program, node, run, write_jsonl
 
 import tracemill
-from tracemill import manifest, shards
+from tracemill.folder import manifest, shards
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 

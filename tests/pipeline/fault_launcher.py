@@ -15,7 +15,9 @@ import tempfile
 from importlib import import_module
 
 from tracemill import cli
-from tracemill.pipeline import state, swap, worker
+from tracemill.engine import state
+from tracemill.engine.commit import swap
+from tracemill.engine.executors import worker
 
 CHANGES = {"os.mkdir", "os.rename", "os.link", "os.symlink", "os.remove", "os.rmdir", "os.chmod", "fsync", "exchange"}
 
@@ -63,7 +65,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)
     worker.tune_own_process()
     worker.keep_pandas_out()
-    for module in ("pipeline.build", "pipeline.local_workspace", "pipeline.stages", "views.shard_views"):
+    for module in ("pipeline.build", "engine.commit.local_workspace", "pipeline.stages", "views.shard_views"):
         import_module(f"tracemill.{module}")
     state.code_version()
     for request in sys.stdin:

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from tracemill.errors import BadRecord
-from tracemill.reading.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.reading.fastarrays import parse_arrays
 from tracemill.reading.framing import Frame
-from tracemill.reading.jsontext import loads
-from tracemill.reading.lifting import ArrayLifter, decode_frame
+from tracemill.reading.token_json import TokenArrayDecoder, decode_frame
+from tracemill.schema.arrays import BOOL, FLOAT32, INT32, vector
+from tracemill.text.jsontext import loads
 
 ODD = (
     "null|NaN|Infinity|-Infinity|nan|inf|-0|-0.0|0|00|01|-01|-1|+1|1.|.5|-.5|1e|1e5|1E-3|1.e3|1e+|0x10|1_0|1e999|"
@@ -80,7 +80,7 @@ def test_runs_longer_than_the_prepared_ramp_are_parsed():
 def test_lifting_changes_nothing_but_the_type_of_arrays():
     rng = random.Random(0)
     types = {"ids": INT32, "mask": BOOL, "logprobs": FLOAT32}
-    lifter = ArrayLifter(types, lambda record: record.get("nodes", []))
+    decoder = TokenArrayDecoder(types, lambda record: record.get("nodes", []))
 
     def line():
         def arrays():
@@ -101,7 +101,7 @@ def test_lifting_changes_nothing_but_the_type_of_arrays():
 
     frames = [Frame(number, line()) for number in range(1500)]
     lifted = 0
-    for frame, (got_frame, got, _) in zip(frames, lifter.decode(frames), strict=True):
+    for frame, (got_frame, got, _) in zip(frames, decoder.decode(frames), strict=True):
         want_frame, want, _ = decode_frame(frame)
         assert got_frame == want_frame
         if want is not None:

@@ -6,12 +6,12 @@ import pyarrow as pa
 import pytest
 
 from tracemill import TracemillError
-from tracemill.release import columns
-from tracemill.release.edits import EditsFile, Part
-from tracemill.release.policy import Policy
-from tracemill.release.redactor import Redactor
+from tracemill.folder.parquet import ParquetFile
+from tracemill.redaction.policy import Policy
+from tracemill.redaction.redactor import Redactor
+from tracemill.release.rewrite import columns
+from tracemill.release.rewrite.edits import EditsFile, Part
 from tracemill.storage.blobs import BlobStore
-from tracemill.writers.parquet import ParquetFile
 
 SCHEMA = pa.schema(
     {"text": pa.string(), "number": pa.int64(), "calls": pa.list_(pa.struct({"id": pa.int8(), "name": pa.string()}))}

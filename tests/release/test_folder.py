@@ -11,10 +11,10 @@ import pytest
 from support import SAMPLES, build, digest, episode, jsonl, manifest, needs_module, node, run, table, view, write_jsonl
 
 import tracemill
+from tracemill.folder.verification import verify
 from tracemill.options import TEXT_VIEWS
-from tracemill.release import exports, packing
 from tracemill.release.options import PUBLISHABLE_TABLES
-from tracemill.verification import verify
+from tracemill.release.rewrite import exports, packing
 
 TOKEN = "ghp_" + "".join(random.Random(1).choices(string.ascii_letters + string.digits, k=36))
 PASSWORD = "".join(random.Random(2).choices(string.ascii_letters + string.digits, k=14))
@@ -196,7 +196,7 @@ def test_what_the_second_scan_finds_stops_the_release(tmp_path, monkeypatch):
 
 def test_the_second_scan_finds_a_cell_that_was_written_unredacted(tmp_path, monkeypatch):
     out = built(tmp_path, episode("a", "clean", "text"), episode("b", f"use {TOKEN}", "ok"))
-    monkeypatch.setattr("tracemill.release.columns._changed", lambda array, change: array)
+    monkeypatch.setattr("tracemill.release.rewrite.columns._changed", lambda array, change: array)
     with pytest.raises(tracemill.TracemillError, match="second scan still found something in data/sft"):
         release(out, tmp_path / "public", workers=1)
     assert not (tmp_path / "public").exists()

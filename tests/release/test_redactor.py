@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT
 
-from tracemill.release.columns import redact_batch
-from tracemill.release.json_strings import strings_in, with_strings
-from tracemill.release.policy import Policy
-from tracemill.release.redactor import Redactor
+from tracemill.redaction.json_strings import strings_in, with_strings
+from tracemill.redaction.policy import Policy
+from tracemill.redaction.redactor import Redactor
+from tracemill.release.rewrite.columns import redact_batch
 from tracemill.schema.columns import JSON_LIST
 
 SHAPES = runpy.run_path(str(ROOT / "benchmarks/secret_shapes.py"))["secret_shapes"](random.Random(7))

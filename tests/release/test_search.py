@@ -6,12 +6,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tracemill.release.buffer import SEPARATOR, Buffer
-from tracemill.release.detector import suspects
-from tracemill.release.patterns import PATTERNS
-from tracemill.release.policy import Policy
-from tracemill.release.redactor import Redactor
-from tracemill.release.value_table import SHORTEST, ValueTable
+from tracemill.redaction.buffer import SEPARATOR, Buffer
+from tracemill.redaction.detector import suspects
+from tracemill.redaction.patterns import PATTERNS
+from tracemill.redaction.policy import Policy
+from tracemill.redaction.redactor import Redactor
+from tracemill.redaction.value_table import SHORTEST, ValueTable
 
 # The excluded ones fold to ASCII letters only by Unicode's rules, which the quick look does not follow.
 LETTERS = st.characters(max_codepoint=0x24F, exclude_characters="ſİı")

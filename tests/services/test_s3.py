@@ -13,8 +13,8 @@ from support import SAMPLES, run
 
 import tracemill
 from tracemill import storage
+from tracemill.engine.commit.s3_switch import in_parallel
 from tracemill.errors import TracemillError
-from tracemill.pipeline.s3_switch import in_parallel
 from tracemill.storage import s3
 
 

@@ -11,8 +11,8 @@ from support import SCRIPTS
 
 import tracemill
 from tracemill import storage
+from tracemill.engine.commit import s3_lease
 from tracemill.errors import TracemillError
-from tracemill.pipeline import s3_lease
 from tracemill.storage import s3
 
 

@@ -9,10 +9,11 @@ import pytest
 from support import build, episode, manifest, table, view, write_jsonl
 
 from tracemill import TracemillError
+from tracemill.adapters.kit import shard_writer
+from tracemill.folder import parquet
+from tracemill.folder.verification import verify
 from tracemill.schema.tables import TABLES
 from tracemill.storage.blobs import sha256_of
-from tracemill.verification import verify
-from tracemill.writers import parquet, shard_writer
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from functools import cache
 from importlib import import_module
 
-from tracemill.adapters.base import Adapter
+from tracemill.adapters.kit.base import Adapter
 from tracemill.errors import TracemillError
 from tracemill.plugins import adapter_entry_points
 

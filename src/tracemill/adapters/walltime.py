@@ -4,15 +4,15 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 
-from tracemill.adapters.base import Adapter, Skip, Unit
-from tracemill.adapters.records import Record
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.kit.base import Adapter, Skip, Unit
+from tracemill.adapters.kit.records import Record
+from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
-from tracemill.ids import stable_id
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 from tracemill.reading.listing import Listing
 from tracemill.reading.spreadsheet import Layout, decode_line, find_layout, parse_number, spreadsheet_lines
+from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Run, Timing
 
 _REQUIRED = {"scope", "wall_seconds"}

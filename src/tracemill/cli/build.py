@@ -9,8 +9,8 @@ from typer import Argument, Option
 from tracemill.cli import release_flags
 from tracemill.cli.console import progress_bar, say, warn
 from tracemill.cli.flags import switch, value
+from tracemill.engine.executors.worker import keep_pandas_out
 from tracemill.options import EXPORTS, VIEWS
-from tracemill.pipeline.worker import keep_pandas_out
 from tracemill.request import read_request
 from tracemill.version import __version__
 

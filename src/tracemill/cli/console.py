@@ -11,10 +11,10 @@ from typing import NoReturn
 
 import typer
 
+from tracemill.engine.executors.worker import tune_own_process
+from tracemill.engine.tasks import Progress
 from tracemill.errors import TracemillError, UsageError
-from tracemill.escaping import for_terminal
-from tracemill.pipeline.tasks import Progress
-from tracemill.pipeline.worker import tune_own_process
+from tracemill.text.escaping import for_terminal
 
 # The status that Typer, like a shell, gives for Ctrl-C.
 _INTERRUPTED = 130

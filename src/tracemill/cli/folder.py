@@ -9,9 +9,9 @@ from typer import Argument
 
 from tracemill.cli import console
 from tracemill.cli.flags import value
+from tracemill.engine.executors.worker import keep_pandas_out
 from tracemill.options import EXPORTS
-from tracemill.pipeline.worker import keep_pandas_out
-from tracemill.storage.whole_file import whole_file
+from tracemill.storage.atomic_write import atomic_write
 
 Folder = Annotated[str, Argument(metavar="OUT", help="A built folder.", show_default=False)]
 
@@ -37,7 +37,7 @@ def export(
 def verify(out: Folder) -> None:
     """Check a folder's checksums, schemas, row counts and keys."""
     keep_pandas_out()
-    from tracemill import verification
+    from tracemill.folder import verification
 
     faults = verification.verify(out)
     for fault in faults:
@@ -49,4 +49,4 @@ def verify(out: Folder) -> None:
 
 def output_file(file: str) -> AbstractContextManager[BinaryIO]:
     """A file that appears only once it is complete, or standard output for `-`."""
-    return nullcontext(sys.stdout.buffer) if file == "-" else whole_file(file)
+    return nullcontext(sys.stdout.buffer) if file == "-" else atomic_write(file)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from tracemill.cli.console import progress_bar, say, warn
 from tracemill.cli.flags import value
-from tracemill.pipeline.worker import keep_pandas_out
+from tracemill.engine.executors.worker import keep_pandas_out
 from tracemill.release.options import PUBLISHABLE_TABLES, SWITCHES, ReleaseOptions
 
 # fmt: off

@@ -5,8 +5,8 @@ from typing import Annotated
 from tracemill.cli import console
 from tracemill.cli.flags import value
 from tracemill.cli.folder import Folder, output_file
+from tracemill.engine.executors.worker import keep_pandas_out
 from tracemill.errors import require_extra
-from tracemill.pipeline.worker import keep_pandas_out
 
 
 def report(

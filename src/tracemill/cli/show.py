@@ -13,12 +13,12 @@ from tracemill import storage
 from tracemill.cli import console
 from tracemill.cli.flags import switch
 from tracemill.cli.folder import Folder
-from tracemill.escaping import for_terminal
-from tracemill.manifest import Manifest, files_of, read_manifest
-from tracemill.pipeline.worker import keep_pandas_out
+from tracemill.engine.executors.worker import keep_pandas_out
+from tracemill.folder.manifest import Manifest, files_of, read_manifest
+from tracemill.text.escaping import for_terminal
 
 if TYPE_CHECKING:
-    from tracemill.transcript import Transcript, Turn
+    from tracemill.views.transcript import Transcript, Turn
 
 _SHOWN = 2000
 
@@ -30,8 +30,8 @@ def show(
 ) -> None:
     """Show a dataset's summary, or one conversation with its trained turns marked."""
     keep_pandas_out()
-    from tracemill import shards
-    from tracemill.transcript import find_trace, transcript
+    from tracemill.folder import shards
+    from tracemill.views.transcript import find_trace, transcript
 
     folder = storage.absolute(out)
     manifest = read_manifest(folder)

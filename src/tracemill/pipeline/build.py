@@ -7,14 +7,14 @@ from typing import NamedTuple
 import xxhash
 
 from tracemill import storage
+from tracemill.engine.commit.workspace import Workspace, open_workspace
+from tracemill.engine.executors.local_executor import LocalExecutor
+from tracemill.engine.runner import Runner
+from tracemill.engine.state import State, code_version
+from tracemill.engine.tasks import Executor, Progress
 from tracemill.errors import TracemillError, UsageError
-from tracemill.manifest import Manifest, encode_manifest, is_built, read_manifest
+from tracemill.folder.manifest import Manifest, encode_manifest, is_built, read_manifest
 from tracemill.options import Options
-from tracemill.pipeline.local_executor import LocalExecutor
-from tracemill.pipeline.runner import Runner
-from tracemill.pipeline.state import State, code_version
-from tracemill.pipeline.tasks import Executor, Progress
-from tracemill.pipeline.workspace import Workspace, open_workspace
 from tracemill.reading.listing import Listing
 
 
@@ -57,8 +57,10 @@ def run_build(
             except (BadInput, UsageError):
                 workspace.discard()
                 raise
-        vouched = all(stat is None or stat.stamp for stat in listing.looked_for.values())
-        state = State(code_version(), signature if vouched else "", dict(listing.looked_for), surveys, runner.results)
+        stamps_reliable = all(stat is None or stat.stamp for stat in listing.looked_for.values())
+        state = State(
+            code_version(), signature if stamps_reliable else "", dict(listing.looked_for), surveys, runner.results
+        )
         workspace.commit(files, encode_manifest(manifest), state)
         return Outcome(manifest, manifest["warnings"] + workspace.warnings, runner.work)
 
@@ -67,7 +69,7 @@ def open_executor(options: Options, inputs: Sequence[str] = ()) -> Executor:
     """`inputs` are files that every machine of a cluster must be able to read."""
     if options.ray is None:
         return LocalExecutor(options.workers, options.part_bytes)
-    from tracemill.pipeline.ray_executor import RayExecutor
+    from tracemill.engine.executors.ray_executor import RayExecutor
 
     return RayExecutor(options.ray, options, inputs)
 

@@ -7,16 +7,16 @@ from typing import BinaryIO
 import msgspec
 
 from tracemill import storage
+from tracemill.engine.executors.local_executor import LocalExecutor
+from tracemill.engine.runner import Runner
 from tracemill.errors import TracemillError, UsageError, unknown_name
-from tracemill.manifest import NAME, files_of, read_manifest
+from tracemill.folder.manifest import NAME, files_of, read_manifest
+from tracemill.folder.shards import shards_in
 from tracemill.options import EXPORTS, VIEW_BEHIND_EXPORT, make_options
-from tracemill.pipeline.local_executor import LocalExecutor
 from tracemill.pipeline.make_views import make_views
-from tracemill.pipeline.runner import Runner
 from tracemill.pipeline.screen import CONTAMINATED_FILE
-from tracemill.shards import shards_in
+from tracemill.selection.splits import main_split
 from tracemill.storage.blobs import BlobStore
-from tracemill.transforms.splits import main_split
 from tracemill.writers.exports import WRITERS
 from tracemill.writers.exports.target import Export
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tracemill.ids import stable_id
+from tracemill.engine.runner import Runner
+from tracemill.engine.tasks import Result, Task
+from tracemill.folder.shards import content_of, shards_in, table_path, view_files, weight_of
 from tracemill.options import VIEW_BEHIND_EXPORT
-from tracemill.pipeline.runner import Runner
-from tracemill.pipeline.tasks import Result, Task
-from tracemill.shards import content_of, shards_in, table_path, view_files, weight_of
+from tracemill.schema.ids import stable_id
+from tracemill.selection.splits import main_split
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.transforms.splits import main_split
 from tracemill.writers.exports import WRITERS, export_path
 from tracemill.writers.exports.lessons import lesson_files
 from tracemill.writers.exports.target import Export
@@ -50,9 +50,9 @@ def make_exports(
     exports = Exports({}, {}, [])
     for path, result in zip(tasks, results):
         exports.files[path] = blob = result.files["export"]
-        exports.entries[path] = {"rows": blob.rows, **result.facts}
+        exports.entries[path] = {"rows": blob.rows, **result.metadata}
         for verb, key in (("leaves out", "rows_left_out"), ("shortens", "rows_shortened")):
-            exports.warnings.extend(f"{path} {verb} {count} rows: {why}" for why, count in result.facts[key].items())
+            exports.warnings.extend(f"{path} {verb} {count} rows: {why}" for why, count in result.metadata[key].items())
     for result in results[len(tasks) :]:
         exports.files.update(result.files)
     if sharegpt := sorted(path.removeprefix("exports/") for path in tasks if path.startswith("exports/sharegpt")):
@@ -75,8 +75,8 @@ def _needed(files: Mapping[str, Blob], name: str, split: str | None) -> dict[str
 def _write_export(store: BlobStore, name: str, files: Mapping[str, Blob], split: str | None) -> Result:
     with open(path := store.scratch_path(), "wb") as stream:
         WRITERS[name](export := Export(files, stream, split))
-    facts = {"rows_left_out": dict(export.left_out), "rows_shortened": dict(export.shortened)}
-    return Result({"export": store.put(path, export.rows)}, facts)
+    metadata = {"rows_left_out": dict(export.left_out), "rows_shortened": dict(export.shortened)}
+    return Result({"export": store.put(path, export.rows)}, metadata)
 
 
 def _write_lessons(store: BlobStore, skills: Blob) -> Result:

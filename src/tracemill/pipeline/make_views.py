@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import msgspec
 import xxhash
 
-from tracemill.ids import stable_id
+from tracemill.engine.runner import Runner
+from tracemill.engine.tasks import Result, Task
+from tracemill.folder.shards import Shard, content_of, weight_of
 from tracemill.options import Options
-from tracemill.pipeline.runner import Runner
 from tracemill.pipeline.screen import Screen
-from tracemill.pipeline.tasks import Result, Task
+from tracemill.schema.ids import stable_id
 from tracemill.screening.overlap import Benchmarks
-from tracemill.shards import Shard, content_of, weight_of
+from tracemill.selection import filters
+from tracemill.selection.plans import plans
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.transforms import selection
-from tracemill.transforms.plans import plans
 from tracemill.views.counts import ViewCounts, manifest_entry
 from tracemill.views.tokenizer import tokenizer_fingerprint
 
@@ -32,7 +32,7 @@ class Views(NamedTuple):
     files: dict[str, Blob]
     # For the manifest: an entry for each view, and whatever else was counted.
     entries: dict[str, dict[str, Any]]
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
     warnings: list[str]
 
 
@@ -42,28 +42,28 @@ def make_views(
     """`benchmarks` may instead be the list of matches that an earlier build of these shards wrote."""
     if not (options.view_names or options.dedup or benchmarks):
         return Views({}, {}, {}, [])
-    traces = selection.add_credit(selection.load_traces(shards, options), options)
+    traces = filters.add_credit(filters.load_traces(shards, options), options)
     screen = Screen(shards, options, runner)
     if isinstance(benchmarks, Blob):
         traces = screen.decontaminate_as_listed(traces, benchmarks)
     elif benchmarks:
         traces = screen.decontaminate(traces, benchmarks)
-    traces = selection.add_reward_filters(traces, options)
+    traces = filters.add_reward_filters(traces, options)
     if options.dedup:
         traces = screen.deduplicate(traces)
-    views = Views(screen.files, {}, screen.facts, screen.warnings)
+    views = Views(screen.files, {}, screen.metadata, screen.warnings)
     if not options.view_names:
         return views
 
     settings: list[object] = [options.view_names, [getattr(options, name) for name in _SHARD_OPTIONS]]
     settings.append(options.tokenizer and tokenizer_fingerprint(options))
     tasks = {}
-    for number, plan, rival_numbers in plans(traces, options):
-        shard, rivals = shards[number], {other: shards[other] for other in rival_numbers}
-        content = [content_of(each) for each in (shard, *rivals.values())]
+    for number, plan, rejected_numbers in plans(traces, options):
+        shard, rejected = shards[number], {other: shards[other] for other in rejected_numbers}
+        content = [content_of(each) for each in (shard, *rejected.values())]
         key = stable_id("views", settings, content, xxhash.xxh3_128_hexdigest(plan))
         weight = weight_of(shard) * (_TOKENIZING if "sft-tokens" in options.view_names else 1)
-        tasks[number] = Task(_shard_task, (shard, plan, rivals, options), f"shard {number}", weight, key)
+        tasks[number] = Task(_shard_task, (shard, plan, rejected, options), f"shard {number}", weight, key)
     del traces
 
     counts = defaultdict(list)
@@ -71,17 +71,17 @@ def make_views(
         for name, blob in result.files.items():
             view, split, piece = name.split("/")
             views.files[f"data/{view}/{split}-{number:06d}-{int(piece):03d}.parquet"] = blob
-        for view, found in result.facts.items():
+        for view, found in result.metadata.items():
             counts[view].append(msgspec.convert(found, ViewCounts, str_keys=True))
     views.entries.update((view, manifest_entry(counts[view])) for view in options.view_names)
     views.warnings.extend(_warnings(views.entries, options))
     return views
 
 
-def _shard_task(store: BlobStore, shard: Shard, plan: bytes, rivals: Mapping[int, Shard], options: Options) -> Result:
+def _shard_task(store: BlobStore, shard: Shard, plan: bytes, rejected: Mapping[int, Shard], options: Options) -> Result:
     from tracemill.views.shard_views import shard_views
 
-    return Result(*shard_views(store, shard, plan, rivals, options))
+    return Result(*shard_views(store, shard, plan, rejected, options))
 
 
 def _warnings(entries: Mapping[str, Mapping[str, Any]], options: Options) -> list[str]:
@@ -91,7 +91,7 @@ def _warnings(entries: Mapping[str, Mapping[str, Any]], options: Options) -> lis
     warnings = []
     for view, entry in entries.items():
         # Logs with no conversations leave a default view empty as a matter of course. Rewritten ones seem to hold some.
-        is_expected = view in options.named_views or (view == "sft" and selection.REWRITTEN in entry["traces_left_out"])
+        is_expected = view in options.named_views or (view == "sft" and filters.REWRITTEN in entry["traces_left_out"])
         if not entry["rows"] and is_expected:
             causes = listed(entry["traces_left_out"]) or "the logs hold no traces"
             warnings.append(f"the view {view} is empty. Traces left out: {causes}")

@@ -6,20 +6,20 @@ from collections.abc import Sequence
 import msgspec
 
 from tracemill import storage
-from tracemill.adapters.records import SHAPE_ERRORS, FileCounts, cause_of
+from tracemill.adapters.kit.records import SHAPE_ERRORS, FileCounts, cause_of
+from tracemill.adapters.kit.shard_writer import ShardWriter
+from tracemill.adapters.kit.sink import Sink
 from tracemill.adapters.registry import adapters
-from tracemill.adapters.sink import Sink
-from tracemill.ids import stable_id
+from tracemill.engine.runner import Runner
+from tracemill.engine.tasks import Result, Task
+from tracemill.folder.shards import Shard
 from tracemill.options import Options
 from tracemill.pipeline import scanning
-from tracemill.pipeline.runner import Runner
-from tracemill.pipeline.survey import Job
-from tracemill.pipeline.tasks import Result, Task
+from tracemill.pipeline.plan_inputs import Job
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
-from tracemill.shards import Shard
+from tracemill.schema.ids import stable_id
 from tracemill.storage.blobs import BlobStore
-from tracemill.writers.shard_writer import ShardWriter
 
 
 def parse(
@@ -39,7 +39,7 @@ def parse(
         for name, blob in result.files.items():
             number, _, table = name.partition("/")
             shards.setdefault(first + int(number), {})[table] = blob
-        for path, found in msgspec.convert(result.facts, dict[str, FileCounts]).items():
+        for path, found in msgspec.convert(result.metadata, dict[str, FileCounts]).items():
             counts[path].add(found)
     return shards, counts
 

@@ -8,16 +8,16 @@ import msgspec
 import polars as pl
 from polars import col
 
-from tracemill.adapters.records import FileCounts
-from tracemill.ids import stable_id
+from tracemill.adapters.kit.records import FileCounts
+from tracemill.engine.runner import Runner
+from tracemill.engine.tasks import Result, Task
+from tracemill.folder.frames import gather, rows_by_shard
+from tracemill.folder.shards import Shard, content_of, weight_of
 from tracemill.options import Options
-from tracemill.pipeline.runner import Runner
-from tracemill.pipeline.tasks import Result, Task
+from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import TABLES
-from tracemill.shards import Shard, content_of, weight_of
 from tracemill.storage.blobs import BlobStore
 from tracemill.transforms.amend import Amendment, amend
-from tracemill.transforms.frames import gather, rows_by_shard
 from tracemill.transforms.outside_rewards import join_scores, pick_named
 from tracemill.transforms.repeats import find_repeats
 
@@ -27,7 +27,7 @@ _LISTED = 1000
 class Reconciled(NamedTuple):
     shards: dict[int, Shard]
     # For the manifest.
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
     warnings: list[str]
 
 
@@ -60,7 +60,7 @@ def reconcile(
     tasks = [_task(number, final[number], amendment) for number, amendment in amendments.items()]
     results = runner.run("reconcile", tasks)
     final |= {number: result.files for number, result in zip(amendments, results)}
-    if misfits := sum(result.facts for result in results):
+    if misfits := sum(result.metadata for result in results):
         done.warnings.append(f"{misfits} annotated streams do not fit their branch's length and were not applied")
     published = ({table: blob for table, blob in shard.items() if table in TABLES} for shard in final.values())
     done.shards.update((number, shard) for number, shard in zip(final, published) if shard)
@@ -109,7 +109,11 @@ def _plan_rewards(
         rewards, unmatched = join_scores(shards, scores)
         frames.append(rewards)
         matched = scores.height - len(unmatched)
-        done.facts["rewards"] = {"matched": matched, "unmatched": len(unmatched), "unmatched_ids": unmatched[:_LISTED]}
+        done.metadata["rewards"] = {
+            "matched": matched,
+            "unmatched": len(unmatched),
+            "unmatched_ids": unmatched[:_LISTED],
+        }
         if unmatched:
             done.warnings.append(
                 f"{len(unmatched)} ids in --rewards match no trace or episode: {', '.join(unmatched[:5])}"

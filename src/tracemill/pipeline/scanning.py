@@ -10,9 +10,9 @@ import xxhash
 
 from tracemill import storage
 from tracemill.adapters.registry import adapters
+from tracemill.engine.state import Piece
+from tracemill.engine.tasks import Result
 from tracemill.errors import TracemillError
-from tracemill.pipeline.state import Piece
-from tracemill.pipeline.tasks import Result
 from tracemill.reading.files import BLOCK, SourceFile, is_plain
 from tracemill.reading.head import Head
 from tracemill.storage.blobs import BlobStore
@@ -43,7 +43,7 @@ def probe(store: BlobStore, files: Sequence[SourceFile], forced: str | None, lim
             file.plain = is_plain(raw.read(4))
         name, kind = _recognise(Head(file, limit), forced)
         found.append((name, kind, file.plain, digest_of(file) if name and file.size <= part_bytes else ""))
-    return Result(facts=found)
+    return Result(metadata=found)
 
 
 def _recognise(head: Head, forced: str | None) -> tuple[str | None, str | None]:
@@ -60,7 +60,7 @@ def _recognise(head: Head, forced: str | None) -> tuple[str | None, str | None]:
 
 
 def hash_files(store: BlobStore, files: Sequence[SourceFile]) -> Result:
-    return Result(facts=[digest_of(file) for file in files])
+    return Result(metadata=[digest_of(file) for file in files])
 
 
 def scan_lines(store: BlobStore, file: SourceFile, near_start: int, near_end: int, earlier: Piece | None) -> Result:
@@ -70,12 +70,12 @@ def scan_lines(store: BlobStore, file: SourceFile, near_start: int, near_end: in
         # Counting lines takes as long as hashing, and an appended file has only one piece that needs it.
         in_place = earlier is not None and (earlier.start, earlier.size) == (start, end - start)
         if earlier is not None and in_place and digest_of(file, start, earlier.size) == earlier.digest:
-            return Result(facts=[earlier])
+            return Result(metadata=[earlier])
         digest, lines = xxhash.xxh3_128(), 0
         for block in _blocks(raw, file, start, end - start):
             digest.update(block)
             lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
-    return Result(facts=[Piece(start, end - start, lines, digest.hexdigest())] if end > start else [])
+    return Result(metadata=[Piece(start, end - start, lines, digest.hexdigest())] if end > start else [])
 
 
 def scan_packed(store: BlobStore, file: SourceFile, points: Sequence[int], limit: int) -> Result:
@@ -92,7 +92,9 @@ def scan_packed(store: BlobStore, file: SourceFile, points: Sequence[int], limit
                 starts.append(unpacker.tell())
                 counts.append(0)
     sizes = np.diff([*starts, file.size]).tolist()
-    return Result(facts=[Piece(at, size, n, digest_of(file, at, size)) for at, size, n in zip(starts, sizes, counts)])
+    return Result(
+        metadata=[Piece(at, size, n, digest_of(file, at, size)) for at, size, n in zip(starts, sizes, counts)]
+    )
 
 
 def digest_of(file: SourceFile, start: int = 0, size: int | None = None) -> str:

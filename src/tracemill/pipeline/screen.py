@@ -9,19 +9,20 @@ import numpy as np
 import polars as pl
 from polars import col
 
-from tracemill import shards, storage
-from tracemill.ids import stable_id
+from tracemill import storage
+from tracemill.engine.runner import Runner
+from tracemill.engine.tasks import Result, Task
+from tracemill.folder import shards
+from tracemill.folder.frames import gather
+from tracemill.folder.parquet import write_table
+from tracemill.folder.shards import Shard, content_of, weight_of
 from tracemill.options import Options
-from tracemill.pipeline.runner import Runner
-from tracemill.pipeline.tasks import Result, Task
+from tracemill.schema.ids import stable_id
 from tracemill.screening import scan
 from tracemill.screening.copies import find_originals
 from tracemill.screening.overlap import Benchmarks
-from tracemill.shards import Shard, content_of, weight_of
+from tracemill.selection import filters
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.transforms import selection
-from tracemill.transforms.frames import gather
-from tracemill.writers.parquet import write_table
 
 CONTAMINATED_FILE = "screening/contaminated.jsonl"
 DUPLICATES_FILE = "screening/duplicates.jsonl"
@@ -37,7 +38,7 @@ class Screen:
         self._shards = {number: shard for number, shard in all_shards.items() if "traces" in shard}
         self._options, self._runner = options, runner
         self.files: dict[str, Blob] = {}
-        self.facts: dict[str, Any] = {}
+        self.metadata: dict[str, Any] = {}
         self.warnings: list[str] = []
 
     def decontaminate(self, traces: pl.DataFrame, benchmarks: Benchmarks) -> pl.DataFrame:
@@ -57,7 +58,7 @@ class Screen:
             CONTAMINATED_FILE,
             ({"trace_id": t, "place": p, **benchmarks.labels[item]._asdict()} for t, p, item in listed.iter_rows()),
         )
-        self.facts["contamination"] = {
+        self.metadata["contamination"] = {
             "traces": listed.height,
             "benchmarks": benchmarks.files,
             "file": CONTAMINATED_FILE,
@@ -73,22 +74,22 @@ class Screen:
             self.warnings.append(
                 f"--decontaminate matched {listed.height} of {traces.height} traces; {CONTAMINATED_FILE} says why"
             )
-        return selection.exclude(traces, matched["item"].is_not_null(), _CONTAMINATED)
+        return filters.exclude(traces, matched["item"].is_not_null(), _CONTAMINATED)
 
     def decontaminate_as_listed(self, traces: pl.DataFrame, listing: Blob) -> pl.DataFrame:
         with storage.open_read(listing.location) as file:
             listed = pl.Series([msgspec.json.decode(line)["trace_id"] for line in file], dtype=pl.String)
-        return selection.exclude(traces, self._trace_ids().is_in(listed.implode()), _CONTAMINATED)
+        return filters.exclude(traces, self._trace_ids().is_in(listed.implode()), _CONTAMINATED)
 
     def deduplicate(self, traces: pl.DataFrame) -> pl.DataFrame:
         threshold = self._options.dedup_threshold if self._options.dedup == "near" else None
         settings = threshold, not self._options.no_reasoning
         files = self._scan("dedup", _fingerprint_task, settings, settings)
-        ranked = selection.best_first(traces)
+        ranked = filters.best_first(traces)
         originals = find_originals(files, ranked, threshold)
         if threshold is not None and np.bincount(originals).max(initial=0) > _SUSPECT_COPIES:
             self._warn_of_template(originals[np.unique(find_originals(files, ranked, None))])
-        traces = selection.add_copies(traces, pl.Series(originals))
+        traces = filters.add_copies(traces, pl.Series(originals))
         listed = (
             traces.select("duplicate", "original", trace_id=self._trace_ids())
             .with_columns(copy_of=col("trace_id").gather("original"))
@@ -96,7 +97,7 @@ class Screen:
             .select("trace_id", "copy_of")
         )
         first = self._write(DUPLICATES_FILE, listed.iter_rows(named=True))
-        self.facts["duplicates"] = {"traces": listed.height, "file": DUPLICATES_FILE, "first": first}
+        self.metadata["duplicates"] = {"traces": listed.height, "file": DUPLICATES_FILE, "first": first}
         return traces
 
     def _warn_of_template(self, originals_of_distinct: np.ndarray) -> None:

@@ -5,30 +5,30 @@ from typing import Any
 
 import msgspec
 
-from tracemill import shards as shard_files
-from tracemill.adapters.records import FileCounts
+from tracemill.adapters.kit.records import FileCounts
 from tracemill.adapters.registry import adapters
+from tracemill.engine.runner import Runner
+from tracemill.engine.state import Survey
 from tracemill.errors import TracemillError
-from tracemill.manifest import Manifest, file_entries
+from tracemill.folder import shards as shard_files
+from tracemill.folder.manifest import Manifest, file_entries
+from tracemill.folder.parquet import write_table
+from tracemill.folder.shards import Shard
 from tracemill.options import Options
 from tracemill.pipeline.make_exports import make_exports
 from tracemill.pipeline.make_views import make_views
 from tracemill.pipeline.parse import parse
+from tracemill.pipeline.plan_inputs import Inputs, survey
 from tracemill.pipeline.reconcile import reconcile
-from tracemill.pipeline.runner import Runner
-from tracemill.pipeline.state import Survey
-from tracemill.pipeline.survey import Inputs, survey
 from tracemill.reading.listing import Listing
 from tracemill.schema.tables import TABLES
 from tracemill.screening.overlap import read_benchmarks
-from tracemill.shards import Shard
+from tracemill.selection.filters import where_condition
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.transforms.outside_rewards import read_scores
-from tracemill.transforms.selection import where_condition
 from tracemill.version import __version__
 from tracemill.views.tokenizer import load_tokenizer
 from tracemill.writers.card import card
-from tracemill.writers.parquet import write_table
 from tracemill.writers.summary import first_rejects, summary
 
 _SHOWN = 5
@@ -64,7 +64,7 @@ def run_stages(
         "version": __version__,
         "kind": "build",
         "options": options.recorded(),
-        "counts": _count_entry(_total(counts)) | tables.facts | views.facts,
+        "counts": _count_entry(_total(counts)) | tables.metadata | views.metadata,
         "tables": {table: sum(s[table].rows or 0 for s in tables.shards.values() if table in s) for table in TABLES},
         "views": views.entries,
         "exports": exports.entries,

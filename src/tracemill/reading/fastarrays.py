@@ -10,8 +10,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pyarrow as pa
 
-from tracemill.reading.arrays import BOOL, FLOAT32, INT32
 from tracemill.reading.fastmasks import parse_masks
+from tracemill.schema.arrays import BOOL, FLOAT32, INT32
 
 Parsed = list[np.ndarray | None]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
-from tracemill.reading.lifting import Decoded, decode_frame
+from tracemill.reading.token_json import Decoded, decode_frame
 
 
 def split_glued(decoded: Iterable[Decoded], opening: re.Pattern[bytes]) -> Iterator[Decoded]:

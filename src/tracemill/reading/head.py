@@ -9,8 +9,9 @@ from typing import Any, cast
 import msgpack
 
 from tracemill.errors import BadRecord
-from tracemill.reading import framing, jsontext
+from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
+from tracemill.text import jsontext
 
 HEAD_BYTES = 64 << 10
 _LINES_SEARCHED = 200

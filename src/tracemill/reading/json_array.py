@@ -8,7 +8,7 @@ from typing import Any
 from tracemill.errors import BadRecord
 from tracemill.reading.files import BLOCK, SourceFile
 from tracemill.reading.framing import KEPT_OF_OVERSIZE, Frame, too_large
-from tracemill.reading.lifting import Decoded, decode_frame
+from tracemill.reading.token_json import Decoded, decode_frame
 
 IsRecord = Callable[[dict[str, Any]], object]
 

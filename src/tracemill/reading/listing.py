@@ -10,8 +10,9 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
 
-from tracemill import manifest, storage
+from tracemill import storage
 from tracemill.errors import TracemillError
+from tracemill.folder import manifest
 from tracemill.reading.files import SourceFile
 
 _MAGIC = re.compile(r"[*?[]")

@@ -8,8 +8,8 @@ from tracemill import storage
 from tracemill.errors import BadRecord, TracemillError
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
-from tracemill.reading.jsontext import finite, loads
 from tracemill.reading.spreadsheet import Layout, decode_line, find_layout, parse_number, spreadsheet_lines
+from tracemill.text.jsontext import finite, loads
 
 _ID_COLUMNS = ("trace_id", "episode_id", "id", "logged_id")
 _SCORE_COLUMNS = ("reward", "score")

@@ -4,8 +4,8 @@ from numbers import Integral
 from typing import Any
 
 from tracemill.errors import UsageError
-from tracemill.escaping import for_csv
-from tracemill.reading.jsontext import finite, without_surrogates
+from tracemill.text.escaping import for_csv
+from tracemill.text.jsontext import finite, without_surrogates
 
 
 def text(name: str, value: Any) -> str:

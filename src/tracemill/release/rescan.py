@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 import msgspec
 
-from tracemill import shards, storage
-from tracemill.pipeline.runner import Runner
-from tracemill.pipeline.tasks import Result, Task
-from tracemill.release.columns import batches, redact_batch, text_columns
-from tracemill.release.exports import line_batches
-from tracemill.release.packing import schema_for
-from tracemill.release.policy import Policy
-from tracemill.release.redactor import Redactor
+from tracemill import storage
+from tracemill.engine.runner import Runner
+from tracemill.engine.tasks import Result, Task
+from tracemill.folder import shards
+from tracemill.redaction.policy import Policy
+from tracemill.redaction.redactor import Redactor
 from tracemill.release.review import Ledger
+from tracemill.release.rewrite.columns import batches, redact_batch, text_columns
+from tracemill.release.rewrite.exports import line_batches
+from tracemill.release.rewrite.packing import schema_for
 from tracemill.storage.blobs import Blob, BlobStore
 
 _OUTCOME = "found by the second scan"
@@ -50,11 +51,11 @@ def rescan(
         first_row = 0
         with shards.open_parquet(blob) as file:
             for group in range(file.num_row_groups):
-                facts = file.metadata.row_group(group)
-                cleared = list(_covering(origins[path], first_row, first_row + facts.num_rows))
+                metadata = file.metadata.row_group(group)
+                cleared = list(_covering(origins[path], first_row, first_row + metadata.num_rows))
                 arguments = path, blob, group, first_row, cleared, policy
-                tasks.append(Task(_scan_group, arguments, path, facts.total_byte_size))
-                first_row += facts.num_rows
+                tasks.append(Task(_scan_group, arguments, path, metadata.total_byte_size))
+                first_row += metadata.num_rows
     return [result for result in runner.run("scan again", tasks) if "review" in result.files]
 
 

@@ -10,10 +10,10 @@ import msgspec
 import pyarrow as pa
 
 from tracemill import storage
-from tracemill.pipeline.tasks import Result
-from tracemill.release.columns import Cells
-from tracemill.release.policy import KINDS
-from tracemill.release.redactor import Finding
+from tracemill.engine.tasks import Result
+from tracemill.redaction.policy import KINDS
+from tracemill.redaction.redactor import Finding
+from tracemill.release.rewrite.columns import Cells
 from tracemill.storage.blobs import Blob, BlobStore
 
 
@@ -46,17 +46,17 @@ class Ledger:
             owner = {name: values[row] for name, values in ids.items()}
             self.note(findings, published, file=file, row=first_row + row, column=column, **owner)
 
-    def result(self, files: dict[str, Blob], **facts: Any) -> Result:
+    def result(self, files: dict[str, Blob], **metadata: Any) -> Result:
         review = {"review": self._store.put(self._path, self._lines)} if self._lines else {}
         values = {kind: sorted(found) for kind, found in self._values.items()}
-        return Result(files | review, {"places": dict(self._places), "values": values, **facts})
+        return Result(files | review, {"places": dict(self._places), "values": values, **metadata})
 
 
 def redaction_counts(results: Sequence[Result]) -> dict[str, dict[str, int]]:
     return {
         kind: {
-            "values": len({value for result in results for value in result.facts["values"].get(kind, ())}),
-            "places": sum(result.facts["places"].get(kind, 0) for result in results),
+            "values": len({value for result in results for value in result.metadata["values"].get(kind, ())}),
+            "places": sum(result.metadata["places"].get(kind, 0) for result in results),
         }
         for kind in KINDS
     }

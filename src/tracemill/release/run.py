@@ -7,15 +7,15 @@ from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from tracemill import storage
+from tracemill.engine.commit.workspace import Workspace, open_workspace
+from tracemill.engine.runner import Runner
+from tracemill.engine.tasks import Progress
 from tracemill.errors import TracemillError
-from tracemill.manifest import NAME, Manifest, encode_manifest, files_of, read_manifest
+from tracemill.folder.manifest import NAME, Manifest, encode_manifest, files_of, read_manifest
 from tracemill.options import Options
 from tracemill.pipeline.build import open_executor
-from tracemill.pipeline.runner import Runner
-from tracemill.pipeline.tasks import Progress
-from tracemill.pipeline.workspace import Workspace, open_workspace
 from tracemill.release.options import ReleaseOptions
-from tracemill.release.places import foreign_files, prepare
+from tracemill.release.preflight import foreign_files, prepare
 
 
 class Outcome(NamedTuple):
@@ -48,7 +48,7 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
         findings = write_review(plan.review, draft.remaining + draft.redacted)
         if draft.remaining:
             raise TracemillError(
-                f"the second scan still found something in {draft.remaining[0].facts['file']}, so {public} was not "
+                f"the second scan still found something in {draft.remaining[0].metadata['file']}, so {public} was not "
                 f"written. {plan.review} lists it first. Name the value with --redact, or if harmless with --allow."
             )
         if not options.dry_run:

@@ -6,27 +6,27 @@ from typing import NamedTuple
 
 import msgspec
 
-from tracemill import shards
-from tracemill.manifest import NAME, Manifest, encode_manifest, file_entries
+from tracemill.engine.runner import Runner
+from tracemill.engine.tasks import Result, Task
+from tracemill.folder import shards
+from tracemill.folder.manifest import NAME, Manifest, encode_manifest, file_entries
 from tracemill.options import TEXT_VIEWS, Options, make_options
-from tracemill.pipeline.runner import Runner
-from tracemill.pipeline.tasks import Result, Task
-from tracemill.release import provenance
-from tracemill.release.card import release_card
-from tracemill.release.croissant import croissant
-from tracemill.release.detector import scanner
-from tracemill.release.edits import Part
-from tracemill.release.exports import release_exports, tables_behind, views_behind
-from tracemill.release.known_values import is_distinctive
+from tracemill.redaction.detector import scanner
+from tracemill.redaction.known_values import is_distinctive
+from tracemill.redaction.policy import Policy
+from tracemill.redaction.redactor import Redactor
+from tracemill.release.collect_secrets import Survey, survey
+from tracemill.release.describe import provenance
+from tracemill.release.describe.card import release_card
+from tracemill.release.describe.croissant import croissant
 from tracemill.release.options import PUBLISHABLE_TABLES, ReleaseOptions
-from tracemill.release.packing import pack, plan_files, shard_number
-from tracemill.release.places import Plan
-from tracemill.release.policy import Policy
-from tracemill.release.redactor import Redactor
+from tracemill.release.preflight import Plan
 from tracemill.release.rescan import Origin, rescan
 from tracemill.release.review import redaction_counts
-from tracemill.release.shard import redact_shard
-from tracemill.release.survey import Survey, survey
+from tracemill.release.rewrite.edits import Part
+from tracemill.release.rewrite.exports import release_exports, tables_behind, views_behind
+from tracemill.release.rewrite.packing import pack, plan_files, shard_number
+from tracemill.release.rewrite.shard import redact_shard
 from tracemill.storage.blobs import Blob
 from tracemill.version import __version__
 from tracemill.views.tokenizer import load_tokenizer
@@ -57,8 +57,8 @@ def run_stages(
     # A text view loses no rows, so its edits are enough, unless an export reads it as a file.
     as_edits = set(TEXT_VIEWS) - views_behind(built)
     results = runner.run("redact", _shard_tasks(built_files, tables, as_edits, surveyed, rendering))
-    sizes = {path: size for result in results for path, size in result.facts["sizes"].items()}
-    written = {path: result.files[path] for result in results for path in result.facts["sizes"]}
+    sizes = {path: size for result in results for path, size in result.metadata["sizes"].items()}
+    written = {path: result.files[path] for result in results for path in result.metadata["sizes"]}
     edits = {path: blob for view in sorted(as_edits) for path, blob in shards.view_files(written, view).items()}
     redacted = {path: blob for path, blob in written.items() if path not in edits}
     parts = {path: Part(built_files[path], blob) for path, blob in edits.items()}
@@ -67,12 +67,12 @@ def run_stages(
     exports = release_exports(built, built_files, redacted, policy, runner)
     packing = {} if options.dry_run else plan_files(list(public), sizes, published)
     files = pack(packing, public, runner) | exports.files
-    cleared = {path: result.files["cleared"] for result in results for path in result.facts["sizes"]}
+    cleared = {path: result.files["cleared"] for result in results for path in result.metadata["sizes"]}
     origins = {path: [Origin(public[p].file.rows or 0, cleared[p]) for p in joined] for path, joined in packing.items()}
 
     clean = provenance.Cleaner(built, Redactor(policy))
     views = provenance.view_entries(built, results, clean)
-    stripped = sum(result.facts["stripped_traces"] for result in results)
+    stripped = sum(result.metadata["stripped_traces"] for result in results)
     results += exports.results
     manifest = {
         "version": __version__,

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from rich.cells import cell_len, set_cell_size
 
-from tracemill.escaping import for_terminal
+from tracemill.text.escaping import for_terminal
 
 BLUE, GREEN, ORANGE, GREY, INK = "#3565c9", "#17845a", "#d9772b", "#b4bcc8", "#4a5464"
 # Past this many marks, a plot holds them as pixels, so that its size stops growing.

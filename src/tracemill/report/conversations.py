@@ -9,7 +9,7 @@ from polars import col
 from tracemill.dataset import Dataset
 from tracemill.report.runs import POLICY_REWARD, USABLE
 from tracemill.storage.blobs import Blob
-from tracemill.transcript import Transcript, Turn, find_trace, transcript
+from tracemill.views.transcript import Transcript, Turn, find_trace, transcript
 
 _CONVERSATIONS = 5
 _OPENING_TURNS = 2

@@ -6,16 +6,16 @@ import jinja2
 import polars as pl
 from polars import col
 
-from tracemill import shards
 from tracemill.dataset import Dataset
-from tracemill.escaping import for_terminal
-from tracemill.manifest import files_of
+from tracemill.folder import shards
+from tracemill.folder.manifest import files_of
 from tracemill.report.conversations import sample_conversations
 from tracemill.report.ideas import idea_charts
 from tracemill.report.rollouts import length_charts, rollout_charts
 from tracemill.report.runs import run_totals, table_or_empty
 from tracemill.report.token_sample import sample_tokens
 from tracemill.report.walltime import duration, time_charts
+from tracemill.text.escaping import for_terminal
 
 _RUNS_PLOTTED = 6
 _RUNS_LISTED = 50

@@ -7,12 +7,12 @@ from typing import TypeVar
 import numpy as np
 from polars import col
 
-from tracemill.reading.arrays import to_numpy
+from tracemill.folder.frames import shard_frame
+from tracemill.folder.shards import Shard
+from tracemill.folder.trees import Tree, trees
 from tracemill.report.runs import USABLE
+from tracemill.schema.arrays import to_numpy
 from tracemill.schema.columns import RawArray
-from tracemill.shards import Shard
-from tracemill.transforms.frames import shard_frame
-from tracemill.trees import Tree, trees
 
 _Item = TypeVar("_Item")
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import polars as pl
 
-from tracemill import shards
+from tracemill.folder import shards
 from tracemill.screening.sketches import BANDS, BINS, SKETCH_BYTES, Layer, similarity
 from tracemill.storage.blobs import Blob
 

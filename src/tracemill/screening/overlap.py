@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracemill.errors import TracemillError
-from tracemill.screening.benchmark_files import Item, read_items
+from tracemill.reading.benchmark_files import Item, read_items
 from tracemill.screening.words import MULTIPLIER, Words, words_of
 
 # A question with fewer words and fewer characters than these would match by chance.

@@ -7,15 +7,15 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from tracemill import shards
+from tracemill.folder import shards
+from tracemill.folder.parquet import ParquetFile
+from tracemill.folder.shards import Shard
+from tracemill.folder.trees import Tree, trees
+from tracemill.ideas.run_ideas import RunIdeas, load_run_ideas
 from tracemill.options import Options
 from tracemill.screening import sketches, texts
 from tracemill.screening.overlap import Index
-from tracemill.shards import Shard
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.trees import Tree, trees
-from tracemill.views.run_ideas import RunIdeas, load_run_ideas
-from tracemill.writers.parquet import ParquetFile
 
 Fact = TypeVar("Fact")
 Tag = TypeVar("Tag")

@@ -7,10 +7,10 @@ import msgspec
 import xxhash
 
 from tracemill.errors import BadRecord
-from tracemill.reading.jsontext import dumps, loads
+from tracemill.folder.trees import Node, Tree
+from tracemill.ideas.run_ideas import RunIdeas
 from tracemill.screening.sketches import Layer
-from tracemill.trees import Node, Tree
-from tracemill.views.run_ideas import RunIdeas
+from tracemill.text.jsontext import dumps, loads
 from tracemill.views.trainer_json import text_of
 
 _sorted_json = msgspec.json.Encoder(order="sorted", enc_hook=str).encode

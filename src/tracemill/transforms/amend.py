@@ -7,11 +7,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tracemill import shards
-from tracemill.reading.jsontext import dumps, loads
+from tracemill.folder import shards
+from tracemill.folder.parquet import ParquetFile
+from tracemill.folder.shards import ROW_TYPES, Shard
 from tracemill.schema.columns import schema_of
-from tracemill.shards import ROW_TYPES, Shard
 from tracemill.storage.blobs import Blob, BlobStore
+from tracemill.text.jsontext import dumps, loads
 from tracemill.transforms.annotate import (
     Annotations,
     annotate_messages,
@@ -19,7 +20,6 @@ from tracemill.transforms.annotate import (
     load_annotations,
     with_columns,
 )
-from tracemill.writers.parquet import ParquetFile
 
 
 class Amendment(msgspec.Struct):

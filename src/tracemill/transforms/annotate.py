@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill import shards
-from tracemill.reading.arrays import named
-from tracemill.reading.jsontext import dumps, finite, loads
+from tracemill.folder import shards
+from tracemill.folder.trees import NumberLists, path_to
+from tracemill.schema.arrays import named
 from tracemill.schema.arrow import to_column
 from tracemill.storage.blobs import Blob
-from tracemill.trees import NumberLists, path_to
+from tracemill.text.jsontext import dumps, finite, loads
 
 Annotations = Mapping[str, Sequence[dict[str, Any]]]
 

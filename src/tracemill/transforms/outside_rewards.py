@@ -7,10 +7,10 @@ import polars as pl
 from polars import col
 
 from tracemill.errors import TracemillError
-from tracemill.reading.jsontext import finite, loads
+from tracemill.folder.frames import gather, shard_frame
+from tracemill.folder.shards import Shard
 from tracemill.reading.score_file import read_score_file
-from tracemill.shards import Shard
-from tracemill.transforms.frames import gather, shard_frame
+from tracemill.text.jsontext import finite, loads
 
 OUTSIDE = "outside"
 # From the id that wins to the one that yields.

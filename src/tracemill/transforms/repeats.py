@@ -6,8 +6,8 @@ from typing import NamedTuple
 import polars as pl
 from polars import col
 
-from tracemill.shards import Shard
-from tracemill.transforms.frames import gather
+from tracemill.folder.frames import gather
+from tracemill.folder.shards import Shard
 
 _PLACE = ["shard", "row"]
 

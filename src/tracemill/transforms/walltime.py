@@ -6,8 +6,8 @@ from typing import NamedTuple
 import polars as pl
 from polars import col
 
-from tracemill import shards
-from tracemill.shards import Shard
+from tracemill.folder import shards
+from tracemill.folder.shards import Shard
 
 _FIRST_SIDES = ["prey", "predator"]
 # Whole nanoseconds add up to the same total in any order, and so for any number of threads.

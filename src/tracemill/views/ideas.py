@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 
-from tracemill.reading.jsontext import loads
+from tracemill.ideas.run_ideas import IdeaRow, RunIdeas
 from tracemill.schema.views import Ideation, Preference, Skills
-from tracemill.transforms.verdict import ROUNDING
-from tracemill.views.case import Case, LeftOut
-from tracemill.views.run_ideas import IdeaRow, RunIdeas
+from tracemill.selection.trace_selection import ROUNDING
+from tracemill.text.jsontext import loads
 from tracemill.views.trainer_json import text_message
+from tracemill.views.view_input import LeftOut, ViewInput
 
 # Keeps a prompt from growing with the length of its run.
 _OUTCOMES_SHOWN = 30
 _NO_IDEAS = LeftOut("its run has no ideas")
 
 
-def ideation(case: Case) -> Iterator[Ideation | LeftOut]:
-    if (run := case.ideas) is None:
+def ideation(item: ViewInput) -> Iterator[Ideation | LeftOut]:
+    if (run := item.ideas) is None:
         yield _NO_IDEAS
         return
     for node_id, idea in run.ideas.items():
@@ -23,7 +23,7 @@ def ideation(case: Case) -> Iterator[Ideation | LeftOut]:
             yield LeftOut(run.filtered.get(node_id, "an idea has no hypothesis"))
             continue
         yield Ideation(
-            *case.ids,
+            *item.ids,
             reward=idea["reward"],
             node_id=node_id,
             gain=idea["gain"],
@@ -32,7 +32,7 @@ def ideation(case: Case) -> Iterator[Ideation | LeftOut]:
         )
 
 
-def sibling_pairs(case: Case, run: RunIdeas) -> Iterator[Preference | LeftOut]:
+def sibling_pairs(item: ViewInput, run: RunIdeas) -> Iterator[Preference | LeftOut]:
     families = [family for family in run.scored_siblings() if len(family) > 1]
     if not families:
         yield LeftOut("no two sibling ideas were scored")
@@ -44,13 +44,13 @@ def sibling_pairs(case: Case, run: RunIdeas) -> Iterator[Preference | LeftOut]:
             yield LeftOut(run.filtered[best["node_id"]])
         elif margin <= rounding or sides[0] == sides[1]:
             yield LeftOut("sibling ideas tie")
-        elif margin + rounding < case.options.min_margin:
+        elif margin + rounding < item.options.min_margin:
             yield LeftOut("--min-margin")
         else:
             yield Preference(
-                *case.ids,
+                *item.ids,
                 reward=best["reward"],
-                rejected_trace_id=case.trace["trace_id"],
+                rejected_trace_id=item.trace["trace_id"],
                 margin=margin,
                 num_tokens=None,
                 prompt=_prompt(run, min(best, worst, key=lambda idea: idea["step"])),
@@ -60,8 +60,8 @@ def sibling_pairs(case: Case, run: RunIdeas) -> Iterator[Preference | LeftOut]:
             )
 
 
-def skills(case: Case) -> Iterator[Skills | LeftOut]:
-    if (run := case.ideas) is None:
+def skills(item: ViewInput) -> Iterator[Skills | LeftOut]:
+    if (run := item.ideas) is None:
         yield _NO_IDEAS
         return
     task = run.run["task"]
@@ -71,11 +71,11 @@ def skills(case: Case) -> Iterator[Skills | LeftOut]:
             yield LeftOut(run.filtered.get(node_id, "an idea has no outcome to trust"))
         else:
             yield Skills(
-                *case.ids, idea["reward"], node_id, kind, idea["hypothesis"], idea["insight"], idea["gain"], task
+                *item.ids, idea["reward"], node_id, kind, idea["hypothesis"], idea["insight"], idea["gain"], task
             )
     for finding in loads(run.run["findings"] or "[]"):
         about, note = (None if finding.get(key) is None else str(finding[key]) for key in ("about", "note"))
-        yield Skills(*case.ids, None, None, "finding", about, note, None, task)
+        yield Skills(*item.ids, None, None, "finding", about, note, None, task)
 
 
 def _lesson_kind(idea: IdeaRow) -> str | None:

@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tracemill.folder.parquet import SHARD_BYTES, ParquetFile
 from tracemill.schema.arrow import Values, to_table
 from tracemill.schema.columns import JSON_LIST, Row, schema_of
 from tracemill.schema.views import VIEW_ROWS
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.views.case import LeftOut, ShardFacts
 from tracemill.views.counts import ViewCounts, length_bucket
-from tracemill.writers.parquet import SHARD_BYTES, ParquetFile
+from tracemill.views.view_input import LeftOut, ShardContext
 
 # Filled even by a small part, so that memory is the same for the large parts of a large file.
 _BUFFER_BYTES = 10 << 20
@@ -21,9 +21,9 @@ CHARACTERS_PER_TOKEN = 4
 
 
 class ViewOutput:
-    def __init__(self, view: str, store: BlobStore, facts: ShardFacts) -> None:
+    def __init__(self, view: str, store: BlobStore, context: ShardContext) -> None:
         self.counts = ViewCounts()
-        self._view, self._store, self._facts = view, store, facts
+        self._view, self._store, self._context = view, store, context
         self._row_type = VIEW_ROWS[view]
         self._schema = schema_of(self._row_type)
         self._text_columns = [field.name for field in self._schema if field.type == JSON_LIST]
@@ -63,7 +63,7 @@ class ViewOutput:
     def _add(self, split: str, row: Any) -> bool:
         texts = [text for column in self._text_columns for text in getattr(row, column) or ()]
         characters, tokens = sum(map(len, texts)), getattr(row, "num_tokens", None)
-        limit = self._facts.options.max_tokens
+        limit = self._context.options.max_tokens
         if limit is not None and (self._estimate(row) if tokens is None else tokens) > limit:
             return False
         for histogram, length in ((self.counts.tokens, tokens), (self.counts.characters, characters or None)):
@@ -82,8 +82,8 @@ class ViewOutput:
         columns = {column: "".join(getattr(row, column) or ()) for column in self._text_columns}
         longer = max(columns.pop("chosen", ""), columns.pop("rejected", ""), key=len)
         text = "".join(columns.values()) + longer
-        if self._facts.options.tokenizer:
-            return len(self._facts.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        if self._context.options.tokenizer:
+            return len(self._context.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
         return -(-len(text) // CHARACTERS_PER_TOKEN)
 
     def _flush(self) -> None:

@@ -4,63 +4,63 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tracemill.folder.shards import Shard
+from tracemill.folder.trees import Branch, Node, trees
 from tracemill.options import Options
 from tracemill.schema.views import Preference
-from tracemill.shards import Shard
-from tracemill.transforms.verdict import Verdict
-from tracemill.trees import Branch, Node, trees
-from tracemill.views.case import TRACE_COLUMNS, Case, LeftOut
+from tracemill.selection.trace_selection import TraceSelection
 from tracemill.views.ideas import sibling_pairs
 from tracemill.views.trainer_json import message_dict, message_json
+from tracemill.views.view_input import TRACE_COLUMNS, LeftOut, ViewInput
 
 
-class Rival(NamedTuple):
+class RejectedSide(NamedTuple):
     trace_id: str
     reward: float
     nodes: list[Node]
     branches: list[Branch]
 
 
-def load_rivals(verdicts: Sequence[Verdict], other_shards: Mapping[int, Shard]) -> dict[int, Rival]:
+def load_rejected(selections: Sequence[TraceSelection], other_shards: Mapping[int, Shard]) -> dict[int, RejectedSide]:
     """The text of each pair's worse side, which may lie in any shard, by the row of the better side."""
     wanted: dict[int, dict[int, int]] = defaultdict(dict)
-    for row, verdict in enumerate(verdicts):
-        if verdict.rival_shard is not None and verdict.rival_row is not None:
-            wanted[verdict.rival_shard][verdict.rival_row] = row
+    for row, selection in enumerate(selections):
+        if selection.rejected_shard is not None and selection.rejected_row is not None:
+            wanted[selection.rejected_shard][selection.rejected_row] = row
     return {
-        rows[tree.row]: Rival(tree.trace["trace_id"], tree.trace["reward"], tree.nodes, tree.branches())
+        rows[tree.row]: RejectedSide(tree.trace["trace_id"], tree.trace["reward"], tree.nodes, tree.branches())
         for number, rows in wanted.items()
         for tree in trees(other_shards[number], TRACE_COLUMNS, sorted(rows))
     }
 
 
-def preference(case: Case) -> Iterator[Preference | LeftOut]:
-    if case.verdict.rival_row is None:
-        assert case.ideas is not None
-        yield from sibling_pairs(case, case.ideas)
+def preference(item: ViewInput) -> Iterator[Preference | LeftOut]:
+    if item.selection.rejected_row is None:
+        assert item.ideas is not None
+        yield from sibling_pairs(item, item.ideas)
         return
-    rival: Rival = case.facts.rivals[case.tree.row]
-    mine, reasoning = case.tree.nodes, not case.options.no_reasoning
+    other: RejectedSide = item.context.rejected[item.tree.row]
+    mine, reasoning = item.tree.nodes, not item.options.no_reasoning
     cause = "the best and worst rollouts give the same replies"
-    for better in case.branches:
-        for worse in rival.branches:
-            at = _first_difference([mine[n] for n in better.path], [rival.nodes[n] for n in worse.path], case.options)
+    for better in item.branches:
+        for worse in other.branches:
+            at = _first_difference([mine[n] for n in better.path], [other.nodes[n] for n in worse.path], item.options)
             if at is None:
                 continue
             if not at or better.path[at] not in better.trained or worse.path[at] not in worse.trained:
                 cause = "the best and worst rollouts differ before any reply does"
                 continue
-            chosen, rejected = (_side(branch, at, case.options) for branch in (better, worse))
+            chosen, rejected = (_side(branch, at, item.options) for branch in (better, worse))
             yield Preference(
-                *case.ids,
-                reward=case.trace["reward"],
-                rejected_trace_id=rival.trace_id,
-                margin=case.trace["reward"] - rival.reward,
+                *item.ids,
+                reward=item.trace["reward"],
+                rejected_trace_id=other.trace_id,
+                margin=item.trace["reward"] - other.reward,
                 num_tokens=None,
-                prompt=case.messages(better.path[:at]),
-                chosen=case.messages(chosen),
-                rejected=[message_json(rival.nodes[node], reasoning) for node in rejected],
-                tools=case.tools(better.path),
+                prompt=item.messages(better.path[:at]),
+                chosen=item.messages(chosen),
+                rejected=[message_json(other.nodes[node], reasoning) for node in rejected],
+                tools=item.tools(better.path),
             )
             return
     yield LeftOut(cause)

@@ -5,11 +5,11 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from tracemill.reading.arrays import to_numpy
+from tracemill.folder.trees import Branch, MessageBatch
+from tracemill.schema.arrays import to_numpy
 from tracemill.schema.columns import RawArray, SamplingMask, TopLogprobs
 from tracemill.schema.views import LossWeights, Rl
-from tracemill.trees import Branch, MessageBatch
-from tracemill.views.case import Case, LeftOut
+from tracemill.views.view_input import LeftOut, ViewInput
 
 _STREAMS = "^(reference_logprobs$|loss_weights/)"
 
@@ -18,12 +18,12 @@ class _Disagreement(Exception):
     pass
 
 
-def rl(case: Case) -> Iterator[Rl | LeftOut]:
+def rl(item: ViewInput) -> Iterator[Rl | LeftOut]:
     rows: list[Rl | LeftOut] = []
     weighted: set[int] = set()
     try:
-        for branch in case.branches:
-            rows.append(_row(case, branch, weighted))
+        for branch in item.branches:
+            rows.append(_row(item, branch, weighted))
     except _Disagreement as error:
         rows = [LeftOut(f"its arrays disagree in length ({error})")]
     yield from rows
@@ -74,8 +74,8 @@ class _Path:
         return self.spread(column.partition(".")[0], self.joined(column), lengths, needed) if any(lengths) else None
 
 
-def _row(case: Case, branch: Branch, weighted: set[int]) -> Rl | LeftOut:
-    batch, first = case.tree.batch, case.tree.first
+def _row(item: ViewInput, branch: Branch, weighted: set[int]) -> Rl | LeftOut:
+    batch, first = item.tree.batch, item.tree.first
     path = _Path(batch, [first + node for node in branch.path])
     trained = [node in branch.trained for node in branch.path]
     if not any(count for count, is_trained in zip(path.sampled, trained) if is_trained):
@@ -91,13 +91,13 @@ def _row(case: Case, branch: Branch, weighted: set[int]) -> Rl | LeftOut:
     if logprobs is None and any(path.lengths("logprobs")):
         raise _Disagreement("logprobs")
     advantages = path.spread_column("advantages", trained)
-    advantage = case.verdict.advantage
-    if case.options.advantage == "recorded" and advantage is None:
+    advantage = item.selection.advantage
+    if item.options.advantage == "recorded" and advantage is None:
         if advantages is None:
             return LeftOut("no advantage was recorded")
         credit = advantages[loss_mask]
         advantage = float(credit[0]) if (credit == credit[0]).all() else None
-        if advantage == 0 and case.options.drop_zero_advantage:
+        if advantage == 0 and item.options.drop_zero_advantage:
             return LeftOut("--drop-zero-advantage")
     all_named = batch.named_arrays(_STREAMS)
     named = [{name: to_numpy(array) for name, array in all_named[row].items()} for row in path.rows]
@@ -106,10 +106,10 @@ def _row(case: Case, branch: Branch, weighted: set[int]) -> Rl | LeftOut:
         path.spread_column(f"{column}.counts", [False] * len(trained)) for column in ("sampling_mask", "top_logprobs")
     ]
     return Rl(
-        *case.ids,
-        reward=case.trace["reward"],
+        *item.ids,
+        reward=item.trace["reward"],
         branch=branch.number,
-        group_id=case.trace["group_id"],
+        group_id=item.trace["group_id"],
         advantage=advantage,
         num_tokens=len(loss_mask),
         input_ids=path.joined("token_ids"),

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tracemill.schema.views import SftTokens
-from tracemill.views.case import Case, LeftOut
-from tracemill.views.text import Stretch, stretches
+from tracemill.views.text import TrainedSpan, spans
 from tracemill.views.trainer_json import message_dict, tool_dicts
+from tracemill.views.view_input import LeftOut, ViewInput
 
 IGNORED = -100
 _MARK = re.compile(r"tracemillmark\d+x")
@@ -27,28 +27,28 @@ class _Sequence:
     nodes: list[int] = field(default_factory=list)
 
 
-def sft_tokens(case: Case) -> Iterator[SftTokens | LeftOut]:
-    for stretch in stretches(case):
-        if isinstance(stretch, LeftOut):
-            yield stretch
+def sft_tokens(item: ViewInput) -> Iterator[SftTokens | LeftOut]:
+    for span in spans(item):
+        if isinstance(span, LeftOut):
+            yield span
             continue
-        for sequence in _sequences(case, stretch, case.facts.tokenizer):
+        for sequence in _sequences(item, span, item.context.tokenizer):
             if isinstance(sequence, LeftOut):
                 yield sequence
                 continue
-            ids, labels = _tokenized(sequence, case.facts.tokenizer)
-            reward = case.reward(sequence.nodes)
-            yield SftTokens(*case.ids, reward, stretch.branch.number, sequence.nodes, len(ids), ids, labels)
+            ids, labels = _tokenized(sequence, item.context.tokenizer)
+            reward = item.reward(sequence.nodes)
+            yield SftTokens(*item.ids, reward, span.branch.number, sequence.nodes, len(ids), ids, labels)
 
 
-def _sequences(case: Case, stretch: Stretch, tokenizer: Any) -> Iterator[_Sequence | LeftOut]:
+def _sequences(item: ViewInput, span: TrainedSpan, tokenizer: Any) -> Iterator[_Sequence | LeftOut]:
     """Turns join while each prompt starts with all the text so far."""
-    path = stretch.branch.path[: stretch.end]
-    messages = [message_dict(case.tree.nodes[node], not case.options.no_reasoning) for node in path]
-    tools = tool_dicts(case.tree.tools_for(path))
+    path = span.branch.path[: span.end]
+    messages = [message_dict(item.tree.nodes[node], not item.options.no_reasoning) for node in path]
+    tools = tool_dicts(item.tree.tools_for(path))
     sequence = _Sequence()
-    for at in range(stretch.start, stretch.end):
-        if path[at] not in stretch.branch.trained:
+    for at in range(span.start, span.end):
+        if path[at] not in span.branch.trained:
             continue
         turn = _render_turn(tokenizer, messages[: at + 1], tools)
         if isinstance(turn, LeftOut):

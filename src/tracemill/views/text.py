@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tracemill.reading.jsontext import dumps, loads
+from tracemill.folder.trees import Branch
 from tracemill.schema.views import Chat, Kto, Prompts, Sft
-from tracemill.trees import Branch
-from tracemill.views.case import Case, LeftOut
+from tracemill.text.jsontext import dumps, loads
+from tracemill.views.view_input import LeftOut, ViewInput
 
 NO_PROMPT = "a reply has nothing before it"
 
 
-class Stretch(NamedTuple):
+class TrainedSpan(NamedTuple):
     """Positions on a branch's path: from the first reply to train to just after the last."""
 
     branch: Branch
@@ -23,10 +23,10 @@ class Stretch(NamedTuple):
         return [node for node in self.branch.path[self.start : self.end] if node in self.branch.trained]
 
 
-def stretches(case: Case) -> Iterator[Stretch | LeftOut]:
-    """Trainers mask by role, so an assistant turn that must not be trained ends a stretch."""
-    nodes = case.tree.nodes
-    for branch in case.branches:
+def spans(item: ViewInput) -> Iterator[TrainedSpan | LeftOut]:
+    """Trainers mask by role, so an assistant turn that must not be trained ends a span."""
+    nodes = item.tree.nodes
+    for branch in item.branches:
         start = end = 0
         for at, node in enumerate(branch.path):
             if node in branch.trained and at == 0:
@@ -34,86 +34,86 @@ def stretches(case: Case) -> Iterator[Stretch | LeftOut]:
             elif node in branch.trained:
                 start, end = start or at, at + 1
             elif start and nodes[node].role == "assistant":
-                yield Stretch(branch, start, end)
+                yield TrainedSpan(branch, start, end)
                 start = 0
         if start:
-            yield Stretch(branch, start, end)
+            yield TrainedSpan(branch, start, end)
 
 
-def sft(case: Case) -> Iterator[Sft | LeftOut]:
-    for stretch in stretches(case):
-        if isinstance(stretch, LeftOut):
-            yield stretch
+def sft(item: ViewInput) -> Iterator[Sft | LeftOut]:
+    for span in spans(item):
+        if isinstance(span, LeftOut):
+            yield span
             continue
-        path, replies = stretch.branch.path[: stretch.end], stretch.replies
+        path, replies = span.branch.path[: span.end], span.replies
         yield Sft(
-            *case.ids,
-            reward=case.reward(replies),
-            branch=stretch.branch.number,
+            *item.ids,
+            reward=item.reward(replies),
+            branch=span.branch.number,
             nodes=replies,
-            num_tokens=case.recorded_length(path),
-            prompt=case.messages(path[: stretch.start]),
-            completion=case.messages(path[stretch.start :]),
-            tools=case.tools(path),
+            num_tokens=item.recorded_length(path),
+            prompt=item.messages(path[: span.start]),
+            completion=item.messages(path[span.start :]),
+            tools=item.tools(path),
         )
 
 
-def chat(case: Case) -> Iterator[Chat]:
-    for number, path, trained in case.branches:
+def chat(item: ViewInput) -> Iterator[Chat]:
+    for number, path, trained in item.branches:
         yield Chat(
-            *case.ids,
-            reward=case.reward(trained),
+            *item.ids,
+            reward=item.reward(trained),
             branch=number,
-            num_tokens=case.recorded_length(path),
-            messages=case.messages(path),
+            num_tokens=item.recorded_length(path),
+            messages=item.messages(path),
             trained=[node in trained for node in path],
-            tools=case.tools(path),
+            tools=item.tools(path),
         )
 
 
-def kto(case: Case) -> Iterator[Kto | LeftOut]:
-    for _, path, trained in case.branches:
+def kto(item: ViewInput) -> Iterator[Kto | LeftOut]:
+    for _, path, trained in item.branches:
         for at, node in enumerate(path):
             if node not in trained:
                 continue
-            reward = case.reward([node])
+            reward = item.reward([node])
             if reward is None or at == 0:
                 yield LeftOut("a reply proposed no scored idea" if at else NO_PROMPT)
                 continue
             yield Kto(
-                *case.ids,
+                *item.ids,
                 reward=reward,
                 node=node,
-                num_tokens=case.recorded_length(path[: at + 1]),
-                prompt=case.messages(path[:at]),
-                completion=case.messages([node]),
-                label=_is_desirable(case, reward),
-                tools=case.tools(path),
+                num_tokens=item.recorded_length(path[: at + 1]),
+                prompt=item.messages(path[:at]),
+                completion=item.messages([node]),
+                label=_is_desirable(item, reward),
+                tools=item.tools(path),
             )
 
 
-def _is_desirable(case: Case, reward: float) -> bool:
-    if case.options.kto_threshold is not None:
-        return reward >= case.options.kto_threshold
-    if case.verdict.desirable is None and case.ideas is not None:
-        return reward > case.ideas.reward_to_beat
-    return bool(case.verdict.desirable)
+def _is_desirable(item: ViewInput, reward: float) -> bool:
+    if item.options.kto_threshold is not None:
+        return reward >= item.options.kto_threshold
+    if item.selection.desirable is None and item.ideas is not None:
+        return reward > item.ideas.reward_to_beat
+    return bool(item.selection.desirable)
 
 
-def prompts(case: Case) -> Iterator[Prompts | LeftOut]:
-    path = case.tree.path_to(case.tree.column("sampled").index(True))
+def prompts(item: ViewInput) -> Iterator[Prompts | LeftOut]:
+    path = item.tree.path_to(item.tree.column("sampled").index(True))
     if len(path) == 1:
         yield LeftOut(NO_PROMPT)
         return
-    task = case.facts.tasks[case.tree.row].as_py()
+    task = item.context.tasks[item.tree.row].as_py()
     if task and type(logged := loads(task)) is dict and logged.keys() >= {"type", "data"}:
         task = dumps(logged["data"])
     yield Prompts(
-        *case.ids,
-        task_key=case.trace["task_key"],
+        *item.ids,
+        task_key=item.trace["task_key"],
         task=task,
-        mean_reward=case.verdict.task_reward,
-        rollouts=case.verdict.task_rollouts or 0,
-        prompt=case.messages(path[:-1]),
-        tools=case.tools(path),
+        mean_reward=item.selection.task_reward,
+        rollouts=item.selection.task_rollouts or 0,
+        prompt=item.messages(path[:-1]),
+        tools=item.tools(path),
     )

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tracemill.errors import TracemillError, require_extra
-from tracemill.ids import stable_id
 from tracemill.options import Options
+from tracemill.schema.ids import stable_id
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = date(2025, 1, 1)

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from tracemill.errors import BadRecord
-from tracemill.reading.jsontext import dumps, loads
-from tracemill.trees import Node
+from tracemill.folder.trees import Node
+from tracemill.text.jsontext import dumps, loads
 
 # `datasets` reads JSON columns with pandas' parser, which takes this many decimals and multiplies by 10^-n.
 _DECIMALS_READ = 15

@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tracemill.escaping import markdown_table
-from tracemill.ids import stable_id
-from tracemill.manifest import Manifest
+from tracemill.folder.manifest import Manifest
+from tracemill.folder.shards import view_files
 from tracemill.schema.columns import description_of
+from tracemill.schema.ids import stable_id
 from tracemill.schema.views import VIEW_ROWS
-from tracemill.shards import view_files
 from tracemill.storage.blobs import Blob
+from tracemill.text.escaping import markdown_table
 
 # Fewer than most text has, so that the suggested limit errs on the long side.
 _CHARACTERS_PER_TOKEN = 3

@@ -8,11 +8,11 @@ from typing import Any
 import polars as pl
 from polars import col
 
-from tracemill import shards
-from tracemill.escaping import for_markdown, markdown_table
-from tracemill.manifest import Manifest
-from tracemill.shards import Shard
-from tracemill.transforms.frames import gather, shard_frame
+from tracemill.folder import shards
+from tracemill.folder.frames import gather, shard_frame
+from tracemill.folder.manifest import Manifest
+from tracemill.folder.shards import Shard
+from tracemill.text.escaping import for_markdown, markdown_table
 from tracemill.transforms.walltime import TOTAL_SECONDS, run_times, sides_of
 
 _LISTED = 100

@@ -5,21 +5,20 @@ from typing import Any
 
 import msgspec
 
-from tracemill.adapters.arbor.events import CoordinatorCall, tally, text
-from tracemill.adapters.arbor.glued_lines import unglued
+from tracemill.adapters.arbor.events import CoordinatorCall, count_or_none, text, unglued
 from tracemill.adapters.arbor.history import History, checked
 from tracemill.adapters.arbor.response_chains import ResponseChains
-from tracemill.adapters.message_tree import MessageTree
-from tracemill.adapters.provider_messages import chain, to_messages
-from tracemill.adapters.records import expect, others
-from tracemill.adapters.sink import Sink
-from tracemill.adapters.token_logprobs import keep_logprobs
+from tracemill.adapters.kit.message_tree import MessageTree
+from tracemill.adapters.kit.provider_messages import chain, to_messages
+from tracemill.adapters.kit.records import expect, extra_fields
+from tracemill.adapters.kit.sink import Sink
+from tracemill.adapters.kit.token_logprobs import keep_logprobs
 from tracemill.errors import BadRecord
-from tracemill.reading.arrays import INT32, vector
 from tracemill.reading.files import SourceFile
-from tracemill.reading.jsontext import dumps_or_none
+from tracemill.schema.arrays import INT32, vector
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Call, Message
+from tracemill.text.jsontext import dumps_or_none
 
 _REASONING_STUB = "[IDEATE reasoning elided post-commit]"
 _ADDED = re.compile(r"Added node (\S+) \(depth=")
@@ -105,15 +104,15 @@ def _reply(logged: dict[str, Any]) -> Message | None:
 
 def _traced_call(logged: dict[str, Any]) -> Call:
     """In this file `input_tokens` leaves out the cached ones."""
-    uncached, cached = tally(logged.get("input_tokens")), tally(logged.get("cached_tokens"))
-    newly_cached = tally(logged.get("cache_creation_tokens"))
+    uncached, cached = count_or_none(logged.get("input_tokens")), count_or_none(logged.get("cached_tokens"))
+    newly_cached = count_or_none(logged.get("cache_creation_tokens"))
     call = Call(
         model=logged.get("model"),
         input_tokens=None if uncached is None else uncached + (cached or 0) + (newly_cached or 0),
         cached_tokens=cached,
-        output_tokens=tally(logged.get("output_tokens")),
+        output_tokens=count_or_none(logged.get("output_tokens")),
         finish_reason=logged.get("finish_reason"),
-        extra=dumps_or_none(others(logged, _RECORD_KEYS)),
+        extra=dumps_or_none(extra_fields(logged, _RECORD_KEYS)),
     )
     checker(Call)(call)
     return call
@@ -138,8 +137,11 @@ def _same_call(event: CoordinatorCall, logged: dict[str, Any]) -> bool:
 def _add_event(call: Call, reply: Message | None, event: CoordinatorCall) -> None:
     usage = event.usage
     call.model = call.model or (usage["model"] if type(usage.get("model")) is str else None)
-    call.input_tokens, call.output_tokens = tally(usage.get("input_tokens")), tally(usage.get("output_tokens"))
-    call.cached_tokens = tally(usage.get("cache_read_tokens"))
+    call.input_tokens, call.output_tokens = (
+        count_or_none(usage.get("input_tokens")),
+        count_or_none(usage.get("output_tokens")),
+    )
+    call.cached_tokens = count_or_none(usage.get("cache_read_tokens"))
     call.finish_reason = call.finish_reason or text(usage.get("finish_reason"))
     call.idea_ids = event.idea_ids or None
     if reply is not None:

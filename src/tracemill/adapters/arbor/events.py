@@ -1,19 +1,23 @@
 """One pass over a session's events: store each, and keep what the ideas, calls and timings need."""
 
+import re
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from tracemill.adapters.arbor.glued_lines import unglued
-from tracemill.adapters.records import expect, identifier, others
-from tracemill.adapters.sink import Sink
-from tracemill.idea_changes import apply_change
+from tracemill.adapters.kit.records import expect, extra_fields, identifier
+from tracemill.adapters.kit.sink import Sink
+from tracemill.ideas.changes import apply_change
 from tracemill.reading.files import SourceFile
-from tracemill.reading.jsontext import dumps, dumps_or_none, finite
-from tracemill.reading.lifting import decode_frame
+from tracemill.reading.glued_lines import split_glued
+from tracemill.reading.token_json import decode_frame
 from tracemill.schema.tables import Event, Idea, Timing
 from tracemill.schema.working import Attempt
+from tracemill.text.jsontext import dumps, dumps_or_none, finite
 
 _EVENT_KEYS = frozenset(("ts", "type", "data"))
+# Arbor resumes by appending, so its first record after a kill can share a line with a torn one.
+unglued = partial(split_glued, opening=re.compile(rb'\{"ts": ?[\d.]+, ?"type":|\{"turn": ?\d+, ?"model":'))
 
 
 @dataclass
@@ -26,7 +30,7 @@ class CoordinatorCall:
     idea_ids: list[str] = field(default_factory=list)
 
 
-def tally(value: Any) -> int | None:
+def count_or_none(value: Any) -> int | None:
     """A count that Arbor took from a provider or a model, and so may be anything."""
     return value if type(value) is int and 0 <= value < 2**48 else None
 
@@ -69,7 +73,7 @@ class EventLog:
                     type=logged["type"],
                     node_id=identifier(data.get("node_id"), "`node_id`"),
                     data=dumps(data),
-                    extra=dumps_or_none(others(logged, _EVENT_KEYS)) if len(logged) > 3 else None,
+                    extra=dumps_or_none(extra_fields(logged, _EVENT_KEYS)) if len(logged) > 3 else None,
                 )
                 self.tree_was_behind |= apply_change(self.tree, event.type, data)
                 sink.event(event)
@@ -88,13 +92,13 @@ class EventLog:
         elif event.type == "llm.call":
             if data.get("source") == "agent" and data.get("agent_cwd", self._cwd) == self._cwd:
                 self.calls.append(CoordinatorCall(event.ts, data))
-                if turn := tally(data.get("turn")):
+                if turn := count_or_none(data.get("turn")):
                     self._calls_by_turn[turn] = self.calls[-1]
         elif event.type == "tool.start":
             if data.get("agent") == "coordinator" and self.calls:
                 self.calls[-1].tools.append(str(data.get("name")))
         elif event.type == "cycle.start":
-            number = tally(data.get("cycle_num"))
+            number = count_or_none(data.get("cycle_num"))
             self._cycle = self._cycle if number is None or number >= 2**31 else number
             if event.node_id:
                 self.cycles[event.node_id] = self._cycle
@@ -116,7 +120,7 @@ class EventLog:
             self.attempts.append(Attempt(run_id=self.run_id, node_id=node_id, started=True))
         elif kind == "executor.end":
             # cycle.end and eval.end repeat this duration.
-            seconds, tokens = finite(data.get("duration")), tally(data.get("tokens"))
+            seconds, tokens = finite(data.get("duration")), count_or_none(data.get("tokens"))
             self.attempts.append(
                 Attempt(run_id=self.run_id, node_id=node_id, started=False, tokens=tokens, wall_seconds=seconds)
             )
@@ -133,7 +137,7 @@ class EventLog:
     def _proposing_call(self, proposal: dict[str, Any]) -> CoordinatorCall | None:
         """A recorder names the turn, since the calls of several threads interleave. Arbor has one coordinator."""
         if "turn" in proposal:
-            return self._calls_by_turn.get(tally(proposal["turn"]))
+            return self._calls_by_turn.get(count_or_none(proposal["turn"]))
         return self.calls[-1] if self.calls else None
 
     def _close_session(self, seconds: float | None) -> None:

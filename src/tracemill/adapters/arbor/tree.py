@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracemill.adapters.arbor.events import EventLog, text
-from tracemill.adapters.records import expect, identifier, others
-from tracemill.idea_changes import DIRECTIONS
-from tracemill.reading.jsontext import dumps_or_none, finite
+from tracemill.adapters.kit.records import expect, extra_fields, identifier
+from tracemill.ideas.changes import DIRECTIONS
 from tracemill.schema.tables import Idea
+from tracemill.text.jsontext import dumps_or_none, finite
 
 _NODE_KEYS = frozenset(
     "id parent_id children_ids depth hypothesis status insight result score score_delta test_score eval_status".split()
@@ -32,8 +32,8 @@ def read_tree(logged: dict[str, Any], run_id: str) -> Tree:
     direction = str(meta.get("metric_direction") or "maximize").strip().lower()
     root_id = identifier(logged.get("root_id"), "`root_id`") or next((k for k in nodes if k.lower() == "root"), None)
     root = nodes.pop(root_id, {})
-    extra = others(meta, frozenset(("metric_direction", "baseline_score", "revision")))
-    extra |= others(root, _NODE_KEYS - {"insight"})
+    extra = extra_fields(meta, frozenset(("metric_direction", "baseline_score", "revision")))
+    extra |= extra_fields(root, _NODE_KEYS - {"insight"})
     tree = Tree(root_id, text(root.get("hypothesis")) or None, direction, finite(meta.get("baseline_score")))
     if direction not in DIRECTIONS:
         # A model sets it, and Arbor does not check the word. That must cost the rewards only, not the ideas.
@@ -41,7 +41,7 @@ def read_tree(logged: dict[str, Any], run_id: str) -> Tree:
     tree.extra = dumps_or_none(extra)
     for node_id, node in nodes.items():
         logged_score = node.get("score", node.get("score_delta"))
-        rest = others(node, _NODE_KEYS)
+        rest = extra_fields(node, _NODE_KEYS)
         if logged_score is not None and finite(logged_score) is None:
             rest["score"] = logged_score
         tree.ideas[node_id] = Idea(

@@ -1,18 +1,18 @@
 """Call logs: one request and its response per record, as proxies and client hooks write them."""
 
-from tracemill.adapters.base import Adapter, Unit
 from tracemill.adapters.call_log.envelope import ENVELOPE_KEYS, is_record, open_envelope
 from tracemill.adapters.call_log.exchange import read_exchange
 from tracemill.adapters.call_log.linking import OpenConversations
 from tracemill.adapters.call_log.responses import ID_ARRAYS, id_holders
-from tracemill.adapters.containers import UNSEEN, recognise_container, records_in
-from tracemill.adapters.sink import Sink
-from tracemill.ids import stable_id
+from tracemill.adapters.kit.base import Adapter, Unit
+from tracemill.adapters.kit.containers import UNSEEN, recognise_container, records_in
+from tracemill.adapters.kit.sink import Sink
 from tracemill.reading.head import Head
-from tracemill.reading.lifting import ArrayLifter
+from tracemill.reading.token_json import TokenArrayDecoder
+from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Run
 
-_LIFTER = ArrayLifter(ID_ARRAYS, id_holders)
+_LIFTER = TokenArrayDecoder(ID_ARRAYS, id_holders)
 
 
 def recognise(head: Head) -> str | None:

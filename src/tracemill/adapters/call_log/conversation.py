@@ -3,10 +3,10 @@
 from copy import copy
 
 from tracemill.adapters.call_log.exchange import Exchange
-from tracemill.adapters.message_tree import MessageTree
-from tracemill.adapters.opening_prompt import opening_task
-from tracemill.adapters.scores import main_reward
-from tracemill.ids import stable_id
+from tracemill.adapters.kit.message_tree import MessageTree
+from tracemill.adapters.kit.opening_prompt import opening_task
+from tracemill.adapters.kit.scores import main_reward
+from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Episode, Message, Run, Trace
 
 _LIMITS = ("length", "max_tokens", "max_output_tokens")

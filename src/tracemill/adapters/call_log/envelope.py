@@ -4,10 +4,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tracemill.adapters.call_log.streams import is_stream, joined
-from tracemill.adapters.iso_times import epoch_seconds
-from tracemill.adapters.records import expect, others
+from tracemill.adapters.kit.iso_times import epoch_seconds
+from tracemill.adapters.kit.records import expect, extra_fields
 from tracemill.errors import BadRecord
-from tracemill.reading.jsontext import finite, loads
+from tracemill.text.jsontext import finite, loads
 
 _REQUEST_KEYS = ("request", "request_body")
 _RESPONSE_KEYS = ("response", "response_body")
@@ -49,7 +49,7 @@ def has_reply(response: dict[str, Any]) -> bool:
 
 
 def open_envelope(record: dict[str, Any]) -> Envelope:
-    rest = others(record, ENVELOPE_KEYS | SECRET_KEYS)
+    rest = extra_fields(record, ENVELOPE_KEYS | SECRET_KEYS)
     request = body_of(_first(record, _REQUEST_KEYS))
     if request is None and "messages" in rest:
         # LiteLLM spreads the request over the record.

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 from tracemill.adapters.call_log.envelope import SECRET_KEYS, Envelope, has_reply, span
 from tracemill.adapters.call_log.responses import Reply, read_replies, read_usage
-from tracemill.adapters.provider_messages import to_conversation, tools_text
-from tracemill.adapters.records import expect, identifier, others
+from tracemill.adapters.kit.provider_messages import to_conversation, tools_text
+from tracemill.adapters.kit.records import expect, extra_fields, identifier
 from tracemill.errors import BadRecord
-from tracemill.reading.jsontext import dumps, dumps_or_none, finite
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Call, Message
+from tracemill.text.jsontext import dumps, dumps_or_none, finite
 
 _SESSION_KEYS = ("conversation_id", "session_id", "rollout_id", "episode_id")
 _CONTEXT_KEYS = SECRET_KEYS | {"messages", "input", "prompt", "system", "instructions", "tools", "functions", "model"}
@@ -48,7 +48,7 @@ def read_exchange(envelope: Envelope) -> Exchange | None:
     response_id = identifier(response.get("id"), "the response's `id`")
     details = {
         "response_id": response_id,
-        "request": others(request, _CONTEXT_KEYS),
+        "request": extra_fields(request, _CONTEXT_KEYS),
         "usage": response.get("usage"),
         "finish_reasons": [reply.finish_reason for reply in replies] if len(replies) > 1 else None,
         "error": error,

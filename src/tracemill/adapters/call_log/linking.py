@@ -9,8 +9,8 @@ import xxhash
 
 from tracemill.adapters.call_log.conversation import Conversation
 from tracemill.adapters.call_log.exchange import Exchange
-from tracemill.reading.jsontext import loads
 from tracemill.schema.tables import Episode, Message, Run
+from tracemill.text.jsontext import loads
 
 # Past this much memory, the conversations that have waited longest for a call are closed.
 MAX_OPEN_BYTES = 128 << 20

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracemill.adapters.call_log.envelope import logged_response
-from tracemill.adapters.provider_messages import to_messages
-from tracemill.adapters.records import expect
-from tracemill.adapters.token_logprobs import keep_logprobs
+from tracemill.adapters.kit.provider_messages import to_messages
+from tracemill.adapters.kit.records import expect
+from tracemill.adapters.kit.token_logprobs import keep_logprobs
 from tracemill.errors import BadRecord
-from tracemill.reading.arrays import INT32, named, vector
+from tracemill.schema.arrays import INT32, named, vector
 from tracemill.schema.tables import Call, Message
 
 ID_ARRAYS = {"prompt_token_ids": INT32, "token_ids": INT32}

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from tracemill.adapters.records import expect
-from tracemill.reading.jsontext import loads
+from tracemill.adapters.kit.records import expect
+from tracemill.text.jsontext import loads
 
 _DATA = re.compile(r"^data: ?(\{.*)$", re.MULTILINE)
 _CUT_OFF = {"error": "the stream ended before the reply did"}

@@ -3,21 +3,21 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracemill.adapters.base import Adapter, Unit
 from tracemill.adapters.chat.shapes import SHAPE_KEYS, is_record, take_conversations
 from tracemill.adapters.chat.turns import flag
-from tracemill.adapters.containers import UNSEEN, recognise_container, records_in
-from tracemill.adapters.opening_prompt import opening_task
-from tracemill.adapters.provider_messages import chain, tools_text
-from tracemill.adapters.records import Record
-from tracemill.adapters.scores import main_reward
-from tracemill.adapters.sink import Sink
-from tracemill.ids import stable_id
+from tracemill.adapters.kit.base import Adapter, Unit
+from tracemill.adapters.kit.containers import UNSEEN, recognise_container, records_in
+from tracemill.adapters.kit.opening_prompt import opening_task
+from tracemill.adapters.kit.provider_messages import chain, tools_text
+from tracemill.adapters.kit.records import Record
+from tracemill.adapters.kit.scores import main_reward
+from tracemill.adapters.kit.sink import Sink
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
-from tracemill.reading.jsontext import dumps_or_none, finite
 from tracemill.reading.listing import Listing
+from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Episode, Message, Run, Trace
+from tracemill.text.jsontext import dumps_or_none, finite
 
 _ID_KEYS = ("id", "trace_id", "episode_id", "conversation_id", "uuid")
 _TASK_KEYS = ("answer", "reference_answer", "ground_truth", "solution")

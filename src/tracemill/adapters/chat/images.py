@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tracemill.reading.jsontext import dumps, loads
 from tracemill.schema.tables import Message
+from tracemill.text.jsontext import dumps, loads
 
 _MARK = "<image>"
 _SLOT = {"type": "image"}

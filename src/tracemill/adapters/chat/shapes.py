@@ -6,10 +6,10 @@ from typing import Any
 
 from tracemill.adapters.chat.images import place_images
 from tracemill.adapters.chat.turns import is_turn, read_turns
-from tracemill.adapters.message_tree import identity
+from tracemill.adapters.kit.message_tree import identity
 from tracemill.errors import BadRecord
-from tracemill.reading.jsontext import loads
 from tracemill.schema.tables import Message
+from tracemill.text.jsontext import loads
 
 _WHOLE_KEYS = ("messages", "conversations", "conversation")
 _PROMPT_KEYS = (*_WHOLE_KEYS, "prompt", "question")

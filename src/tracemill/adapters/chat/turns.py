@@ -4,11 +4,11 @@ import re
 from itertools import groupby
 from typing import Any
 
-from tracemill.adapters.provider_messages import to_conversation
-from tracemill.adapters.records import expect, type_name
+from tracemill.adapters.kit.provider_messages import to_conversation
+from tracemill.adapters.kit.records import expect, type_name
 from tracemill.errors import BadRecord
-from tracemill.reading.jsontext import dumps, loads
 from tracemill.schema.tables import Message
+from tracemill.text.jsontext import dumps, loads
 
 _CALL = "call"
 _SPELLINGS = {

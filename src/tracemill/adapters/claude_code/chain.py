@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tracemill.adapters.claude_code.entries import Compaction, Entry, Piece
-from tracemill.adapters.provider_messages import to_messages
+from tracemill.adapters.kit.provider_messages import to_messages
 from tracemill.schema.tables import Message
 
 

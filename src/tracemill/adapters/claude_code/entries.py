@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tracemill.adapters.context_tree import Opening
-from tracemill.adapters.iso_times import epoch_seconds
-from tracemill.adapters.provider_messages import to_messages
-from tracemill.adapters.records import Record, expect, identifier
-from tracemill.adapters.sessions import INJECTED, checked, token_counts
+from tracemill.adapters.kit.context_tree import Opening
+from tracemill.adapters.kit.iso_times import epoch_seconds
+from tracemill.adapters.kit.provider_messages import to_messages
+from tracemill.adapters.kit.records import Record, expect, identifier
+from tracemill.adapters.kit.sessions import INJECTED, checked, token_counts
 from tracemill.errors import BadRecord
-from tracemill.reading.jsontext import dumps_or_none
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Call, Message
+from tracemill.text.jsontext import dumps_or_none
 
 _CLIENT_TEXT = ("<command-", "<local-command-", "<bash-", "<task-notification>", "[Request interrupted")
 _USAGE = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")

@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from tracemill.adapters.iso_times import epoch_seconds
+from tracemill.adapters.kit.iso_times import epoch_seconds
 from tracemill.errors import BadRecord
-from tracemill.ids import stable_id
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
-from tracemill.reading.jsontext import loads
+from tracemill.schema.ids import stable_id
+from tracemill.text.jsontext import loads
 
 NAME = "claude-code"
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tracemill.adapters.claude_code.chain import Turn
-from tracemill.adapters.context_tree import Context, Opening, extended
-from tracemill.adapters.iso_times import epoch_seconds
-from tracemill.adapters.provider_messages import to_messages
-from tracemill.adapters.records import expect, identifier
-from tracemill.adapters.sessions import checked
-from tracemill.reading.jsontext import dumps_or_none
+from tracemill.adapters.kit.context_tree import Context, Opening, extended
+from tracemill.adapters.kit.iso_times import epoch_seconds
+from tracemill.adapters.kit.provider_messages import to_messages
+from tracemill.adapters.kit.records import expect, identifier
+from tracemill.adapters.kit.sessions import checked
 from tracemill.schema.tables import Message
+from tracemill.text.jsontext import dumps_or_none
 
 RECORD_TYPES = ("api-request", "api-request-blob", "api-request-shape")
 

@@ -8,13 +8,13 @@ from tracemill.adapters.claude_code import requests
 from tracemill.adapters.claude_code.entries import to_call
 from tracemill.adapters.claude_code.outline import outline_of
 from tracemill.adapters.claude_code.thread import Thread
-from tracemill.adapters.iso_times import epoch_seconds
-from tracemill.adapters.records import Record, expect, identifier
-from tracemill.adapters.sessions import prompt_key, related
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.kit.iso_times import epoch_seconds
+from tracemill.adapters.kit.records import Record, expect, identifier
+from tracemill.adapters.kit.sessions import prompt_key, related
+from tracemill.adapters.kit.sink import Sink
 from tracemill.reading.files import SourceFile
-from tracemill.reading.jsontext import dumps
 from tracemill.schema.tables import Trace
+from tracemill.text.jsontext import dumps
 
 META_SUFFIX = ".meta.json"
 # Calls that leave no reply in the session, such as a compaction's, are logged as if by a subagent of this name.

@@ -6,11 +6,11 @@ from typing import Any
 from tracemill.adapters.claude_code import requests
 from tracemill.adapters.claude_code.chain import Chain, Link, Turn
 from tracemill.adapters.claude_code.entries import Entry, Snapshot, fill
-from tracemill.adapters.context_tree import Context, ContextTree, Opening, extended
-from tracemill.adapters.records import Record, expect, identifier
-from tracemill.adapters.sessions import INJECTED, task_of
-from tracemill.reading.jsontext import dumps_or_none
+from tracemill.adapters.kit.context_tree import Context, ContextTree, Opening, extended
+from tracemill.adapters.kit.records import Record, expect, identifier
+from tracemill.adapters.kit.sessions import INJECTED, task_of
 from tracemill.schema.tables import Call, Trace
+from tracemill.text.jsontext import dumps_or_none
 
 _FACTS = ("version", "cwd", "gitBranch")
 

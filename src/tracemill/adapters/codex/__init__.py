@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from tracemill.adapters.base import Adapter, Unit
 from tracemill.adapters.codex.header import NAME, header_of, recognise
 from tracemill.adapters.codex.lineage import read_sessions
-from tracemill.adapters.sessions import related, store_session
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.kit.base import Adapter, Unit
+from tracemill.adapters.kit.sessions import related, store_session
+from tracemill.adapters.kit.sink import Sink
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing
 

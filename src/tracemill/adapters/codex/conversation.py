@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tracemill.adapters.codex.items import add_extra, is_prompt, to_reply
-from tracemill.adapters.context_tree import Context, ContextTree, Opening, extended
-from tracemill.adapters.sessions import INJECTED
+from tracemill.adapters.kit.context_tree import Context, ContextTree, Opening, extended
+from tracemill.adapters.kit.sessions import INJECTED
 from tracemill.schema.tables import Call, Message, Trace
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from tracemill.ids import stable_id
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
+from tracemill.schema.ids import stable_id
 
 NAME = "codex"
 

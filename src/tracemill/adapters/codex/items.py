@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tracemill.adapters.provider_messages import to_messages
-from tracemill.adapters.records import expect
-from tracemill.adapters.sessions import INJECTED, checked, token_counts
+from tracemill.adapters.kit.provider_messages import to_messages
+from tracemill.adapters.kit.records import expect
+from tracemill.adapters.kit.sessions import INJECTED, checked, token_counts
 from tracemill.errors import BadRecord
-from tracemill.reading.jsontext import dumps, dumps_or_none, loads
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Call, Message
+from tracemill.text.jsontext import dumps, dumps_or_none, loads
 
 # Calls whose arguments are an object, and the key that holds it.
 _BUILT_IN_CALLS = {"local_shell_call": "action", "tool_search_call": "arguments"}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tracemill.adapters.codex.header import Header, header_of
 from tracemill.adapters.codex.rollout import Inheritance, Rollout
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.kit.sink import Sink
 from tracemill.reading.files import SourceFile
 from tracemill.schema.tables import Trace
 

@@ -7,16 +7,16 @@ from typing import Any
 from tracemill.adapters.codex import items
 from tracemill.adapters.codex.conversation import Conversation, History
 from tracemill.adapters.codex.header import Header, is_legacy_header
-from tracemill.adapters.context_tree import Opening
-from tracemill.adapters.iso_times import epoch_seconds
-from tracemill.adapters.message_tree import identity
-from tracemill.adapters.records import Record, expect, identifier
-from tracemill.adapters.sessions import prompt_key, task_of
-from tracemill.adapters.sink import Sink
-from tracemill.ids import stable_id
+from tracemill.adapters.kit.context_tree import Opening
+from tracemill.adapters.kit.iso_times import epoch_seconds
+from tracemill.adapters.kit.message_tree import identity
+from tracemill.adapters.kit.records import Record, expect, identifier
+from tracemill.adapters.kit.sessions import prompt_key, task_of
+from tracemill.adapters.kit.sink import Sink
 from tracemill.reading.files import SourceFile
-from tracemill.reading.jsontext import dumps_or_none
+from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Trace
+from tracemill.text.jsontext import dumps_or_none
 
 _FACTS = ("cli_version", "originator", "model_provider", "cwd", "git", "forked_from_id", "agent_nickname", "agent_role")
 _REQUEST_MARKS = ("task_started", "task_complete", "turn_aborted")

@@ -2,12 +2,12 @@
 
 import re
 
-from tracemill.adapters.base import Adapter, Unit
 from tracemill.adapters.harbor.layout import group
 from tracemill.adapters.harbor.links import kind_with_links
 from tracemill.adapters.harbor.loose import read_lines, read_linked_files
 from tracemill.adapters.harbor.trial import read_trial
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.kit.base import Adapter, Unit
+from tracemill.adapters.kit.sink import Sink
 from tracemill.reading.head import Head
 from tracemill.reading.top_keys import top_level_keys
 

@@ -6,10 +6,10 @@ from typing import Any
 from tracemill.adapters.harbor.links import address
 from tracemill.adapters.harbor.steps import Step
 from tracemill.adapters.harbor.trajectory import Trajectory
-from tracemill.adapters.message_tree import MessageTree, identity
-from tracemill.ids import stable_id
-from tracemill.reading.jsontext import dumps_or_none
+from tracemill.adapters.kit.message_tree import MessageTree, identity
+from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Call, Message, Trace
+from tracemill.text.jsontext import dumps_or_none
 
 
 def to_traces(documents: Sequence[Trajectory], owner: str, earlier: set[Hashable] | None = None) -> list[Trace]:

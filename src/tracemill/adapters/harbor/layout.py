@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from tracemill.adapters.base import Skip, Unit
 from tracemill.adapters.claude_code.session import META_SUFFIX
 from tracemill.adapters.harbor.links import is_trajectory, linked_to, with_linked
+from tracemill.adapters.kit.base import Skip, Unit
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing
 

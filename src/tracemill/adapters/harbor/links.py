@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from tracemill.errors import BadRecord
 from tracemill.reading.files import BLOCK, SourceFile
-from tracemill.reading.jsontext import loads
 from tracemill.reading.listing import Listing
+from tracemill.text.jsontext import loads
 
 _KIND = "trajectory"
 _LINK = re.compile(rb'"(?:trajectory_path|continued_trajectory_ref)"\s*:\s*("(?:[^"\\]|\\.){1,1024}")')

@@ -5,10 +5,10 @@ from itertools import takewhile
 
 from tracemill.adapters.harbor.conversation import to_traces
 from tracemill.adapters.harbor.trajectory import LIFTER, Trajectory, read_documents, to_trajectory
-from tracemill.adapters.opening_prompt import opening_task
-from tracemill.adapters.sink import Sink
-from tracemill.ids import stable_id
+from tracemill.adapters.kit.opening_prompt import opening_task
+from tracemill.adapters.kit.sink import Sink
 from tracemill.reading.files import SourceFile
+from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Episode, Run
 
 

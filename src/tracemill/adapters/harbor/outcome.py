@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracemill.adapters.iso_times import seconds_between
-from tracemill.adapters.records import expect, identifier, others
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.kit.iso_times import seconds_between
+from tracemill.adapters.kit.records import expect, extra_fields, identifier
+from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
-from tracemill.reading.jsontext import dumps, finite
+from tracemill.text.jsontext import dumps, finite
 
 _PHASES = ("environment_setup", "agent_setup", "agent_execution", "verifier")
 _TASK_KEYS = ("task_name", "task_id", "task_checksum", "source")
@@ -89,7 +89,7 @@ def read_reward_file(file: SourceFile, sink: Sink) -> Scores:
 def _outcome(logged: dict[str, Any]) -> Outcome:
     outcome = Outcome(
         scores=_scores(expect(logged.get("verifier_result"), dict, "`verifier_result`").get("rewards")),
-        extra=others(logged, _STORED_KEYS),
+        extra=extra_fields(logged, _STORED_KEYS),
     )
     if exception := expect(logged.get("exception_info"), dict, "`exception_info`"):
         error = {key.removeprefix("exception_"): value for key, value in exception.items()}

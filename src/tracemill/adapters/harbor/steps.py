@@ -6,14 +6,14 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from tracemill.adapters.iso_times import epoch_seconds
-from tracemill.adapters.provider_messages import split_content
-from tracemill.adapters.records import expect, identifier, others
-from tracemill.reading.arrays import FLOAT32, INT32, named, vector
-from tracemill.reading.jsontext import dumps, dumps_or_none
+from tracemill.adapters.kit.iso_times import epoch_seconds
+from tracemill.adapters.kit.provider_messages import split_content
+from tracemill.adapters.kit.records import expect, extra_fields, identifier
+from tracemill.schema.arrays import FLOAT32, INT32, named, vector
 from tracemill.schema.arrow import checker
 from tracemill.schema.columns import ToolCall
 from tracemill.schema.tables import Call, Message, Role
+from tracemill.text.jsontext import dumps, dumps_or_none
 
 ROLES: dict[str, Role] = {"system": "system", "user": "user", "agent": "assistant"}
 ARRAYS = {"prompt_token_ids": INT32, "completion_token_ids": INT32, "logprobs": FLOAT32}
@@ -69,14 +69,14 @@ def to_step(logged: dict[str, Any], role: Role, agent: str | None, model: str | 
 
 def to_unknown_step(logged: dict[str, Any]) -> Step:
     """Nothing says whether or how the model saw it, so the context is not known from here on."""
-    note = Message(role="system", content=dumps(others(logged, frozenset(["metrics"]))))
+    note = Message(role="system", content=dumps(extra_fields(logged, frozenset(["metrics"]))))
     return Step(message=note, results=[], delegated=[], copied=False, boundary="unknown")
 
 
 def _message(logged: dict[str, Any], role: Role, extra: dict[str, Any]) -> Message:
     content, parts = _content(logged.get("message"))
     calls = [expect(call, dict, "a tool call") for call in expect(logged.get("tool_calls"), list, "`tool_calls`")]
-    rest = others(logged, _STEP_KEYS)
+    rest = extra_fields(logged, _STEP_KEYS)
     if (timestamp := epoch_seconds(rest.get("timestamp"))) is not None:
         del rest["timestamp"]
     if any(call.get("extra") for call in calls):
@@ -128,7 +128,7 @@ def _results(logged: list[dict[str, Any]], calls: list[ToolCall]) -> list[Messag
                 content=content or "",
                 parts=parts,
                 tool_call_id=call_id or next(in_order, None),
-                extra=dumps_or_none(others(result, frozenset(("source_call_id", "content")))),
+                extra=dumps_or_none(extra_fields(result, frozenset(("source_call_id", "content")))),
             )
         )
     return messages
@@ -159,7 +159,7 @@ def _add_call(step: Step, metrics: dict[str, Any], model: str | None) -> None:
         input_tokens=metrics.get("prompt_tokens"),
         cached_tokens=metrics.get("cached_tokens"),
         output_tokens=metrics.get("completion_tokens"),
-        extra=dumps_or_none(others(metrics, _METRIC_KEYS)),
+        extra=dumps_or_none(extra_fields(metrics, _METRIC_KEYS)),
     )
     checker(Call)(step.call)
     arrays = (vector(metrics.get(name), dtype, name) for name, dtype in ARRAYS.items())

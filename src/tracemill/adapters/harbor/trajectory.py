@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracemill.adapters.harbor.steps import ARRAYS, ROLES, Step, to_step, to_unknown_step
-from tracemill.adapters.message_tree import identity
-from tracemill.adapters.records import SHAPE_ERRORS, Record, cause_of, expect, identifier, others
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.kit.message_tree import identity
+from tracemill.adapters.kit.records import SHAPE_ERRORS, Record, cause_of, expect, extra_fields, identifier
+from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
-from tracemill.ids import stable_id
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
-from tracemill.reading.jsontext import dumps, dumps_or_none
-from tracemill.reading.lifting import ArrayLifter
+from tracemill.reading.token_json import TokenArrayDecoder
+from tracemill.schema.ids import stable_id
+from tracemill.text.jsontext import dumps, dumps_or_none
 
 
 @dataclass(kw_only=True, eq=False)
@@ -47,7 +47,7 @@ def _metrics(logged: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield step["metrics"]
 
 
-LIFTER = ArrayLifter(ARRAYS, _metrics)
+LIFTER = TokenArrayDecoder(ARRAYS, _metrics)
 
 
 def read_documents(files: Iterable[SourceFile], sink: Sink) -> list[Trajectory]:
@@ -71,8 +71,8 @@ def to_trajectory(record: Record, file: SourceFile, sink: Sink) -> Trajectory:
 def _trajectory(logged: dict[str, Any], file: SourceFile, line: int, unknown: list[str]) -> Trajectory:
     agent = expect(logged["agent"], dict, "`agent`")
     name, model = identifier(agent.get("name"), "the agent's `name`"), identifier(agent.get("model_name"), "the model")
-    extra = others(logged, frozenset(("agent", "steps", "subagent_trajectories")))
-    extra["agent"] = others(agent, frozenset(("name", "model_name", "tool_definitions")))
+    extra = extra_fields(logged, frozenset(("agent", "steps", "subagent_trajectories")))
+    extra["agent"] = extra_fields(agent, frozenset(("name", "model_name", "tool_definitions")))
     dumps(extra)  # Too deep a value must be found while this file can still be rejected.
     tools = dumps_or_none(expect(agent.get("tool_definitions"), list, "`tool_definitions`"))
     trajectory = Trajectory(file=file, line=line, agent=name, model=model, tools=tools, extra=extra)

@@ -5,18 +5,18 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from tracemill.adapters import claude_code
-from tracemill.adapters.base import Unit
 from tracemill.adapters.codex.lineage import read_sessions as read_codex_sessions
 from tracemill.adapters.harbor.conversation import to_traces
 from tracemill.adapters.harbor.layout import StepFiles
 from tracemill.adapters.harbor.outcome import Outcome, Result, read_result, read_reward_file
 from tracemill.adapters.harbor.trajectory import read_documents
-from tracemill.adapters.scores import main_reward
-from tracemill.adapters.sink import Sink
-from tracemill.ids import stable_id
+from tracemill.adapters.kit.base import Unit
+from tracemill.adapters.kit.scores import main_reward
+from tracemill.adapters.kit.sink import Sink
 from tracemill.reading.files import SourceFile
-from tracemill.reading.jsontext import dumps, dumps_or_none
+from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Episode, Run, Timing, Trace
+from tracemill.text.jsontext import dumps, dumps_or_none
 
 
 def read_trial(unit: Unit, sink: Sink) -> None:

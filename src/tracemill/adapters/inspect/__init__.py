@@ -1,10 +1,10 @@
 """Inspect AI evaluation logs: `.eval` archives and `.json` documents."""
 
-from tracemill.adapters.base import Adapter, Unit
 from tracemill.adapters.inspect import archive, document
 from tracemill.adapters.inspect.samples import Log
-from tracemill.adapters.records import SHAPE_ERRORS, cause_of
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.kit.base import Adapter, Unit
+from tracemill.adapters.kit.records import SHAPE_ERRORS, cause_of
+from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.reading.head import Head
 from tracemill.reading.top_keys import top_level_keys

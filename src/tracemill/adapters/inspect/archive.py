@@ -13,13 +13,13 @@ from typing import Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from tracemill import storage
-from tracemill.adapters.records import SHAPE_ERRORS, cause_of, expect
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.kit.records import SHAPE_ERRORS, cause_of, expect
+from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import KEPT_OF_OVERSIZE, Frame, too_large
 from tracemill.reading.head import Head
-from tracemill.reading.lifting import Decoded, decode_frame
+from tracemill.reading.token_json import Decoded, decode_frame
 
 if sys.version_info >= (3, 14):
     from compression import zstd

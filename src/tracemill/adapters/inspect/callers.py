@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from tracemill.adapters.records import expect
+from tracemill.adapters.kit.records import expect
 
 Event = dict[str, Any]
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from tracemill.adapters.inspect.callers import Event
 from tracemill.adapters.inspect.messages import Transcript
-from tracemill.adapters.iso_times import epoch_seconds, seconds_between
-from tracemill.adapters.message_tree import MessageTree
-from tracemill.adapters.records import expect, others
-from tracemill.adapters.token_logprobs import keep_logprobs
-from tracemill.reading.jsontext import dumps_or_none, finite
+from tracemill.adapters.kit.iso_times import epoch_seconds, seconds_between
+from tracemill.adapters.kit.message_tree import MessageTree
+from tracemill.adapters.kit.records import expect, extra_fields
+from tracemill.adapters.kit.token_logprobs import keep_logprobs
 from tracemill.schema.tables import Call, Message, Trace
+from tracemill.text.jsontext import dumps_or_none, finite
 
 _EVENT_KEYS = frozenset("event model input input_refs tools output call timestamp traceback_ansi".split())
 _USAGE_KEYS = frozenset(("input_tokens", "input_tokens_cache_read", "output_tokens", "total_tokens"))
@@ -82,7 +82,7 @@ def _call(event: Event, output: dict[str, Any]) -> Call:
         output_tokens=usage.get("output_tokens"),
         started_at=epoch_seconds(event.get("timestamp")),
         wall_seconds=finite(output.get("time")) if seconds is None else seconds,
-        extra=dumps_or_none(others(event, _EVENT_KEYS) | others(usage, _USAGE_KEYS)),
+        extra=dumps_or_none(extra_fields(event, _EVENT_KEYS) | extra_fields(usage, _USAGE_KEYS)),
     )
 
 

@@ -7,7 +7,7 @@ from typing import BinaryIO
 from tracemill.errors import BadRecord
 from tracemill.reading.files import BLOCK, SourceFile
 from tracemill.reading.framing import KEPT_OF_OVERSIZE, Frame, too_large
-from tracemill.reading.lifting import Decoded, decode_frame
+from tracemill.reading.token_json import Decoded, decode_frame
 
 HEADER = "the header"
 END = "the end of the log"

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tracemill.adapters.provider_messages import role_of, split_content
-from tracemill.adapters.records import expect, identifier, others
+from tracemill.adapters.kit.provider_messages import role_of, split_content
+from tracemill.adapters.kit.records import expect, extra_fields, identifier
 from tracemill.errors import BadRecord
-from tracemill.reading.jsontext import dumps, dumps_or_none
 from tracemill.schema.columns import ToolCall
 from tracemill.schema.tables import Message
+from tracemill.text.jsontext import dumps, dumps_or_none
 
 _ATTACHMENT = "attachment://"
 _MESSAGE_KEYS = frozenset(("role", "content", "tool_calls", "function"))
@@ -42,7 +42,7 @@ class Transcript:
 
 def _to_message(logged: dict[str, Any]) -> Message:
     message = Message(role=role_of(logged["role"]))
-    content, extra = logged.get("content"), others(logged, _MESSAGE_KEYS)
+    content, extra = logged.get("content"), extra_fields(logged, _MESSAGE_KEYS)
     if message.role == "tool":
         message.tool_call_id = identifier(extra.pop("tool_call_id", None), "`tool_call_id`")
         message.name = logged.get("function")

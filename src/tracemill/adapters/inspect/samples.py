@@ -7,14 +7,14 @@ from typing import Any
 from tracemill.adapters.inspect.callers import POLICY, Caller, calls_by_caller
 from tracemill.adapters.inspect.conversation import add_events, events_from_messages
 from tracemill.adapters.inspect.messages import Transcript
-from tracemill.adapters.message_tree import identity
-from tracemill.adapters.records import expect, identifier, others
-from tracemill.adapters.scores import main_reward
+from tracemill.adapters.kit.message_tree import identity
+from tracemill.adapters.kit.records import expect, extra_fields, identifier
+from tracemill.adapters.kit.scores import main_reward
 from tracemill.errors import BadRecord
-from tracemill.ids import stable_id
 from tracemill.reading.files import SourceFile
-from tracemill.reading.jsontext import dumps, dumps_or_none, finite
+from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Episode, Run, Timing, Trace
+from tracemill.text.jsontext import dumps, dumps_or_none, finite
 
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 _WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
@@ -38,7 +38,7 @@ class Log:
             path=file.path,
             model=identifier(spec.get("model"), "`model`"),
             task=task,
-            extra=dumps_or_none(others(header, frozenset(("samples", "reductions")))),
+            extra=dumps_or_none(extra_fields(header, frozenset(("samples", "reductions")))),
         )
 
     def episode(self, sample: dict[str, Any], number: int) -> Episode:
@@ -66,10 +66,10 @@ class Log:
             task_key=f"{self.run.task}/{sample_id}@{_digest(sample.get('input'), transcript)}",
             task=dumps({"type": "inspect", "data": {"sample_id": sample_id, **task}}),
             ok=not error,
-            errors=dumps([{"type": "Error", **others(error, frozenset(["traceback_ansi"]))}]) if error else None,
+            errors=dumps([{"type": "Error", **extra_fields(error, frozenset(["traceback_ansi"]))}]) if error else None,
             path=self.run.path,
             line=number,
-            extra=dumps(transcript.resolved(others(sample, _STORED_KEYS)) | {"event_counts": dict(event_counts)}),
+            extra=dumps(transcript.resolved(extra_fields(sample, _STORED_KEYS)) | {"event_counts": dict(event_counts)}),
             traces=traces,
         )
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
-from tracemill.adapters.base import Adapter, Skip, Unit
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.kit.base import Adapter, Skip, Unit
+from tracemill.adapters.kit.sink import Sink
 from tracemill.adapters.verifiers import annotations, v0, v1
 from tracemill.adapters.verifiers.binary import decode_packed
 from tracemill.adapters.verifiers.nodes import STREAM_TYPES
@@ -14,8 +14,8 @@ from tracemill.reading import framing, json_array
 from tracemill.reading.files import SourceFile
 from tracemill.reading.glued_lines import split_glued
 from tracemill.reading.head import Head
-from tracemill.reading.lifting import ArrayLifter
 from tracemill.reading.listing import Listing
+from tracemill.reading.token_json import TokenArrayDecoder
 
 _SKIPPED = {
     "deltas": "a delta stream of unfinished traces; finished ones are logged whole",
@@ -112,7 +112,7 @@ def _array_holders(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield from objects(trace, "nodes")
 
 
-_LIFTER = ArrayLifter(STREAM_TYPES | v0.STREAM_TYPES, _array_holders)
+_LIFTER = TokenArrayDecoder(STREAM_TYPES | v0.STREAM_TYPES, _array_holders)
 
 
 def read(unit: Unit, sink: Sink) -> None:

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from tracemill import storage
-from tracemill.adapters.base import Unit
-from tracemill.adapters.records import expect
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.kit.base import Unit
+from tracemill.adapters.kit.records import expect
+from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
-from tracemill.reading.arrays import FLOAT32, named, vector
-from tracemill.reading.jsontext import dumps_or_none
+from tracemill.schema.arrays import FLOAT32, named, vector
 from tracemill.schema.working import Annotation
+from tracemill.text.jsontext import dumps_or_none
 
 
 def store(row: dict[str, Any], unit: Unit, sink: Sink) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 import msgpack
 import msgspec
 
-from tracemill.reading.arrays import is_encoded, raw_array
 from tracemill.reading.framing import Frame
-from tracemill.reading.jsontext import TOO_DEEP, NonFinite, without_surrogates
-from tracemill.reading.lifting import Decoded
+from tracemill.reading.token_json import Decoded
+from tracemill.schema.arrays import is_encoded, raw_array
 from tracemill.schema.columns import NamedArray
+from tracemill.text.jsontext import TOO_DEEP, NonFinite, without_surrogates
 
 _decode = msgspec.msgpack.Decoder().decode
 _PLAIN = (str, int, bool, type(None))

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from tracemill.adapters.provider_messages import role_of, split_content, to_tool_call
-from tracemill.adapters.records import expect, others
+from tracemill.adapters.kit.provider_messages import role_of, split_content, to_tool_call
+from tracemill.adapters.kit.records import expect, extra_fields
 from tracemill.adapters.verifiers.binary import move_arrays_out
 from tracemill.errors import BadRecord
-from tracemill.reading.arrays import BOOL, FLOAT32, INT32, is_encoded, named, raw_array, to_numpy, vector
-from tracemill.reading.jsontext import dumps, dumps_or_none, finite
+from tracemill.schema.arrays import BOOL, FLOAT32, INT32, is_encoded, named, raw_array, to_numpy, vector
 from tracemill.schema.columns import NamedArray, RawArray, SamplingMask, TopLogprobs
 from tracemill.schema.tables import Message
+from tracemill.text.jsontext import dumps, dumps_or_none, finite
 
 # Streams with no column of their own. They go into `arrays`.
 NAMED_STREAMS = {
@@ -72,15 +72,15 @@ def _message(node: dict[str, Any], binary: bool) -> Message:
     for name in NAMED_STREAMS:
         if name in node and (stream := vector(node[name], NAMED_STREAMS[name], name)) is not None and len(stream):
             arrays.append(named(name, stream))
-    extra = {} if _USUAL_KEYS.issuperset(node) else _take_rarer_fields(others(node, _USUAL_KEYS), message, arrays)
-    if not _MESSAGE_KEYS.issuperset(said) and (rest := others(said, _MESSAGE_KEYS)):
+    extra = {} if _USUAL_KEYS.issuperset(node) else _take_rarer_fields(extra_fields(node, _USUAL_KEYS), message, arrays)
+    if not _MESSAGE_KEYS.issuperset(said) and (rest := extra_fields(said, _MESSAGE_KEYS)):
         extra["message"] = rest
     if type(said.get("content")) is list:
         parts = move_arrays_out(said["content"], "message/content/", arrays)
         message.content, message.parts = split_content(parts)[0], dumps(parts)
     if calls := said.get("tool_calls"):
         message.tool_calls = [to_tool_call(call) for call in expect(calls, list, "`tool_calls`")]
-        rests = [others(call, _CALL_KEYS) for call in calls if type(call) is dict]
+        rests = [extra_fields(call, _CALL_KEYS) for call in calls if type(call) is dict]
         if any(rest and rest != {"type": "function"} for rest in rests):
             extra["tool_calls"] = rests
     if extra:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tracemill.reading.jsontext import finite
 from tracemill.schema.tables import Timing
+from tracemill.text.jsontext import finite
 
 # Older versions call the agent's phase `generation`, which in `timings` means a generation of a population.
 _SCOPES = {"generation": "agent"}

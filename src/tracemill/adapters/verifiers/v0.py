@@ -3,23 +3,23 @@
 from contextlib import suppress
 from typing import Any
 
-from tracemill.adapters.base import Unit
-from tracemill.adapters.message_tree import MessageTree
-from tracemill.adapters.provider_messages import chain, to_conversation
-from tracemill.adapters.records import Record, expect, identifier, others
-from tracemill.adapters.scores import weighted_rewards
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.kit.base import Unit
+from tracemill.adapters.kit.message_tree import MessageTree
+from tracemill.adapters.kit.provider_messages import chain, to_conversation
+from tracemill.adapters.kit.records import Record, expect, extra_fields, identifier
+from tracemill.adapters.kit.scores import weighted_rewards
+from tracemill.adapters.kit.sink import Sink
 from tracemill.adapters.verifiers.binary import move_arrays_out
 from tracemill.adapters.verifiers.nodes import routing
 from tracemill.adapters.verifiers.timing import phases
 from tracemill.adapters.verifiers.v1 import folder_run_id
 from tracemill.errors import BadRecord
-from tracemill.ids import stable_id
 from tracemill.reading import framing
-from tracemill.reading.arrays import BOOL, FLOAT32, INT32, vector
-from tracemill.reading.jsontext import dumps, dumps_or_none, finite, loads
+from tracemill.schema.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.schema.columns import NamedArray, RawArray
+from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Call, Episode, Message, Run, Trace
+from tracemill.text.jsontext import dumps, dumps_or_none, finite, loads
 
 STREAM_TYPES = {
     "prompt_ids": INT32,
@@ -67,7 +67,7 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
         stop_condition=row.get("stop_condition"),
         tools=dumps_or_none(expect(loads(tools) if type(tools) is str else tools, list, "`tool_defs`")),
         arrays=arrays or None,
-        extra=dumps_or_none(others(row, _KNOWN_KEYS.union(metrics))),
+        extra=dumps_or_none(extra_fields(row, _KNOWN_KEYS.union(metrics))),
         messages=messages,
         calls=calls,
         timings=phases(row.get("timing"), None, unit.context["step"]),

@@ -3,17 +3,17 @@
 from functools import lru_cache
 from typing import Any
 
-from tracemill.adapters.base import Unit
-from tracemill.adapters.records import Record, expect, identifier, others
-from tracemill.adapters.scores import weighted_rewards
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.kit.base import Unit
+from tracemill.adapters.kit.records import Record, expect, extra_fields, identifier
+from tracemill.adapters.kit.scores import weighted_rewards
+from tracemill.adapters.kit.sink import Sink
 from tracemill.adapters.verifiers.binary import move_arrays_out
 from tracemill.adapters.verifiers.nodes import mark_rejected_compactions, read_nodes
 from tracemill.adapters.verifiers.timing import phases, span
-from tracemill.ids import stable_id
-from tracemill.reading.jsontext import dumps_or_none, finite
 from tracemill.schema.columns import NamedArray
+from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Call, Episode, Run, Trace
+from tracemill.text.jsontext import dumps_or_none, finite
 
 _EPISODE_KEYS = frozenset(("id", "task", "ok", "errors", "traces"))
 _TRACE_KEYS = frozenset("id task tools nodes calls rewards metrics ok dropped stop_condition".split())
@@ -52,7 +52,7 @@ def store(row: dict[str, Any], record: Record, unit: Unit, sink: Sink) -> None:
         path=record.path,
         line=record.line,
         arrays=arrays or None,
-        extra=dumps_or_none(others(row, _EPISODE_KEYS)),
+        extra=dumps_or_none(extra_fields(row, _EPISODE_KEYS)),
         traces=[_trace(trace, (episode_id, at), step, binary) for at, trace in enumerate(logged)],
         replaceable=unit.context["stream"],
     )
@@ -129,7 +129,7 @@ def _trace(logged: dict[str, Any], place: tuple[str, int], step: int | None, bin
         task=dumps_or_none(logged.get("task")),
         tools=dumps_or_none(expect(logged.get("tools"), list, "`tools`")),
         arrays=arrays or None,
-        extra=dumps_or_none(others(logged, _TRACE_KEYS)),
+        extra=dumps_or_none(extra_fields(logged, _TRACE_KEYS)),
         messages=messages,
         calls=calls,
         timings=phases(logged.get("timing"), agent.get("name"), step),
@@ -144,14 +144,14 @@ def _hit_a_limit(stop: Any) -> bool:
 
 def _call(logged: dict[str, Any]) -> Call:
     call = Call(node=logged.get("node"), model=logged.get("model"), finish_reason=logged.get("finish_reason"))
-    extra = others(logged, _CALL_KEYS)
+    extra = extra_fields(logged, _CALL_KEYS)
     if "time" in logged:
         call.started_at, call.wall_seconds = span(logged["time"])
     if usage := expect(logged.get("usage"), dict, "`usage`"):
         call.cached_tokens, call.output_tokens = usage.get("cached_input_tokens"), usage.get("completion_tokens")
         if usage.get("prompt_tokens") is not None:
             call.input_tokens = usage["prompt_tokens"] + (call.cached_tokens or 0)
-        if rest := others(usage, _USAGE_KEYS):
+        if rest := extra_fields(usage, _USAGE_KEYS):
             extra["usage"] = rest
     call.extra = dumps_or_none(extra)
     return call

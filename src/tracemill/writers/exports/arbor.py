@@ -7,10 +7,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill import shards
-from tracemill.reading.jsontext import finite, loads
-from tracemill.transforms.trajectory import TRAJECTORY_EVENTS, trajectory_rows
-from tracemill.trees import Node, Tree, trees
+from tracemill.folder import shards
+from tracemill.folder.trees import Node, Tree, trees
+from tracemill.ideas.trajectory import TRAJECTORY_EVENTS, trajectory_rows
+from tracemill.text.jsontext import finite, loads
 from tracemill.views.trainer_json import message_dict
 from tracemill.writers.exports.target import Export
 

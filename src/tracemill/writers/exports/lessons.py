@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-from tracemill import shards
-from tracemill.escaping import for_markdown
+from tracemill.folder import shards
 from tracemill.storage.blobs import Blob
+from tracemill.text.escaping import for_markdown
 
 _HEADINGS = {"win": "What worked", "dead_end": "Dead ends", "finding": "Findings"}
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from tracemill.errors import BadRecord
-from tracemill.reading.jsontext import dumps
-from tracemill.shards import Shard, shards_in
+from tracemill.folder.shards import Shard, shards_in
 from tracemill.storage.blobs import Blob
+from tracemill.text.jsontext import dumps
 
 
 @dataclass

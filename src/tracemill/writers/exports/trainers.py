@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from tracemill import shards
-from tracemill.reading.jsontext import loads
+from tracemill.folder import shards
 from tracemill.schema.columns import JSON_LIST, schema_of
 from tracemill.schema.views import VIEW_ROWS
+from tracemill.text.jsontext import loads
 from tracemill.writers.exports.target import Export
 
 Message = dict[str, Any]

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill import shards
-from tracemill.reading.arrays import to_numpy
-from tracemill.reading.jsontext import dumps, finite, loads
-from tracemill.shards import Shard
-from tracemill.trees import Tree, trees
+from tracemill.folder import shards
+from tracemill.folder.shards import Shard
+from tracemill.folder.trees import Tree, trees
+from tracemill.schema.arrays import to_numpy
+from tracemill.text.jsontext import dumps, finite, loads
 from tracemill.views.trainer_json import tool_dicts
 from tracemill.writers.exports.target import Export
 

@@ -3,7 +3,7 @@
 import csv
 import io
 
-from tracemill.escaping import for_csv
+from tracemill.text.escaping import for_csv
 from tracemill.writers.exports.target import Export
 
 _SCOPES = {"evaluation": "eval", "generation": "gen"}

@@ -1,0 +1,90 @@
+"""Build the message tree of a log that gives each message once, and says what it follows."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from copy import copy
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tracemill.adapters.kit.message_tree import identity
+from tracemill.schema.tables import Message, Trace
+
+
+class Opening(NamedTuple):
+    """What a model is given ahead of the conversation."""
+
+    system: str | None = None
+    tools: str | None = None
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Context:
+    """A conversation, held by its last message, so that contexts share their beginnings. None is the empty one."""
+
+    before: "Context | None"
+    message: Message
+
+
+def extended(context: Context | None, messages: Iterable[Message]) -> Context | None:
+    for message in messages:
+        context = Context(context, message)
+    return context
+
+
+class ContextTree:
+    """Adding a context costs only what is new in it. Under another opening, all of it is new."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self._nodes: dict[Opening, dict[Context | None, int | None]] = defaultdict(dict)
+        self._children: dict[Hashable, int] = {}
+
+    def add_context(self, context: Context | None, opening: Opening) -> int | None:
+        """Give the node of the context's last message. Messages that the tree lacks are added as unsampled."""
+        nodes = self._nodes[opening]
+        if not nodes:
+            system = Message(role="system", content=opening.system)
+            nodes[None] = self._child(None, system, opening) if opening.system else None
+        new = []
+        while context is not None and context not in nodes:
+            new.append(context)
+            context = context.before
+        node = nodes[context]
+        for context in reversed(new):
+            node = nodes[context] = self._child(node, context.message, opening)
+        return node
+
+    def add_reply(self, reply: Context, opening: Opening) -> int:
+        """Add a context whose last message was sampled, and give that message's node."""
+        parent = self.add_context(reply.before, opening)
+        node = self._nodes[opening][reply] = self._append(parent, reply.message, opening)
+        self.messages[node].sampled = True
+        return node
+
+    def finish(self, trace: Trace, live: Iterable[int | None]) -> None:
+        """Give the trace its messages and tools. Whatever does not lead to a live node is withdrawn."""
+        for node in live:
+            while node is not None and self.messages[node].withdrawn:
+                self.messages[node].withdrawn = False
+                node = self.messages[node].parent
+        roots = [message for message in self.messages if message.parent is None]
+        trace.messages = self.messages
+        trace.tools = next((root.tools for root in reversed(roots) if root.tools), None)
+        if all(root.tools == trace.tools for root in roots):
+            for root in roots:
+                root.tools = None
+
+    def _child(self, parent: int | None, message: Message, opening: Opening) -> int:
+        known = self._children.get(_place(parent, message, opening))
+        return self._append(parent, message, opening) if known is None else known
+
+    def _append(self, parent: int | None, message: Message, opening: Opening) -> int:
+        row = copy(message)
+        row.parent, row.withdrawn, row.tools = parent, True, opening.tools if parent is None else None
+        self._children[_place(parent, message, opening)] = len(self.messages)
+        self.messages.append(row)
+        return len(self.messages) - 1
+
+
+def _place(parent: int | None, message: Message, opening: Opening) -> Hashable:
+    return opening.tools if parent is None else parent, identity(message)

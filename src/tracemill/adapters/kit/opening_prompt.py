@@ -1,0 +1,21 @@
+"""The task of a conversation whose log names none: the prompt that opens it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tracemill.schema.ids import stable_id
+from tracemill.schema.tables import Message
+from tracemill.text.jsontext import dumps
+
+
+def opening_task(messages: Sequence[Message], data: Mapping[str, Any]) -> tuple[str, str]:
+    """`task_key` and `task`, from all before the first reply to a user. A greeting does not end the opening."""
+    opening, asked = [], None
+    for message in messages:
+        if message.sampled and asked is not None:
+            break
+        calls = [(call.name, call.arguments) for call in message.tool_calls or ()]
+        opening.append((message.role, message.content or "", message.parts, calls))
+        if message.role == "user":
+            asked = message.content or ""
+    return stable_id(opening), dumps({"type": "Task", "data": {"prompt": asked, **data}})

@@ -1,0 +1,43 @@
+"""The `reward` and `rewards` columns."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tracemill.adapters.kit.records import expect
+from tracemill.errors import BadRecord
+from tracemill.text.jsontext import dumps_or_none, finite
+
+
+def weighted_rewards(logged: Any) -> tuple[float | None, str | None]:
+    """From `{name: {score, weight} | number | null}`: the weighted sum, and the entries in their stored shape.
+
+    A score that is NaN or infinite leaves the sum unknown.
+    """
+    entries, terms = {}, []
+    for name, entry in expect(logged, dict, "`rewards`").items():
+        if entry is not None and type(entry) is not dict:
+            entry = {"score": entry, "weight": 1.0}
+        entries[name] = entry
+        if entry is not None and entry.get("score") is not None:
+            weight = entry.get("weight")
+            terms.append(_number(entry["score"], name) * (1.0 if weight is None else _number(weight, name)))
+    return finite(sum(terms)) if terms else None, dumps_or_none(entries)
+
+
+def main_reward(scores: Mapping[str, float | None]) -> tuple[float | None, str | None]:
+    """From scores without weights: the one named `reward`, or else the first. It gets weight 1 and the others 0."""
+    main = "reward" if "reward" in scores else next(iter(scores), None)
+    entries = {
+        name: None if score is None else {"score": score, "weight": float(name == main)}
+        for name, score in scores.items()
+    }
+    return None if main is None else finite(scores[main]), dumps_or_none(entries)
+
+
+def _number(value: Any, name: str) -> float:
+    if isinstance(value, int | float):
+        return float(value)
+    if value in ("NaN", "Infinity", "-Infinity"):
+        return math.nan
+    raise BadRecord(f"reward {name!r:.60} holds {value!r:.40}, which is not a number")

@@ -1,0 +1,1 @@
+"""Running tasks, caching their results and committing the output folder."""

@@ -1,0 +1,1 @@
+"""Replacing an output folder in one step, locally or on S3."""

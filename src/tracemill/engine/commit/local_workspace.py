@@ -1,0 +1,172 @@
+"""Build in a hidden folder beside the output, then swap it in. A finished folder is never changed."""
+
+import errno
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from tracemill.engine.commit import swap
+from tracemill.engine.commit.carry_over import carry_over, try_link
+from tracemill.engine.commit.folder_lock import locked
+from tracemill.engine.commit.workspace import cache_files
+from tracemill.engine.state import STATE_PATH, State, journal_line, load_state, read_journal, relocated
+from tracemill.engine.tasks import Result
+from tracemill.errors import TracemillError
+from tracemill.folder import manifest
+from tracemill.storage.blobs import Blob, BlobStore, sha256_of
+
+
+@contextmanager
+def open_workspace(out: str) -> Iterator["LocalWorkspace"]:
+    target = Path(os.path.realpath(os.path.expanduser(out)))
+    _check_replaceable(target, out)
+    work = target.with_name(f".{target.name}{manifest.CACHE_FOLDER}")
+    with locked(work, out):
+        workspace = LocalWorkspace(target, work)
+        try:
+            yield workspace
+        except OSError as error:
+            # A failed write names no file, and it is the output's disk that the user must look at.
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                error.filename = out
+            raise
+        finally:
+            workspace.close()
+
+
+def _check_replaceable(target: Path, out: str) -> None:
+    if target.exists() and not target.is_dir():
+        raise TracemillError(f"{out} is a file. Give -o a folder.")
+    if os.path.ismount(target):
+        raise TracemillError(f"{out} is a mount point and cannot be replaced. Give -o a folder inside it.")
+    if target.exists() and any(target.iterdir()) and not manifest.is_built(str(target)):
+        raise TracemillError(f"{out} holds files and was not built by tracemill. Give -o a new or empty folder.")
+
+
+def _mark(path: Path | str) -> str:
+    found = os.stat(path)
+    return f"{found.st_size}:{found.st_mtime_ns}"
+
+
+def _remove_folder(folder: Path) -> None:
+    if not folder.exists():
+        return
+    try:
+        shutil.rmtree(folder)
+    except PermissionError:
+        # A user's read-only folder was carried over, and this is the copy that stayed behind.
+        for inner, _, _ in os.walk(folder):
+            os.chmod(inner, 0o700)
+        shutil.rmtree(folder)
+
+
+class LocalWorkspace:
+    def __init__(self, target: Path, work: Path) -> None:
+        self._target, self._work = target, work
+        self._stage, self._aside, self._journal = work / "stage", work / "old", work / "journal"
+        self.store = BlobStore(str(work / "blobs"))
+        self._remove_scraps()
+        (work / "blobs").mkdir(exist_ok=True)
+        self.state = load_state(str(target))
+        self.warnings: list[str] = []
+        self._old_files = self._files_of_last_build()
+        self._finished = False
+        # Files are flushed to disk as they arrive, so that the commit need not wait for them.
+        self._flusher = ThreadPoolExecutor(1)
+        self._flushes: dict[str, Future[None]] = {}
+
+    def is_intact(self) -> bool:
+        try:
+            marks_hold = all(_mark(self._target / path) == mark for path, (_, mark) in self.state.files.items())
+        except OSError:
+            return False
+        return bool(self.state.files) and marks_hold
+
+    def known_results(self) -> dict[str, Result]:
+        locations = {}
+        for path, (digest, mark) in self.state.files.items():
+            location = str(self._target / path)
+            with suppress(OSError):
+                if digest and (_mark(location) == mark or sha256_of(location) == digest):
+                    locations[digest] = location
+        results = self.state.results | read_journal(self._journal.read_bytes() if self._journal.exists() else b"")
+        for entry in os.scandir(self.store.folder):
+            if entry.name not in locations and sha256_of(entry.path) == entry.name:
+                locations[entry.name] = entry.path
+        return relocated(results, locations)
+
+    def remember(self, key: str, result: Result) -> None:
+        with open(self._journal, "ab") as journal:
+            journal.write(journal_line(key, result))
+        for blob in result.files.values():
+            self._flushes[blob.location] = self._flusher.submit(swap.sync, blob.location)
+
+    def commit(self, files: Mapping[str, Blob], manifest_bytes: bytes, state: State | None) -> None:
+        _check_replaceable(self._target, str(self._target))
+        placed = {**files, **cache_files(files, state)}
+        by_folder = defaultdict(list)
+        for path in placed:
+            by_folder[(self._stage / path).parent].append(path)
+        self._stage.mkdir()
+        used = set()
+        for folder, paths in by_folder.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            for path in paths:
+                location, staged = placed[path].location, self._stage / path
+                # Two paths with the same content must not be one file, or editing one would change the other.
+                if location in used or not try_link(location, staged):
+                    shutil.copyfile(location, staged)
+                    swap.sync(str(staged))
+                elif location in self._flushes:
+                    self._flushes[location].result()
+                elif location.startswith(self.store.folder):
+                    swap.sync(str(staged))
+                used.add(location)
+        self._write(manifest.NAME, manifest_bytes)
+        if state is not None:
+            state.files = {path: (blob.sha256, _mark(self._stage / path)) for path, blob in placed.items()}
+            state.files[manifest.NAME] = "", _mark(self._stage / manifest.NAME)
+            state.results = relocated(state.results, {blob.sha256: "" for blob in placed.values()})
+            self._write(STATE_PATH, msgspec.json.encode(state))
+        if self._target.exists():
+            shutil.copymode(self._target, self._stage)
+            self.warnings += carry_over(self._target, self._stage, self._old_files)
+        for folder_name, _, _ in os.walk(self._stage):
+            swap.sync(folder_name)
+        swap.replace_folder(str(self._stage), str(self._target), str(self._aside))
+        self._finished = True
+        swap.sync(str(self._target.parent))
+
+    def discard(self) -> None:
+        self._finished = True
+
+    def close(self) -> None:
+        self._flusher.shutdown(cancel_futures=True)
+        with suppress(OSError):
+            self._remove_scraps()
+            if self._finished or not self._journal.exists():
+                self._journal.unlink(missing_ok=True)
+                shutil.rmtree(self.store.folder)
+
+    def _files_of_last_build(self) -> dict[str, Blob]:
+        folder = str(self._target)
+        return manifest.files_of(folder, manifest.read_manifest(folder)) if manifest.is_built(folder) else {}
+
+    def _write(self, path: str, data: bytes) -> None:
+        (self._stage / path).parent.mkdir(exist_ok=True)
+        (self._stage / path).write_bytes(data)
+        swap.sync(str(self._stage / path))
+
+    def _remove_scraps(self) -> None:
+        swap.put_back(str(self._target), str(self._aside))
+        _remove_folder(self._stage)
+        if self._aside.exists():
+            self._aside.rename(self._stage)
+            _remove_folder(self._stage)
+        self.store.clear_scratch()

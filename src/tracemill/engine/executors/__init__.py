@@ -1,0 +1,1 @@
+"""Where tasks run: in local processes or on Ray."""

@@ -1,0 +1,157 @@
+"""Run tasks on this machine: in this process if they are small, and otherwise in worker processes.
+
+The workers are plain subprocesses. `multiprocessing` would import the caller's script again, and its pools cannot
+say which task a killed worker held.
+"""
+
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from tracemill.engine.tasks import Result, Task, died_twice
+from tracemill.storage.blobs import BlobStore
+
+T = TypeVar("T")
+
+_START = "import sys; sys.path[:] = sys.argv[1:]; from tracemill.engine.executors.worker import main; main()"
+ONE_THREAD = dict.fromkeys(("POLARS_MAX_THREADS", "OMP_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
+
+
+def usable_cores() -> int:
+    """A container's CPU quota counts, not only the cores that it can see."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = map(int, file.read().split())
+        cores = min(cores, -(-quota // period))
+    return cores
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._closed = False
+        self._lock = threading.Lock()
+        self._process = self._start()
+
+    def run(self, task: Task, store: BlobStore) -> Result:
+        request = pickle.dumps((task, store))
+        for _ in range(2):
+            process = self._process
+            assert process.stdin and process.stdout
+            try:
+                process.stdin.write(len(request).to_bytes(8) + request)
+                process.stdin.flush()
+                answer = pickle.load(process.stdout)
+            except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+                with self._lock:
+                    _end(process)
+                    if self._closed:
+                        break
+                    self._process = self._start()
+                continue
+            if isinstance(answer, BaseException):
+                raise answer
+            return answer
+        raise died_twice(task.label, f"status {process.returncode}")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            _end(self._process)
+
+    @staticmethod
+    def _start() -> "subprocess.Popen[bytes]":
+        command = [sys.executable, "-c", _START, *sys.path]
+        with _interrupt_held():
+            return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | ONE_THREAD)
+
+
+@contextmanager
+def _interrupt_held() -> Iterator[None]:
+    """A child inherits the mask, and so prints no traceback if Ctrl-C comes before it can ignore that itself."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    process.wait()
+    for pipe in (process.stdin, process.stdout):
+        with suppress(OSError):
+            assert pipe
+            pipe.close()
+
+
+class LocalExecutor:
+    def __init__(self, workers: int | None, part_bytes: int) -> None:
+        self._most, self._part_bytes = workers or usable_cores(), part_bytes
+        self._workers: list[_Worker] = []
+
+    def expect(self, weight: int) -> None:
+        """Starting a worker takes about as long as reading two parts."""
+        parts = weight // self._part_bytes
+        if parts > 2 and (wanted := min(self._most, parts)) > 1:
+            self._workers += [_Worker() for _ in range(wanted - len(self._workers))]
+
+    def run(self, tasks: Sequence[Task], store: BlobStore) -> Iterator[tuple[int, Result]]:
+        if len(tasks) > 1 and self._most > 1 and all(task.light for task in tasks):
+            return _on_threads(tasks, store, [Task.run] * min(self._most, len(tasks)))
+        weight = sum(task.weight for task in tasks)
+        self.expect(min(weight, len(tasks) * self._part_bytes))
+        # For a trifle, a worker would take longer to import what this process already has.
+        if self._workers and weight > self._part_bytes // 16:
+            return _on_threads(tasks, store, [worker.run for worker in self._workers])
+        return ((at, task.run(store)) for at, task in enumerate(tasks))
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
+
+
+def _next(finished: "queue.SimpleQueue[T]") -> T:
+    """Polars has the system resume a wait that Ctrl-C breaks, so Python hears of it only between waits."""
+    while True:
+        with suppress(queue.Empty):
+            return finished.get(timeout=0.1)
+
+
+def _on_threads(
+    tasks: Sequence[Task], store: BlobStore, runners: Sequence[Callable[[Task, BlobStore], Result]]
+) -> Iterator[tuple[int, Result]]:
+    """Heaviest first, so that the last tasks are short and all runners end together."""
+    waiting = deque(sorted(range(len(tasks)), key=lambda at: -tasks[at].weight))
+    finished: queue.SimpleQueue[tuple[int, Result | BaseException]] = queue.SimpleQueue()
+
+    def serve(run: Callable[[Task, BlobStore], Result]) -> None:
+        with suppress(IndexError):
+            while True:
+                at = waiting.popleft()
+                try:
+                    finished.put((at, run(tasks[at], store)))
+                except BaseException as error:
+                    finished.put((at, error))
+                    return
+
+    for run in runners:
+        threading.Thread(target=serve, args=(run,), daemon=True).start()
+    try:
+        for _ in tasks:
+            at, outcome = _next(finished)
+            if isinstance(outcome, BaseException):
+                raise outcome
+            yield at, outcome
+    finally:
+        waiting.clear()

@@ -1,0 +1,134 @@
+"""Run tasks on a Ray cluster. Tasks read and write storage themselves; only names and counts come back."""
+
+import pickle
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from tracemill import storage
+from tracemill.engine.executors import ray_node
+from tracemill.engine.executors.ray_connection import connect
+from tracemill.engine.state import code_version
+from tracemill.engine.tasks import Result, Task, died_twice
+from tracemill.errors import TracemillError
+from tracemill.options import Options
+from tracemill.storage.blobs import BlobStore
+
+# One runs and one waits, so that no core idles while the driver answers.
+_TASKS_PER_CORE = 2
+_CHECK_SECONDS = 300
+_CLOSE_SECONDS = 10
+
+
+def _entry_point(expected_code: str) -> Callable[[bytes], bytes | str]:
+    """A nested function is sent whole, so it runs even on a node that lacks tracemill. Text is a refusal."""
+
+    def tracemill_task(request: bytes) -> bytes | str:
+        try:
+            from tracemill.engine import state
+            from tracemill.engine.executors import ray_node
+        except ImportError as error:
+            return f"cannot import tracemill ({error})"
+        if state.code_version() != expected_code:
+            return "has another version of tracemill, Python, pyarrow, polars, numpy, msgspec or an adapter plug-in"
+        return ray_node.serve(request)
+
+    return tracemill_task
+
+
+class RayExecutor:
+    """Every node is checked at once for `inputs` and the tokenizer, and for a store before its first use."""
+
+    def __init__(self, address: str, options: Options, inputs: Sequence[str]) -> None:
+        self._own_connection = connect(address)
+        import ray
+
+        self._ray, self._address, self._most = ray, address, options.workers
+        self._remote = ray.remote(max_retries=1)(_entry_point(code_version()))
+        self._settings = ray_node.driver_settings()
+        self._running: dict[Any, int] = {}
+        self._stores: set[BlobStore] = set()
+        try:
+            self._on_every_node(_CHECK_SECONDS, ray_node.check_inputs, inputs, options)
+        except BaseException:
+            self.close()
+            raise
+
+    def expect(self, weight: int) -> None:
+        """The cluster starts its own workers."""
+
+    def run(self, tasks: Sequence[Task], store: BlobStore) -> Iterator[tuple[int, Result]]:
+        if store not in self._stores:
+            self._on_every_node(_CHECK_SECONDS, ray_node.check_store, store, store.put_bytes(uuid.uuid4().bytes))
+            self._stores.add(store)
+        waiting = deque(sorted(range(len(tasks)), key=lambda at: -tasks[at].weight))
+        window = self._window()
+        while waiting or self._running:
+            while waiting and len(self._running) < window:
+                at = waiting.popleft()
+                self._running[self._remote.remote(ray_node.encode_call(self._settings, Task.run, tasks[at], store))] = (
+                    at
+                )
+            ready, _ = self._ray.wait(list(self._running), timeout=1)
+            if not ready:
+                window = self._window()
+            for call in ready:
+                at = self._running.pop(call)
+                yield at, self._answer(call, tasks[at].label, f"{tasks[at].label}: a Ray node")
+
+    def close(self) -> None:
+        try:
+            for call in self._running:
+                self._ray.cancel(call, force=True)
+            if self._running:
+                self._ray.wait(list(self._running), num_returns=len(self._running), timeout=_CLOSE_SECONDS)
+            for store in self._stores:
+                with suppress(TracemillError):
+                    if storage.is_remote(store.folder):
+                        self._on_every_node(_CLOSE_SECONDS, BlobStore.clear_scratch, store)
+        finally:
+            if self._own_connection:
+                self._ray.shutdown()
+
+    def _nodes(self) -> list[dict[str, Any]]:
+        if nodes := [node for node in self._ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]:
+            return nodes
+        raise TracemillError(f"the Ray cluster at {self._address} has no node with a CPU. Add one, and run it again.")
+
+    def _window(self) -> int:
+        """Asked again from time to time, since nodes come and go."""
+        cores = int(sum(node["Resources"]["CPU"] for node in self._nodes()))
+        return self._most or _TASKS_PER_CORE * cores
+
+    def _on_every_node(self, seconds: float, function: Callable[..., None], *arguments: Any) -> None:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        request, calls = ray_node.encode_call(self._settings, function, *arguments), {}
+        for node in self._nodes():
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            call = self._remote.options(num_cpus=0, scheduling_strategy=there).remote(request)
+            calls[call] = f"the Ray node {node['NodeManagerAddress']} ({node['NodeID'][:8]})"
+        ready, late = self._ray.wait(list(calls), num_returns=len(calls), timeout=seconds)
+        for call in ready:
+            try:
+                self._answer(call, "a check", "it")
+            except TracemillError as error:
+                raise TracemillError(f"{calls[call]}: {error}") from None
+        if late:
+            raise TracemillError(f"{calls[late[0]]} started no worker in {seconds} seconds. Check the cluster's logs.")
+
+    def _answer(self, call: Any, label: str, node: str) -> Any:
+        faults = self._ray.exceptions
+        try:
+            answer = self._ray.get(call)
+        except (faults.WorkerCrashedError, faults.NodeDiedError, faults.OutOfMemoryError) as error:
+            raise died_twice(label, type(error).__name__) from None
+        except faults.RayError as error:
+            raise TracemillError(f"{label}: Ray failed: {str(error).strip().splitlines()[-1]}") from None
+        if isinstance(answer, str):
+            raise TracemillError(f"{node} {answer}. Install the same packages there as on this machine.")
+        if isinstance(outcome := pickle.loads(answer), BaseException):
+            raise outcome
+        return outcome

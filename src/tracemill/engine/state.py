@@ -1,0 +1,101 @@
+"""What a built folder remembers for the next build. It is only a cache: any part that does not check out is dropped."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from tracemill import storage
+from tracemill.engine.tasks import Result
+from tracemill.folder.manifest import CACHE_FOLDER
+from tracemill.plugins import adapter_entry_points
+
+STATE_PATH = f"{CACHE_FOLDER}/state.json"
+
+
+class Piece(msgspec.Struct, array_like=True):
+    start: int
+    size: int
+    records: int
+    digest: str
+
+
+class Survey(msgspec.Struct, array_like=True):
+    """What was found out about a source file. It holds while the file's `fingerprint` stays the same."""
+
+    fingerprint: str
+    format: str | None
+    kind: str | None
+    plain: bool
+    digest: str = ""
+    pieces: list[Piece] = []
+
+
+class State(msgspec.Struct):
+    code: str = ""
+    # Of the options and of every source file's size and times. Empty if a file was too fresh to vouch for.
+    signature: str = ""
+    looked_for: dict[str, tuple[int, str] | None] = {}
+    surveys: dict[str, Survey] = {}
+    results: dict[str, Result] = {}
+    # For each file of the folder: its hash, and a mark that changes when it is written to.
+    files: dict[str, tuple[str, str]] = {}
+
+
+def load_state(folder: str) -> State:
+    try:
+        state = msgspec.json.decode(storage.read_bytes(f"{folder}/{STATE_PATH}"), type=State)
+    except (OSError, msgspec.DecodeError, ValueError):
+        return State()
+    inside = all(not path.startswith("/") and ".." not in path.split("/") for path in state.files)
+    return state if state.code == code_version() and inside else State()
+
+
+def journal_line(key: str, result: Result) -> bytes:
+    """The line break comes first, so that a line that was cut off cannot spoil the next."""
+    return b"\n" + msgspec.json.encode((code_version(), key, result))
+
+
+def read_journal(journal: bytes) -> dict[str, Result]:
+    results = {}
+    for line in journal.split(b"\n"):
+        with suppress(msgspec.DecodeError, ValueError):
+            code, key, result = msgspec.json.decode(line, type=tuple[str, str, Result])
+            if code == code_version():
+                results[key] = result
+    return results
+
+
+def relocated(results: Mapping[str, Result], locations: Mapping[str, str]) -> dict[str, Result]:
+    """The results whose files are all in `locations`, which maps hashes to places."""
+    return {
+        key: Result(
+            {name: msgspec.structs.replace(b, location=locations[b.sha256]) for name, b in result.files.items()},
+            result.metadata,
+        )
+        for key, result in results.items()
+        if all(blob.sha256 in locations for blob in result.files.values())
+    }
+
+
+@cache
+def code_version() -> str:
+    """Changes with any code that shapes the output, released or not."""
+    digest = xxhash.xxh3_128(sys.version.encode())
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    for entry in adapter_entry_points():
+        digest.update(f"{entry.value} {entry.dist and entry.dist.version}".encode())
+        if (spec := find_spec(entry.module.partition(".")[0])) and spec.origin:
+            home = Path(spec.origin)
+            files += sorted(home.parent.rglob("*.py")) if home.name == "__init__.py" else [home]
+    for file in files:
+        digest.update(file.read_bytes())
+    for package in ("pyarrow", "polars", "numpy", "msgspec"):
+        digest.update(version(package).encode())
+    return digest.hexdigest()

@@ -1,0 +1,58 @@
+"""A task is a function of its arguments alone, so that it can run anywhere, be repeated and be reused."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+
+from tracemill.errors import TracemillError
+from tracemill.storage.blobs import Blob, BlobStore
+
+
+class Result(msgspec.Struct):
+    files: dict[str, Blob] = {}
+    # Small JSON values. Anything large goes into a file.
+    metadata: Any = None
+
+
+class Task(NamedTuple):
+    # A module-level function, called with the store and then `arguments`.
+    function: Callable[..., Result]
+    arguments: tuple[Any, ...]
+    # Names the input in messages.
+    label: str
+    # About how many bytes of logs take as long.
+    weight: int
+    # Equal keys promise equal results. None if the result is not to be kept.
+    key: str | None = None
+    # True if it mostly waits or releases the GIL, so that a thread will do.
+    light: bool = False
+
+    def run(self, store: BlobStore) -> Result:
+        try:
+            return self.function(store, *self.arguments)
+        except (TracemillError, OSError):
+            raise
+        except Exception as error:
+            raise TracemillError(f"{self.label}: {type(error).__name__}: {error}") from error
+
+
+def died_twice(label: str, how: str) -> TracemillError:
+    return TracemillError(
+        f"{label}: the worker died twice on this input ({how}). If memory ran out, lower --workers or --max-record-mb."
+    )
+
+
+class Executor(Protocol):
+    def expect(self, weight: int) -> None:
+        """Work of about this weight is likely to come."""
+
+    def run(self, tasks: Sequence[Task], store: BlobStore) -> Iterator[tuple[int, Result]]:
+        """Each task's position and result, in any order."""
+
+    def close(self) -> None:
+        """Stop whatever still runs."""
+
+
+class Progress(Protocol):
+    def __call__(self, stage: str, done: int, total: int) -> None: ...

@@ -1,0 +1,1 @@
+"""A built folder: its manifest, its shards and how to read them."""

@@ -1,0 +1,189 @@
+"""Read traces back from a shard as message trees, a row group at a time."""
+
+from bisect import bisect_right
+from collections.abc import Container, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemill.folder import shards
+from tracemill.folder.shards import Shard
+from tracemill.schema.columns import NamedArray
+
+
+class Node(msgspec.Struct, gc=False):
+    """The text of a message. The fields are columns of `messages`."""
+
+    parent: int | None
+    role: str
+    content: str | None
+    parts: str | None
+    reasoning: str | None
+    tool_calls: list[dict[str, Any]] | None
+    tool_call_id: str | None
+    name: str | None
+    sampled: bool
+    withdrawn: bool
+    tools: str | None
+
+
+class Branch(NamedTuple):
+    number: int
+    path: list[int]
+    # The replies that this branch is the first to train.
+    trained: frozenset[int]
+
+
+class NumberLists:
+    """A list column as one flat NumPy array, sliced on demand."""
+
+    def __init__(self, column: pa.Array) -> None:
+        self.offsets: list[int] = column.offsets.to_numpy().tolist()
+        self._column = column
+
+    @cached_property
+    def flat(self) -> np.ndarray:
+        values = self._column.values
+        if values.type == pa.bool_() and len(values):
+            bits = np.unpackbits(np.frombuffer(values.buffers()[1], np.uint8), bitorder="little")
+            return bits[values.offset : values.offset + len(values)].view(np.bool_)
+        return values.to_numpy(zero_copy_only=False)
+
+    def at(self, row: int) -> np.ndarray:
+        return self.flat[self.offsets[row] : self.offsets[row + 1]]
+
+    def length(self, row: int) -> int:
+        return self.offsets[row + 1] - self.offsets[row]
+
+
+class MessageBatch:
+    """The messages of some whole traces. A column is read when it is first used."""
+
+    def __init__(self, file: Any, groups: Sequence[int]) -> None:
+        self._file, self._groups = file, groups
+        self._values: dict[str, list[Any]] = {}
+        self._numbers: dict[str, NumberLists] = {}
+
+    def table(self, columns: Sequence[str] | None = None) -> pa.Table:
+        return self._file.read_row_groups(self._groups, columns, use_threads=False)
+
+    def column(self, name: str) -> pa.Array:
+        chunked = self.table([name]).column(0)
+        return chunked.chunk(0) if chunked.num_chunks == 1 else chunked.combine_chunks()
+
+    def values(self, name: str) -> list[Any]:
+        """Python values of a column that does not hold one entry per token."""
+        if name not in self._values:
+            self._values[name] = self.table([name]).column(0).to_pylist()
+        return self._values[name]
+
+    def numbers(self, name: str) -> NumberLists:
+        """A list column, or a list inside a struct column, such as `top_logprobs.ids`."""
+        if name not in self._numbers:
+            column = self.column(name)
+            self._numbers[name] = NumberLists(column.flatten()[0] if "." in name else column)
+        return self._numbers[name]
+
+    def named_arrays(self, wanted: str = "") -> list[dict[str, NamedArray]]:
+        """For each row, the entries of `arrays` whose names match a regular expression."""
+        if (key := f"arrays:{wanted}") not in self._values:
+            names = self.column("arrays.list.element.name")
+            hits = pc.match_substring_regex(names.values.field("name"), wanted)
+            found: list[dict[str, NamedArray]] = [{} for _ in range(len(names))]
+            if hits.true_count:
+                column = self.column("arrays")
+                owners = pc.list_parent_indices(column).filter(hits).to_pylist()
+                for row, entry in zip(owners, column.values.filter(hits).to_pylist()):
+                    found[row][entry["name"]] = NamedArray(**entry)
+            self._values[key] = found
+        return self._values[key]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return list(map(Node, *(column.to_pylist() for column in self.table(Node.__struct_fields__).columns)))
+
+
+class Tree:
+    """One trace. Node `n` is row `first + n` of `batch`."""
+
+    def __init__(self, row: int, trace: dict[str, Any], batch: MessageBatch, first: int) -> None:
+        self.row, self.trace, self.batch, self.first = row, trace, batch, first
+        self.size: int = trace["nodes"]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return self.batch.nodes[self.first : self.first + self.size] if self.size else []
+
+    def column(self, name: str) -> list[Any]:
+        return self.batch.values(name)[self.first : self.first + self.size] if self.size else []
+
+    def path_to(self, node: int | None) -> list[int]:
+        return path_to(self.column("parent"), node)
+
+    def branches(self, picked: Container[int] | None = None) -> list[Branch]:
+        return branches(self.column("parent"), self.column("sampled"), self.column("withdrawn"), picked)
+
+    def tools_for(self, path: Sequence[int]) -> str | None:
+        """A trace in which roots have their own tools gives none to a root without."""
+        own = self.column("tools")
+        return own[path[0]] if any(own) else self.trace["tools"]
+
+
+def path_to(parents: Sequence[int | None], node: int | None) -> list[int]:
+    path = []
+    while node is not None:
+        path.append(node)
+        node = parents[node]
+    return path[::-1]
+
+
+def branches(
+    parents: Sequence[int | None],
+    sampled: Sequence[bool],
+    withdrawn: Sequence[bool],
+    picked: Container[int] | None = None,
+) -> list[Branch]:
+    """The root-to-leaf paths that have a reply left to train, each reply in the first that holds it.
+
+    A path that ends in withdrawn turns comes last and loses them, so it trains only what no live path does.
+    """
+    inner = set(parents)
+    leaves = list(enumerate(node for node in range(len(parents)) if node not in inner))
+    waiting = {n for n in range(len(parents)) if sampled[n] and not withdrawn[n] and (picked is None or n in picked)}
+    found = []
+    for number, leaf in sorted(leaves, key=lambda numbered: withdrawn[numbered[1]]):
+        path = path_to(parents, leaf)
+        while path and withdrawn[path[-1]]:
+            path.pop()
+        if trained := frozenset(waiting.intersection(path)):
+            waiting -= trained
+            found.append(Branch(number, path, trained))
+    return found
+
+
+def trees(shard: Shard, columns: Sequence[str] | None = None, rows: Sequence[int] | None = None) -> Iterator[Tree]:
+    """The shard's traces, or those at the given ascending rows, with these columns of `traces`.
+
+    A tree can read its messages until the iteration ends.
+    """
+    table = shards.read(shard, "traces", columns and list(dict.fromkeys(["nodes", *columns])))
+    starts = [0, *accumulate(table["nodes"].to_pylist())]
+    wanted = range(table.num_rows) if rows is None else rows
+    chosen = table if rows is None else table.take(pa.array(rows, pa.int64()))
+    traces = zip(wanted, (trace for part in chosen.to_batches(1024) for trace in part.to_pylist()))
+    if "messages" not in shard:
+        yield from (Tree(row, trace, MessageBatch(None, []), 0) for row, trace in traces)
+        return
+    with shards.open_parquet(shard["messages"]) as file:
+        bounds = [0, *accumulate(file.metadata.row_group(g).num_rows for g in range(file.num_row_groups))]
+        batch, first_row, end_row = MessageBatch(file, []), 0, 0
+        for row, trace in traces:
+            if trace["nodes"] and starts[row + 1] > end_row:
+                first, last = (bisect_right(bounds, at) - 1 for at in (starts[row], starts[row + 1] - 1))
+                batch, first_row, end_row = MessageBatch(file, range(first, last + 1)), bounds[first], bounds[last + 1]
+            yield Tree(row, trace, batch, starts[row] - first_row)

@@ -1,0 +1,92 @@
+"""Check a built or released folder against its manifest and against the rules of its tables."""
+
+import re
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import polars as pl
+import pyarrow as pa
+from polars import col
+
+from tracemill import storage
+from tracemill.errors import TracemillError
+from tracemill.folder import shards
+from tracemill.folder.frames import gather, shard_frame
+from tracemill.folder.manifest import Manifest, files_of, pending_of, read_manifest
+from tracemill.folder.older_files import is_same_or_older
+from tracemill.folder.shards import Shard
+from tracemill.schema.columns import schema_of
+from tracemill.schema.tables import TABLES
+from tracemill.schema.views import VIEW_ROWS
+from tracemill.storage.blobs import Blob, sha256_of
+from tracemill.version import __version__
+
+_SHARD = re.compile(r"(tables|data)/([^/]+)/[^/]+\.parquet")
+_KEYS = {"runs": ["run_id"], "episodes": ["episode_id"], "traces": ["trace_id"], "ideas": ["run_id", "node_id"]}
+_REFERENCES = [("episodes", "run_id", "runs"), ("ideas", "run_id", "runs"), ("traces", "episode_id", "episodes")]
+
+
+def verify(folder: str) -> list[str]:
+    """Every fault found, each naming its file or table."""
+    folder = storage.absolute(folder)
+    manifest = read_manifest(folder)
+    files = files_of(folder, manifest)
+    check = partial(_file_fault, other_version=manifest.get("version") != __version__)
+    with ThreadPoolExecutor(4) as threads:
+        faults = [f"{path}: {fault}" for path, fault in zip(files, threads.map(check, files, files.values())) if fault]
+    known = {*files, *pending_of(manifest).remove}
+    for part in ("tables", "data"):
+        backend = storage.backend(folder)
+        found = backend.walk(f"{folder}/{part}", lambda *_: False) if backend.is_folder(f"{folder}/{part}") else ()
+        strays = [path for name, _ in found if _SHARD.fullmatch(path := f"{part}/{name}") and path not in known]
+        faults += [f"{path}: not in the manifest, yet readers would take it for a shard" for path in sorted(strays)]
+    return faults or [*_count_faults(manifest, files), *_key_faults(shards.shards_in(files), set(manifest["tables"]))]
+
+
+def _file_fault(path: str, blob: Blob, other_version: bool) -> str | None:
+    if (stat := storage.stat(blob.location)) is None:
+        return "missing"
+    if stat.size != blob.size or sha256_of(blob.location) != blob.sha256:
+        return "its checksum differs from the manifest's"
+    if not (shard := _SHARD.fullmatch(path)):
+        return None
+    row_type = (TABLES if shard[1] == "tables" else VIEW_ROWS).get(shard[2])
+    try:
+        with shards.open_parquet(blob) as file:
+            rows, schema = file.metadata.num_rows, file.schema_arrow
+    except (TracemillError, pa.ArrowException):
+        return "not a Parquet file"
+    if row_type is None or not (is_same_or_older if other_version else pa.Schema.equals)(schema, schema_of(row_type)):
+        return f"its columns are not those of {shard[2]}"
+    return None if rows == blob.rows else f"it has {rows} rows, and the manifest says {blob.rows}"
+
+
+def _count_faults(manifest: Manifest, files: Mapping[str, Blob]) -> Iterator[str]:
+    stated = {f"tables/{table}/": rows for table, rows in manifest["tables"].items()}
+    stated |= {f"data/{v}/{split}-": n for v, entry in manifest["views"].items() for split, n in entry["rows"].items()}
+    for prefix, rows in stated.items():
+        if (found := sum(blob.rows or 0 for path, blob in files.items() if path.startswith(prefix))) != rows:
+            yield f"{prefix}*: {found} rows, and the manifest says {rows}"
+
+
+def _key_faults(all_shards: Mapping[int, Shard], tables: set[str]) -> Iterator[str]:
+    """A released folder may hold only some tables."""
+    for table, key in _KEYS.items():
+        if gather(all_shards, table, key).select(key).is_duplicated().any():
+            yield f"tables/{table}: {' and '.join(key)} is not unique"
+    for table, key_column, parent in _REFERENCES:
+        children, parents = (gather(all_shards, name, [key_column]) for name in (table, parent))
+        if parent in tables and children.join(parents, on=key_column, how="anti").height:
+            yield f"tables/{table}: a {key_column} is not in {parent}"
+    for number, shard in all_shards.items() if {"traces", "messages"} <= tables else ():
+        traces = shard_frame(number, shard, "traces", ["trace_id", "nodes"])
+        messages = shard_frame(number, shard, "messages", ["trace_id", "node", "parent"])
+        expected = traces.filter(col("nodes") > 0).select("trace_id", node=pl.int_ranges("nodes", dtype=pl.Int32))
+        if not expected.explode("node").equals(messages.select("trace_id", "node")):
+            yield f"{shards.table_path('messages', number)}: its nodes are not those of its traces, in order"
+        if messages.filter(col("parent") >= col("node")).height:
+            yield f"{shards.table_path('messages', number)}: a parent is not an earlier node"
+        calls = shard_frame(number, shard, "calls", ["trace_id", "node"]).join(traces, on="trace_id", how="left")
+        if calls.filter(col("nodes").is_null() | (col("node") >= col("nodes"))).height:
+            yield f"{shards.table_path('calls', number)}: a call names a trace or node that does not exist"

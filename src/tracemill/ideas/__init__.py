@@ -1,0 +1,1 @@
+"""Idea trees: joining ideas to their rewards, and the history of a run."""

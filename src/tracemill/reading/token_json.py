@@ -1,0 +1,120 @@
+"""Decode JSON lines whose bytes are mostly token arrays.
+
+The arrays are cut out of each line by byte search, parsed a batch at a time and put back as NumPy arrays, so that
+the JSON parser sees only the rest. A line on which anything is unusual is decoded whole, the exact way.
+"""
+
+import re
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tracemill.errors import BadRecord
+from tracemill.reading.fastarrays import parse_arrays
+from tracemill.reading.framing import Frame
+from tracemill.text import jsontext
+
+Decoded = tuple[Frame, Any, int]
+Holders = Callable[[Any], Iterable[dict[str, Any]]]
+
+_BATCH_BYTES = 1 << 20
+# Below this, the plain parser is quicker.
+_SHORT_LINE = 1024
+
+
+def decode_frame(frame: Frame) -> Decoded:
+    """The frame, its value and its count of lone surrogates. The frame has a fault if it could not be decoded."""
+    if frame.fault:
+        return frame, None, 0
+    try:
+        return frame, *jsontext.loads_counting(frame.raw)
+    except BadRecord as error:
+        return frame._replace(fault=str(error)), None, 0
+
+
+class TokenArrayDecoder:
+    """`types` names the keys that hold arrays; `holders` gives the objects of a record in which they do."""
+
+    def __init__(self, types: Mapping[str, np.dtype], holders: Holders) -> None:
+        self._types = {key.encode(): dtype for key, dtype in types.items()}
+        self._keys = frozenset(types)
+        self._holders = holders
+        # The closing quote follows a letter, so it is not escaped: a match is always the end of a key.
+        self._opening = re.compile(rb'"(%s)": ?\[(?![\[\]{"])' % b"|".join(self._types))
+        self._mark = f"{uuid.uuid4().hex[:12]}:"
+        self._placeholder = b'"%s%%d"' % self._mark.encode()
+
+    def decode(self, frames: Iterable[Frame]) -> Iterator[Decoded]:
+        batch, size = [], 0
+        for frame in frames:
+            batch.append(frame)
+            size += len(frame.raw)
+            if size >= _BATCH_BYTES:
+                yield from self._decode_batch(batch)
+                batch, size = [], 0
+        yield from self._decode_batch(batch)
+
+    def _decode_batch(self, frames: list[Frame]) -> Iterator[Decoded]:
+        texts: list[bytes] = []
+        by_key: dict[bytes, list[int]] = {key: [] for key in self._types}
+        cut = [self._cut(frame, texts, by_key) for frame in frames]
+        arrays: dict[int, np.ndarray | None] = {}
+        for key, numbers in by_key.items():
+            arrays.update(zip(numbers, parse_arrays([texts[number] for number in numbers], self._types[key])))
+        for frame, (rest, count) in zip(frames, cut):
+            try:
+                value, surrogates = jsontext.loads_counting(rest) if count else (None, 0)
+                if count and self._put_back(value, count, arrays, texts):
+                    yield frame, value, surrogates
+                    continue
+            except (BadRecord, RecursionError):
+                pass
+            yield decode_frame(frame)
+
+    def _cut(self, frame: Frame, texts: list[bytes], by_key: dict[bytes, list[int]]) -> tuple[bytes, int]:
+        line = frame.raw
+        if frame.fault or len(line) < _SHORT_LINE:
+            return line, 0
+        search, placeholder = self._opening.search, self._placeholder
+        pieces: list[bytes] = []
+        kept_from = at = 0
+        while found := search(line, at):
+            at = found.end()
+            if (end := line.find(b"]", at)) < 0:
+                break
+            # If this bracket is not the array's own, the text is not valid JSON and the line is decoded whole.
+            pieces += line[kept_from : at - 1], placeholder % len(texts)
+            by_key[found[1]].append(len(texts))
+            texts.append(line[at:end])
+            kept_from = at = end + 1
+        pieces.append(line[kept_from:])
+        return b"".join(pieces), len(pieces) // 2
+
+    def _put_back(self, value: Any, count: int, arrays: dict[int, np.ndarray | None], texts: list[bytes]) -> bool:
+        """False if some of the `count` arrays have no place, as when a key is repeated."""
+        if type(value) is not dict:
+            return False
+        mark, skip = self._mark, len(self._mark)
+        for holder in self._holders(value):
+            for key, item in holder.items():
+                if type(item) is str and key in self._keys and item.startswith(mark):
+                    array = arrays[int(item[skip:])]
+                    holder[key] = self._as_list(item, texts) if array is None else array
+                    count -= 1
+        return not count or self._put_back_elsewhere(value, texts) == count
+
+    def _put_back_elsewhere(self, container: Any, texts: list[bytes]) -> int:
+        """The same keys can occur in task data, where they mean something else and stay lists."""
+        restored = 0
+        for key, item in container.items() if type(container) is dict else enumerate(container):
+            if type(item) in (dict, list):
+                restored += self._put_back_elsewhere(item, texts)
+            elif type(item) is str and item.startswith(self._mark):
+                container[key] = self._as_list(item, texts)
+                restored += 1
+        return restored
+
+    def _as_list(self, placeholder: str, texts: list[bytes]) -> Any:
+        return jsontext.loads(b"[%s]" % texts[int(placeholder[len(self._mark) :])])

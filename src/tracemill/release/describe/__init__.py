@@ -1,0 +1,1 @@
+"""What a release says about itself: card, Croissant file and provenance."""

@@ -1,0 +1,100 @@
+"""The dataset card of a release."""
+
+from collections.abc import Mapping
+
+from tracemill.folder.manifest import Manifest
+from tracemill.options import Options
+from tracemill.storage.blobs import Blob
+from tracemill.text.escaping import for_markdown, markdown_table
+from tracemill.writers.card import front_matter, usage_sections
+
+_KINDS = {"secret": "Secrets", "email": "E-mail addresses", "user": "User names", "listed": "Listed strings"}
+_NO_FILTER = ("views", "exports", "strict", "format", "part_mb", "max_record_mb")
+_MODELS_SHOWN = 30
+_LIMITS = """\
+- Redaction finds patterns. It does not find people's names, addresses, phone numbers, private code, or a secret \
+that has no known shape and no telling context.
+- Images and other binary data were not examined.
+- Recorded token ids were judged by the text logged with them, not decoded. Rows with recorded tokens whose text \
+needed redaction are missing, and the advantages of the others still count them.
+- A model trained on this data may learn to write the placeholders.
+- The logs may hold material under other terms than this licence, such as a model provider's."""
+
+
+def release_card(manifest: Manifest, files: Mapping[str, Blob]) -> str:
+    name, licence, origin = manifest["name"], manifest["license"], manifest["provenance"]
+    metadata = {"license": licence, "pretty_name": name, "task_categories": ["text-generation"]}
+    sources = [(kind, n["files"], n["records"], n["bytes"]) for kind, n in origin["sources"].items()]
+    models = [for_markdown(model) for model in origin["models"][:_MODELS_SHOWN]]
+    more = " and others" if len(origin["models"]) > _MODELS_SHOWN else ""
+    sections = [
+        front_matter(manifest, files, metadata),
+        f"# {for_markdown(name)}",
+        f"Training data made from agent logs by tracemill {manifest['version']}. Licence: `{licence}`.",
+        *usage_sections(manifest, files),
+        "## Sources",
+        markdown_table(["Format", "Files", "Records", "Bytes"], sources),
+        f"Models: {', '.join(models) or 'not recorded'}{more}.",
+        *_filters(manifest),
+        *_redaction(manifest),
+        *_other_files(manifest),
+        "## Limits",
+        "\n".join([_LIMITS, *(f"- In this release, {for_markdown(warning)}" for warning in manifest["warnings"])]),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _filters(manifest: Manifest) -> list[str]:
+    defaults = Options().recorded()
+    chosen = [
+        (f"--{name.replace('_', '-')}", _spelled(value))
+        for name, value in manifest["options"].items()
+        if name not in _NO_FILTER and value != defaults.get(name)
+    ]
+    left_out = [
+        (view, count, unit, reason)
+        for view, entry in manifest["views"].items()
+        for unit in ("traces", "rows")
+        for reason, count in entry[f"{unit}_left_out"].items()
+    ]
+    return [
+        "## Splits and filters",
+        markdown_table(["Option", "Value"], chosen) if chosen else "There is one split, and no filter was set.",
+        markdown_table(["View", "Left out", "Unit", "Reason"], left_out) if left_out else "No view left anything out.",
+    ]
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, dict):
+        return ",".join(f"{name}={share}" for name, share in value.items())
+    return ", ".join(value) if isinstance(value, list) else str(value)
+
+
+def _redaction(manifest: Manifest) -> list[str]:
+    counts, settings = manifest["counts"]["redactions"], manifest["redaction"]
+    rows = [
+        (
+            label,
+            *((counts[kind]["values"], counts[kind]["places"]) if kind in settings["kinds"] else ["not sought"] * 2),
+        )
+        for kind, label in _KINDS.items()
+    ]
+    scanner = settings["scanner"]
+    found_by = f" Secrets were found by {scanner['name']} {scanner['version']} and further patterns." if scanner else ""
+    return [
+        "## Redaction",
+        f"Each value became a placeholder of the form `[KIND_hash]`, the same one wherever it occurs.{found_by} "
+        "The finished files were scanned again.",
+        markdown_table(["Kind", "Distinct values", "Places"], rows),
+    ]
+
+
+def _other_files(manifest: Manifest) -> list[str]:
+    rows = [(f"tables/{table}", count) for table, count in manifest["tables"].items()]
+    rows += [(path, entry["rows"]) for path, entry in manifest["exports"].items()]
+    return [
+        "## Other files",
+        *([markdown_table(["Path", "Rows"], rows)] if rows else []),
+        "`croissant.json` describes the Parquet files. `manifest.json` has every file's checksum, which "
+        "`tracemill verify` checks.",
+    ]

@@ -1,0 +1,109 @@
+"""The manifest of a release: what the build says of itself, less everything local, and what the release changed."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from tracemill.engine.tasks import Result
+from tracemill.folder.manifest import Manifest
+from tracemill.redaction.redactor import Redactor
+from tracemill.release.options import ReleaseOptions
+from tracemill.schema.ids import stable_id
+from tracemill.views.counts import ViewCounts, manifest_entry
+
+_SCANNER = "kingfisher-secret-scanner"
+_MUCH = 0.1
+
+
+class Cleaner:
+    """For the few strings that pass from the build's manifest into the release's."""
+
+    def __init__(self, built: Manifest, redactor: Redactor) -> None:
+        self._redactor, options = redactor, built["options"]
+        paths = [options["rewards"], options["chat_template"], *options["decontaminate"]]
+        if not _is_hub_name(options["tokenizer"] or ""):
+            paths.append(options["tokenizer"])
+        self._paths = sorted(filter(None, paths), key=len, reverse=True)
+
+    def __call__(self, text: str) -> str:
+        for path in self._paths:
+            text = text.replace(path, os.path.basename(path.rstrip("/\\")))
+        return self._redactor.redact_one(text)
+
+    def reasons(self, counts: Mapping[str, int]) -> dict[str, int]:
+        cleaned = Counter[str]()
+        for reason, count in counts.items():
+            cleaned[self(reason)] += count
+        return dict(cleaned)
+
+
+def build_options(built: Manifest, clean: Cleaner) -> dict[str, Any]:
+    options = dict(built["options"])
+    for name in ("rewards", "reward", "where", "tokenizer", "chat_template"):
+        options[name] = options[name] and clean(options[name])
+    return options | {"decontaminate": list(map(clean, options["decontaminate"]))}
+
+
+def view_entries(built: Manifest, results: Sequence[Result], clean: Cleaner) -> dict[str, dict[str, Any]]:
+    entries = {}
+    for view, entry in built["views"].items():
+        earlier = ViewCounts(
+            traces_kept=entry["traces_kept"],
+            traces_left_out=clean.reasons(entry["traces_left_out"]),
+            rows_left_out=clean.reasons(entry["rows_left_out"]),
+        )
+        parts = [result.metadata["views"][view] for result in results if view in result.metadata["views"]]
+        entries[view] = manifest_entry([earlier, *(msgspec.convert(part, ViewCounts, str_keys=True) for part in parts)])
+    return entries
+
+
+def provenance(built: Manifest, models: Sequence[str], clean: Cleaner) -> dict[str, Any]:
+    """Sources are given by format, since a file's name is a local path."""
+    sources: dict[str, Counter[str]] = {}
+    for file in built["inputs"]:
+        sources.setdefault(file["format"], Counter()).update(files=1, bytes=file["bytes"], records=file["records"])
+    return {
+        "built_with": built["version"],
+        "build": stable_id(built["files"]),
+        "sources": {name: dict(totals) for name, totals in sorted(sources.items())},
+        "models": sorted({clean(_last_part(model)) for model in models}),
+    }
+
+
+def redaction_entry(options: ReleaseOptions, listed: Sequence[str]) -> dict[str, Any]:
+    return {
+        "kinds": sorted(options.kinds) + (["listed"] if listed else []),
+        "scanner": {"name": _SCANNER, "version": version(_SCANNER)} if "secret" in options.kinds else None,
+        "listed_strings": len(listed),
+        "allowed_strings": len(options.allow),
+    }
+
+
+def loss_warnings(built: Manifest, views: Mapping[str, Mapping[str, Any]], stripped_traces: int) -> list[str]:
+    warnings = []
+    for view, entry in views.items():
+        before = sum(built["views"][view]["rows"].values())
+        if (lost := before - sum(entry["rows"].values())) > _MUCH * before:
+            warnings.append(
+                f"the view {view} lost {lost:,} of its {before:,} rows ({lost / before:.0%}), whose tokens "
+                "could spell what was redacted. What is left may be a biased sample."
+            )
+    if stripped_traces:
+        warnings.append(
+            f"tables and exports hold no tokens of traces in which they could spell a finding ({stripped_traces:,})"
+        )
+    return warnings
+
+
+def _is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.:-]*(/[\w.:-]+)?", name)) and not os.path.exists(name)
+
+
+def _last_part(model: str) -> str:
+    """A checkpoint is often named by its folder."""
+    return re.split(r"[/\\]", model.rstrip("/\\"))[-1] if re.match(r"[/~.]|\w:\\|\w+://", model) else model

@@ -1,0 +1,95 @@
+"""Where a release may write, and where its two private files live."""
+
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from tracemill import storage
+from tracemill.errors import TracemillError, UsageError, require_extra
+from tracemill.folder import manifest
+from tracemill.release.options import ReleaseOptions
+
+_SHORTEST_KEY = 16
+
+
+class Plan(NamedTuple):
+    """What can be settled before there is a build."""
+
+    review: str
+    key: bytes
+    listed: list[str]
+
+
+def prepare(out: str, public: str | None, options: ReleaseOptions) -> Plan:
+    """Raises if the release cannot succeed, so that a long build need not run first."""
+    if not public and not options.dry_run:
+        raise UsageError("no folder to write given. Use: tracemill release OUT -o PUBLIC --license ID")
+    if "secret" in options.kinds:
+        require_extra("kingfisher_sdk", "release", "a release")
+    beside = _resolved(public or out)
+    if storage.is_remote(beside):
+        beside = beside.rpartition("/")[2]
+    review = _resolved(options.review or f"{beside}.review.jsonl")
+    settings = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    key_file = _resolved(options.key_file or f"{settings}/tracemill/release.key")
+    for flag, path in (("--review", review), ("--key-file", key_file)):
+        if storage.is_remote(path) or os.path.isdir(path):
+            raise UsageError(f"{flag} {path}: give the name of a local file")
+    if review in (key_file, *map(_resolved, options.redact_file)):
+        raise UsageError(f"--review {review} would overwrite a file that the release reads. Name another.")
+    if public:
+        _check_public(out, public, [review, key_file, *options.redact_file])
+    listed = options.listed_strings()
+    return Plan(review, _key(Path(key_file)), listed)
+
+
+def foreign_files(public: str) -> list[str]:
+    """The names at the top of the folder under which lies something that no release wrote."""
+    folder = _resolved(public)
+    if not manifest.is_built(folder):
+        return []
+    ours = {manifest.NAME, *manifest.read_manifest(folder)["files"]}
+    found = storage.backend(folder).walk(folder, lambda *_: False)
+    return sorted({path.partition("/")[0] for path, _ in found if path not in ours} - {manifest.CACHE_FOLDER})
+
+
+def _resolved(location: str) -> str:
+    location = storage.absolute(location)
+    return location if storage.is_remote(location) else os.path.realpath(location)
+
+
+def _is_within(inner: str, outer: str) -> bool:
+    return Path(_resolved(inner)).is_relative_to(_resolved(outer))
+
+
+def _check_public(out: str, public: str, private_files: list[str]) -> None:
+    if _is_within(public, out) or _is_within(out, public):
+        raise UsageError(f"{public} and the built folder {out} overlap. Release to a folder beside it.")
+    for path in private_files:
+        if _is_within(path, public):
+            raise UsageError(f"{path} is private and lies inside {public}. Keep it somewhere else.")
+    folder = _resolved(public)
+    if manifest.is_built(folder):
+        if manifest.read_manifest(folder)["kind"] != "release":
+            raise TracemillError(f"{public} is a build, which a release would replace. Release to another folder.")
+    elif os.path.isfile(folder) or (os.path.isdir(folder) and os.listdir(folder)):
+        raise TracemillError(f"{public} holds data and is not a release. Release to a new or empty folder.")
+
+
+def _key(path: Path) -> bytes:
+    """Made on first use. It appears whole, and only once, even if two releases start together."""
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as fresh, suppress(FileExistsError):
+                print(secrets.token_hex(32), file=fresh, flush=True)
+                os.link(fresh.name, path)
+        key = path.read_bytes().strip()
+    except OSError as error:
+        raise TracemillError(f"{path}: cannot use the key file: {error.strerror}. Name one with --key-file.") from None
+    if len(key) < _SHORTEST_KEY:
+        raise TracemillError(f"{path}: a key needs {_SHORTEST_KEY} bytes or more. Remove the file to get a new one.")
+    return key

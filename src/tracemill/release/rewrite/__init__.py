@@ -1,0 +1,1 @@
+"""Rewriting shards and exports with their findings redacted."""

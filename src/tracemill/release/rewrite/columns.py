@@ -1,0 +1,107 @@
+"""Reach every string of a Parquet file, however its column nests them."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemill.folder import shards
+from tracemill.redaction.json_strings import Text
+from tracemill.redaction.redactor import Finding, Redactor
+from tracemill.schema.columns import JSON_LIST
+from tracemill.storage.blobs import Blob
+
+_BATCH_BYTES = 16 << 20
+_SHORT = 200
+
+# The findings of a batch, by row and column.
+Cells = dict[tuple[int, str], list[Finding]]
+
+
+def batches(
+    blob: Blob, columns: Sequence[str] | None = None, groups: Sequence[int] | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Pieces small enough to hold as Python objects. Edits rely on a file always being cut at the same rows."""
+    with shards.open_parquet(blob) as file:
+        for group in range(file.num_row_groups) if groups is None else groups:
+            metadata = file.metadata.row_group(group)
+            rows = max(1, metadata.num_rows * _BATCH_BYTES // max(1, metadata.total_byte_size))
+            yield from file.iter_batches(min(rows, 1 << 16), [group], columns, use_threads=False)
+
+
+def holds_text(kind: pa.DataType) -> bool:
+    nested = (kind.field(at).type for at in range(kind.num_fields))
+    return kind in (pa.string(), pa.json_()) or any(map(holds_text, nested))
+
+
+def text_columns(schema: pa.Schema) -> list[str]:
+    """The only text of an array is the name of its type."""
+    return [field.name for field in schema if holds_text(field.type) and field.name != "routed_experts"]
+
+
+def string_arrays(batch: pa.RecordBatch) -> Iterator[pa.Array]:
+    for name in text_columns(batch.schema):
+        yield from (texts for texts, _ in _leaves(batch[name], np.arange(len(batch))))
+
+
+def with_string_arrays(batch: pa.RecordBatch, change: Callable[[pa.Array], pa.Array]) -> pa.RecordBatch:
+    """`change` is called for each of `string_arrays` in turn."""
+    for name in text_columns(batch.schema):
+        batch = with_column(batch, name, _changed(batch[name], change))
+    return batch
+
+
+def texts_of(batch: pa.RecordBatch, as_built: bool = False) -> Iterator[Text | None]:
+    """`as_built` says that nothing was redacted yet. Afterwards, two keys of a message may have become the same."""
+    for name in text_columns(batch.schema):
+        for texts, _ in _leaves(batch[name], np.arange(len(batch))):
+            # Short texts, such as roles and ids, mostly repeat.
+            distinct = texts.unique() if texts.nbytes < _SHORT * len(texts) else texts
+            found = distinct.view(pa.binary()).to_pylist()
+            yield from map(msgspec.Raw, filter(None, found)) if as_built and batch[name].type == JSON_LIST else found
+
+
+def redact_batch(batch: pa.RecordBatch, redactor: Redactor, as_built: bool = False) -> tuple[pa.RecordBatch, Cells]:
+    cells: Cells = {}
+    if not (changes := redactor.redact(texts_of(batch, as_built))):
+        return batch, cells
+    findings = [change.findings for change in changes.values()]
+    old, new = (pa.array(texts, pa.string()) for texts in (list(changes), [change.text for change in changes.values()]))
+    for name in text_columns(batch.schema):
+        for texts, rows in _leaves(batch[name], np.arange(len(batch))):
+            which = pc.index_in(texts, old).fill_null(-1).to_numpy()
+            for row, change in zip(rows[which >= 0].tolist(), which[which >= 0].tolist()):
+                cells.setdefault((row, name), []).extend(findings[change])
+    return with_string_arrays(batch, lambda texts: pc.coalesce(new.take(pc.index_in(texts, old)), texts)), cells
+
+
+def with_column(batch: pa.RecordBatch, name: str, values: pa.Array) -> pa.RecordBatch:
+    return batch.set_column(batch.schema.get_field_index(name), batch.schema.field(name), values)
+
+
+def _leaves(array: pa.Array, rows: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    """Each flat array of strings, with the row that each string lies in."""
+    if pa.types.is_list(array.type):
+        yield from _leaves(array.flatten(), np.repeat(rows, pc.list_value_length(array).fill_null(0).to_numpy()))
+    elif pa.types.is_struct(array.type):
+        for child in array.flatten():
+            yield from _leaves(child, rows)
+    elif holds_text(array.type):
+        yield getattr(array, "storage", array), rows
+
+
+def _changed(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    kind = array.type
+    if not holds_text(kind):
+        return array
+    if pa.types.is_list(kind):
+        offsets = pa.array(np.cumsum([0, *pc.list_value_length(array).fill_null(0).to_pylist()]), pa.int32())
+        return pa.ListArray.from_arrays(offsets, _changed(array.flatten(), change), type=kind, mask=array.is_null())
+    if pa.types.is_struct(kind):
+        children = [_changed(child, change) for child in array.flatten()]
+        return pa.StructArray.from_arrays(children, fields=list(kind), mask=array.is_null())
+    if kind == pa.json_():
+        return pa.ExtensionArray.from_storage(kind, _changed(array.storage, change))
+    return change(array)

@@ -1,0 +1,1 @@
+"""Which traces each view takes, and why it leaves the others out."""

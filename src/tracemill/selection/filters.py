@@ -1,0 +1,179 @@
+"""Give each trace its credit and its reasons to be left out. A reason column is null for a trace that passes."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import polars as pl
+from polars import col
+
+from tracemill.errors import UsageError
+from tracemill.folder import shards
+from tracemill.folder.frames import shard_frame
+from tracemill.folder.shards import Shard
+from tracemill.options import Options
+from tracemill.schema.columns import schema_of
+from tracemill.schema.tables import Trace
+from tracemill.selection.splits import split_of
+from tracemill.selection.trace_selection import ROUNDING
+
+_COLUMNS = (
+    "run_id episode_id group_id task_key family agent reward advantage preferred ok episode_ok trainable dropped "
+    "truncated rewritten replies"
+).split()
+DUPLICATE = "--dedup"
+REWRITTEN = "its log holds other text than the model saw and wrote"
+
+
+def because(condition: pl.Expr, reason: str) -> pl.Expr:
+    return pl.when(condition).then(pl.lit(reason, pl.Categorical))
+
+
+PASSES = pl.lit(None, pl.Categorical)
+
+
+def where_condition(options: Options) -> pl.Expr:
+    """`--where` as an expression, checked against the columns of `traces`."""
+    if options.where is None:
+        return pl.lit(True)
+    try:
+        condition = pl.sql_expr(options.where)
+        kinds = pl.DataFrame(shards.read({}, "traces")).select(condition).dtypes
+    except pl.exceptions.PolarsError as error:
+        cause = str(error).partition("\n")[0].partition("; valid columns")[0]
+        columns = ", ".join(schema_of(Trace).names)
+        raise UsageError(f"--where {options.where!r}: {cause}. The columns of traces are: {columns}") from None
+    if kinds != [pl.Boolean]:
+        raise UsageError(f'--where {options.where!r} is not a condition. Write one such as "reward > 0"')
+    if not _is_row_by_row(condition):
+        raise UsageError(
+            f"--where {options.where!r} compares traces with each other, but a condition sees one trace at a time. "
+            "To rank them, use --best-of-group."
+        )
+    return condition
+
+
+def _is_row_by_row(expression: pl.Expr) -> bool:
+    """Anything else, such as a mean, would be taken over one shard and so depend on where shards end."""
+    try:
+        return not expression.meta.root_names() or expression.meta.is_row_separable()
+    except pl.exceptions.PolarsError:
+        # Polars cannot tell for IN without a schema.
+        return all(map(_is_row_by_row, expression.meta.pop()))
+
+
+def load_traces(all_shards: Mapping[int, Shard], options: Options) -> pl.DataFrame:
+    """One row per trace, with `unusable`, and `excluded` for the filters that hold in every view."""
+    condition = where_condition(options)
+    columns = list(dict.fromkeys([*_COLUMNS, *condition.meta.root_names()]))
+    numbered = {number: shard for number, shard in all_shards.items() if "traces" in shard} or {0: {}}
+    try:
+        return pl.concat(
+            [_load_shard(number, shard, columns, condition, options) for number, shard in numbered.items()]
+        )
+    except pl.exceptions.PolarsError as error:
+        raise UsageError(f"--where {options.where!r}: {str(error).splitlines()[0]}") from None
+
+
+def _load_shard(number: int, shard: Shard, columns: list[str], condition: pl.Expr, options: Options) -> pl.DataFrame:
+    frame = shard_frame(number, shard, "traces", columns)
+    split = pl.lit(next(iter(options.split)))
+    if len(options.split) > 1:
+        keys = frame.select(pl.coalesce("family", "task_key", "run_id")).to_series()
+        split = pl.lit(pl.Series([split_of(key, options.split) for key in keys], dtype=pl.String))
+    with_ideas = list(set(shards.read(shard, "ideas", ["run_id"])["run_id"].to_pylist()))
+    return frame.select(
+        "shard",
+        "row",
+        "episode_id",
+        "group_id",
+        "reward",
+        "preferred",
+        "rewritten",
+        col("run_id", "agent").cast(pl.Categorical),
+        split=split.cast(pl.Categorical),
+        task=pl.coalesce("task_key", "episode_id"),
+        recorded_advantage="advantage",
+        has_ideas=col("run_id").is_in(pl.Series(with_ideas, dtype=pl.String).implode()),
+        unusable=pl.coalesce(
+            because(~col("ok"), "it failed"),
+            because(~col("episode_ok"), "its episode failed"),
+            because(~col("trainable"), "its agent is not trainable"),
+            because(col("dropped").is_not_null(), "its producer dropped it"),
+            because((col("replies") == 0) & col("rewritten"), REWRITTEN),
+            because(col("replies") == 0, "it has no sampled reply"),
+        ),
+        excluded=pl.coalesce(
+            because(~condition.fill_null(False), "--where"),
+            because(col("truncated") & options.drop_truncated, "--drop-truncated"),
+        ),
+    )
+
+
+def add_credit(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
+    """Advantages and labels, measured among all usable, scored traces, whatever the filters remove."""
+    traces = traces.with_columns(score=pl.when(col("unusable").is_null()).then("reward"))
+    above_group = _above_mean(traces, "group_id")
+    traces = traces.with_columns(
+        above_group=above_group, square=above_group**2, above_run=_above_mean(traces, "run_id")
+    )
+    advantage = {"mean": col("above_group"), "recorded": col("recorded_advantage")}.get(options.advantage)
+    if advantage is None:
+        deviation = pl.lit(mean_over(traces, "square", "group_id")).sqrt()
+        advantage = pl.when(col("above_group") == 0).then(0.0).otherwise(col("above_group") / deviation)
+    varies = [
+        col(name).abs().max().over(key) > 0 for name, key in (("above_group", "group_id"), ("above_run", "run_id"))
+    ]
+    desirable = pl.when(varies[0]).then("above_group").when(varies[1]).then("above_run").otherwise("score") > 0
+    return traces.with_columns(advantage=advantage, desirable=desirable).drop(
+        "above_group", "above_run", "square", "recorded_advantage"
+    )
+
+
+def mean_over(traces: pl.DataFrame, column: str, key: str) -> pl.Series:
+    """NumPy adds in row order, so the last bit does not depend on the number of threads."""
+    first_rows = traces.with_row_index("at").select(col("at").first().over(key)).to_series().to_numpy()
+    values = traces[column]
+    sums = np.bincount(first_rows, values.fill_null(0).to_numpy())
+    counts = np.bincount(first_rows, values.is_not_null().to_numpy())
+    with np.errstate(invalid="ignore"):
+        return pl.Series((sums / counts)[first_rows], dtype=pl.Float64).fill_nan(None)
+
+
+def _above_mean(traces: pl.DataFrame, key: str) -> pl.Expr:
+    """Exactly 0 where the score equals the mean but for rounding."""
+    difference = col("score") - pl.lit(mean_over(traces, "score", key))
+    alike = col("score").max().over(key) == col("score").min().over(key)
+    negligible = alike | (difference.abs() <= ROUNDING * col("score").abs())
+    return pl.when(negligible & col("score").is_not_null()).then(0.0).otherwise(difference)
+
+
+def add_reward_filters(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
+    """Adds `reward_exclusion`. Where rewards come from ideas, the views filter reply by reply instead."""
+    reasons = [PASSES]
+    if options.min_reward is not None:
+        least = options.min_reward - ROUNDING * abs(options.min_reward)
+        reasons.append(because((col("reward") < least).fill_null(True), "--min-reward"))
+    if options.best_of_group is not None:
+        rank = pl.when(col("excluded").is_null()).then("score").rank("ordinal", descending=True).over("group_id")
+        reasons.append(because((rank > options.best_of_group).fill_null(True), "--best-of-group"))
+    by_ideas = col("has_ideas") & col("reward").is_null()
+    return traces.with_columns(reward_exclusion=pl.when(~by_ideas).then(pl.coalesce(reasons)), duplicate=PASSES)
+
+
+def exclude(traces: pl.DataFrame, marked: pl.Series, reason: str) -> pl.DataFrame:
+    return traces.with_columns(excluded=pl.coalesce("excluded", because(pl.lit(marked), reason)))
+
+
+def best_first(traces: pl.DataFrame) -> np.ndarray:
+    """The positions of the traces that some view may show, in the order in which copies deserve to stay."""
+    shown = col("excluded").is_null() & (col("unusable").is_null() | col("has_ideas"))
+    unfit = col("unusable").is_not_null() | col("rewritten")
+    flaws = unfit, col("reward_exclusion").is_not_null(), ~col("preferred").fill_null(True)
+    ranked = traces.with_row_index("at").filter(shown).sort(*flaws, -col("reward"), "at", nulls_last=True)
+    return ranked["at"].to_numpy()
+
+
+def add_copies(traces: pl.DataFrame, originals: pl.Series) -> pl.DataFrame:
+    """`originals` holds, for each trace, the position of the one that stays for it."""
+    is_copy = col("original") != pl.int_range(pl.len())
+    return traces.with_columns(original=originals).with_columns(duplicate=because(is_copy, DUPLICATE))

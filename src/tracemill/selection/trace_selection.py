@@ -1,0 +1,23 @@
+"""What was decided about a trace by looking at all traces. A shard's views need nothing else from outside it."""
+
+import msgspec
+
+# In place of a reason: the trace is the worse side of a pair, and is counted with the better one.
+COUNTED_WITH_CHOSEN = "counted with the chosen side"
+# Rewards are sums, so two that differ by no more than this share are equal: 0.1 + 0.2 ties with 0.3.
+ROUNDING = 1e-14
+
+
+class TraceSelection(msgspec.Struct, array_like=True, gc=False):
+    split: str
+    # For each view in order, why the trace is left out of it, or None.
+    reasons: list[str | None]
+    advantage: float | None
+    desirable: bool | None
+    rejected_shard: int | None
+    rejected_row: int | None
+    task_reward: float | None
+    task_rollouts: int | None
+
+
+decode_selections = msgspec.msgpack.Decoder(list[TraceSelection]).decode

@@ -1,0 +1,1 @@
+"""JSON text, and escaping logged text for pages and terminals."""

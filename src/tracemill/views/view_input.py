@@ -1,0 +1,86 @@
+"""What a view is given for one trace."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tracemill.folder import shards
+from tracemill.folder.shards import Shard
+from tracemill.folder.trees import Branch, Tree
+from tracemill.ideas.run_ideas import RunIdeas, load_run_ideas
+from tracemill.options import Options
+from tracemill.selection.trace_selection import TraceSelection
+from tracemill.views.tokenizer import load_tokenizer
+from tracemill.views.trainer_json import message_json, tools_json
+
+TRACE_COLUMNS = ("trace_id", "run_id", "group_id", "task_key", "reward", "tools")
+
+
+class LeftOut(NamedTuple):
+    """Given by a view in place of a row that it could not make."""
+
+    reason: str
+
+
+class ShardContext:
+    """The small tables of a shard, each read only if some view asks for it."""
+
+    def __init__(self, shard: Shard, options: Options) -> None:
+        self.shard, self.options = shard, options
+        # The worse sides of this shard's preference pairs, by the row of the better one.
+        self.rejected: dict[int, Any] = {}
+
+    @cached_property
+    def ideas(self) -> dict[str, RunIdeas]:
+        return load_run_ideas(self.shard, self.options)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.options)
+
+    @cached_property
+    def tasks(self) -> Any:
+        return shards.read(self.shard, "traces", ["task"])["task"]
+
+    @cached_property
+    def call_lengths(self) -> dict[tuple[str, int], int]:
+        calls = shards.read(self.shard, "calls", ["trace_id", "node", "input_tokens", "output_tokens"]).drop_null()
+        return {(trace, node): a + b for trace, node, a, b in zip(*calls.to_pydict().values())}
+
+
+class ViewInput:
+    def __init__(self, tree: Tree, selection: TraceSelection, context: ShardContext) -> None:
+        self.tree, self.selection, self.context, self.options = tree, selection, context, context.options
+        self.trace = tree.trace
+        self.ids: tuple[str, str] = self.trace["trace_id"], self.trace["run_id"]
+        self.ideas = context.ideas.get(self.trace["run_id"]) if "ideas" in context.shard else None
+        self._json: dict[int, str] = {}
+
+    @cached_property
+    def branches(self) -> list[Branch]:
+        return self.tree.branches(self.ideas.picked_replies if self.ideas and self.trace["reward"] is None else None)
+
+    def messages(self, nodes: Iterable[int]) -> list[str]:
+        known, reasoning = self._json, not self.options.no_reasoning
+        return [
+            known[node] if node in known else known.setdefault(node, message_json(self.tree.nodes[node], reasoning))
+            for node in nodes
+        ]
+
+    def tools(self, path: Sequence[int]) -> list[str] | None:
+        return tools_json(self.tree.tools_for(path))
+
+    def reward(self, replies: Iterable[int]) -> float | None:
+        if self.trace["reward"] is not None or self.ideas is None:
+            return self.trace["reward"]
+        rewards = self.ideas.reply_rewards
+        return max((rewards[node] for node in replies if node in rewards), default=None)
+
+    def recorded_length(self, path: Sequence[int]) -> int | None:
+        """From the path's token ids, or else from the usage of the call that ends it."""
+        masks, first = self.tree.batch.numbers("mask"), self.tree.first
+        if masks.length(first + path[-1]):
+            opening = next(first + node for node in path if masks.length(first + node))
+            if not masks.at(opening)[0]:
+                return sum([masks.length(first + node) for node in path])
+        return self.context.call_lengths.get((self.trace["trace_id"], path[-1]))
