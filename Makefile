@@ -19,8 +19,8 @@ lint: $(VENV)/.test $(VENV)/.peers $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-schemas: $(VENV)/.base  ## Write schemas/ and docs/tables.md again
-	$(BIN)/python -m tracemill.schema.generate
+schemas: $(VENV)/.base  ## Write again what follows from the declarations
+	$(BIN)/python scripts/generate.py
 
 benchmark: $(VENV)/.test $(VENV)/.peers  ## See docs/performance.md
 	$(BIN)/python benchmarks/compare.py $(ARGS)

@@ -64,7 +64,7 @@ def peer(name: str, logs: Path, out: Path, rows: int) -> Measure:
 
 
 def typical(runs: list[Measure]) -> Measure:
-    seconds, cpu_seconds, peaks = zip(*runs)
+    seconds, cpu_seconds, peaks = zip(*runs, strict=True)
     return Measure(statistics.median(seconds), statistics.median(cpu_seconds), max(peaks))
 
 

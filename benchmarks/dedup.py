@@ -41,7 +41,9 @@ class Writer:
 
     def changed(self, words, share):
         others = self.words(len(words))
-        return [b if pick else a for a, b, pick in zip(words, others, self.random.random(len(words)) < share)]
+        return [
+            b if pick else a for a, b, pick in zip(words, others, self.random.random(len(words)) < share, strict=True)
+        ]
 
 
 def jaccard(first, second):
@@ -52,7 +54,7 @@ def jaccard(first, second):
 def record(name, reward, *texts):
     nodes = [
         {"parent": at - 1 if at else None, "message": {"role": role, "content": text}, "sampled": role == "assistant"}
-        for at, (role, text) in enumerate(zip(("system", "user", "assistant"), texts))
+        for at, (role, text) in enumerate(zip(("system", "user", "assistant"), texts, strict=True))
     ]
     task = {"type": "Task", "data": {}, "key": name}
     rewards = {"score": {"score": reward, "weight": 1}}
@@ -105,7 +107,7 @@ def print_accuracy(out, relatives):
     bands = defaultdict(list)
     for name, (original, similarity) in relatives.items():
         bands[next(low for low in SIMILARITY_BANDS if similarity >= low)].append(found.get(name) == original)
-    for low, high in zip(SIMILARITY_BANDS, (1, *SIMILARITY_BANDS)):
+    for low, high in zip(SIMILARITY_BANDS, (1, *SIMILARITY_BANDS), strict=False):
         print(f"  true similarity {low:.2f} to {high:.2f}: {sum(bands[low])} of {len(bands[low])} left out")
     for what, side in (("recall at or above", True), ("false merges below", False)):
         merged = [hit for low, hits in bands.items() if (low >= THRESHOLD) == side for hit in hits]

@@ -77,7 +77,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     for case in CASES:
         small, large = (cost_of(case, round(case.traces * scale * share)) for share in (0.2, 1))
-        units, memory, seconds, index = (after - before for before, after in zip(small, large))
+        units, memory, seconds, index = (after - before for before, after in zip(small, large, strict=True))
         print(
             f"| {case.unit} | {small.units:,} and {large.units:,} "
             f"| {small.peak_bytes / 1e6:.0f} and {large.peak_bytes / 1e6:.0f} MB "

@@ -112,7 +112,7 @@ def print_speed(folder, rows, megabytes, workers, runs):
         nonlocal size
         number = 0
         while size < megabytes * 1e6:
-            texts = {field: f"# {number}\n{row}" for field, row in zip(FIELDS[:5], islice(code, 5))}
+            texts = {field: f"# {number}\n{row}" for field, row in zip(FIELDS[:5], islice(code, 5), strict=False)}
             if number % 20 == 0:
                 _, plant = chance.choice(list(secret_shapes(chance).values()))
                 texts["content"] += f"\n{plant}\nSee /home/dev{number % 7}x/run.log, or ask ops{number}@corp.internal"

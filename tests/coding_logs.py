@@ -130,7 +130,10 @@ class CodexLog:
 def conversations(out, trace_id=None):
     """The texts of each `chat` row. A star marks what the row trains."""
     return [
-        ["*" * trained + str(message["content"]) for message, trained in zip(row["messages"], row["trained"])]
+        [
+            "*" * trained + str(message["content"])
+            for message, trained in zip(row["messages"], row["trained"], strict=True)
+        ]
         for row in view(out, "chat")
         if trace_id in (None, row["trace_id"])
     ]

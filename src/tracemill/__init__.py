@@ -7,22 +7,47 @@ from tracemill.errors import TracemillError, UsageError
 from tracemill.version import __version__
 
 if TYPE_CHECKING:
+    from tracemill import release as release
     from tracemill.api import build, open
     from tracemill.dataset import Dataset
+    from tracemill.folder.manifest import Manifest
+    from tracemill.options.keywords import BuildOptions
     from tracemill.record import Recorder, read_episodes
 
-__all__ = ["Dataset", "Recorder", "TracemillError", "UsageError", "__version__", "build", "open", "read_episodes"]
+__all__ = [
+    "BuildOptions",
+    "Dataset",
+    "Manifest",
+    "Recorder",
+    "TracemillError",
+    "UsageError",
+    "__version__",
+    "build",
+    "open",
+    "read_episodes",
+]
 
 # Loaded on first use, so that importing the package does not import Arrow or Polars.
-_HOMES = {"build": "api", "open": "api", "Dataset": "dataset", "Recorder": "record", "read_episodes": "record"}
+_HOMES = {
+    "build": "api",
+    "open": "api",
+    "Dataset": "dataset",
+    "Recorder": "record",
+    "read_episodes": "record",
+    "BuildOptions": "options.keywords",
+    "Manifest": "folder.manifest",
+}
 
 
-def __getattr__(name: str) -> Any:
-    if name == "release":
-        return import_module("tracemill.release")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tracemill' has no attribute {name!r}")
-    return getattr(import_module(f"tracemill.{_HOMES[name]}"), name)
+# Hidden from type checkers, which would otherwise accept any name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "release":
+            return import_module("tracemill.release")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tracemill' has no attribute {name!r}")
+        return getattr(import_module(f"tracemill.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,16 +1,14 @@
 """The functions that `tracemill` itself offers."""
 
-import os
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Unpack
 
 from tracemill.dataset import Dataset
+from tracemill.options.keywords import BuildOptions, StrPath
 from tracemill.pipeline.build import run_build
 from tracemill.release.run import run_release
 from tracemill.request import read_request
-
-StrPath = str | os.PathLike[str]
 
 
 def build(
@@ -18,7 +16,7 @@ def build(
     out: StrPath | None = None,
     *,
     config: StrPath | None = None,
-    **options: Any,
+    **options: Unpack[BuildOptions],
 ) -> Dataset:
     """Build a dataset as `build-dataset` does, and open it.
 

@@ -16,11 +16,11 @@ from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.folder import shards, verification
 from tracemill.folder.manifest import Manifest, files_of, read_manifest
 from tracemill.folder.node_arrays import node_arrays
-from tracemill.folder.trees import Tree, trees
+from tracemill.folder.trees import Tree, leaves, trees
+from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.pipeline.later_export import check_target, export_from
 from tracemill.schema.columns import JSON_LIST, TEXT, Row, schema_of
 from tracemill.schema.tables import TABLES
-from tracemill.schema.views import VIEW_ROWS
 from tracemill.storage.atomic_write import atomic_write
 from tracemill.storage.blobs import Blob
 from tracemill.views.trainer_json import message_dict
@@ -83,16 +83,16 @@ class Dataset:
     def branches(self, trace_id: str) -> list[list[int]]:
         """The nodes on each of a trace's root-to-leaf paths, numbered as the views number them."""
         with self._tree(trace_id) as tree:
-            return [tree.path_to(leaf) for leaf in _leaves(tree)]
+            return [tree.path_to(leaf) for leaf in leaves(tree.column("parent"))]
 
     def conversation(self, trace_id: str, branch: int = 0) -> list[dict[str, Any]]:
         """One branch of a trace, as the message dicts that chat templates take. Branch -1 is the last."""
         with self._tree(trace_id) as tree:
-            if not (leaves := _leaves(tree)):
+            if not (ends := leaves(tree.column("parent"))):
                 return []
-            if not -len(leaves) <= branch < len(leaves):
-                raise UsageError(f"trace {trace_id} has no branch {branch}. Choose from 0 to {len(leaves) - 1}.")
-            return [message_dict(tree.nodes[node]) for node in tree.path_to(leaves[branch])]
+            if not -len(ends) <= branch < len(ends):
+                raise UsageError(f"trace {trace_id} has no branch {branch}. Choose from 0 to {len(ends) - 1}.")
+            return [message_dict(tree.nodes[node]) for node in tree.path_to(ends[branch])]
 
     def arrays(self, trace_id: str, node: int) -> dict[str, np.ndarray]:
         """Every array recorded on one message, by name, in its own type and shape."""
@@ -145,10 +145,6 @@ class Dataset:
         self._require_table("messages")
         shard, row = find_trace(self._files, trace_id)
         yield from trees(shards.shards_in(self._files)[shard], ["trace_id"], [row])
-
-
-def _leaves(tree: Tree) -> list[int]:
-    return sorted(set(range(tree.size)).difference(tree.column("parent")))
 
 
 def _scan(files: Iterable[Blob], row_type: type[Row]) -> pl.LazyFrame:

@@ -1,13 +1,25 @@
 """What a user asks a build to do, checked before any work starts."""
 
 import os
+import tomllib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracemill.errors import UsageError
-from tracemill.options import Options, make_options, merge_options
-from tracemill.release.options import ReleaseOptions, take_release_options
+from tracemill.errors import TracemillError, UsageError
+from tracemill.options.building import RELEASE, WRITE, Options
+from tracemill.options.flag import Flag, Option, declared
+from tracemill.options.parsing import normalised, parse_options
+from tracemill.options.release import ReleaseOptions
 from tracemill.release.preflight import prepare
+
+_SOURCES = Flag(WRITE, "SOURCE", "The logs.", path=True, alias="source")
+_OUT = Flag(WRITE, "OUT", "The folder to build.", path=True, alias="output")
+_PUBLIC = Flag(RELEASE, "PUBLIC", "Then write a redacted copy here, as `tracemill release` does.", path=True)
+_OF_RELEASE = {name: option for name, option in declared(ReleaseOptions).items() if name not in declared(Options)}
+# What a build takes besides its sources and its folder.
+BUILD_OPTIONS = declared(Options) | {"release": Option("release", _PUBLIC)} | _OF_RELEASE
+_KEYS = {"sources": Option("sources", _SOURCES, repeatable=True), "out": Option("out", _OUT)} | BUILD_OPTIONS
 
 
 class Request(NamedTuple):
@@ -20,14 +32,49 @@ class Request(NamedTuple):
 
 def read_request(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> Request:
     """`given` holds flags or keywords, which override the recipe."""
-    values = merge_options(recipe, given)
+    values = (read_recipe(recipe) if recipe else {}) | normalised(_KEYS, given)
     sources, out = values.pop("sources", []), values.pop("out", None)
     if not out:
         raise UsageError("no output folder given. Name one with -o OUT, or as `out` in a recipe or in Python.")
     if out == "-":
         raise UsageError("-o needs a folder. To print one export, use: tracemill export OUT NAME -o -")
-    release = take_release_options(values)
-    options = make_options(values)
+    release = _take_release(values)
+    options = parse_options(Options, values)
     if release:
         prepare(out, *release)
     return Request(sources, out, options, release)
+
+
+def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The options in a TOML recipe, `sources` and `out` included. Its paths are relative to the recipe."""
+    try:
+        values = normalised(_KEYS, tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise TracemillError(f"{path}: cannot read the recipe: {error.strerror}. Check --config.") from None
+    except ValueError as error:
+        raise UsageError(f"{path}: not a TOML recipe in UTF-8: {error}") from None
+
+    def anchored(name: str, value: Any) -> str:
+        if type(value) is not str:
+            raise UsageError(f"{path}: `{name}` must be a path in quotes, not {value!r:.60}")
+        return value if "://" in value else str(Path(path).parent / Path(value).expanduser())
+
+    for name, value in values.items():
+        if name in _KEYS and _KEYS[name].flag.path:
+            values[name] = [anchored(name, item) for item in value] if _KEYS[name].repeatable else anchored(name, value)
+        elif name == "tokenizer" and type(value) is str and os.path.isdir(anchored(name, value)):
+            values[name] = anchored(name, value)
+    return values
+
+
+def _take_release(values: dict[str, Any]) -> tuple[str, ReleaseOptions] | None:
+    """Remove from a build's values those of its release. Gives the public folder and the options, if there is one."""
+    public = values.pop("release", None)
+    own = {name: values.pop(name) for name in list(values) if name in _OF_RELEASE}
+    if public is None and own:
+        raise UsageError(f"{_KEYS[next(iter(own))].spelling} is an option of the release. Add --release PUBLIC.")
+    if public is None:
+        return None
+    if not isinstance(public, str) or not public:
+        raise UsageError(f"--release cannot be {public!r}: it names the folder to write")
+    return public, parse_options(ReleaseOptions, {name: values.get(name) for name in declared(ReleaseOptions)} | own)

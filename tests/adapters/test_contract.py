@@ -5,6 +5,7 @@ import gzip
 import json
 import random
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tracemill import TracemillError
 from tracemill.adapters.kit.records import Record
 from tracemill.adapters.registry import adapters
 from tracemill.folder.verification import verify
+from tracemill.options import EXPORTS, VIEWS
 from tracemill.reading.framing import Frame
 from tracemill.schema.tables import Message
 
@@ -22,6 +24,7 @@ EXAMPLES = {
     "verifiers": SAMPLES / "verifiers/train",
     "walltime": SAMPLES / "walltime/campaign/seed-42",
 }
+UNTOKENIZED = [name for name, view in VIEWS.items() if view.on_release != "retokenize"]
 pytestmark = pytest.mark.parametrize("name", adapters())
 
 
@@ -40,6 +43,20 @@ def files_read(out, *suffixes):
     return [out.parent / file["path"] for file in inputs if file["path"].endswith(suffixes) and file["records"]]
 
 
+def count_records(file, name):
+    """By other means than the adapters use."""
+    if file.suffix == ".eval":
+        members = zipfile.ZipFile(file).namelist()
+        return 1 + len({member.split("/")[1] for member in members if member.startswith("samples/")})
+    if file.suffix == ".json":
+        document = json.loads(file.read_bytes())
+        if name == "inspect":
+            return 1 + len(document["samples"])
+        return len(document) if isinstance(document, list) else 1
+    lines = sum(bool(line.strip()) for line in file.read_bytes().splitlines())
+    return {".jsonl": lines, ".csv": lines - 1}.get(file.suffix, 1)
+
+
 def content(out):
     columns = {"messages": ("role", "content", "sampled", "tool_calls"), "timings": ("scope", "wall_seconds")}
     return {name: [[row[key] for key in keys] for row in table(out, name)] for name, keys in columns.items()}
@@ -49,14 +66,15 @@ def test_the_example_is_found_by_content_and_fully_accounted_for(name, clean):
     found = manifest(clean)
     assert {run["format"] for run in table(clean, "runs")} == {name}
     assert found["counts"]["stored"] > 0 and table(clean, "rejects") == []
-    assert all(file["stored"] >= 0 for file in found["inputs"])
+    for file in found["inputs"]:
+        assert file["records"] == count_records(clean.parent / file["path"], name), file["path"]
+        assert file["stored"] >= 0
     assert str(clean.parent) not in json.dumps(found)
     assert verify(str(clean)) == []
 
 
 def test_every_view_and_export_works(name, logs, tmp_path):
-    views = ["sft", "chat", "rl", "preference", "kto", "prompts", "ideation", "skills"]
-    found = manifest(build(logs, tmp_path / "out", views=views, exports=["tokens", "traces", "openai", "sharegpt"]))
+    found = manifest(build(logs, tmp_path / "out", views=UNTOKENIZED, exports=EXPORTS))
     for entry in found["views"].values():
         assert entry["traces_kept"] + sum(entry["traces_left_out"].values()) == found["tables"]["traces"]
     assert bool(found["views"]["sft"]["rows"]) == (name != "walltime")
@@ -85,18 +103,21 @@ def test_ordinary_forms_read_alike(resave, logs, clean, tmp_path):
     "bad", [b'{"cut": "of', b'{"text": "\xff\xfe"}', b"[" * 5000, b"42"], ids=["cut", "utf-8", "deep", "scalar"]
 )
 def test_one_bad_record_is_one_reject(bad, logs, clean, tmp_path):
-    if not (line_files := files_read(clean, ".jsonl", ".csv")):
-        document = files_read(clean, ".json")[0]
-        document.write_bytes(document.read_bytes()[:-40] + bad)
-        shutil.copytree(EXAMPLES["walltime"], logs / "something-else")
-        assert [tmp_path / row["path"] for row in table(build(logs, tmp_path / "out"), "rejects")] == [document]
-        return
-    first, *rest = line_files[0].read_bytes().splitlines(keepends=True)
-    line_files[0].write_bytes(b"".join([first, bad + b"\n", *rest]))
-    out = build(logs, tmp_path / "out")
-    (reject,) = table(out, "rejects")
-    assert (tmp_path / reject["path"], reject["line"], reject["raw"]) == (line_files[0], 2, bad) and reject["reason"]
-    assert content(out) == content(clean)
+    """In each file in turn. A document is a record, or holds records that may outlive the damage."""
+    # So that something is stored even if the one file is lost.
+    shutil.copytree(EXAMPLES["walltime"], logs / "something-else")
+    whole, files = content(build(logs, tmp_path / "out")), files_read(clean, ".jsonl", ".csv", ".json")
+    assert files
+    for file in files:
+        data, by_line = file.read_bytes(), file.suffix != ".json"
+        first, *rest = data.splitlines(keepends=True)
+        file.write_bytes(b"".join([first.rstrip() + b"\n", bad + b"\n", *rest]) if by_line else data[:-40] + bad)
+        out = build(logs, tmp_path / "out")
+        (reject,) = table(out, "rejects")
+        assert tmp_path / reject["path"] == file and reject["reason"]
+        if by_line:
+            assert (reject["line"], reject["raw"]) == (2, bad) and content(out) == whole
+        file.write_bytes(data)
 
 
 def test_an_unknown_record_is_counted_and_costs_nothing_else(logs, clean, tmp_path):
@@ -145,7 +166,6 @@ def test_wrong_types_anywhere_never_end_the_build(logs, clean, tmp_path):
             records = file.read_bytes().strip().split(b"\n") if file.suffix == ".jsonl" else [file.read_bytes()]
             text = "".join(json.dumps(spoiled(json.loads(record))) + "\n" for record in records)
             (tmp_path / f"spoiled/{copy}" / file.relative_to(logs)).write_text(text)
-    views = ["sft", "chat", "rl", "preference", "kto", "prompts", "ideation", "skills"]
-    out = build(tmp_path / "spoiled", tmp_path / "out", views=views, exports=["tokens", "traces", "openai", "sharegpt"])
+    out = build(tmp_path / "spoiled", tmp_path / "out", views=UNTOKENIZED, exports=EXPORTS)
     assert verify(str(out)) == []
     assert manifest(out)["counts"]["stored"] > 0

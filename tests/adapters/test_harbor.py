@@ -96,7 +96,7 @@ def test_public_files_give_their_expected_figures(public):
         is_subagent = "summarization-" in path
         assert trace["reward"] == (None if is_subagent or not want["reward"] else want["reward"]["reward"])
         for call_row, (prompt, completion, _) in zip(
-            rows_of(table(public, "calls"), trace), want.get("token_id_lengths", ())
+            rows_of(table(public, "calls"), trace), want.get("token_id_lengths", ()), strict=False
         ):
             reply = rows_of(table(public, "messages"), trace)[call_row["node"]]
             assert (len(reply["token_ids"]), len(reply["logprobs"])) == (prompt + completion, completion)

@@ -277,7 +277,7 @@ def test_samples_are_cut_out_exactly_wherever_a_block_ends(log, monkeypatch):
         file = SourceFile(log.name, str(log), log.stat().st_size, "")
         header, *found, end = (value for _, (_, value, _) in document.entries(file, 400))
         assert header == {"eval": {"samples": [1]}, "samples": []} and end == {"samples": [], "reductions": [{}]}
-        assert found == [each if len(text) < 400 else None for each, text in zip(samples, texts)]
+        assert found == [each if len(text) < 400 else None for each, text in zip(samples, texts, strict=False)]
 
 
 def test_look_alikes_are_not_recognised(tmp_path, out):

@@ -3,10 +3,11 @@
 import json
 import os
 import re
+import subprocess
 import tomllib
 
 import pytest
-from support import FIXTURES, ROOT, digest, manifest, run, table, view, write_jsonl
+from support import FIXTURES, ROOT, SCRIPTS, digest, manifest, run, table, view, write_jsonl
 
 BLOCKS = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.DOTALL))
 QUESTION = json.loads(BLOCKS["json"])
@@ -56,3 +57,28 @@ def test_a_broken_package_is_named(tmp_path, source, cause):
     done = run("build-dataset", FIXTURES / "chat", "-o", tmp_path / "out", env=env, status=1)
     assert "quiz_adapter:ADAPTER" in done.stderr
     assert cause in " ".join(done.stderr.split())
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+@pytest.mark.parametrize(
+    "typo", ["record.lien", "record.value.gte('quiz')", "Trace(rewrad=1)", "record.line()", "nothing"]
+)
+def test_a_bug_in_an_adapter_ends_the_build(tmp_path, typo, workers):
+    source = re.sub(r"( +)with record.*\n", rf"\g<0>\1    {typo}\n", BLOCKS["python"])
+    log = write_jsonl(tmp_path / "quiz.jsonl", [QUESTION] * 200)
+    command = "build-dataset", log, "-o", tmp_path / "out", "--workers", workers, "--part-mb", "0.004"
+    env = install(tmp_path / "site", source)
+    assert re.search(r"quiz_adapter.py, line \d+.*a bug in the adapter", run(*command, env=env, status=1).stderr)
+    assert typo in debugged(command, env)
+
+
+def test_debugging_shows_where_a_record_was_rejected(tmp_path):
+    log = write_jsonl(tmp_path / "quiz.jsonl", [QUESTION, {"quiz": "x"}])
+    shown = debugged(["build-dataset", log, "-o", tmp_path / "out"], install(tmp_path / "site"))
+    assert 'quiz_adapter.py", line' in shown and "KeyError" in shown
+
+
+def debugged(command, env):
+    program, *arguments = command
+    env = env | {"TRACEMILL_DEBUG": "1"}
+    return subprocess.run([SCRIPTS / program, *arguments], env=env, capture_output=True, text=True).stderr

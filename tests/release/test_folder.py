@@ -13,7 +13,7 @@ from support import SAMPLES, build, digest, episode, jsonl, manifest, needs_modu
 import tracemill
 from tracemill.folder.verification import verify
 from tracemill.options import TEXT_VIEWS
-from tracemill.release.options import PUBLISHABLE_TABLES
+from tracemill.options.release import PUBLISHABLE_TABLES
 from tracemill.release.rewrite import exports, packing
 
 TOKEN = "ghp_" + "".join(random.Random(1).choices(string.ascii_letters + string.digits, k=36))

@@ -165,7 +165,9 @@ def test_benchmark_formats(tmp_path, name, content, lines):
         pq.write_table(content, tmp_path / name)
     else:
         (tmp_path / name).write_bytes(content.encode() if type(content) is str else content)
-    assert [(item.line, item.question) for item in read_items(str(tmp_path / name))] == list(zip(lines, [LONG, SHORT]))
+    assert [(item.line, item.question) for item in read_items(str(tmp_path / name))] == list(
+        zip(lines, [LONG, SHORT], strict=False)
+    )
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_a_long_shared_part_does_not_hide_a_short_difference(tmp_path):
 
 def test_other_images_make_another_conversation(tmp_path):
     logs = [episode(name, "q", "a cat") for name in "abc"]
-    for log, image in zip(logs, ["AAAA", "BBBB", "AAAA"]):
+    for log, image in zip(logs, ["AAAA", "BBBB", "AAAA"], strict=False):
         picture = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{image}"}}
         log["traces"][0]["nodes"][0]["message"]["content"] = [{"type": "text", "text": "What is it?"}, picture]
     assert names(built(tmp_path, logs, dedup="near")) == ["a", "b"]

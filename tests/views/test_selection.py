@@ -35,7 +35,7 @@ def test_a_filter_is_counted_and_leaves_advantages_alone(tmp_path, options, kept
     assert names(out) == kept
     assert left_out(out) == {flag: len(REWARDS) - len(kept), "it failed": 1}
     assert f"| sft | {flag} | {len(REWARDS) - len(kept)} | 0 |" in (out / "summary.md").read_text()
-    advantages = dict(zip(names(out, "rl"), (row["advantage"] for row in view(out, "rl"))))
+    advantages = dict(zip(names(out, "rl"), (row["advantage"] for row in view(out, "rl")), strict=True))
     assert advantages == {name: ADVANTAGES[name] for name in kept if name != "c"}
 
 

@@ -45,9 +45,13 @@ def test_every_view_trains_each_reply_of_a_random_tree_once(tmp_path):
     for name in ("sft", "kto"):
         replies = [m["content"] for row in view(out, name) for m in row["completion"] if m["role"] == "assistant"]
         assert sorted(replies) == sorted(sampled)
-    marked = [m["content"] for row in view(out, "chat") for m, on in zip(row["messages"], row["trained"]) if on]
+    marked = [
+        m["content"] for row in view(out, "chat") for m, on in zip(row["messages"], row["trained"], strict=True) if on
+    ]
     assert sorted(marked) == sorted(sampled)
-    tokens = bytes(token for row in view(out, "rl") for token, on in zip(row["input_ids"], row["loss_mask"]) if on)
+    tokens = bytes(
+        token for row in view(out, "rl") for token, on in zip(row["input_ids"], row["loss_mask"], strict=True) if on
+    )
     assert sorted(tokens.decode().replace("><", "> <").split()) == sorted(sampled)
 
 

@@ -4,6 +4,7 @@ import typer
 
 from tracemill.cli import build, folder, release, report, show
 from tracemill.cli.console import run_app
+from tracemill.cli.flags import GroupedHelp
 
 
 def _app() -> typer.Typer:
@@ -16,11 +17,11 @@ def _app() -> typer.Typer:
 
 
 build_app = _app()
-build_app.command()(build.build)
+build_app.command(cls=GroupedHelp)(build.build)
 
 app = _app()
 for command in (build.build, folder.export, folder.verify, show.show, report.report, release.release):
-    app.command()(command)
+    app.command(cls=GroupedHelp)(command)
 
 
 @app.callback(no_args_is_help=True)

@@ -1,33 +1,44 @@
-"""`tracemill release`."""
+"""`tracemill release`, which `build-dataset --release` also runs."""
 
-from typing import Annotated
+import time
+from typing import Annotated, Any
 
-from tracemill.cli import release_flags as flags
-from tracemill.cli.flags import switch, value
+from tracemill.cli.console import progress_bar, say, warn
+from tracemill.cli.flags import value, with_flags
 from tracemill.cli.folder import Folder
-from tracemill.release.options import make_release_options
+from tracemill.engine.executors.worker import keep_pandas_out
+from tracemill.options.building import RELEASE
+from tracemill.options.flag import declared
+from tracemill.options.parsing import parse_options
+from tracemill.options.release import ReleaseOptions
 
 
-# fmt: off
+@with_flags(declared(ReleaseOptions))
 def release(
     out: Folder,
-    public: Annotated[str | None, value("--out -o", "PUBLIC", "The folder to write.")] = None,
-    license: flags.License = None,
-    name: flags.Name = None,
-    tables: flags.Tables = None,
-    redact: flags.Redact = None,
-    redact_file: flags.RedactFile = None,
-    allow: flags.Allow = None,
-    no_redact: flags.NoRedact = None,
-    review: flags.Review = None,
-    key_file: flags.KeyFile = None,
-    dry_run: Annotated[bool | None, switch("--dry-run", "Write only the review file.")] = None,
-    tokenizer: Annotated[str | None, value("--tokenizer", "NAME_OR_FOLDER", "The build's tokenizer, if it has moved.")] = None,
-    chat_template: Annotated[str | None, value("--chat-template", "FILE", "The build's template, if it has moved.")] = None,
-    workers: Annotated[int | None, value("--workers", "N", "Default: the usable cores.")] = None,
-    ray: Annotated[str | None, value("--ray", "ADDRESS", "Run the tasks on this existing Ray cluster.")] = None,
+    public: Annotated[str | None, value("--out -o", "PUBLIC", "The folder to write.", RELEASE)] = None,
+    **given: Any,
 ) -> None:
-    # fmt: on
     """Write a redacted copy of a built folder, ready to publish."""
-    given = {key: flag for key, flag in locals().items() if key not in ("out", "public")}
-    flags.release_and_report(out, public, make_release_options(given))
+    release_and_report(out, public, parse_options(ReleaseOptions, given))
+
+
+def release_and_report(out: str, public: str | None, options: ReleaseOptions) -> None:
+    keep_pandas_out()
+    from tracemill.release.run import run_release
+
+    began = time.monotonic()
+    with progress_bar() as progress:
+        outcome = run_release(out, public, options, progress)
+    warn(outcome.warnings)
+    manifest = outcome.manifest
+    counts = {kind: manifest["counts"]["redactions"][kind] for kind in manifest["redaction"]["kinds"]}
+    kinds = ", ".join(f"{kind} {n['values']:,} in {n['places']:,} places" for kind, n in counts.items())
+    views = ", ".join(f"{view} {sum(entry['rows'].values()):,}" for view, entry in manifest["views"].items())
+    say(f"Redacted {kinds or 'nothing: every kind is switched off'}")
+    say(f"Kept     {views or 'no views'}")
+    say(f"Review   {outcome.review} lists {outcome.findings:,} findings; keep it private")
+    if options.dry_run:
+        say("This was a dry run; nothing else was written.")
+    else:
+        say(f"Released {public} in {time.monotonic() - began:.1f} s")

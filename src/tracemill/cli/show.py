@@ -11,7 +11,7 @@ from typer import Argument
 
 from tracemill import storage
 from tracemill.cli import console
-from tracemill.cli.flags import switch
+from tracemill.cli.flags import value
 from tracemill.cli.folder import Folder
 from tracemill.engine.executors.worker import keep_pandas_out
 from tracemill.folder.manifest import Manifest, files_of, read_manifest
@@ -26,7 +26,7 @@ _SHOWN = 2000
 def show(
     out: Folder,
     trace_id: Annotated[str | None, Argument(metavar="[TRACE_ID]", help="A trace's id, or the start of one.")] = None,
-    full: Annotated[bool, switch("--full", "Do not shorten long messages.")] = False,
+    full: Annotated[bool, value("--full", "", "Do not shorten long messages.")] = False,
 ) -> None:
     """Show a dataset's summary, or one conversation with its trained turns marked."""
     keep_pandas_out()
@@ -54,8 +54,8 @@ def _summary(manifest: Manifest) -> Iterator[str]:
     for view, entry in manifest["views"].items():
         splits = ", ".join(f"{split} {rows:,}" for split, rows in entry["rows"].items()) or "empty"
         yield f"  {view:<12}{sum(entry['rows'].values()):>12,}  ({splits})"
-        for unit in ("trace", "row"):
-            for why, count in entry[f"{unit}s_left_out"].items():
+        for unit, counts in (("trace", entry["traces_left_out"]), ("row", entry["rows_left_out"])):
+            for why, count in counts.items():
                 yield f"      {count:,} {unit}{'s' * (count != 1)} left out: {why}"
 
 

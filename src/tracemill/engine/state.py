@@ -14,7 +14,10 @@ import xxhash
 from tracemill import storage
 from tracemill.engine.tasks import Result
 from tracemill.folder.manifest import CACHE_FOLDER
+from tracemill.options.building import Options
+from tracemill.options.flag import Stage
 from tracemill.plugins import adapter_entry_points
+from tracemill.storage.blobs import sha256_of
 
 STATE_PATH = f"{CACHE_FOLDER}/state.json"
 
@@ -82,6 +85,12 @@ def relocated(results: Mapping[str, Result], locations: Mapping[str, str]) -> di
         for key, result in results.items()
         if all(blob.sha256 in locations for blob in result.files.values())
     }
+
+
+def options_key(options: Options, stage: Stage) -> object:
+    """What the key of a task must hold if the task is given the options: its stage's, and the files that they name."""
+    files = [path for path in map(storage.absolute, options.paths(stage)) if storage.stat(path)]
+    return options.recorded(stage), list(map(sha256_of, files))
 
 
 @cache

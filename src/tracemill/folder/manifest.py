@@ -1,7 +1,7 @@
 """Find and read the manifest that makes a folder ours."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Final, Literal, TypedDict
 
 import msgspec
 
@@ -10,13 +10,50 @@ from tracemill.errors import TracemillError
 from tracemill.storage.blobs import Blob
 from tracemill.version import FORMAT_VERSION
 
-Manifest = dict[str, Any]
+
+class ViewEntry(TypedDict):
+    traces_kept: int
+    # By reason.
+    traces_left_out: dict[str, int]
+    rows_left_out: dict[str, int]
+    # By split.
+    rows: dict[str, int]
+    # Percentiles of the rows' lengths.
+    tokens: dict[str, int] | None
+    characters: dict[str, int] | None
+
+
+class Manifest(TypedDict, total=False):
+    """What manifest.json holds."""
+
+    generator: str
+    format_version: int
+    version: str
+    kind: Literal["build", "release"]
+    options: dict[str, Any]
+    counts: dict[str, Any]
+    tables: dict[str, int]
+    views: dict[str, ViewEntry]
+    exports: dict[str, dict[str, Any]]
+    warnings: list[str]
+    files: dict[str, dict[str, Any]]
+    # On S3 only: a `Pending`.
+    pending: dict[str, Any]
+    # Of a build.
+    inputs: list[dict[str, Any]]
+    skipped_files: list[dict[str, str]]
+    unrecognised: list[str]
+    # Of a release.
+    name: str
+    license: str | None
+    redaction: dict[str, Any]
+    provenance: dict[str, Any]
+
 
 NAME = "manifest.json"
 # Inside a built folder: what the next build can reuse. Deleting it costs only time, unless a `Pending` needs it.
 CACHE_FOLDER = ".tracemill"
-# The manifest's key for a `Pending`.
-PENDING = "pending"
+PENDING: Final = "pending"
 
 _Hash = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
 
@@ -44,7 +81,7 @@ def read_manifest(folder: str) -> Manifest:
     if not is_built(folder):
         raise TracemillError(f"{folder}: not a built folder, as it has no tracemill {NAME}. Run build-dataset first.")
     try:
-        manifest = json.loads(storage.read_bytes(f"{folder}/{NAME}"))
+        manifest: Manifest = json.loads(storage.read_bytes(f"{folder}/{NAME}"))
         version = int(manifest["format_version"])
         if version <= FORMAT_VERSION:
             files_of(folder, manifest)

@@ -1,6 +1,7 @@
 """The arrays of one stored message, as NumPy."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +33,7 @@ def node_arrays(batch: MessageBatch, row: int) -> dict[str, np.ndarray]:
 
 
 def _flat(cell: pa.ListScalar) -> np.ndarray:
-    return cell.values.to_numpy(zero_copy_only=False, writable=True)
+    return cast(np.ndarray, cell.values.to_numpy(zero_copy_only=False, writable=True))
 
 
 def _per_token(cell: pa.StructScalar, field: str) -> np.ndarray:

@@ -1,30 +1,25 @@
 """A later version may add columns. In a folder that was built before then, they read as null."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tracemill.folder.paths import parse_path
 from tracemill.schema.columns import schema_of
-from tracemill.schema.tables import TABLES
-from tracemill.schema.views import VIEW_ROWS
-
-_PUBLISHED = re.compile(r"/(tables|data)/([^/]+)/[^/]+\.parquet\Z")
 
 
 def with_added_columns(parquet: pq.ParquetFile, location: str) -> Any:
     """The file, or a stand-in for it that also has the columns which it lacks."""
-    found = _PUBLISHED.search(location)
-    row_type = found and (TABLES if found[1] == "tables" else VIEW_ROWS).get(found[2])
+    row_type = (found := parse_path(location)) and found.row_type
     if row_type and len(parquet.schema_arrow) < len(schema_of(row_type)):
         return _OlderFile(parquet, schema_of(row_type))
     return parquet
 
 
 def is_same_or_older(stored: pa.Schema, declared: pa.Schema) -> bool:
-    return stored.equals(pa.schema(field for field in declared if field.name in stored.names))
+    return bool(stored.equals(pa.schema(field for field in declared if field.name in stored.names)))
 
 
 class _OlderFile:

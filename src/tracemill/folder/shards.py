@@ -1,6 +1,5 @@
 """A shard is one file per table, all with the same number. A trace's rows lie in one shard, in order."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +10,7 @@ import pyarrow.parquet as pq
 from tracemill import storage
 from tracemill.errors import TracemillError
 from tracemill.folder.older_files import with_added_columns
+from tracemill.folder.paths import shard_paths
 from tracemill.schema.arrow import to_table
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import TABLES
@@ -21,19 +21,14 @@ from tracemill.storage.blobs import Blob
 Shard = dict[str, Blob]
 
 ROW_TYPES = TABLES | WORKING
-_TABLE_FILE = re.compile(r"tables/(\w+)/part-(\d+)\.parquet")
-
-
-def table_path(table: str, number: int) -> str:
-    return f"tables/{table}/part-{number:06d}.parquet"
 
 
 def shards_in(files: Mapping[str, Blob]) -> dict[int, Shard]:
     """The shards among a manifest's files, by number."""
     shards: dict[int, Shard] = {}
-    for path, blob in files.items():
-        if (found := _TABLE_FILE.fullmatch(path)) and blob.rows:
-            shards.setdefault(int(found[2]), {})[found[1]] = blob
+    for path, found in shard_paths(files).items():
+        if found.is_table and found.number is not None and files[path].rows:
+            shards.setdefault(found.number, {})[found.name] = files[path]
     return dict(sorted(shards.items()))
 
 
@@ -69,20 +64,6 @@ def read(shard: Shard, table: str, columns: Sequence[str] | None = None) -> pa.T
 def rows(shard: Shard, table: str, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
     for group in row_groups(shard.get(table), columns):
         yield from group.to_pylist()
-
-
-def read_rows(blob: Blob, start: int, count: int, columns: Sequence[str] | None = None) -> pa.Table:
-    """A stretch of a file, reading only the row groups that hold it."""
-    with open_parquet(blob) as file:
-        wanted, first, skipped = [], 0, 0
-        for group in range(file.num_row_groups):
-            end = first + file.metadata.row_group(group).num_rows
-            if end <= start:
-                skipped = end
-            elif first < start + count:
-                wanted.append(group)
-            first = end
-        return file.read_row_groups(wanted, columns, use_threads=False).slice(start - skipped, count)
 
 
 def content_of(files: Mapping[str, Blob]) -> dict[str, str]:

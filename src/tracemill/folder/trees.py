@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import numpy as np
@@ -52,7 +52,7 @@ class NumberLists:
         if values.type == pa.bool_() and len(values):
             bits = np.unpackbits(np.frombuffer(values.buffers()[1], np.uint8), bitorder="little")
             return bits[values.offset : values.offset + len(values)].view(np.bool_)
-        return values.to_numpy(zero_copy_only=False)
+        return cast(np.ndarray, values.to_numpy(zero_copy_only=False))
 
     def at(self, row: int) -> np.ndarray:
         return self.flat[self.offsets[row] : self.offsets[row + 1]]
@@ -98,7 +98,7 @@ class MessageBatch:
             if hits.true_count:
                 column = self.column("arrays")
                 owners = pc.list_parent_indices(column).filter(hits).to_pylist()
-                for row, entry in zip(owners, column.values.filter(hits).to_pylist()):
+                for row, entry in zip(owners, column.values.filter(hits).to_pylist(), strict=True):
                     found[row][entry["name"]] = NamedArray(**entry)
             self._values[key] = found
         return self._values[key]
@@ -131,7 +131,7 @@ class Tree:
     def tools_for(self, path: Sequence[int]) -> str | None:
         """A trace in which roots have their own tools gives none to a root without."""
         own = self.column("tools")
-        return own[path[0]] if any(own) else self.trace["tools"]
+        return cast(str | None, own[path[0]] if any(own) else self.trace["tools"])
 
 
 def path_to(parents: Sequence[int | None], node: int | None) -> list[int]:
@@ -140,6 +140,10 @@ def path_to(parents: Sequence[int | None], node: int | None) -> list[int]:
         path.append(node)
         node = parents[node]
     return path[::-1]
+
+
+def leaves(parents: Sequence[int | None]) -> list[int]:
+    return sorted(set(range(len(parents))).difference(parents))
 
 
 def branches(
@@ -152,11 +156,9 @@ def branches(
 
     A path that ends in withdrawn turns comes last and loses them, so it trains only what no live path does.
     """
-    inner = set(parents)
-    leaves = list(enumerate(node for node in range(len(parents)) if node not in inner))
     waiting = {n for n in range(len(parents)) if sampled[n] and not withdrawn[n] and (picked is None or n in picked)}
     found = []
-    for number, leaf in sorted(leaves, key=lambda numbered: withdrawn[numbered[1]]):
+    for number, leaf in sorted(enumerate(leaves(parents)), key=lambda numbered: withdrawn[numbered[1]]):
         path = path_to(parents, leaf)
         while path and withdrawn[path[-1]]:
             path.pop()
@@ -175,7 +177,7 @@ def trees(shard: Shard, columns: Sequence[str] | None = None, rows: Sequence[int
     starts = [0, *accumulate(table["nodes"].to_pylist())]
     wanted = range(table.num_rows) if rows is None else rows
     chosen = table if rows is None else table.take(pa.array(rows, pa.int64()))
-    traces = zip(wanted, (trace for part in chosen.to_batches(1024) for trace in part.to_pylist()))
+    traces = zip(wanted, (trace for part in chosen.to_batches(1024) for trace in part.to_pylist()), strict=False)
     if "messages" not in shard:
         yield from (Tree(row, trace, MessageBatch(None, []), 0) for row, trace in traces)
         return

@@ -1,6 +1,5 @@
 """Check a built or released folder against its manifest and against the rules of its tables."""
 
-import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,14 +14,12 @@ from tracemill.folder import shards
 from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.manifest import Manifest, files_of, pending_of, read_manifest
 from tracemill.folder.older_files import is_same_or_older
+from tracemill.folder.paths import parse_path, table_path
 from tracemill.folder.shards import Shard
 from tracemill.schema.columns import schema_of
-from tracemill.schema.tables import TABLES
-from tracemill.schema.views import VIEW_ROWS
 from tracemill.storage.blobs import Blob, sha256_of
 from tracemill.version import __version__
 
-_SHARD = re.compile(r"(tables|data)/([^/]+)/[^/]+\.parquet")
 _KEYS = {"runs": ["run_id"], "episodes": ["episode_id"], "traces": ["trace_id"], "ideas": ["run_id", "node_id"]}
 _REFERENCES = [("episodes", "run_id", "runs"), ("ideas", "run_id", "runs"), ("traces", "episode_id", "episodes")]
 
@@ -34,12 +31,16 @@ def verify(folder: str) -> list[str]:
     files = files_of(folder, manifest)
     check = partial(_file_fault, other_version=manifest.get("version") != __version__)
     with ThreadPoolExecutor(4) as threads:
-        faults = [f"{path}: {fault}" for path, fault in zip(files, threads.map(check, files, files.values())) if fault]
+        faults = [
+            f"{path}: {fault}"
+            for path, fault in zip(files, threads.map(check, files, files.values()), strict=True)
+            if fault
+        ]
     known = {*files, *pending_of(manifest).remove}
     for part in ("tables", "data"):
         backend = storage.backend(folder)
         found = backend.walk(f"{folder}/{part}", lambda *_: False) if backend.is_folder(f"{folder}/{part}") else ()
-        strays = [path for name, _ in found if _SHARD.fullmatch(path := f"{part}/{name}") and path not in known]
+        strays = [path for name, _ in found if parse_path(path := f"{part}/{name}") and path not in known]
         faults += [f"{path}: not in the manifest, yet readers would take it for a shard" for path in sorted(strays)]
     return faults or [*_count_faults(manifest, files), *_key_faults(shards.shards_in(files), set(manifest["tables"]))]
 
@@ -49,16 +50,16 @@ def _file_fault(path: str, blob: Blob, other_version: bool) -> str | None:
         return "missing"
     if stat.size != blob.size or sha256_of(blob.location) != blob.sha256:
         return "its checksum differs from the manifest's"
-    if not (shard := _SHARD.fullmatch(path)):
+    if not (shard := parse_path(path)):
         return None
-    row_type = (TABLES if shard[1] == "tables" else VIEW_ROWS).get(shard[2])
+    row_type = shard.row_type
     try:
         with shards.open_parquet(blob) as file:
             rows, schema = file.metadata.num_rows, file.schema_arrow
     except (TracemillError, pa.ArrowException):
         return "not a Parquet file"
     if row_type is None or not (is_same_or_older if other_version else pa.Schema.equals)(schema, schema_of(row_type)):
-        return f"its columns are not those of {shard[2]}"
+        return f"its columns are not those of {shard.name}"
     return None if rows == blob.rows else f"it has {rows} rows, and the manifest says {blob.rows}"
 
 
@@ -84,9 +85,9 @@ def _key_faults(all_shards: Mapping[int, Shard], tables: set[str]) -> Iterator[s
         messages = shard_frame(number, shard, "messages", ["trace_id", "node", "parent"])
         expected = traces.filter(col("nodes") > 0).select("trace_id", node=pl.int_ranges("nodes", dtype=pl.Int32))
         if not expected.explode("node").equals(messages.select("trace_id", "node")):
-            yield f"{shards.table_path('messages', number)}: its nodes are not those of its traces, in order"
+            yield f"{table_path('messages', number)}: its nodes are not those of its traces, in order"
         if messages.filter(col("parent") >= col("node")).height:
-            yield f"{shards.table_path('messages', number)}: a parent is not an earlier node"
+            yield f"{table_path('messages', number)}: a parent is not an earlier node"
         calls = shard_frame(number, shard, "calls", ["trace_id", "node"]).join(traces, on="trace_id", how="left")
         if calls.filter(col("nodes").is_null() | (col("node") >= col("nodes"))).height:
-            yield f"{shards.table_path('calls', number)}: a call names a trace or node that does not exist"
+            yield f"{table_path('calls', number)}: a call names a trace or node that does not exist"

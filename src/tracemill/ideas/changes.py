@@ -20,7 +20,7 @@ def empty_tree() -> dict[str, Any]:
 
 
 def revision_of(tree: dict[str, Any]) -> int:
-    return (tree.get("meta") or {}).get("revision", 0)
+    return int((tree.get("meta") or {}).get("revision", 0))
 
 
 def apply_change(tree: dict[str, Any], kind: str, data: dict[str, Any]) -> bool:

@@ -54,7 +54,7 @@ class RunIdeas:
     def reward_to_beat(self) -> float:
         """The baseline as a reward, or without one the mean reward."""
         if (baseline := self.run["baseline_score"]) is not None:
-            return -baseline if self.run["metric_direction"] == "minimize" else baseline
+            return float(-baseline if self.run["metric_direction"] == "minimize" else baseline)
         return fmean([idea["reward"] for idea in self.ideas.values() if idea["reward"] is not None] or [0])
 
 
@@ -79,8 +79,7 @@ def load_run_ideas(shard: Shard, options: Options) -> dict[str, RunIdeas]:
             run.reply_rewards[node] = reward
         if is_picked and run.picked_replies is not None:
             run.picked_replies.add(node)
-    if {"ideation", "preference"}.intersection(options.view_names):
-        _read_history(shard, runs)
+    _read_history(shard, runs)
     return runs
 
 
@@ -93,7 +92,7 @@ def _apply_reward_filters(run: RunIdeas, options: Options) -> None:
         run.filtered = dict.fromkeys(run.ideas.keys() - best, "--best-of-group")
     if options.min_reward is not None:
         for node_id, idea in run.ideas.items():
-            if idea["reward"] is None or idea["reward"] < options.min_reward:
+            if idea["reward"] is None or idea["reward"] < options.least_reward:
                 run.filtered[node_id] = "--min-reward"
 
 

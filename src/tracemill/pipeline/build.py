@@ -80,7 +80,7 @@ def _one_file_per_source(listing: Listing) -> list[str]:
 
 def _signature(listing: Listing, options: Options) -> str:
     """Empty where sizes and times cannot show that nothing has changed."""
-    named = [storage.stat(storage.absolute(path)) for path in (options.rewards, *options.decontaminate) if path]
+    named = [storage.stat(storage.absolute(path)) for path in options.paths()]
     stats = [(file.size, file.stamp) for file in listing.files] + [stat or (0, "") for stat in named]
     if options.tokenizer or not all(stamp for _, stamp in stats):
         return ""

@@ -12,13 +12,13 @@ from tracemill.engine.runner import Runner
 from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.folder.manifest import NAME, files_of, read_manifest
 from tracemill.folder.shards import shards_in
-from tracemill.options import EXPORTS, VIEW_BEHIND_EXPORT, make_options
+from tracemill.options import EXPORTS, Options
+from tracemill.options.parsing import parse_options
 from tracemill.pipeline.make_views import make_views
 from tracemill.pipeline.screen import CONTAMINATED_FILE
 from tracemill.selection.splits import main_split
 from tracemill.storage.blobs import BlobStore
-from tracemill.writers.exports import WRITERS
-from tracemill.writers.exports.target import Export
+from tracemill.writers.exports.target import ExportTarget
 
 
 def check_target(folder: str, file: str) -> None:
@@ -28,24 +28,26 @@ def check_target(folder: str, file: str) -> None:
         raise UsageError(f"{file} lies among the dataset's own files. Write the export somewhere else.")
 
 
-def export_from(folder: str, name: str, stream: BinaryIO, split: str | None = None) -> Export:
+def export_from(folder: str, name: str, stream: BinaryIO, split: str | None = None) -> ExportTarget:
     """A view that was not built is made on the way, with the build's own filters and splits."""
     if name not in EXPORTS:
         raise unknown_name("export", name, EXPORTS)
     folder = storage.absolute(folder)
     manifest = read_manifest(folder)
-    files, view, splits = files_of(folder, manifest), VIEW_BEHIND_EXPORT.get(name), manifest["options"]["split"]
+    files, view, splits = files_of(folder, manifest), EXPORTS[name].view, manifest["options"]["split"]
     if split is not None and view is None:
         raise UsageError(f"the export {name} is of whole tables and has no splits. Leave out --split.")
     if split is not None and split not in splits:
         raise unknown_name("split", split, splits)
     if manifest["kind"] != "build" and view not in manifest["views"]:
-        raise TracemillError(f"{folder} is a release and lacks the data for {name}. Export from the built folder.")
+        raise TracemillError(
+            f"{folder} is a release and lacks the data for {name}. ExportTarget from the built folder."
+        )
     with tempfile.TemporaryDirectory() as scratch:
         if view is not None and view not in manifest["views"]:
-            options = msgspec.structs.replace(make_options(manifest["options"]), views=(view,), exports=())
+            options = msgspec.structs.replace(parse_options(Options, manifest["options"]), views=(view,), exports=())
             with closing(LocalExecutor(None, options.part_bytes)) as executor:
                 runner = Runner(executor, BlobStore(scratch))
                 files |= make_views(shards_in(files), options, runner, files.get(CONTAMINATED_FILE)).files
-        WRITERS[name](export := Export(files, stream, split or main_split(splits)))
-    return export
+        (target := ExportTarget(EXPORTS[name], files, stream, split or main_split(splits))).fill()
+    return target

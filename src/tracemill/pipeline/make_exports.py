@@ -5,22 +5,13 @@ from typing import Any, NamedTuple
 
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
-from tracemill.folder.shards import content_of, shards_in, table_path, view_files, weight_of
-from tracemill.options import VIEW_BEHIND_EXPORT
+from tracemill.folder.paths import table_path
+from tracemill.folder.shards import content_of, shards_in, view_files, weight_of
+from tracemill.options.outputs import EXPORTS, VIEWS, Export, load
 from tracemill.schema.ids import stable_id
 from tracemill.selection.splits import main_split
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.writers.exports import WRITERS, export_path
-from tracemill.writers.exports.lessons import lesson_files
-from tracemill.writers.exports.target import Export
-from tracemill.writers.exports.trainers import sharegpt_registration
-
-# An export of tables reads these, in the shards that hold the first of them.
-_TABLES = {
-    "trajectory": ("ideas", "events", "runs"),
-    "walltime": ("runs", "timings"),
-    "tokens": ("calls", "traces", "messages"),
-}
+from tracemill.writers.exports.target import ExportTarget
 
 
 class Exports(NamedTuple):
@@ -33,51 +24,51 @@ class Exports(NamedTuple):
 def make_exports(
     files: Mapping[str, Blob], names: Sequence[str], splits: Mapping[str, float], runner: Runner
 ) -> Exports:
-    tasks = {}
-    for name in names:
-        for split in splits if name in VIEW_BEHIND_EXPORT else [None]:
-            needed = _needed(files, name, split)
-            path = export_path(name, None if split == main_split(splits) else split)
-            key = stable_id("export", name, split, content_of(needed))
-            tasks[path] = Task(_write_export, (name, needed, split), f"export {name}", weight_of(needed), key)
-    lessons = view_files(files, "skills")
-    lesson_tasks = [
-        Task(_write_lessons, (blob,), path, blob.size, stable_id("lessons", blob.sha256))
-        for path, blob in lessons.items()
+    exports, tasks = Exports({}, {}, []), {}
+    for export in (EXPORTS[name] for name in names):
+        own = {export.path(None if s == main_split(splits) else s): s for s in (splits if export.view else [None])}
+        for path, split in own.items():
+            needed = _needed(files, export, split)
+            key = stable_id("export", export.name, split, content_of(needed))
+            tasks[path] = Task(_write_export, (export, needed, split), f"export {export.name}", weight_of(needed), key)
+        if export.side_files:
+            made = load(export.side_files)(sorted(path.removeprefix("exports/") for path in own))
+            exports.files.update((path, runner.store.put_bytes(content)) for path, content in made.items())
+    side_tasks = [
+        Task(_write_side_files, (view.side_files, blob), path, blob.size, stable_id(view.side_files, blob.sha256))
+        for view in VIEWS.values()
+        if view.side_files
+        for path, blob in view_files(files, view.name).items()
     ]
-    results = runner.run("export", [*tasks.values(), *lesson_tasks])
+    results = runner.run("export", [*tasks.values(), *side_tasks])
 
-    exports = Exports({}, {}, [])
-    for path, result in zip(tasks, results):
+    for path, result in zip(tasks, results, strict=False):
         exports.files[path] = blob = result.files["export"]
         exports.entries[path] = {"rows": blob.rows, **result.metadata}
         for verb, key in (("leaves out", "rows_left_out"), ("shortens", "rows_shortened")):
             exports.warnings.extend(f"{path} {verb} {count} rows: {why}" for why, count in result.metadata[key].items())
     for result in results[len(tasks) :]:
         exports.files.update(result.files)
-    if sharegpt := sorted(path.removeprefix("exports/") for path in tasks if path.startswith("exports/sharegpt")):
-        exports.files["exports/dataset_info.json"] = runner.store.put_bytes(sharegpt_registration(sharegpt))
     return exports
 
 
-def _needed(files: Mapping[str, Blob], name: str, split: str | None) -> dict[str, Blob]:
-    if name in VIEW_BEHIND_EXPORT:
-        return view_files(files, VIEW_BEHIND_EXPORT[name], split)
-    tables = _TABLES.get(name)
+def _needed(files: Mapping[str, Blob], export: Export, split: str | None) -> dict[str, Blob]:
+    if export.view:
+        return view_files(files, export.view, split)
     return {
         table_path(table, number): blob
         for number, shard in shards_in(files).items()
         for table, blob in shard.items()
-        if tables is None or (tables[0] in shard and table in tables)
+        if table in export.tables and export.needs in (None, *shard)
     }
 
 
-def _write_export(store: BlobStore, name: str, files: Mapping[str, Blob], split: str | None) -> Result:
+def _write_export(store: BlobStore, export: Export, files: Mapping[str, Blob], split: str | None) -> Result:
     with open(path := store.scratch_path(), "wb") as stream:
-        WRITERS[name](export := Export(files, stream, split))
-    metadata = {"rows_left_out": dict(export.left_out), "rows_shortened": dict(export.shortened)}
-    return Result({"export": store.put(path, export.rows)}, metadata)
+        (target := ExportTarget(export, files, stream, split)).fill()
+    losses = {"rows_left_out": dict(target.left_out), "rows_shortened": dict(target.shortened)}
+    return Result({"export": store.put(path, target.rows)}, losses)
 
 
-def _write_lessons(store: BlobStore, skills: Blob) -> Result:
-    return Result({path: store.put_bytes(text) for path, text in lesson_files([skills])})
+def _write_side_files(store: BlobStore, maker: str, view_file: Blob) -> Result:
+    return Result({path: store.put_bytes(text) for path, text in load(maker)(view_file)})

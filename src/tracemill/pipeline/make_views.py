@@ -8,7 +8,10 @@ import msgspec
 import xxhash
 
 from tracemill.engine.runner import Runner
+from tracemill.engine.state import options_key
 from tracemill.engine.tasks import Result, Task
+from tracemill.folder.manifest import ViewEntry
+from tracemill.folder.paths import view_path
 from tracemill.folder.shards import Shard, content_of, weight_of
 from tracemill.options import Options
 from tracemill.pipeline.screen import Screen
@@ -20,18 +23,13 @@ from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, manifest_entry
 from tracemill.views.tokenizer import tokenizer_fingerprint
 
-# The options that act inside a shard. The others act through its plan.
-_SHARD_OPTIONS = (
-    "min_reward best_of_group max_tokens no_reasoning advantage drop_zero_advantage min_margin preference_scope "
-    "kto_threshold"
-).split()
 _TOKENIZING = 30
 
 
 class Views(NamedTuple):
     files: dict[str, Blob]
     # For the manifest: an entry for each view, and whatever else was counted.
-    entries: dict[str, dict[str, Any]]
+    entries: dict[str, ViewEntry]
     metadata: dict[str, Any]
     warnings: list[str]
 
@@ -55,22 +53,21 @@ def make_views(
     if not options.view_names:
         return views
 
-    settings: list[object] = [options.view_names, [getattr(options, name) for name in _SHARD_OPTIONS]]
-    settings.append(options.tokenizer and tokenizer_fingerprint(options))
+    settings = options.view_names, options_key(options, "views"), options.tokenizer and tokenizer_fingerprint(options)
     tasks = {}
     for number, plan, rejected_numbers in plans(traces, options):
         shard, rejected = shards[number], {other: shards[other] for other in rejected_numbers}
         content = [content_of(each) for each in (shard, *rejected.values())]
         key = stable_id("views", settings, content, xxhash.xxh3_128_hexdigest(plan))
-        weight = weight_of(shard) * (_TOKENIZING if "sft-tokens" in options.view_names else 1)
+        weight = weight_of(shard) * (_TOKENIZING if options.tokenizes else 1)
         tasks[number] = Task(_shard_task, (shard, plan, rejected, options), f"shard {number}", weight, key)
     del traces
 
     counts = defaultdict(list)
-    for number, result in zip(tasks, runner.run("views", list(tasks.values()))):
+    for number, result in zip(tasks, runner.run("views", list(tasks.values())), strict=True):
         for name, blob in result.files.items():
             view, split, piece = name.split("/")
-            views.files[f"data/{view}/{split}-{number:06d}-{int(piece):03d}.parquet"] = blob
+            views.files[view_path(view, split, number, int(piece))] = blob
         for view, found in result.metadata.items():
             counts[view].append(msgspec.convert(found, ViewCounts, str_keys=True))
     views.entries.update((view, manifest_entry(counts[view])) for view in options.view_names)

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 import msgspec
 
 from tracemill import storage
-from tracemill.adapters.kit.records import SHAPE_ERRORS, FileCounts, cause_of
+from tracemill.adapters.kit.faults import adapter_bug, is_bad_data
+from tracemill.adapters.kit.records import FileCounts, cause_of
 from tracemill.adapters.kit.shard_writer import ShardWriter
 from tracemill.adapters.kit.sink import Sink
 from tracemill.adapters.registry import adapters
 from tracemill.engine.runner import Runner
+from tracemill.engine.state import options_key
 from tracemill.engine.tasks import Result, Task
+from tracemill.errors import TracemillError
 from tracemill.folder.shards import Shard
 from tracemill.options import Options
 from tracemill.pipeline import scanning
@@ -26,10 +29,9 @@ def parse(
     parts: Sequence[Sequence[Job]], options: Options, runner: Runner
 ) -> tuple[dict[int, Shard], dict[str, FileCounts]]:
     """The shards by number, and the counts of each file by path."""
+    settings = options_key(options, "read")
     tasks = [
-        Task(
-            read_part, (part, options.record_bytes), _label(part), sum(job.weight for job in part), _key(part, options)
-        )
+        Task(read_part, (part, options), _label(part), sum(job.weight for job in part), _key(part, settings))
         for part in parts
     ]
     shards: dict[int, Shard] = {}
@@ -44,20 +46,23 @@ def parse(
     return shards, counts
 
 
-def read_part(store: BlobStore, part: Sequence[Job], record_limit: int) -> Result:
+def read_part(store: BlobStore, part: Sequence[Job], options: Options) -> Result:
     writer = ShardWriter(store)
-    sink = Sink(writer, record_limit)
+    sink = Sink(writer, options.record_bytes)
     for name, unit in part:
         try:
             adapters()[name].read(unit, sink)
-        except SHAPE_ERRORS as error:
-            sink.record(unit.file, unit.file.first_line, framing.document(unit.file, record_limit).raw).reject(
-                f"reading stopped early: {cause_of(error)}"
-            )
         except FileNotFoundError:
             for file in unit.files:
                 _check_unchanged(file)
             raise
+        except (TracemillError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            if not is_bad_data(error):
+                raise adapter_bug(name, unit.file.location, error) from error
+            raw = framing.document(unit.file, sink.record_limit).raw
+            sink.record(unit.file, unit.file.first_line, raw).reject(f"reading stopped early: {cause_of(error)}")
         sink.end_unit()
         for file in unit.files:
             _check_unchanged(file)
@@ -74,12 +79,12 @@ def _check_unchanged(file: SourceFile) -> None:
         raise scanning.changed(file, "was rewritten")
 
 
-def _key(part: Sequence[Job], options: Options) -> str:
+def _key(part: Sequence[Job], settings: object) -> str:
     content = [
         (name, unit.context, [(f.path, f.kind, f.start, f.first_line, f.digest) for f in unit.files])
         for name, unit in part
     ]
-    return stable_id("read", options.record_bytes, content)
+    return stable_id("read", settings, content)
 
 
 def _label(part: Sequence[Job]) -> str:

@@ -49,8 +49,8 @@ class Inputs:
 
 def fingerprint(file: SourceFile, options: Options) -> str:
     """Empty if the file was written too lately for its times to vouch for its content."""
-    facts = file.location, file.size, file.stamp, options.format, options.max_record_mb, options.part_mb
-    return file.stamp and xxhash.xxh3_128_hexdigest(repr(facts).encode(errors="replace"))
+    known = file.location, file.size, file.stamp, options.format, options.part_mb, options.recorded("read")
+    return file.stamp and xxhash.xxh3_128_hexdigest(repr(known).encode(errors="replace"))
 
 
 def survey(listing: Listing, options: Options, runner: Runner, earlier: dict[str, Survey]) -> Inputs:
@@ -77,7 +77,7 @@ def _probe(files: Sequence[SourceFile], surveys: dict[str, Survey], options: Opt
     tasks = [
         Task(scanning.probe, (batch, *settings), batch[0].location, 2 * FILE_WEIGHT * len(batch)) for batch in batches
     ]
-    for batch, result in zip(batches, runner.run("recognise", tasks)):
+    for batch, result in zip(batches, runner.run("recognise", tasks), strict=True):
         for file, found in zip(batch, result.metadata, strict=True):
             surveys[file.path] = Survey(fingerprint(file, options), *found)
     for file in files:
@@ -145,9 +145,9 @@ def _scan(
         tasks += [task._replace(light=True) for task in new]
         owners += [path] * len(new)
     results = runner.run("scan", tasks)
-    for file, result in zip(unhashed, results):
+    for file, result in zip(unhashed, results, strict=False):
         surveys[file.path].digest = result.metadata[0]
-    for path, result in zip(owners, results[len(unhashed) :]):
+    for path, result in zip(owners, results[len(unhashed) :], strict=True):
         surveys[path].pieces += result.metadata
     for path, file in whole.items():
         file.digest = surveys[path].digest

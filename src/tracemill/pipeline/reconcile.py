@@ -59,11 +59,11 @@ def reconcile(
             del amendments[number]
     tasks = [_task(number, final[number], amendment) for number, amendment in amendments.items()]
     results = runner.run("reconcile", tasks)
-    final |= {number: result.files for number, result in zip(amendments, results)}
+    final |= {number: result.files for number, result in zip(amendments, results, strict=True)}
     if misfits := sum(result.metadata for result in results):
         done.warnings.append(f"{misfits} annotated streams do not fit their branch's length and were not applied")
     published = ({table: blob for table, blob in shard.items() if table in TABLES} for shard in final.values())
-    done.shards.update((number, shard) for number, shard in zip(final, published) if shard)
+    done.shards.update((number, shard) for number, shard in zip(final, published, strict=True) if shard)
     return done
 
 

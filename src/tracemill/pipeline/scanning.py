@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from tracemill import storage
+from tracemill.adapters.kit.faults import adapter_bug, is_bad_data
 from tracemill.adapters.registry import adapters
 from tracemill.engine.state import Piece
 from tracemill.engine.tasks import Result
@@ -52,10 +53,15 @@ def _recognise(head: Head, forced: str | None) -> tuple[str | None, str | None]:
         if attempt and not head.widen():
             break
         for adapter in candidates:
-            # A look-alike may hold any type where an adapter expects its own.
-            with suppress(ValueError, LookupError, TypeError, AttributeError):
+            try:
                 if kind := adapter.recognise(head):
                     return adapter.name, adapter.default_kind if kind is True else kind
+            except (TracemillError, OSError):
+                raise
+            except Exception as error:
+                # A look-alike may hold any type where an adapter expects its own.
+                if not is_bad_data(error):
+                    raise adapter_bug(adapter.name, head.file.location, error) from error
     return None, None
 
 
@@ -93,7 +99,9 @@ def scan_packed(store: BlobStore, file: SourceFile, points: Sequence[int], limit
                 counts.append(0)
     sizes = np.diff([*starts, file.size]).tolist()
     return Result(
-        metadata=[Piece(at, size, n, digest_of(file, at, size)) for at, size, n in zip(starts, sizes, counts)]
+        metadata=[
+            Piece(at, size, n, digest_of(file, at, size)) for at, size, n in zip(starts, sizes, counts, strict=True)
+        ]
     )
 
 

@@ -46,7 +46,7 @@ class Screen:
         files = self._scan("decontaminate", _match_task, (ngrams,), ngrams.sha256)
         found = [
             pl.DataFrame(group).with_columns(shard=pl.lit(number, pl.UInt32))
-            for number, file in zip(self._shards, files)
+            for number, file in zip(self._shards, files, strict=True)
             for group in shards.row_groups(file)
         ]
         nothing = pl.DataFrame(scan.MATCHES.empty_table()).with_columns(shard=pl.lit(0, pl.UInt32))

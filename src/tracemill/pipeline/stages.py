@@ -13,6 +13,7 @@ from tracemill.errors import TracemillError
 from tracemill.folder import shards as shard_files
 from tracemill.folder.manifest import Manifest, file_entries
 from tracemill.folder.parquet import write_table
+from tracemill.folder.paths import table_path
 from tracemill.folder.shards import Shard
 from tracemill.options import Options
 from tracemill.pipeline.make_exports import make_exports
@@ -60,7 +61,7 @@ def run_stages(
     exports = make_exports(files, options.export_names, options.split, runner)
     files |= exports.files
 
-    manifest = {
+    manifest: Manifest = {
         "version": __version__,
         "kind": "build",
         "options": options.recorded(),
@@ -69,8 +70,8 @@ def run_stages(
         "views": views.entries,
         "exports": exports.entries,
         "warnings": warnings + tables.warnings + views.warnings + exports.warnings,
-        **_input_entries(inputs, counts),
     }
+    manifest |= _input_entries(inputs, counts)
     files["summary.md"] = runner.store.put_bytes(summary(manifest, tables.shards).encode())
     files["README.md"] = runner.store.put_bytes(card(manifest, files).encode())
     return manifest | {"files": file_entries(files)}, files, inputs.surveys
@@ -123,7 +124,7 @@ def _table_files(shards: Mapping[int, Shard], store: BlobStore) -> dict[str, Blo
     for table in TABLES:
         found = {number: shard[table] for number, shard in shards.items() if table in shard}
         for number, blob in (found or {0: write_table(store, shard_files.read({}, table))}).items():
-            files[shard_files.table_path(table, number)] = blob
+            files[table_path(table, number)] = blob
     return files
 
 
@@ -131,7 +132,7 @@ def _count_entry(counts: FileCounts) -> dict[str, Any]:
     return {**msgspec.structs.asdict(counts), "skipped": dict(sorted(counts.skipped.items())), "stored": counts.stored}
 
 
-def _input_entries(inputs: Inputs, counts: Mapping[str, FileCounts]) -> dict[str, Any]:
+def _input_entries(inputs: Inputs, counts: Mapping[str, FileCounts]) -> Manifest:
     return {
         "inputs": [
             {"path": file.path, "format": name, "bytes": file.size, **_count_entry(counts.get(file.path, FileCounts()))}

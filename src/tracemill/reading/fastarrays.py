@@ -6,6 +6,7 @@ Each parser proves that its input is plain JSON that fits the type, and gives No
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -121,7 +122,7 @@ def _short_decimals(text: bytes, commas: np.ndarray) -> np.ndarray | None:
         if len(parsed := [value for value in rest if value is not None]) < len(longer):
             return None
         values[longer] = np.concatenate(parsed)
-    return values
+    return cast(np.ndarray | None, values)
 
 
 def _any_floats(text: bytes, commas: np.ndarray) -> np.ndarray | None:

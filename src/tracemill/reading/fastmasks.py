@@ -32,7 +32,7 @@ def parse_masks(texts: Sequence[bytes]) -> list[np.ndarray | None]:
     return [
         _RAMP[start:end] if is_same and not left else _several_ramps(text)
         for text, is_same, left, start, end in zip(
-            texts, same, left_over.tolist(), (_RUN - falses).tolist(), (_RUN + trues).tolist()
+            texts, same, left_over.tolist(), (_RUN - falses).tolist(), (_RUN + trues).tolist(), strict=False
         )
     ]
 

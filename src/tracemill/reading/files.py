@@ -8,7 +8,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import msgspec
 
@@ -103,7 +103,7 @@ class _Stretch(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = self._file.readinto(memoryview(buffer)[: self._left])
         self._left -= count
-        return count
+        return int(count)
 
 
 def _decoded(stream: Any) -> Any:
@@ -125,7 +125,7 @@ def _decoded(stream: Any) -> Any:
 def _decompressed(file: Any) -> Any:
     def pull(count: int) -> bytes:
         try:
-            return file.read1(count)
+            return cast(bytes, file.read1(count))
         except (EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError) as error:
             raise BadRecord(f"the compressed data is cut off or damaged here ({error})") from None
 

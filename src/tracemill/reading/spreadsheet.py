@@ -25,7 +25,7 @@ class Layout(NamedTuple):
         cells = _split(line, self.separator)
         if any(cells[len(self.columns) :]):
             raise BadRecord(f"the row has {len(cells)} cells, but the header has {len(self.columns)}")
-        return dict(zip(self.columns, cells))
+        return dict(zip(self.columns, cells, strict=False))
 
 
 def spreadsheet_lines(file: SourceFile, limit: int) -> Iterator[framing.Frame]:

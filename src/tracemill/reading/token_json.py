@@ -62,8 +62,10 @@ class TokenArrayDecoder:
         cut = [self._cut(frame, texts, by_key) for frame in frames]
         arrays: dict[int, np.ndarray | None] = {}
         for key, numbers in by_key.items():
-            arrays.update(zip(numbers, parse_arrays([texts[number] for number in numbers], self._types[key])))
-        for frame, (rest, count) in zip(frames, cut):
+            arrays.update(
+                zip(numbers, parse_arrays([texts[number] for number in numbers], self._types[key]), strict=True)
+            )
+        for frame, (rest, count) in zip(frames, cut, strict=True):
             try:
                 value, surrogates = jsontext.loads_counting(rest) if count else (None, 0)
                 if count and self._put_back(value, count, arrays, texts):

@@ -1,7 +1,7 @@
 """Check what a program passes to the recorder, before anything is written."""
 
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 from tracemill.errors import UsageError
 from tracemill.text.escaping import for_csv
@@ -12,7 +12,7 @@ def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise UsageError(f"`{name}` must be text, not {value!r:.60}")
     # `str.__str__` gives the value of a string enum, where `str` would give its name.
-    return without_surrogates(str.__str__(value))[0]
+    return cast(str, without_surrogates(str.__str__(value))[0])
 
 
 def word(name: str, value: Any) -> str:

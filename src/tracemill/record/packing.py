@@ -9,7 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Mapping, Sequence, Set
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 import msgpack
 import msgspec
@@ -30,7 +30,7 @@ def pack(episode: Any) -> bytes:
             f"`episode` must be a verifiers Episode, or a dict with its `id` and `traces`; "
             f"this {type(episode).__name__} is not"
         )
-    return msgpack.packb(_plain(with_stream_arrays(fields), ()), unicode_errors="surrogatepass")
+    return cast(bytes, msgpack.packb(_plain(with_stream_arrays(fields), ()), unicode_errors="surrogatepass"))
 
 
 def unpack(raw: bytes) -> Any:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tracemill.errors import BadRecord, TracemillError, UsageError
 from tracemill.ideas.changes import SETTINGS_EVENT, apply_change, empty_tree, revision_of
@@ -133,7 +133,7 @@ class Session:
         try:
             tree = loads(self._tree_path.read_bytes())
             if type(tree["nodes"][tree["root_id"]]) is dict and type(tree.setdefault("meta", {})) is dict:
-                return tree
+                return cast(dict[str, Any], tree)
         except FileNotFoundError:
             return empty_tree()
         except (BadRecord, LookupError, TypeError):

@@ -95,7 +95,9 @@ class Buffer:
         if not among:
             return
         data = getattr(self, form)
-        for at, matches in zip(among, self._texts(form).gather(among).str.extract_all(expression).to_list()):
+        for at, matches in zip(
+            among, self._texts(form).gather(among).str.extract_all(expression).to_list(), strict=True
+        ):
             end = self._starts[at] - 1
             for spelled in map(str.encode, matches):
                 start = data.index(spelled, end)
@@ -109,7 +111,7 @@ class Buffer:
             return
         texts = self._texts("raw").gather(among)
         found = texts.str.extract_many(list(values), ascii_case_insensitive=any_case, overlapping=True)
-        for at, matches in zip(among, found.to_list()):
+        for at, matches in zip(among, found.to_list(), strict=True):
             end = first = self._starts[at] - 1
             earliest: dict[str, int] = {}
             for text in matches:

@@ -37,7 +37,7 @@ def strings_in(text: Text) -> list[Keyed] | None:
 
 def with_strings(text: str, old: Sequence[Keyed], new: Sequence[str]) -> str:
     """`old` is what `strings_in` gave, and `new` has a string for each of them."""
-    pairs = zip(old, new)
+    pairs = zip(old, new, strict=False)
 
     def replace(token: re.Match[str]) -> str:
         if not token.lastindex:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.redaction.buffer import Span
 from tracemill.redaction.detector import Detector
 from tracemill.redaction.json_strings import Text, as_string, strings_in, with_strings
 from tracemill.redaction.policy import KINDS, Policy
 from tracemill.schema.columns import schema_of
-from tracemill.schema.views import VIEW_ROWS
 
 # The words that give messages and rows their shape. Alone they say nothing, and replacing one would break the row.
 _STRUCTURE = frozenset(
@@ -102,7 +102,7 @@ class Redactor:
             if whole not in owned and whole not in self.clean_texts and whole not in self._cleared:
                 pieces = _pieces("", text, [])
                 owned[whole] = text, (digests := list(map(xxh3_64_intdigest, pieces)))
-                unseen.update(zip(digests, pieces))
+                unseen.update(zip(digests, pieces, strict=True))
         fresh = unseen.keys() - self.screening.keys()
         screened = fresh & self._screened.keys()
         for digests, only_known in ((list(screened), True), (list(fresh - screened), False)):
@@ -114,7 +114,7 @@ class Redactor:
 
     def _screen(self, digests: Sequence[int], pieces: Sequence[bytes], only_known: bool) -> None:
         found = self._detector.find(pieces, only_known) if pieces else {}
-        self.screening.update(zip(digests, map(self._screened.get, digests, repeat(()))))
+        self.screening.update(zip(digests, map(self._screened.get, digests, repeat(())), strict=True))
         for at, spans in found.items():
             self.screening[digests[at]] = (*self.screening[digests[at]], *spans)
 

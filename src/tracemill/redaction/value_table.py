@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import numpy as np
 
@@ -60,4 +61,4 @@ class _HashFilter:
     def _slots(self, numbers: np.ndarray) -> np.ndarray:
         slots = numbers * self._factor
         slots >>= self._shift
-        return slots.astype(np.intp)
+        return cast(np.ndarray, slots.astype(np.intp))

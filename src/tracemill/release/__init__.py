@@ -2,17 +2,21 @@
 
 import os
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
-from tracemill.release.options import make_release_options
+from tracemill.options.parsing import parse_options
+from tracemill.options.release import ReleaseOptions
 
 if TYPE_CHECKING:
+    from tracemill.options.keywords import ReleaseKeywords
     from tracemill.release.run import Outcome
 
 __all__ = ["release"]
 
 
-def release(out: str | os.PathLike[str], public: str | os.PathLike[str] | None = None, **options: Any) -> "Outcome":
+def release(
+    out: str | os.PathLike[str], public: str | os.PathLike[str] | None = None, **options: "Unpack[ReleaseKeywords]"
+) -> "Outcome":
     """Release the built folder `out` to `public`, as `tracemill release` does.
 
     Each flag is a keyword, as in `license="mit"` or `redact=["Acme"]`. Raises `TracemillError`. What the command would
@@ -20,7 +24,8 @@ def release(out: str | os.PathLike[str], public: str | os.PathLike[str] | None =
     """
     from tracemill.release.run import run_release
 
-    outcome = run_release(os.fspath(out), None if public is None else os.fspath(public), make_release_options(options))
+    checked = parse_options(ReleaseOptions, options)
+    outcome = run_release(os.fspath(out), None if public is None else os.fspath(public), checked)
     for warning in outcome.warnings:
         warnings.warn(warning, stacklevel=2)
     return outcome

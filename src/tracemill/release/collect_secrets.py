@@ -32,7 +32,7 @@ def survey(all_shards: Mapping[int, Shard], policy: Policy, runner: Runner) -> S
     tasks = [Task(_survey_shard, (s, policy), f"shard {n}", shards.weight_of(s)) for n, s in all_shards.items()]
     results = runner.run("survey", tasks)
     metadata = [result.metadata for result in results]
-    screened = {number: result.files["screened"] for number, result in zip(all_shards, results)}
+    screened = {number: result.files["screened"] for number, result in zip(all_shards, results, strict=True)}
     secrets, users, models = (
         sorted({v for found in metadata for v in found[key]}) for key in ("secret", "user", "model")
     )

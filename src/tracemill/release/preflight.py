@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tracemill import storage
 from tracemill.errors import TracemillError, UsageError, require_extra
 from tracemill.folder import manifest
-from tracemill.release.options import ReleaseOptions
+from tracemill.options.release import ReleaseOptions
 
 _SHORTEST_KEY = 16
 

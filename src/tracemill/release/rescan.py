@@ -10,12 +10,12 @@ from tracemill import storage
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
+from tracemill.folder.paths import schema_for
 from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch, text_columns
 from tracemill.release.rewrite.exports import line_batches
-from tracemill.release.rewrite.packing import schema_for
 from tracemill.storage.blobs import Blob, BlobStore
 
 _OUTCOME = "found by the second scan"

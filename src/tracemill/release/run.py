@@ -13,8 +13,8 @@ from tracemill.engine.tasks import Progress
 from tracemill.errors import TracemillError
 from tracemill.folder.manifest import NAME, Manifest, encode_manifest, files_of, read_manifest
 from tracemill.options import Options
+from tracemill.options.release import ReleaseOptions
 from tracemill.pipeline.build import open_executor
-from tracemill.release.options import ReleaseOptions
 from tracemill.release.preflight import foreign_files, prepare
 
 

@@ -10,7 +10,10 @@ from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
 from tracemill.folder.manifest import NAME, Manifest, encode_manifest, file_entries
-from tracemill.options import TEXT_VIEWS, Options, make_options
+from tracemill.folder.paths import shard_paths
+from tracemill.options import TEXT_VIEWS, VIEWS, Options
+from tracemill.options.parsing import parse_options
+from tracemill.options.release import PUBLISHABLE_TABLES, ReleaseOptions
 from tracemill.redaction.detector import scanner
 from tracemill.redaction.known_values import is_distinctive
 from tracemill.redaction.policy import Policy
@@ -19,13 +22,12 @@ from tracemill.release.collect_secrets import Survey, survey
 from tracemill.release.describe import provenance
 from tracemill.release.describe.card import release_card
 from tracemill.release.describe.croissant import croissant
-from tracemill.release.options import PUBLISHABLE_TABLES, ReleaseOptions
 from tracemill.release.preflight import Plan
 from tracemill.release.rescan import Origin, rescan
 from tracemill.release.review import redaction_counts
 from tracemill.release.rewrite.edits import Part
 from tracemill.release.rewrite.exports import release_exports, tables_behind, views_behind
-from tracemill.release.rewrite.packing import pack, plan_files, shard_number
+from tracemill.release.rewrite.packing import pack, plan_files
 from tracemill.release.rewrite.shard import redact_shard
 from tracemill.storage.blobs import Blob
 from tracemill.version import __version__
@@ -74,7 +76,7 @@ def run_stages(
     views = provenance.view_entries(built, results, clean)
     stripped = sum(result.metadata["stripped_traces"] for result in results)
     results += exports.results
-    manifest = {
+    manifest: Manifest = {
         "version": __version__,
         "kind": "release",
         "name": clean(name),
@@ -100,13 +102,13 @@ def run_stages(
 
 def _rendering_options(built: Manifest, options: ReleaseOptions) -> Options:
     """Those of the build, whose tokenizer may have moved since."""
-    rendering = make_options(built["options"])
+    rendering = parse_options(Options, built["options"])
     rendering = msgspec.structs.replace(
         rendering,
         tokenizer=options.tokenizer or rendering.tokenizer,
         chat_template=options.chat_template or rendering.chat_template,
     )
-    if built["views"].get("sft-tokens", {}).get("rows"):
+    if any(entry["rows"] and VIEWS[view].on_release == "retokenize" for view, entry in built["views"].items()):
         load_tokenizer(rendering)
     return rendering
 
@@ -115,9 +117,9 @@ def _shard_tasks(
     files: Mapping[str, Blob], tables: Mapping[str, bool], as_edits: set[str], surveyed: Survey, options: Options
 ) -> list[Task]:
     views: dict[int | None, dict[str, Blob]] = defaultdict(dict)
-    for path, blob in sorted(files.items()):
-        if path.startswith("data/"):
-            views[shard_number(path)][path] = blob
+    for path, place in shard_paths(sorted(files)).items():
+        if not place.is_table:
+            views[place.number][path] = files[path]
     return [
         Task(
             redact_shard,

@@ -87,7 +87,7 @@ def short_counts() -> EngFormatter:
 def bars(axes: Axes, names: Sequence[str], values: Sequence[float], texts: Sequence[str], colours: list[str]) -> None:
     """From the top down, each with its value written beside it."""
     drawn = axes.barh(range(len(names)), values, height=0.68, color=colours)
-    for bar, value, text in zip(drawn, values, texts):
+    for bar, value, text in zip(drawn, values, texts, strict=True):
         place = (max(value, 0), bar.get_center()[1])
         axes.annotate(text, place, xytext=(3, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(names)), names)

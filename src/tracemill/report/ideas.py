@@ -70,9 +70,11 @@ def _tree(ideas: pl.DataFrame) -> Chart:
 
     def draw(axes: Axes) -> None:
         points = [places[idea["node_id"]] for idea in shown]
-        edges = [(places.get(idea["parent_id"], places[None]), point) for idea, point in zip(shown, points)]
+        edges = [
+            (places.get(idea["parent_id"], places[None]), point) for idea, point in zip(shown, points, strict=True)
+        ]
         axes.add_collection(LineCollection(edges, colors=GREY, linewidths=1, zorder=1))
-        across, down = zip(places[None], *points)
+        across, down = zip(places[None], *points, strict=True)
         axes.scatter(
             across,
             down,
@@ -81,7 +83,7 @@ def _tree(ideas: pl.DataFrame) -> Chart:
             edgecolors=["white", *("black" if idea["merged"] else "white" for idea in shown)],
             linewidths=1.6 if roomy else 0.6,
         )
-        for idea, point in zip(shown, points) if roomy else ():
+        for idea, point in zip(shown, points, strict=True) if roomy else ():
             axes.annotate(label(idea["node_id"]), point, xytext=(8, 0), textcoords="offset points", va="center")
         axes.margins(0.08, 0.12)
         axes.invert_yaxis()

@@ -7,9 +7,10 @@ from tracemill.dataset import Dataset
 from tracemill.report.charts import drawable
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import TABLES
+from tracemill.selection.filters import UNUSABLE
 from tracemill.transforms.walltime import TOTAL_SECONDS
 
-USABLE = col("ok") & col("episode_ok") & col("trainable") & col("dropped").is_null() & (col("replies") > 0)
+USABLE = UNUSABLE.is_null()
 # The reward of a judge or of a failed rollout says nothing about the policy.
 POLICY_REWARD = pl.when(USABLE).then(drawable("reward"))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 from polars import col
@@ -46,7 +46,7 @@ class TokenSample:
         """Layers x experts: each expert's share of its layer's choices. Empty if no routing was recorded."""
         layers, experts = self.choices.nonzero()
         used = self.choices[: layers.max(initial=-1) + 1, : experts.max(initial=-1) + 1]
-        return used / used.sum(axis=1, keepdims=True).clip(1)
+        return cast(np.ndarray, used / used.sum(axis=1, keepdims=True).clip(1))
 
 
 def sample_tokens(all_shards: Mapping[int, Shard], run_ids: Sequence[str]) -> dict[str, TokenSample]:

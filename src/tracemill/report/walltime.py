@@ -71,7 +71,7 @@ def _evaluation_means(spans: pl.DataFrame) -> list[tuple[str, float, str]]:
 
 
 def _time_bars(title: str, caption: str, rows: Sequence[tuple[str, float, str]]) -> Chart:
-    names, seconds, colours = zip(*rows[:_BARS])
+    names, seconds, colours = zip(*rows[:_BARS], strict=True)
     if len(rows) > _BARS:
         caption += f" The first {_BARS} of {len(rows):,}."
     return chart(title, caption, lambda axes: bars(axes, names, seconds, list(map(duration, seconds)), list(colours)))

@@ -24,7 +24,7 @@ def checker(row_type: type[Row]) -> Callable[[Row], Values]:
     """A function that gives a row's column values, or raises `BadRecord` naming the column that cannot hold one."""
     names, types = schema_of(row_type).names, python_types(row_type)
     # msgspec analyses a Struct's types once, and any other type on every call.
-    shape = msgspec.defstruct("Columns", list(zip(names, types)), array_like=True, gc=False)
+    shape = msgspec.defstruct("Columns", list(zip(names, types, strict=True)), array_like=True, gc=False)
     convert, astuple = msgspec.convert, msgspec.structs.astuple
 
     def check(row: Row) -> Values:
@@ -40,8 +40,10 @@ def checker(row_type: type[Row]) -> Callable[[Row], Values]:
 
 def to_table(row_type: type[Row], rows: Sequence[Values]) -> pa.Table:
     schema = schema_of(row_type)
-    columns = zip(*rows) if rows else [()] * len(schema)
-    return pa.Table.from_arrays([to_column(v, field.type) for v, field in zip(columns, schema)], schema=schema)
+    columns = zip(*rows, strict=True) if rows else [()] * len(schema)
+    return pa.Table.from_arrays(
+        [to_column(v, field.type) for v, field in zip(columns, schema, strict=True)], schema=schema
+    )
 
 
 def to_column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:

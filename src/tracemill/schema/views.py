@@ -153,16 +153,3 @@ class Skills(ViewRow):
     insight: Column[str | None, TEXT, "What was learned."]
     gain: Gain
     task: Column[str | None, TEXT, "The run's task."]
-
-
-VIEW_ROWS: dict[str, type[Row]] = {
-    "sft": Sft,
-    "chat": Chat,
-    "sft-tokens": SftTokens,
-    "rl": Rl,
-    "preference": Preference,
-    "kto": Kto,
-    "prompts": Prompts,
-    "ideation": Ideation,
-    "skills": Skills,
-}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -61,7 +61,7 @@ def read_benchmarks(locations: Sequence[str], ngram: int) -> Benchmarks:
     labels: list[ItemLabel] = []
     files: list[dict[str, str | int]] = []
     parts = []
-    for location, name in zip(locations, _short_names(locations)):
+    for location, name in zip(locations, _short_names(locations), strict=True):
         first, items, pieces = len(labels), read_items(location), []
         while batch := list(islice(items, _ITEMS_AT_ONCE)):
             pieces.append(_item_ngrams(batch, len(labels), ngram))
@@ -98,7 +98,7 @@ def _ngrams(words: Words, lengths: set[int]) -> Iterator[tuple[int, np.ndarray]]
 
 
 def _slots(keys: np.ndarray) -> np.ndarray:
-    return (keys >> (64 - _FILTER_BITS)).view(np.int64)
+    return cast(np.ndarray, (keys >> (64 - _FILTER_BITS)).view(np.int64))
 
 
 def _item_ngrams(items: Sequence[Item], first_item: int, ngram: int) -> np.ndarray:
@@ -129,4 +129,4 @@ def _without_template(ngrams: np.ndarray, items: int) -> np.ndarray:
     ngrams = ngrams[np.append(True, ngrams[1:] != ngrams[:-1])]
     _, holders = np.unique(ngrams["key"], return_counts=True)
     shared = np.repeat((holders >= _TEMPLATE_ITEMS) & (2 * holders > items), holders)
-    return ngrams[~(shared & np.isin(ngrams["item"], ngrams["item"][~shared]))]
+    return cast(np.ndarray, ngrams[~(shared & np.isin(ngrams["item"], ngrams["item"][~shared]))])

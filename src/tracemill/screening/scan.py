@@ -41,13 +41,16 @@ def fingerprints(store: BlobStore, shard: Shard, threshold: float | None, reason
 
     file, held = ParquetFile(store, schema), []
     for traces, owners, layers, batch in _batches(shard, "tools", read):
-        identities, salts = zip(*traces)
+        identities, salts = zip(*traces, strict=True)
         columns = [b"".join(identities)]
         if threshold is not None:
             least = sketches.least_hashes(batch, owners, layers, len(traces))
             bands = sketches.band_keys(least, np.array(salts, np.uint64), threshold)
             columns += [bands.tobytes(), sketches.sketches_of(least).tobytes()]
-        arrays = [pa.Array.from_buffers(t, len(traces), [None, pa.py_buffer(c)]) for t, c in zip(schema.types, columns)]
+        arrays = [
+            pa.Array.from_buffers(t, len(traces), [None, pa.py_buffer(c)])
+            for t, c in zip(schema.types, columns, strict=True)
+        ]
         held.append(pa.table(arrays, schema))
         if sum(map(len, held)) >= _ROWS_PER_GROUP:
             file.write(pa.concat_tables(held))
@@ -64,7 +67,9 @@ def matches(shard: Shard, ngrams: Blob) -> pa.Table:
         pairs, counts = np.unique(hit_texts << 32 | hit_items, return_counts=True)
         shared: Counter[tuple[int, int]] = Counter()
         first_place: dict[tuple[int, int], str] = {}
-        for text, item, count in zip((pairs >> 32).tolist(), (pairs & 2**32 - 1).tolist(), counts.tolist()):
+        for text, item, count in zip(
+            (pairs >> 32).tolist(), (pairs & 2**32 - 1).tolist(), counts.tolist(), strict=True
+        ):
             shared[rows[owners[text]], item] += count
             first_place.setdefault((rows[owners[text]], item), places[text])
         best: dict[int, int] = {}

@@ -6,6 +6,7 @@ A trace has three sketches, of ever more of its text, so that a long shared part
 import math
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import cast
 
 import numpy as np
 
@@ -52,7 +53,7 @@ def least_hashes(texts: Sequence[str], owners: Sequence[int], layers: Sequence[i
 
 def sketches_of(least: np.ndarray) -> np.ndarray:
     """One byte per bin, 0 where it is empty."""
-    return np.maximum(least.astype(np.uint8), 1) * (least != _EMPTY)
+    return cast(np.ndarray, np.maximum(least.astype(np.uint8), 1) * (least != _EMPTY))
 
 
 def band_keys(least: np.ndarray, salts: np.ndarray, threshold: float) -> np.ndarray:
@@ -65,7 +66,7 @@ def band_keys(least: np.ndarray, salts: np.ndarray, threshold: float) -> np.ndar
     for layer in (Layer.REPLIES, Layer.DIALOGUE):
         for values in _borrowing(least[:, layer], order[layer]).swapaxes(0, 1):
             keys = (keys + values) * MULTIPLIER
-    return (keys >> 32).astype(np.uint32)
+    return cast(np.ndarray, (keys >> 32).astype(np.uint32))
 
 
 def similarity(sketch: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -73,7 +74,7 @@ def similarity(sketch: np.ndarray, others: np.ndarray) -> np.ndarray:
     used = np.bitwise_count(np.packbits(others | sketch, axis=-1)).sum(axis=-1)
     differing = np.bitwise_count(np.packbits(others != sketch, axis=-1)).sum(axis=-1)
     used = np.maximum(used, 1)
-    return ((used - differing) / used).min(axis=-1)
+    return cast(np.ndarray, ((used - differing) / used).min(axis=-1))
 
 
 def _borrowing(least: np.ndarray, bins: np.ndarray) -> np.ndarray:

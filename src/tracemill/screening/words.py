@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -44,7 +44,7 @@ def mixed(values: np.ndarray) -> np.ndarray:
     """SplitMix64's last step: every bit of the result depends on every bit of the value."""
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> 31)
+    return cast(np.ndarray, values ^ (values >> 31))
 
 
 def _kind(code_point: int, punctuation: bool) -> int:

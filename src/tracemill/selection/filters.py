@@ -1,6 +1,6 @@
 """Give each trace its credit and its reasons to be left out. A reason column is null for a trace that passes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import polars as pl
@@ -11,15 +11,12 @@ from tracemill.folder import shards
 from tracemill.folder.frames import shard_frame
 from tracemill.folder.shards import Shard
 from tracemill.options import Options
+from tracemill.options.building import ROUNDING
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import Trace
 from tracemill.selection.splits import split_of
-from tracemill.selection.trace_selection import ROUNDING
 
-_COLUMNS = (
-    "run_id episode_id group_id task_key family agent reward advantage preferred ok episode_ok trainable dropped "
-    "truncated rewritten replies"
-).split()
+_COLUMNS = "run_id episode_id group_id task_key family agent reward advantage preferred rewritten".split()
 DUPLICATE = "--dedup"
 REWRITTEN = "its log holds other text than the model saw and wrote"
 
@@ -29,6 +26,15 @@ def because(condition: pl.Expr, reason: str) -> pl.Expr:
 
 
 PASSES = pl.lit(None, pl.Categorical)
+# Why a trace says nothing of the policy, and so reaches no view.
+UNUSABLE = pl.coalesce(
+    because(~col("ok"), "it failed"),
+    because(~col("episode_ok"), "its episode failed"),
+    because(~col("trainable"), "its agent is not trainable"),
+    because(col("dropped").is_not_null(), "its producer dropped it"),
+    because((col("replies") == 0) & col("rewritten"), REWRITTEN),
+    because(col("replies") == 0, "it has no sampled reply"),
+)
 
 
 def where_condition(options: Options) -> pl.Expr:
@@ -61,20 +67,26 @@ def _is_row_by_row(expression: pl.Expr) -> bool:
         return all(map(_is_row_by_row, expression.meta.pop()))
 
 
+# The filters that hold in every view, each under the reason that it gives. A filter says which traces to leave out,
+# by their columns. It needs no cache key: views are keyed on what was selected.
+FILTERS: dict[str, Callable[[Options], pl.Expr]] = {
+    "--where": lambda options: ~where_condition(options).fill_null(False),
+    "--drop-truncated": lambda options: col("truncated") & options.drop_truncated,
+}
+
+
 def load_traces(all_shards: Mapping[int, Shard], options: Options) -> pl.DataFrame:
     """One row per trace, with `unusable`, and `excluded` for the filters that hold in every view."""
-    condition = where_condition(options)
-    columns = list(dict.fromkeys([*_COLUMNS, *condition.meta.root_names()]))
+    excluded = pl.coalesce(because(leaves_out(options), reason) for reason, leaves_out in FILTERS.items())
+    columns = list(dict.fromkeys([*_COLUMNS, *UNUSABLE.meta.root_names(), *excluded.meta.root_names()]))
     numbered = {number: shard for number, shard in all_shards.items() if "traces" in shard} or {0: {}}
     try:
-        return pl.concat(
-            [_load_shard(number, shard, columns, condition, options) for number, shard in numbered.items()]
-        )
+        return pl.concat([_load_shard(number, shard, columns, excluded, options) for number, shard in numbered.items()])
     except pl.exceptions.PolarsError as error:
         raise UsageError(f"--where {options.where!r}: {str(error).splitlines()[0]}") from None
 
 
-def _load_shard(number: int, shard: Shard, columns: list[str], condition: pl.Expr, options: Options) -> pl.DataFrame:
+def _load_shard(number: int, shard: Shard, columns: list[str], excluded: pl.Expr, options: Options) -> pl.DataFrame:
     frame = shard_frame(number, shard, "traces", columns)
     split = pl.lit(next(iter(options.split)))
     if len(options.split) > 1:
@@ -94,18 +106,8 @@ def _load_shard(number: int, shard: Shard, columns: list[str], condition: pl.Exp
         task=pl.coalesce("task_key", "episode_id"),
         recorded_advantage="advantage",
         has_ideas=col("run_id").is_in(pl.Series(with_ideas, dtype=pl.String).implode()),
-        unusable=pl.coalesce(
-            because(~col("ok"), "it failed"),
-            because(~col("episode_ok"), "its episode failed"),
-            because(~col("trainable"), "its agent is not trainable"),
-            because(col("dropped").is_not_null(), "its producer dropped it"),
-            because((col("replies") == 0) & col("rewritten"), REWRITTEN),
-            because(col("replies") == 0, "it has no sampled reply"),
-        ),
-        excluded=pl.coalesce(
-            because(~condition.fill_null(False), "--where"),
-            because(col("truncated") & options.drop_truncated, "--drop-truncated"),
-        ),
+        unusable=UNUSABLE,
+        excluded=excluded,
     )
 
 
@@ -124,7 +126,7 @@ def add_credit(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
         col(name).abs().max().over(key) > 0 for name, key in (("above_group", "group_id"), ("above_run", "run_id"))
     ]
     desirable = pl.when(varies[0]).then("above_group").when(varies[1]).then("above_run").otherwise("score") > 0
-    return traces.with_columns(advantage=advantage, desirable=desirable).drop(
+    return traces.with_columns(measured_advantage=advantage, above_usual=desirable).drop(
         "above_group", "above_run", "square", "recorded_advantage"
     )
 
@@ -151,8 +153,7 @@ def add_reward_filters(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     """Adds `reward_exclusion`. Where rewards come from ideas, the views filter reply by reply instead."""
     reasons = [PASSES]
     if options.min_reward is not None:
-        least = options.min_reward - ROUNDING * abs(options.min_reward)
-        reasons.append(because((col("reward") < least).fill_null(True), "--min-reward"))
+        reasons.append(because((col("reward") < options.least_reward).fill_null(True), "--min-reward"))
     if options.best_of_group is not None:
         rank = pl.when(col("excluded").is_null()).then("score").rank("ordinal", descending=True).over("group_id")
         reasons.append(because((rank > options.best_of_group).fill_null(True), "--best-of-group"))

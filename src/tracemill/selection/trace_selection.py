@@ -4,8 +4,6 @@ import msgspec
 
 # In place of a reason: the trace is the worse side of a pair, and is counted with the better one.
 COUNTED_WITH_CHOSEN = "counted with the chosen side"
-# Rewards are sums, so two that differ by no more than this share are equal: 0.1 + 0.2 ties with 0.3.
-ROUNDING = 1e-14
 
 
 class TraceSelection(msgspec.Struct, array_like=True, gc=False):

@@ -2,10 +2,12 @@
 
 import glob
 import hashlib
+import io
 import os
 import tempfile
 import uuid
 from contextlib import suppress
+from typing import cast
 
 import msgspec
 
@@ -53,8 +55,5 @@ class BlobStore(msgspec.Struct, frozen=True):
 
 
 def sha256_of(location: str) -> str:
-    digest = hashlib.sha256()
     with storage.open_read(location) as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()

@@ -33,7 +33,7 @@ def stat(location: str) -> Stat | None:
 
 
 def is_folder(location: str) -> bool:
-    return _info(location).type == fs.FileType.Directory
+    return bool(_info(location).type == fs.FileType.Directory)
 
 
 def entries(folder: str) -> dict[str, Entry]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.folder import shards
-from tracemill.folder.trees import NumberLists, path_to
+from tracemill.folder.trees import NumberLists, leaves, path_to
 from tracemill.schema.arrays import named
 from tracemill.schema.arrow import to_column
 from tracemill.storage.blobs import Blob
@@ -48,14 +48,14 @@ def annotate_messages(messages: pa.Table, annotations: Annotations) -> tuple[pa.
     starts = [*np.flatnonzero(messages["node"].to_numpy() == 0).tolist(), messages.num_rows]
     misfits = 0
     for first, end in pairwise(starts):
-        leaves = sorted(set(range(end - first)) - set(parents[first:end]))
+        ends = leaves(parents[first:end])
         for annotation in annotations.get(trace_ids[first], ()):
             # A shared node takes its values from the first branch that has them, which is the one that trained it.
             done = set()
             for stream in annotation["streams"]:
                 number, _, name = stream["name"].partition("/")
                 values = np.frombuffer(stream["data"], np.float32)
-                leaf = leaves[int(number)] if int(number) < len(leaves) else None
+                leaf = ends[int(number)] if int(number) < len(ends) else None
                 rows = [first + node for node in path_to(parents[first:end], leaf)]
                 if not rows or sum(masks.length(row) for row in rows) != len(values):
                     misfits += 1

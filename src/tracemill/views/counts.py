@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import msgspec
+
+from tracemill.folder.manifest import ViewEntry
 
 
 class ViewCounts(msgspec.Struct):
@@ -24,10 +26,10 @@ def length_bucket(length: int) -> int:
     if length < 1000:
         return length
     step = 10 ** (len(str(length)) - 3)
-    return -(-length // step) * step
+    return int(-(-length // step) * step)
 
 
-def manifest_entry(parts: Iterable[ViewCounts]) -> dict[str, Any]:
+def manifest_entry(parts: Iterable[ViewCounts]) -> ViewEntry:
     kept = 0
     totals: dict[str, Counter[Any]] = {name: Counter() for name in ViewCounts.__struct_fields__[1:]}
     for part in parts:
@@ -35,7 +37,8 @@ def manifest_entry(parts: Iterable[ViewCounts]) -> dict[str, Any]:
         for name, total in totals.items():
             total.update(getattr(part, name))
     lengths = {name: _percentiles(totals.pop(name)) for name in ("tokens", "characters")}
-    return {"traces_kept": kept, **{name: dict(sorted(total.items())) for name, total in totals.items()}, **lengths}
+    counts = {name: dict(sorted(total.items())) for name, total in totals.items()}
+    return cast(ViewEntry, {"traces_kept": kept, **counts, **lengths})
 
 
 def _percentiles(histogram: Counter[int]) -> dict[str, int] | None:
@@ -44,5 +47,8 @@ def _percentiles(histogram: Counter[int]) -> dict[str, int] | None:
     lengths, rows = sorted(histogram), histogram.total()
     seen = list(accumulate(histogram[length] for length in lengths))
     shares = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
-    found = {name: next(n for n, upto in zip(lengths, seen) if upto >= share * rows) for name, share in shares.items()}
+    found = {
+        name: next(n for n, upto in zip(lengths, seen, strict=True) if upto >= share * rows)
+        for name, share in shares.items()
+    }
     return {"rows": rows, **found}

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from tracemill.ideas.run_ideas import IdeaRow, RunIdeas
+from tracemill.options.building import ROUNDING
 from tracemill.schema.views import Ideation, Preference, Skills
-from tracemill.selection.trace_selection import ROUNDING
 from tracemill.text.jsontext import loads
 from tracemill.views.trainer_json import text_message
 from tracemill.views.view_input import LeftOut, ViewInput

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 
 from tracemill.folder.parquet import SHARD_BYTES, ParquetFile
+from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.schema.arrow import Values, to_table
 from tracemill.schema.columns import JSON_LIST, Row, schema_of
-from tracemill.schema.views import VIEW_ROWS
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, length_bucket
 from tracemill.views.view_input import LeftOut, ShardContext

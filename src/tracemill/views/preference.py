@@ -78,4 +78,6 @@ def _first_difference(better: list[Node], worse: list[Node], options: Options) -
         calls = [call["function"] for call in message.get("tool_calls", ())]
         return message | {"tool_calls": calls, "tool_call_id": None}
 
-    return next((at for at, pair in enumerate(zip(better, worse)) if meaning(pair[0]) != meaning(pair[1])), None)
+    return next(
+        (at for at, pair in enumerate(zip(better, worse, strict=False)) if meaning(pair[0]) != meaning(pair[1])), None
+    )

@@ -55,7 +55,7 @@ class _Path:
         self, name: str, values: np.ndarray, lengths: Sequence[int], needed: Sequence[bool]
     ) -> np.ndarray | None:
         """Put one value per sampled token in its place. Null unless every `needed` node recorded the stream."""
-        if any(length not in (0, sampled) for length, sampled in zip(lengths, self.sampled)):
+        if any(length not in (0, sampled) for length, sampled in zip(lengths, self.sampled, strict=True)):
             raise _Disagreement(name)
         absent = [at for at, length in enumerate(lengths) if not length and self.sampled[at]]
         if not len(values) or any(needed[at] for at in absent):
@@ -78,12 +78,12 @@ def _row(item: ViewInput, branch: Branch, weighted: set[int]) -> Rl | LeftOut:
     batch, first = item.tree.batch, item.tree.first
     path = _Path(batch, [first + node for node in branch.path])
     trained = [node in branch.trained for node in branch.path]
-    if not any(count for count, is_trained in zip(path.sampled, trained) if is_trained):
+    if not any(count for count, is_trained in zip(path.sampled, trained, strict=True) if is_trained):
         return LeftOut("no token ids were recorded")
     if path.mask[0]:
         return LeftOut("the prompt's token ids were not recorded")
     loss_mask = path.mask.copy()
-    for bounds, count, is_trained in zip(path.bounds, path.sampled, trained):
+    for bounds, count, is_trained in zip(path.bounds, path.sampled, trained, strict=True):
         if count and not is_trained:
             loss_mask[slice(*bounds)] = False
     everywhere = [True] * len(trained)
@@ -134,7 +134,7 @@ def _reference_logprobs(path: _Path, named: list[dict[str, np.ndarray]], trained
 def _loss_weights(path: _Path, named: list[dict[str, np.ndarray]], weighted: set[int]) -> list[LossWeights] | None:
     """Weights can lie on any node, so here every shared node counts once, not only the replies."""
     streams: dict[str, np.ndarray] = {}
-    for row, (start, end), arrays in zip(path.rows, path.bounds, named):
+    for row, (start, end), arrays in zip(path.rows, path.bounds, named, strict=True):
         for name, weights in arrays.items():
             if name.startswith("loss_weights/") and len(weights):
                 if len(weights) != end - start:
@@ -148,11 +148,11 @@ def _loss_weights(path: _Path, named: list[dict[str, np.ndarray]], weighted: set
 def _routing(path: _Path) -> RawArray | None:
     """Null if any node with tokens lacks routing. The type is chosen per turn, so the branch takes the widest."""
     column = path.batch.values("routed_experts")
-    recorded = [(column[row], tokens) for row, tokens in zip(path.rows, path.tokens) if tokens]
+    recorded = [(column[row], tokens) for row, tokens in zip(path.rows, path.tokens, strict=True) if tokens]
     if any(raw is None for raw, _ in recorded):
         return None
     parts = [to_numpy(RawArray(**raw)) for raw, _ in recorded]
-    if any(part.shape != (tokens, *parts[0].shape[1:]) for part, (_, tokens) in zip(parts, recorded)):
+    if any(part.shape != (tokens, *parts[0].shape[1:]) for part, (_, tokens) in zip(parts, recorded, strict=True)):
         raise _Disagreement("routed_experts")
     joined = np.concatenate(parts)
     return RawArray(joined.dtype.name, list(joined.shape), joined.tobytes())

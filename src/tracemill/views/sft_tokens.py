@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -73,10 +73,10 @@ def _render_turn(tokenizer: Any, messages: list[dict[str, Any]], tools: Any) -> 
     def render(shown: list[dict[str, Any]], opening: bool) -> str:
         settings = {"tools": tools, "tokenize": False, "add_generation_prompt": opening}
         try:
-            return tokenizer.apply_chat_template(shown, **settings)
+            return cast(str, tokenizer.apply_chat_template(shown, **settings))
         except TypeError:
             # DeepSeek's templates, among others, take arguments only as text.
-            return tokenizer.apply_chat_template(list(map(_with_text_arguments, shown)), **settings)
+            return cast(str, tokenizer.apply_chat_template(list(map(_with_text_arguments, shown)), **settings))
 
     marked, parts = _marked(messages)
     try:

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
+import polars as pl
 import pyarrow.compute as pc
 
 from tracemill.errors import TracemillError
 from tracemill.folder import shards
 from tracemill.folder.manifest import Manifest
-from tracemill.folder.trees import Node, branches, path_to, trees
+from tracemill.folder.trees import Node, branches, leaves, path_to, trees
+from tracemill.selection.filters import UNUSABLE
 from tracemill.storage.blobs import Blob
 from tracemill.views.trainer_json import text_of
 
@@ -57,7 +59,7 @@ def transcript(manifest: Manifest, files: Mapping[str, Blob], shard: int, row: i
     view = next((view for view in _NAMING_VIEWS if view in manifest["views"]), None)
     candidates = branches(parents, [node.sampled for node in nodes], [node.withdrawn for node in nodes])
     home = {node: branch.number for branch in candidates for node in branch.trained}
-    usable = trace["ok"] and trace["episode_ok"] and trace["trainable"] and trace["dropped"] is None
+    usable = pl.DataFrame([{name: trace[name] for name in UNUSABLE.meta.root_names()}]).select(UNUSABLE).item() is None
     trained = _trained_in(files, view, shard, trace["trace_id"]) if view else set(home) if usable else set()
 
     def turn(branch: int, number: int) -> Turn:
@@ -71,8 +73,7 @@ def transcript(manifest: Manifest, files: Mapping[str, Blob], shard: int, row: i
             note = "withdrawn" if node.withdrawn else unusable if node.sampled else "not sampled here"
         return Turn(number, node, False, note)
 
-    leaves = sorted(set(range(len(nodes))).difference(parents))
-    paths = [[turn(branch, node) for node in path_to(parents, leaf)] for branch, leaf in enumerate(leaves)]
+    paths = [[turn(branch, node) for node in path_to(parents, leaf)] for branch, leaf in enumerate(leaves(parents))]
     return Transcript(trace, paths, view)
 
 

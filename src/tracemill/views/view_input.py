@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
@@ -45,7 +45,7 @@ class ShardContext:
     @cached_property
     def call_lengths(self) -> dict[tuple[str, int], int]:
         calls = shards.read(self.shard, "calls", ["trace_id", "node", "input_tokens", "output_tokens"]).drop_null()
-        return {(trace, node): a + b for trace, node, a, b in zip(*calls.to_pydict().values())}
+        return {(trace, node): a + b for trace, node, a, b in zip(*calls.to_pydict().values(), strict=True)}
 
 
 class ViewInput:
@@ -72,7 +72,7 @@ class ViewInput:
 
     def reward(self, replies: Iterable[int]) -> float | None:
         if self.trace["reward"] is not None or self.ideas is None:
-            return self.trace["reward"]
+            return cast(float | None, self.trace["reward"])
         rewards = self.ideas.reply_rewards
         return max((rewards[node] for node in replies if node in rewards), default=None)
 

@@ -6,25 +6,15 @@ from typing import Any
 
 from tracemill.folder.manifest import Manifest
 from tracemill.folder.shards import view_files
+from tracemill.folder.view_rows import VIEW_ROWS
+from tracemill.options import VIEWS
 from tracemill.schema.columns import description_of
 from tracemill.schema.ids import stable_id
-from tracemill.schema.views import VIEW_ROWS
 from tracemill.storage.blobs import Blob
 from tracemill.text.escaping import markdown_table
 
 # Fewer than most text has, so that the suggested limit errs on the long side.
 _CHARACTERS_PER_TOKEN = 3
-_TRAINERS = {
-    "sft": "`SFTConfig(assistant_only_loss=True, max_length={length})`. Without the flag, tool results are trained.",
-    "chat": "`SFTConfig(assistant_only_loss=True, max_length={length})`. This trains every assistant turn, also "
-    "shared and few-shot ones; `trained` says which are meant. Prefer `sft`.",
-    "sft-tokens": "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask.",
-    "rl": "For RL trainers. TRL's `SFTTrainer` ignores `loss_mask`.",
-    "preference": "`DPOConfig(max_length={length})` or `RewardConfig(max_length={length})`.",
-    "kto": "`KTOConfig(max_length={length})`, with a batch size of 2 or more.",
-    "prompts": "`GRPOTrainer`. The other columns reach reward functions as keywords.",
-    "ideation": "`SFTConfig(assistant_only_loss=True, max_length={length})`.",
-}
 
 
 def card(manifest: Manifest, files: Mapping[str, Blob]) -> str:
@@ -70,10 +60,10 @@ def usage_sections(manifest: Manifest, files: Mapping[str, Blob]) -> list[str]:
     for view, entry in views.items():
         rows = ", ".join(f"{count} in `{name}`" for name, count in entry["rows"].items())
         sections += [f"## {view}", f"{description_of(VIEW_ROWS[view])} Rows: {rows}."]
-        if lengths := [(unit, *entry[unit].values()) for unit in ("tokens", "characters") if entry[unit]]:
+        if lengths := [(unit, *found.values()) for unit in ("tokens", "characters") if (found := entry[unit])]:
             sections.append(markdown_table(["Length in", "Rows measured", "p50", "p90", "p99", "Longest"], lengths))
-        if view in _TRAINERS:
-            sections.append(_TRAINERS[view].format(length=_suggested_length(entry)))
+        if trainer := VIEWS[view].trainer:
+            sections.append(trainer.format(length=_suggested_length(entry)))
     sections.append(
         "TRL's `max_length` defaults to 1024 and drops longer prompts without a warning. The values above cover the "
         "longest row. For text views they are estimates, since the trainer's template and tokenizer decide. "

@@ -6,11 +6,12 @@ from typing import Any
 import msgspec
 
 from tracemill.adapters.arbor.events import CoordinatorCall, count_or_none, text, unglued
-from tracemill.adapters.arbor.history import History, checked
+from tracemill.adapters.arbor.history import History
 from tracemill.adapters.arbor.response_chains import ResponseChains
 from tracemill.adapters.kit.message_tree import MessageTree
 from tracemill.adapters.kit.provider_messages import chain, to_messages
 from tracemill.adapters.kit.records import expect, extra_fields
+from tracemill.adapters.kit.sessions import checked
 from tracemill.adapters.kit.sink import Sink
 from tracemill.adapters.kit.token_logprobs import keep_logprobs
 from tracemill.errors import BadRecord
@@ -79,7 +80,7 @@ def from_saved_history(file: SourceFile | None, events: list[CoordinatorCall], s
             after_summary = logged.get("_internal") == "context_summary"
     calls = list(map(_untraced_call, events))
     unmatched, end = [], len(events)
-    for node, following in reversed(list(zip(turns, [*turns[1:], len(messages)]))):
+    for node, following in reversed(list(zip(turns, [*turns[1:], len(messages)], strict=False))):
         reply = messages[node]
         names = sorted(call.name for call in reply.tool_calls or ())
         at = next((at for at in reversed(range(end)) if sorted(events[at].tools) == names), None)

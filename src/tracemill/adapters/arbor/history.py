@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from tracemill.adapters.kit.provider_messages import to_conversation, to_messages
+from tracemill.adapters.kit.sessions import checked
 from tracemill.reading.framing import Frame
 from tracemill.reading.token_json import Decoded, decode_frame
-from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Message
 from tracemill.text.jsontext import loads_counting
 
@@ -62,10 +62,3 @@ class History:
         known = self._rows
         self._rows = {id(item): known.get(id(item)) or (item, checked(to_messages(item))) for item in logged}
         return [row for item in logged for row in self._rows[id(item)][1]]
-
-
-def checked(messages: list[Message]) -> list[Message]:
-    """The whole session is one trace, so a bad value must be caught while its own line can still be rejected."""
-    for message in messages:
-        checker(Message)(message)
-    return messages

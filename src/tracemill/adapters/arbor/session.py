@@ -15,7 +15,7 @@ _MCP_ROOT_TITLE = "Research session"
 
 
 def read(unit: Unit, sink: Sink) -> None:
-    files = dict(zip(unit.context["kinds"], unit.files))
+    files = dict(zip(unit.context["kinds"], unit.files, strict=True))
     path = unit.context["path"]
     run_id = stable_id("arbor", path)
     tree, log, findings = Tree(), EventLog(run_id, empty_tree()), []

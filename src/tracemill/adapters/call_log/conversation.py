@@ -3,7 +3,7 @@
 from copy import copy
 
 from tracemill.adapters.call_log.exchange import Exchange
-from tracemill.adapters.kit.message_tree import MessageTree
+from tracemill.adapters.kit.message_tree import MessageTree, hoist_tools
 from tracemill.adapters.kit.opening_prompt import opening_task
 from tracemill.adapters.kit.scores import main_reward
 from tracemill.schema.ids import stable_id
@@ -68,11 +68,7 @@ class Conversation:
         # From the first call alone, so that it stays as the log grows.
         trace.trace_id = stable_id(run.path, self.line, self._first_digests)
         trace.ok = len(self._errors) < len(trace.calls)
-        roots = [message for message in trace.messages if message.parent is None]
-        trace.tools = roots[0].tools
-        if all(root.tools == trace.tools for root in roots):
-            for root in roots:
-                root.tools = None
+        hoist_tools(trace, trace.messages[0].tools)
         return Episode(
             run_id=run.run_id,
             episode_id=trace.trace_id,

@@ -51,7 +51,7 @@ class OpenConversations:
         self._size += conversation.size
         self._open.setdefault(conversation, [])
         self._open.move_to_end(conversation)
-        for ending, reply in zip(endings, nodes):
+        for ending, reply in zip(endings, nodes, strict=False):
             self._index(ending, conversation, reply)
             self._waiting.setdefault(ending, {})[conversation] = reply
         if exchange.response_id and nodes:

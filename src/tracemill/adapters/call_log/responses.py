@@ -80,7 +80,7 @@ def _choice(choice: dict[str, Any], response: dict[str, Any]) -> Reply:
     logged = {"content": choice["text"]} if "text" in choice and not choice.get("message") else choice["message"]
     message = _reply(expect(logged, dict, "a choice's `message`"))
     logprobs = expect(choice.get("logprobs"), dict, "`logprobs`")
-    listed = zip(logprobs.get("tokens") or (), logprobs.get("token_logprobs") or ())
+    listed = zip(logprobs.get("tokens") or (), logprobs.get("token_logprobs") or (), strict=False)
     entries = logprobs.get("content") or [{"token": token, "logprob": logprob} for token, logprob in listed]
     _keep_logprobs(message, entries)
     holders = [*_holders_in(choice), response]

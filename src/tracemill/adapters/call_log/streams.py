@@ -1,7 +1,7 @@
 """Join a streamed response, logged as a list of chunks or as server-sent events, into the body it stands for."""
 
 import re
-from typing import Any
+from typing import Any, cast
 
 from tracemill.adapters.kit.records import expect
 from tracemill.text.jsontext import loads
@@ -23,7 +23,7 @@ def joined(logged: list[Any] | str) -> dict[str, Any]:
     chunks = [expect(chunk, dict, "a chunk of the response") for chunk in chunks]
     for chunk in reversed(chunks):
         if chunk.get("type") in ("response.completed", "response.incomplete", "response.failed"):
-            return expect(chunk["response"], dict, "`response`")
+            return cast(dict[str, Any], expect(chunk["response"], dict, "`response`"))
         if chunk.get("error"):
             return {"error": chunk["error"]}
     return _anthropic(chunks) if chunks and chunks[0].get("type") == "message_start" else _chat(chunks)
@@ -54,7 +54,7 @@ def _anthropic(events: list[dict[str, Any]]) -> dict[str, Any]:
     for block in blocks.values():
         if arguments := block.pop("partial_json", None):
             block["arguments"] = arguments
-    return body | ({"content": list(blocks.values())} if body.get("stop_reason") else _CUT_OFF)
+    return cast(dict[str, Any], body | ({"content": list(blocks.values())} if body.get("stop_reason") else _CUT_OFF))
 
 
 def _merge(whole: dict[str, Any], piece: dict[str, Any]) -> None:

@@ -55,7 +55,9 @@ def _episode(record: Record, run_id: str) -> Episode:
     logged_id = next((str(rest.pop(key)) for key in _ID_KEYS if type(rest.get(key)) in (str, int)), None)
     if len(conversations) == 2:
         group_id: str | None = episode_id
-        traces = [_side(episode_id, logged_id, *side) for side in zip(("chosen", "rejected"), conversations)]
+        traces = [
+            _side(episode_id, logged_id, *side) for side in zip(("chosen", "rejected"), conversations, strict=True)
+        ]
     else:
         group_id = stable_id(run_id, rest["group_id"]) if "group_id" in rest else None
         traces = [Trace(trace_id=episode_id, logged_id=logged_id, preferred=label, messages=chain(conversations[0]))]

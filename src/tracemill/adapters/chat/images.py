@@ -1,6 +1,6 @@
 """Put a record's `images` where its messages mark them, as `<image>` or as an empty image part."""
 
-from typing import Any
+from typing import Any, cast
 
 from tracemill.schema.tables import Message
 from tracemill.text.jsontext import dumps, loads
@@ -25,7 +25,7 @@ def place_images(messages: list[Message], images: list[Any]) -> bool:
 
 def _parts(message: Message) -> list[Any]:
     if message.parts:
-        return loads(message.parts)
+        return cast(list[Any], loads(message.parts))
     parts: list[Any] = []
     for text in (message.content or "").split(_MARK):
         parts += [_SLOT, {"type": "text", "text": text}] if text else [_SLOT]

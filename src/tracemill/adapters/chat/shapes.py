@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from tracemill.adapters.chat.images import place_images
 from tracemill.adapters.chat.turns import is_turn, read_turns
@@ -66,7 +66,7 @@ def _take_whole(rest: dict[str, Any], last_reply_only: bool) -> list[Message]:
     messages = read_turns(turns)
     # The `chat` view marks its replies in a column of their own.
     if type(rest.get("trained")) is list and len(rest["trained"]) == len(messages):
-        for message, trained in zip(messages, rest.pop("trained")):
+        for message, trained in zip(messages, rest.pop("trained"), strict=False):
             message.sampled = message.sampled and bool(trained)
     if last_reply_only:
         _as_context([message for message in messages if message.role == "assistant"][:-1])
@@ -87,7 +87,7 @@ def _take_pair(rest: dict[str, Any]) -> list[list[Message]]:
         prompt = dict(rest)
         return [_take_prompt(prompt) + sides[0], _take_prompt(rest) + sides[1]]
     # Each side is a whole conversation, and any `prompt` only repeats its beginning.
-    for chosen, rejected in zip(*(side[:-1] for side in sides)):
+    for chosen, rejected in zip(*(side[:-1] for side in sides), strict=False):
         if identity(chosen) != identity(rejected):
             break
         _as_context([chosen, rejected])
@@ -114,10 +114,10 @@ def _turns(logged: Any) -> list[Any] | None:
         if type(logged) is list:
             return [loads(turn) if type(turn) is str else turn for turn in logged]
         if type(logged) is str and _JSON_TURNS.match(logged) and any(map(is_turn, turns := loads(logged))):
-            return turns
+            return cast(list[Any] | None, turns)
     if type(logged) is str and logged.startswith("\n\nHuman:"):
         pieces = _SPEAKER.split(logged)
-        turns = [{"role": role, "content": text} for role, text in zip(pieces[1::2], pieces[2::2])]
+        turns = [{"role": role, "content": text} for role, text in zip(pieces[1::2], pieces[2::2], strict=True)]
         # A prompt ends on the bare "Assistant:" that asks for the reply.
         return turns if turns[-1]["content"] else turns[:-1]
     return logged if type(logged) is list else None
@@ -136,4 +136,7 @@ def _without_wrapper(record: dict[str, Any]) -> dict[str, Any]:
     if type(record.get("input")) is not dict or "preferred_output" not in record:
         return record
     names = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
-    return record["input"] | {names.get(key, key): value for key, value in record.items() if key != "input"}
+    return cast(
+        dict[str, Any],
+        record["input"] | {names.get(key, key): value for key, value in record.items() if key != "input"},
+    )

@@ -60,7 +60,7 @@ class Requests:
                 sent.unreadable = True
             return None
         context = sent.context if sent else None
-        for sent, messages in zip(reversed(new), reversed(rows)):
+        for sent, messages in zip(reversed(new), reversed(rows), strict=False):
             context = sent.context = extended(context, messages)
         return context
 

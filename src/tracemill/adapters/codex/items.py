@@ -84,7 +84,7 @@ def to_call(usage: Any, model: Any) -> Call:
     prompt, cached, output, *rest = token_counts(
         usage, "input_tokens", "cached_input_tokens", "output_tokens", *_SUBSETS
     )
-    extra = dumps_or_none({name: count for name, count in zip(_SUBSETS, rest) if count is not None})
+    extra = dumps_or_none({name: count for name, count in zip(_SUBSETS, rest, strict=False) if count is not None})
     call = Call(model=model, input_tokens=prompt, cached_tokens=cached, output_tokens=output, extra=extra)
     checker(Call)(call)
     return call

@@ -116,7 +116,11 @@ def _tool_call(logged: dict[str, Any], details: Any) -> ToolCall:
 def _results(logged: list[dict[str, Any]], calls: list[ToolCall]) -> list[Message]:
     """Results that name no call answer the open calls in order. With no call open, they came as a user's turn."""
     ids = [identifier(result.get("source_call_id"), "`source_call_id`") for result in logged]
-    shown = [(result, call_id) for result, call_id in zip(logged, ids) if call_id or result.get("content") is not None]
+    shown = [
+        (result, call_id)
+        for result, call_id in zip(logged, ids, strict=True)
+        if call_id or result.get("content") is not None
+    ]
     unanswered = [call.id for call in calls if call.id not in ids]
     in_order = iter(unanswered if len(unanswered) == sum(not call_id for _, call_id in shown) else ())
     messages = []

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracemill.adapters.harbor.steps import ARRAYS, ROLES, Step, to_step, to_unknown_step
+from tracemill.adapters.kit.faults import is_bad_data
 from tracemill.adapters.kit.message_tree import identity
-from tracemill.adapters.kit.records import SHAPE_ERRORS, Record, cause_of, expect, extra_fields, identifier
+from tracemill.adapters.kit.records import Record, cause_of, expect, extra_fields, identifier
 from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.reading import framing
@@ -85,7 +86,9 @@ def _trajectory(logged: dict[str, Any], file: SourceFile, line: int, unknown: li
             else:
                 unknown.append(source)
                 step = to_unknown_step(entry)
-        except SHAPE_ERRORS as error:
+        except Exception as error:
+            if not is_bad_data(error):
+                raise
             raise BadRecord(f"step {number}: {cause_of(error)}") from None
         # Harbor's conversion of Claude Code logs mixes the subagents' steps in with the rest.
         marks = entry["extra"] if type(entry.get("extra")) is dict else {}

@@ -22,7 +22,7 @@ from tracemill.text.jsontext import dumps, dumps_or_none
 def read_trial(unit: Unit, sink: Sink) -> None:
     folder = unit.context["trial"]
     files: dict[str, StepFiles] = defaultdict(lambda: defaultdict(list))
-    for file, (step, purpose) in zip(unit.files, unit.context["places"]):
+    for file, (step, purpose) in zip(unit.files, unit.context["places"], strict=True):
         files[step][purpose].append(file)
     result = next((read_result(file, sink) for file in files[""]["result"]), None) or _unfinished(folder)
     job = folder.rpartition("/")[0] or folder

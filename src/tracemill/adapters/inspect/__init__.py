@@ -3,7 +3,8 @@
 from tracemill.adapters.inspect import archive, document
 from tracemill.adapters.inspect.samples import Log
 from tracemill.adapters.kit.base import Adapter, Unit
-from tracemill.adapters.kit.records import SHAPE_ERRORS, cause_of
+from tracemill.adapters.kit.faults import is_bad_data
+from tracemill.adapters.kit.records import cause_of
 from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.reading.head import Head
@@ -39,7 +40,9 @@ def read(unit: Unit, sink: Sink) -> None:
                     raise BadRecord("the log's header is missing or damaged")
                 else:
                     sink.episode(log.episode(value, record.line))
-            except SHAPE_ERRORS as error:
+            except Exception as error:
+                if not is_bad_data(error):
+                    raise
                 record.reject(f"{name}: {cause_of(error)}")
 
 

@@ -13,7 +13,8 @@ from typing import Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from tracemill import storage
-from tracemill.adapters.kit.records import SHAPE_ERRORS, cause_of, expect
+from tracemill.adapters.kit.faults import is_bad_data
+from tracemill.adapters.kit.records import cause_of, expect
 from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.reading.files import SourceFile
@@ -145,7 +146,9 @@ def _chunked(archive: ZipFile, members: dict[str, ZipInfo], number: int, limit: 
                 sequences[chunk[1]] += expect(value, list, "a chunk")
             else:
                 sample["metadata"] = value
-        except SHAPE_ERRORS as error:
+        except Exception as error:
+            if not is_bad_data(error):
+                raise
             return frame._replace(fault=f"{name[1:]}: {cause_of(error)}"), None, 0
     sample["events"], sample["events_data"] = sequences["events"], {"messages": sequences["messages"]}
     sample["attachments"] = {str(at): content for at, content in enumerate(sequences["attachments"])}

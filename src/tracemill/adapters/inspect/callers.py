@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from tracemill.adapters.kit.records import expect
 
@@ -51,7 +51,7 @@ def _kind(event: Event, scope: Scope) -> str:
     """Newer logs give a call's `origin`, which is `agent` for subagents too."""
     origin = event.get("origin")
     if scope.kind != "scorer" and origin not in (None, "agent"):
-        return expect(origin, str, "`origin`")
+        return cast(str, expect(origin, str, "`origin`"))
     return "scorer" if event.get("role") == "grader" else scope.kind
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from tracemill.adapters.inspect.callers import Event
 from tracemill.adapters.inspect.messages import Transcript
 from tracemill.adapters.kit.iso_times import epoch_seconds, seconds_between
-from tracemill.adapters.kit.message_tree import MessageTree
+from tracemill.adapters.kit.message_tree import MessageTree, hoist_tools
 from tracemill.adapters.kit.records import expect, extra_fields
 from tracemill.adapters.kit.token_logprobs import keep_logprobs
 from tracemill.schema.tables import Call, Message, Trace
@@ -43,10 +43,9 @@ def add_events(trace: Trace, events: list[Event], final: list[Message], transcri
     tree.add_context(final)
     trace.messages = tree.messages
     tools = {root: dumps_or_none(transcript.resolved(logged)) for root, logged in tools_by_root.items()}
-    trace.tools = next(filter(None, tools.values()), None)
-    if len(set(tools.values())) > 1:
-        for root, own in tools.items():
-            trace.messages[root].tools = own
+    for root, own in tools.items():
+        trace.messages[root].tools = own
+    hoist_tools(trace, next(filter(None, tools.values()), None), [trace.messages[root] for root in tools])
 
 
 def events_from_messages(sample: dict[str, Any], model: str | None) -> list[Event]:

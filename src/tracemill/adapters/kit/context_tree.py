@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracemill.adapters.kit.message_tree import identity
+from tracemill.adapters.kit.message_tree import hoist_tools, identity
 from tracemill.schema.tables import Message, Trace
 
 
@@ -67,12 +67,8 @@ class ContextTree:
             while node is not None and self.messages[node].withdrawn:
                 self.messages[node].withdrawn = False
                 node = self.messages[node].parent
-        roots = [message for message in self.messages if message.parent is None]
         trace.messages = self.messages
-        trace.tools = next((root.tools for root in reversed(roots) if root.tools), None)
-        if all(root.tools == trace.tools for root in roots):
-            for root in roots:
-                root.tools = None
+        hoist_tools(trace, next((message.tools for message in reversed(self.messages) if message.tools), None))
 
     def _child(self, parent: int | None, message: Message, opening: Opening) -> int:
         known = self._children.get(_place(parent, message, opening))

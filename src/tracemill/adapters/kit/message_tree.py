@@ -5,13 +5,23 @@ from copy import copy
 
 import numpy as np
 
-from tracemill.schema.tables import Message
+from tracemill.schema.tables import Message, Trace
 
 
 def identity(message: Message) -> Hashable:
     """What the model sees of a message."""
     said = message.content or "", message.parts, message.reasoning or "", tuple(message.tool_calls or ())
     return message.role, *said, message.tool_call_id, message.tools
+
+
+def hoist_tools(trace: Trace, tools: str | None, roots: list[Message] | None = None) -> None:
+    """Make these the trace's tools. Its roots keep their own only if some root has others."""
+    trace.tools = tools
+    if roots is None:
+        roots = [message for message in trace.messages if message.parent is None]
+    if all(root.tools == tools for root in roots):
+        for root in roots:
+            root.tools = None
 
 
 class MessageTree:

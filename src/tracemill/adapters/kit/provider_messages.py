@@ -132,7 +132,7 @@ def _part(part: Any) -> dict[str, Any]:
         return {"type": "image_url", "image_url": {"url": url}}
     if type(part.get("image_url")) is str:
         return {"type": "image_url", "image_url": {"url": part["image_url"]}}
-    return part
+    return cast(dict[str, Any], part)
 
 
 def _take_reply_blocks(blocks: list[Any], message: Message, extra: dict[str, Any]) -> list[Any]:

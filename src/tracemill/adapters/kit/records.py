@@ -6,12 +6,10 @@ from typing import Any
 
 import msgspec
 
+from tracemill.adapters.kit.faults import is_bad_data
 from tracemill.errors import BadRecord
 from tracemill.schema.tables import Reject
 from tracemill.text.jsontext import TOO_DEEP
-
-# What plain Python code raises when a record lacks a key or holds the wrong type of value.
-SHAPE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 _TYPE_NAMES = {
     dict: "an object",
@@ -74,7 +72,7 @@ class Record:
         return self.value
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        if not isinstance(error, SHAPE_ERRORS):
+        if error is None or not is_bad_data(error):
             return False
         self.reject(cause_of(error))
         return True

@@ -52,7 +52,7 @@ def checked(messages: Iterable[Message], timestamp: float | None = None) -> list
     """The whole session is one trace, so a bad value must be caught while its own line can still be rejected."""
     rows = list(messages)
     for row in rows:
-        row.timestamp = timestamp
+        row.timestamp = row.timestamp if timestamp is None else timestamp
         checker(Message)(row)
     return rows
 

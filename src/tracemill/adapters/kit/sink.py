@@ -75,7 +75,7 @@ class Sink:
         }
         writer = self._writer
         row, call, timing = writer.count("episodes"), writer.count("calls"), writer.count("timings")
-        for trace, size in zip(traces, sizes):
+        for trace, size in zip(traces, sizes, strict=True):
             calls, timings = len(trace.calls), len(trace.timings)
             placement = (row, call, calls, timing, timings, size.richness, episode.replaceable)
             writer.add("placements", [placement], size.payload)

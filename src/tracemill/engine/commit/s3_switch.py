@@ -65,7 +65,7 @@ def gather(out: str, present: Mapping[str, s3.Entry], blobs: Iterable[Blob]) -> 
 
 def begin(out: str, final: Manifest, pending: Pending) -> Manifest:
     """The step that commits. Gives the manifest that now stands."""
-    interim = final | {manifest.PENDING: msgspec.to_builtins(pending)}
+    interim: Manifest = {**final, "pending": msgspec.to_builtins(pending)}
     s3.write_bytes(f"{out}/{manifest.NAME}", manifest.encode_manifest(interim))
     return interim
 
@@ -82,7 +82,9 @@ def finish(out: str, interim: Manifest) -> State:
     pending, files = manifest.pending_of(interim), manifest.files_of(out, interim)
     in_parallel(lambda path: s3.copy(files[path].location, f"{out}/{path}", files[path].size), pending.copy)
     in_parallel(lambda path: s3.remove(f"{out}/{path}"), pending.remove)
-    final = manifest.encode_manifest({key: value for key, value in interim.items() if key != manifest.PENDING})
+    body = interim.copy()
+    body.pop(manifest.PENDING, None)
+    final = manifest.encode_manifest(body)
     if pending.state:
         state = msgspec.json.decode(storage.read_bytes(f"{out}/{CACHE_FOLDER}/{pending.state}"), type=State)
         marks = {path: mark_of(entry) for path, entry in s3.entries(out).items()}

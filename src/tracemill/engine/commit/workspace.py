@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import Protocol
+from typing import Protocol, cast
 
 from tracemill import storage
 from tracemill.engine.state import State
@@ -39,7 +39,9 @@ class Workspace(Protocol):
 def open_workspace(out: str) -> AbstractContextManager[Workspace]:
     storage.backend(out)
     module = "s3_workspace" if storage.is_remote(out) else "local_workspace"
-    return import_module(f"tracemill.engine.commit.{module}").open_workspace(out)
+    return cast(
+        AbstractContextManager[Workspace], import_module(f"tracemill.engine.commit.{module}").open_workspace(out)
+    )
 
 
 def cache_files(files: Mapping[str, Blob], state: State | None) -> dict[str, Blob]:

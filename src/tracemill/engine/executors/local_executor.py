@@ -14,7 +14,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from tracemill.engine.tasks import Result, Task, died_twice
 from tracemill.storage.blobs import BlobStore
@@ -58,7 +58,7 @@ class _Worker:
                 continue
             if isinstance(answer, BaseException):
                 raise answer
-            return answer
+            return cast(Result, answer)
         raise died_twice(task.label, f"status {process.returncode}")
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ import queue
 import signal
 import sys
 import threading
+import traceback
 from importlib import import_module
 from typing import BinaryIO
 
@@ -67,6 +68,8 @@ def main() -> None:
             task, store = pickle.loads(request)
             answer = pickle.dumps(task.run(store))
         except Exception as error:
+            # A traceback does not survive pickling, but a note does.
+            error.add_note(traceback.format_exc())
             answer = pickle.dumps(error)
         try:
             answers.write(answer)

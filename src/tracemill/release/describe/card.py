@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 
 from tracemill.folder.manifest import Manifest
-from tracemill.options import Options
+from tracemill.options.building import READ, Options
+from tracemill.options.flag import declared
 from tracemill.storage.blobs import Blob
 from tracemill.text.escaping import for_markdown, markdown_table
 from tracemill.writers.card import front_matter, usage_sections
 
 _KINDS = {"secret": "Secrets", "email": "E-mail addresses", "user": "User names", "listed": "Listed strings"}
-_NO_FILTER = ("views", "exports", "strict", "format", "part_mb", "max_record_mb")
+_NO_FILTER = {"views", "exports", *(name for name, option in declared(Options).items() if option.flag.group == READ)}
 _MODELS_SHOWN = 30
 _LIMITS = """\
 - Redaction finds patterns. It does not find people's names, addresses, phone numbers, private code, or a secret \
@@ -54,8 +55,8 @@ def _filters(manifest: Manifest) -> list[str]:
     left_out = [
         (view, count, unit, reason)
         for view, entry in manifest["views"].items()
-        for unit in ("traces", "rows")
-        for reason, count in entry[f"{unit}_left_out"].items()
+        for unit, counts in (("traces", entry["traces_left_out"]), ("rows", entry["rows_left_out"]))
+        for reason, count in counts.items()
     ]
     return [
         "## Splits and filters",

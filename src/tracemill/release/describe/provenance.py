@@ -10,9 +10,12 @@ from typing import Any
 import msgspec
 
 from tracemill.engine.tasks import Result
-from tracemill.folder.manifest import Manifest
+from tracemill.folder.manifest import Manifest, ViewEntry
+from tracemill.options.building import Options
+from tracemill.options.flag import declared
+from tracemill.options.parsing import parse_options
+from tracemill.options.release import ReleaseOptions
 from tracemill.redaction.redactor import Redactor
-from tracemill.release.options import ReleaseOptions
 from tracemill.schema.ids import stable_id
 from tracemill.views.counts import ViewCounts, manifest_entry
 
@@ -24,11 +27,11 @@ class Cleaner:
     """For the few strings that pass from the build's manifest into the release's."""
 
     def __init__(self, built: Manifest, redactor: Redactor) -> None:
-        self._redactor, options = redactor, built["options"]
-        paths = [options["rewards"], options["chat_template"], *options["decontaminate"]]
-        if not _is_hub_name(options["tokenizer"] or ""):
-            paths.append(options["tokenizer"])
-        self._paths = sorted(filter(None, paths), key=len, reverse=True)
+        self._redactor, options = redactor, parse_options(Options, built["options"])
+        paths = options.paths()
+        if options.tokenizer and not _is_hub_name(options.tokenizer):
+            paths.append(options.tokenizer)
+        self._paths = sorted(paths, key=len, reverse=True)
 
     def __call__(self, text: str) -> str:
         for path in self._paths:
@@ -43,13 +46,15 @@ class Cleaner:
 
 
 def build_options(built: Manifest, clean: Cleaner) -> dict[str, Any]:
-    options = dict(built["options"])
-    for name in ("rewards", "reward", "where", "tokenizer", "chat_template"):
-        options[name] = options[name] and clean(options[name])
-    return options | {"decontaminate": list(map(clean, options["decontaminate"]))}
+    def cleaned(value: Any) -> Any:
+        return clean(value) if type(value) is str else list(map(cleaned, value)) if type(value) is list else value
+
+    # The other options hold our own words, or names that the files have too.
+    typed = {name for name, option in declared(Options).items() if option.type is str} - {"views", "exports", "format"}
+    return {name: cleaned(value) if name in typed else value for name, value in built["options"].items()}
 
 
-def view_entries(built: Manifest, results: Sequence[Result], clean: Cleaner) -> dict[str, dict[str, Any]]:
+def view_entries(built: Manifest, results: Sequence[Result], clean: Cleaner) -> dict[str, ViewEntry]:
     entries = {}
     for view, entry in built["views"].items():
         earlier = ViewCounts(

@@ -72,7 +72,7 @@ def redact_batch(batch: pa.RecordBatch, redactor: Redactor, as_built: bool = Fal
     for name in text_columns(batch.schema):
         for texts, rows in _leaves(batch[name], np.arange(len(batch))):
             which = pc.index_in(texts, old).fill_null(-1).to_numpy()
-            for row, change in zip(rows[which >= 0].tolist(), which[which >= 0].tolist()):
+            for row, change in zip(rows[which >= 0].tolist(), which[which >= 0].tolist(), strict=True):
                 cells.setdefault((row, name), []).extend(findings[change])
     return with_string_arrays(batch, lambda texts: pc.coalesce(new.take(pc.index_in(texts, old)), texts)), cells
 

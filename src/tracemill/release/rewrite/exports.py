@@ -10,7 +10,8 @@ from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
 from tracemill.folder.manifest import Manifest
-from tracemill.options import EXPORTS, VIEW_BEHIND_EXPORT
+from tracemill.options import EXPORTS, VIEWS
+from tracemill.options.outputs import Export
 from tracemill.pipeline.make_exports import make_exports
 from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor
@@ -18,10 +19,7 @@ from tracemill.release.collect_secrets import check_whole
 from tracemill.release.review import Ledger
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.text.escaping import for_csv
-from tracemill.writers.exports import export_path
 
-# These hold tokens, so they come from tables that have lost those of every changed trace.
-_TABLES_BEHIND = {"tokens": ("calls", "traces", "messages"), "traces": ("episodes", "calls", "traces", "messages")}
 _BATCH_BYTES = 4 << 20
 
 
@@ -31,37 +29,36 @@ class Exports(NamedTuple):
     results: list[Result]
 
 
-def export_names(built: Manifest) -> list[str]:
-    return [name for name in EXPORTS if export_path(name) in built["exports"]]
+def _built_exports(built: Manifest, *on_release: str) -> list[Export]:
+    return [
+        export for export in EXPORTS.values() if export.path() in built["exports"] and export.on_release in on_release
+    ]
 
 
 def tables_behind(built: Manifest) -> set[str]:
-    return {table for name in export_names(built) for table in _TABLES_BEHIND.get(name, ())}
+    return {table for export in _built_exports(built, "write again") for table in export.tables}
 
 
 def views_behind(built: Manifest) -> set[str]:
-    """`skills` always has its files of lessons."""
-    return {"skills", *(VIEW_BEHIND_EXPORT[name] for name in export_names(built) if name in VIEW_BEHIND_EXPORT)}
+    with_side_files = {view.name for view in VIEWS.values() if view.side_files}
+    return with_side_files | {export.view for export in _built_exports(built, "write again") if export.view}
 
 
 def release_exports(
     built: Manifest, built_files: Mapping[str, Blob], redacted: Mapping[str, Blob], policy: Policy, runner: Runner
 ) -> Exports:
-    names = export_names(built)
-    again = [name for name in names if name in VIEW_BEHIND_EXPORT or name in _TABLES_BEHIND]
+    again = [export.name for export in _built_exports(built, "write again")]
     made = make_exports(redacted, again, built["options"]["split"], runner)
     files, entries = made.files, made.entries
-    for name in (name for name in names if name not in again):
-        path = export_path(name)
+    for path in (export.path() for export in _built_exports(built, "redact lines", "redact csv")):
         check_whole(built_files[path])
         files[path], entries[path] = built_files[path], built["exports"][path]
-    run_ids = _run_ids(built_files) if "walltime" in names else {}
+    run_ids = {export.path(): _run_ids(built_files) for export in _built_exports(built, "redact csv")}
     tasks = [
-        Task(_redact_file, (path, blob, policy, run_ids if path.endswith(".csv") else None), path, blob.size)
-        for path, blob in files.items()
+        Task(_redact_file, (path, blob, policy, run_ids.get(path)), path, blob.size) for path, blob in files.items()
     ]
     results = runner.run("redact exports", tasks)
-    return Exports({path: result.files[path] for path, result in zip(files, results)}, entries, results)
+    return Exports({path: result.files[path] for path, result in zip(files, results, strict=True)}, entries, results)
 
 
 def line_batches(blob: Blob) -> Iterator[list[str]]:

@@ -1,6 +1,5 @@
 """Join the redacted shards into files as the Hub likes them: few, with a page index and content-defined chunks."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,28 +7,14 @@ import pyarrow as pa
 
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
-from tracemill.folder import shards
 from tracemill.folder.parquet import ParquetFile
+from tracemill.folder.paths import ShardPath, schema_for, shard_paths, table_path, view_path
 from tracemill.release.rewrite.edits import Part
-from tracemill.schema.columns import schema_of
-from tracemill.schema.tables import TABLES
-from tracemill.schema.views import VIEW_ROWS
 from tracemill.storage.blobs import Blob, BlobStore
 
 # Both before compression.
 FILE_BYTES = 500 << 20
 _ROW_GROUP_BYTES = 32 << 20
-# The table, or the view and split, and then the shard's number.
-_SHARD_FILE = re.compile(r"((?:tables|data)/[^/]+/\w+)-(\d+)(?:-\d+)?\.parquet")
-
-
-def shard_number(path: str) -> int | None:
-    return int(found[2]) if (found := _SHARD_FILE.fullmatch(path)) else None
-
-
-def schema_for(path: str) -> pa.Schema:
-    part, name, _ = path.split("/")
-    return schema_of((TABLES if part == "tables" else VIEW_ROWS)[name])
 
 
 def plan_files(paths: Sequence[str], sizes: Mapping[str, int], tables: Sequence[str]) -> dict[str, list[str]]:
@@ -38,12 +23,14 @@ def plan_files(paths: Sequence[str], sizes: Mapping[str, int], tables: Sequence[
     The same shards are joined in every table and view, so that a trace's rows still share a number.
     """
     joined: dict[str, list[str]] = defaultdict(list)
-    for number, run in enumerate(_runs_of_shards(paths, sizes)):
+    places = shard_paths(sorted(paths))
+    for number, run in enumerate(_runs_of_shards(places, sizes)):
         for path in run:
-            joined[f"{_series(path)}-{number:06d}{'-000' if path.startswith('data/') else ''}.parquet"].append(path)
+            is_table, name, split, _ = places[path]
+            joined[table_path(name, number) if is_table else view_path(name, split or "", number, 0)].append(path)
     for table in tables:
         if not any(path.startswith(f"tables/{table}/") for path in joined):
-            joined[shards.table_path(table, 0)] = []
+            joined[table_path(table, 0)] = []
     return joined
 
 
@@ -52,21 +39,17 @@ def pack(plan: Mapping[str, Sequence[str]], files: Mapping[str, Part], runner: R
     tasks = [
         Task(_join, (path, parts), path, sum(4 * part.file.size for part in parts)) for path, parts in joined.items()
     ]
-    return {path: result.files[path] for path, result in zip(joined, runner.run("pack", tasks))}
+    return {path: result.files[path] for path, result in zip(joined, runner.run("pack", tasks), strict=True)}
 
 
-def _series(path: str) -> str:
-    return _SHARD_FILE.sub(r"\1", path)
-
-
-def _runs_of_shards(paths: Sequence[str], sizes: Mapping[str, int]) -> Iterator[list[str]]:
+def _runs_of_shards(places: Mapping[str, ShardPath], sizes: Mapping[str, int]) -> Iterator[list[str]]:
     by_number = defaultdict(list)
-    for path in sorted(paths):
-        by_number[shard_number(path) or 0].append(path)
+    for path, place in places.items():
+        by_number[place.number or 0].append(path)
     run: list[str] = []
-    filled = Counter[str]()
+    filled = Counter[object]()
     for _, own in sorted(by_number.items()):
-        added = sum((Counter({_series(path): sizes[path]}) for path in own), Counter[str]())
+        added = sum((Counter({places[path]._replace(number=None): sizes[path]}) for path in own), Counter[object]())
         if run and max((filled + added).values()) > FILE_BYTES:
             yield run
             run, filled = [], Counter()

@@ -11,8 +11,10 @@ import pyarrow.compute as pc
 
 from tracemill.engine.tasks import Result
 from tracemill.folder.parquet import interim_file
-from tracemill.folder.shards import Shard, table_path, view_files
-from tracemill.options import Options
+from tracemill.folder.paths import table_path
+from tracemill.folder.shards import Shard, view_files
+from tracemill.folder.view_rows import VIEW_ROWS
+from tracemill.options import VIEWS, Options
 from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor
 from tracemill.release.collect_secrets import check_whole, read_screening
@@ -24,7 +26,6 @@ from tracemill.release.rewrite.tables import publishable, traces_with_tokens
 from tracemill.release.rewrite.tokens import Retokenizer, Taint, without_tainted_branches
 from tracemill.schema.columns import JSON_LIST, schema_of
 from tracemill.schema.tables import TABLES
-from tracemill.schema.views import VIEW_ROWS
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, length_bucket
 
@@ -95,10 +96,12 @@ class _Job:
     def redact_view(self, view: str, files: Mapping[str, Blob], options: Options, as_edits: bool) -> ViewCounts:
         """The rows and lengths of what is kept, and only those omissions that the release adds."""
         tally = _Tally()
-        retokenize = Retokenizer(self.taint, self._redactor, options) if view == "sft-tokens" else None
+        drops = VIEWS[view].on_release == "drop tainted rows"
+        remakes = VIEWS[view].on_release == "retokenize"
+        retokenize = Retokenizer(VIEWS[view], self.taint, self._redactor, options) if remakes else None
 
         def step(batch: pa.RecordBatch) -> pa.RecordBatch:
-            kept = without_tainted_branches(batch, self.taint) if view == "rl" else batch
+            kept = without_tainted_branches(batch, self.taint) if drops else batch
             kept = retokenize(kept) if retokenize else kept
             tally.before.update(batch["trace_id"].to_pylist())
             tally.after.update(kept["trace_id"].to_pylist())
@@ -114,7 +117,7 @@ class _Job:
             )
             if rows:
                 tally.rows[path.rpartition("/")[2].partition("-")[0]] += rows
-        return tally.counts(self.taint.unchecked if view == "rl" else ())
+        return tally.counts(self.taint.unchecked if drops else ())
 
     def _redacted(
         self, path: str, blob: Blob, step: Step, measure: Callable[[pa.RecordBatch], None] | None = None

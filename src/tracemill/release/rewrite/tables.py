@@ -1,6 +1,7 @@
 """Take out of a table what redaction cannot reach: local paths, raw bytes and the tokens of changed text."""
 
 from collections.abc import Collection
+from typing import cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -42,7 +43,7 @@ def publishable(batch: pa.RecordBatch, tainted_traces: Collection[str]) -> pa.Re
 
 def traces_with_tokens(messages: pa.RecordBatch) -> list[str]:
     ids, logprobs = (pc.list_value_length(messages[name]).fill_null(0) for name in ("token_ids", "logprobs"))
-    return messages["trace_id"].filter(pc.greater(pc.add(ids, logprobs), 0)).to_pylist()
+    return cast(list[str], messages["trace_id"].filter(pc.greater(pc.add(ids, logprobs), 0)).to_pylist())
 
 
 def _without_paths_and_tokens(extra: pa.Array) -> pa.Array:

@@ -10,17 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.errors import TracemillError
-from tracemill.folder.shards import Shard, read, table_path
+from tracemill.folder.paths import table_path
+from tracemill.folder.shards import Shard, read
 from tracemill.folder.trees import Branch, Node, Tree, trees
 from tracemill.options import Options
+from tracemill.options.outputs import View, load
 from tracemill.redaction.redactor import Redactor
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch
 from tracemill.schema.arrow import to_table
-from tracemill.schema.views import SftTokens
 from tracemill.selection.trace_selection import TraceSelection
-from tracemill.views.sft_tokens import sft_tokens
-from tracemill.views.view_input import TRACE_COLUMNS, ShardContext, ViewInput
+from tracemill.views.view_input import TRACE_COLUMNS, LeftOut, ShardContext, ViewInput
 
 _MESSAGE_TEXT = ("content", "parts", "reasoning", "tool_calls", "tool_call_id", "name", "tools")
 # Stands for what lies on every branch, such as the trace's tool definitions.
@@ -61,22 +61,26 @@ class Taint:
 
 
 def without_tainted_branches(batch: pa.RecordBatch, taint: Taint) -> pa.RecordBatch:
-    """For rl, whose tokens were recorded and cannot be made again."""
+    """For a view whose tokens were recorded and cannot be made again. Its rows need `branch`."""
     clean = {
         (tree.trace["trace_id"], branch.number)
         for tree in taint.trees(batch["trace_id"])
         for branch in tree.branches()
         if not taint.touches(tree.trace["trace_id"], branch.path)
     }
-    rows = zip(batch["trace_id"].to_pylist(), batch["branch"].to_pylist())
+    rows = zip(batch["trace_id"].to_pylist(), batch["branch"].to_pylist(), strict=True)
     kept = [row[0] not in taint.nodes or row in clean for row in rows]
     return batch if all(kept) else batch.filter(pa.array(kept))
 
 
 class Retokenizer:
-    """For sft-tokens: renders a row again, with the same replies trained, if its text had to change."""
+    """Renders a row again, with the same replies trained, if its text had to change.
 
-    def __init__(self, taint: Taint, redactor: Redactor, options: Options) -> None:
+    The rows need `branch`, `nodes` and `input_ids`.
+    """
+
+    def __init__(self, view: View, taint: Taint, redactor: Redactor, options: Options) -> None:
+        self._maker = load(view.maker)
         self._taint, self._redactor, self._context = taint, redactor, ShardContext(taint.shard, options)
         self._checked = False
 
@@ -95,7 +99,9 @@ class Retokenizer:
         made = [row for row in rows if row is not None]
         spelled = [self._context.tokenizer.decode(row["input_ids"][0].values.to_numpy()) for row in made]
         faults = self._redactor.redact(spelled)
-        return pa.concat_batches([batch.slice(0, 0), *(row for row, text in zip(made, spelled) if text not in faults)])
+        return pa.concat_batches(
+            [batch.slice(0, 0), *(row for row, text in zip(made, spelled, strict=True) if text not in faults)]
+        )
 
     def _again(self, row: pa.RecordBatch, tree: Tree, redacted: Tree) -> pa.RecordBatch | None:
         nodes = row["nodes"][0].as_py()
@@ -110,13 +116,13 @@ class Retokenizer:
         if (made := self._render(redacted, nodes)) is None:
             return None
         made.reward, made.branch = row["reward"][0].as_py(), row["branch"][0].as_py()
-        return to_table(SftTokens, [msgspec.structs.astuple(made)]).cast(row.schema).to_batches()[0]
+        return to_table(type(made), [msgspec.structs.astuple(made)]).cast(row.schema).to_batches()[0]
 
-    def _render(self, tree: Tree, nodes: list[int]) -> SftTokens | None:
+    def _render(self, tree: Tree, nodes: list[int]) -> Any:
         # The build has already chosen the replies, so no selection is consulted.
         item = ViewInput(tree, cast(TraceSelection, None), self._context)
         item.branches = [Branch(0, tree.path_to(nodes[-1]), frozenset(nodes))]
-        return next((row for row in sft_tokens(item) if isinstance(row, SftTokens) and row.nodes == nodes), None)
+        return next((row for row in self._maker(item) if not isinstance(row, LeftOut) and row.nodes == nodes), None)
 
 
 class _RedactedTree(Tree):
@@ -129,7 +135,7 @@ class _RedactedTree(Tree):
         self.nodes = [Node(**self._redacted(node)) for node in nodes]
 
     def tools_for(self, path: Sequence[int]) -> str | None:
-        return self._redacted(super().tools_for(path))
+        return cast(str | None, self._redacted(super().tools_for(path)))
 
     def _redacted(self, value: Any) -> Any:
         if isinstance(value, Mapping):

@@ -12,11 +12,11 @@ from tracemill.folder.trees import Node, Tree, trees
 from tracemill.ideas.trajectory import TRAJECTORY_EVENTS, trajectory_rows
 from tracemill.text.jsontext import finite, loads
 from tracemill.views.trainer_json import message_dict
-from tracemill.writers.exports.target import Export
+from tracemill.writers.exports.target import ExportTarget
 
 
-def write_trajectory(export: Export) -> None:
-    for shard in export.shards.values():
+def write_trajectory(target: ExportTarget) -> None:
+    for shard in target.shards.values():
         if "ideas" not in shard:
             continue
         ideas, events = defaultdict(list), defaultdict(list)
@@ -27,18 +27,18 @@ def write_trajectory(export: Export) -> None:
                 events[event["run_id"]].append((event["type"], event["node_id"], loads(event["data"])))
         for run in shards.rows(shard, "runs", ["run_id", "name"]):
             for row in trajectory_rows(run["name"], ideas[run["run_id"]], events[run["run_id"]]):
-                export.write_line(json.dumps(row, ensure_ascii=False))
+                target.write_line(json.dumps(row, ensure_ascii=False))
 
 
-def write_tokens(export: Export) -> None:
-    for shard in export.shards.values():
+def write_tokens(target: ExportTarget) -> None:
+    for shard in target.shards.values():
         calls = defaultdict(list)
         for call in shards.rows(shard, "calls", ["trace_id", "node", "model", "input_tokens", "output_tokens"]):
             if call["node"] is not None:
                 calls[call["trace_id"]].append(call)
         for tree in trees(shard, ["trace_id"]):
             for turn, call in enumerate(calls[tree.trace["trace_id"]], 1):
-                export.write(_token_record(tree, turn, call))
+                target.write(_token_record(tree, turn, call))
 
 
 def _token_record(tree: Tree, turn: int, call: dict[str, Any]) -> dict[str, Any]:

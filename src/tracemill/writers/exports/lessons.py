@@ -1,7 +1,7 @@
 """The skills view as one Markdown file per run."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
@@ -12,9 +12,9 @@ from tracemill.text.escaping import for_markdown
 _HEADINGS = {"win": "What worked", "dead_end": "Dead ends", "finding": "Findings"}
 
 
-def lesson_files(skills: Iterable[Blob]) -> Iterator[tuple[str, bytes]]:
+def lesson_files(skills: Blob) -> Iterator[tuple[str, bytes]]:
     """Each file's path and content."""
-    rows = (row for blob in skills for group in shards.row_groups(blob) for row in group.to_pylist())
+    rows = (row for group in shards.row_groups(skills) for row in group.to_pylist())
     for run_id, found in groupby(rows, lambda row: row["run_id"]):
         lessons = list(found)
         task = lessons[0]["task"] or "untitled run"

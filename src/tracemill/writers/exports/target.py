@@ -7,12 +7,14 @@ from typing import Any, BinaryIO
 
 from tracemill.errors import BadRecord
 from tracemill.folder.shards import Shard, shards_in
+from tracemill.options.outputs import Export, load
 from tracemill.storage.blobs import Blob
 from tracemill.text.jsontext import dumps
 
 
 @dataclass
-class Export:
+class ExportTarget:
+    export: Export
     files: Mapping[str, Blob]
     stream: BinaryIO
     split: str | None = None
@@ -22,6 +24,11 @@ class Export:
     shortened: Counter[str] = field(default_factory=Counter)
 
     @property
+    def view(self) -> str:
+        assert self.export.view
+        return self.export.view
+
+    @property
     def shards(self) -> dict[int, Shard]:
         return shards_in(self.files)
 
@@ -29,6 +36,9 @@ class Export:
     def warnings(self) -> list[str]:
         losses = (("left out", self.left_out), ("shortened", self.shortened))
         return [f"{count} rows were {how}: {why}" for how, counts in losses for why, count in counts.items()]
+
+    def fill(self) -> None:
+        load(self.export.writer)(self)
 
     def write_line(self, text: str) -> None:
         """U+2028 and its kin are escaped, since many readers break lines on them."""

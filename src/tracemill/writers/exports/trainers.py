@@ -8,29 +8,29 @@ from typing import Any
 import msgspec
 
 from tracemill.folder import shards
+from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.schema.columns import JSON_LIST, schema_of
-from tracemill.schema.views import VIEW_ROWS
 from tracemill.text.jsontext import loads
-from tracemill.writers.exports.target import Export
+from tracemill.writers.exports.target import ExportTarget
 
 Message = dict[str, Any]
 
 
-def view_rows(export: Export, view: str) -> Iterator[dict[str, Any]]:
-    for blob in shards.view_files(export.files, view, export.split).values():
+def view_rows(target: ExportTarget) -> Iterator[dict[str, Any]]:
+    for blob in shards.view_files(target.files, target.view, target.split).values():
         for group in shards.row_groups(blob):
             for part in group.to_batches(256):
                 yield from part.to_pylist()
 
 
-def write_view(view: str, export: Export) -> None:
-    nested = [field.name for field in schema_of(VIEW_ROWS[view]) if field.type == JSON_LIST]
-    for row in view_rows(export, view):
-        export.write(row | {name: row[name] and [msgspec.Raw(text) for text in row[name]] for name in nested})
+def write_view(target: ExportTarget) -> None:
+    nested = [field.name for field in schema_of(VIEW_ROWS[target.view]) if field.type == JSON_LIST]
+    for row in view_rows(target):
+        target.write(row | {name: row[name] and [msgspec.Raw(text) for text in row[name]] for name in nested})
 
 
-def write_openai(export: Export) -> None:
-    for row in view_rows(export, "sft"):
+def write_openai(target: ExportTarget) -> None:
+    for row in view_rows(target):
         turns = [(loads(text), weight) for weight, part in enumerate(("prompt", "completion")) for text in row[part]]
         unanswered: list[str] = []
         numbers = count(1)
@@ -48,35 +48,35 @@ def write_openai(export: Export) -> None:
                     unanswered.remove(message["tool_call_id"])
         messages = [message for message, _ in turns]
         if any(message["role"] == "tool" and "tool_call_id" not in message for message in messages):
-            export.left_out["a tool result answers no call"] += 1
+            target.left_out["a tool result answers no call"] += 1
         else:
-            export.write({"messages": messages} | ({"tools": list(map(loads, row["tools"]))} if row["tools"] else {}))
+            target.write({"messages": messages} | ({"tools": list(map(loads, row["tools"]))} if row["tools"] else {}))
 
 
-def write_sharegpt(export: Export) -> None:
-    for row in view_rows(export, "sft"):
+def write_sharegpt(target: ExportTarget) -> None:
+    for row in view_rows(target):
         prompt, completion = (list(map(loads, row[part])) for part in ("prompt", "completion"))
         try:
             if any(message["role"] == "assistant" for message in prompt):
                 raise _Unfit("ShareGPT trains every assistant turn, and some of these must not be trained")
             system, turns = _alternating(prompt + completion)
         except _Unfit as cause:
-            export.left_out[str(cause)] += 1
+            target.left_out[str(cause)] += 1
             continue
         if any(message.get("tool_calls") and message["content"].strip() for message in completion):
-            export.shortened["ShareGPT has no place for a reply's text beside its tool calls"] += 1
+            target.shortened["ShareGPT has no place for a reply's text beside its tool calls"] += 1
         tools = [tool.get("function", tool) for tool in map(loads, row["tools"] or ())]
-        export.write({"conversations": turns, "system": system, "tools": _as_text(tools) if tools else ""})
+        target.write({"conversations": turns, "system": system, "tools": _as_text(tools) if tools else ""})
 
 
-def sharegpt_registration(file_names: list[str]) -> bytes:
+def sharegpt_registration(file_names: list[str]) -> dict[str, bytes]:
     """The dataset_info.json that makes the exports folder a LLaMA-Factory `dataset_dir`."""
     columns = {"messages": "conversations", "system": "system", "tools": "tools"}
     entries = {
         name.removesuffix(".jsonl"): {"file_name": name, "formatting": "sharegpt", "columns": columns}
         for name in file_names
     }
-    return json.dumps(entries, indent=1).encode() + b"\n"
+    return {"exports/dataset_info.json": json.dumps(entries, indent=1).encode() + b"\n"}
 
 
 class _Unfit(Exception):

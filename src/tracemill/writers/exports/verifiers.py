@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -15,7 +15,7 @@ from tracemill.folder.trees import Tree, trees
 from tracemill.schema.arrays import to_numpy
 from tracemill.text.jsontext import dumps, finite, loads
 from tracemill.views.trainer_json import tool_dicts
-from tracemill.writers.exports.target import Export
+from tracemill.writers.exports.target import ExportTarget
 
 _LIST_STREAMS = "^(is_content$|reference_logprobs$|trainer_logprobs$|entropies$|renderer_token_ids$|loss_weights/)"
 _FINISH_REASONS = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"} | {
@@ -23,9 +23,9 @@ _FINISH_REASONS = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "l
 }
 
 
-def write_traces(export: Export) -> None:
-    strays = _strays(export.shards)
-    for shard in export.shards.values():
+def write_traces(target: ExportTarget) -> None:
+    strays = _strays(target.shards)
+    for shard in target.shards.values():
         calls = _calls_by_trace(shard)
         own = set(shards.read(shard, "episodes", ["episode_id"])["episode_id"].to_pylist())
         counts: dict[str, int] = defaultdict(int)
@@ -41,7 +41,7 @@ def write_traces(export: Export) -> None:
             traces = ready.pop(episode_id)
             for other, rows in strays.get(episode_id, ()):
                 traces += [_trace(tree, _calls_by_trace(other, tree)) for tree in trees(other, rows=rows)]
-            export.write(_episode(episode, traces))
+            target.write(_episode(episode, traces))
 
 
 def _strays(all_shards: Mapping[int, Shard]) -> dict[str, list[tuple[Shard, list[int]]]]:
@@ -123,7 +123,7 @@ def _trace(tree: Tree, calls: Mapping[str, list[dict[str, Any]]]) -> dict[str, A
 
 def _tools(text: str | None, current: bool) -> list[Any]:
     if current:
-        return loads(text or "[]")
+        return cast(list[Any], loads(text or "[]"))
     return [tool["function"] for tool in tool_dicts(text) or () if "function" in tool]
 
 
@@ -141,7 +141,7 @@ def _node(tree: Tree, number: int, current: bool) -> dict[str, Any]:
         "reasoning_content": node.reasoning,
         "tool_calls": [
             {"type": "function", **call, "id": call["id"] or "", **detail}
-            for call, detail in zip(node.tool_calls or (), details)
+            for call, detail in zip(node.tool_calls or (), details, strict=False)
         ]
         or None,
         "tool_call_id": (node.tool_call_id or "") if node.role == "tool" else None,

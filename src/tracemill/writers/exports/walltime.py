@@ -4,18 +4,18 @@ import csv
 import io
 
 from tracemill.text.escaping import for_csv
-from tracemill.writers.exports.target import Export
+from tracemill.writers.exports.target import ExportTarget
 
 _SCOPES = {"evaluation": "eval", "generation": "gen"}
 
 
-def write_summary(export: Export) -> None:
+def write_summary(target: ExportTarget) -> None:
     from tracemill.transforms.walltime import run_times, sides_of  # Polars is slow to import
 
     def seconds(value: float | None) -> str:
         return "" if value is None else f"{value:.6f}"
 
-    runs = run_times(export.shards.values())
+    runs = run_times(target.shards.values())
     means = [(scope, side) for scope in _SCOPES for side in sides_of(runs)]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -28,5 +28,5 @@ def write_summary(export: Export) -> None:
         writer.writerow(
             [run.seed, *times, run.usual_workers or "N/A", run.evaluations, run.generations, for_csv(run.path)]
         )
-    export.stream.write(text.getvalue().encode())
-    export.rows = len(runs)
+    target.stream.write(text.getvalue().encode())
+    target.rows = len(runs)

@@ -1,0 +1,50 @@
+"""Where a folder keeps its Parquet files."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from tracemill.folder.view_rows import VIEW_ROWS
+from tracemill.schema.columns import Row, schema_of
+from tracemill.schema.tables import TABLES
+
+_PATH = re.compile(r"(?:\A|/)(tables|data)/([^/]+)/(?:(\w+)-(\d+)(?:-\d+)?|[^/]+)\.parquet\Z")
+
+
+class ShardPath(NamedTuple):
+    is_table: bool
+    # The table or view.
+    name: str
+    # For a table, `part`. Both are None in the name of a file that tracemill did not write.
+    split: str | None
+    number: int | None
+
+    @property
+    def row_type(self) -> type[Row] | None:
+        return (TABLES if self.is_table else VIEW_ROWS).get(self.name)
+
+
+def table_path(table: str, number: int) -> str:
+    return f"tables/{table}/part-{number:06d}.parquet"
+
+
+def view_path(view: str, split: str, number: int, piece: int) -> str:
+    return f"data/{view}/{split}-{number:06d}-{piece:03d}.parquet"
+
+
+def parse_path(path: str) -> ShardPath | None:
+    """None unless a reader would take the file for part of a table or view."""
+    found = _PATH.search(path)
+    return ShardPath(found[1] == "tables", found[2], found[3], int(found[4]) if found[4] else None) if found else None
+
+
+def shard_paths(paths: Iterable[str]) -> dict[str, ShardPath]:
+    return {path: found for path in paths if (found := parse_path(path))}
+
+
+def schema_for(path: str) -> pa.Schema:
+    row_type = shard_paths([path])[path].row_type
+    assert row_type
+    return schema_of(row_type)

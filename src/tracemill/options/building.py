@@ -1,0 +1,132 @@
+"""The options of a build. After changing one, run `make schemas`."""
+
+import math
+import re
+from typing import Annotated as Option
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from tracemill.errors import UsageError, unknown_name
+from tracemill.options.flag import Count, Flag, Stage, declared
+from tracemill.options.outputs import EXPORTS, VIEWS
+from tracemill.options.parsing import shares
+
+DEFAULT_VIEWS = ("sft", "rl")
+DEFAULT_EXPORTS = ("trajectory", "walltime")
+# Rewards are sums, so two that differ by no more than this share are equal: 0.1 + 0.2 ties with 0.3.
+ROUNDING = 1e-14
+
+Names = tuple[str, ...]
+Size = Option[float, Meta(gt=0, le=2000)]
+
+# The headings of `--help`, in order.
+GROUPS = WRITE, READ, REWARDS, CHOOSE, ROWS, RELEASE, RUN = (
+    "What to write",
+    "Reading logs",
+    "Rewards",
+    "Choosing traces",
+    "Making rows",
+    "Release",
+    "Running",
+)
+
+
+# fmt: off
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    views: Option[Names, Flag(WRITE, "NAME", f"One of {', '.join(VIEWS)}, or none. Default: sft and rl.", "plan", alias="view")] = ()
+    exports: Option[Names, Flag(WRITE, "NAME", f"One of {', '.join(EXPORTS)}. Adds to trajectory and walltime, which none drops.", "plan", alias="export")] = ()
+    split: Option[dict[str, float], Flag(WRITE, "SHARES", "As in train=0.9,test=0.1; by a stable hash of the task.", "plan", parse=shares)] = msgspec.field(default_factory=lambda: {"train": 1.0})
+
+    format: Option[str | None, Flag(READ, "NAME", "Read every file with this adapter.", "plan")] = None
+    strict: Option[bool, Flag(READ, "", "Fail, and write nothing, if any record is rejected.", "plan")] = False
+    max_record_mb: Option[Size, Flag(READ, "MIB", "Reject larger records.", "read")] = 256
+    part_mb: Option[Size, Flag(READ, "MIB", "Input per task and per shard.", "plan")] = 16
+
+    rewards: Option[str | None, Flag(REWARDS, "FILE", "CSV or JSONL of scores by trace or episode id.", "plan", path=True)] = None
+    reward: Option[str | None, Flag(REWARDS, "NAME", "Take this one of the logged scores as the reward.", "plan")] = None
+    advantage: Option[Literal["mean", "zscore", "recorded"], Flag(REWARDS, "mean|zscore|recorded", "For rl.", "views")] = "mean"
+    kto_threshold: Option[float | None, Flag(REWARDS, "X", "The least desirable reward. Default: above the group's mean.", "views")] = None
+
+    min_reward: Option[float | None, Flag(CHOOSE, "X", "Keep traces, or ideas, with at least this reward.", "views")] = None
+    best_of_group: Option[Count | None, Flag(CHOOSE, "K", "Keep the K best of each group, or of sibling ideas.", "views")] = None
+    where: Option[str | None, Flag(CHOOSE, "SQL", "Keep traces for which this condition on their columns holds.", "plan")] = None
+    drop_truncated: Option[bool, Flag(CHOOSE, "", "Leave out traces that a limit cut short.", "plan")] = False
+    drop_zero_advantage: Option[bool, Flag(CHOOSE, "", "Leave such rows out of rl.", "views")] = False
+    min_margin: Option[float, Meta(ge=0), Flag(CHOOSE, "X", "The least difference in reward for a preference pair.", "views")] = 0
+    dedup: Option[Literal["exact", "near"] | None, Flag(CHOOSE, "exact|near", "Keep one copy of each conversation in the text views.", "plan")] = None
+    dedup_threshold: Option[float, Meta(ge=0.5, le=1), Flag(CHOOSE, "X", "The Jaccard similarity that counts as near.", "plan")] = 0.8
+    decontaminate: Option[Names, Flag(CHOOSE, "FILE", "Leave out traces that overlap this benchmark.", "plan", path=True)] = ()
+    ngram: Option[Count, Flag(CHOOSE, "N", "Words in a row that count as overlap.", "plan")] = 13
+
+    max_tokens: Option[Count | None, Flag(ROWS, "N", "Leave out longer rows.", "views")] = None
+    no_reasoning: Option[bool, Flag(ROWS, "", "Leave reasoning out of the text views and sft-tokens.", "views")] = False
+    preference_scope: Option[Literal["reply", "continuation"], Flag(ROWS, "reply|continuation", "Each side is the first reply that differs, or all that follows.", "views")] = "reply"
+    tokenizer: Option[str | None, Flag(ROWS, "NAME_OR_FOLDER", "For sft-tokens.", "views")] = None
+    chat_template: Option[str | None, Flag(ROWS, "FILE", "A Jinja template in place of the tokenizer's own.", "views", path=True)] = None
+
+    workers: Option[Count | None, Flag(RUN, "N", "Default: the usable cores.", "run")] = None
+    ray: Option[str | None, Flag(RUN, "ADDRESS", "Run the tasks on this existing Ray cluster.", "run")] = None
+    fresh: Option[bool, Flag(RUN, "", "Reuse nothing from earlier builds.", "run")] = False
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for what, names, known in (("view", self.views, VIEWS), ("export", self.exports, EXPORTS)):
+            for name in names:
+                if name not in (*known, "none"):
+                    raise unknown_name(what, name, (*known, "none"))
+        for name, share in self.split.items():
+            if not re.fullmatch(r"\w+", name, re.ASCII) or name.lower() == "all" or not share > 0:
+                raise UsageError(
+                    f"--split {name}={share}: a split needs a share above 0 and a name of letters, digits and "
+                    "underscores other than 'all'"
+                )
+        if not math.isclose(total := sum(self.split.values()), 1, abs_tol=1e-6):
+            raise UsageError(f"--split: the shares add up to {total:g}; they must add up to 1")
+        if not self.tokenizer and (self.tokenizes or self.chat_template):
+            raise UsageError("--view sft-tokens and --chat-template need --tokenizer NAME_OR_FOLDER")
+
+    @property
+    def record_bytes(self) -> int:
+        return max(1, int(self.max_record_mb * 2**20))
+
+    @property
+    def part_bytes(self) -> int:
+        return max(1024, int(self.part_mb * 2**20))
+
+    @property
+    def least_reward(self) -> float:
+        """`min_reward`, allowing for rounding."""
+        return -math.inf if self.min_reward is None else self.min_reward - ROUNDING * abs(self.min_reward)
+
+    @property
+    def export_names(self) -> Names:
+        wanted = {*self.exports, *(() if "none" in self.exports else DEFAULT_EXPORTS)}
+        return tuple(name for name in EXPORTS if name in wanted)
+
+    @property
+    def named_views(self) -> set[str]:
+        """The views that were asked for, directly or through an export."""
+        return {*self.views, *filter(None, (EXPORTS[name].view for name in self.export_names))}
+
+    @property
+    def view_names(self) -> Names:
+        wanted = {*self.named_views, *(() if self.views else DEFAULT_VIEWS)}
+        return tuple(name for name in VIEWS if name in wanted)
+
+    @property
+    def tokenizes(self) -> bool:
+        return any(VIEWS[name].on_release == "retokenize" for name in self.view_names)
+
+    def recorded(self, stage: Stage | None = None) -> dict[str, Any]:
+        """The options that decide the output, or that of one stage, as JSON values."""
+        values = msgspec.json.decode(msgspec.json.encode(self))
+        stages = {name: option.flag.stage for name, option in declared(type(self)).items()}
+        return {name: values[name] for name, own in stages.items() if (own in (None, stage) if stage else own != "run")}
+
+    def paths(self, stage: Stage | None = None) -> list[str]:
+        """The files that those options name."""
+        options = declared(type(self))
+        named = [value for name, value in self.recorded(stage).items() if value and options[name].flag.path]
+        return [path for value in named for path in ([value] if isinstance(value, str) else value)]

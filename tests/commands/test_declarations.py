@@ -1,0 +1,116 @@
+"""What must follow from the declarations of views, exports, options and filters."""
+
+import subprocess
+import sys
+from typing import Annotated
+
+import pytest
+from support import ROOT, SAMPLES, build, episode, manifest, needs_module, run, view, write_jsonl
+
+from tracemill.engine.state import options_key
+from tracemill.folder.view_rows import row_type
+from tracemill.options import EXPORTS, VIEWS, Options
+from tracemill.options.flag import Flag, declared
+from tracemill.options.outputs import Export, View, load
+from tracemill.options.release import ReleaseOptions
+from tracemill.request import BUILD_OPTIONS, read_recipe
+from tracemill.schema.tables import TABLES
+from tracemill.selection.filters import FILTERS
+
+
+def test_generated_files_are_current(tmp_path):
+    """`make schemas` brings them up to date."""
+    subprocess.run([sys.executable, ROOT / "scripts/generate.py"], cwd=tmp_path, check=True)
+    made = {path.relative_to(tmp_path): path.read_text() for path in tmp_path.rglob("*") if path.is_file()}
+    kept = {*made, *(path.relative_to(ROOT) for path in ROOT.glob("schemas/*/*.json"))}
+    assert {path: (ROOT / path).read_text() for path in kept} == made
+
+
+@pytest.mark.parametrize("declaration", VIEWS.values(), ids=VIEWS)
+def test_a_view_names_its_code(declaration):
+    paths = declaration.row, declaration.maker, declaration.exclusion, declaration.side_files
+    assert all(callable(load(path)) for path in paths if path)
+
+
+@pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
+def test_an_export_names_its_code_and_its_input(export):
+    assert all(callable(load(path)) for path in (export.writer, export.side_files) if path)
+    assert export.view in VIEWS if export.view else export.tables and set(export.tables) <= set(TABLES)
+    assert export.on_release == "write again" or not (export.view or "messages" in export.tables)
+
+
+def test_a_declaration_must_say_what_a_release_does():
+    for kind, fields in ((View, VIEWS["sft"][:4]), (Export, EXPORTS["sft"][:2])):
+        with pytest.raises(TypeError, match="on_release"):
+            kind(*fields)
+
+
+@pytest.mark.parametrize("name", [name for name, each in VIEWS.items() if each.on_release != "redact text"])
+def test_a_view_with_tokens_cannot_be_released_as_text(name):
+    with pytest.raises(TypeError, match="may hold tokens"):
+        row_type(VIEWS[name]._replace(on_release="redact text"))
+
+
+@pytest.mark.parametrize("stage", ["read", "views"])
+def test_an_unmarked_option_is_in_every_key_with_the_file_that_it_names(stage, tmp_path):
+    class More(Options, frozen=True):
+        new: Annotated[str | None, Flag("Making rows", "FILE", "A new option.", path=True)] = None
+
+    (file := tmp_path / "file").write_text("a")
+    keys = [options_key(More(), stage), options_key(More(new=str(file)), stage)]
+    file.write_text("b")
+    assert keys[0] != keys[1] != options_key(More(new=str(file)), stage)
+    assert options_key(More(workers=3), stage) == keys[0]
+
+
+def test_help_shows_each_option_under_its_heading():
+    for command, options in ((["build-dataset"], BUILD_OPTIONS), (["tracemill", "release"], declared(ReleaseOptions))):
+        sections = {part.partition(":\n")[0]: part for part in run(*command, "--help").stdout.split("\n\n")}
+        for option in options.values():
+            assert f"  {option.spelling} " in sections[option.flag.group]
+
+
+def test_the_commands_start_without_the_heavy_packages():
+    code = "import sys, tracemill.cli; print([name for name in ('numpy', 'polars', 'pyarrow') if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("name", [name for name, option in BUILD_OPTIONS.items() if option.flag.path])
+def test_a_path_is_relative_to_its_recipe(name, tmp_path):
+    (tmp_path / "recipe.toml").write_text(f'{name} = "file"')
+    assert read_recipe(tmp_path / "recipe.toml")[name] in (str(tmp_path / "file"), [str(tmp_path / "file")])
+
+
+@pytest.mark.parametrize("reason", FILTERS)
+def test_a_filter_is_named_by_its_flag_and_is_off_by_default(reason, tmp_path):
+    assert reason in {option.spelling for option in BUILD_OPTIONS.values()}
+    out = build(write_jsonl(tmp_path / "log.jsonl", [episode("a")]), tmp_path / "out")
+    assert manifest(out)["views"]["sft"]["traces_left_out"] == {}
+
+
+def test_a_type_checker_finds_misspelt_names(tmp_path):
+    needs_module("mypy")
+    lines = [
+        "import pathlib, tracemill",
+        "tracemill.build('a', 'b', views=['sft'], min_reward=1, split='a=1', rewards=pathlib.Path()).manifest['views']",
+        "tracemill.release.release('a', 'b', license='mit', redact='Acme')",
+        "tracemill.build('a', 'b', min_rewrad=1)",
+        "tracemill.biuld",
+        "tracemill.release.release('a', 'b', licence='mit')",
+        "tracemill.open('a').manifest['veiws']",
+    ]
+    (tmp_path / "use.py").write_text("\n".join(lines))
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "use.py"]
+    report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    assert [int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line] == [4, 5, 6, 7], report
+
+
+def test_traces_and_ideas_meet_one_reward_threshold(tmp_path):
+    def kept(least):
+        out = build(SAMPLES / "arbor", tmp_path / "ideas", views="ideation", min_reward=least)
+        return [row["reward"] for row in view(out, "ideation") if row["reward"] is not None]
+
+    best = max(kept(-1e9))
+    assert set(kept(best + abs(best) * 1e-15)) == {best}
+    log = write_jsonl(tmp_path / "log.jsonl", [episode("a", reward=0.1 + 0.7)])
+    assert len(view(build(log, tmp_path / "traces", min_reward=0.8), "sft")) == 1
