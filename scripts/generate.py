@@ -85,9 +85,11 @@ def keywords_module() -> str:
         names = [(name, option) for option in options.values() for name in (option.name, option.flag.alias) if name]
         return "".join(f"    {name}: {keyword_type(option)} | None\n" for name, option in names)
 
+    of_release = declared(ReleaseOptions)
+    of_build = {name: option for name, option in BUILD_OPTIONS.items() if name not in of_release}
     return (
-        f"{_KEYWORDS_OPENING}\n\nclass BuildOptions(TypedDict, total=False):\n{lines(BUILD_OPTIONS)}"
-        f"\n\nclass ReleaseKeywords(TypedDict, total=False):\n{lines(declared(ReleaseOptions))}"
+        f"{_KEYWORDS_OPENING}\n\nclass ReleaseKeywords(TypedDict, total=False):\n{lines(of_release)}"
+        f"\n\nclass BuildOptions(ReleaseKeywords, total=False):\n{lines(of_build)}"
     )
 
 

@@ -10,33 +10,12 @@ if TYPE_CHECKING:
     from tracemill import release as release
     from tracemill.api import build, open
     from tracemill.dataset import Dataset
-    from tracemill.folder.manifest import Manifest
-    from tracemill.options.keywords import BuildOptions
     from tracemill.record import Recorder, read_episodes
 
-__all__ = [
-    "BuildOptions",
-    "Dataset",
-    "Manifest",
-    "Recorder",
-    "TracemillError",
-    "UsageError",
-    "__version__",
-    "build",
-    "open",
-    "read_episodes",
-]
+__all__ = ["Dataset", "Recorder", "TracemillError", "UsageError", "__version__", "build", "open", "read_episodes"]
 
 # Loaded on first use, so that importing the package does not import Arrow or Polars.
-_HOMES = {
-    "build": "api",
-    "open": "api",
-    "Dataset": "dataset",
-    "Recorder": "record",
-    "read_episodes": "record",
-    "BuildOptions": "options.keywords",
-    "Manifest": "folder.manifest",
-}
+_HOMES = {"build": "api", "open": "api", "Dataset": "dataset", "Recorder": "record", "read_episodes": "record"}
 
 
 # Hidden from type checkers, which would otherwise accept any name.

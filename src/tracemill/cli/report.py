@@ -10,8 +10,7 @@ from tracemill.errors import require_extra
 
 
 def report(
-    out: Folder,
-    file: Annotated[str, value("--out -o", "FILE", "Where to write the page; - for standard output.")],
+    out: Folder, file: Annotated[str, value("--out -o", "FILE", "Where to write the page; - for standard output.")]
 ) -> None:
     """Write one HTML page of counts, plots and sample conversations, which works offline."""
     for module in ("matplotlib", "jinja2"):

@@ -7,7 +7,25 @@ from typing import Literal, TypedDict
 StrPath = str | os.PathLike[str]
 
 
-class BuildOptions(TypedDict, total=False):
+class ReleaseKeywords(TypedDict, total=False):
+    license: str | None
+    name: str | None
+    tables: str | Iterable[str] | None
+    table: str | Iterable[str] | None
+    redact: str | Iterable[str] | None
+    redact_file: StrPath | Iterable[StrPath] | None
+    allow: str | Iterable[str] | None
+    no_redact: str | Iterable[str] | None
+    review: StrPath | None
+    key_file: StrPath | None
+    dry_run: bool | None
+    tokenizer: StrPath | None
+    chat_template: StrPath | None
+    workers: int | None
+    ray: str | None
+
+
+class BuildOptions(ReleaseKeywords, total=False):
     views: str | Iterable[str] | None
     view: str | Iterable[str] | None
     exports: str | Iterable[str] | None
@@ -34,38 +52,5 @@ class BuildOptions(TypedDict, total=False):
     max_tokens: int | None
     no_reasoning: bool | None
     preference_scope: Literal["reply", "continuation"] | None
-    tokenizer: StrPath | None
-    chat_template: StrPath | None
-    workers: int | None
-    ray: str | None
     fresh: bool | None
     release: StrPath | None
-    license: str | None
-    name: str | None
-    tables: str | Iterable[str] | None
-    table: str | Iterable[str] | None
-    redact: str | Iterable[str] | None
-    redact_file: StrPath | Iterable[StrPath] | None
-    allow: str | Iterable[str] | None
-    no_redact: str | Iterable[str] | None
-    review: StrPath | None
-    key_file: StrPath | None
-    dry_run: bool | None
-
-
-class ReleaseKeywords(TypedDict, total=False):
-    license: str | None
-    name: str | None
-    tables: str | Iterable[str] | None
-    table: str | Iterable[str] | None
-    redact: str | Iterable[str] | None
-    redact_file: StrPath | Iterable[StrPath] | None
-    allow: str | Iterable[str] | None
-    no_redact: str | Iterable[str] | None
-    review: StrPath | None
-    key_file: StrPath | None
-    dry_run: bool | None
-    tokenizer: StrPath | None
-    chat_template: StrPath | None
-    workers: int | None
-    ray: str | None

@@ -11,7 +11,7 @@ from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
 from tracemill.folder.manifest import NAME, Manifest, encode_manifest, file_entries
 from tracemill.folder.paths import shard_paths
-from tracemill.options import TEXT_VIEWS, VIEWS, Options
+from tracemill.options import VIEWS, Options
 from tracemill.options.parsing import parse_options
 from tracemill.options.release import PUBLISHABLE_TABLES, ReleaseOptions
 from tracemill.redaction.detector import scanner
@@ -25,8 +25,7 @@ from tracemill.release.describe.croissant import croissant
 from tracemill.release.preflight import Plan
 from tracemill.release.rescan import Origin, rescan
 from tracemill.release.review import redaction_counts
-from tracemill.release.rewrite.edits import Part
-from tracemill.release.rewrite.exports import release_exports, tables_behind, views_behind
+from tracemill.release.rewrite.exports import release_exports, tables_behind
 from tracemill.release.rewrite.packing import pack, plan_files
 from tracemill.release.rewrite.shard import redact_shard
 from tracemill.storage.blobs import Blob
@@ -56,21 +55,15 @@ def run_stages(
 
     published = [table for table in PUBLISHABLE_TABLES if table in options.tables]
     tables = {table: table in published for table in sorted({*published, *tables_behind(built)})}
-    # A text view loses no rows, so its edits are enough, unless an export reads it as a file.
-    as_edits = set(TEXT_VIEWS) - views_behind(built)
-    results = runner.run("redact", _shard_tasks(built_files, tables, as_edits, surveyed, rendering))
+    results = runner.run("redact", _shard_tasks(built_files, tables, surveyed, rendering))
     sizes = {path: size for result in results for path, size in result.metadata["sizes"].items()}
-    written = {path: result.files[path] for result in results for path in result.metadata["sizes"]}
-    edits = {path: blob for view in sorted(as_edits) for path, blob in shards.view_files(written, view).items()}
-    redacted = {path: blob for path, blob in written.items() if path not in edits}
-    parts = {path: Part(built_files[path], blob) for path, blob in edits.items()}
-    parts |= {path: Part(blob) for path, blob in redacted.items()}
-    public = {path: part for path, part in parts.items() if path.startswith("data/") or tables[path.split("/")[1]]}
+    redacted = {path: result.files[path] for result in results for path in result.metadata["sizes"]}
+    public = {path: blob for path, blob in redacted.items() if path.startswith("data/") or tables[path.split("/")[1]]}
     exports = release_exports(built, built_files, redacted, policy, runner)
     packing = {} if options.dry_run else plan_files(list(public), sizes, published)
     files = pack(packing, public, runner) | exports.files
     cleared = {path: result.files["cleared"] for result in results for path in result.metadata["sizes"]}
-    origins = {path: [Origin(public[p].file.rows or 0, cleared[p]) for p in joined] for path, joined in packing.items()}
+    origins = {path: [Origin(public[p].rows or 0, cleared[p]) for p in joined] for path, joined in packing.items()}
 
     clean = provenance.Cleaner(built, Redactor(policy))
     views = provenance.view_entries(built, results, clean)
@@ -114,7 +107,7 @@ def _rendering_options(built: Manifest, options: ReleaseOptions) -> Options:
 
 
 def _shard_tasks(
-    files: Mapping[str, Blob], tables: Mapping[str, bool], as_edits: set[str], surveyed: Survey, options: Options
+    files: Mapping[str, Blob], tables: Mapping[str, bool], surveyed: Survey, options: Options
 ) -> list[Task]:
     views: dict[int | None, dict[str, Blob]] = defaultdict(dict)
     for path, place in shard_paths(sorted(files)).items():
@@ -123,7 +116,7 @@ def _shard_tasks(
     return [
         Task(
             redact_shard,
-            (number, shard, views[number], tables, as_edits, surveyed.policy, surveyed.screened[number], options),
+            (number, shard, views[number], tables, surveyed.policy, surveyed.screened[number], options),
             f"shard {number}",
             shards.weight_of(shard) + shards.weight_of(views[number]),
         )

@@ -23,7 +23,7 @@ Cells = dict[tuple[int, str], list[Finding]]
 def batches(
     blob: Blob, columns: Sequence[str] | None = None, groups: Sequence[int] | None = None
 ) -> Iterator[pa.RecordBatch]:
-    """Pieces small enough to hold as Python objects. Edits rely on a file always being cut at the same rows."""
+    """Pieces small enough to hold as Python objects."""
     with shards.open_parquet(blob) as file:
         for group in range(file.num_row_groups) if groups is None else groups:
             metadata = file.metadata.row_group(group)
@@ -39,18 +39,6 @@ def holds_text(kind: pa.DataType) -> bool:
 def text_columns(schema: pa.Schema) -> list[str]:
     """The only text of an array is the name of its type."""
     return [field.name for field in schema if holds_text(field.type) and field.name != "routed_experts"]
-
-
-def string_arrays(batch: pa.RecordBatch) -> Iterator[pa.Array]:
-    for name in text_columns(batch.schema):
-        yield from (texts for texts, _ in _leaves(batch[name], np.arange(len(batch))))
-
-
-def with_string_arrays(batch: pa.RecordBatch, change: Callable[[pa.Array], pa.Array]) -> pa.RecordBatch:
-    """`change` is called for each of `string_arrays` in turn."""
-    for name in text_columns(batch.schema):
-        batch = with_column(batch, name, _changed(batch[name], change))
-    return batch
 
 
 def texts_of(batch: pa.RecordBatch, as_built: bool = False) -> Iterator[Text | None]:
@@ -74,7 +62,9 @@ def redact_batch(batch: pa.RecordBatch, redactor: Redactor, as_built: bool = Fal
             which = pc.index_in(texts, old).fill_null(-1).to_numpy()
             for row, change in zip(rows[which >= 0].tolist(), which[which >= 0].tolist(), strict=True):
                 cells.setdefault((row, name), []).extend(findings[change])
-    return with_string_arrays(batch, lambda texts: pc.coalesce(new.take(pc.index_in(texts, old)), texts)), cells
+        redacted = _changed(batch[name], lambda texts: pc.coalesce(new.take(pc.index_in(texts, old)), texts))
+        batch = with_column(batch, name, redacted)
+    return batch, cells
 
 
 def with_column(batch: pa.RecordBatch, name: str, values: pa.Array) -> pa.RecordBatch:

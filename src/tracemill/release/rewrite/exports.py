@@ -10,7 +10,7 @@ from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
 from tracemill.folder.manifest import Manifest
-from tracemill.options import EXPORTS, VIEWS
+from tracemill.options import EXPORTS
 from tracemill.options.outputs import Export
 from tracemill.pipeline.make_exports import make_exports
 from tracemill.redaction.policy import Policy
@@ -37,11 +37,6 @@ def _built_exports(built: Manifest, *on_release: str) -> list[Export]:
 
 def tables_behind(built: Manifest) -> set[str]:
     return {table for export in _built_exports(built, "write again") for table in export.tables}
-
-
-def views_behind(built: Manifest) -> set[str]:
-    with_side_files = {view.name for view in VIEWS.values() if view.side_files}
-    return with_side_files | {export.view for export in _built_exports(built, "write again") if export.view}
 
 
 def release_exports(

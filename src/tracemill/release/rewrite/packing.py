@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
+from tracemill.folder import shards
 from tracemill.folder.parquet import ParquetFile
 from tracemill.folder.paths import ShardPath, schema_for, shard_paths, table_path, view_path
-from tracemill.release.rewrite.edits import Part
 from tracemill.storage.blobs import Blob, BlobStore
 
 # Both before compression.
@@ -34,11 +34,9 @@ def plan_files(paths: Sequence[str], sizes: Mapping[str, int], tables: Sequence[
     return joined
 
 
-def pack(plan: Mapping[str, Sequence[str]], files: Mapping[str, Part], runner: Runner) -> dict[str, Blob]:
+def pack(plan: Mapping[str, Sequence[str]], files: Mapping[str, Blob], runner: Runner) -> dict[str, Blob]:
     joined = {path: [files[part] for part in parts] for path, parts in plan.items()}
-    tasks = [
-        Task(_join, (path, parts), path, sum(4 * part.file.size for part in parts)) for path, parts in joined.items()
-    ]
+    tasks = [Task(_join, (path, parts), path, sum(4 * part.size for part in parts)) for path, parts in joined.items()]
     return {path: result.files[path] for path, result in zip(joined, runner.run("pack", tasks), strict=True)}
 
 
@@ -58,11 +56,11 @@ def _runs_of_shards(places: Mapping[str, ShardPath], sizes: Mapping[str, int]) -
     yield run
 
 
-def _join(store: BlobStore, path: str, parts: Sequence[Part]) -> Result:
+def _join(store: BlobStore, path: str, parts: Sequence[Blob]) -> Result:
     file = ParquetFile(store, schema_for(path), write_page_index=True, use_content_defined_chunking=True)
     held: list[pa.Table] = []
     size = 0
-    for group in (group for part in parts for group in part.tables()):
+    for group in (group for part in parts for group in shards.row_groups(part)):
         held.append(group)
         if (size := size + group.nbytes) >= _ROW_GROUP_BYTES:
             file.write(pa.concat_tables(held))

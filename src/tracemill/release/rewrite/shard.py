@@ -1,7 +1,7 @@
 """The second pass: redact one shard's views, and those of its tables that are needed."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from tracemill.engine.tasks import Result
 from tracemill.folder.parquet import interim_file
-from tracemill.folder.paths import table_path
+from tracemill.folder.paths import schema_for, table_path
 from tracemill.folder.shards import Shard, view_files
 from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.options import VIEWS, Options
@@ -21,11 +21,9 @@ from tracemill.release.collect_secrets import check_whole, read_screening
 from tracemill.release.rescan import write_hashes
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch
-from tracemill.release.rewrite.edits import EditsFile
 from tracemill.release.rewrite.tables import publishable, traces_with_tokens
 from tracemill.release.rewrite.tokens import Retokenizer, Taint, without_tainted_branches
-from tracemill.schema.columns import JSON_LIST, schema_of
-from tracemill.schema.tables import TABLES
+from tracemill.schema.columns import JSON_LIST
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, length_bucket
 
@@ -33,8 +31,6 @@ _SPELLS_A_FINDING = "its tokens spell text that needed redaction"
 _UNCHECKED = "its tokens spell text that was not logged, and so cannot be checked"
 
 Step = Callable[[pa.RecordBatch], pa.RecordBatch]
-# Each batch of a built file, and what is left of it after redaction.
-Pairs = Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]
 
 
 def redact_shard(
@@ -43,24 +39,16 @@ def redact_shard(
     shard: Shard,
     views: Mapping[str, Blob],
     tables: Mapping[str, bool],
-    as_edits: Collection[str],
     policy: Policy,
     screened: Blob,
     options: Options,
 ) -> Result:
-    """`tables` says of each table to redact whether it is published, or only feeds an export.
-
-    For the views in `as_edits`, the files hold only the strings that changed.
-    """
+    """`tables` says of each table to redact whether it is published, or only feeds an export."""
     redactor = Redactor(policy, read_screening(screened))
     job = _Job(store, number, shard, tables, redactor)
     for table in (name for name in tables if name in shard):
         job.redact_table(table)
-    counts = {
-        view: job.redact_view(view, own, options, view in as_edits)
-        for view in VIEW_ROWS
-        if (own := view_files(views, view))
-    }
+    counts = {view: job.redact_view(view, own, options) for view in VIEW_ROWS if (own := view_files(views, view))}
     files = job.files | {"cleared": write_hashes(store, redactor.clean_texts)}
     return job.ledger.result(files, views=counts, sizes=job.sizes, stripped_traces=len(job.stripped))
 
@@ -90,10 +78,9 @@ class _Job:
                 self.stripped.update(trace for trace in traces_with_tokens(batch) if trace in tainted)
             return publishable(batch, tainted)
 
-        path = table_path(table, self._number)
-        self._write_rows(path, schema_of(TABLES[table]), self._redacted(path, self._shard[table], step))
+        self._rewrite(table_path(table, self._number), self._shard[table], step)
 
-    def redact_view(self, view: str, files: Mapping[str, Blob], options: Options, as_edits: bool) -> ViewCounts:
+    def redact_view(self, view: str, files: Mapping[str, Blob], options: Options) -> ViewCounts:
         """The rows and lengths of what is kept, and only those omissions that the release adds."""
         tally = _Tally()
         drops = VIEWS[view].on_release == "drop tainted rows"
@@ -109,46 +96,23 @@ class _Job:
 
         for path, blob in files.items():
             check_whole(blob)
-            pairs = self._redacted(path, blob, step, tally.measure)
-            rows = (
-                self._write_edits(path, pairs)
-                if as_edits
-                else self._write_rows(path, schema_of(VIEW_ROWS[view]), pairs)
-            )
-            if rows:
+            if rows := self._rewrite(path, blob, step, tally.measure):
                 tally.rows[path.rpartition("/")[2].partition("-")[0]] += rows
         return tally.counts(self.taint.unchecked if drops else ())
 
-    def _redacted(
-        self, path: str, blob: Blob, step: Step, measure: Callable[[pa.RecordBatch], None] | None = None
-    ) -> Pairs:
-        first_row = 0
+    def _rewrite(self, path: str, blob: Blob, step: Step, note: Callable[[pa.RecordBatch], None] | None = None) -> int:
+        file, first_row = interim_file(self._store, schema_for(path)), 0
         for batch in batches(blob):
             redacted, cells = redact_batch(step(batch), self._redactor, as_built=True)
             self.ledger.note_cells(cells, path, first_row, redacted, self._tables.get(path.split("/")[1], True))
-            if measure:
-                measure(redacted)
-            yield batch, redacted
-            first_row += len(batch)
-
-    def _write_rows(self, path: str, schema: pa.Schema, pairs: Pairs) -> int:
-        file = interim_file(self._store, schema)
-        for _, redacted in pairs:
+            if note:
+                note(redacted)
             file.write(pa.Table.from_batches([redacted]))
+            first_row += len(batch)
         finished = file.finish()
         if file.rows:
             self.files[path], self.sizes[path] = finished, file.size
         return file.rows
-
-    def _write_edits(self, path: str, pairs: Pairs) -> int:
-        file, rows, size = EditsFile(self._store), 0, 0
-        for built, redacted in pairs:
-            file.add(built, redacted)
-            rows, size = rows + len(redacted), size + redacted.nbytes
-        finished = file.finish()
-        if rows:
-            self.files[path], self.sizes[path] = finished, size
-        return rows
 
 
 class _Tally:
