@@ -31,6 +31,8 @@ from tracemill.schema.columns import (
     TopLogprobs,
 )
 
+Outcome = Literal["ok", "failed", "refused", "nonzero"]
+Phase = Literal["train", "eval"]
 Role = Literal["system", "user", "assistant", "tool"]
 
 RunId = Column[str, TEXT, "The run, as in `runs`."]
@@ -110,6 +112,9 @@ class Message(Row, kw_only=True):
     name: Column[str | None, TEXT, "The tool or participant that wrote the message."] = None
     sampled: Column[bool, BOOL, "True only where the node holds what the model really produced."] = False
     withdrawn: Column[bool, BOOL, "Never trained: rewound, a rejected compaction, or lacking its prompt."] = False
+    incomplete: Column[str | None, TEXT, "On a reply: why its text or context is known not to be whole."] = None
+    outcome: Column[Outcome | None, TEXT, "On a result: `ok`, `failed`, `refused` or `nonzero`, if logged."] = None
+    interruption: Column[bool | None, BOOL, "Whether the user broke in here. Null if the log cannot tell."] = None
     timestamp: Column[float | None, FLOAT, "Seconds since the Unix epoch."] = None
     tools: Column[str | None, TEXT, "JSON list, on a root: its branches' tools, where they have their own."] = None
     token_ids: Column[np.ndarray | None, INTS, "The node's tokens."] = None
@@ -166,6 +171,8 @@ class Trace(Row, kw_only=True):
     group_id: Column[str | None, TEXT, "The episode's group."] = None
     task_key: Column[str | None, TEXT, "The episode's task key."] = None
     family: Column[str | None, TEXT, "Shared by related traces, such as a fork and its parent; decides splits."] = None
+    step: Column[Int64 | None, INT64, "The training step."] = None
+    phase: Column[Phase | None, TEXT, "`train` or `eval`, for the rollouts of a training run."] = None
     agent: Column[str | None, TEXT, "The agent's name."] = None
     model: Column[str | None, TEXT, "The agent's model."] = None
     reward: Column[float | None, FLOAT, "The weighted sum of the scores present. Null if there are none."] = None
@@ -180,6 +187,7 @@ class Trace(Row, kw_only=True):
     truncated: Column[bool | None, BOOL, "Whether a turn or token limit ended it."] = None
     rewritten: Column[bool, BOOL, "Its text is not all as the model saw and wrote it, so only `rl` takes it."] = False
     stop_condition: Column[str | None, TEXT, "Why it ended, in the producer's words."] = None
+    submitted: Column[bool | None, BOOL, "Whether the log says that the agent handed in its work."] = None
     nodes: Column[int, INT32, "Its rows in `messages`."] = 0
     replies: Column[int, INT32, "Its sampled messages."] = 0
     input_tokens: Column[Int64 | None, INT64, "The sum over its calls."] = None
