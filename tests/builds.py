@@ -8,7 +8,8 @@ from support import SCRIPTS, episode, write_jsonl
 
 from tracemill.folder.manifest import files_of, read_manifest
 from tracemill.folder.verification import verify
-from tracemill.options import make_options
+from tracemill.options import Options
+from tracemill.options.parsing import parse_options
 from tracemill.pipeline.build import run_build
 
 # With parts this small, a few hundred episodes make many tasks.
@@ -28,7 +29,9 @@ def write_log(path, start=0, count=100):
 
 def rebuild(source, out, progress=None, **options):
     """Build in this process. The outcome's `work` tells what ran and what was reused."""
-    return run_build([str(source)], str(out), make_options({"part_mb": PART_MB, "workers": 1, **options}), progress)
+    return run_build(
+        [str(source)], str(out), parse_options(Options, {"part_mb": PART_MB, "workers": 1, **options}), progress
+    )
 
 
 def start_build(arguments, **settings):

@@ -47,14 +47,15 @@ def count_records(file, name):
     """By other means than the adapters use."""
     if file.suffix == ".eval":
         members = zipfile.ZipFile(file).namelist()
-        return 1 + len({member.split("/")[1] for member in members if member.startswith("samples/")})
+        return len({member.split("/")[1] if member.startswith("samples/") else member for member in members})
     if file.suffix == ".json":
         document = json.loads(file.read_bytes())
         if name == "inspect":
             return 1 + len(document["samples"])
         return len(document) if isinstance(document, list) else 1
     lines = sum(bool(line.strip()) for line in file.read_bytes().splitlines())
-    return {".jsonl": lines, ".csv": lines - 1}.get(file.suffix, 1)
+    # A reward.txt is not read beside a result that has the reward.
+    return {".jsonl": lines, ".csv": lines - 1, ".txt": 0}[file.suffix]
 
 
 def content(out):

@@ -10,7 +10,7 @@ from support import SAMPLES, build, episode, jsonl, manifest, run, table, write_
 
 import tracemill
 from tracemill.errors import UsageError
-from tracemill.options import read_recipe
+from tracemill.request import read_recipe
 
 
 @pytest.fixture

@@ -61,4 +61,4 @@ class SideFile:
                     yield line, cells
                 line = first + reader.line_num
         except csv.Error as error:
-            raise self.bad(line, f"not valid CSV: a cell is wrongly quoted ({error})") from None
+            raise self.bad(line, f"a cell is wrongly quoted, so this is not valid CSV ({error})") from None
