@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import yaml
 from support import build, episode, jsonl, manifest, run, view, write_jsonl
 
 import tracemill
@@ -101,3 +102,8 @@ def test_a_damaged_build_is_not_released(out, tmp_path, damaged):
     with pytest.raises(tracemill.TracemillError, match="differs from the manifest"):
         release(out, tmp_path / "public", license="mit")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["logs", "out"]
+
+
+def test_libyaml_reads_any_title(out, tmp_path):
+    release(out, public := tmp_path / "public", license="mit", name=(title := 'Runs 🚀 "é" 数据 \\ud83d \x85'))
+    assert yaml.load((public / "README.md").read_text().split("---")[1], yaml.CSafeLoader)["pretty_name"] == title

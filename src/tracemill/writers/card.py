@@ -1,6 +1,7 @@
 """The dataset card. Its header is what makes `load_dataset(folder, view)` work."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,7 +32,7 @@ def card(manifest: Manifest, files: Mapping[str, Blob]) -> str:
 
 def front_matter(manifest: Manifest, files: Mapping[str, Blob], metadata: Mapping[str, Any]) -> str:
     """`datasets` caches by this header and not by the files, so each description holds a digest of them."""
-    lines = [f"{key}: {json.dumps(value)}" for key, value in {"tags": ["tracemill"], **metadata}.items()]
+    lines = [f"{key}: {_yaml(value)}" for key, value in {"tags": ["tracemill"], **metadata}.items()]
     configs = {
         view: {split: f"data/{view}/{split}-*.parquet" for split in entry["rows"]}
         for view, entry in manifest["views"].items()
@@ -45,6 +46,11 @@ def front_matter(manifest: Manifest, files: Mapping[str, Blob], metadata: Mappin
         lines += [f"  description: build {digest}", "  data_files:"]
         lines += [f"  - {{split: {json.dumps(split)}, path: {json.dumps(path)}}}" for split, path in splits.items()]
     return "\n".join(["---", *lines, "---"])
+
+
+def _yaml(value: object) -> str:
+    """JSON is YAML, except that it spells an emoji as two surrogates, which libyaml refuses."""
+    return re.sub("[^ -~]", lambda found: f"\\U{ord(found[0]):08x}", json.dumps(value, ensure_ascii=False))
 
 
 def usage_sections(manifest: Manifest, files: Mapping[str, Blob]) -> list[str]:
