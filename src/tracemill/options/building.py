@@ -3,7 +3,7 @@
 import math
 import re
 from typing import Annotated as Option
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -17,6 +17,9 @@ DEFAULT_VIEWS = ("sft", "rl")
 DEFAULT_EXPORTS = ("trajectory", "walltime")
 # Rewards are sums, so two that differ by no more than this share are equal: 0.1 + 0.2 ties with 0.3.
 ROUNDING = 1e-14
+
+Fault = Literal["failed", "refused", "nonzero", "malformed", "repeated"]
+FAULTS: tuple[str, ...] = get_args(Fault)
 
 Names = tuple[str, ...]
 Size = Option[float, Meta(gt=0, le=2000)]

@@ -50,6 +50,7 @@ def read_part(store: BlobStore, part: Sequence[Job], options: Options) -> Result
     writer = ShardWriter(store)
     sink = Sink(writer, options.record_bytes)
     for name, unit in part:
+        sink.format, sink.source = name, unit.file.source
         try:
             adapters()[name].read(unit, sink)
         except FileNotFoundError:
@@ -81,7 +82,7 @@ def _check_unchanged(file: SourceFile) -> None:
 
 def _key(part: Sequence[Job], settings: object) -> str:
     content = [
-        (name, unit.context, [(f.path, f.kind, f.start, f.first_line, f.digest) for f in unit.files])
+        (name, unit.context, [(f.path, f.source, f.kind, f.start, f.first_line, f.digest) for f in unit.files])
         for name, unit in part
     ]
     return stable_id("read", settings, content)

@@ -47,6 +47,8 @@ class SourceFile(msgspec.Struct):
     kind: str | None = None
     # Neither compressed nor in a wide encoding, so that it can be cut at byte offsets.
     plain: bool = True
+    # The name of the folder or file that was given as a source.
+    source: str = ""
 
     @property
     def name(self) -> str:

@@ -24,6 +24,7 @@ class _Source(NamedTuple):
     root: str
     files: list[tuple[str, storage.Stat]]
     whole: bool
+    is_file: bool = False
 
 
 class Listing:
@@ -40,12 +41,14 @@ class Listing:
         labels = _labels(set(outermost.values()))
         self._roots = {label: root for root, label in labels.items()}
         self._partial = {labels[outermost[source.root]] for source in found if not source.whole}
+        file_names = Counter(name for source in found if source.is_file for name, _ in source.files)
         for source in found:
             root = outermost[source.root]
             prefix = labels[root] + source.root[len(root) :]
             for relative, stat in source.files:
                 path = _printable(f"{prefix}/{relative}")
-                self._by_path[path] = SourceFile(path, f"{source.root}/{relative}", *stat)
+                name = (_printable(relative) if file_names[relative] == 1 else path) if source.is_file else labels[root]
+                self._by_path[path] = SourceFile(path, f"{source.root}/{relative}", *stat, source=name)
         self.files = sorted(self._by_path.values(), key=natural_order)
 
     def find(self, folder: str, relative: str) -> SourceFile | None:
@@ -62,7 +65,7 @@ class Listing:
                 location = self._roots[label] + path[len(label) :] + suffix
                 stat = self.looked_for[location] = storage.stat(location)
                 if stat:
-                    self._by_path[path + suffix] = SourceFile(path + suffix, location, *stat)
+                    self._by_path[path + suffix] = SourceFile(path + suffix, location, *stat, source=label)
             if found := self._by_path.get(path + suffix):
                 return found
         return None
@@ -89,7 +92,7 @@ class Listing:
         backend = storage.backend(location)
         if stat := backend.stat(location):
             root, _, name = location.rpartition("/")
-            return _Source(root, [(name, stat)], whole=False)
+            return _Source(root, [(name, stat)], whole=False, is_file=True)
         if source and backend.is_folder(location):
             return _Source(location, list(backend.walk(location, self._is_not_input)), whole=True)
         if magic := _MAGIC.search(location, max(0, len(location) - len(source))):

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 
+import pyarrow as pa
+
 from tracemill.folder.parquet import SHARD_BYTES, ParquetFile
 from tracemill.folder.shards import ROW_TYPES, Shard
 from tracemill.schema.arrow import Values, to_table
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import Idea, Run
 from tracemill.schema.working import Attempt
+from tracemill.signals.columns import add_signals
 from tracemill.storage.blobs import BlobStore
 
 # Filled even by a small part, so that memory is the same for the large parts of a large file.
@@ -57,6 +60,11 @@ class ShardWriter:
     def _flush(self) -> None:
         held, self._rows, self._held = self._rows, defaultdict(list), 0
         attempts = held.pop("attempts", [])
+        if held.get("traces"):
+            traces, messages = add_signals(*(to_table(ROW_TYPES[n], held.pop(n, [])) for n in ("traces", "messages")))
+            self._write("traces", traces)
+            self._write("messages", messages)
+            del traces, messages
         while held:
             name, rows = held.popitem()
             if not rows:
@@ -67,6 +75,10 @@ class ShardWriter:
                 from tracemill.ideas.join import join_ideas  # Polars is slow to import, and only ideas need it
 
                 table = join_ideas(table, to_table(Attempt, attempts), to_table(Run, list(self.runs.values())))
+            self._write(name, table)
+
+    def _write(self, name: str, table: pa.Table) -> None:
+        if table.num_rows:
             if name not in self._files:
                 self._files[name] = ParquetFile(self._store, schema_of(ROW_TYPES[name]))
             self._files[name].write(table)

@@ -25,6 +25,8 @@ class Sink:
     def __init__(self, writer: ShardWriter, record_limit: int) -> None:
         self.record_limit = record_limit
         self.counts: dict[str, FileCounts] = defaultdict(FileCounts)
+        # Of the unit being read.
+        self.format = self.source = ""
         self._writer = writer
         self._unit_needs_one_shard = False
 
@@ -66,6 +68,8 @@ class Sink:
         """Store an episode with its traces and their messages, calls and timings."""
         sizes = complete(episode)
         traces = episode.traces
+        for trace in traces:
+            trace.format, trace.source = self.format, self.source
         rows = {
             "episodes": [checker(Episode)(episode)],
             "traces": list(map(checker(Trace), traces)),

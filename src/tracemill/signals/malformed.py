@@ -1,0 +1,59 @@
+"""Whether a call could have been run as it was written."""
+
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from tracemill.errors import BadRecord
+from tracemill.text.jsontext import loads
+
+_keys_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+# The required arguments of a tool. None for one that takes free text or is the provider's own.
+Required = frozenset[str] | None
+
+
+def is_malformed(name: str, arguments: str, tools: str | None) -> bool:
+    declared = declared_tools(tools)
+    if declared and name not in declared:
+        return True
+    required = declared.get(name, frozenset())
+    if required is None:
+        return False
+    given = _argument_names(arguments)
+    return given is None or not required.issubset(given)
+
+
+@lru_cache(64)
+def declared_tools(tools: str | None) -> dict[str, Required]:
+    logged = loads(tools) if tools else []
+    return dict(_declarations(logged if type(logged) is list else [], ""))
+
+
+def _declarations(tools: Iterable[Any], namespace: str) -> Iterator[tuple[str, Required]]:
+    for tool in (tool for tool in tools if type(tool) is dict):
+        flat = next((tool[key] for key in ("function", "custom") if type(tool.get(key)) is dict), tool)
+        name = str(flat.get("name") or tool.get("type"))
+        if type(flat.get("tools")) is list:
+            yield from _declarations(flat["tools"], name)
+            continue
+        schema = flat.get("parameters") or flat.get("input_schema")
+        listed = schema.get("required") if type(schema) is dict else None
+        required = frozenset(map(str, listed if type(listed) is list else ()))
+        for prefix in ("", f"{namespace}.", f"{namespace}__", namespace) if namespace else ("",):
+            yield prefix + name, required if tool.get("type") in (None, "function") or schema else None
+
+
+def _argument_names(arguments: str) -> Collection[str] | None:
+    try:
+        return _keys_of(arguments)
+    except (msgspec.DecodeError, RecursionError):
+        pass
+    try:
+        value = loads(arguments) if arguments.strip() else {}
+        # Some logs encode the arguments twice.
+        value = loads(value) if type(value) is str else value
+    except BadRecord:
+        return None
+    return value if type(value) is dict else None
