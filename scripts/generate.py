@@ -13,6 +13,7 @@ from tracemill.options.flag import Option, declared
 from tracemill.options.release import ReleaseOptions
 from tracemill.request import BUILD_OPTIONS
 from tracemill.schema.columns import Row, description_of, schema_of
+from tracemill.schema.decisions import Decision
 from tracemill.schema.tables import TABLES
 from tracemill.version import FORMAT_VERSION
 
@@ -21,7 +22,8 @@ _INTRODUCTION = """\
 
 # Tables and views
 
-Tables are in `OUT/tables/<name>/` and views in `OUT/data/<name>/`. `schemas/` has the same columns as JSON.
+Tables are in `OUT/tables/<name>/`, views in `OUT/data/<name>/` and decisions in `OUT/decisions/`.
+`schemas/` has the same columns as JSON.
 
 An unknown value is null. A column described as JSON is a plain string; in it, NaN and the infinities are the strings
 `"NaN"`, `"Infinity"` and `"-Infinity"`. An entry of `arrays` is named by its place in the record, such as `is_content`,
@@ -107,7 +109,7 @@ def keyword_type(option: Option) -> str:
 def generated_files() -> dict[str, str]:
     """Each file's text, by its path in the project."""
     files, page = {}, [_INTRODUCTION]
-    for group, row_types in (("tables", TABLES), ("views", VIEW_ROWS)):
+    for group, row_types in (("tables", TABLES), ("views", VIEW_ROWS), ("build", {"decisions": Decision})):
         page.append(f"## {group.title()}")
         for name, row_type in row_types.items():
             description, columns = description_of(row_type), columns_of(row_type)

@@ -16,10 +16,12 @@ from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.folder import shards, verification
 from tracemill.folder.manifest import Manifest, files_of, read_manifest
 from tracemill.folder.node_arrays import node_arrays
+from tracemill.folder.paths import DECISIONS
 from tracemill.folder.trees import Tree, leaves, trees
 from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.pipeline.later_export import check_target, export_from
 from tracemill.schema.columns import JSON_LIST, TEXT, Row, schema_of
+from tracemill.schema.decisions import Decision
 from tracemill.schema.tables import TABLES
 from tracemill.storage.atomic_write import atomic_write
 from tracemill.storage.blobs import Blob
@@ -62,6 +64,16 @@ class Dataset:
     def views(self) -> list[str]:
         """The views that were built, even those with no rows."""
         return list(self.manifest["views"])
+
+    @property
+    def decisions(self) -> pl.LazyFrame:
+        """For each trace and view: why it was left out, or its split, rows and trained tokens."""
+        if self.manifest["kind"] == "release":
+            raise TracemillError(f"{self.folder} is a release, which holds no decisions. Open the built folder.")
+        files = [blob for path, blob in self._files.items() if path.startswith(f"{DECISIONS}/")]
+        if not files and self.views and self.manifest["tables"]["traces"]:
+            raise TracemillError(f"{self.folder} was built before decisions were recorded. Rebuild it to get them.")
+        return _scan(files, Decision)
 
     def table(self, name: str) -> pl.LazyFrame:
         self._require_table(name)

@@ -11,7 +11,7 @@ from tracemill.engine.runner import Runner
 from tracemill.engine.state import options_key
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder.manifest import ViewEntry
-from tracemill.folder.paths import view_path
+from tracemill.folder.paths import DECISIONS, decisions_path, view_path
 from tracemill.folder.shards import Shard, content_of, weight_of
 from tracemill.options import Options
 from tracemill.pipeline.screen import Screen
@@ -66,6 +66,9 @@ def make_views(
     counts = defaultdict(list)
     for number, result in zip(tasks, runner.run("views", list(tasks.values())), strict=True):
         for name, blob in result.files.items():
+            if name == DECISIONS:
+                views.files[decisions_path(number)] = blob
+                continue
             view, split, piece = name.split("/")
             views.files[view_path(view, split, number, int(piece))] = blob
         for view, found in result.metadata.items():

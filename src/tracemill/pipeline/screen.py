@@ -90,12 +90,9 @@ class Screen:
         if threshold is not None and np.bincount(originals).max(initial=0) > _SUSPECT_COPIES:
             self._warn_of_template(originals[np.unique(find_originals(files, ranked, None))])
         traces = filters.add_copies(traces, pl.Series(originals))
-        listed = (
-            traces.select("duplicate", "original", trace_id=self._trace_ids())
-            .with_columns(copy_of=col("trace_id").gather("original"))
-            .drop_nulls("duplicate")
-            .select("trace_id", "copy_of")
-        )
+        ids = self._trace_ids()
+        traces = traces.with_columns(copy_of=pl.when(col("duplicate").is_not_null()).then(ids.gather(originals)))
+        listed = traces.select(ids, "copy_of").drop_nulls("copy_of")
         first = self._write(DUPLICATES_FILE, listed.iter_rows(named=True))
         self.metadata["duplicates"] = {"traces": listed.height, "file": DUPLICATES_FILE, "first": first}
         return traces

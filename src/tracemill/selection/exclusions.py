@@ -5,8 +5,8 @@ from polars import col
 
 from tracemill.options import Options
 from tracemill.options.building import ROUNDING
-from tracemill.selection.filters import DUPLICATE, PASSES, because, mean_over
-from tracemill.selection.trace_selection import COUNTED_WITH_CHOSEN
+from tracemill.selection.filters import PASSES, because, mean_over
+from tracemill.selection.trace_selection import COUNTED_WITH_CHOSEN, DUPLICATE
 
 _NO_REWARD = "it has no reward"
 _UNSCORED = col("reward").is_null()

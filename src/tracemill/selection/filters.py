@@ -15,9 +15,9 @@ from tracemill.options.building import ROUNDING
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import Trace
 from tracemill.selection.splits import split_of
+from tracemill.selection.trace_selection import DUPLICATE
 
 _COLUMNS = "run_id episode_id group_id task_key family agent reward advantage preferred rewritten".split()
-DUPLICATE = "--dedup"
 REWRITTEN = "its log holds other text than the model saw and wrote"
 
 

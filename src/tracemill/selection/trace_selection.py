@@ -4,6 +4,7 @@ import msgspec
 
 # In place of a reason: the trace is the worse side of a pair, and is counted with the better one.
 COUNTED_WITH_CHOSEN = "counted with the chosen side"
+DUPLICATE = "--dedup"
 
 
 class TraceSelection(msgspec.Struct, array_like=True, gc=False):
@@ -16,6 +17,7 @@ class TraceSelection(msgspec.Struct, array_like=True, gc=False):
     rejected_row: int | None
     task_reward: float | None
     task_rollouts: int | None
+    copy_of: str | None
 
 
 decode_selections = msgspec.msgpack.Decoder(list[TraceSelection]).decode

@@ -1,13 +1,14 @@
 """What a view kept and left out, in a form that adds up over shards."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, cast
 
 import msgspec
 
 from tracemill.folder.manifest import ViewEntry
+from tracemill.schema.decisions import Decision
 
 
 class ViewCounts(msgspec.Struct):
@@ -19,6 +20,19 @@ class ViewCounts(msgspec.Struct):
     # How many rows have each length.
     tokens: dict[int, int] = {}
     characters: dict[int, int] = {}
+
+
+def with_totals(lengths: ViewCounts, decisions: Sequence[Decision]) -> ViewCounts:
+    kept, rows = [decision for decision in decisions if decision.reason is None], Counter[str]()
+    for decision in kept:
+        rows[decision.split] += decision.rows
+    return msgspec.structs.replace(
+        lengths,
+        traces_kept=len(kept),
+        traces_left_out=dict(Counter(decision.reason for decision in decisions if decision.reason is not None)),
+        rows=dict(rows),
+        rows_left_out=dict(Counter(reason for decision in kept for reason in decision.rows_left_out or ())),
+    )
 
 
 def length_bucket(length: int) -> int:

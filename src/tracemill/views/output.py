@@ -1,6 +1,6 @@
-"""Collect one view's rows for one shard: apply the length limit, count, and write each split."""
+"""Collect one view's rows for one shard: apply the length limit, measure, and write each split."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,17 +11,19 @@ from tracemill.folder.parquet import SHARD_BYTES, ParquetFile
 from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.schema.arrow import Values, to_table
 from tracemill.schema.columns import JSON_LIST, Row, schema_of
+from tracemill.schema.decisions import Decision
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, length_bucket
+from tracemill.views.decisions import CHARACTERS_PER_TOKEN, hash_after, trained_tokens
 from tracemill.views.view_input import LeftOut, ShardContext
 
 # Filled even by a small part, so that memory is the same for the large parts of a large file.
 _BUFFER_BYTES = 10 << 20
-CHARACTERS_PER_TOKEN = 4
 
 
 class ViewOutput:
     def __init__(self, view: str, store: BlobStore, context: ShardContext) -> None:
+        # Only the lengths. The other counts come from the decisions.
         self.counts = ViewCounts()
         self._view, self._store, self._context = view, store, context
         self._row_type = VIEW_ROWS[view]
@@ -32,26 +34,22 @@ class ViewOutput:
         self._finished: dict[str, list[Blob]] = defaultdict(list)
         self._held = 0
 
-    def leave_out(self, reason: str, traces: int = 1) -> None:
-        self.counts.traces_left_out[reason] = self.counts.traces_left_out.get(reason, 0) + traces
-
-    def add_trace(self, split: str, rows: Iterable[Row | LeftOut], reason_if_none: str, traces: int = 1) -> None:
-        """A trace that gives no row is counted once, by its first reason. Otherwise each missing row is."""
-        kept, reasons = 0, Counter[str]()
+    def add_trace(self, decision: Decision, rows: Iterable[Row | LeftOut], reason_if_none: str) -> None:
+        """Fills in the decision. A trace that gives no row is left out for its first reason."""
+        reasons = []
         for row in rows:
             if isinstance(row, LeftOut):
-                reasons[row.reason] += 1
-            elif self._add(split, row):
-                kept += 1
+                reasons.append(row.reason)
+            elif self._add(decision.split, row):
+                decision.rows += 1
+                decision.trained_tokens += trained_tokens(row, self._context)
+                decision.rows_hash = hash_after(decision.rows_hash, row)
             else:
-                reasons["--max-tokens"] += 1
-        if not kept:
-            self.leave_out(next(iter(reasons), reason_if_none), traces)
-            return
-        self.counts.traces_kept += traces
-        self.counts.rows[split] = self.counts.rows.get(split, 0) + kept
-        for reason, count in reasons.items():
-            self.counts.rows_left_out[reason] = self.counts.rows_left_out.get(reason, 0) + count
+                reasons.append("--max-tokens")
+        if decision.rows:
+            decision.rows_left_out = reasons or None
+        else:
+            decision.reason = reasons[0] if reasons else reason_if_none
 
     def finish(self) -> dict[str, Blob]:
         """The files, as `view/split/number`."""
