@@ -11,6 +11,7 @@ class Decision(Row, kw_only=True):
     """One row per trace and view. A release has none."""
 
     trace_id: Column[str, TEXT, "The trace, as in `traces`."]
+    content_id: Column[str | None, TEXT, "The hash of its conversation, as in `traces`."]
     view: Column[str, TEXT, "The view."]
     reason: Column[str | None, TEXT, "Why the trace is left out: a flag or a sentence. Null if it is kept."]
     split: Column[str, TEXT, "The split that it is in, or would be in."]

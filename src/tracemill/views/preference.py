@@ -16,6 +16,7 @@ from tracemill.views.view_input import TRACE_COLUMNS, LeftOut, ViewInput
 
 class RejectedSide(NamedTuple):
     trace_id: str
+    content_id: str | None
     reward: float
     nodes: list[Node]
     branches: list[Branch]
@@ -28,7 +29,9 @@ def load_rejected(selections: Sequence[TraceSelection], other_shards: Mapping[in
         if selection.rejected_shard is not None and selection.rejected_row is not None:
             wanted[selection.rejected_shard][selection.rejected_row] = row
     return {
-        rows[tree.row]: RejectedSide(tree.trace["trace_id"], tree.trace["reward"], tree.nodes, tree.branches())
+        rows[tree.row]: RejectedSide(
+            tree.trace["trace_id"], tree.trace["content_id"], tree.trace["reward"], tree.nodes, tree.branches()
+        )
         for number, rows in wanted.items()
         for tree in trees(other_shards[number], TRACE_COLUMNS, sorted(rows))
     }

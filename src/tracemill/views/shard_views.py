@@ -30,7 +30,13 @@ def shard_views(
         for (view, output), reason in zip(outputs.items(), selection.reasons, strict=True):
             if reason == COUNTED_WITH_CHOSEN:
                 continue
-            decision = Decision(trace_id=item.ids[0], view=view, reason=reason, split=selection.split)
+            decision = Decision(
+                trace_id=item.ids[0],
+                content_id=item.trace["content_id"],
+                view=view,
+                reason=reason,
+                split=selection.split,
+            )
             decisions[view].append(decision)
             if reason is None:
                 output.add_trace(decision, makers[view](item), _why_no_reply(item))
@@ -47,7 +53,12 @@ def _pair_up(chosen: Decision, other: preference.RejectedSide) -> Decision:
     """The worse side may lie in another shard, whose task cannot know whether the pair gave a row."""
     chosen.paired_with = other.trace_id
     return Decision(
-        trace_id=other.trace_id, view=chosen.view, reason=chosen.reason, split=chosen.split, paired_with=chosen.trace_id
+        trace_id=other.trace_id,
+        content_id=other.content_id,
+        view=chosen.view,
+        reason=chosen.reason,
+        split=chosen.split,
+        paired_with=chosen.trace_id,
     )
 
 
