@@ -1,5 +1,8 @@
 """The failures that users are told about."""
 
+import glob
+import os
+import shlex
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
@@ -21,6 +24,14 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
     choices = list(known)
     hint = "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, choices, n=1))
     return UsageError(f"unknown {what} {name!r}.{hint} Choose from: {', '.join(choices)}")
+
+
+def unreadable(location: str, error: OSError) -> TracemillError:
+    """For a file or folder among the sources."""
+    pattern = shlex.quote(glob.escape(os.path.basename(location.rstrip("/"))))
+    return TracemillError(
+        f"{location} cannot be read: {error.strerror or error}. Mend that, or pass over it with --ignore {pattern}"
+    )
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:

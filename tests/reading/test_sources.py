@@ -1,7 +1,12 @@
 """Files, folders and globs become paths that hold nothing absolute."""
 
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
 import pytest
-from support import build, episode, manifest, table, write_jsonl
+from support import SCRIPTS, build, episode, manifest, needs_program, table, write_jsonl
 
 from tracemill import TracemillError
 from tracemill.reading.listing import Listing
@@ -59,3 +64,51 @@ def test_a_built_folder_inside_a_source_is_passed_over(root):
 def test_a_name_that_is_not_utf8_is_spelled_out(tmp_path):
     write_jsonl(tmp_path / "logs/caf\udce9 [1].jsonl", [episode("x")])
     assert table(build(tmp_path / "logs", tmp_path / "out"), "traces")[0]["path"] == "logs/caf\\xe9 [1].jsonl"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "ignored"),
+    [
+        ("step_2", ["logs/step_2"]),
+        ("step_2/", ["logs/step_2"]),
+        ("step_*/*.jsonl", ["logs/step_10/t.jsonl", "logs/step_2/t.jsonl"]),
+        ("logs/**/.hidden", ["logs/.hidden"]),
+        ("./a/logs/step_10", ["logs/step_10"]),
+        ("{root}/a/logs/step_2/t.jsonl", ["logs/step_2/t.jsonl"]),
+    ],
+)
+def test_ignored_files_are_passed_over_and_listed(root, monkeypatch, pattern, ignored):
+    monkeypatch.chdir(root)
+    left = [path for path in paths(root / "a/logs") if not path.startswith(tuple(ignored))]
+    for source in ("a/logs", "a/logs/*/t.jsonl"):
+        listing = Listing([source], [pattern.format(root=root)])
+        assert ([file.path for file in listing.files], listing.ignored, listing.idle_patterns) == (left, ignored, [])
+
+
+def test_ignore_in_a_build(root):
+    logs = root / "a/logs"
+    found = manifest(build(logs, root / "out", ignore=["step_*", root.name]))
+    assert [file["path"] for file in found["inputs"]] == ["logs/.hidden/t.jsonl"]
+    assert [file["path"] for file in found["skipped_files"]] == ["logs/step_10", "logs/step_2"]
+    assert f"--ignore {root.name!r} matches no source file" in found["warnings"]
+    with pytest.raises(TracemillError, match="--ignore matches every file"):
+        build(logs, root / "out", ignore="*.jsonl")
+
+
+def test_an_ignored_companion_is_not_found(root):
+    (root / "b/logs/metadata.json").write_text("{}")
+    source = [str(root / "b/logs/t.jsonl")]
+    assert Listing(source).find("logs", "metadata.json")
+    assert Listing(source, ["meta*"]).find("logs", "metadata.json") is None
+
+
+@pytest.mark.parametrize("make", [Path.touch, Path.mkdir])
+def test_what_cannot_be_read_names_the_way_out(root, make):
+    make(root / "b/logs/my [keys]", mode=0)
+    # Root reads everything unless it gives up that right.
+    user = [needs_program("setpriv"), "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    command = [*user, SCRIPTS / "build-dataset", root / "b/logs", "-o", root / "out"]
+    failed = subprocess.run(command, capture_output=True, text=True)
+    assert failed.returncode == 1 and "cannot be read: Permission denied" in failed.stderr
+    subprocess.run([*command, *shlex.split(failed.stderr[failed.stderr.index("--ignore") :])], check=True)
+    assert len(table(root / "out", "traces")) == 1

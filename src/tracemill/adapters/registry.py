@@ -1,5 +1,7 @@
 """The adapters in the order in which they are asked."""
 
+from collections import defaultdict
+from collections.abc import Set
 from functools import cache
 from importlib import import_module
 
@@ -29,3 +31,21 @@ def adapters() -> dict[str, Adapter]:
         adapter = import_module(f"tracemill.adapters.{module}").ADAPTER
         found.setdefault(adapter.name, adapter)
     return found
+
+
+def candidates(keys: Set[str]) -> list[Adapter]:
+    """The adapters that might claim a file with these keys, in order. The others cost it nothing."""
+    ordered, places = _index()
+    found = {place for key in (None, *keys) for place in places.get(key, ())}
+    return [ordered[place] for place in sorted(found)]
+
+
+@cache
+def _index() -> tuple[list[Adapter], dict[str | None, list[int]]]:
+    """For each key, the places of the adapters that name it. Under None are those that name no key."""
+    ordered = list(adapters().values())
+    places: dict[str | None, list[int]] = defaultdict(list)
+    for place, adapter in enumerate(ordered):
+        for key in adapter.keys or [None]:
+            places[key].append(place)
+    return ordered, places

@@ -43,6 +43,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     split: Option[dict[str, float], Flag(WRITE, "SHARES", "As in train=0.9,test=0.1; by a stable hash of the task.", "plan", parse=shares)] = msgspec.field(default_factory=lambda: {"train": 1.0})
 
     format: Option[str | None, Flag(READ, "NAME", "Read every file with this adapter.", "plan")] = None
+    ignore: Option[Names, Flag(READ, "GLOB", "Pass over the source files and folders that match.", "plan")] = ()
     strict: Option[bool, Flag(READ, "", "Fail, and write nothing, if any record is rejected.", "plan")] = False
     max_record_mb: Option[Size, Flag(READ, "MIB", "Reject larger records.", "read")] = 256
     part_mb: Option[Size, Flag(READ, "MIB", "Input per task and per shard.", "plan")] = 16

@@ -32,6 +32,7 @@ class BuildOptions(ReleaseKeywords, total=False):
     export: str | Iterable[str] | None
     split: dict[str, float] | str | None
     format: str | None
+    ignore: str | Iterable[str] | None
     strict: bool | None
     max_record_mb: float | None
     part_mb: float | None

@@ -36,7 +36,7 @@ def run_build(
         raise UsageError("no source given. Name a file, a folder or a glob, or set `sources` in the recipe.")
     if is_built(folder := storage.absolute(out)) and read_manifest(folder)["kind"] == "release":
         raise TracemillError(f"{out} is a release, which a build would replace with unredacted data. Give -o another.")
-    listing = Listing(sources)
+    listing = Listing(sources, options.ignore)
     signature = _signature(listing, options)
     with open_workspace(out) as workspace:
         if not options.fresh and _is_up_to_date(workspace, signature):
@@ -85,7 +85,7 @@ def _signature(listing: Listing, options: Options) -> str:
     if options.tokenizer or not all(stamp for _, stamp in stats):
         return ""
     places = [(file.path, file.location) for file in listing.files]
-    return xxhash.xxh3_128_hexdigest(ascii((options.recorded(), places, stats)).encode())
+    return xxhash.xxh3_128_hexdigest(ascii((options.recorded(), places, stats, listing.ignored)).encode())
 
 
 def _is_up_to_date(workspace: Workspace, signature: str) -> bool:

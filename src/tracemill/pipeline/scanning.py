@@ -10,10 +10,10 @@ import xxhash
 
 from tracemill import storage
 from tracemill.adapters.kit.faults import adapter_bug, is_bad_data
-from tracemill.adapters.registry import adapters
+from tracemill.adapters.registry import adapters, candidates
 from tracemill.engine.state import Piece
 from tracemill.engine.tasks import Result
-from tracemill.errors import TracemillError
+from tracemill.errors import TracemillError, unreadable
 from tracemill.reading.files import BLOCK, SourceFile, is_plain
 from tracemill.reading.head import Head
 from tracemill.storage.blobs import BlobStore
@@ -40,19 +40,21 @@ def probe(store: BlobStore, files: Sequence[SourceFile], forced: str | None, lim
     """For each file: its format, its kind, whether it is plain and, if it is small and recognised, its digest."""
     found = []
     for file in files:
-        with opened(file) as raw:
-            file.plain = is_plain(raw.read(4))
-        name, kind = _recognise(Head(file, limit), forced)
+        try:
+            with opened(file) as raw:
+                file.plain = is_plain(raw.read(4))
+            name, kind = _recognise(Head(file, limit), forced)
+        except OSError as error:
+            raise unreadable(file.location, error) from error
         found.append((name, kind, file.plain, digest_of(file) if name and file.size <= part_bytes else ""))
     return Result(metadata=found)
 
 
 def _recognise(head: Head, forced: str | None) -> tuple[str | None, str | None]:
-    candidates = [adapters()[forced]] if forced else list(adapters().values())
     for attempt in range(2):
         if attempt and not head.widen():
             break
-        for adapter in candidates:
+        for adapter in [adapters()[forced]] if forced else candidates(head.keys):
             try:
                 if kind := adapter.recognise(head):
                     return adapter.name, adapter.default_kind if kind is True else kind

@@ -54,6 +54,7 @@ def run_stages(
         raise BadInput(_nothing_recognised(sources, listing, inputs))
     parsed, counts = parse(inputs.parts, options, runner)
     warnings = _check_records(sources, parsed, counts, options)
+    warnings += [f"--ignore {pattern!r} matches no source file" for pattern in listing.idle_patterns]
     tables = reconcile(parsed, counts, scores, options, runner)
     files = _table_files(tables.shards, runner.store)
     views = make_views(tables.shards, options, runner, benchmarks)
@@ -71,7 +72,7 @@ def run_stages(
         "exports": exports.entries,
         "warnings": warnings + tables.warnings + views.warnings + exports.warnings,
     }
-    manifest |= _input_entries(inputs, counts)
+    manifest |= _input_entries(inputs, listing, counts)
     files["summary.md"] = runner.store.put_bytes(summary(manifest, tables.shards).encode())
     files["README.md"] = runner.store.put_bytes(card(manifest, files).encode())
     return manifest | {"files": file_entries(files)}, files, inputs.surveys
@@ -80,6 +81,8 @@ def run_stages(
 def _nothing_recognised(sources: Sequence[str], listing: Listing, inputs: Inputs) -> str:
     if inputs.skipped:
         cause = f"{inputs.skipped[0].file.path} is {inputs.skipped[0].reason}"
+    elif listing.ignored and not listing.files:
+        cause = "--ignore matches every file"
     elif listing.files:
         cause = f"no file is in a known format ({len(listing.files)} looked at, such as {listing.files[0].path})"
     else:
@@ -115,7 +118,9 @@ def _check_records(
         raise BadInput(f"{', '.join(sources)}: every record was rejected. Mend them, or check --format:{places}")
     rejected = f"{total.rejected} of {total.records} records"
     if options.strict:
-        raise BadInput(f"{rejected} cannot be read. Mend them, or build without --strict:{places}")
+        raise BadInput(
+            f"{rejected} cannot be read. Mend them, --ignore their files, or build without --strict:{places}"
+        )
     return [f"{rejected} were rejected; tables/rejects has them:{places}", *warnings]
 
 
@@ -132,12 +137,13 @@ def _count_entry(counts: FileCounts) -> dict[str, Any]:
     return {**msgspec.structs.asdict(counts), "skipped": dict(sorted(counts.skipped.items())), "stored": counts.stored}
 
 
-def _input_entries(inputs: Inputs, counts: Mapping[str, FileCounts]) -> Manifest:
+def _input_entries(inputs: Inputs, listing: Listing, counts: Mapping[str, FileCounts]) -> Manifest:
     return {
         "inputs": [
             {"path": file.path, "format": name, "bytes": file.size, **_count_entry(counts.get(file.path, FileCounts()))}
             for file, name in inputs.read
         ],
-        "skipped_files": [{"path": skip.file.path, "reason": skip.reason} for skip in inputs.skipped],
+        "skipped_files": [{"path": skip.file.path, "reason": skip.reason} for skip in inputs.skipped]
+        + [{"path": path, "reason": "matched by --ignore"} for path in listing.ignored],
         "unrecognised": [file.path for file in inputs.unrecognised],
     }

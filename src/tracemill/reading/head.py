@@ -4,23 +4,41 @@ import re
 from contextlib import suppress
 from functools import cached_property
 from io import BufferedReader
+from itertools import islice
 from typing import Any, cast
 
 import msgpack
 
 from tracemill.errors import BadRecord
-from tracemill.reading import framing
+from tracemill.reading import framing, json_array, parquet_rows
 from tracemill.reading.files import SourceFile
+from tracemill.reading.json_array import IsRecord
+from tracemill.reading.token_json import Decoded
 from tracemill.text import jsontext
 
 HEAD_BYTES = 64 << 10
 _LINES_SEARCHED = 200
 _BYTES_SEARCHED = 16 << 20
 _JSON_LINE = re.compile(rb'^[ \t]*\{[ \t]*"', re.MULTILINE)
+_KEY = re.compile(rb'"([^"\\]{1,100}+)"\s*+:')
+_SAMPLED = 8
+_SAMPLE_LIMIT = 32 << 20
+# An array that ends on its first line, with objects on the next, is only a bad line of JSONL.
+_ARRAY = re.compile(rb"\s*\[(?![^\n]*\]\s*\n\s*\{)")
+_INDENTED_OBJECT = re.compile(rb'\s*\{[ \t\r]*\n\s*"')
+
+
+def container_of(first_bytes: bytes) -> str:
+    if first_bytes.startswith(parquet_rows.MAGIC):
+        return "parquet"
+    return "array" if _ARRAY.match(first_bytes) or _INDENTED_OBJECT.match(first_bytes) else "lines"
 
 
 class Head:
-    """Every adapter is first shown one record. If none claims the file, all are asked again with more."""
+    """Every adapter is first shown one record. If none claims the file, all are asked again with more.
+
+    Whatever takes a search or a parse is worked out once here, however many adapters ask.
+    """
 
     def __init__(self, file: SourceFile, limit: int) -> None:
         self.file = file
@@ -44,9 +62,26 @@ class Head:
 
     def opens_with_keys(self, *keys: str) -> bool:
         """Whether this is JSON with all these keys, at any depth, in its first 64 KiB."""
-        return self.data.lstrip()[:1] in (b"{", b"[") and all(
-            re.search(rb'(?<!\\)"%s"\s*:' % re.escape(key.encode()), self.data) for key in keys
-        )
+        return self._is_json and self._early_keys.issuperset(keys)
+
+    @property
+    def keys(self) -> set[str]:
+        """The JSON keys at any depth in the first 64 KiB and the outermost ones of `records`, or Parquet's columns."""
+        return self._early_keys.union(*self.records)
+
+    @cached_property
+    def container(self) -> str:
+        """`lines`, `parquet`, or `array`, which an indented object counts as."""
+        return container_of(self.data)
+
+    def first_objects(self, is_record: IsRecord = lambda _: False) -> list[dict[str, Any]]:
+        """The first few records in any container. `is_record` finds the way back into a damaged array."""
+        if self.container == "lines":
+            return self.records
+        sample = self._sample
+        if self.container == "array" and any(frame.fault for frame, _, _ in sample):
+            sample = self._read_sample(is_record)
+        return [value for _, value, _ in sample if type(value) is dict]
 
     @cached_property
     def packed_keys(self) -> set[Any]:
@@ -59,6 +94,29 @@ class Head:
                     keys.add(unpacker.unpack())
                     unpacker.skip()
         return keys
+
+    @cached_property
+    def _is_json(self) -> bool:
+        return self.data.lstrip()[:1] in (b"{", b"[")
+
+    @cached_property
+    def _early_keys(self) -> set[str]:
+        if self.container == "parquet":
+            return parquet_rows.columns(self.file)
+        return {key.decode(errors="replace") for key in set(_KEY.findall(self.data))}
+
+    @cached_property
+    def _sample(self) -> list[Decoded]:
+        return self._read_sample(lambda _: False)
+
+    def _read_sample(self, is_record: IsRecord) -> list[Decoded]:
+        if self.container == "parquet":
+            return list(islice(parquet_rows.rows(self.file, _SAMPLE_LIMIT), _SAMPLED))
+        # A lone object is judged whole, so that records nested in some other format are not taken for the file's own.
+        lone = self.data.lstrip().startswith(b"{")
+        if lone and self.file.size > _SAMPLE_LIMIT:
+            return []
+        return list(islice(json_array.elements(self.file, _SAMPLE_LIMIT, is_record), 1 if lone else _SAMPLED))
 
     def _read_records(self, count: int) -> list[dict[str, Any]]:
         records, size = [], 0

@@ -6,14 +6,14 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
 
 from tracemill import storage
-from tracemill.errors import TracemillError
+from tracemill.errors import TracemillError, unreadable
 from tracemill.folder import manifest
 from tracemill.reading.files import SourceFile
+from tracemill.reading.globs import IgnorePatterns, matches
 
 _MAGIC = re.compile(r"[*?[]")
 _DIGITS = re.compile(r"\d+")
@@ -30,8 +30,11 @@ class _Source(NamedTuple):
 class Listing:
     """The files of all sources, in natural order, so that `step_2` comes before `step_10`."""
 
-    def __init__(self, sources: Sequence[str]) -> None:
+    def __init__(self, sources: Sequence[str], ignore: Sequence[str] = ()) -> None:
         self.built_folders: list[str] = []
+        self._ignore = IgnorePatterns(ignore)
+        # For each location that was passed over, the root below which it was met.
+        self._ignored: dict[str, str] = {}
         # What `find` met outside the listed files. A rebuild must look there again.
         self.looked_for: dict[str, storage.Stat | None] = {}
         self._by_path: dict[str, SourceFile] = {}
@@ -50,6 +53,13 @@ class Listing:
                 name = (_printable(relative) if file_names[relative] == 1 else path) if source.is_file else labels[root]
                 self._by_path[path] = SourceFile(path, f"{source.root}/{relative}", *stat, source=name)
         self.files = sorted(self._by_path.values(), key=natural_order)
+        # The files and folders that `ignore` matched, named as the files are.
+        self.ignored = sorted(
+            _printable(f"{labels[outermost[root]]}{place[len(outermost[root]) :]}")
+            for place, root in self._ignored.items()
+            if root in outermost
+        )
+        self.idle_patterns = [pattern for pattern in ignore if pattern not in self._ignore.used]
 
     def find(self, folder: str, relative: str) -> SourceFile | None:
         """A file that belongs with another, such as a log's metadata, even if only the log was named as a source.
@@ -63,6 +73,8 @@ class Listing:
         for suffix in _COMPRESSED:
             if path + suffix not in self._by_path and label in self._partial:
                 location = self._roots[label] + path[len(label) :] + suffix
+                if self._ignore.match(self._roots[label], path[len(label) + 1 :] + suffix):
+                    continue
                 stat = self.looked_for[location] = storage.stat(location)
                 if stat:
                     self._by_path[path + suffix] = SourceFile(path + suffix, location, *stat, source=label)
@@ -92,24 +104,34 @@ class Listing:
         backend = storage.backend(location)
         if stat := backend.stat(location):
             root, _, name = location.rpartition("/")
-            return _Source(root, [(name, stat)], whole=False, is_file=True)
+            return _Source(root, [] if self._ignores(root, name) else [(name, stat)], whole=False, is_file=True)
         if source and backend.is_folder(location):
-            return _Source(location, list(backend.walk(location, self._is_not_input)), whole=True)
+            return _Source(location, self._walk(location), whole=True)
         if magic := _MAGIC.search(location, max(0, len(location) - len(source))):
             root = location[: location.rindex("/", 0, magic.start())]
             pattern = location[len(root) + 1 :].split("/")
-
-            def prune(folder: str, names: set[str]) -> bool:
-                steps = folder[len(root) :].split("/")[1:]
-                return not _matches(steps, pattern, leading=True) or self._is_not_input(folder, names)
-
-            files = backend.walk(root, prune) if backend.is_folder(root) else ()
-            if matched := [file for file in files if _matches(file[0].split("/"), pattern)]:
+            files = self._walk(root, pattern) if backend.is_folder(root) else ()
+            matched = [file for file in files if matches(file[0].split("/"), pattern)]
+            if matched or root in self._ignored.values():
                 return _Source(root, matched, whole=False)
             raise TracemillError(f"{source}: the pattern matches no file. Check it, or name a folder to search.")
         if os.path.exists(source):
             raise TracemillError(f"{source}: not a regular file or a folder. Save the stream to a file first.")
         raise TracemillError(f"{source}: no such file or folder. Check the path.")
+
+    def _walk(self, root: str, pattern: Sequence[str] = ()) -> list[tuple[str, storage.Stat]]:
+        def ignores(relative: str) -> bool:
+            return not matches(relative.split("/"), pattern, leading=True) or self._ignores(root, relative)
+
+        try:
+            return list(storage.backend(root).walk(root, self._is_not_input, ignores))
+        except OSError as error:
+            raise unreadable(error.filename or root, error) from error
+
+    def _ignores(self, root: str, relative: str) -> bool:
+        if found := self._ignore.match(root, relative):
+            self._ignored[f"{root}/{relative}"] = root
+        return found
 
     def _is_not_input(self, folder: str, names: set[str]) -> bool:
         name = folder.rpartition("/")[2]
@@ -121,15 +143,6 @@ class Listing:
 
 def natural_order(file: SourceFile) -> tuple[str, str]:
     return _DIGITS.sub(lambda digits: digits[0].zfill(20), file.path), file.path
-
-
-def _matches(steps: list[str], pattern: list[str], leading: bool = False) -> bool:
-    """Whether a path is, or lies below, a match of the glob; with `leading`, also whether it leads to one."""
-    if not pattern or not steps:
-        return not pattern or leading
-    if pattern[0] == "**":
-        return _matches(steps, pattern[1:], leading) or _matches(steps[1:], pattern, leading)
-    return fnmatchcase(steps[0], pattern[0]) and _matches(steps[1:], pattern[1:], leading)
 
 
 def _from_session_folder(source: _Source) -> _Source:

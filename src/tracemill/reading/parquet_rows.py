@@ -2,7 +2,7 @@
 
 import math
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -21,16 +21,23 @@ Converter = Callable[[Any], Any]
 _BATCH_ROWS = 64
 
 
-def rows(file: SourceFile, limit: int, needs_one_of: Set[str] | None = None) -> Iterator[Decoded]:
-    """Numbered from 1. With `needs_one_of`, a file that has none of those columns gives no rows."""
+def columns(file: SourceFile) -> set[str]:
+    """Empty if the file is damaged."""
+    with storage.open_read(file.location) as stream:
+        try:
+            return set(pq.read_schema(stream).names)
+        except (pa.ArrowException, OSError):
+            return set()
+
+
+def rows(file: SourceFile, limit: int) -> Iterator[Decoded]:
+    """Numbered from 1."""
     with storage.open_read(file.location) as stream:
         try:
             parquet = pq.ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False, arrow_extensions_enabled=True)
             schema = parquet.schema_arrow
         except (pa.ArrowException, OSError) as error:
             yield _damaged(1, "the file", error)
-            return
-        if needs_one_of is not None and needs_one_of.isdisjoint(schema.names):
             return
         convert, end = _converter(pa.struct(schema)), 0
         for group in range(parquet.num_row_groups):

@@ -20,8 +20,13 @@ class Backend(Protocol):
     def stat(self, location: str) -> Stat | None:
         """None if there is no such file."""
 
-    def walk(self, folder: str, prune: Callable[[str, set[str]], bool]) -> Iterator[tuple[str, Stat]]:
-        """Relative paths of the files below `folder`, less each folder for which `prune(location, names)` holds."""
+    def walk(
+        self, folder: str, prune: Callable[[str, set[str]], bool], ignores: Callable[[str], bool] = ...
+    ) -> Iterator[tuple[str, Stat]]:
+        """Relative paths of the files below `folder`, less each folder for which `prune(location, names)` holds.
+
+        A file or folder whose relative path `ignores` accepts is not touched.
+        """
 
     def is_folder(self, location: str) -> bool: ...
 

@@ -22,7 +22,9 @@ def stat(location: str) -> Stat | None:
     return Stat(found.st_size, f"{found.st_ino}:{found.st_mtime_ns}:{found.st_ctime_ns}" if settled else "")
 
 
-def walk(folder: str, prune: Callable[[str, set[str]], bool]) -> Iterator[tuple[str, Stat]]:
+def walk(
+    folder: str, prune: Callable[[str, set[str]], bool], ignores: Callable[[str], bool] = lambda _: False
+) -> Iterator[tuple[str, Stat]]:
     """Follows links, but enters each folder once, by its own path where it has one."""
     seen: set[str] = set()
     pending, linked = [""], list[str]()
@@ -36,7 +38,7 @@ def walk(folder: str, prune: Callable[[str, set[str]], bool]) -> Iterator[tuple[
         if prune(here.rstrip("/"), {entry.name for entry in entries}):
             continue
         for entry in entries:
-            if entry.is_symlink() and not os.path.exists(entry.path):
+            if ignores(relative + entry.name) or (entry.is_symlink() and not os.path.exists(entry.path)):
                 continue
             if entry.is_dir():
                 (linked if entry.is_symlink() else pending).append(f"{relative}{entry.name}/")

@@ -45,7 +45,9 @@ def entries(folder: str) -> dict[str, Entry]:
     return {info.path[len(path) + 1 :]: _entry(info) for info in found if info.is_file}
 
 
-def walk(folder: str, prune: Callable[[str, set[str]], bool]) -> Iterator[tuple[str, Stat]]:
+def walk(
+    folder: str, prune: Callable[[str, set[str]], bool], ignores: Callable[[str], bool] = lambda _: False
+) -> Iterator[tuple[str, Stat]]:
     found = entries(folder)
     # For each folder, the names in it. A folder's own ends with a slash.
     children: dict[str, set[str]] = defaultdict(set)
@@ -61,6 +63,8 @@ def walk(folder: str, prune: Callable[[str, set[str]], bool]) -> Iterator[tuple[
         here = pending.pop()
         if not prune(f"{folder}/{here}".rstrip("/"), {name.rstrip("/") for name in children[here]}):
             for name in sorted(children[here]):
+                if ignores(here + name.rstrip("/")):
+                    continue
                 if name.endswith("/"):
                     pending.append(here + name)
                 else:

@@ -37,4 +37,6 @@ def read(unit: Unit, sink: Sink) -> None:
     conversations.close_all()
 
 
-ADAPTER = Adapter(name="call-log", recognise=recognise, read=read, default_kind=UNSEEN, skips_copies=True)
+ADAPTER = Adapter(
+    name="call-log", recognise=recognise, keys=ENVELOPE_KEYS, read=read, default_kind=UNSEEN, skips_copies=True
+)

@@ -110,4 +110,6 @@ def _is_score(value: Any) -> bool:
     return isinstance(value, int | float) or finite(value) is not None
 
 
-ADAPTER = Adapter(name="chat", recognise=recognise, group=group, read=read, default_kind=UNSEEN, skips_copies=True)
+ADAPTER = Adapter(
+    name="chat", recognise=recognise, keys=SHAPE_KEYS, group=group, read=read, default_kind=UNSEEN, skips_copies=True
+)

@@ -21,4 +21,4 @@ def read(unit: Unit, sink: Sink) -> None:
         store_session(sink, NAME, session, traces)
 
 
-ADAPTER = Adapter(name=NAME, recognise=recognise, group=group, read=read)
+ADAPTER = Adapter(name=NAME, recognise=recognise, keys={"payload", "timestamp", "record_type"}, group=group, read=read)

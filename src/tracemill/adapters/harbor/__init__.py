@@ -39,4 +39,11 @@ def read(unit: Unit, sink: Sink) -> None:
         read_linked_files(unit.files, sink)
 
 
-ADAPTER = Adapter(name="atif", recognise=recognise, group=group, read=read, default_kind="trajectory")
+ADAPTER = Adapter(
+    name="atif",
+    recognise=recognise,
+    keys={"schema_version", "task_checksum"},
+    group=group,
+    read=read,
+    default_kind="trajectory",
+)

@@ -1,6 +1,6 @@
 """What an adapter is. docs/adapters.md shows how to write one."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -44,6 +44,8 @@ class Adapter:
     name: str
     # A word for the kind of file if it is this adapter's, and otherwise None. `True` will do for a single kind.
     recognise: Callable[[Head], str | bool | None]
+    # If given, `recognise` is asked only about files that have one of these among `head.keys`.
+    keys: Set[str] = frozenset()
     read: Callable[[Unit, "Sink"], None]
     # Given the recognised files that no earlier adapter took. It may take other files of the listing too.
     group: Callable[[Sequence[SourceFile], Listing], Iterable[Unit | Skip]] = one_unit_per_file

@@ -28,7 +28,7 @@ class Cleaner:
 
     def __init__(self, built: Manifest, redactor: Redactor) -> None:
         self._redactor, options = redactor, parse_options(Options, built["options"])
-        paths = options.paths()
+        paths = [*options.paths(), *(pattern for pattern in options.ignore if pattern.startswith(("/", "~", "s3:")))]
         if options.tokenizer and not _is_hub_name(options.tokenizer):
             paths.append(options.tokenizer)
         self._paths = sorted(paths, key=len, reverse=True)
