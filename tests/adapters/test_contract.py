@@ -51,7 +51,7 @@ def count_records(file, name):
     if file.suffix == ".json":
         document = json.loads(file.read_bytes())
         if name == "inspect":
-            return 1 + len(document["samples"])
+            return 1 + len(document["samples"]) + len(document["reductions"])
         return len(document) if isinstance(document, list) else 1
     lines = sum(bool(line.strip()) for line in file.read_bytes().splitlines())
     # A reward.txt is not read beside a result that has the reward.
