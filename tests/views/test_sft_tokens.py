@@ -1,8 +1,10 @@
 import re
+import subprocess
+import sys
 
 import pytest
 from conversations import TOOLS, answering, built, calling, conversation, left_out, tangled, thinking
-from support import episode, manifest, needs_module, view
+from support import SAMPLES, episode, manifest, needs_module, view
 
 from tracemill.errors import TracemillError
 
@@ -98,6 +100,50 @@ def test_a_template_that_wants_arguments_as_text_gets_them(tokenized):
     )
     _, [(_, trained)] = tokenized([conversation("x", ("user", "q"), ("assistant", "", calling({"q": "é"})))], template)
     assert trained == 'search{"q": "é"}'
+
+
+def test_a_masked_turn_stays_in_the_row_and_out_of_the_labels(tokenized):
+    turns = [("user", "q"), ("assistant", "one"), ("user", "q"), ("assistant", "STUB", {"sampled": False})]
+    out, [(text, trained)] = tokenized([conversation("x", *turns, ("user", "q"), ("assistant", "two"))], PLAIN)
+    assert "STUB" in text and trained == "one<|im_end|>two<|im_end|>"
+    (row,) = view(out, "sft-tokens")
+    assert (row["nodes"], row["attention_mask"]) == ([1, 5], [1] * row["num_tokens"])
+
+
+def test_a_template_that_multiplies_the_tokens_is_warned_of_and_the_remedy_works(tokenized, trl_templates):
+    logs = [episode("x", *(f"turn {n}" for n in range(24)))]
+    out, rows = tokenized(logs, trl_templates / "qwen3.jinja")
+    (warning,) = manifest(out)["warnings"]
+    assert len(rows) == 12 and re.search(r"has [\d,]+ tokens, \d\.\d times.*qwen3_training\.jinja", warning)
+    out, rows = tokenized(logs, trl_templates / "qwen3_training.jinja")
+    assert len(rows) == 1 and not manifest(out)["warnings"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_coder", "glm4moe", "glm4_7"])
+def test_two_system_messages_and_a_patch_are_fitted_to_the_template(tokenized, trl_templates, name):
+    turns = [("system", "FIRST"), ("user", "q"), ("system", "SECOND"), ("assistant", "", calling("*** PATCH"))]
+    logs = [conversation("x", *turns, tools=[{"name": "search"}])]
+    _, [(text, trained)] = tokenized(logs, trl_templates / f"{name}.jinja")
+    assert "FIRST" in text and "SECOND" in text and re.search(r"input\W.*\*\*\* PATCH", trained, re.DOTALL)
+    assert ("FIRST\n\nSECOND" in text) == (name == "qwen3_5_think")
+
+
+def test_user_turns_join_for_a_template_that_wants_them_to_alternate(tokenized, trl_templates):
+    logs = [conversation("x", ("user", "one"), ("user", "two"), ("assistant", "a"))]
+    _, [(text, trained)] = tokenized(logs, trl_templates / "gemma3.jinja")
+    assert "one\n\ntwo" in text and trained == "a<end_of_turn>\n"
+
+
+def test_a_build_does_not_import_torch_and_leaves_it_to_its_caller(tmp_path, tokenizer):
+    needs_module("torch")
+    (tmp_path / "t.jinja").write_text(PLAIN)
+    code = f"""import sys, tracemill
+tracemill.build({str(SAMPLES / "verifiers/train")!r}, "out", views="sft-tokens", tokenizer={str(tokenizer)!r},
+                chat_template="t.jinja", workers=1)
+import transformers
+print("torch" in sys.modules, transformers.is_torch_available())"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout == "False True\n" and view(tmp_path / "out", "sft-tokens")
 
 
 def test_a_template_that_breaks_the_prefix_rule_gives_no_rows(tokenized):

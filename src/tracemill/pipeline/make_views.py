@@ -12,7 +12,7 @@ from tracemill.engine.state import options_key
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder.manifest import ViewEntry
 from tracemill.folder.paths import DECISIONS, decisions_path, view_path
-from tracemill.folder.shards import Shard, content_of, weight_of
+from tracemill.folder.shards import Shard, content_of, view_files, weight_of
 from tracemill.options import Options
 from tracemill.pipeline.screen import Screen
 from tracemill.schema.ids import stable_id
@@ -75,6 +75,10 @@ def make_views(
             counts[view].append(msgspec.convert(found, ViewCounts, str_keys=True))
     views.entries.update((view, manifest_entry(counts[view])) for view in options.view_names)
     views.warnings.extend(_warnings(views.entries, options))
+    if options.tokenizes:
+        from tracemill.views.sft_tokens import repetition_warnings
+
+        views.warnings.extend(repetition_warnings(view_files(views.files, "sft-tokens").values()))
     return views
 
 

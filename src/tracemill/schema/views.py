@@ -68,13 +68,15 @@ class Chat(ViewRow):
 
 
 class SftTokens(ViewRow):
-    """As `sft`, rendered with a tokenizer, and split wherever its template rewrites earlier turns."""
+    """A branch, rendered with a tokenizer, and split only where its template rewrites earlier turns."""
 
     branch: Branch
     nodes: Nodes
     num_tokens: Column[int, INT64, "The length of `input_ids`."]
     input_ids: Column[np.ndarray, INTS, "The rendered conversation."]
     labels: Column[np.ndarray, INTS, "The id where a token is trained and -100 elsewhere, not shifted."]
+    attention_mask: Column[np.ndarray, INTS, "All ones."]
+    repeated_tokens: Column[int, INT64, "About how many it repeats of the row before, which the template rewrote."]
 
 
 class Rl(ViewRow):
@@ -133,6 +135,7 @@ class Prompts(Row):
     rollouts: Column[int, INT64, "The task's episodes that have a usable trace."]
     prompt: Column[list[str], JSON_LIST, "The messages before the first reply."]
     tools: Tools
+    answer: Column[str | None, TEXT, "The task's reference answer. JSON if it was not logged as text."]
 
 
 class Ideation(ViewRow):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tracemill.folder.trees import Branch
 from tracemill.schema.views import Chat, Kto, Prompts, Sft
 from tracemill.text.jsontext import dumps, loads
+from tracemill.views.answers import answer_of
 from tracemill.views.view_input import LeftOut, ViewInput
 
 NO_PROMPT = "a reply has nothing before it"
@@ -116,4 +117,5 @@ def prompts(item: ViewInput) -> Iterator[Prompts | LeftOut]:
         rollouts=item.selection.task_rollouts or 0,
         prompt=item.messages(path[:-1]),
         tools=item.tools(path),
+        answer=answer_of(loads(task)) if task else None,
     )

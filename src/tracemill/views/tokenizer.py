@@ -1,11 +1,16 @@
 """Load the tokenizer and chat template that sft-tokens renders with."""
 
+import copy
 import json
 import os
+import pickle
 import re
+import subprocess
+import sys
 from datetime import date
 from functools import lru_cache
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +20,12 @@ from tracemill.schema.ids import stable_id
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = date(2025, 1, 1)
+_WITHOUT_TORCH = """
+import pickle, sys
+sys.path[:], sys.modules["torch"], out, sys.stdout = sys.argv[2:], None, sys.stdout.buffer, sys.stderr
+from tracemill.views.tokenizer import _from_pretrained
+pickle.dump(_from_pretrained(sys.argv[1]), out)
+"""
 
 
 def load_tokenizer(options: Options) -> Any:
@@ -43,19 +54,39 @@ def tokenizer_fingerprint(options: Options) -> str:
 
 @lru_cache(2)
 def _load(name: str, template: str | None, changes: object) -> Any:
-    require_extra("transformers", "tokenize", "--tokenizer")
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise TracemillError(f"cannot load the tokenizer {name}: {cause} Give a model's name or a folder.") from None
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise TracemillError(f"the tokenizer {name} gives no character offsets. Use one with a tokenizer.json.")
+    tokenizer = copy.copy(_pretrained(name, changes))
     tokenizer.chat_template = _undated(tokenizer.chat_template if template is None else template)
     return tokenizer
+
+
+@lru_cache(2)
+def _pretrained(name: str, changes: object) -> Any:
+    require_extra("transformers", "tokenize", "--tokenizer")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if "torch" in sys.modules or not find_spec("torch"):
+        tokenizer = _from_pretrained(name)
+    else:
+        # AutoTokenizer imports torch if it can, which takes seconds. Hiding it here would break a caller's models.
+        child = subprocess.run([sys.executable, "-c", _WITHOUT_TORCH, name, *sys.path], capture_output=True)
+        tokenizer = pickle.loads(child.stdout) if child.returncode == 0 else f"status {child.returncode}."
+    if type(tokenizer) is str:
+        raise TracemillError(f"cannot load the tokenizer {name}: {tokenizer} Give a model's name or a folder.")
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise TracemillError(f"the tokenizer {name} gives no character offsets. Use one with a tokenizer.json.")
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    tokenizer.backend_tokenizer.encode_special_tokens = tokenizer.split_special_tokens
+    return tokenizer
+
+
+def _from_pretrained(name: str) -> Any:
+    """The tokenizer, or why it cannot be had."""
+    try:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        return str(error).strip().partition("\n")[0]
 
 
 def _undated(template: Any) -> Any:

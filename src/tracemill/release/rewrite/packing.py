@@ -56,8 +56,13 @@ def _runs_of_shards(places: Mapping[str, ShardPath], sizes: Mapping[str, int]) -
     yield run
 
 
+def public_file(store: BlobStore, schema: pa.Schema) -> ParquetFile:
+    """Without a build's own encoding of numbers, which Spark 3.5 and DuckDB before 1.3 cannot read."""
+    return ParquetFile(store, schema, column_encoding=None, write_page_index=True, use_content_defined_chunking=True)
+
+
 def _join(store: BlobStore, path: str, parts: Sequence[Blob]) -> Result:
-    file = ParquetFile(store, schema_for(path), write_page_index=True, use_content_defined_chunking=True)
+    file = public_file(store, schema_for(path))
     held: list[pa.Table] = []
     size = 0
     for group in (group for part in parts for group in shards.row_groups(part)):

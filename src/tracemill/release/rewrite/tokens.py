@@ -116,6 +116,7 @@ class Retokenizer:
         if (made := self._render(redacted, nodes)) is None:
             return None
         made.reward, made.branch = row["reward"][0].as_py(), row["branch"][0].as_py()
+        made.repeated_tokens = row["repeated_tokens"][0].as_py() or 0
         return to_table(type(made), [msgspec.structs.astuple(made)]).cast(row.schema).to_batches()[0]
 
     def _render(self, tree: Tree, nodes: list[int]) -> Any:
