@@ -78,8 +78,14 @@ def test_the_command_writes_a_page_that_chromium_draws(built_samples, tmp_path):
     assert done.stderr.endswith(f"Wrote {page}\n") and "Warning" not in done.stderr
     dom, picture = chromium(page, tmp_path)
     drawn, counts = dict(plots(dom)), tracemill.open(built_samples).manifest["counts"]
-    main = "Idea tree,Best score so far,Gain per token spent,Reward by group,Logprobs,Expert load,By side"
-    assert {*main.split(","), "Tokens out per trace", "By phase", "By worker count"} <= drawn.keys()
+    main = "Idea tree,Best score so far,Improvement per token spent,Reward by group,Logprobs,Expert load"
+    assert {
+        *main.split(","),
+        "Tokens out per trace",
+        "Elapsed, by run",
+        "Summed, by phase",
+        "Summed, by worker count",
+    } <= drawn.keys()
     assert f"{counts['records']:,} records read" in text_of(dom)
     assert 'class="turn trained"' in dom and str(built_samples.parent) not in dom
     # Only a plot has this orange, of an idea that lost to the baseline.
@@ -99,7 +105,9 @@ def test_logged_text_stays_text_and_the_policy_stops_the_rest(tmp_path):
     page = report(build(logs, tmp_path / "<i>out"))
     assert not re.search("<script|<img src=x|<i>|\u202e|\x1b", page)
     drawn = dict(plots(page))
-    assert all("$\\x$ 漢<b>\\x1b\ufffd" in drawn[title] for title in ("Idea tree", "By phase", "By side"))
+    assert all(
+        "$\\x$ 漢<b>\\x1b\ufffd" in drawn[title] for title in ("Idea tree", "Summed, by phase", "Summed, by side")
+    )
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -134,9 +142,9 @@ def test_nested_time_is_not_counted_twice(tmp_path):
     (tmp_path / "walltime.csv").write_text("\n".join(["scope,side,parallel_workers,wall_seconds", *rows]))
     drawn = dict(plots(report(build(tmp_path / "walltime.csv", tmp_path / "out"))))
     assert drawn == {
-        "By phase": ["generation", "evaluation", "36.0 s", "30.0 s"],
-        "By side": ["prey", "36.0 s"],
-        "By worker count": ["4 workers", "not recorded", "31.0 s", "5.0 s"],
+        "Summed, by phase": ["generation", "evaluation", "36.0 s", "30.0 s"],
+        "Summed, by side": ["prey", "36.0 s"],
+        "Summed, by worker count": ["4 workers", "not recorded", "31.0 s", "5.0 s"],
         "Mean evaluation": ["prey, 4 workers", "15.0 s"],
     }
 

@@ -23,6 +23,8 @@ def session(tmp_path):
         events.append(("idea.proposed", {"node_id": key, "parent_id": parent, "hypothesis": hypothesis}))
         if score is not None:
             events.append(("executor.end", {"node_id": key, "score": score}))
+        if status == "merged":
+            events.append(("idea.merged", {"node_id": key}))
     nodes["1"]["hypothesis"] += ", as HINDSIGHT shows"
     nodes["1.3"]["eval_status"] = "tampered"
     meta = {"metric_direction": "minimize", "baseline_score": 3.0}
@@ -40,7 +42,8 @@ def test_ideation_shows_only_the_past(session, tmp_path):
     assert rows[2]["prompt"][0]["content"].split("\n\n") == [
         "Task: Lower the loss",
         "A lower score is better.",
-        "Results so far:\n- Use Adam (score 2)",
+        "Score to beat: 2",
+        "Results so far:\n- Use Adam (score 2, merged)",
         "Direction to build on:\n- Change the optimiser",
         "Propose the next idea to try.",
     ]
@@ -65,9 +68,9 @@ def test_skills_are_wins_dead_ends_and_findings(session, tmp_path):
     assert lessons.read_text().split("\n\n") == [
         "# Lessons: Lower the loss",
         "## What worked",
-        "- **Use Adam** (gain +1): HINDSIGHT 1.1",
+        "- **Use Adam** (improvement +1): HINDSIGHT 1.1",
         "## Dead ends",
-        r"- **Use \*plain\* SGD** (gain -0.5): HINDSIGHT 1.2",
+        r"- **Use \*plain\* SGD** (improvement -1.5): HINDSIGHT 1.2",
         "## Findings",
         "- **data**: Labels are &lt;b&gt;noisy&lt;/b&gt;\n",
     ]
@@ -80,7 +83,9 @@ def test_a_reward_filter_picks_the_replies_that_proposed_such_ideas(tmp_path, op
     out = build(SAMPLES / "arbor/a_maximize_chat", tmp_path / "out", views=["sft", "kto", "ideation"], **options)
     proposing = {call["node"] for call in table(out, "calls") if ideas.intersection(call["idea_ids"] or ())}
     assert proposing and {node for row in view(out, "sft") for node in row["nodes"]} == proposing
-    assert {(row["node"], row["label"]) for row in view(out, "kto")} == {(node, True) for node in proposing}
+    # Idea 2.2 only equals the trunk that it started from.
+    idle = {call["node"] for call in table(out, "calls") if call["idea_ids"] == ["2.2"]}
+    assert {row["node"]: row["label"] for row in view(out, "kto")} == {node: node not in idle for node in proposing}
     assert {row["node_id"] for row in view(out, "ideation")} == ideas
 
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 
 def join_ideas(ideas: pa.Table, attempts: pa.Table, runs: pa.Table) -> pa.Table:
-    """Fill in `attempts`, `tokens`, `wall_seconds`, `reward` and `gain`. An idea whose `attempts` is null stays so."""
+    """Fill in effort, `reward`, `gain` and `improvement`. An idea whose `attempts` is null stays so."""
 
     def total(column: str) -> pl.Expr:
         # Summing a list fixes the order of additions, and so the last bit, for any number of threads.
@@ -33,13 +33,27 @@ def join_ideas(ideas: pa.Table, attempts: pa.Table, runs: pa.Table) -> pa.Table:
             reward=sign * trusted,
             gain=sign * trusted - sign * pl.col("baseline_score"),
         )
-        .select(ideas.column_names)
     )
-    return joined.collect().to_arrow().cast(ideas.schema).combine_chunks()
+    trunks = joined.select("run_id", trunk_id="node_id", trunk_reward="reward", is_idea=True)
+    improvement = (
+        pl.when("is_idea")
+        .then(pl.col("reward") - pl.col("trunk_reward"))
+        .when(pl.col("trunk_id").is_not_null())
+        .then("gain")
+    )
+    judged = joined.join(trunks, on=["run_id", "trunk_id"], how="left", validate="m:1", maintain_order="left")
+    return (
+        judged.with_columns(improvement=improvement)
+        .select(ideas.column_names)
+        .collect()
+        .to_arrow()
+        .cast(ideas.schema)
+        .combine_chunks()
+    )
 
 
 def reply_rewards(calls: pa.Table, ideas: pa.Table) -> pl.DataFrame:
-    """For each reply that proposed ideas: their best `reward`, and whether any of them is `picked`."""
+    """For each reply that proposed ideas: their best `reward`, and whether any of them is `picked`, and `helped`."""
     return (
         pl.DataFrame(calls)
         .lazy()
@@ -49,7 +63,7 @@ def reply_rewards(calls: pa.Table, ideas: pa.Table) -> pl.DataFrame:
             pl.DataFrame(ideas).lazy(), left_on=["run_id", "idea_ids"], right_on=["run_id", "node_id"], validate="m:1"
         )
         .group_by("run_id", "node")
-        .agg(pl.col("reward").max(), pl.col("picked").any())
+        .agg(pl.col("reward").max(), pl.col("picked").any(), pl.col("helped").max())
         .sort("run_id", "node")
         .collect()
     )

@@ -2,27 +2,33 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
+from tracemill.ideas.history import EVENT_TYPES, History
+from tracemill.ideas.trunk import MERGE_TOOL
 from tracemill.options import Options
-from tracemill.text.jsontext import finite, loads
+from tracemill.options.building import ROUNDING
+from tracemill.text.jsontext import loads
 
 IdeaRow = dict[str, Any]
 
-_OUTCOME_EVENTS = ("executor.end", "idea.completed", "idea.merged", "idea.pruned")
 
-
-class Outcome(NamedTuple):
-    seq: int
-    node_id: str
-    type: str
-    score: float | None
+def helped(idea: IdeaRow) -> bool | None:
+    """The measured improvement decides where there is one: an idea can be pruned with its parent and still be good."""
+    if idea["eval_status"] == "tampered":
+        return None
+    if idea["improvement"] is not None:
+        return bool(idea["improvement"] > ROUNDING * abs(idea["reward"]))
+    if idea["gain"] is not None and idea["gain"] <= 0:
+        return False
+    return True if idea["merged"] else False if idea["status"] == "pruned" else None
 
 
 @dataclass
@@ -34,13 +40,12 @@ class RunIdeas:
     reply_rewards: dict[int, float] = field(default_factory=dict)
     # None if no reward filter is on.
     picked_replies: set[int] | None = None
-    proposed_at: dict[str, int] = field(default_factory=dict)
-    first_wording: dict[str, str] = field(default_factory=dict)
-    outcomes: list[Outcome] = field(default_factory=list)
+    reply_verdicts: dict[int, bool | None] = field(default_factory=dict)
+    history: History = field(default_factory=History)
 
     def wording(self, node_id: str) -> str:
         """As first proposed: a later edit may carry hindsight."""
-        return self.first_wording.get(node_id) or self.ideas[node_id]["hypothesis"] or ""
+        return self.history.first_wording.get(node_id) or self.ideas[node_id]["hypothesis"] or ""
 
     def scored_siblings(self) -> list[list[IdeaRow]]:
         """The scored children of each parent, best first."""
@@ -50,11 +55,15 @@ class RunIdeas:
                 families[idea["parent_id"]].append(idea)
         return [sorted(family, key=lambda idea: -idea["reward"]) for family in families.values()]
 
-    @property
-    def reward_to_beat(self) -> float:
-        """The baseline as a reward, or without one the mean reward."""
-        if (baseline := self.run["baseline_score"]) is not None:
-            return float(-baseline if self.run["metric_direction"] == "minimize" else baseline)
+    def is_desirable(self, node: int) -> bool | None:
+        """Whether a reply proposed an idea that helped. Without a baseline, the mean reward stands in for it."""
+        verdict = self.reply_verdicts.get(node)
+        if verdict is None and self.run["baseline_score"] is None:
+            return self.reply_rewards[node] > self._mean_reward
+        return verdict
+
+    @cached_property
+    def _mean_reward(self) -> float:
         return fmean([idea["reward"] for idea in self.ideas.values() if idea["reward"] is not None] or [0])
 
 
@@ -72,9 +81,11 @@ def load_run_ideas(shard: Shard, options: Options) -> dict[str, RunIdeas]:
         _apply_reward_filters(run, options)
     picked = pa.array([idea["node_id"] not in runs[idea["run_id"]].filtered for idea in rows], pa.bool_())
     calls = shards.read(shard, "calls", ["run_id", "node", "idea_ids"])
-    credit = reply_rewards(calls, ideas.select(["run_id", "node_id", "reward"]).append_column("picked", picked))
-    for run_id, node, reward, is_picked in credit.iter_rows():
+    judged = ideas.select(["run_id", "node_id", "reward"]).append_column("picked", picked)
+    credit = reply_rewards(calls, judged.append_column("helped", pa.array(map(helped, rows), pa.bool_())))
+    for run_id, node, reward, is_picked, has_helped in credit.iter_rows():
         run = runs[run_id]
+        run.reply_verdicts[node] = has_helped
         if reward is not None:
             run.reply_rewards[node] = reward
         if is_picked and run.picked_replies is not None:
@@ -98,14 +109,10 @@ def _apply_reward_filters(run: RunIdeas, options: Options) -> None:
 
 def _read_history(shard: Shard, runs: dict[str, RunIdeas]) -> None:
     for events in shards.row_groups(shard.get("events"), ["run_id", "seq", "type", "node_id", "data"]):
-        wanted = pc.is_in(events["type"], pa.array(["idea.proposed", *_OUTCOME_EVENTS]))
+        wanted = pc.or_(pc.is_in(events["type"], pa.array(EVENT_TYPES)), pc.match_substring(events["data"], MERGE_TOOL))
         for event in events.filter(wanted).to_pylist():
             run, node_id = runs.get(event["run_id"]), event["node_id"]
-            if run is None or node_id not in run.ideas:
-                continue
-            data = loads(event["data"])
-            if event["type"] != "idea.proposed":
-                run.outcomes.append(Outcome(event["seq"], node_id, event["type"], finite(data.get("score"))))
-            elif node_id not in run.proposed_at:
-                run.proposed_at[node_id] = event["seq"]
-                run.first_wording[node_id] = str(data.get("hypothesis") or "")
+            if run is not None and (node_id is None or node_id in run.ideas):
+                run.history.note(event["seq"], event["type"], node_id, loads(event["data"]))
+    for run in runs.values():
+        run.history.trunk.finish([node_id for node_id, idea in run.ideas.items() if idea["merged"]])

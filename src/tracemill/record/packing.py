@@ -15,6 +15,9 @@ import msgpack
 import msgspec
 import numpy as np
 
+# NumPy would import this on first use, and a child forked meanwhile would wait for that import for ever.
+from numpy.ma import MaskedArray
+
 from tracemill.errors import UsageError
 from tracemill.record.streams import is_episode, with_stream_arrays
 from tracemill.text.jsontext import MAX_DEPTH
@@ -116,7 +119,7 @@ def _simpler(value: Any, place: Sequence[Any]) -> Any:
 def _from_numpy(value: Any) -> Any:
     if value.dtype.kind in "mM":
         return value.astype(str).tolist()
-    if value.dtype.kind not in "biufc" or isinstance(value, np.ma.MaskedArray):
+    if value.dtype.kind not in "biufc" or isinstance(value, MaskedArray):
         return value.tolist()
     if isinstance(value, np.generic) and value.dtype.kind != "c" and value.itemsize <= 8:
         return value.item()

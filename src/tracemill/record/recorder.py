@@ -2,9 +2,11 @@
 
 import os
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -17,6 +19,12 @@ from tracemill.record.files import LOCK_FILE, append_lines, json_lines, locked
 from tracemill.record.packing import pack
 from tracemill.record.session import Session
 from tracemill.record.timings import Span, append_timings, checked_span
+
+
+@lru_cache(8)
+def _shared_session(recorder_id: str, folder: Path) -> Session:
+    """A pool unpickles a recorder anew for each task, and each copy would read all events again."""
+    return Session(folder)
 
 
 class Recorder:
@@ -52,6 +60,7 @@ class Recorder:
             raise UsageError(f"{folder}: a recorder writes to a local folder. Copy that elsewhere afterwards.")
         self.folder = Path(folder).expanduser().resolve()
         self.token_trace, self.export_trajectory, self._closed = token_trace, export_trajectory, False
+        self._id = uuid.uuid4().hex
         self._start_afresh()
         try:
             (self.folder / LOCK_FILE).parent.mkdir(parents=True, exist_ok=True)
@@ -190,7 +199,7 @@ class Recorder:
     @contextmanager
     def _up_to_date(self) -> Iterator[Session]:
         with locked(self.folder):
-            self._session = self._session or Session(self.folder)
+            self._session = self._session or _shared_session(self._id, self.folder)
             self._session.catch_up()
             yield self._session
 

@@ -28,18 +28,18 @@ from tracemill.report.charts import (
 _TREE_SIZE = 200
 _LABELLED_TREE_SIZE = 25
 _BARS = 10
-_COLOUR = pl.when(col("gain") > 0).then(pl.lit(GREEN)).when(col("gain") <= 0).then(pl.lit(ORANGE))
+_COLOUR = pl.when(col("improvement") > 0).then(pl.lit(GREEN)).when(col("improvement") <= 0).then(pl.lit(ORANGE))
 
 
 def idea_charts(dataset: Dataset, run: dict[str, Any]) -> RunCharts:
     ideas = (
         dataset.ideas.filter(col("run_id") == run["run_id"])
-        .select("node_id", "parent_id", "step", "merged", "tokens", *map(drawable, ("score", "reward", "gain")))
+        .select("node_id", "parent_id", "step", "merged", "tokens", *map(drawable, ("score", "reward", "improvement")))
         .with_columns(colour=_COLOUR.otherwise(pl.lit(GREY)))
         .sort("step")
         .collect()
     )
-    charts = [_tree(ideas), _best_so_far(ideas, run), _gain_per_token(ideas)]
+    charts = [_tree(ideas), _best_so_far(ideas, run), _improvement_per_token(ideas)]
     facts = f"ideas {ideas.height:,} · scored {ideas['reward'].count():,} · merged {ideas['merged'].sum():,}"
     return RunCharts(run["name"], run["path"], facts, [found for found in charts if found])
 
@@ -89,7 +89,7 @@ def _tree(ideas: pl.DataFrame) -> Chart:
         axes.invert_yaxis()
         axes.set_axis_off()
 
-    caption = "Green beat the baseline, orange did not, grey has no known gain. A ring marks a merged idea."
+    caption = "Green beat the trunk that it started from, orange did not, grey is unknown. A ring marks a merge."
     if len(shown) < ideas.height:
         caption += f" {len(shown):,} of {ideas.height:,} are drawn, the earliest first."
     return chart("Idea tree", caption, draw, wide=True)
@@ -122,14 +122,16 @@ def _best_so_far(ideas: pl.DataFrame, run: dict[str, Any]) -> Chart | None:
     return chart("Best score so far", caption + ("" if baseline is None else " The baseline is dashed."), draw)
 
 
-def _gain_per_token(ideas: pl.DataFrame) -> Chart | None:
-    priced = ideas.filter(col("tokens") > 0).drop_nulls("gain").with_columns(rate=1000 * col("gain") / col("tokens"))
+def _improvement_per_token(ideas: pl.DataFrame) -> Chart | None:
+    priced = (
+        ideas.filter(col("tokens") > 0).with_columns(rate=1000 * col("improvement") / col("tokens")).drop_nulls("rate")
+    )
     if priced.is_empty():
         return None
     best = priced.sort("rate", descending=True, maintain_order=True).head(_BARS)
     names, rates = [label(name) for name in best["node_id"]], best["rate"].to_list()
     return chart(
-        "Gain per token spent",
-        "Over the baseline, per 1,000 executor tokens." + (f" The best {_BARS}." if priced.height > _BARS else ""),
+        "Improvement per token spent",
+        "Over the trunk, per 1,000 executor tokens." + (f" The best {_BARS}." if priced.height > _BARS else ""),
         lambda axes: bars(axes, names, rates, [f"{rate:+.3g}" for rate in rates], best["colour"].to_list()),
     )

@@ -39,7 +39,7 @@ def report_html(dataset: Dataset) -> str:
         idea_run_count=runs.filter(col("ideas") > 0).height,
         lengths=length_charts(table_or_empty(dataset, "traces")),
         rollout_runs=sorted((run for run in rollouts if run.charts), key=lambda run: -len(run.charts)),
-        times=time_charts(table_or_empty(dataset, "timings")),
+        times=time_charts(table_or_empty(dataset, "timings"), runs),
         rejects=_first_rejects(dataset),
         samples=sample_conversations(dataset, files, runs),
     )

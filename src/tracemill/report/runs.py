@@ -8,7 +8,7 @@ from tracemill.report.charts import drawable
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import TABLES
 from tracemill.selection.filters import UNUSABLE
-from tracemill.transforms.walltime import TOTAL_SECONDS
+from tracemill.transforms.walltime import ELAPSED_SECONDS, TOTAL_SECONDS
 
 USABLE = UNUSABLE.is_null()
 # The reward of a judge or of a failed rollout says nothing about the policy.
@@ -38,7 +38,8 @@ def run_totals(dataset: Dataset) -> pl.DataFrame:
         )
     )
     ideas = table_or_empty(dataset, "ideas").group_by("run_id").agg(ideas=pl.len(), best_gain=col("gain").max())
-    times = table_or_empty(dataset, "timings").filter(~col("nested")).group_by("run_id").agg(seconds=TOTAL_SECONDS)
+    spans = table_or_empty(dataset, "timings").filter(~col("nested"))
+    times = spans.group_by("run_id").agg(seconds=TOTAL_SECONDS, elapsed=ELAPSED_SECONDS)
     return (
         table_or_empty(dataset, "runs")
         .select("run_id", "format", "path", "model", "metric_direction", "baseline_score", "name")

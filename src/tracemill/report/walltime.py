@@ -6,14 +6,14 @@ from typing import Any
 import polars as pl
 from polars import col
 
-from tracemill.report.charts import BLUE, GREY, Chart, bars, chart, label
+from tracemill.report.charts import BLUE, GREEN, GREY, Chart, bars, chart, label
 from tracemill.transforms.walltime import TOTAL_SECONDS
 
 _BARS = 10
 _UNITS = (("d", 172_800, 86_400), ("h", 7200, 3600), ("min", 120, 60), ("s", 1, 1))
 
 
-def time_charts(timings: pl.LazyFrame) -> list[Chart]:
+def time_charts(timings: pl.LazyFrame, runs: pl.DataFrame) -> list[Chart]:
     spans = (
         timings.group_by("scope", "nested", "side", "parallel_workers")
         .agg(TOTAL_SECONDS.alias("wall_seconds"), spans=pl.len())
@@ -24,18 +24,19 @@ def time_charts(timings: pl.LazyFrame) -> list[Chart]:
     outer = spans.filter(~col("nested"))
     phases = _totals(spans, "scope", "nested")
     charts = [
+        *_elapsed(runs),
         _time_bars(
-            "By phase",
+            "Summed, by phase",
             "Grey phases lie inside a blue one, so only blue adds up.",
             [(label(scope), seconds, GREY if nested else BLUE) for scope, nested, seconds in phases],
-        )
+        ),
     ]
     if outer["side"].count():
         sides = [(label(side or "not recorded"), seconds, BLUE) for side, seconds in _totals(outer, "side")]
-        charts.append(_time_bars("By side", "The population or agent that spent the time.", sides))
+        charts.append(_time_bars("Summed, by side", "The population or agent that spent the time.", sides))
     if outer["parallel_workers"].count():
         pools = [(_pool(size), seconds, BLUE) for size, seconds in _totals(outer, "parallel_workers")]
-        charts.append(_time_bars("By worker count", "Time spent under each size of pool.", pools))
+        charts.append(_time_bars("Summed, by worker count", "Time spent under each size of pool.", pools))
     if means := _evaluation_means(spans):
         charts.append(_time_bars("Mean evaluation", "In a pool, a batch's time is divided among its members.", means))
     return charts
@@ -48,6 +49,12 @@ def duration(seconds: float | None) -> str:
         if seconds >= least:
             return f"{seconds / length:,.1f} {unit}"
     return f"{seconds * 1000:.3g} ms"
+
+
+def _elapsed(runs: pl.DataFrame) -> list[Chart]:
+    known = runs.drop_nulls("elapsed").sort("elapsed", descending=True, maintain_order=True)
+    rows = [(label(name), seconds, GREEN) for name, seconds in known.select("name", "elapsed").rows()]
+    return [_time_bars("Elapsed, by run", "From first start to last end, where logged.", rows)] if rows else []
 
 
 def _totals(spans: pl.DataFrame, *keys: str) -> list[tuple[Any, ...]]:

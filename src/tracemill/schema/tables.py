@@ -94,6 +94,8 @@ class Idea(Row, kw_only=True):
     wall_seconds: Column[float | None, FLOAT, "Executor time over all finished attempts."] = None
     reward: Column[float | None, FLOAT, "The score, negated if the run minimises. Null if unscored or tampered."] = None
     gain: Column[float | None, FLOAT, "The reward minus the baseline, signed the same way."] = None
+    trunk_id: Column[str | None, TEXT, "The last idea merged before it started, or the root. Null if unknown."] = None
+    improvement: Column[float | None, FLOAT, "The reward minus that of `trunk_id`; the root's is the baseline."] = None
     extra: Extra = None
 
 
@@ -148,7 +150,7 @@ class Call(Row, kw_only=True):
 
 
 class Timing(Row, kw_only=True):
-    """One row per measured span. Sum the rows that are not `nested` to count each second once."""
+    """One row per measured span. Sum the rows that are not `nested`; work done side by side counts in full."""
 
     run_id: RunId = ""
     trace_id: Column[str | None, TEXT, "The trace that the span belongs to."] = None
@@ -157,6 +159,7 @@ class Timing(Row, kw_only=True):
     generation: Column[Int64 | None, INT64, "The generation, cycle or training step."] = None
     index: Column[Int64 | None, INT64, "The child evaluated; on a `generation` row, how many there were."] = None
     parallel_workers: Column[Int32 | None, INT32, "The size of the worker pool."] = None
+    started_at: Column[float | None, FLOAT, "Seconds since the Unix epoch, where that is logged."] = None
     wall_seconds: Column[float, FLOAT, "How long it took."]
     nested: Column[bool, BOOL, "Whether another row already covers this time."] = False
     node_id: Column[str | None, TEXT, "The idea that the time was spent on."] = None
@@ -192,6 +195,7 @@ class Trace(Row, kw_only=True):
     rewritten: Column[bool, BOOL, "Its text is not all as the model saw and wrote it, so only `rl` takes it."] = False
     stop_condition: Column[str | None, TEXT, "Why it ended, in the producer's words."] = None
     submitted: Column[bool | None, BOOL, "Whether the log says that the agent handed in its work."] = None
+    temperature: Column[float | None, FLOAT, "The sampling temperature, if all its calls log the same one."] = None
     nodes: Column[int, INT32, "Its rows in `messages`."] = 0
     replies: Column[int, INT32, "Its sampled messages."] = 0
     tool_calls: Column[int | None, INT32, "The calls in its sampled replies."] = None

@@ -37,6 +37,7 @@ Branch = Column[int, INT32, "The branch of the trace, numbered in leaf order."]
 Nodes = Column[list[int], INTS, "The nodes of `messages` that the row trains."]
 Length = Column[int | None, INT64, "The row's length as the run recorded it. Null if it recorded none."]
 Gain = Column[float | None, FLOAT, "The idea's reward minus the baseline."]
+Improvement = Column[float | None, FLOAT, "The idea's reward minus that of the trunk that it started from."]
 PerToken = Column[np.ndarray | None, FLOATS, "As recorded, one per token; 0 where not sampled."]
 
 
@@ -99,6 +100,12 @@ class Rl(ViewRow):
     routed_experts: Column[RawArray | None, RAW_ARRAY, "Tokens x layers x k, in the widest type on the branch."]
     sampling_mask: Column[SamplingMask | None, SAMPLING_MASK, "`counts` has one entry per token."]
     top_logprobs: Column[TopLogprobs | None, TOP_LOGPROBS, "`counts` has one entry per token."]
+    step: Column[int | None, INT64, "The training step."]
+    task_key: Column[str | None, TEXT, "The task."]
+    truncated: Column[bool | None, BOOL, "Whether a turn or token limit ended the trace."]
+    temperature: Column[float | None, FLOAT, "The sampling temperature, if the trace logs just one."]
+    trainer_logprobs: PerToken
+    entropies: PerToken
 
 
 class Preference(ViewRow):
@@ -143,7 +150,8 @@ class Ideation(ViewRow):
 
     node_id: Column[str, TEXT, "The idea."]
     gain: Gain
-    prompt: Column[list[str], JSON_LIST, "The task, the ancestors' hypotheses and earlier scores."]
+    improvement: Improvement
+    prompt: Column[list[str], JSON_LIST, "The task, the score to beat, earlier scores and the ancestors' hypotheses."]
     completion: Column[list[str], JSON_LIST, "The hypothesis as first proposed."]
 
 
@@ -156,3 +164,4 @@ class Skills(ViewRow):
     insight: Column[str | None, TEXT, "What was learned."]
     gain: Gain
     task: Column[str | None, TEXT, "The run's task."]
+    improvement: Improvement = None

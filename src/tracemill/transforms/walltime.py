@@ -13,6 +13,10 @@ _FIRST_SIDES = ["prey", "predator"]
 # Whole nanoseconds add up to the same total in any order, and so for any number of threads.
 _NANOSECONDS = (col("wall_seconds") * 1e9).round().cast(pl.Int128, strict=False)
 TOTAL_SECONDS = _NANOSECONDS.sum().cast(pl.Float64) / 1e9
+# From the first start to the last end, so that work done side by side counts once. Null unless every start is known.
+ELAPSED_SECONDS = pl.when(col("started_at").null_count() == 0).then(
+    (col("started_at") + col("wall_seconds")).max() - col("started_at").min()
+)
 
 
 class RunTimes(NamedTuple):

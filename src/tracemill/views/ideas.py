@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
-from tracemill.ideas.run_ideas import IdeaRow, RunIdeas
+from tracemill.ideas.history import IDEAS_SHOWN, Outcome
+from tracemill.ideas.run_ideas import IdeaRow, RunIdeas, helped
 from tracemill.options.building import ROUNDING
 from tracemill.schema.views import Ideation, Preference, Skills
 from tracemill.text.jsontext import loads
 from tracemill.views.trainer_json import text_message
 from tracemill.views.view_input import LeftOut, ViewInput
 
-# Keeps a prompt from growing with the length of its run.
-_OUTCOMES_SHOWN = 30
 _NO_IDEAS = LeftOut("its run has no ideas")
 
 
@@ -27,6 +26,7 @@ def ideation(item: ViewInput) -> Iterator[Ideation | LeftOut]:
             reward=idea["reward"],
             node_id=node_id,
             gain=idea["gain"],
+            improvement=idea["improvement"],
             prompt=_prompt(run, idea),
             completion=[text_message("assistant", run.wording(node_id))],
         )
@@ -66,25 +66,15 @@ def skills(item: ViewInput) -> Iterator[Skills | LeftOut]:
         return
     task = run.run["task"]
     for node_id, idea in run.ideas.items():
-        kind = _lesson_kind(idea)
-        if kind is None or node_id in run.filtered:
+        is_win = helped(idea)
+        if is_win is None or node_id in run.filtered:
             yield LeftOut(run.filtered.get(node_id, "an idea has no outcome to trust"))
         else:
-            yield Skills(
-                *item.ids, idea["reward"], node_id, kind, idea["hypothesis"], idea["insight"], idea["gain"], task
-            )
+            lesson = "win" if is_win else "dead_end", idea["hypothesis"], idea["insight"]
+            yield Skills(*item.ids, idea["reward"], node_id, *lesson, idea["gain"], task, idea["improvement"])
     for finding in loads(run.run["findings"] or "[]"):
         about, note = (None if finding.get(key) is None else str(finding[key]) for key in ("about", "note"))
         yield Skills(*item.ids, None, None, "finding", about, note, None, task)
-
-
-def _lesson_kind(idea: IdeaRow) -> str | None:
-    """The measured gain decides where there is one: an idea can be pruned with its parent and still be good."""
-    if idea["eval_status"] == "tampered":
-        return None
-    if idea["gain"] is not None:
-        return "win" if idea["gain"] > 0 else "dead_end"
-    return "win" if idea["merged"] else "dead_end" if idea["status"] == "pruned" else None
 
 
 def _prompt(run: RunIdeas, idea: IdeaRow) -> list[str]:
@@ -92,11 +82,13 @@ def _prompt(run: RunIdeas, idea: IdeaRow) -> list[str]:
     sections = [f"Task: {run.run['task']}"] if run.run["task"] else []
     if direction := run.run["metric_direction"]:
         sections.append(f"A {'lower' if direction == 'minimize' else 'higher'} score is better.")
-    if earlier := _outcomes_before(run, run.proposed_at.get(idea["node_id"], -1)):
-        sections.append("\n".join(["Results so far:", *earlier]))
+    if (to_beat := _score_to_beat(run, idea["node_id"])) is not None:
+        sections.append(f"Score to beat: {to_beat:.10g}")
+    if earlier := [each for each in run.history.earlier.get(idea["node_id"], ()) if each.node_id in run.ideas]:
+        sections.append("\n".join(["Results so far:", *(_result_line(run, each) for each in earlier)]))
     ancestors: list[str] = []
     parent = idea["parent_id"]
-    while parent in run.ideas and parent not in (*ancestors, idea["node_id"]):
+    while parent in run.ideas and parent not in (*ancestors, idea["node_id"]) and len(ancestors) < IDEAS_SHOWN:
         ancestors.insert(0, parent)
         parent = run.ideas[parent]["parent_id"]
     if ancestors:
@@ -104,16 +96,13 @@ def _prompt(run: RunIdeas, idea: IdeaRow) -> list[str]:
     return [text_message("user", "\n\n".join([*sections, "Propose the next idea to try."]))]
 
 
-def _outcomes_before(run: RunIdeas, seq: int) -> list[str]:
-    scores: dict[str, str] = {}
-    fates: dict[str, str] = {}
-    for outcome in run.outcomes:
-        if outcome.seq >= seq:
-            break
-        if outcome.type in ("idea.merged", "idea.pruned"):
-            fates[outcome.node_id] = f", {outcome.type.removeprefix('idea.')}"
-            scores.setdefault(outcome.node_id, "no score")
-        elif outcome.score is not None or outcome.type == "executor.end":
-            scores[outcome.node_id] = "no score" if outcome.score is None else f"score {outcome.score:.10g}"
-    lines = [f"- {run.wording(node)} ({score}{fates.get(node, '')})" for node, score in scores.items()]
-    return lines[-_OUTCOMES_SHOWN:]
+def _score_to_beat(run: RunIdeas, node_id: str) -> float | None:
+    trunk = run.history.trunk
+    if (met := trunk.at(trunk.proposals.get(node_id), node_id)) is None:
+        return None
+    return run.run["baseline_score"] if met.tip is None else run.history.trunk_scores[node_id]
+
+
+def _result_line(run: RunIdeas, outcome: Outcome) -> str:
+    score = "no score" if outcome.score is None else f"score {outcome.score:.10g}"
+    return f"- {run.wording(outcome.node_id)} ({', '.join(filter(None, (score, outcome.fate)))})"

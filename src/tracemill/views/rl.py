@@ -11,7 +11,7 @@ from tracemill.schema.columns import RawArray, SamplingMask, TopLogprobs
 from tracemill.schema.views import LossWeights, Rl
 from tracemill.views.view_input import LeftOut, ViewInput
 
-_STREAMS = "^(reference_logprobs$|loss_weights/)"
+_STREAMS = "^(reference_logprobs$|trainer_logprobs$|entropies$|loss_weights/)"
 
 
 class _Disagreement(Exception):
@@ -116,19 +116,33 @@ def _row(item: ViewInput, branch: Branch, weighted: set[int]) -> Rl | LeftOut:
         loss_mask=loss_mask,
         logprobs=logprobs,
         advantages=advantages,
-        reference_logprobs=_reference_logprobs(path, named, trained) if any(named) else None,
+        reference_logprobs=_named_stream(path, named, trained, "reference_logprobs") if any(named) else None,
         loss_weights=_loss_weights(path, named, weighted) if any(named) else None,
         routed_experts=_routing(path),
         sampling_mask=None if counts[0] is None else SamplingMask(path.joined("sampling_mask.ids"), counts[0]),
         top_logprobs=None
         if counts[1] is None
         else TopLogprobs(path.joined("top_logprobs.ids"), path.joined("top_logprobs.logprobs"), counts[1]),
+        step=item.trace["step"],
+        task_key=item.trace["task_key"],
+        truncated=item.trace["truncated"],
+        temperature=item.trace["temperature"],
+        trainer_logprobs=_measured(path, named, trained, "trainer_logprobs") if any(named) else None,
+        entropies=_measured(path, named, trained, "entropies") if any(named) else None,
     )
 
 
-def _reference_logprobs(path: _Path, named: list[dict[str, np.ndarray]], trained: list[bool]) -> np.ndarray | None:
-    parts = [arrays.get("reference_logprobs", np.empty(0, np.float32)) for arrays in named]
-    return path.spread("reference_logprobs", np.concatenate(parts), [len(part) for part in parts], trained)
+def _named_stream(path: _Path, named: list[dict[str, np.ndarray]], trained: list[bool], name: str) -> np.ndarray | None:
+    parts = [arrays.get(name, np.empty(0, np.float32)) for arrays in named]
+    return path.spread(name, np.concatenate(parts), [len(part) for part in parts], trained)
+
+
+def _measured(path: _Path, named: list[dict[str, np.ndarray]], trained: list[bool], name: str) -> np.ndarray | None:
+    """No loss needs such a stream, so one that does not fit is null and costs no row."""
+    try:
+        return _named_stream(path, named, trained, name)
+    except _Disagreement:
+        return None
 
 
 def _loss_weights(path: _Path, named: list[dict[str, np.ndarray]], weighted: set[int]) -> list[LossWeights] | None:

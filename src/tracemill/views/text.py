@@ -81,6 +81,9 @@ def kto(item: ViewInput) -> Iterator[Kto | LeftOut]:
             if reward is None or at == 0:
                 yield LeftOut("a reply proposed no scored idea" if at else NO_PROMPT)
                 continue
+            if (label := _is_desirable(item, node, reward)) is None:
+                yield LeftOut("the trunk that its ideas started from is unknown")
+                continue
             yield Kto(
                 *item.ids,
                 reward=reward,
@@ -88,16 +91,16 @@ def kto(item: ViewInput) -> Iterator[Kto | LeftOut]:
                 num_tokens=item.recorded_length(path[: at + 1]),
                 prompt=item.messages(path[:at]),
                 completion=item.messages([node]),
-                label=_is_desirable(item, reward),
+                label=label,
                 tools=item.tools(path),
             )
 
 
-def _is_desirable(item: ViewInput, reward: float) -> bool:
+def _is_desirable(item: ViewInput, node: int, reward: float) -> bool | None:
     if item.options.kto_threshold is not None:
         return reward >= item.options.kto_threshold
     if item.selection.desirable is None and item.ideas is not None:
-        return reward > item.ideas.reward_to_beat
+        return item.ideas.is_desirable(node)
     return bool(item.selection.desirable)
 
 

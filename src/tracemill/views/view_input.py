@@ -13,7 +13,18 @@ from tracemill.selection.trace_selection import TraceSelection
 from tracemill.views.tokenizer import load_tokenizer
 from tracemill.views.trainer_json import message_json, tools_json
 
-TRACE_COLUMNS = ("trace_id", "content_id", "run_id", "group_id", "task_key", "reward", "tools")
+TRACE_COLUMNS = (
+    "trace_id",
+    "content_id",
+    "run_id",
+    "group_id",
+    "task_key",
+    "reward",
+    "tools",
+    "step",
+    "truncated",
+    "temperature",
+)
 
 
 class LeftOut(NamedTuple):

@@ -13,7 +13,7 @@ from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.manifest import Manifest
 from tracemill.folder.shards import Shard
 from tracemill.text.escaping import for_markdown, markdown_table
-from tracemill.transforms.walltime import TOTAL_SECONDS, run_times, sides_of
+from tracemill.transforms.walltime import ELAPSED_SECONDS, TOTAL_SECONDS, run_times, sides_of
 
 _LISTED = 100
 
@@ -163,8 +163,28 @@ def _wall_time(all_shards: Mapping[int, Shard]) -> list[str]:
     if parts:
         scopes = pl.concat(parts).group_by("scope", "nested").agg(col("spans").sum(), TOTAL_SECONDS)
         spans = [(s, n, t, "yes" if nested else "no") for s, nested, n, t in scopes.sort("scope", "nested").iter_rows()]
-        sections.append(markdown_table(["Scope, all runs", "Spans", "Total (s)", "Inside another"], spans[:_LISTED]))
+        sections.append(markdown_table(["Scope, all runs", "Spans", "Summed (s)", "Inside another"], spans[:_LISTED]))
+        sections += _elapsed(all_shards)
     return sections if len(sections) > 1 else [*sections, "No timings were logged."]
+
+
+def _elapsed(all_shards: Mapping[int, Shard]) -> list[str]:
+    parts = [
+        shard_frame(number, shard, "timings", ["run_id", "nested", "started_at", "wall_seconds"])
+        .filter(~col("nested"))
+        .group_by("run_id")
+        .agg(first=col("started_at").min(), elapsed=ELAPSED_SECONDS, summed=TOTAL_SECONDS)
+        for number, shard in all_shards.items()
+    ]
+    # Each shard's share of a run is taken as one span.
+    spans = pl.concat(parts).with_columns(started_at=pl.when(col("elapsed").is_not_null()).then("first"))
+    summed = spans.rename({"summed": "wall_seconds"}).group_by("run_id").agg(summed=TOTAL_SECONDS)
+    elapsed = spans.rename({"elapsed": "wall_seconds"}).group_by("run_id").agg(elapsed=ELAPSED_SECONDS).drop_nulls()
+    runs = gather(all_shards, "runs", ["run_id", "name"]).join(elapsed, on="run_id", maintain_order="left")
+    rows = (
+        runs.join(summed, on="run_id", maintain_order="left").select("name", "elapsed", "summed").head(_LISTED).rows()
+    )
+    return [markdown_table(["Run", "Elapsed (s)", "Summed (s)"], rows)] if rows else []
 
 
 def first_rejects(all_shards: Iterable[Shard], count: int) -> list[tuple[str, int, str]]:

@@ -8,6 +8,7 @@ from typing import Any
 from tracemill.adapters.kit.records import expect, extra_fields, identifier
 from tracemill.adapters.kit.sink import Sink
 from tracemill.ideas.changes import apply_change
+from tracemill.ideas.trunk import Trunk
 from tracemill.reading.files import SourceFile
 from tracemill.reading.glued_lines import split_glued
 from tracemill.reading.token_json import decode_frame
@@ -49,7 +50,7 @@ class EventLog:
         self.start: dict[str, Any] = {}
         # In order of proposal, each as far as the events tell its state.
         self.proposed: dict[str, Idea] = {}
-        self.merged: set[str] = set()
+        self.trunk = Trunk()
         # The ideas of a recorder, which knows nothing of attempts.
         self.recorded: set[str] = set()
         self.cycles: dict[str, int] = {}
@@ -83,6 +84,7 @@ class EventLog:
         self._close_session(None)
 
     def _note(self, event: Event, data: dict[str, Any]) -> None:
+        self.trunk.note(event.seq, event.type, event.node_id, data)
         if event.type == "session.start":
             self._close_session(None)
             self.start, self._cwd, self._opened = self.start or data, data.get("cwd"), event.ts
@@ -103,9 +105,9 @@ class EventLog:
             if event.node_id:
                 self.cycles[event.node_id] = self._cycle
         elif event.node_id:
-            self._note_idea(event.type, event.node_id, data)
+            self._note_idea(event.type, event.node_id, event.ts, data)
 
-    def _note_idea(self, kind: str, node_id: str, data: dict[str, Any]) -> None:
+    def _note_idea(self, kind: str, node_id: str, ts: float | None, data: dict[str, Any]) -> None:
         if kind == "idea.proposed" and node_id not in self.proposed:
             parent, hypothesis = text(data.get("parent_id")), text(data.get("hypothesis"))
             self.proposed[node_id] = Idea(run_id=self.run_id, node_id=node_id, parent_id=parent, hypothesis=hypothesis)
@@ -114,8 +116,6 @@ class EventLog:
                 self.recorded.add(node_id)
             if call := self._proposing_call(data):
                 call.idea_ids.append(node_id)
-        elif kind == "idea.merged":
-            self.merged.add(node_id)
         elif kind == "executor.start":
             self.attempts.append(Attempt(run_id=self.run_id, node_id=node_id, started=True))
         elif kind == "executor.end":
@@ -127,6 +127,7 @@ class EventLog:
             if seconds is not None:
                 span = Timing(scope="executor", wall_seconds=seconds, generation=self.cycles.get(node_id))
                 span.node_id, span.nested = node_id, self._opened is not None
+                span.started_at = None if ts is None else ts - seconds
                 self.timings.append(span)
         if idea := self.proposed.get(node_id):
             if kind in ("executor.end", "idea.completed"):
@@ -145,5 +146,5 @@ class EventLog:
         if seconds is None and self._opened is not None and self._latest is not None:
             seconds = max(0.0, self._latest - self._opened)
         if seconds is not None:
-            self.timings.append(Timing(scope="session", wall_seconds=seconds))
+            self.timings.append(Timing(scope="session", started_at=self._opened, wall_seconds=seconds))
         self._opened = None

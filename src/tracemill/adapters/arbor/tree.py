@@ -66,9 +66,14 @@ def all_ideas(tree: Tree, log: EventLog) -> list[Idea]:
     ideas.pop(tree.root_id or "ROOT", None)
     for step, idea in enumerate(ideas.values()):
         idea.step, idea.cycle = step, log.cycles.get(idea.node_id)
-        idea.merged = idea.status == "merged" or idea.node_id in log.merged
+        idea.merged = idea.status == "merged" or idea.node_id in log.trunk.merged
         idea.attempts = 0 if log.count and idea.node_id not in log.recorded else None
         idea.depth = _depth(idea, ideas)
+    log.trunk.finish([node_id for node_id, idea in ideas.items() if idea.merged])
+    for node_id, idea in ideas.items():
+        start = log.trunk.at(log.trunk.starts.get(node_id), node_id)
+        if start and (start.tip is None or start.tip in ideas):
+            idea.trunk_id = start.tip or tree.root_id or "ROOT"
     return list(ideas.values())
 
 

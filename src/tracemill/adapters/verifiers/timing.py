@@ -37,6 +37,12 @@ def phases(timing: Any, agent: str | None, step: int | None) -> list[Timing]:
         if name not in spans and (milliseconds := finite(timing.get(f"{name}_ms"))) is not None:
             lengths[name] = milliseconds / 1000
     return [
-        Timing(scope=_SCOPES.get(name, name), side=agent, generation=step, wall_seconds=seconds)
+        Timing(
+            scope=_SCOPES.get(name, name),
+            side=agent,
+            generation=step,
+            started_at=spans[name][0] if name in spans else None,
+            wall_seconds=seconds,
+        )
         for name, seconds in lengths.items()
     ]

@@ -20,7 +20,8 @@ def lesson_files(skills: Blob) -> Iterator[tuple[str, bytes]]:
         task = lessons[0]["task"] or "untitled run"
         sections = [f"# Lessons: {for_markdown(task)}"]
         for kind, heading in _HEADINGS.items():
-            chosen = sorted((row for row in lessons if row["kind"] == kind), key=lambda row: -abs(row["gain"] or 0))
+            chosen = [row for row in lessons if row["kind"] == kind]
+            chosen.sort(key=lambda row: -abs(row["improvement"] or 0))
             if chosen:
                 sections.append("\n".join([f"## {heading}", "", *map(_line, chosen)]))
         words = "-".join(re.findall(r"[a-z0-9]+", task.lower())[:6])[:48]
@@ -30,5 +31,5 @@ def lesson_files(skills: Blob) -> Iterator[tuple[str, bytes]]:
 
 def _line(lesson: dict[str, Any]) -> str:
     title = f"**{for_markdown(lesson['hypothesis'])}**" if lesson["hypothesis"] else "Note"
-    gain = "" if lesson["gain"] is None else f" (gain {lesson['gain']:+.6g})"
-    return f"- {title}{gain}" + (f": {for_markdown(lesson['insight'])}" if lesson["insight"] else "")
+    change = "" if lesson["improvement"] is None else f" (improvement {lesson['improvement']:+.6g})"
+    return f"- {title}{change}" + (f": {for_markdown(lesson['insight'])}" if lesson["insight"] else "")
