@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Unpack
 
 from tracemill.dataset import Dataset
+from tracemill.engine.executors.after_fork import run_unforked
 from tracemill.options.keywords import BuildOptions, StrPath
 from tracemill.pipeline.build import run_build
 from tracemill.release.run import run_release
@@ -26,10 +27,10 @@ def build(
     With `release="public", license="mit"` it also writes a release. What it opens is still the build.
     """
     request = read_request(config, {"sources": sources, "out": out, **options})
-    for warning in run_build(request.sources, request.out, request.options).warnings:
+    for warning in run_unforked(request.out, run_build, request.sources, request.out, request.options).warnings:
         warnings.warn(warning, stacklevel=2)
     if request.release:
-        for warning in run_release(request.out, *request.release).warnings:
+        for warning in run_unforked(request.out, run_release, request.out, *request.release).warnings:
             warnings.warn(warning, stacklevel=2)
     return Dataset(request.out)
 

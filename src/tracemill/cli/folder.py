@@ -1,7 +1,9 @@
 """The commands that read a built folder."""
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Annotated, BinaryIO
 
 import typer
@@ -47,6 +49,15 @@ def verify(out: Folder) -> None:
     console.show(f"{out} is whole.")
 
 
-def output_file(file: str) -> AbstractContextManager[BinaryIO]:
+@contextmanager
+def output_file(file: str) -> Iterator[BinaryIO]:
     """A file that appears only once it is complete, or standard output for `-`."""
-    return nullcontext(sys.stdout.buffer) if file == "-" else atomic_write(file)
+    if file != "-" or not sys.stdout.isatty():
+        with nullcontext(sys.stdout.buffer) if file == "-" else atomic_write(file) as stream:
+            yield stream
+        return
+    with tempfile.TemporaryFile() as held:
+        yield held
+        held.seek(0)
+        for line in held:
+            console.show(line.decode(errors="replace").removesuffix("\n"))

@@ -26,6 +26,9 @@ class Runner:
         # For each stage, how many tasks ran and how many were reused.
         self.work: dict[str, dict[str, int]] = {}
 
+    def knows(self, task: Task) -> bool:
+        return task.key in self._known
+
     def run(self, stage: str, tasks: Sequence[Task]) -> list[Result]:
         results = {at: self._known[task.key] for at, task in enumerate(tasks) if task.key in self._known and task.key}
         pending = [at for at in range(len(tasks)) if at not in results]

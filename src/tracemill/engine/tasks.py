@@ -8,6 +8,8 @@ import msgspec
 from tracemill.errors import TracemillError
 from tracemill.storage.blobs import Blob, BlobStore
 
+_FOR_MEMORY = "To need less, lower --workers or --max-record-mb, or pass over the file with --ignore."
+
 
 class Result(msgspec.Struct):
     files: dict[str, Blob] = {}
@@ -33,13 +35,15 @@ class Task(NamedTuple):
             return self.function(store, *self.arguments)
         except (TracemillError, OSError):
             raise
+        except MemoryError as error:
+            raise TracemillError(f"{self.label}: memory ran out on this input. {_FOR_MEMORY}") from error
         except Exception as error:
             raise TracemillError(f"{self.label}: {type(error).__name__}: {error}") from error
 
 
 def died_twice(label: str, how: str) -> TracemillError:
     return TracemillError(
-        f"{label}: the worker died twice on this input ({how}). If memory ran out, lower --workers or --max-record-mb."
+        f"{label}: the worker died twice on this input ({how}). Memory may have run out. {_FOR_MEMORY}"
     )
 
 

@@ -18,22 +18,22 @@ from tracemill.errors import TracemillError
 from tracemill.folder.shards import Shard
 from tracemill.options import Options
 from tracemill.pipeline import scanning
-from tracemill.pipeline.plan_inputs import Job
+from tracemill.pipeline.plan_inputs import Inputs, Job, unpack_again
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.schema.ids import stable_id
 from tracemill.storage.blobs import BlobStore
 
 
-def parse(
-    parts: Sequence[Sequence[Job]], options: Options, runner: Runner
-) -> tuple[dict[int, Shard], dict[str, FileCounts]]:
+def parse(inputs: Inputs, options: Options, runner: Runner) -> tuple[dict[int, Shard], dict[str, FileCounts]]:
     """The shards by number, and the counts of each file by path."""
     settings = options_key(options, "read")
     tasks = [
         Task(read_part, (part, options), _label(part), sum(job.weight for job in part), _key(part, settings))
-        for part in parts
+        for part in inputs.parts
     ]
+    needed = [part[0] for part, task in zip(inputs.parts, tasks, strict=True) if not runner.knows(task)]
+    unpack_again(inputs, needed, options.part_bytes, runner)
     shards: dict[int, Shard] = {}
     counts: dict[str, FileCounts] = defaultdict(FileCounts)
     for result in runner.run("read", tasks):
@@ -75,7 +75,7 @@ def read_part(store: BlobStore, part: Sequence[Job], options: Options) -> Result
 def _check_unchanged(file: SourceFile) -> None:
     """Rows are filed under the digest taken earlier, so they must come from those very bytes. Growth is fine."""
     now = storage.stat(file.location)
-    untouched = now is not None and file.stamp and now.stamp == file.stamp
+    untouched = file.unpacked or (now is not None and file.stamp and now.stamp == file.stamp)
     if not untouched and scanning.digest_of(file, file.start) != file.digest:
         raise scanning.changed(file, "was rewritten")
 

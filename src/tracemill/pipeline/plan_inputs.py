@@ -18,6 +18,7 @@ from tracemill.engine.tasks import Task
 from tracemill.errors import unknown_name
 from tracemill.options import Options
 from tracemill.pipeline import scanning
+from tracemill.pipeline.unpacking import unpack
 from tracemill.reading.compressed_copies import COMPRESSED_COPY, compressed_copies
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing, natural_order
@@ -26,6 +27,8 @@ from tracemill.reading.listing import Listing, natural_order
 FILE_WEIGHT = 16 << 10
 _FILES_PER_PROBE = 512
 _COMPRESSION = 5
+# So no more than three files are ever unpacked. More than that keep the cores busy as they are.
+_UNPACKED_SHARE = 0.25
 
 
 class Job(NamedTuple):
@@ -64,6 +67,7 @@ def survey(listing: Listing, options: Options, runner: Runner, earlier: dict[str
     jobs = _group(listing, inputs, options)
     if unlisted := [file for file, _ in inputs.read if file.path not in inputs.surveys]:
         _probe(unlisted, inputs.surveys, options, runner)
+    _unpack_largest(jobs, inputs.surveys, options.part_bytes, runner)
     _scan(jobs, inputs.surveys, earlier, options, runner)
     jobs = _without_copies(jobs, inputs)
     inputs.parts = list(_pack(jobs, inputs.surveys, options.part_bytes))
@@ -115,8 +119,23 @@ def _group(listing: Listing, inputs: Inputs, options: Options) -> list[Job]:
     return sorted(jobs, key=lambda job: natural_order(job.unit.file))
 
 
+def _unpack_largest(jobs: Sequence[Job], surveys: dict[str, Survey], part_bytes: int, runner: Runner) -> None:
+    least, new = _UNPACKED_SHARE * sum(job.weight for job in jobs), []
+    for job in (job for job in jobs if not job.unit.file.plain):
+        file, known = job.unit.file, surveys[job.unit.file.path]
+        if not (job.unit.split == "lines" and file.size > part_bytes and job.weight > least):
+            known.pieces = []
+        elif known.pieces:
+            file.unpacked = ""
+        else:
+            new.append(file)
+    for file, pieces in zip(new, unpack(new, part_bytes, runner), strict=True):
+        surveys[file.path].pieces, surveys[file.path].digest = pieces, ""
+
+
 def _is_cut(job: Job, part_bytes: int) -> bool:
-    return job.unit.split is not None and job.unit.file.plain and job.unit.file.size > part_bytes
+    file = job.unit.file
+    return file.unpacked is not None or (job.unit.split is not None and file.plain and file.size > part_bytes)
 
 
 def _scan(
@@ -190,11 +209,22 @@ def _pack(jobs: Sequence[Job], surveys: dict[str, Survey], part_bytes: int) -> I
         yield part
 
 
+def unpack_again(inputs: Inputs, needed: Sequence[Job], part_bytes: int, runner: Runner) -> None:
+    """An unpacked copy is not kept between builds, so it is made again if one of its pieces must be parsed."""
+    paths = {job.unit.file.path for job in needed if job.unit.file.unpacked == ""}
+    files = {file.path: file for file, _ in inputs.read if file.path in paths}
+    for file, pieces in zip(files.values(), unpack(list(files.values()), part_bytes, runner), strict=True):
+        if pieces != inputs.surveys[file.path].pieces:
+            raise scanning.changed(file, "was rewritten")
+    for piece in (job.unit.file for job in needed if job.unit.file.path in paths):
+        piece.unpacked = files[piece.path].unpacked
+
+
 def _pieces(job: Job, known: Survey) -> Iterator[Job]:
     line = 1
     for piece in known.pieces:
         file = msgspec.structs.replace(
-            job.unit.file, start=piece.start, size=piece.size, first_line=line, digest=piece.digest
+            job.unit.file, start=piece.start, size=piece.size, first_line=line, digest=piece.digest, plain=True
         )
         yield Job(job.format, replace(job.unit, files=[file, *job.unit.files[1:]]))
         line += piece.records

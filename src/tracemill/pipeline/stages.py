@@ -52,7 +52,7 @@ def run_stages(
     inputs = survey(listing, options, runner, earlier)
     if not inputs.parts:
         raise BadInput(_nothing_recognised(sources, listing, inputs))
-    parsed, counts = parse(inputs.parts, options, runner)
+    parsed, counts = parse(inputs, options, runner)
     warnings = _check_records(sources, parsed, counts, options)
     warnings += [f"--ignore {pattern!r} matches no source file" for pattern in listing.idle_patterns]
     tables = reconcile(parsed, counts, scores, options, runner)

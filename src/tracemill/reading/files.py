@@ -49,6 +49,8 @@ class SourceFile(msgspec.Struct):
     plain: bool = True
     # The name of the folder or file that was given as a source.
     source: str = ""
+    # For a compressed file that is read in pieces, the plain copy that they lie in. Empty until that is made.
+    unpacked: str | None = None
 
     @property
     def name(self) -> str:
@@ -62,7 +64,7 @@ class SourceFile(msgspec.Struct):
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         """The content as it was listed, decompressed, with text in UTF-8. Damaged data raises `BadRecord`."""
-        with storage.open_read(self.location) as file:
+        with storage.open_read(self.unpacked or self.location) as file:
             file.seek(self.start)
             stream = io.BufferedReader(_Stretch(file, self.size), min(max(self.size, 16), BLOCK // 4))
             yield _decoded(stream) if self.start == 0 else stream

@@ -4,6 +4,7 @@ import os
 import warnings
 from typing import TYPE_CHECKING, Unpack
 
+from tracemill.engine.executors.after_fork import run_unforked
 from tracemill.options.parsing import parse_options
 from tracemill.options.release import ReleaseOptions
 
@@ -25,7 +26,9 @@ def release(
     from tracemill.release.run import run_release
 
     checked = parse_options(ReleaseOptions, options)
-    outcome = run_release(os.fspath(out), None if public is None else os.fspath(public), checked)
+    outcome = run_unforked(
+        str(out), run_release, os.fspath(out), None if public is None else os.fspath(public), checked
+    )
     for warning in outcome.warnings:
         warnings.warn(warning, stacklevel=2)
     return outcome

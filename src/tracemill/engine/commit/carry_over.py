@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 
+from tracemill.engine.commit import swap
 from tracemill.folder import manifest
 from tracemill.storage.blobs import Blob, sha256_of
 
@@ -20,6 +21,23 @@ def try_link(source: str | Path, target: Path) -> bool:
     except OSError:
         return False
     return True
+
+
+def mirror(source: Path, twin: Path) -> None:
+    """Give `twin` the content of `source`, and keep those of its folders that both have."""
+    for entry in twin.iterdir():
+        if entry.is_symlink() or not entry.is_dir():
+            entry.unlink()
+        elif not (source / entry.name).is_dir() or (source / entry.name).is_symlink():
+            shutil.rmtree(entry)
+    for entry in source.iterdir():
+        if entry.is_dir() and not entry.is_symlink():
+            (twin / entry.name).mkdir(exist_ok=True)
+            mirror(entry, twin / entry.name)
+            shutil.copystat(entry, twin / entry.name)
+        elif entry.is_symlink() or not try_link(entry, twin / entry.name):
+            shutil.copy2(entry, twin / entry.name, follow_symlinks=False)
+    swap.sync(str(twin))
 
 
 def kept_name(name: str, number: int) -> str:

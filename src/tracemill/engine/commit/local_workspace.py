@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -12,12 +13,12 @@ from pathlib import Path
 import msgspec
 
 from tracemill.engine.commit import swap
-from tracemill.engine.commit.carry_over import carry_over, try_link
+from tracemill.engine.commit.carry_over import carry_over, mirror, try_link
 from tracemill.engine.commit.folder_lock import locked
 from tracemill.engine.commit.workspace import cache_files
 from tracemill.engine.state import STATE_PATH, State, journal_line, load_state, read_journal, relocated
 from tracemill.engine.tasks import Result
-from tracemill.errors import TracemillError
+from tracemill.errors import TracemillError, UsageError
 from tracemill.folder import manifest
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 
@@ -41,6 +42,8 @@ def open_workspace(out: str) -> Iterator["LocalWorkspace"]:
 
 
 def _check_replaceable(target: Path, out: str) -> None:
+    if re.search("[\ud800-\udfff]", str(target)):
+        raise UsageError(f"{target} is not valid UTF-8, which Arrow needs of a path. Give -o another folder.")
     if target.exists() and not target.is_dir():
         raise TracemillError(f"{out} is a file. Give -o a folder.")
     if os.path.ismount(target):
@@ -139,8 +142,16 @@ class LocalWorkspace:
             self.warnings += carry_over(self._target, self._stage, self._old_files)
         for folder_name, _, _ in os.walk(self._stage):
             swap.sync(folder_name)
+        stands_inside = False
+        with suppress(FileNotFoundError):
+            stands_inside = Path.cwd().is_relative_to(self._target)
         swap.replace_folder(str(self._stage), str(self._target), str(self._aside))
         self._finished = True
+        if stands_inside:
+            # The user's shell holds the old folder, so that one gets the new content and its place back.
+            with suppress(OSError):
+                mirror(self._target, self._stage)
+                swap.replace_folder(str(self._stage), str(self._target), str(self._aside))
         swap.sync(str(self._target.parent))
 
     def discard(self) -> None:

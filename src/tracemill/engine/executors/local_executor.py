@@ -34,7 +34,7 @@ def usable_cores() -> int:
     return cores
 
 
-class _Worker:
+class Worker:
     def __init__(self) -> None:
         self._closed = False
         self._lock = threading.Lock()
@@ -98,13 +98,13 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 class LocalExecutor:
     def __init__(self, workers: int | None, part_bytes: int) -> None:
         self._most, self._part_bytes = workers or usable_cores(), part_bytes
-        self._workers: list[_Worker] = []
+        self._workers: list[Worker] = []
 
     def expect(self, weight: int) -> None:
         """Starting a worker takes about as long as reading two parts."""
         parts = weight // self._part_bytes
         if parts > 2 and (wanted := min(self._most, parts)) > 1:
-            self._workers += [_Worker() for _ in range(wanted - len(self._workers))]
+            self._workers += [Worker() for _ in range(wanted - len(self._workers))]
 
     def run(self, tasks: Sequence[Task], store: BlobStore) -> Iterator[tuple[int, Result]]:
         if len(tasks) > 1 and self._most > 1 and all(task.light for task in tasks):
