@@ -93,7 +93,7 @@ def test_responses_items_sent_back_are_one_reply(built):
         ),
     ]
     out = built(*({"request": {"model": "m", "input": i}, "response": {"output": o}} for i, o in bodies))
-    assert (replies_by_trace(out), len(table(out, "messages"))) == ([["wait", "a"]], 4)
+    assert (replies_by_trace(out), len(table(out, "messages"))) == ([[None, "wait", "a"]], 6)
 
 
 def test_a_reply_to_turns_that_the_log_lacks_is_not_trained(tmp_path):

@@ -113,12 +113,12 @@ def test_a_rollback_withdraws_whole_turns_even_across_a_compaction(read):
     assert conversations(out) == [["q1", "*a1", "q4", "*a4"]] and texts(out, "sampled") == ["a1", "a2", "a3", "a4"]
 
 
-def test_an_answer_before_an_encrypted_compaction_is_still_trained(read):
+def test_only_the_answers_before_an_encrypted_compaction_are_trained(read):
     log = CodexLog()
     log.turn("q1", "a1")
     log.add("compacted", message="", replacement_history=[{"type": "compaction", "encrypted_content": "x"}])
     log.turn("q2", "a2")
-    assert conversations(read(log)) == [["q1", "*a1"], ["", "q2", "*a2"]]
+    assert conversations(read(log)) == [["q1", "*a1"]]
 
 
 def test_an_old_compaction_keeps_the_prompts_and_the_summary(read):
@@ -188,10 +188,10 @@ def test_every_kind_of_call_and_output(read):
     log.item(type="web_search_call", action={"query": "ls"})
     log.item(type="custom_tool_call_output", call_id="a", output="")
     log.output("b", [{"type": "input_text", "text": "see"}, {"type": "input_image", "image_url": "data:,"}])
-    _, reply, empty, image = table(read(log), "messages")
+    _, reply, searched, empty, image = table(read(log), "messages")
     calls = [(call["name"], call["arguments"]) for call in reply["tool_calls"]]
-    assert calls == [("apply_patch", "*** Begin Patch"), ("local_shell", '{"command":["ls"]}')]
-    assert json.loads(reply["extra"])["server_calls"][0]["action"] == {"query": "ls"}
+    assert calls[:2] == [("apply_patch", "*** Begin Patch"), ("local_shell", '{"command":["ls"]}')]
+    assert (calls[2], searched["role"]) == (("web_search", '{"query":"ls"}'), "tool")
     assert (empty["content"], image["content"], len(json.loads(image["parts"]))) == ("", "see", 2)
 
 

@@ -144,12 +144,12 @@ def test_responses(run, given):
     assert counts(calls) == [(30, 20, 2)] * 2
 
 
-def test_a_hosted_tool_call_is_part_of_its_reply(run, given):
+def test_a_hosted_tool_is_a_call_and_a_result(run, given):
     search = {"type": "web_search_call", "id": "w", "status": "completed", "action": {"type": "search", "query": "q"}}
     first = responses("one", search, said("Rain"))
     run.call([QUESTION], given(first))
     run.call([QUESTION, *map(given, first.output), QUESTION], given(responses("two", said("Still rain"))))
-    assert_one_branch(built(run)[0], ["user", "assistant"] * 2)
+    assert_one_branch(built(run)[0], ["user", "assistant", "tool", "assistant", "user", "assistant"])
 
 
 def test_history_held_by_the_server_is_restored_or_not_trained(run):

@@ -1,7 +1,7 @@
 """Read traces back from a shard as message trees, a row group at a time."""
 
 from bisect import bisect_right
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, cast
@@ -30,6 +30,7 @@ class Node(msgspec.Struct, gc=False):
     sampled: bool
     withdrawn: bool
     tools: str | None
+    incomplete: str | None = None
 
 
 class Branch(NamedTuple):
@@ -128,6 +129,11 @@ class Tree:
     def branches(self, picked: Container[int] | None = None) -> list[Branch]:
         return branches(self.column("parent"), self.column("sampled"), self.column("withdrawn"), picked)
 
+    def incomplete(self) -> dict[int, str]:
+        """For each reply that is not known to be whole, why."""
+        reasons = self.column("incomplete")
+        return {node: why for node, why in enumerate(reasons) if why} if any(reasons) else {}
+
     def tools_for(self, path: Sequence[int]) -> str | None:
         """A trace in which roots have their own tools gives none to a root without."""
         own = self.column("tools")
@@ -166,6 +172,19 @@ def branches(
             waiting -= trained
             found.append(Branch(number, path, trained))
     return found
+
+
+def without_replies(found: Sequence[Branch], left_out: Collection[int]) -> list[Branch]:
+    """The branches with these replies as context only. One that no trained reply follows is cut off."""
+    if not left_out:
+        return list(found)
+    kept = []
+    for number, path, trained in found:
+        if trained := trained.difference(left_out):
+            last = path.index(max(trained))
+            end = next((at for at in range(last, len(path)) if path[at] in left_out), len(path))
+            kept.append(Branch(number, path[:end], trained))
+    return kept
 
 
 def trees(shard: Shard, columns: Sequence[str] | None = None, rows: Sequence[int] | None = None) -> Iterator[Tree]:

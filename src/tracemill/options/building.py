@@ -57,6 +57,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     best_of_group: Option[Count | None, Flag(CHOOSE, "K", "Keep the K best of each group, or of sibling ideas.", "views")] = None
     where: Option[str | None, Flag(CHOOSE, "SQL", "Keep traces for which this condition on their columns holds.", "plan")] = None
     drop_truncated: Option[bool, Flag(CHOOSE, "", "Leave out traces that a limit cut short.", "plan")] = False
+    train_incomplete: Option[bool, Flag(CHOOSE, "", "Also train replies whose text or context is not whole, such as aborted ones.", "views")] = False
     drop_zero_advantage: Option[bool, Flag(CHOOSE, "", "Leave such rows out of rl.", "views")] = False
     min_margin: Option[float, Meta(ge=0), Flag(CHOOSE, "X", "The least difference in reward for a preference pair.", "views")] = 0
     dedup: Option[Literal["exact", "near"] | None, Flag(CHOOSE, "exact|near", "Keep one copy of each conversation in the text views.", "plan")] = None

@@ -44,6 +44,7 @@ class BuildOptions(ReleaseKeywords, total=False):
     best_of_group: int | None
     where: str | None
     drop_truncated: bool | None
+    train_incomplete: bool | None
     drop_zero_advantage: bool | None
     min_margin: float | None
     dedup: Literal["exact", "near"] | None

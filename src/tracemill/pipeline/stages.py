@@ -32,6 +32,7 @@ from tracemill.views.tokenizer import load_tokenizer
 from tracemill.writers.card import card
 from tracemill.writers.summary import first_rejects, summary
 
+_UNKNOWN_SHOWN = 10
 _SHOWN = 5
 
 
@@ -106,6 +107,7 @@ def _check_records(
     """Warnings about the records, unless they are bad enough to end the build."""
     total = _total(counts)
     warnings = [f"{total.lone_surrogates} lone surrogates became U+FFFD"] if total.lone_surrogates else []
+    warnings += _unknown_warnings(counts, total)
     if not total.rejected:
         if not shards:
             cause = f"all records were skipped ({'; '.join(total.skipped)})" if total.skipped else "it has no records"
@@ -124,6 +126,17 @@ def _check_records(
     return [f"{rejected} were rejected; tables/rejects has them:{places}", *warnings]
 
 
+def _unknown_warnings(counts: Mapping[str, FileCounts], total: FileCounts) -> list[str]:
+    found = sorted(total.unknown.items(), key=lambda item: (-item[1], item[0]))
+    lines = [
+        f"\n  {what}: {count}, first in {next(path for path in counts if what in counts[path].unknown)}"
+        for what, count in found[:_UNKNOWN_SHOWN]
+    ]
+    lines += [f"\n  and {len(found) - len(lines)} more; manifest.json lists them"] if found[len(lines) :] else []
+    heading = "messages hold something unknown. They are stored, and the replies that it touches are marked incomplete:"
+    return [heading + "".join(lines)] if found else []
+
+
 def _table_files(shards: Mapping[int, Shard], store: BlobStore) -> dict[str, Blob]:
     files = {}
     for table in TABLES:
@@ -134,7 +147,8 @@ def _table_files(shards: Mapping[int, Shard], store: BlobStore) -> dict[str, Blo
 
 
 def _count_entry(counts: FileCounts) -> dict[str, Any]:
-    return {**msgspec.structs.asdict(counts), "skipped": dict(sorted(counts.skipped.items())), "stored": counts.stored}
+    entry = {**msgspec.structs.asdict(counts), "skipped": dict(sorted(counts.skipped.items())), "stored": counts.stored}
+    return entry | {"unknown": dict(sorted(unknown.items()))} if (unknown := entry.pop("unknown")) else entry
 
 
 def _input_entries(inputs: Inputs, listing: Listing, counts: Mapping[str, FileCounts]) -> Manifest:

@@ -26,6 +26,8 @@ RAW_ARRAY = pa.struct([("dtype", TEXT), ("shape", pa.list_(INT64)), ("data", pa.
 NAMED_ARRAYS = pa.list_(pa.struct([("name", TEXT), *RAW_ARRAY]))
 SAMPLING_MASK = pa.struct([("ids", INTS), ("counts", INTS)])
 TOP_LOGPROBS = pa.struct([("ids", INTS), ("logprobs", FLOATS), ("counts", INTS)])
+# What lets a provider into an MCP server, and so is no part of `tools`. A URL may hold a key too.
+CONNECTION_KEYS = frozenset(("authorization", "authorization_token", "headers", "server_url"))
 
 
 class ToolCall(NamedTuple):

@@ -131,6 +131,11 @@ class Message(Row, kw_only=True):
     arrays: OtherArrays = None
     extra: Extra = None
 
+    # What it holds in place of what the model saw, such as "encrypted text". See adapters/kit/incomplete.py.
+    gap: str | None = None
+    # What its adapter did not understand, for the build's warning.
+    unknown: tuple[str, ...] = ()
+
 
 class Call(Row, kw_only=True):
     """One row per model call."""

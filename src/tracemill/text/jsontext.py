@@ -10,6 +10,7 @@ import msgspec
 from tracemill.errors import BadRecord
 
 MAX_DEPTH = 200
+_CUT_OFF = "not valid JSON: the record is cut off"
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -42,6 +43,20 @@ def loads_counting(data: bytes | str) -> tuple[Any, int]:
             return _loads_leniently(data)
     except RecursionError:
         raise BadRecord(TOO_DEEP) from None
+
+
+def is_cut_off(text: str) -> bool:
+    """Whether this is the beginning of a JSON object, and no more."""
+    try:
+        loads(text)
+    except BadRecord as error:
+        return text.lstrip().startswith("{") and str(error) == _CUT_OFF
+    return False
+
+
+def is_free_text(arguments: str) -> bool:
+    """Whether a call's arguments are no attempt at a JSON object or list, as a patch or a program is not."""
+    return arguments.lstrip().removeprefix('"').lstrip()[:1] not in "{["
 
 
 def dumps(value: Any) -> str:
@@ -98,7 +113,7 @@ def _loads_leniently(data: bytes | str) -> tuple[Any, int]:
         raise BadRecord(f"not valid UTF-8 at byte {error.start + 1}") from None
     except json.JSONDecodeError as error:
         if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
-            raise BadRecord("not valid JSON: the record is cut off") from None
+            raise BadRecord(_CUT_OFF) from None
         place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"
         raise BadRecord(f"not valid JSON: {error.msg.removesuffix(' at')} at {place}") from None
     except ValueError:

@@ -1,11 +1,11 @@
 """The preference view: where a group's best and worst rollouts first part ways."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tracemill.folder.shards import Shard
-from tracemill.folder.trees import Branch, Node, trees
+from tracemill.folder.trees import Branch, Node, trees, without_replies
 from tracemill.options import Options
 from tracemill.schema.views import Preference
 from tracemill.selection.trace_selection import TraceSelection
@@ -45,15 +45,18 @@ def preference(item: ViewInput) -> Iterator[Preference | LeftOut]:
     other: RejectedSide = item.context.rejected[item.tree.row]
     mine, reasoning = item.tree.nodes, not item.options.no_reasoning
     cause = "the best and worst rollouts give the same replies"
+    unfit = (
+        {} if item.options.train_incomplete else {n: x.incomplete for n, x in enumerate(other.nodes) if x.incomplete}
+    )
     for better in item.branches:
-        for worse in other.branches:
+        for worse in without_replies(other.branches, unfit):
             at = _first_difference([mine[n] for n in better.path], [other.nodes[n] for n in worse.path], item.options)
             if at is None:
                 continue
             if not at or better.path[at] not in better.trained or worse.path[at] not in worse.trained:
                 cause = "the best and worst rollouts differ before any reply does"
                 continue
-            chosen, rejected = (_side(branch, at, item.options) for branch in (better, worse))
+            chosen, rejected = _side(better, at, item.incomplete, item.options), _side(worse, at, unfit, item.options)
             yield Preference(
                 *item.ids,
                 reward=item.trace["reward"],
@@ -66,11 +69,13 @@ def preference(item: ViewInput) -> Iterator[Preference | LeftOut]:
                 tools=item.tools(better.path),
             )
             return
-    yield LeftOut(cause)
+    yield LeftOut(next(iter([*item.incomplete.values(), *unfit.values()]), cause))
 
 
-def _side(branch: Branch, at: int, options: Options) -> list[int]:
-    last = max(place for place, node in enumerate(branch.path) if node in branch.trained)
+def _side(branch: Branch, at: int, incomplete: Container[int], options: Options) -> list[int]:
+    """Trainers put the whole side in the loss, so it ends before any incomplete reply."""
+    end = next((place for place in range(at, len(branch.path)) if branch.path[place] in incomplete), None)
+    last = max(place for place, node in enumerate(branch.path[:end]) if node in branch.trained)
     return branch.path[at : (last if options.preference_scope == "continuation" else at) + 1]
 
 

@@ -22,7 +22,7 @@ def rl(item: ViewInput) -> Iterator[Rl | LeftOut]:
     rows: list[Rl | LeftOut] = []
     weighted: set[int] = set()
     try:
-        for branch in item.branches:
+        for branch in item.token_branches:
             rows.append(_row(item, branch, weighted))
     except _Disagreement as error:
         rows = [LeftOut(f"its arrays disagree in length ({error})")]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tracemill.folder.trees import Branch
+from tracemill.schema.incomplete import FOLLOWS
 from tracemill.schema.views import Chat, Kto, Prompts, Sft
 from tracemill.text.jsontext import dumps, loads
 from tracemill.views.answers import answer_of
@@ -39,6 +40,7 @@ def spans(item: ViewInput) -> Iterator[TrainedSpan | LeftOut]:
                 start = 0
         if start:
             yield TrainedSpan(branch, start, end)
+    yield from item.incomplete_replies()
 
 
 def sft(item: ViewInput) -> Iterator[Sft | LeftOut]:
@@ -59,7 +61,7 @@ def sft(item: ViewInput) -> Iterator[Sft | LeftOut]:
         )
 
 
-def chat(item: ViewInput) -> Iterator[Chat]:
+def chat(item: ViewInput) -> Iterator[Chat | LeftOut]:
     for number, path, trained in item.branches:
         yield Chat(
             *item.ids,
@@ -70,6 +72,7 @@ def chat(item: ViewInput) -> Iterator[Chat]:
             trained=[node in trained for node in path],
             tools=item.tools(path),
         )
+    yield from item.incomplete_replies()
 
 
 def kto(item: ViewInput) -> Iterator[Kto | LeftOut]:
@@ -94,6 +97,7 @@ def kto(item: ViewInput) -> Iterator[Kto | LeftOut]:
                 label=label,
                 tools=item.tools(path),
             )
+    yield from item.incomplete_replies()
 
 
 def _is_desirable(item: ViewInput, node: int, reward: float) -> bool | None:
@@ -108,6 +112,9 @@ def prompts(item: ViewInput) -> Iterator[Prompts | LeftOut]:
     path = item.tree.path_to(item.tree.column("sampled").index(True))
     if len(path) == 1:
         yield LeftOut(NO_PROMPT)
+        return
+    if (why := item.incomplete.get(path[-1], "")).startswith(FOLLOWS):
+        yield LeftOut(why)
         return
     task = item.context.tasks[item.tree.row].as_py()
     if task and type(logged := loads(task)) is dict and logged.keys() >= {"type", "data"}:

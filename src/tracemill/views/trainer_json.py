@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterator
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -11,10 +12,12 @@ import msgspec
 
 from tracemill.errors import BadRecord
 from tracemill.folder.trees import Node
-from tracemill.text.jsontext import dumps, loads
+from tracemill.schema.columns import CONNECTION_KEYS
+from tracemill.text.jsontext import dumps, is_free_text, loads
 
 # `datasets` reads JSON columns with pandas' parser, which takes this many decimals and multiplies by 10^-n.
 _DECIMALS_READ = 15
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _INLINE_REASONING = re.compile(r"\A\s*<think>.*?</think>\s*", re.DOTALL)
 
 
@@ -51,7 +54,7 @@ def text_message(role: str, content: str) -> str:
 
 
 def tool_dicts(logged: str | None) -> list[dict[str, Any]] | None:
-    return [_tool(tool) for tool in loads(logged) if type(tool) is dict] or None if logged else None
+    return list(_declared(loads(logged))) or None if logged else None
 
 
 @lru_cache(64)
@@ -65,7 +68,7 @@ def exact_json(value: Any) -> str:
 
 
 def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    """Arguments become an object. They stay text if they are no JSON object, or if a reader would change them."""
+    """Arguments become an object. They stay text if they are other or broken JSON, or if a reader would change them."""
     try:
         arguments = loads(call["arguments"])
         if type(arguments) is str:
@@ -74,6 +77,8 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
             arguments = call["arguments"]
     except BadRecord:
         arguments = call["arguments"] if call["arguments"].strip() else {}
+    if type(arguments) is str and is_free_text(arguments):
+        arguments = {"input": arguments}
     function = {"type": "function", "function": {"name": call["name"], "arguments": arguments}}
     return {"id": call["id"], **function} if call["id"] else function
 
@@ -87,13 +92,24 @@ def _is_readable(value: Any, depth: int) -> bool:
     return type(value) is not int or -(2**63) <= value < 2**64
 
 
+def _declared(tools: list[Any]) -> Iterator[dict[str, Any]]:
+    """A call names a function without its namespace."""
+    for tool in tools:
+        if type(tool) is dict and tool.get("type") == "namespace" and type(tool.get("tools")) is list:
+            yield from _declared(tool["tools"])
+        elif type(tool) is dict:
+            yield _tool(tool)
+
+
 def _tool(logged: dict[str, Any]) -> dict[str, Any]:
-    flat = logged["function"] if type(logged.get("function")) is dict else logged
+    flat = next((logged[key] for key in ("function", "custom") if type(logged.get(key)) is dict), logged)
     if "name" not in flat:
-        return logged
+        return {key: value for key, value in logged.items() if key not in CONNECTION_KEYS}
     function = {key: flat[key] for key in ("name", "description", "parameters", "strict") if flat.get(key) is not None}
     if "input_schema" in flat:
         function.setdefault("parameters", flat["input_schema"])
+    if logged.get("type") == "custom":
+        function.setdefault("parameters", _FREE_TEXT)
     return {"type": "function", "function": function}
 
 

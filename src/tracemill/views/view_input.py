@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
-from tracemill.folder.trees import Branch, Tree
+from tracemill.folder.trees import Branch, Tree, without_replies
 from tracemill.ideas.run_ideas import RunIdeas, load_run_ideas
 from tracemill.options import Options
 from tracemill.selection.trace_selection import TraceSelection
@@ -68,8 +68,22 @@ class ViewInput:
         self._json: dict[int, str] = {}
 
     @cached_property
-    def branches(self) -> list[Branch]:
+    def token_branches(self) -> list[Branch]:
+        """For recorded tokens, which are what the model saw and wrote even where the logged text is not."""
         return self.tree.branches(self.ideas.picked_replies if self.ideas and self.trace["reward"] is None else None)
+
+    @cached_property
+    def incomplete(self) -> dict[int, str]:
+        """The replies that stay out of the text views, and why."""
+        return {} if self.options.train_incomplete else self.tree.incomplete()
+
+    @cached_property
+    def branches(self) -> list[Branch]:
+        return without_replies(self.token_branches, self.incomplete)
+
+    def incomplete_replies(self) -> list[LeftOut]:
+        waiting = (branch.trained for branch in self.token_branches)
+        return [LeftOut(self.incomplete[node]) for nodes in waiting for node in sorted(nodes & self.incomplete.keys())]
 
     def messages(self, nodes: Iterable[int]) -> list[str]:
         known, reasoning = self._json, not self.options.no_reasoning

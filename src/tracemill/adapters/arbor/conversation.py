@@ -9,12 +9,12 @@ from tracemill.adapters.arbor.events import CoordinatorCall, count_or_none, text
 from tracemill.adapters.arbor.history import History
 from tracemill.adapters.arbor.response_chains import ResponseChains
 from tracemill.adapters.kit.message_tree import MessageTree
-from tracemill.adapters.kit.provider_messages import chain, to_messages
+from tracemill.adapters.kit.provider_messages import chain, last_reply, to_messages, to_reply, tools_text
 from tracemill.adapters.kit.records import expect, extra_fields
+from tracemill.adapters.kit.responses import side_calls
 from tracemill.adapters.kit.sessions import checked
 from tracemill.adapters.kit.sink import Sink
 from tracemill.adapters.kit.token_logprobs import keep_logprobs
-from tracemill.errors import BadRecord
 from tracemill.reading.files import SourceFile
 from tracemill.schema.arrays import INT32, vector
 from tracemill.schema.arrow import checker
@@ -42,10 +42,12 @@ def from_token_trace(file: SourceFile, events: list[CoordinatorCall], sink: Sink
     for record in sink.records(file, lambda frames: unglued(history.decode(frames))):
         with record as logged:
             context = history.rows(expect(logged["messages"], list, "`messages`"))
-            reply, call = _reply(logged), _traced_call(logged)
-            context, complete = chains.extend(logged, context, reply)
+            rows, call = _reply(logged), _traced_call(logged)
+            reply = last_reply(rows) if rows else None
+            context, complete = chains.extend(logged, context, rows)
             ids = [vector(logged.get(name), INT32, name) for name in ("prompt_token_ids", "token_ids")]
-            tools = dumps_or_none(expect(logged.get("tools"), list, "`tools`"))
+            advisors = side_calls({"model": call.model, "usage": {"iterations": logged.get("iterations")}})
+            tools = tools_text(expect(logged.get("tools"), list, "`tools`"))
             if found.calls and (previous := found.calls[-1]).node is not None:
                 previous.idea_ids = _ideas_added(tree.messages[previous.node], context) or previous.idea_ids
             # A further choice shares the event of the first.
@@ -55,10 +57,10 @@ def from_token_trace(file: SourceFile, events: list[CoordinatorCall], sink: Sink
                 next_event = at + 1
                 _add_event(call, reply, events[at])
             if reply is None or not complete:
-                tree.add_context([*context, reply] if reply else context)
+                tree.add_context([*context, *rows])
             else:
-                call.node = tree.add_call(context, reply, *ids)
-            found.calls.append(call)
+                call.node = tree.add_reply(context, rows, *ids)
+            found.calls += [call, *advisors]
             found.tools = tools or found.tools
     found.calls += map(_untraced_call, events[next_event:])
     found.messages = tree.messages
@@ -93,14 +95,12 @@ def from_saved_history(file: SourceFile | None, events: list[CoordinatorCall], s
     return Conversation(chain(messages), calls + unmatched[::-1])
 
 
-def _reply(logged: dict[str, Any]) -> Message | None:
+def _reply(logged: dict[str, Any]) -> list[Message]:
     if logged["output"] is None:
-        return None
-    *results, reply = checked(to_messages({"role": "assistant", "content": logged["output"]}))
-    if results or reply.role != "assistant":
-        raise BadRecord("`output` holds a tool result")
-    keep_logprobs(reply, logged.get("logprobs"))
-    return reply
+        return []
+    rows = checked(to_reply({"content": logged["output"]}))
+    keep_logprobs(last_reply(rows), logged.get("logprobs"))
+    return rows
 
 
 def _traced_call(logged: dict[str, Any]) -> Call:

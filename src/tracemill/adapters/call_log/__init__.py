@@ -1,11 +1,11 @@
 """Call logs: one request and its response per record, as proxies and client hooks write them."""
 
-from tracemill.adapters.call_log.envelope import ENVELOPE_KEYS, is_record, open_envelope
+from tracemill.adapters.call_log.envelope import ENVELOPE_KEYS, id_holders, is_record, open_envelope
 from tracemill.adapters.call_log.exchange import read_exchange
 from tracemill.adapters.call_log.linking import OpenConversations
-from tracemill.adapters.call_log.responses import ID_ARRAYS, id_holders
 from tracemill.adapters.kit.base import Adapter, Unit
 from tracemill.adapters.kit.containers import UNSEEN, recognise_container, records_in
+from tracemill.adapters.kit.responses import ID_ARRAYS
 from tracemill.adapters.kit.sink import Sink
 from tracemill.reading.head import Head
 from tracemill.reading.token_json import TokenArrayDecoder

@@ -3,13 +3,15 @@
 from copy import copy
 
 from tracemill.adapters.call_log.exchange import Exchange
+from tracemill.adapters.kit.groups import NO_GROUPING, Grouping
 from tracemill.adapters.kit.message_tree import MessageTree, hoist_tools
 from tracemill.adapters.kit.opening_prompt import opening_task
 from tracemill.adapters.kit.scores import main_reward
+from tracemill.adapters.kit.stop_reasons import hit_limit
+from tracemill.schema import incomplete
 from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Episode, Message, Run, Trace
 
-_LIMITS = ("length", "max_tokens", "max_output_tokens")
 _UNSEEN_CONTEXT = "a call follows turns that the server holds and the log lacks"
 # About what Python spends on a row and its index entries, and on one token's text.
 _ROW_BYTES = 1024
@@ -24,27 +26,36 @@ class Conversation:
         self._tree = MessageTree()
         self._trace = Trace(trace_id="", messages=self._tree.messages)
         self._errors: list[str] = []
+        self._answered = False
+        self._grouping = NO_GROUPING
         # For each reply, how many messages at the start of its path were its call's own instructions.
         self._instructions: dict[int, int] = {}
         # About how many bytes it holds.
         self.size = 2 * _ROW_BYTES + len(self._task)
 
     def add(self, context: list[Message], exchange: Exchange, whole: bool) -> list[int]:
-        """Give the nodes of the call's replies. `whole` says whether `context` is all that the model saw."""
+        """Give the node at which each reply ends. `whole` says whether `context` is all that the model saw."""
         tree, trace, call = self._tree, self._trace, exchange.call
         known = len(tree.messages)
         # The model sees the tools first, so other tools make another branch from the root.
         context[0].tools = exchange.tools
-        nodes = [tree.add_call(context, r.message, r.prompt_ids, r.completion_ids) for r in exchange.replies]
+        nodes = []
+        for reply in exchange.replies:
+            node = tree.add_reply(context, reply.rows, reply.prompt_ids, reply.completion_ids)
+            call.node = node if call.node is None else call.node
+            nodes.append(len(tree.messages) - 1)
         if exchange.error:
             tree.add_context(context)
             self._errors.append(exchange.error)
         else:
-            call.node = nodes[0]
-            trace.truncated = call.finish_reason in _LIMITS if call.finish_reason else None
-            trace.stop_condition = call.finish_reason
+            self._answered = True
+            trace.truncated, trace.stop_condition = hit_limit(call.finish_reason), call.finish_reason
+        # A `step` that goes up within a conversation counts its turns, so the first value stays.
+        self._grouping = Grouping(
+            *(b if a is None else a for a, b in zip(self._grouping, exchange.grouping, strict=True))
+        )
         self._instructions |= dict.fromkeys(nodes, len(exchange.instructions))
-        trace.calls.append(call)
+        trace.calls += [call, *exchange.side_calls]
         trace.model = trace.model or call.model
         trace.logged_id = exchange.session or exchange.record_id or exchange.response_id or trace.logged_id
         if exchange.reward is not None:
@@ -53,6 +64,10 @@ class Conversation:
             trace.dropped = _UNSEEN_CONTEXT
         self.size += _ROW_BYTES + len(call.extra or "") + sum(map(_size, tree.messages[known:]))
         return nodes
+
+    def supersede(self, node: int) -> None:
+        """The reply that continues this one holds its text again."""
+        self._tree.messages[node].incomplete = incomplete.CONTINUED
 
     def history(self, reply: int) -> list[Message]:
         """What a server puts before a call that follows this reply: its whole path but for the instructions."""
@@ -67,9 +82,9 @@ class Conversation:
         trace = self._trace
         # From the first call alone, so that it stays as the log grows.
         trace.trace_id = stable_id(run.path, self.line, self._first_digests)
-        trace.ok = len(self._errors) < len(trace.calls)
+        trace.ok = self._answered
         hoist_tools(trace, trace.messages[0].tools)
-        return Episode(
+        episode = Episode(
             run_id=run.run_id,
             episode_id=trace.trace_id,
             task_key=self._task_key,
@@ -80,6 +95,8 @@ class Conversation:
             line=self.line,
             traces=[trace],
         )
+        self._grouping.apply(episode)
+        return episode
 
 
 def _size(message: Message) -> int:

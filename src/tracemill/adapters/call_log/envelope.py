@@ -1,11 +1,13 @@
 """There is no standard record around a call. Find the two bodies in the usual ones, and when the call ran."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tracemill.adapters.call_log.streams import is_stream, joined
 from tracemill.adapters.kit.iso_times import epoch_seconds
 from tracemill.adapters.kit.records import expect, extra_fields
+from tracemill.adapters.kit.responses import id_holders_in
+from tracemill.adapters.kit.streams import is_stream, joined
 from tracemill.errors import BadRecord
 from tracemill.text.jsontext import finite, loads
 
@@ -41,7 +43,8 @@ def is_record(record: dict[str, Any]) -> bool:
     if type(messages := request.get("messages")) is list:
         spoken = any(type(message) is dict and "role" in message for message in messages)
         return spoken and (answered or (bool(error) and record.keys() & _REQUEST_KEYS != set()))
-    return "model" in request and bool(request.keys() & {"input", "prompt"}) and answered
+    names_model = "model" in request or type(request.get("prompt")) is dict
+    return names_model and bool(request.keys() & {"input", "prompt"}) and answered
 
 
 def has_reply(response: dict[str, Any]) -> bool:
@@ -72,6 +75,11 @@ def open_envelope(record: dict[str, Any]) -> Envelope:
 
 def logged_response(record: dict[str, Any]) -> Any:
     return _first(record, _RESPONSE_KEYS)
+
+
+def id_holders(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    response = logged_response(record)
+    return id_holders_in(response.get("body", response) if type(response) is dict else None)
 
 
 def body_of(logged: Any) -> Any:

@@ -2,17 +2,21 @@
 
 from typing import Any, NamedTuple
 
+from tracemill.adapters.call_log.context import followed_id, is_prefilled, read_request, stored_instructions
+from tracemill.adapters.call_log.digests import as_named, ending_of
 from tracemill.adapters.call_log.envelope import SECRET_KEYS, Envelope, has_reply, span
-from tracemill.adapters.call_log.responses import Reply, read_replies, read_usage
-from tracemill.adapters.kit.provider_messages import to_conversation, tools_text
+from tracemill.adapters.kit.groups import Grouping, grouping_in
+from tracemill.adapters.kit.provider_messages import tools_text, without_connection
 from tracemill.adapters.kit.records import expect, extra_fields, identifier
+from tracemill.adapters.kit.responses import Reply, read_replies, read_usage, side_calls
 from tracemill.errors import BadRecord
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Call, Message
-from tracemill.text.jsontext import dumps, dumps_or_none, finite
+from tracemill.text.jsontext import dumps, dumps_or_none, finite, loads
 
 _SESSION_KEYS = ("conversation_id", "session_id", "rollout_id", "episode_id")
 _CONTEXT_KEYS = SECRET_KEYS | {"messages", "input", "prompt", "system", "instructions", "tools", "functions", "model"}
+_LIMIT_KEYS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 class Exchange(NamedTuple):
@@ -21,6 +25,7 @@ class Exchange(NamedTuple):
     tools: str | None
     replies: list[Reply]
     call: Call
+    side_calls: list[Call]
     # JSON: why there is no reply.
     error: str | None
     session: str | None
@@ -29,6 +34,12 @@ class Exchange(NamedTuple):
     # Set where the server holds the earlier turns: the id of the response or conversation that this call follows.
     follows: str | None
     reward: float | None
+    grouping: Grouping
+    # The turn that the request began. It is no longer among `messages`, and each reply starts with its text.
+    prefill: Message | None
+    envelope: Envelope
+    # Whether the instructions are the request's own.
+    is_as_sent: bool
 
 
 def read_exchange(envelope: Envelope) -> Exchange | None:
@@ -39,7 +50,8 @@ def read_exchange(envelope: Envelope) -> Exchange | None:
     if not error and not has_reply(response):
         raise BadRecord("the response has no `choices`, `output`, `content` or `error`")
     call = read_usage(response)
-    replies = [] if error else read_replies(response, call.output_tokens)
+    limit = next(filter(None, map(request.get, _LIMIT_KEYS)), None)
+    replies = [] if error else read_replies(response, call.output_tokens, limit)
     if not replies:
         error = error or "the response holds no reply"
     call.model = response.get("model") or request.get("model")
@@ -48,44 +60,77 @@ def read_exchange(envelope: Envelope) -> Exchange | None:
     response_id = identifier(response.get("id"), "the response's `id`")
     details = {
         "response_id": response_id,
-        "request": extra_fields(request, _CONTEXT_KEYS),
+        "request": _settings(request),
         "usage": response.get("usage"),
         "finish_reasons": [reply.finish_reason for reply in replies] if len(replies) > 1 else None,
         "error": error,
     }
     call.extra = dumps_or_none(rest | {key: value for key, value in details.items() if value})
-    follows = request.get("previous_response_id") or request.get("conversation")
+    sent, stored = read_request(request), stored_instructions(request, response)
+    if sent.prompt_ids is not None:
+        replies = [
+            reply._replace(prompt_ids=sent.prompt_ids) if reply.prompt_ids is None else reply for reply in replies
+        ]
+    prefilled = is_prefilled(request, response, sent.messages) and replies and replies[0].rows[0].role == "assistant"
+    metadata = [rest, rest.get("metadata"), request.get("metadata")]
     exchange = Exchange(
-        *_context(request),
-        tools=tools_text(request.get("tools") or request.get("functions")),
+        instructions=stored or sent.instructions,
+        messages=sent.messages[:-1] if prefilled else sent.messages,
+        tools=tools_text(request.get("tools") or request.get("functions") or (stored and response.get("tools"))),
         replies=replies,
         call=call,
+        side_calls=side_calls(response),
         error=dumps(error) if error else None,
-        session=_first_id([rest, rest.get("metadata"), request.get("metadata")], _SESSION_KEYS),
+        session=_first_id(metadata, _SESSION_KEYS),
         record_id=_first_id([rest], ("id", "trace_id")),
         response_id=response_id,
-        follows=str(follows) if follows else None,
+        follows=followed_id(request),
         reward=finite(rest.get("reward")),
+        grouping=grouping_in(*metadata),
+        prefill=sent.messages[-1] if prefilled else None,
+        envelope=envelope,
+        is_as_sent=stored is None,
     )
     checker(Call)(call)
-    for message in (*exchange.instructions, *exchange.messages, *(reply.message for reply in replies)):
+    for message in (*exchange.instructions, *sent.messages, *(row for reply in replies for row in reply.rows)):
         checker(Message)(message)
+    for reply in replies if exchange.prefill else ():
+        _continue(sent.messages[-1], reply.rows[0])
     return exchange
 
 
-def _context(request: dict[str, Any]) -> tuple[list[Message], list[Message]]:
-    key = next((key for key in ("messages", "input", "prompt") if request.get(key)), None)
-    if key is None:
-        raise BadRecord("the request has no `messages`, `input` or `prompt`")
-    logged = request[key]
-    if key != "messages" and type(logged) is str:
-        logged = [{"role": "user", "content": logged}]
-    entries = [expect(entry, dict, "a message") for entry in expect(logged, list, f"`{key}`")]
-    if key == "input":
-        # `type` is optional here, and is what joins a reply's text to its calls.
-        entries = [{"type": "message", **entry} if "role" in entry else entry for entry in entries]
-    system = request.get("system") or request.get("instructions")
-    return to_conversation([{"role": "system", "content": system}] if system else []), to_conversation(entries)
+def naming_digests(exchange: Exchange, digests: list[bytes]) -> list[bytes]:
+    """What the id of a trace that opens with this call derives from. `digests` are those that link the call."""
+    request, response, error, _ = exchange.envelope
+    named_request, named_response = (
+        body | {key: as_named(body[key]) for key in keys if key in body}
+        for body, keys in ((request, ("messages", "input")), (response, ("choices", "output", "content")))
+    )
+    if exchange.is_as_sent and not exchange.prefill and (named_request, named_response) == (request, response):
+        return digests
+    sent = read_request(named_request)
+    prompt = ending_of(b"", [*sent.instructions, *sent.messages])
+    return [ending_of(prompt, reply.rows) for reply in ([] if error else read_replies(named_response, None))] or [
+        prompt
+    ]
+
+
+def _continue(prefill: Message, reply: Message) -> None:
+    """Some servers repeat the prefill in the reply."""
+    begun, text = prefill.content or "", reply.content or ""
+    reply.content = text if len(begun) > 8 and text.startswith(begun) else begun + text
+    reply.reasoning = (prefill.reasoning or "") + (reply.reasoning or "") or None
+    reply.gap = reply.gap or prefill.gap
+    reply.extra = dumps(loads(reply.extra or "{}") | {"prefilled_characters": len(begun)})
+
+
+def _settings(request: dict[str, Any]) -> dict[str, Any]:
+    settings = extra_fields(request, _CONTEXT_KEYS)
+    if type(request.get("prompt")) is dict:
+        settings["prompt"] = request["prompt"]
+    if "mcp_servers" in settings:
+        settings["mcp_servers"] = list(map(without_connection, expect(settings["mcp_servers"], list, "`mcp_servers`")))
+    return settings
 
 
 def _first_id(holders: list[Any], keys: tuple[str, ...]) -> str | None:

@@ -1,21 +1,16 @@
 """Sort interleaved calls into conversations: a call goes on the one whose reply its context repeats."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Hashable
 
-import msgspec
-import xxhash
-
+from tracemill.adapters.call_log.context import provider_id
 from tracemill.adapters.call_log.conversation import Conversation
-from tracemill.adapters.call_log.exchange import Exchange
+from tracemill.adapters.call_log.digests import ending_of, prefixes_of
+from tracemill.adapters.call_log.exchange import Exchange, naming_digests
 from tracemill.schema.tables import Episode, Message, Run
-from tracemill.text.jsontext import loads
 
 # Past this much memory, the conversations that have waited longest for a call are closed.
 MAX_OPEN_BYTES = 128 << 20
-
-_encode = msgspec.json.Encoder(order="deterministic", enc_hook=str).encode
 
 
 class OpenConversations:
@@ -33,10 +28,14 @@ class OpenConversations:
         """False if this very response has been added before."""
         followed, node = self._find(("response", exchange.follows))
         earlier = followed.history(node) if followed else []
-        context = [*exchange.instructions, *earlier, *exchange.messages]
-        prefixes = list(_prefixes(context))
-        endings = [_extended(prefixes[-1], reply.message) for reply in exchange.replies]
-        fingerprint = ("call", exchange.response_id, exchange.call.started_at, *endings)
+        context = [*exchange.instructions, *earlier, *exchange.messages] or [Message(role="user")]
+        prefixes = list(prefixes_of(context))
+        endings = [ending_of(prefixes[-1], reply.rows) for reply in exchange.replies]
+        # Two loggers of one call differ in their own times. Mock servers give every response one id.
+        created = exchange.envelope.response.get("created") or exchange.envelope.response.get("created_at")
+        fingerprint = ("call", exchange.response_id, str(created), exchange.session, *endings)
+        if exchange.prefill:
+            prefixes += prefixes_of([exchange.prefill], prefixes[-1])
         if exchange.response_id and endings and fingerprint in self._found_by:
             return False
         if exchange.session:
@@ -44,9 +43,11 @@ class OpenConversations:
         else:
             conversation = followed or self._continued(prefixes, answered=bool(endings))
         if conversation is None:
-            conversation = Conversation(line, context, endings or prefixes[-1:])
+            conversation = Conversation(line, context, naming_digests(exchange, endings or prefixes[-1:]))
         else:
             self._size -= conversation.size
+            if exchange.prefill and conversation in self._found_by.get(prefixes[-1], ()):
+                conversation.supersede(self._found_by[prefixes[-1]][conversation])
         nodes = conversation.add(context, exchange, whole=bool(followed or not exchange.follows))
         self._size += conversation.size
         self._open.setdefault(conversation, [])
@@ -56,7 +57,7 @@ class OpenConversations:
             self._waiting.setdefault(ending, {})[conversation] = reply
         if exchange.response_id and nodes:
             self._index(fingerprint, conversation, nodes[0])
-            self._index(("response", exchange.response_id), conversation, nodes[0])
+            self._index(("response", provider_id(exchange.response_id)), conversation, nodes[0])
         if exchange.session:
             self._index(("session", exchange.session), conversation, 0)
         return True
@@ -102,25 +103,3 @@ def _forget(index: dict[Hashable, dict[Conversation, int]], key: Hashable, conve
         index[key].pop(conversation, None)
         if not index[key]:
             del index[key]
-
-
-def _prefixes(context: list[Message]) -> Iterator[bytes]:
-    digest = b""
-    for message in context:
-        yield (digest := _extended(digest, message))
-
-
-def _extended(prefix: bytes, message: Message) -> bytes:
-    """Clients drop reasoning and respell arguments when they send a reply back, so a link ignores both."""
-    text = message.content or ""
-    if message.role == "assistant":
-        text = text.rpartition("</think>")[2].strip()
-    calls = [(call.id, call.name, _meaning(call.arguments)) for call in message.tool_calls or ()]
-    parts = None if message.role == "assistant" else message.parts
-    return xxhash.xxh3_128_digest(prefix + _encode((message.role, text, parts, calls)))
-
-
-def _meaning(arguments: str) -> object:
-    with suppress(ValueError):
-        return loads(arguments)
-    return arguments

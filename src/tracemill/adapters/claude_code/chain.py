@@ -3,28 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from tracemill.adapters.claude_code.entries import Compaction, Entry, Piece
-from tracemill.adapters.kit.provider_messages import to_messages
+from tracemill.adapters.claude_code.turn import Turn
+from tracemill.adapters.kit.message_tree import identity
 from tracemill.schema.tables import Message
 
-
-@dataclass(eq=False, repr=False)
-class Turn:
-    id: str
-    previous: "Turn | None"
-    pieces: list[Piece] = field(default_factory=list)
-    unanswered: set[str | None] = field(default_factory=set)
-    results: list[Message] = field(default_factory=list)
-
-    @cached_property
-    def message(self) -> Message:
-        if len(self.pieces) == 1:
-            return self.pieces[0].message
-        (whole,) = to_messages({"role": "assistant", "content": [b for piece in self.pieces for b in piece.blocks]})
-        whole.timestamp = self.pieces[-1].message.timestamp
-        return whole
+# How many replies may lie between the lines of one.
+_MOST_BETWEEN = 8
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -47,6 +33,8 @@ class Chain:
         self._by_uuid: dict[str | None, Link] = {}
         self._compaction: Compaction | None = None
         self._kept: dict[str, Entry] = {}
+        # The reply that each call belongs to, where another reply stands between them.
+        self._late_calls: dict[str | None, Turn] = {}
         for entry in _parents_first(entries):
             if entry.compaction:
                 self._compaction, self._kept = entry.compaction, self._kept_by(entry.compaction)
@@ -83,23 +71,24 @@ class Chain:
     def _add(self, entry: Entry, parent: Link | None) -> Link:
         last = self.links[-1] if self.links else None
         link = Link(entry, parent, parent.turn if parent else None)
-        piece = entry.piece
+        piece, begun = entry.piece, None
         if piece and last and last.turn and last.turn.id == piece.reply_id:
             link.parent, link.turn = last, last.turn
-        elif piece and not (link.turn and link.turn.id == piece.reply_id):
+        elif piece and not (begun := _begun_turn(piece, link.turn)):
             link.turn, link.opens_turn = Turn(piece.reply_id, link.turn), True
-        turn = link.turn
-        if piece and turn:
-            turn.pieces.append(piece)
-            turn.unanswered.update(call.id for call in piece.message.tool_calls or ())
+        if piece and begun and begun is not link.turn:
+            self._late_calls |= dict.fromkeys(begun.add(piece), begun)
+        elif piece and link.turn:
+            link.turn.add(piece)
         for row in entry.rows:
-            if turn and row.role == "tool" and row.tool_call_id in turn.unanswered:
+            turn = self._late_calls.pop(row.tool_call_id, link.turn) if row.role == "tool" else None
+            if turn and row.tool_call_id in turn.unanswered:
                 turn.unanswered.remove(row.tool_call_id)
                 turn.results.append(row)
                 # Parallel results each hang off their own call, which would cut off the lines between them.
                 if last and last.turn is turn:
                     link.parent = last
-            else:
+            elif not (turn and any(identity(row) == identity(known) for known in turn.results)):
                 link.rows.append(row)
         if link.parent is None:
             link.earlier = self._by_uuid.get(entry.compaction.last_line, last) if entry.compaction else last
@@ -117,6 +106,19 @@ class Chain:
                 return {entry.uuid: entry for entry in reversed(segment)}
             link = link.parent
         return {}
+
+
+def _begun_turn(piece: Piece, nearest: Turn | None) -> Turn | None:
+    """The reply that a line goes on with. Other replies may have been logged in between."""
+    between: list[Turn] = []
+    while nearest and nearest.id != piece.reply_id and len(between) < _MOST_BETWEEN:
+        between.append(nearest)
+        nearest = nearest.previous
+    if nearest is None or nearest.id != piece.reply_id:
+        return None
+    for turn in () if nearest.has(piece) else between:
+        turn.interleaved = True
+    return nearest
 
 
 def _parents_first(entries: Sequence[Entry]) -> Iterator[Entry]:

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 from tracemill.adapters.kit.context_tree import Opening
 from tracemill.adapters.kit.iso_times import epoch_seconds
-from tracemill.adapters.kit.provider_messages import to_messages
+from tracemill.adapters.kit.provider_messages import to_messages, to_reply
 from tracemill.adapters.kit.records import Record, expect, identifier
-from tracemill.adapters.kit.sessions import INJECTED, checked, token_counts
-from tracemill.errors import BadRecord
+from tracemill.adapters.kit.responses import side_calls
+from tracemill.adapters.kit.sessions import INJECTED, checked
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Call, Message
+from tracemill.schema.usage import usage_of
 from tracemill.text.jsontext import dumps_or_none
 
 _CLIENT_TEXT = ("<command-", "<local-command-", "<bash-", "<task-notification>", "[Request interrupted")
-_USAGE = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
 
 
 class Piece(NamedTuple):
@@ -22,10 +22,12 @@ class Piece(NamedTuple):
 
     reply_id: str
     blocks: list[Any]
-    message: Message
+    rows: list[Message]
     # None where the client wrote the text.
     call: Call | None
+    side_calls: list[Call]
     request: str | None
+    aborted: bool
 
 
 class Compaction(NamedTuple):
@@ -81,26 +83,22 @@ def fill(entry: Entry, record: Record) -> None:
         entry.takes_over = cleared or bool(line.get("isCompactSummary"))
     elif kind == "system" and line.get("subtype") == "compact_boundary":
         entry.compaction, entry.takes_over = _compaction(line), True
-    elif contents := _injected_contents(line):
-        entry.rows = checked((row for content in contents for row in _as_user(content)), timestamp)
-        for row in entry.rows:
-            row.extra = INJECTED
+    elif rows := injected_rows(line):
+        entry.rows = rows
     else:
         record.skip(f"not a message: {kind!s:.60}")
 
 
 def to_call(model: Any, response: dict[str, Any]) -> Call:
-    """Anthropic's `input_tokens` leaves out what was read from the cache or written to it."""
-    fresh, read, written, output = token_counts(response.get("usage"), *_USAGE)
-    inputs = [count for count in (fresh, read, written) if count is not None]
+    usage = usage_of(expect(response.get("usage"), dict, "the usage"))
     call = Call(
         model=model,
-        input_tokens=sum(inputs) if inputs else None,
-        cached_tokens=read,
-        output_tokens=output,
+        input_tokens=usage.input,
+        cached_tokens=usage.cache_read,
+        output_tokens=usage.output,
         finish_reason=response.get("stop_reason"),
     )
-    extra = {"message_id": response.get("id"), "cache_write_tokens": written}
+    extra = {"message_id": response.get("id"), "cache_write_tokens": usage.cache_write}
     call.extra = dumps_or_none({name: value for name, value in extra.items() if value is not None})
     checker(Call)(call)
     return call
@@ -110,16 +108,24 @@ def _piece(line: dict[str, Any], timestamp: float | None) -> Piece:
     logged = expect(line["message"], dict, "`message`")
     content = logged["content"]
     blocks = [content] if type(content) is str else expect(content, list, "`content`")
-    *results, message = checked(to_messages({"role": "assistant", "content": blocks}), timestamp)
-    if results or message.role != "assistant":
-        raise BadRecord("a reply holds a tool result")
+    rows = checked(to_reply({"content": blocks}), timestamp)
     call = None if logged.get("model") == "<synthetic>" else to_call(logged.get("model"), logged)
     reply_id = identifier(logged.get("id"), "the message's `id`") or line["uuid"]
-    return Piece(reply_id, blocks, message, call, identifier(line.get("requestRef"), "`requestRef`"))
+    request = identifier(line.get("requestRef"), "`requestRef`")
+    return Piece(reply_id, blocks, rows, call, side_calls(logged), request, bool(line.get("isAbortedMidStream")))
+
+
+def sent_rows(message: Any) -> list[Message]:
+    """The client flags every result that went wrong, so the text of any other says nothing of how it went."""
+    rows = to_messages(message)
+    for row in rows:
+        if row.role == "tool" and not row.extra:
+            row.outcome = "ok"
+    return rows
 
 
 def _as_user(content: Any) -> list[Message]:
-    return to_messages({"role": "user", "content": content})
+    return sent_rows({"role": "user", "content": content})
 
 
 def _user_rows(line: dict[str, Any], timestamp: float | None) -> list[Message]:
@@ -127,6 +133,20 @@ def _user_rows(line: dict[str, Any], timestamp: float | None) -> list[Message]:
     flagged = line.get("isMeta") or line.get("isCompactSummary")
     for row in rows:
         if row.role == "user" and (flagged or (row.content or "").startswith(_CLIENT_TEXT)):
+            row.extra = INJECTED
+        elif row.role == "tool" and row.extra and line.get("toolDenialKind"):
+            row.outcome = "refused"
+    return rows
+
+
+def injected_rows(line: dict[str, Any]) -> list[Message]:
+    """What the client adds to a turn. A message that the user typed meanwhile is still the user's own."""
+    contents = _injected_contents(line)
+    rows = checked((row for content in contents for row in _as_user(content)), epoch_seconds(line.get("timestamp")))
+    attachment = line["attachment"] if line["type"] == "attachment" else {}
+    prompt = attachment.get("prompt") if attachment.get("type") == "queued_command" else None
+    if not prompt or attachment.get("isMeta") or line.get("isMeta") or str(prompt).startswith(_CLIENT_TEXT):
+        for row in rows:
             row.extra = INJECTED
     return rows
 

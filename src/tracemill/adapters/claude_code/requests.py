@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tracemill.adapters.claude_code.chain import Turn
+from tracemill.adapters.claude_code.entries import sent_rows
+from tracemill.adapters.claude_code.turn import Turn
 from tracemill.adapters.kit.context_tree import Context, Opening, extended
 from tracemill.adapters.kit.iso_times import epoch_seconds
-from tracemill.adapters.kit.provider_messages import to_messages
 from tracemill.adapters.kit.records import expect, identifier
 from tracemill.adapters.kit.sessions import checked
 from tracemill.schema.tables import Message
@@ -41,7 +41,7 @@ class Requests:
 
     def read(self, line: dict[str, Any]) -> None:
         if line["type"] == "api-request-blob":
-            self._blobs[expect(line["hash"], str, "`hash`")] = checked(to_messages(line["message"]))
+            self._blobs[expect(line["hash"], str, "`hash`")] = checked(sent_rows(line["message"]))
         elif line["type"] == "api-request-shape":
             self._openings[expect(line["shapeHash"], str, "`shapeHash`")] = _opening(line["shape"])
         else:
@@ -87,7 +87,7 @@ class Requests:
                 is_answered = found and found[-1][0].role != "assistant"
                 if turn is None or not is_answered or self._hashes.setdefault(turn, sent.hash) != sent.hash:
                     return None
-                rows = [turn.message]
+                rows = turn.rows
             if turn and rows[0].role == "assistant":
                 turn = turn.previous
             found.append(rows)

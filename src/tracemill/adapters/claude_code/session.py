@@ -7,6 +7,7 @@ from typing import Any
 from tracemill.adapters.claude_code import requests
 from tracemill.adapters.claude_code.entries import to_call
 from tracemill.adapters.claude_code.outline import outline_of
+from tracemill.adapters.claude_code.queue import is_queue_line
 from tracemill.adapters.claude_code.thread import Thread
 from tracemill.adapters.kit.iso_times import epoch_seconds
 from tracemill.adapters.kit.records import Record, expect, identifier
@@ -65,6 +66,8 @@ class _Session:
                 kind = line["type"]
                 if agent == _SIDE_CALLS:
                     self._read_side_call(record)
+                elif is_queue_line(line):
+                    self._thread(agent).queue.read(record)
                 elif kind in ("user", "assistant", *requests.RECORD_TYPES) or line.keys() >= {"uuid", "parentUuid"}:
                     self._thread(agent or self._agent_of(line)).read(record)
                 else:

@@ -4,11 +4,15 @@ from copy import copy
 from typing import Any
 
 from tracemill.adapters.claude_code import requests
-from tracemill.adapters.claude_code.chain import Chain, Link, Turn
+from tracemill.adapters.claude_code.chain import Chain, Link
 from tracemill.adapters.claude_code.entries import Entry, Snapshot, fill
+from tracemill.adapters.claude_code.queue import Queue
+from tracemill.adapters.claude_code.turn import Turn
 from tracemill.adapters.kit.context_tree import Context, ContextTree, Opening, extended
+from tracemill.adapters.kit.outcomes import is_interruption
 from tracemill.adapters.kit.records import Record, expect, identifier
 from tracemill.adapters.kit.sessions import INJECTED, task_of
+from tracemill.adapters.kit.stop_reasons import hit_limit
 from tracemill.schema.tables import Call, Trace
 from tracemill.text.jsontext import dumps_or_none
 
@@ -21,7 +25,9 @@ class Thread:
         self.extra: dict[str, Any] = {}
         # Calls that left no reply, by the uuid of their line.
         self.side_calls: dict[str, Call] = {}
+        self.queue = Queue()
         self._entries: list[Entry] = []
+        self._reply_id: str | None = None
         self._requests = requests.Requests()
         self._snapshot = Snapshot()
         self._parents: dict[str, str | None] = {}
@@ -46,6 +52,13 @@ class Thread:
             self._snapshot = self._snapshot.updated(line["attachment"])
         else:
             fill(entry, record)
+        if entry.piece and entry.piece.reply_id != self._reply_id:
+            self._reply_id = entry.piece.reply_id
+            self._entries.pop()
+            if rows := self.queue.take(self._entries):
+                entry.parent = f"{uuid} queued"
+                self._entries.append(Entry(entry.parent, parent, self._snapshot, rows))
+            self._entries.append(entry)
 
     def finish(self, sampled: set[str]) -> Trace:
         """`sampled` holds the ids of the replies that related traces already have, and gains this one's."""
@@ -62,20 +75,24 @@ class Thread:
                 continue
             is_own = turn.pieces[-1].call is not None and turn.id not in sampled
             request = self._requests.by_id.get(turn.pieces[0].request) if is_own else None
-            reply = Context((request and self._requests.context(request, turn.previous)) or context, turn.message)
-            contexts[link] = extended(reply, turn.results)
+            context = (request and self._requests.context(request, turn.previous)) or context
             openings[turn] = (request and request.opening) or link.entry.snapshot.opening
             if is_own:
                 sampled.add(turn.id)
-                node = tree.add_reply(reply, openings[turn])
+                context, node = tree.add_rows(context, turn.rows, openings[turn])
                 calls.append(_call(turn, node, request.timestamp if request else None))
+                calls += max((piece.side_calls for piece in reversed(turn.pieces)), key=len)
                 if turn.id in live_replies:
                     live_nodes.append(node)
+                    trace.truncated = hit_limit(turn.pieces[-1].call and turn.pieces[-1].call.finish_reason)
+            contexts[link] = extended(context, turn.results if is_own else [*turn.rows, *turn.results])
         for link in _loose_ends(chain.links):
             end = tree.add_context(contexts[link], openings.get(link.turn, link.entry.snapshot.opening))
             if link in live:
                 live_nodes.append(end)
         tree.finish(trace, live_nodes)
+        for message in trace.messages:
+            message.interruption = is_interruption(message)
         trace.calls = [*calls, *self.side_calls.values()]
         trace.model = next((call.model for call in trace.calls if call.model), None)
         trace.task = task_of(_first_prompt([link for link in chain.links if link in live]))
@@ -90,8 +107,8 @@ def _call(turn: Turn, node: int, started_at: float | None) -> Call:
     calls = [piece.call for piece in turn.pieces if piece.call]
     call = copy(next((call for call in reversed(calls) if call.output_tokens is not None), calls[-1]))
     call.node, call.started_at = node, started_at
-    if started_at and turn.message.timestamp and turn.message.timestamp >= started_at:
-        call.wall_seconds = round(turn.message.timestamp - started_at, 6)
+    if started_at and turn.timestamp and turn.timestamp >= started_at:
+        call.wall_seconds = round(turn.timestamp - started_at, 6)
     return call
 
 

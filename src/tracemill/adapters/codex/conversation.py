@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tracemill.adapters.codex.items import add_extra, is_prompt, to_reply
+from tracemill.adapters.codex.items import add_extra, is_abort_note, is_prompt, to_reply
 from tracemill.adapters.kit.context_tree import Context, ContextTree, Opening, extended
 from tracemill.adapters.kit.sessions import INJECTED
 from tracemill.schema.tables import Call, Message, Trace
@@ -55,10 +55,11 @@ class Conversation:
         reply, self._open = self._open, None
         if reply is None:
             return
-        self._context = Context(self._context, to_reply(reply.items, reply.timestamp))
-        self._last_reply = None if reply.is_copy else self._tree.add_reply(self._context, self.opening)
+        rows = to_reply(reply.items, reply.timestamp)
         if reply.is_copy:
+            self._context, self._last_reply = extended(self._context, rows), None
             return
+        self._context, self._last_reply = self._tree.add_rows(self._context, rows, self.opening)
         self._live.append(self._last_reply)
         if self._waiting and self._waiting.node is None:
             self._waiting.node, self._waiting = self._last_reply, None
@@ -90,6 +91,14 @@ class Conversation:
             self._waiting = None
         self._context, self._last_reply = extended(self._context, messages), None
 
+    def interrupt(self) -> None:
+        """An event says so, and in newer versions a message too. Both mark the message that the context ends in."""
+        self.end_reply()
+        if self._context and (node := self._tree.add_context(self._context, self.opening)) is not None:
+            message = self._tree.messages[node]
+            before = None if message.parent is None else self._tree.messages[message.parent]
+            message.interruption = not (is_abort_note(message) and before and before.interruption)
+
     def compact(self, summary: str, replacement: list[Message] | None) -> None:
         """The model's summary answers a prompt that is not logged, so it is stored but withdrawn."""
         self.end_reply()
@@ -117,6 +126,8 @@ class Conversation:
         if self._context:
             self._live.append(self._tree.add_context(self._context, self.opening))
         self._tree.finish(trace, self._live)
+        for message in trace.messages:
+            message.interruption = bool(message.interruption)
         trace.calls = self._calls
         trace.model = next((call.model for call in self._calls if call.model), self.model)
 

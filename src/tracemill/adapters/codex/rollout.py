@@ -48,6 +48,10 @@ class Rollout:
         self._repeats = Counter[str]()
         self._total = inherited.total if inherited else None
         self._responses: set[str | None] = set()
+        self._patches: set[str | None] = set()
+        self._last_item: dict[str, Any] | None = None
+        # Whether the latest item was copied from another thread, as is then the event that follows it.
+        self._in_copy = False
 
     def read(self, file: SourceFile, sink: Sink) -> Trace:
         wanted = sorted(self._inheritance.wanted.get(self._header.thread, ()), reverse=True)
@@ -80,6 +84,8 @@ class Rollout:
             self._read_meta(expect(line["payload"], dict, "`payload`"), record)
         elif kind == "response_item":
             self._read_item(expect(line["payload"], dict, "`payload`"), timestamp, record)
+        elif kind in items.FROM_AGENTS:
+            self._read_item(expect(line["payload"], dict, "`payload`") | {"type": kind}, timestamp, record)
         elif kind == "event_msg":
             self._read_event(expect(line["payload"], dict, "`payload`"), record)
         elif kind == "token_usage_record":
@@ -106,18 +112,26 @@ class Rollout:
         self._has_meta = True
 
     def _read_item(self, item: dict[str, Any], timestamp: float | None, record: Record) -> None:
-        if items.is_from_model(item):
-            is_copy = self._is_copy([identity(items.to_reply([item], timestamp)), item.get("encrypted_content")])
-            self._conversation.add_reply_item(item, timestamp, is_copy)
-        elif rows := items.to_inputs(item, timestamp):
+        is_repeat, self._last_item = item == self._last_item and item.get("role") != "user", item
+        if is_repeat and item["type"] != "reasoning":
+            record.skip("repeats an earlier line")
+        elif items.is_from_model(item):
+            said = list(map(identity, items.to_reply([item], timestamp)))
+            self._in_copy = self._is_copy([said, item.get("encrypted_content")])
+            self._conversation.add_reply_item(item, timestamp, self._in_copy)
+            if item.get("name") == "apply_patch":
+                self._patches.add(identifier(item.get("call_id"), "`call_id`"))
+        elif rows := items.to_inputs(item, timestamp, self._patches):
             prompt = next(filter(items.is_prompt, rows), None)
-            is_copy = self._is_copy(identity(rows[-1]), may_precede_replay=prompt is None)
+            self._in_copy = is_copy = self._is_copy(identity(rows[-1]), may_precede_replay=prompt is None)
             if prompt and not self._trace.family:
                 self._trace.family = prompt_key(task_of(prompt.content))
             # A subagent's task is the first prompt that is its own.
             if prompt and not (is_copy and self._header.subagent):
                 self._trace.task = self._trace.task or task_of(prompt.content)
             self._conversation.add_inputs(rows)
+            if items.is_abort_note(rows[-1]) and not is_copy:
+                self._conversation.interrupt()
         else:
             record.skip(f"not a message: {item['type']!s:.60}")
 
@@ -126,7 +140,10 @@ class Rollout:
             return self._read_token_count(expect(event.get("info"), dict, "`info`"), record)
         if event["type"] == "thread_rolled_back":
             return self._conversation.roll_back(event["num_turns"])
+        if event["type"] == "turn_aborted" and event.get("reason") in (None, "interrupted") and not self._in_copy:
+            self._conversation.interrupt()
         if event["type"] in _REQUEST_MARKS:
+            self._last_item = None
             self._conversation.start_request()
         record.skip(f"an event for display: {event['type']!s:.60}")
 

@@ -61,6 +61,15 @@ class ContextTree:
         self.messages[node].sampled = True
         return node
 
+    def add_rows(self, context: Context | None, rows: Iterable[Message], opening: Opening) -> tuple[Context, int]:
+        """Add the rows of `to_reply` after a context. Gives the context that they make, and the last reply's node."""
+        node = -1
+        for row in rows:
+            context = Context(context, row)
+            node = self.add_reply(context, opening) if row.role == "assistant" else node
+        assert context is not None
+        return context, node
+
     def finish(self, trace: Trace, live: Iterable[int | None]) -> None:
         """Give the trace its messages and tools. Whatever does not lead to a live node is withdrawn."""
         for node in live:
@@ -83,4 +92,4 @@ class ContextTree:
 
 
 def _place(parent: int | None, message: Message, opening: Opening) -> Hashable:
-    return opening.tools if parent is None else parent, identity(message)
+    return opening.tools if parent is None else parent, identity(message), message.gap

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from tracemill.adapters.kit.incomplete import mark_incomplete
+from tracemill.adapters.kit.outcomes import fill_outcomes
 from tracemill.errors import BadRecord
 from tracemill.schema.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.schema.ids import stable_id
@@ -15,19 +17,33 @@ class TraceSize(NamedTuple):
 
 
 def complete(episode: Episode) -> list[TraceSize]:
+    if episode.step is None and episode.traces:
+        episode.step = episode.traces[0].step
     if episode.group_id is None:
-        episode.group_id = stable_id(episode.run_id, episode.task_key or [episode.episode_id])
+        episode.group_id = _derived_group(episode)
     if len(episode.traces) > 1 and len({trace.trace_id for trace in episode.traces}) < len(episode.traces):
         raise BadRecord("two traces of the episode have the same id")
     for trace in episode.traces:
         trace.run_id, trace.episode_id, trace.episode_ok = episode.run_id, episode.episode_id, episode.ok
         trace.group_id, trace.task_key, trace.task = episode.group_id, episode.task_key, trace.task or episode.task
+        trace.step = episode.step if trace.step is None else trace.step
         if not trace.path:
             trace.path, trace.line = episode.path, episode.line
         _complete_calls(trace)
         for timing in trace.timings:
             timing.run_id, timing.trace_id = trace.run_id, trace.trace_id
-    return [_complete_messages(trace) for trace in episode.traces]
+    sizes = [_complete_messages(trace) for trace in episode.traces]
+    for trace in episode.traces:
+        fill_outcomes(trace)
+        mark_incomplete(trace)
+    return sizes
+
+
+def _derived_group(episode: Episode) -> str:
+    """Rollouts of one task are compared only if one policy made them for one purpose."""
+    step = [] if episode.step is None else [episode.step]
+    phase = ["eval"] if episode.traces and episode.traces[0].phase == "eval" else []
+    return stable_id(episode.run_id, episode.task_key or [episode.episode_id], *step, *phase)
 
 
 def _complete_calls(trace: Trace) -> None:

@@ -1,6 +1,6 @@
 """Store calls that repeat their history once, by shared prefix."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
 
 import numpy as np
@@ -33,7 +33,7 @@ class MessageTree:
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
-        self._children: dict[tuple[int | None, Hashable], list[int]] = {}
+        self._children: dict[tuple[int | None, Hashable, str | None], list[int]] = {}
 
     def add_call(
         self,
@@ -51,6 +51,21 @@ class MessageTree:
             reply.mask = np.arange(len(reply.token_ids)) >= len(fresh)
         return self._append(parent, reply)
 
+    def add_reply(
+        self,
+        context: Iterable[Message],
+        rows: Sequence[Message],
+        prompt_ids: np.ndarray | None = None,
+        completion_ids: np.ndarray | None = None,
+    ) -> int:
+        """`add_call` for the rows of `to_reply`, tool results and all. Gives the last reply's node."""
+        first = next(at for at, row in enumerate(rows) if row.role == "assistant")
+        node = reply = self.add_call([*context, *rows[:first]], rows[first], prompt_ids, completion_ids)
+        for row in rows[first + 1 :]:
+            row.sampled, node = row.role == "assistant", self._append(node, row)
+            reply = node if row.sampled else reply
+        return reply
+
     def add_context(self, context: Iterable[Message]) -> int | None:
         """Add messages that no reply follows, and give the last one's node."""
         return self._descend(context, None, False)[0]
@@ -60,7 +75,7 @@ class MessageTree:
     ) -> tuple[int | None, int]:
         parent, covered = None, 0
         for message in context:
-            for node in reversed(self._children.get((parent, identity(message)), ())):
+            for node in reversed(self._children.get((parent, identity(message), message.gap), ())):
                 known = self.messages[node]
                 if known.token_ids is None or not match_ids:
                     break
@@ -74,7 +89,7 @@ class MessageTree:
 
     def _append(self, parent: int | None, message: Message) -> int:
         message.parent = parent
-        self._children.setdefault((parent, identity(message)), []).append(len(self.messages))
+        self._children.setdefault((parent, identity(message), message.gap), []).append(len(self.messages))
         self.messages.append(message)
         return len(self.messages) - 1
 

@@ -1,23 +1,38 @@
 """Messages in the OpenAI Chat, OpenAI Responses and Anthropic shapes, as rows of `messages`."""
 
+import re
 from typing import Any, cast
 
+from tracemill.adapters.kit.blocks import GAPS, handling_of, split_content, to_result, to_tool_call, type_of
+from tracemill.adapters.kit.incomplete import UNKNOWN_BLOCK, UNREAD_KEY, note_unknown
+from tracemill.adapters.kit.outcomes import outcome_of
 from tracemill.adapters.kit.records import expect, extra_fields, identifier
 from tracemill.errors import BadRecord
-from tracemill.schema.columns import ToolCall
+from tracemill.schema import incomplete
+from tracemill.schema.columns import CONNECTION_KEYS
 from tracemill.schema.tables import Message, Role
-from tracemill.text.jsontext import dumps, dumps_or_none, loads
+from tracemill.text.jsontext import dumps_or_none, loads
+
+__all__ = [
+    "chain",
+    "is_reply_item",
+    "last_reply",
+    "role_of",
+    "split_content",
+    "to_conversation",
+    "to_messages",
+    "to_reply",
+    "to_tool_call",
+    "tools_text",
+]
+
+LOOKS_LIKE_CALLS = re.compile(r"(?i)(tool|function)_?(call|use|invocation|request)s?(_?json|_?list)?$")
 
 _ROLES = {"developer": "system", "function": "tool"} | {role: role for role in ("system", "user", "assistant", "tool")}
-_TEXT_TYPES = ("text", "input_text", "output_text")
-_REASONING_TYPES = ("thinking", "reasoning", "redacted_thinking")
-_CALL_TYPES = ("tool_use", "function_call", "custom_tool_call")
-_RESULT_TYPES = ("tool_result", "function_call_output", "custom_tool_call_output")
-_HOSTED_CALL_TYPES = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
-_REPLY_ITEM_TYPES = (*_CALL_TYPES, *_REASONING_TYPES, *_HOSTED_CALL_TYPES)
 _MESSAGE_KEYS = frozenset(
     "role content reasoning reasoning_content tool_calls function_call tool_call_id name type".split()
 )
+_REASONING_KEYS = frozenset(("type", "thinking", "text", "summary", "content"))
 
 
 def role_of(name: Any) -> Role:
@@ -27,36 +42,55 @@ def role_of(name: Any) -> Role:
 
 
 def to_messages(logged: Any) -> list[Message]:
-    """One logged message as rows with no parent yet. Each tool result inside it becomes a row of its own."""
+    """One logged message or item as rows with no parent yet. Each tool result inside it becomes a row of its own.
+
+    So a reply that used a server-side tool is several rows: what led to the call, the result, and what followed.
+    """
     logged = expect(logged, dict, "a message")
     if len(logged) == 2 and "role" in logged and type(logged.get("content")) is str:
         return [Message(role=role_of(logged["role"]), content=logged["content"])]
-    if "role" not in logged and logged.get("type") in (*_CALL_TYPES, *_REASONING_TYPES, *_RESULT_TYPES):
-        logged = {"role": "tool" if logged["type"] in _RESULT_TYPES else "assistant", "content": [logged]}
+    if type_of(logged) not in (None, "message") and ("role" not in logged or handling_of(logged) == "gap"):
+        logged = {"role": "assistant" if is_reply_item(logged) else "user", "content": [logged]}
     role, content = role_of(logged["role"]), logged.get("content")
     if not content and type(logged.get("refusal")) is str:
         content = logged["refusal"]
-    blocks = content if type(content) is list else []
-    results = [_tool_result(block) for block in blocks if _type(block) in _RESULT_TYPES]
-    if results:
-        content = [block for block in blocks if _type(block) not in _RESULT_TYPES]
-        if not content:
-            return results
-    message = Message(role=role, tool_call_id=identifier(logged.get("tool_call_id"), "`tool_call_id`"))
-    message.name = logged.get("name")
-    extra = extra_fields(logged, _MESSAGE_KEYS)
-    if type(content) is list:
-        content = _take_reply_blocks(content, message, extra)
-    message.content, message.parts = split_content(content)
-    reasoning = logged.get("reasoning_content") or logged.get("reasoning")
-    if type(reasoning) is str:
-        message.reasoning = reasoning
-    elif reasoning:
-        extra["reasoning"] = reasoning
-    calls = expect(logged.get("tool_calls"), list, "`tool_calls`") or [logged.get("function_call")]
-    message.tool_calls = [*(message.tool_calls or ()), *(to_tool_call(call) for call in calls if call)] or None
-    message.extra = dumps_or_none(extra)
-    return [*results, message]
+    if type(content) is not list or (role == "tool" and not any(handling_of(block) == "result" for block in content)):
+        return [_message(role, content, logged)]
+    rows, blocks = list[Message](), list[Any]()
+    for block in content:
+        handling = handling_of(block)
+        if handling != "result" and not (handling == "hosted" and block.get("approval_request_id")):
+            blocks.append(block)
+        if handling in ("result", "hosted"):
+            if blocks and role == "assistant":
+                rows.append(_message(role, blocks, {}))
+                blocks = []
+            # The result of an approved call comes with the next response.
+            rows += [] if block.get("approve") else [to_result(block)]
+    if blocks or not content or logged.get("tool_calls"):
+        rows.append(_message(role, blocks, logged))
+    return rows
+
+
+def to_reply(logged: dict[str, Any]) -> list[Message]:
+    """What one call produced, as rows of which at least one is the assistant's."""
+    content = logged.get("content")
+    if type(content) is list and any(type_of(block) == "tool_result" for block in content):
+        raise BadRecord("a reply holds a tool result")
+    rows = to_messages(logged | {"role": "assistant", "type": None})
+    return rows if any(row.role == "assistant" for row in rows) else [*rows, Message(role="assistant")]
+
+
+def last_reply(rows: list[Message]) -> Message:
+    return next(row for row in reversed(rows) if row.role == "assistant")
+
+
+def is_reply_item(item: Any) -> bool:
+    """Whether a Responses item belongs to the model's turn. One of an unknown kind may be a call, so it does."""
+    kind = type_of(item)
+    if kind is None or "role" in item:
+        return kind == "message" and item["role"] == "assistant"
+    return handling_of(item) in ("reasoning", "call", "hosted", "note", None)
 
 
 def to_conversation(logged: Any) -> list[Message]:
@@ -64,8 +98,7 @@ def to_conversation(logged: Any) -> list[Message]:
     messages: list[Message] = []
     items: list[Any] = []
     for entry in [*expect(logged, list, "the messages"), None]:
-        kind = _type(entry)
-        if kind in _REPLY_ITEM_TYPES or (entry and kind == "message" and entry.get("role") == "assistant"):
+        if is_reply_item(entry):
             items.append(entry)
             continue
         if items:
@@ -83,85 +116,89 @@ def chain(messages: list[Message]) -> list[Message]:
     return messages
 
 
-def to_tool_call(logged: Any) -> ToolCall:
-    """A flat or `function`-wrapped call, or one written as JSON text."""
-    call = expect(loads(logged) if type(logged) is str else logged, dict, "a tool call")
-    wrapped = call.get("function") or call.get("custom")
-    body = wrapped if type(wrapped) is dict else call
-    arguments = body["arguments"] if "arguments" in body else body.get("input")
-    if type(arguments) is not str:
-        arguments = "{}" if arguments is None else dumps(arguments)
-    call_id = identifier(call.get("call_id") or call.get("id"), "a tool call's id")
-    return ToolCall(call_id, expect(body["name"], str, "a tool call's name"), arguments)
-
-
 def tools_text(logged: Any) -> str | None:
     """The `tools` column, from a list of definitions in which the list or each entry may be JSON text."""
     try:
         tools = loads(logged) if type(logged) is str and logged.strip() else logged or None
         tools = [tools] if type(tools) is dict else expect(tools, list, "it")
-        return dumps_or_none([loads(tool) if type(tool) is str else tool for tool in tools])
+        return dumps_or_none([without_connection(loads(tool) if type(tool) is str else tool) for tool in tools])
     except BadRecord as error:
         raise BadRecord(f"`tools`: {error}") from None
 
 
-def split_content(content: Any) -> tuple[str | None, str | None]:
-    """The `content` and `parts` columns. Parts are kept only where there is more than text."""
-    if content is None or type(content) is str:
-        return content, None
-    if type(content) is not list:
-        raise BadRecord("a message's `content` must be text or a list of parts")
-    parts = [_part(part) for part in content]
-    texts = [part["text"] for part in parts if part.get("type") == "text"]
-    return "\n".join(texts) if texts else None, dumps(parts) if len(texts) < len(parts) else None
+def without_connection(tool: Any) -> Any:
+    return extra_fields(tool, CONNECTION_KEYS) if type(tool) is dict and CONNECTION_KEYS & tool.keys() else tool
 
 
-def _type(block: Any) -> Any:
-    return block.get("type") if type(block) is dict else None
+def _message(role: Role, content: Any, logged: dict[str, Any]) -> Message:
+    message = Message(role=role, tool_call_id=identifier(logged.get("tool_call_id"), "`tool_call_id`"))
+    message.name = logged.get("name")
+    extra = extra_fields(logged, _MESSAGE_KEYS)
+    if type(content) is list and role != "tool":
+        content = _take_blocks(content, message, extra)
+    message.content, message.parts = split_content(content)
+    reasoning = logged.get("reasoning_content") or logged.get("reasoning")
+    if type(reasoning) is str:
+        message.reasoning = reasoning
+    elif reasoning:
+        extra["reasoning"] = reasoning
+    calls = expect(logged.get("tool_calls"), list, "`tool_calls`") or [logged.get("function_call")]
+    message.tool_calls = [*(message.tool_calls or ()), *(to_tool_call(call) for call in calls if call)] or None
+    if extra:
+        _heed_other_keys(message, extra)
+    message.extra = dumps_or_none(extra)
+    return message
 
 
-def _part(part: Any) -> dict[str, Any]:
-    """Text and images in the OpenAI Chat shape; anything else as it is."""
-    if type(part) is str or _type(part) in _TEXT_TYPES:
-        return {"type": "text", "text": part if type(part) is str else expect(part["text"], str, "a part's `text`")}
-    source = expect(part, dict, "a content part").get("source")
-    if part.get("type") == "refusal":
-        return _part(part["refusal"])
-    if part.get("type") == "image" and _type(source) in ("base64", "url"):
-        url = source["url"] if source["type"] == "url" else f"data:{source['media_type']};base64,{source['data']}"
-        return {"type": "image_url", "image_url": {"url": url}}
-    if type(part.get("image_url")) is str:
-        return {"type": "image_url", "image_url": {"url": part["image_url"]}}
-    return cast(dict[str, Any], part)
+def _heed_other_keys(message: Message, extra: dict[str, Any]) -> None:
+    if message.role == "tool":
+        flag = extra.get("is_error", {"error": True, "success": False}.get(str(extra.get("status"))))
+        message.outcome = outcome_of(message.content, None if flag is None else bool(flag), extra.get("exit_code"))
+    elif message.role == "assistant" and not message.tool_calls:
+        if extra.get("audio") and not message.content:
+            message.gap = "audio with no text"
+        for key, value in extra.items():
+            if type(value) in (list, dict, str) and value not in ([], {}, "", "[]") and LOOKS_LIKE_CALLS.search(key):
+                note_unknown(message, "key", key, UNREAD_KEY)
 
 
-def _take_reply_blocks(blocks: list[Any], message: Message, extra: dict[str, Any]) -> list[Any]:
-    """Move reasoning and tool calls onto the message, and give the blocks that are left."""
-    content, thoughts, calls = [], [], []
-    for block in blocks:
-        kind = _type(block)
-        if kind in _CALL_TYPES:
-            calls.append(to_tool_call(block))
-        elif kind in _REASONING_TYPES:
+def _take_blocks(blocks: list[Any], message: Message, extra: dict[str, Any]) -> list[Any]:
+    """Move all but text and media onto the message, and give what is left."""
+    content, thoughts, calls = list[Any](), list[str](), []
+    for block in _unwrapped(blocks):
+        handling = handling_of(block)
+        if handling == "part":
+            content.append(block)
+        elif handling in ("call", "hosted"):
+            calls.append(call := to_tool_call(block))
+            if block.get("namespace"):
+                extra.setdefault("namespaces", {})[str(call.id)] = block["namespace"]
+            if block.get("status") == "incomplete":
+                message.incomplete = incomplete.CUT_CALL
+        elif handling == "reasoning":
             pieces = block.get("content") or block.get("summary") or [block]
             thoughts += [text for piece in pieces if (text := piece.get("thinking") or piece.get("text"))]
-            if opaque := extra_fields(block, frozenset(("type", "thinking", "text", "summary", "content"))):
-                extra.setdefault("reasoning_state", []).append({"type": kind, **opaque})
-        elif kind == "message":
-            content += block["content"] if type(block["content"]) is list else [block["content"]]
-        else:
+            if opaque := extra_fields(block, _REASONING_KEYS):
+                extra.setdefault("reasoning_state", []).append({"type": block["type"], **opaque})
+        elif handling is None and message.role != "assistant":
+            note_unknown(message, "block", type_of(block) or sorted(block), UNKNOWN_BLOCK)
             content.append(block)
+        else:
+            extra.setdefault("blocks", []).append(block)
+            if handling is None:
+                note_unknown(message, "block", type_of(block) or sorted(block), UNKNOWN_BLOCK)
+            elif block["type"] == "fallback" and (content or thoughts or calls):
+                message.incomplete = incomplete.TWO_MODELS
+            elif block["type"] != "compaction" or block.get("content") or block.get("encrypted_content"):
+                message.gap = message.gap or GAPS.get(block["type"])
     message.reasoning, message.tool_calls = "\n".join(thoughts) or None, calls or None
     return content
 
 
-def _tool_result(block: dict[str, Any]) -> Message:
-    result = block["output"] if "output" in block else block.get("content")
-    content, parts = split_content(dumps(result) if type(result) is dict else result)
-    return Message(
-        role="tool",
-        content=content or "",
-        parts=parts,
-        tool_call_id=identifier(block.get("tool_use_id") or block.get("call_id"), "a tool result's id"),
-        extra='{"is_error":true}' if block.get("is_error") else None,
-    )
+def _unwrapped(blocks: list[Any]) -> list[Any]:
+    """A Responses `message` item holds parts of its own."""
+    found = []
+    for block in blocks:
+        inner = block["content"] if type_of(block) == "message" else block
+        found += inner if type(inner) is list and inner is not block else [inner]
+    return found

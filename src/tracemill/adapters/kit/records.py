@@ -26,6 +26,11 @@ class FileCounts(msgspec.Struct):
     rejected: int = 0
     skipped: dict[str, int] = {}
     lone_surrogates: int = 0
+    # How many stored messages hold each block, stop reason or key that was not understood.
+    unknown: dict[str, int] = {}
+
+    def note_unknown(self, what: str, count: int = 1) -> None:
+        self.unknown[what] = self.unknown.get(what, 0) + count
 
     def skip(self, reason: str, count: int = 1) -> None:
         self.skipped[reason] = self.skipped.get(reason, 0) + count
@@ -36,6 +41,8 @@ class FileCounts(msgspec.Struct):
         self.lone_surrogates += other.lone_surrogates
         for reason, count in other.skipped.items():
             self.skip(reason, count)
+        for what, count in other.unknown.items():
+            self.note_unknown(what, count)
 
     @property
     def stored(self) -> int:

@@ -6,12 +6,12 @@ from typing import Any
 
 from tracemill.adapters.kit.records import expect
 from tracemill.adapters.kit.sink import Sink
-from tracemill.errors import BadRecord
 from tracemill.reading.files import SourceFile
 from tracemill.schema.arrow import checker
 from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Episode, Message, Run, Trace
-from tracemill.text.jsontext import dumps, finite, loads
+from tracemill.schema.usage import token_count
+from tracemill.text.jsontext import dumps, loads
 
 # The `extra` of a user message that the client wrote.
 INJECTED = '{"injected":true}'
@@ -39,13 +39,8 @@ def related(files: Sequence[SourceFile], ids_of: Callable[[SourceFile], Sequence
 
 def token_counts(usage: Any, *names: str) -> list[int | None]:
     """The named counts of a usage. A log that went through another tool may spell 7 as 7.0 or "7"."""
-    usage, counts = expect(usage, dict, "the usage"), []
-    for name in names:
-        number = finite(logged := usage.get(name))
-        if logged is not None and (number is None or number < 0 or not number.is_integer()):
-            raise BadRecord(f"`{name}` is {logged!r:.40}, which is not a count of tokens")
-        counts.append(None if number is None else int(number))
-    return counts
+    usage = expect(usage, dict, "the usage")
+    return [token_count(usage.get(name), name) for name in names]
 
 
 def checked(messages: Iterable[Message], timestamp: float | None = None) -> list[Message]:

@@ -84,6 +84,8 @@ class Sink:
             placement = (row, call, calls, timing, timings, size.richness, episode.replaceable)
             writer.add("placements", [placement], size.payload)
             call, timing = call + calls, timing + timings
+            for what in [what for message in trace.messages if message.unknown for what in set(message.unknown)]:
+                self.counts[trace.path].note_unknown(what)
         writer.add("episodes", rows.pop("episodes"), len(episode.task or "") + len(episode.extra or ""))
         for table, values in rows.items():
             writer.add(table, values)

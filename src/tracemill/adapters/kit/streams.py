@@ -6,11 +6,15 @@ from typing import Any, cast
 from tracemill.adapters.kit.records import expect
 from tracemill.text.jsontext import loads
 
+# On a call that came under the index of the one before it.
+SHARED_INDEX = "shares_index"
+
 _DATA = re.compile(r"^data: ?(\{.*)$", re.MULTILINE)
 _CUT_OFF = {"error": "the stream ended before the reply did"}
 # The fields that arrive in pieces. Any other is repeated or sent once.
 _GROWING = frozenset(
-    "content text thinking reasoning reasoning_content refusal arguments partial_json signature token_ids".split()
+    "content text thinking reasoning reasoning_content refusal arguments partial_json signature citations "
+    "token_ids response_token_ids tokens token_logprobs".split()
 )
 
 
@@ -46,9 +50,13 @@ def _anthropic(events: list[dict[str, Any]]) -> dict[str, Any]:
     blocks: dict[int, dict[str, Any]] = {}
     for event in events:
         if event["type"] == "content_block_start":
-            blocks[event["index"]] = dict(event["content_block"])
+            blocks[event["index"]] = {key: value for key, value in event["content_block"].items() if value is not None}
         elif event["type"] == "content_block_delta":
-            _merge(blocks[event["index"]], event["delta"] | {"type": None})
+            delta = event["delta"]
+            piece = {"citations": [delta["citation"]]} if "citation" in delta else delta | {"type": None}
+            _merge(blocks[event["index"]], piece)
+        elif event["type"] == "content_block_stop" and event.get("incomplete"):
+            body["incomplete_content"] = [blocks[event["index"]]]
         elif event["type"] == "message_delta":
             _merge(body, event["delta"] | {"usage": event.get("usage")})
     for block in blocks.values():
@@ -64,10 +72,7 @@ def _merge(whole: dict[str, Any], piece: dict[str, Any]) -> None:
         if key in ("choices", "tool_calls"):
             entries = whole.setdefault(key, [])
             for entry in value:
-                known = next((known for known in entries if known.get("index") == entry.get("index")), None)
-                if known is None:
-                    entries.append(known := {})
-                _merge(known, entry)
+                _merge(_continued(entries, entry), entry)
         elif type(value) is dict:
             whole[key] = whole.get(key) or {}
             _merge(whole[key], value)
@@ -76,3 +81,15 @@ def _merge(whole: dict[str, Any], piece: dict[str, Any]) -> None:
             whole[key] += value
         else:
             whole[key] = value
+
+
+def _continued(entries: list[dict[str, Any]], piece: dict[str, Any]) -> dict[str, Any]:
+    """Some servers give every call the index 0, so a new id with a name starts a call. Others vary the id alone."""
+    alike = [known for known in entries if known.get("index") == piece.get("index")]
+    if own := [known for known in alike if piece.get("id") and known.get("id") == piece["id"]]:
+        return own[0]
+    named = (piece.get("function") or piece.get("custom") or {}).get("name")
+    if not alike or (named and piece.get("id") and alike[-1].get("id")):
+        entries.append({SHARED_INDEX: True} if alike else {})
+        return entries[-1]
+    return alike[-1]
