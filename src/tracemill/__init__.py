@@ -10,12 +10,30 @@ if TYPE_CHECKING:
     from tracemill import release as release
     from tracemill.api import build, open
     from tracemill.dataset import Dataset
+    from tracemill.folder.scans import save_view
     from tracemill.record import Recorder, read_episodes
 
-__all__ = ["Dataset", "Recorder", "TracemillError", "UsageError", "__version__", "build", "open", "read_episodes"]
+__all__ = [
+    "Dataset",
+    "Recorder",
+    "TracemillError",
+    "UsageError",
+    "__version__",
+    "build",
+    "open",
+    "read_episodes",
+    "save_view",
+]
 
 # Loaded on first use, so that importing the package does not import Arrow or Polars.
-_HOMES = {"build": "api", "open": "api", "Dataset": "dataset", "Recorder": "record", "read_episodes": "record"}
+_HOMES = {
+    "build": "api",
+    "open": "api",
+    "Dataset": "dataset",
+    "Recorder": "record",
+    "read_episodes": "record",
+    "save_view": "folder.scans",
+}
 
 
 # Hidden from type checkers, which would otherwise accept any name.

@@ -3,30 +3,28 @@
 import html
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from tracemill import storage
 from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.folder import shards, verification
 from tracemill.folder.manifest import Manifest, files_of, read_manifest
 from tracemill.folder.node_arrays import node_arrays
-from tracemill.folder.paths import DECISIONS
+from tracemill.folder.scans import decision_files, scan
 from tracemill.folder.trees import Tree, leaves, trees
 from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.pipeline.later_export import check_target, export_from
-from tracemill.schema.columns import JSON_LIST, TEXT, Row, schema_of
 from tracemill.schema.decisions import Decision
 from tracemill.schema.tables import TABLES
 from tracemill.storage.atomic_write import atomic_write
-from tracemill.storage.blobs import Blob
+from tracemill.views.notebook import Conversation
 from tracemill.views.trainer_json import message_dict
-from tracemill.views.transcript import find_trace
+from tracemill.views.transcript import find_trace, transcript
 
 
 class _Table:
@@ -70,14 +68,14 @@ class Dataset:
         """For each trace and view: why it was left out, or its split, rows and trained tokens."""
         if self.manifest["kind"] == "release":
             raise TracemillError(f"{self.folder} is a release, which holds no decisions. Open the built folder.")
-        files = [blob for path, blob in self._files.items() if path.startswith(f"{DECISIONS}/")]
+        files = decision_files(self._files)
         if not files and self.views and self.manifest["tables"]["traces"]:
             raise TracemillError(f"{self.folder} was built before decisions were recorded. Rebuild it to get them.")
-        return _scan(files, Decision)
+        return scan(files, Decision)
 
     def table(self, name: str) -> pl.LazyFrame:
         self._require_table(name)
-        return _scan((blob for path, blob in self._files.items() if path.startswith(f"tables/{name}/")), TABLES[name])
+        return scan((blob for path, blob in self._files.items() if path.startswith(f"tables/{name}/")), TABLES[name])
 
     def view(self, name: str, split: str | None = None) -> pl.LazyFrame:
         """The rows of one split, or of all. Each message and tool is a string of JSON."""
@@ -90,7 +88,7 @@ class Dataset:
             )
         if split is not None and split not in (splits := self.manifest["options"]["split"]):
             raise unknown_name("split", split, splits)
-        return _scan(shards.view_files(self._files, name, split).values(), VIEW_ROWS[name])
+        return scan(shards.view_files(self._files, name, split).values(), VIEW_ROWS[name])
 
     def branches(self, trace_id: str) -> list[list[int]]:
         """The nodes on each of a trace's root-to-leaf paths, numbered as the views number them."""
@@ -98,13 +96,19 @@ class Dataset:
             return [tree.path_to(leaf) for leaf in leaves(tree.column("parent"))]
 
     def conversation(self, trace_id: str, branch: int = 0) -> list[dict[str, Any]]:
-        """One branch of a trace, as the message dicts that chat templates take. Branch -1 is the last."""
+        """One branch of a trace, as the message dicts that chat templates take. Branch -1 is the last.
+
+        A notebook displays it with the trained turns marked.
+        """
         with self._tree(trace_id) as tree:
             if not (ends := leaves(tree.column("parent"))):
                 return []
             if not -len(ends) <= branch < len(ends):
                 raise UsageError(f"trace {trace_id} has no branch {branch}. Choose from 0 to {len(ends) - 1}.")
-            return [message_dict(tree.nodes[node]) for node in tree.path_to(ends[branch])]
+            messages = [message_dict(tree.nodes[node]) for node in tree.path_to(ends[branch])]
+        return Conversation(
+            messages, lambda: transcript(self.manifest, self._files, *find_trace(self._files, trace_id)), branch
+        )
 
     def arrays(self, trace_id: str, node: int) -> dict[str, np.ndarray]:
         """Every array recorded on one message, by name, in its own type and shape."""
@@ -157,19 +161,3 @@ class Dataset:
         self._require_table("messages")
         shard, row = find_trace(self._files, trace_id)
         yield from trees(shards.shards_in(self._files)[shard], ["trace_id"], [row])
-
-
-def _scan(files: Iterable[Blob], row_type: type[Row]) -> pl.LazyFrame:
-    """JSON columns become plain strings, since Polars cannot write nested `arrow.json`."""
-    schema = schema_of(row_type)
-    plain = pa.schema(field.with_type(pa.list_(TEXT)) if field.type == JSON_LIST else field for field in schema)
-    empty = pl.DataFrame(plain.empty_table())
-    if not (locations := [blob.location for blob in files]):
-        return empty.lazy()
-    frame = pl.scan_parquet(locations, glob=False, hive_partitioning=False, **storage.polars_options(locations[0]))
-    stored = frame.collect_schema()
-    conversations = [field.name for field in schema if field.type == JSON_LIST and field.name in stored]
-    frame = frame.with_columns(pl.col(name).list.eval(pl.element().ext.storage()) for name in conversations)
-    if added_since := [pl.lit(None, kind).alias(name) for name, kind in empty.schema.items() if name not in stored]:
-        return frame.with_columns(added_since).select(schema.names)
-    return frame

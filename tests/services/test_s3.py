@@ -34,6 +34,9 @@ def test_the_commands_and_open_read_from_s3(prefix, logs, upload):
     run("build-dataset", upload(logs), "-o", out, "--part-mb", PART_MB, "--workers", 2)
     assert "is whole" in run("tracemill", "verify", out).stdout
     assert "question 7" in run("tracemill", "show", out, "trace-7").stdout
+    assert run("tracemill", "list", out, "--view", "sft", "--where", "reward = 2").stdout.count("\n") == 36
+    assert run("tracemill", "grep", out, "question 7$").stdout.startswith("trace-7\t")
+    assert "sft: no change in 108 traces" in run("tracemill", "diff", out, out).stdout
     run("tracemill", "export", out, "chat", "-o", f"{prefix}/chat.jsonl")
     assert storage.read_bytes(f"{prefix}/chat.jsonl").count(b"\n") == 108
     assert tracemill.open(out).traces.select("trace_id").collect().n_unique() == 108

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from asking import ask
 from conversations import TOOLS, answering, built, calling, conversation, left_out, tangled, thinking
 from support import SAMPLES, episode, manifest, needs_module, view
 
@@ -166,3 +167,10 @@ def test_a_bad_tokenizer_or_template_fails_with_its_cause(tokenized, tmp_path):
         tokenized([episode("x")], tmp_path / "missing.jinja")
     with pytest.raises(TracemillError, match="cannot load the tokenizer"):
         built(tmp_path, [episode("x")], views="sft-tokens", tokenizer=tmp_path / "logs")
+
+
+def test_show_decodes_the_rows(tokenized):
+    out, _ = tokenized([episode("x", "é?", "中!")], PLAIN)
+    shown = ask("show", out, "trace-x", "--view", "sft-tokens").stdout
+    assert "\n  user: é?<|im_end|>assistant: \n" in shown and shown.endswith("\n> 中!<|im_end|>\n")
+    assert "1 row in train, 5 trained tokens" in shown

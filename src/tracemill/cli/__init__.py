@@ -2,7 +2,7 @@
 
 import typer
 
-from tracemill.cli import build, folder, release, report, show
+from tracemill.cli import build, diff, find, folder, release, report, show
 from tracemill.cli.console import run_app
 from tracemill.cli.flags import GroupedHelp
 
@@ -20,7 +20,10 @@ build_app = _app()
 build_app.command(cls=GroupedHelp)(build.build)
 
 app = _app()
-for command in (build.build, folder.export, folder.verify, show.show, report.report, release.release):
+for command in (build.build, show.show):
+    app.command(cls=GroupedHelp)(command)
+app.command("list", cls=GroupedHelp)(find.list_traces)
+for command in (find.grep, diff.diff, folder.export, folder.verify, report.report, release.release):
     app.command(cls=GroupedHelp)(command)
 
 

@@ -4,7 +4,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Annotated, BinaryIO
+from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 from typer import Argument
@@ -15,7 +15,18 @@ from tracemill.engine.executors.worker import keep_pandas_out
 from tracemill.options import EXPORTS
 from tracemill.storage.atomic_write import atomic_write
 
+if TYPE_CHECKING:
+    from tracemill.dataset import Dataset
+
 Folder = Annotated[str, Argument(metavar="OUT", help="A built folder.", show_default=False)]
+AsJson = Annotated[bool, value("--json", "", "Print one JSON object a line.")]
+
+
+def open_dataset(out: str) -> "Dataset":
+    keep_pandas_out()
+    from tracemill.dataset import Dataset
+
+    return Dataset(out)
 
 
 def export(

@@ -1,48 +1,58 @@
 """`tracemill show`."""
 
+import re
 import shlex
-import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
 from typer import Argument
 
-from tracemill import storage
-from tracemill.cli import console
+from tracemill.cli import console, lines
 from tracemill.cli.flags import value
-from tracemill.cli.folder import Folder
-from tracemill.engine.executors.worker import keep_pandas_out
-from tracemill.folder.manifest import Manifest, files_of, read_manifest
-from tracemill.text.escaping import for_terminal
+from tracemill.cli.folder import Folder, open_dataset
+from tracemill.errors import UsageError
+from tracemill.folder.manifest import Manifest, files_of
+from tracemill.text.numbers import counted
 
 if TYPE_CHECKING:
-    from tracemill.views.transcript import Transcript, Turn
-
-_SHOWN = 2000
+    from tracemill.cli.turns import TurnPrinter
+    from tracemill.dataset import Dataset
 
 
 def show(
     out: Folder,
     trace_id: Annotated[str | None, Argument(metavar="[TRACE_ID]", help="A trace's id, or the start of one.")] = None,
-    full: Annotated[bool, value("--full", "", "Do not shorten long messages.")] = False,
+    view: Annotated[str | None, value("--view", "NAME", "Print the rows that this view wrote for the trace.")] = None,
+    turns: Annotated[
+        str | None, value("--turns", "A:B", "Only the turns numbered from A to before B. -4: is the last four.")
+    ] = None,
+    full: Annotated[bool, value("--full", "", "Do not fold long messages.")] = False,
 ) -> None:
-    """Show a dataset's summary, or one conversation with its trained turns marked."""
-    keep_pandas_out()
-    from tracemill.folder import shards
-    from tracemill.views.transcript import find_trace, transcript
+    """Show a dataset's summary, or one conversation with its trained turns and what each view did with it."""
+    if trace_id is None and (view or turns):
+        raise UsageError(f"--view and --turns need a trace's id. `tracemill list {shlex.quote(out)}` gives the ids.")
+    wanted, dataset = _range(turns), open_dataset(out)
+    from tracemill.cli.turns import TurnPrinter
 
-    folder = storage.absolute(out)
-    manifest = read_manifest(folder)
-    files = files_of(folder, manifest)
-    if trace_id is not None:
-        _print_transcript(transcript(manifest, files, *find_trace(files, trace_id)), full)
-        return
-    console.show("\n".join(_summary(manifest)))
-    traces = (t for shard in shards.shards_in(files).values() for t in shards.rows(shard, "traces", ["trace_id"]))
-    if examples := [f"  tracemill show {shlex.join([out, trace['trace_id']])}" for trace in islice(traces, 3)]:
-        console.show("\n".join(["", "To see a conversation:", *examples]))
+    with lines.until_closed():
+        if trace_id is None:
+            console.show("\n".join([*_summary(dataset.manifest), *_next_steps(dataset, out)]))
+        elif view is None:
+            _show_conversation(dataset, trace_id, wanted, TurnPrinter(full))
+        else:
+            _show_rows(dataset, trace_id, view, wanted, TurnPrinter(full))
+
+
+def _range(turns: str | None) -> slice:
+    if not (found := re.fullmatch(r"(-?\d+)?(:)?(-?\d+)?", "".join((turns or ":").split()))) or (
+        found[3] and not found[2]
+    ):
+        raise UsageError(
+            f"--turns {turns!r} is not a range. Write 4:10 for turns 4 to 9, 4: for all from 4, or just 4."
+        )
+    start, end = (int(number) if number else None for number in (found[1], found[3]))
+    return slice(start, end) if found[2] else slice(start, (start or 0) + 1 or None)
 
 
 def _summary(manifest: Manifest) -> Iterator[str]:
@@ -59,33 +69,86 @@ def _summary(manifest: Manifest) -> Iterator[str]:
                 yield f"      {count:,} {unit}{'s' * (count != 1)} left out: {why}"
 
 
-def _print_transcript(found: "Transcript", full: bool) -> None:
-    facts = ("agent", "model", "reward", "dropped", "path", "line")
-    console.show(f"trace {found.trace['trace_id']}")
-    console.show(", ".join(f"{name} {found.trace[name]}" for name in facts if found.trace[name] is not None))
-    console.show(f"Lines marked > are {f'in the loss of {found.view}' if found.view else 'trainable'}.")
+def _next_steps(dataset: "Dataset", out: str) -> Iterator[str]:
+    from tracemill.folder import shards
+
+    all_shards = shards.shards_in(files_of(dataset.folder, dataset.manifest)).values()
+    for trace in islice((t for shard in all_shards for t in shards.rows(shard, "traces", ["trace_id"])), 1):
+        yield "\nTo look further:"
+        yield f"  tracemill list {shlex.quote(out)}"
+        yield f"  tracemill show {shlex.join([out, trace['trace_id']])}"
+
+
+def _show_conversation(dataset: "Dataset", trace_id: str, wanted: slice, printer: "TurnPrinter") -> None:
+    import polars as pl
+
+    from tracemill.explain.notes import SIGNALS, signals_in_words
+    from tracemill.views.readable import pieces
+    from tracemill.views.trainer_json import message_dict
+    from tracemill.views.transcript import find_trace, transcript
+
+    dataset.table("traces")
+    files = files_of(dataset.folder, dataset.manifest)
+    found = transcript(dataset.manifest, files, *find_trace(files, trace_id))
+    trace = found.trace
+    if not (numbers := range(trace["nodes"])[wanted]) and trace["nodes"]:
+        raise UsageError(f"--turns picks none of this trace's turns, which are 0 to {trace['nodes'] - 1}.")
+    signals = pl.DataFrame([{name: trace[name] for name in SIGNALS}], dataset.traces.select(SIGNALS).collect_schema())
+    printer.line(f"trace {trace['trace_id']}")
+    for names in (("path", "line"), ("agent", "model", "reward", "step", "dropped")):
+        printer.line(_facts({name: trace[name] for name in names}))
+    size = [counted(trace["nodes"], "turn"), trace["tool_calls"] and counted(trace["tool_calls"], "call")]
+    printer.line(", ".join(filter(None, [*size, signals.select(signals_in_words()).item()])))
+    for verdict in found.verdicts or _without_decisions(dataset):
+        printer.line(verdict)
+    printer.line(f"Lines marked > are {f'in the loss of {found.view}' if found.view else 'trainable'}.")
     seen: set[int] = set()
     for number, turns in enumerate(found.branches):
-        shared = [turn.number for turn in turns if turn.number in seen and not turn.trained]
-        console.show(f"\n=== branch {number}" + (f", sharing nodes {', '.join(map(str, shared))}" if shared else ""))
-        for turn in turns:
-            if turn.number not in shared:
-                status = "trained" if turn.trained else turn.note
-                heading = f"[{turn.number}] {turn.node.role}" + (f" ({status})" if status else "")
-                # Every logged line is indented, so that none can pass for a heading or a mark.
-                body = textwrap.indent(for_terminal(_body(turn, full)), "> " if turn.trained else "  ", lambda _: True)
-                typer.secho(heading, bold=True, fg="green" if turn.trained else None)
-                typer.secho(body, fg="green" if turn.trained else None)
-            seen.add(turn.number)
+        shared = {turn.number for turn in turns if turn.number in seen and not turn.trained}
+        seen.update(turn.number for turn in turns)
+        if own := [turn for turn in turns if turn.number in numbers and turn.number not in shared]:
+            printer.section(f"branch {number}" + (f", sharing nodes {_runs(sorted(shared))}" if shared else ""))
+        for turn in own:
+            said = pieces(message_dict(turn.node))
+            printer.turn(turn.heading, turn.node.role, said, turn.trained, bool(turn.went_wrong))
 
 
-def _body(turn: "Turn", full: bool) -> str:
-    node = turn.node
-    pieces = [f"(reasoning) {node.reasoning}"] if node.reasoning else []
-    pieces += [node.content] if node.content else []
-    pieces += ["(has parts other than text)"] if node.parts and '"image' in node.parts else []
-    pieces += [f"(call) {call['name']} {call['arguments']}" for call in node.tool_calls or ()]
-    return "\n".join(
-        piece if full or len(piece) <= _SHOWN else f"{piece[:_SHOWN]} [{len(piece) - _SHOWN:,} more; see --full]"
-        for piece in pieces
-    )
+def _without_decisions(dataset: "Dataset") -> list[str]:
+    is_older = dataset.views and dataset.manifest["kind"] == "build"
+    return ["Rebuild this folder to see what each view did with the trace."] if is_older else []
+
+
+def _show_rows(dataset: "Dataset", trace_id: str, view: str, wanted: slice, printer: "TurnPrinter") -> None:
+    from tracemill.explain.written_rows import id_in_view, written_rows
+    from tracemill.folder import shards
+    from tracemill.views.transcript import decisions_on, find_trace, verdict
+
+    files = files_of(dataset.folder, dataset.manifest)
+    if "traces" in dataset.tables:
+        shard, at = find_trace(files, trace_id)
+        trace_id = shards.read(shards.shards_in(files)[shard], "traces", ["trace_id"])["trace_id"][at].as_py()
+    else:
+        trace_id = id_in_view(dataset, view, trace_id)
+    rows, decision = written_rows(dataset, view, trace_id), decisions_on(files, trace_id).get(view)
+    printer.line(f"trace {trace_id}")
+    printer.line(verdict(decision, dataset.manifest["options"]) if decision else f"{view}: {counted(len(rows), 'row')}")
+    for number, row in enumerate(rows, 1):
+        printer.section(f"row {number} of {len(rows)}")
+        printer.line(_facts(row.facts))
+        printer.tools(row.tools)
+        for at, passage in list(enumerate(row.passages))[wanted]:
+            printer.turn(f"[{at}] {passage.role} ({passage.remark})", passage.role, passage.pieces, passage.trained)
+
+
+def _facts(facts: Mapping[str, Any]) -> str:
+    known = {
+        name: f"{fact:.6g}" if isinstance(fact, float) else fact for name, fact in facts.items() if fact is not None
+    }
+    return ", ".join(f"{name} {fact}" for name, fact in known.items())
+
+
+def _runs(numbers: list[int]) -> str:
+    """As in `0-4, 7`."""
+    members = set(numbers)
+    firsts, lasts = ([n for n in numbers if n + step not in members] for step in (-1, 1))
+    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))

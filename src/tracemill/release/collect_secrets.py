@@ -64,7 +64,7 @@ def _texts(shard: Shard, models: set[str]) -> Iterator[Text | None]:
         if table == "rejects":
             continue
         check_whole(blob)
-        columns = [name for name in text_columns(schema_of(TABLES[table])) if name != "arrays"]
+        columns = [name for name in text_columns(schema_of(TABLES[table])) if name not in ("arrays", "opening")]
         for batch in batches(blob, columns):
             yield from texts_of(batch)
             if "model" in columns:

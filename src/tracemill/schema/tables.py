@@ -213,6 +213,7 @@ class Trace(Row, kw_only=True):
     finished: Column[bool | None, BOOL, "It ends on a reply with no call pending, or it was submitted."] = None
     input_tokens: Column[Int64 | None, INT64, "The sum over its calls."] = None
     output_tokens: Column[Int64 | None, INT64, "The sum over its calls."] = None
+    opening: Column[str | None, TEXT, "The first 120 characters of the user's request. Null in a release."] = None
     task: Column[str | None, TEXT, "JSON: the agent's own task, or else the episode's."] = None
     tools: Column[str | None, TEXT, "JSON list: the tool definitions, as logged."] = None
     path: SourcePath = ""

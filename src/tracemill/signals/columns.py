@@ -8,6 +8,7 @@ from tracemill.options.building import FAULTS
 from tracemill.signals.calls import OUTCOMES, Calls
 from tracemill.signals.content import content_ids
 from tracemill.signals.forest import NO_ROW, Forest, flags
+from tracemill.signals.opening import openings
 
 
 def add_signals(traces: pa.Table, messages: pa.Table) -> tuple[pa.Table, pa.Table]:
@@ -24,7 +25,7 @@ def add_signals(traces: pa.Table, messages: pa.Table) -> tuple[pa.Table, pa.Tabl
     interruptions = pa.array(forest.count(flags(forest["interruption"])), mask=~can_tell)
     content_id = pa.array(content_ids(forest))
     traces = _with(traces, **counts, content_id=content_id, interruptions=interruptions, finished=_finished(forest))
-    return traces, messages
+    return _with(traces, opening=openings(forest)), messages
 
 
 def _counts(forest: Forest, calls: Calls, faults: dict[str, np.ndarray]) -> dict[str, pa.Array]:

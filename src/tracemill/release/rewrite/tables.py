@@ -26,7 +26,8 @@ _TOKEN_TEXT_IN_JSON = rf'("(?:decoded_)?token":)"{_REST_OF_STRING}'
 def publishable(batch: pa.RecordBatch, tainted_traces: Collection[str]) -> pa.RecordBatch:
     """`tainted_traces` is given for `messages` only."""
     names = batch.schema.names
-    for name in {"path", "line", "source"}.intersection(names):
+    # `opening` may end in the middle of a secret, where no rule would know it.
+    for name in {"path", "line", "source", "opening"}.intersection(names):
         batch = with_column(batch, name, pa.nulls(len(batch), batch[name].type))
     if "extra" in names:
         batch = with_column(batch, "extra", _without_paths_and_tokens(batch["extra"]))

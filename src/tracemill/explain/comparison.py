@@ -1,0 +1,111 @@
+"""What became of each trace between two builds, by what the trace says and not by where it was logged."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import polars as pl
+from polars import col
+
+from tracemill.dataset import Dataset
+from tracemill.folder.scans import scan
+from tracemill.options import Options
+from tracemill.options.flag import declared
+from tracemill.schema.decisions import Decision
+
+CHANGES = ("added", "removed", "changed", "moved")
+# Larger folders are compared a part of their contents at a time.
+TRACES_AT_ONCE = 2_000_000
+_FACTS = ("trace_id", "reason", "split", "rows", "trained_tokens")
+
+
+def changed_options(old: Dataset, new: Dataset) -> Iterator[tuple[str, Any, Any]]:
+    """Each flag with its two values. An option that a build did not know had its default."""
+    before, after = (Options().recorded() | dataset.manifest["options"] for dataset in (old, new))
+    for name, option in declared(Options).items():
+        if before.get(name) != after.get(name):
+            yield option.spelling, before[name], after[name]
+
+
+def changes(old: Dataset, new: Dataset, view: str) -> Iterator[pl.DataFrame]:
+    """One row for each trace that the view does not hold alike in both."""
+    parts = max(dataset.manifest["tables"].get("traces", 0) for dataset in (old, new)) // TRACES_AT_ONCE + 1
+    absent = ["not in the logs" if view in dataset.views else "the view was not built" for dataset in (old, new)]
+    for part in range(parts):
+        before, after = (_decisions(dataset, view, part, parts) for dataset in (old, new))
+        yield _compare(before, after, *absent).select("trace_id", pl.lit(view).alias("view"), pl.exclude("trace_id"))
+
+
+def _decisions(dataset: Dataset, view: str, part: int, parts: int) -> pl.DataFrame:
+    decisions = dataset.decisions if view in dataset.views else scan([], Decision)
+    content = col("content_id").hash()
+    decisions = decisions.filter(view=view).filter(content % parts == part if parts > 1 else True)
+    return decisions.select(
+        "content_id",
+        *_FACTS,
+        "rows_hash",
+        content=content,
+        same_trace=content ^ col("trace_id").hash(1),
+        result=col("split").hash() ^ col("rows_hash").fill_null(0),
+    ).collect()
+
+
+def _compare(old: pl.DataFrame, new: pl.DataFrame, absent_before: str, absent_now: str) -> pl.DataFrame:
+    is_kept = col("reason").is_null()
+    gone, come = old.filter(is_kept), new.filter(is_kept)
+    _, gone, come = _match(gone, come, col("result"), wanted=False)
+    altered, gone, come = _match(gone, come, pl.lit(0, pl.UInt64))
+    dropped, vanished, _ = _match(gone, new.filter(~is_kept), pl.lit(0, pl.UInt64))
+    admitted, _, appeared = _match(old.filter(~is_kept), come, pl.lit(0, pl.UInt64))
+    moved = col("old_split") != col("new_split")
+    kinds = [
+        (admitted, pl.lit("added"), col("old_reason")),
+        (_side(appeared, "new"), pl.lit("added"), pl.lit(absent_before)),
+        (dropped, pl.lit("removed"), col("new_reason")),
+        (_side(vanished, "old"), pl.lit("removed"), pl.lit(absent_now)),
+        (altered.filter(~moved), pl.lit("changed"), _how_changed()),
+        (altered.filter(moved), pl.lit("moved"), pl.format("from {} to {}", "old_split", "new_split")),
+    ]
+    found = pl.concat([rows.with_columns(change=change, reason=why) for rows, change, why in kinds], how="diagonal")
+    return found.select(
+        pl.coalesce("new_trace_id", "old_trace_id").alias("trace_id"),
+        "change",
+        "reason",
+        "content_id",
+        "old_trace_id",
+        "old_split",
+        "new_split",
+        *((col(f"new_{n}").fill_null(0) - col(f"old_{n}").fill_null(0)).alias(n) for n in ("rows", "trained_tokens")),
+    )
+
+
+def _match(
+    old: pl.DataFrame, new: pl.DataFrame, also: pl.Expr, wanted: bool = True
+) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
+    """Pairs of one content that agree in `also`, then the rest of each side.
+
+    Among copies, those that kept their id pair first, and the others in order.
+    """
+    pairs = []
+    for key in (col("same_trace") ^ also, _numbered(col("content") ^ also)):
+        old, new = old.with_columns(key=key), new.with_columns(key=key)
+        if wanted:
+            pairs.append(_side(old, "old", ["key"]).join(_side(new, "new", ["key"]), on="key", maintain_order="right"))
+        old, new = (a.filter(~col("key").is_in(b["key"].implode())) for a, b in ((old, new), (new, old)))
+    return pl.concat(pairs) if pairs else pl.DataFrame(), old, new
+
+
+def _numbered(key: pl.Expr) -> pl.Expr:
+    return key + pl.int_range(pl.len(), dtype=pl.UInt64).over(key)
+
+
+def _side(rows: pl.DataFrame, side: str, keep: Sequence[str] = ()) -> pl.DataFrame:
+    return rows.select("content_id", *keep, col(*_FACTS).name.prefix(f"{side}_"))
+
+
+def _how_changed() -> pl.Expr:
+    ways = []
+    for name in ("rows", "trained_tokens"):
+        before, after, words = col(f"old_{name}"), col(f"new_{name}"), name.replace("_", " ")
+        ways.append(pl.when(after > before).then(pl.lit(f"more {words}")))
+        ways.append(pl.when(after < before).then(pl.lit(f"fewer {words}")))
+    return pl.coalesce(*ways, pl.lit("other context or values"))
