@@ -103,7 +103,7 @@ def test_grep_marks_the_match_and_compares_rewards_by_step(tmp_path):
 
 def test_many_steps_are_taken_in_ranges(tmp_path):
     out = built(tmp_path, [at_step(step, str(step), f"a{step}") for step in range(100)])
-    rows = [line.split()[-6:-3] for line in ask("grep", out, "a9.").stderr.splitlines()[3:]]
+    rows = [line.split()[-6:-3] for line in ask("grep", out, "a9.").stderr.splitlines()[4:]]
     assert len(rows) == 20 and rows[0] == ["0-4", "5", "0"] and rows[-1] == ["95-99", "5", "5"]
 
 
