@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import Unpack
 
 from tracemill.dataset import Dataset
@@ -27,7 +28,8 @@ def build(
     With `release="public", license="mit"` it also writes a release. What it opens is still the build.
     """
     request = read_request(config, {"sources": sources, "out": out, **options})
-    for warning in run_unforked(request.out, run_build, request.sources, request.out, request.options).warnings:
+    run = partial(run_build, warn=warnings.warn)
+    for warning in run_unforked(request.out, run, request.sources, request.out, request.options).warnings:
         warnings.warn(warning, stacklevel=2)
     if request.release:
         for warning in run_unforked(request.out, run_release, request.out, *request.release).warnings:

@@ -12,7 +12,7 @@ from support import SAMPLES, build, digest, episode, jsonl, manifest, needs_modu
 
 import tracemill
 from tracemill.folder.verification import verify
-from tracemill.options import TEXT_VIEWS
+from tracemill.options import EXPORTS, TEXT_VIEWS
 from tracemill.options.release import PUBLISHABLE_TABLES
 from tracemill.release.rewrite import exports, packing
 
@@ -57,14 +57,16 @@ def test_no_field_of_any_view_table_or_export_keeps_a_secret(tmp_path):
     leaky["traces"][0]["task"]["data"] = {"answer": TOKEN}
     bare = episode("bare", "Go", f"It was {PASSWORD}.", reward=0, task="t")
     views = ["sft", "chat", "rl", "preference", "kto", "prompts"]
-    out = built(
-        tmp_path, leaky, bare, episode("clean"), views=views, exports=["tokens", "traces", "openai", "sharegpt"]
-    )
+    out = built(tmp_path, leaky, bare, episode("clean"), views=views, exports=EXPORTS)
     outcome = release(out, public := tmp_path / "public", tables=PUBLISHABLE_TABLES)
     private = [TOKEN, PASSWORD, "ann@corp.de", "/srv/private", "logs/traces.jsonl"]
     assert [text for text in private if text in everything_in(out)] == private
     assert [text for text in [*private, str(tmp_path)] if text in everything_in(public)] == []
     assert verify(str(public)) == []
+    assert all(
+        entry["rows"] == manifest(out)["exports"][path]["rows"] for path, entry in manifest(public)["exports"].items()
+    )
+    assert all("[SECRET_" in str(pq.read_table(public / f"exports/{name}.parquet")) for name in ("verl", "verl-sft"))
     assert "0.700000" in everything_in(public / "data/sft")
     assert {row["trace_id"] for row in table(public, "messages") if row["token_ids"]} == {"trace-clean"}
     assert sorted(path.name for path in tmp_path.iterdir()) == ["logs", "out", "public", "public.review.jsonl"]

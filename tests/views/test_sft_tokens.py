@@ -5,7 +5,7 @@ import sys
 import pytest
 from asking import ask
 from conversations import TOOLS, answering, built, calling, conversation, left_out, tangled, thinking
-from support import SAMPLES, episode, manifest, needs_module, view
+from support import SAMPLES, build, episode, manifest, needs_module, needs_shared, view
 
 from tracemill.errors import TracemillError
 
@@ -127,6 +127,15 @@ def test_two_system_messages_and_a_patch_are_fitted_to_the_template(tokenized, t
     _, [(text, trained)] = tokenized(logs, trl_templates / f"{name}.jinja")
     assert "FIRST" in text and "SECOND" in text and re.search(r"input\W.*\*\*\* PATCH", trained, re.DOTALL)
     assert ("FIRST\n\nSECOND" in text) == (name == "qwen3_5_think")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_coder", "glm4moe"])
+def test_nine_in_ten_replies_of_real_coding_sessions_are_kept(tmp_path, tokenizer, trl_templates, name):
+    logs = [needs_shared(f"samples/public/{folder}") for folder in ("claude-code", "codex")]
+    options = {"tokenizer": tokenizer, "chat_template": trl_templates / f"{name}.jinja", "no_reasoning": True}
+    out = build(logs, tmp_path / "out", views=["sft", "sft-tokens"], workers=1, **options)
+    offered, kept = (sum(len(row["nodes"]) for row in view(out, each)) for each in ("sft", "sft-tokens"))
+    assert kept >= 0.9 * offered > 40
 
 
 def test_user_turns_join_for_a_template_that_wants_them_to_alternate(tokenized, trl_templates):

@@ -47,7 +47,9 @@ def build(
 
     began = time.monotonic()
     with progress_bar() as progress:
-        outcome = run_build(request.sources, request.out, request.options, progress, keep_pandas_out)
+        outcome = run_build(
+            request.sources, request.out, request.options, progress, keep_pandas_out, lambda text: warn([text])
+        )
     warn(outcome.warnings)
     say(_closing_summary(outcome, request.out, time.monotonic() - began))
     if request.release:

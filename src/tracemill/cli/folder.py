@@ -41,7 +41,7 @@ def export(
 
     check_target(out, file)
     with output_file(file) as stream:
-        done = export_from(out, name, stream, split)
+        done = export_from(out, name, stream, split, lambda text: console.warn([text]))
     console.warn(done.warnings)
     if file != "-":
         console.say(f"Wrote {done.rows:,} rows to {file}")

@@ -18,8 +18,11 @@ class Runner:
         known: Mapping[str, Result] | None = None,
         on_result: Callable[[str, Result], None] | None = None,
         progress: Progress | None = None,
+        warn: Callable[[str], None] | None = None,
     ) -> None:
-        self.executor, self.store = executor, store
+        self.executor, self.store, self._warn = executor, store, warn
+        # The warnings that the caller has had already.
+        self.warned: set[str] = set()
         self._known, self._on_result, self._progress = known or {}, on_result, progress
         # Every keyed result of this build.
         self.results: dict[str, Result] = {}
@@ -50,6 +53,12 @@ class Runner:
                 self._report(stage, done, total)
         self.results |= {task.key: results[at] for at, task in enumerate(tasks) if task.key}
         return [results[at] for at in range(len(tasks))]
+
+    def warn(self, warning: str) -> None:
+        """Tell the caller now, while the work that it is about can still be stopped."""
+        if self._warn and warning not in self.warned:
+            self.warned.add(warning)
+            self._warn(warning)
 
     def _report(self, stage: str, done: int, total: int) -> None:
         if self._progress:

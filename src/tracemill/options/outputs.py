@@ -39,6 +39,10 @@ class Export(NamedTuple):
     file: str | None = None
     # Takes the names of its files, and gives the path and content of each file to add to `exports/`.
     side_files: str | None = None
+    # For the card: how to train on the file at `{path}`. `{length}` covers its longest row.
+    trainer: str | None = None
+    # Takes the files that it will read, and gives what to warn of before it is written.
+    forecast: str | None = None
 
     def path(self, split: str | None = None) -> str:
         """`split` is given for every split but the main one."""
@@ -47,16 +51,18 @@ class Export(NamedTuple):
 
 
 _SFT = "`SFTConfig(assistant_only_loss=True, max_length={length})`."
+_SLIME = "slime: `--prompt-data {path} --input-key prompt --label-key answer --tool-key tools --apply-chat-template`."
+_BY_ROLE = "Do not give it to a loader that joins `prompt` and `completion` and masks by role, as prime-rl does: it would also train the assistant turns in `prompt`, which are masked, few-shot or trained in another row."
 
 # fmt: off
 _VIEWS = [
-    View("sft", "schema.views:Sft", "views.text:sft", "selection.exclusions:demonstrations", "redact text", f"{_SFT} Without the flag, tool results are trained."),
+    View("sft", "schema.views:Sft", "views.text:sft", "selection.exclusions:demonstrations", "redact text", f"{_SFT} Without the flag, tool results are trained. {_BY_ROLE}"),
     View("chat", "schema.views:Chat", "views.text:chat", "selection.exclusions:demonstrations", "redact text", f"{_SFT} This trains every assistant turn, also shared and few-shot ones; `trained` says which are meant. Prefer `sft`."),
-    View("sft-tokens", "schema.views:SftTokens", "views.sft_tokens:sft_tokens", "selection.exclusions:demonstrations", "retokenize", "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask."),
+    View("sft-tokens", "schema.views:SftTokens", "views.sft_tokens:sft_tokens", "selection.exclusions:demonstrations", "retokenize", "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask. Axolotl: `datasets: [{{path: FOLDER, name: sft-tokens, split: train, type: null}}]`."),
     View("rl", "schema.views:Rl", "views.rl:rl", "selection.exclusions:rl", "drop tainted rows", "For RL trainers. TRL's `SFTTrainer` ignores `loss_mask`."),
     View("preference", "schema.views:Preference", "views.preference:preference", "selection.exclusions:preference", "redact text", "`DPOConfig(max_length={length})` or `RewardConfig(max_length={length})`."),
     View("kto", "schema.views:Kto", "views.text:kto", "selection.exclusions:kto", "redact text", "`KTOConfig(max_length={length})`, with a batch size of 2 or more."),
-    View("prompts", "schema.views:Prompts", "views.text:prompts", "selection.exclusions:prompts", "redact text", "`GRPOTrainer`. The other columns reach reward functions as keywords."),
+    View("prompts", "schema.views:Prompts", "views.text:prompts", "selection.exclusions:prompts", "redact text", "`GRPOTrainer`. The other columns, such as `answer`, reach reward functions as keywords."),
     View("ideation", "schema.views:Ideation", "views.ideas:ideation", "selection.exclusions:ideas", "redact text", _SFT),
     View("skills", "schema.views:Skills", "views.ideas:skills", "selection.exclusions:ideas", "redact text", side_files="writers.exports.lessons:lesson_files"),
 ]
@@ -66,11 +72,14 @@ TEXT_VIEWS = tuple(view.name for view in _VIEWS if view.on_release == "redact te
 _EXPORTS = [
     Export("trajectory", "writers.exports.arbor:write_trajectory", "redact lines", tables=("ideas", "events", "runs"), needs="ideas"),
     Export("walltime", "writers.exports.walltime:write_summary", "redact csv", tables=("runs", "timings"), needs="runs", file="walltime_summary.csv"),
-    Export("tokens", "writers.exports.arbor:write_tokens", "write again", tables=("calls", "traces", "messages"), needs="calls"),
+    Export("tokens", "writers.exports.arbor:write_tokens", "write again", tables=("calls", "traces", "messages"), needs="calls", forecast="writers.exports.arbor:tokens_forecast"),
     Export("traces", "writers.exports.verifiers:write_traces", "write again", tables=("episodes", "calls", "traces", "messages")),
-    Export("openai", "writers.exports.trainers:write_openai", "write again", view="sft"),
-    Export("sharegpt", "writers.exports.trainers:write_sharegpt", "write again", view="sft", side_files="writers.exports.trainers:sharegpt_registration"),
-    *(Export(view, "writers.exports.trainers:write_view", "write again", view=view) for view in TEXT_VIEWS),
+    Export("openai", "writers.exports.openai:write_openai", "write again", view="sft", trainer="OpenAI: upload it as it is. Axolotl: `datasets: [{{path: {path}, type: chat_template, message_field_training: weight}}]`. ms-swift and torchtune ignore `weight`, and would train the masked turns."),
+    Export("sharegpt", "writers.exports.sharegpt:write_sharegpt", "write again", view="sft", side_files="writers.exports.sharegpt:registration", trainer="LLaMA-Factory: `dataset_dir: FOLDER/exports`, `dataset: sharegpt` and `cutoff_len: {length}`."),
+    Export("swift", "writers.exports.swift:write_swift", "write again", view="sft", trainer="ms-swift: `swift sft --dataset {path} --max_length {length}`."),
+    Export("verl", "writers.exports.verl:write_prompts", "write again", view="prompts", file="verl.parquet", trainer="verl RL: `data.train_files={path} data.max_prompt_length={length}`, and a reward function of yours."),
+    Export("verl-sft", "writers.exports.verl:write_sft", "write again", view="sft", file="verl-sft.parquet", trainer="verl SFT: `data.train_files={path} data.max_length={length}`."),
+    *(Export(view, "writers.exports.views:write_view", "write again", view=view, trainer=_SLIME if view == "prompts" else None) for view in TEXT_VIEWS),
 ]
 # fmt: on
 EXPORTS = {export.name: export for export in _EXPORTS}

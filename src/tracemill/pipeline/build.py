@@ -31,7 +31,9 @@ def run_build(
     options: Options,
     progress: Progress | None = None,
     before_work: Callable[[], None] | None = None,
+    warn: Callable[[str], None] | None = None,
 ) -> Outcome:
+    """`warn` gets the warnings that cannot wait. The outcome has the others."""
     if not sources:
         raise UsageError("no source given. Name a file, a folder or a glob, or set `sources` in the recipe.")
     if is_built(folder := storage.absolute(out)) and read_manifest(folder)["kind"] == "release":
@@ -51,7 +53,7 @@ def run_build(
             from tracemill.pipeline.stages import BadInput, run_stages
 
             known = {} if options.fresh else workspace.known_results()
-            runner = Runner(executor, workspace.store, known, workspace.remember, progress)
+            runner = Runner(executor, workspace.store, known, workspace.remember, progress, warn)
             try:
                 manifest, files, surveys = run_stages(sources, listing, options, runner, earlier.surveys)
             except (BadInput, UsageError):
@@ -62,7 +64,8 @@ def run_build(
             code_version(), signature if stamps_reliable else "", dict(listing.looked_for), surveys, runner.results
         )
         workspace.commit(files, encode_manifest(manifest), state)
-        return Outcome(manifest, manifest["warnings"] + workspace.warnings, runner.work)
+        untold = [warning for warning in manifest["warnings"] if warning not in runner.warned]
+        return Outcome(manifest, untold + workspace.warnings, runner.work)
 
 
 def open_executor(options: Options, inputs: Sequence[str] = ()) -> Executor:

@@ -1,6 +1,8 @@
 """Write one export from a folder that is already built."""
 
 import tempfile
+import warnings
+from collections.abc import Callable
 from contextlib import closing
 from typing import BinaryIO
 
@@ -13,6 +15,7 @@ from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.folder.manifest import NAME, files_of, read_manifest
 from tracemill.folder.shards import shards_in
 from tracemill.options import EXPORTS, Options
+from tracemill.options.outputs import load
 from tracemill.options.parsing import parse_options
 from tracemill.pipeline.make_views import make_views
 from tracemill.pipeline.screen import CONTAMINATED_FILE
@@ -28,7 +31,9 @@ def check_target(folder: str, file: str) -> None:
         raise UsageError(f"{file} lies among the dataset's own files. Write the export somewhere else.")
 
 
-def export_from(folder: str, name: str, stream: BinaryIO, split: str | None = None) -> ExportTarget:
+def export_from(
+    folder: str, name: str, stream: BinaryIO, split: str | None = None, warn: Callable[[str], None] = warnings.warn
+) -> ExportTarget:
     """A view that was not built is made on the way, with the build's own filters and splits."""
     if name not in EXPORTS:
         raise unknown_name("export", name, EXPORTS)
@@ -40,9 +45,10 @@ def export_from(folder: str, name: str, stream: BinaryIO, split: str | None = No
     if split is not None and split not in splits:
         raise unknown_name("split", split, splits)
     if manifest["kind"] != "build" and view not in manifest["views"]:
-        raise TracemillError(
-            f"{folder} is a release and lacks the data for {name}. ExportTarget from the built folder."
-        )
+        raise TracemillError(f"{folder} is a release and lacks the data for {name}. Export from the built folder.")
+    if forecast := EXPORTS[name].forecast:
+        for warning in load(forecast)(files):
+            warn(warning)
     with tempfile.TemporaryDirectory() as scratch:
         if view is not None and view not in manifest["views"]:
             options = msgspec.structs.replace(parse_options(Options, manifest["options"]), views=(view,), exports=())

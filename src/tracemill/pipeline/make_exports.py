@@ -29,6 +29,9 @@ def make_exports(
         own = {export.path(None if s == main_split(splits) else s): s for s in (splits if export.view else [None])}
         for path, split in own.items():
             needed = _needed(files, export, split)
+            for warning in load(export.forecast)(needed) if export.forecast else ():
+                runner.warn(warning)
+                exports.warnings.append(warning)
             key = stable_id("export", export.name, split, content_of(needed))
             tasks[path] = Task(_write_export, (export, needed, split), f"export {export.name}", weight_of(needed), key)
         if export.side_files:

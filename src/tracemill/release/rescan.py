@@ -10,7 +10,6 @@ from tracemill import storage
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
-from tracemill.folder.paths import schema_for
 from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor
 from tracemill.release.review import Ledger
@@ -52,7 +51,7 @@ def rescan(
         with shards.open_parquet(blob) as file:
             for group in range(file.num_row_groups):
                 metadata = file.metadata.row_group(group)
-                cleared = list(_covering(origins[path], first_row, first_row + metadata.num_rows))
+                cleared = list(_covering(origins.get(path, ()), first_row, first_row + metadata.num_rows))
                 arguments = path, blob, group, first_row, cleared, policy
                 tasks.append(Task(_scan_group, arguments, path, metadata.total_byte_size))
                 first_row += metadata.num_rows
@@ -72,7 +71,9 @@ def _scan_group(
 ) -> Result:
     redactor = Redactor(policy, cleared=set[int]().union(*map(_read_hashes, cleared)))
     ledger = Ledger(store, _OUTCOME)
-    for batch in batches(blob, text_columns(schema_for(path)), [group]):
+    with shards.open_parquet(blob) as file:
+        columns = text_columns(file.schema_arrow)
+    for batch in batches(blob, columns, [group]):
         redacted, cells = redact_batch(batch, redactor)
         ledger.note_cells(cells, path, first_row, redacted, published=True)
         first_row += len(batch)

@@ -10,6 +10,14 @@ Tools = list[dict[str, Any]]
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
+def references_as_text(message: Message) -> Message:
+    """Anthropic's tool search answers with parts that only name a tool. They become their JSON."""
+    parts = message["content"]
+    if type(parts) is str or not all(type(p) is dict and p.get("type") in ("text", "tool_reference") for p in parts):
+        return message
+    return message | {"content": "\n".join(as_text(p.get("text", "") if p["type"] == "text" else p) for p in parts)}
+
+
 def one_system_message(messages: list[Message]) -> list[Message]:
     """Those before the first reply become one, at the start. A later one stays, as earlier replies did not see it."""
     end = next((at for at, message in enumerate(messages) if message["role"] == "assistant"), len(messages))

@@ -9,6 +9,7 @@ from tracemill.folder.trees import Branch
 from tracemill.schema.views import SftTokens
 from tracemill.storage.blobs import Blob
 from tracemill.views.chat_template import Fault, fitted
+from tracemill.views.fitting import references_as_text
 from tracemill.views.labels import IGNORED, labelled
 from tracemill.views.sequences import Sequences
 from tracemill.views.text import NO_PROMPT
@@ -25,7 +26,7 @@ def sft_tokens(item: ViewInput) -> Iterator[SftTokens | LeftOut]:
 
 def _branch_rows(item: ViewInput, branch: Branch) -> Iterator[SftTokens | LeftOut]:
     nodes, tokenizer = item.tree.nodes, item.context.tokenizer
-    logged = [message_dict(nodes[node], not item.options.no_reasoning) for node in branch.path]
+    logged = [references_as_text(message_dict(nodes[node], not item.options.no_reasoning)) for node in branch.path]
     end = next((at for at, message in enumerate(logged) if type(message["content"]) is not str), len(logged))
     template, messages = fitted(tokenizer, logged[:end], tool_dicts(item.tree.tools_for(branch.path)) or [])
     places = (at for at, message in enumerate(messages) if message["role"] == "assistant")

@@ -8,7 +8,7 @@ from typing import Any
 from tracemill.folder.manifest import Manifest
 from tracemill.folder.shards import view_files
 from tracemill.folder.view_rows import VIEW_ROWS
-from tracemill.options import VIEWS
+from tracemill.options import EXPORTS, VIEWS
 from tracemill.schema.columns import description_of
 from tracemill.schema.ids import stable_id
 from tracemill.storage.blobs import Blob
@@ -61,7 +61,8 @@ def usage_sections(manifest: Manifest, files: Mapping[str, Blob]) -> list[str]:
     first, splits = next((view, entry["rows"]) for view, entry in views.items())
     split = "train" if "train" in splits else next(iter(splits))
     sections = [
-        f'```python\nfrom datasets import load_dataset\n\ndata = load_dataset(FOLDER, "{first}", split="{split}")\n```'
+        f'```python\nfrom datasets import load_dataset\n\ndata = load_dataset(FOLDER, "{first}", split="{split}")\n```',
+        "This needs `datasets` 4.7 or later.",
     ]
     for view, entry in views.items():
         rows = ", ".join(f"{count} in `{name}`" for name, count in entry["rows"].items())
@@ -70,12 +71,22 @@ def usage_sections(manifest: Manifest, files: Mapping[str, Blob]) -> list[str]:
             sections.append(markdown_table(["Length in", "Rows measured", "p50", "p90", "p99", "Longest"], lengths))
         if trainer := VIEWS[view].trainer:
             sections.append(trainer.format(length=_suggested_length(entry)))
+        sections += _export_lines(manifest, view)
     sections.append(
         "TRL's `max_length` defaults to 1024 and drops longer prompts without a warning. The values above cover the "
         "longest row. For text views they are estimates, since the trainer's template and tokenizer decide. "
         "Lengths are rounded up to three digits."
     )
     return sections
+
+
+def _export_lines(manifest: Manifest, view: str) -> list[str]:
+    length = _suggested_length(manifest["views"][view])
+    lines = []
+    for export in EXPORTS.values():
+        if export.view == view and export.trainer and manifest["exports"].get(path := export.path(), {}).get("rows"):
+            lines.append(f"`{path}` is made from it. " + export.trainer.format(path=f"FOLDER/{path}", length=length))
+    return lines
 
 
 def _suggested_length(entry: Mapping[str, Any]) -> int:

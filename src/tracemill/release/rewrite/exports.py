@@ -1,9 +1,11 @@
-"""The exports of a release. Most are written again from redacted Parquet, and all are then redacted line by line."""
+"""The exports of a release. Most are written again from redacted Parquet, and all are then redacted once more."""
 
 import csv
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from tracemill import storage
 from tracemill.engine.runner import Runner
@@ -17,6 +19,8 @@ from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor
 from tracemill.release.collect_secrets import check_whole
 from tracemill.release.review import Ledger
+from tracemill.release.rewrite.columns import batches, redact_batch
+from tracemill.release.rewrite.packing import public_file
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.text.escaping import for_csv
 
@@ -50,7 +54,10 @@ def release_exports(
         files[path], entries[path] = built_files[path], built["exports"][path]
     run_ids = {export.path(): _run_ids(built_files) for export in _built_exports(built, "redact csv")}
     tasks = [
-        Task(_redact_file, (path, blob, policy, run_ids.get(path)), path, blob.size) for path, blob in files.items()
+        Task(_redact_parquet, (path, blob, policy), path, 4 * blob.size)
+        if path.endswith(".parquet")
+        else Task(_redact_file, (path, blob, policy, run_ids.get(path)), path, blob.size)
+        for path, blob in files.items()
     ]
     results = runner.run("redact exports", tasks)
     return Exports({path: result.files[path] for path, result in zip(files, results, strict=True)}, entries, results)
@@ -80,6 +87,17 @@ def _redact_file(store: BlobStore, path: str, blob: Blob, policy: Policy, run_id
                     ledger.note(changes[line].findings, file=path, line=number)
                 file.write((changes[line].text if line in changes else line).encode())
     return ledger.result({path: store.put(scratch, blob.rows)})
+
+
+def _redact_parquet(store: BlobStore, path: str, blob: Blob, policy: Policy) -> Result:
+    redactor, ledger = Redactor(policy), Ledger(store)
+    with shards.open_parquet(blob) as written:
+        file = public_file(store, written.schema_arrow)
+    for batch in batches(blob):
+        redacted, cells = redact_batch(batch, redactor)
+        ledger.note_cells(cells, path, file.rows, redacted, published=True)
+        file.write(pa.Table.from_batches([redacted]))
+    return ledger.result({path: file.finish()})
 
 
 def _without_paths(summary: Blob, run_ids: Mapping[str, str]) -> Sequence[str]:
