@@ -129,8 +129,8 @@ def test_a_public_summary_restarts_the_context_and_trains_only_token_ids(public)
 
 
 def test_a_public_trial_logged_twice_is_read_once_with_the_arguments_as_spelled(public):
-    (skipped,) = (file for file in manifest(public)["skipped_files"] if "rollout-" in file["path"])
-    assert "Harbor trial" in skipped["reason"]
+    (skipped,) = (file for file in manifest(public)["inputs"] if "rollout-" in file["path"])
+    assert skipped["skipped"] == {"a second log of a Harbor trial": skipped["records"] - 1}
     (trace,) = (trace for trace in table(public, "traces") if "real-job" in trace["path"])
     native = needs_shared("samples/public") / skipped["path"]
     payloads = [json.loads(line)["payload"] for line in native.read_bytes().splitlines()]

@@ -22,6 +22,7 @@ from tracemill.pipeline.unpacking import unpack
 from tracemill.reading.compressed_copies import COMPRESSED_COPY, compressed_copies
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing, natural_order
+from tracemill.text.jsontext import LFS_POINTER
 
 # What a file costs beyond its bytes.
 FILE_WEIGHT = 16 << 10
@@ -93,6 +94,7 @@ def _group(listing: Listing, inputs: Inputs, options: Options) -> list[Job]:
     by_format = defaultdict(list)
     for file in listing.files:
         by_format[file.format].append(file)
+    inputs.skipped += [Skip(file, LFS_POINTER) for file in listing.files if file.kind == LFS_POINTER]
     inputs.skipped += [Skip(file, COMPRESSED_COPY) for file in compressed_copies(listing.files)]
     jobs, taken = [], {skip.file.path for skip in inputs.skipped}
 

@@ -17,6 +17,7 @@ from tracemill.errors import TracemillError, unreadable
 from tracemill.reading.files import BLOCK, SourceFile, is_plain
 from tracemill.reading.head import Head
 from tracemill.storage.blobs import BlobStore
+from tracemill.text.jsontext import LFS_OPENING, LFS_POINTER
 
 _LARGEST_PIECE = 16
 # Small pieces keep the cores busy on a small file, but each costs a set of Parquet files.
@@ -51,6 +52,8 @@ def probe(store: BlobStore, files: Sequence[SourceFile], forced: str | None, lim
 
 
 def _recognise(head: Head, forced: str | None) -> tuple[str | None, str | None]:
+    if head.data.startswith(LFS_OPENING.encode()):
+        return None, LFS_POINTER
     for attempt in range(2):
         if attempt and not head.widen():
             break

@@ -26,6 +26,7 @@ from tracemill.schema.tables import TABLES
 from tracemill.screening.overlap import read_benchmarks
 from tracemill.selection.filters import where_condition
 from tracemill.storage.blobs import Blob, BlobStore
+from tracemill.text.jsontext import LFS_POINTER
 from tracemill.transforms.outside_rewards import read_scores
 from tracemill.version import __version__
 from tracemill.views.tokenizer import load_tokenizer
@@ -56,6 +57,9 @@ def run_stages(
     parsed, counts = parse(inputs, options, runner)
     warnings = _check_records(sources, parsed, counts, options)
     warnings += [f"--ignore {pattern!r} matches no source file" for pattern in listing.idle_patterns]
+    if pointers := [skip.file.path for skip in inputs.skipped if skip.reason == LFS_POINTER]:
+        others = f". So are {len(pointers) - 1} more files" if pointers[1:] else ""
+        warnings.append(f"{pointers[0]} is {LFS_POINTER}{others}")
     tables = reconcile(parsed, counts, scores, options, runner)
     files = _table_files(tables.shards, runner.store)
     views = make_views(tables.shards, options, runner, benchmarks)
@@ -80,6 +84,8 @@ def run_stages(
 
 
 def _nothing_recognised(sources: Sequence[str], listing: Listing, inputs: Inputs) -> str:
+    if inputs.skipped and inputs.skipped[0].reason == LFS_POINTER:
+        return f"{', '.join(sources)}: nothing to read: {inputs.skipped[0].file.path} is {LFS_POINTER}."
     if inputs.skipped:
         cause = f"{inputs.skipped[0].file.path} is {inputs.skipped[0].reason}"
     elif listing.ignored and not listing.files:
@@ -128,12 +134,12 @@ def _check_records(
 
 def _unknown_warnings(counts: Mapping[str, FileCounts], total: FileCounts) -> list[str]:
     found = sorted(total.unknown.items(), key=lambda item: (-item[1], item[0]))
-    lines = [
-        f"\n  {what}: {count}, first in {next(path for path in counts if what in counts[path].unknown)}"
-        for what, count in found[:_UNKNOWN_SHOWN]
-    ]
+    lines = []
+    for what, count in found[:_UNKNOWN_SHOWN]:
+        first = next(path for path in counts if what in counts[path].unknown)
+        lines.append(f"\n  {what} in {count} message{'s' * (count > 1)}, first in {first}")
     lines += [f"\n  and {len(found) - len(lines)} more; manifest.json lists them"] if found[len(lines) :] else []
-    heading = "messages hold something unknown. They are stored, and the replies that it touches are marked incomplete:"
+    heading = "these are not understood. They are stored, but the replies that they touch count as incomplete:"
     return [heading + "".join(lines)] if found else []
 
 

@@ -74,6 +74,19 @@ def is_plain(first_bytes: bytes) -> bool:
     return not any(mark.match(first_bytes) for mark in (_GZIP, _ZSTD, *(mark for mark, _ in _WIDE_ENCODINGS)))
 
 
+def seekable_zstd(raw: BinaryIO) -> BinaryIO:
+    long_window: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+    return cast(BinaryIO, zstd.ZstdFile(raw, options=long_window))
+
+
+def read_at(stream: BinaryIO, offset: int, size: int) -> bytes:
+    try:
+        stream.seek(offset)
+        return stream.read(size)
+    except (EOFError, zstd.ZstdError) as error:
+        raise BadRecord(f"the compressed data that it points into is cut off or damaged ({error})") from None
+
+
 class _Pull(io.RawIOBase):
     """A raw stream over a function that gives some bytes at a time, and none at the end."""
 
@@ -115,8 +128,7 @@ def _decoded(stream: Any) -> Any:
     if _GZIP.match(first):
         stream = _decompressed(gzip.GzipFile(fileobj=stream))
     elif _ZSTD.match(first):
-        long_window: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-        stream = _decompressed(zstd.ZstdFile(stream, options=long_window))
+        stream = _decompressed(seekable_zstd(stream))
     first = stream.peek(4)[:4]
     for mark, encoding in _WIDE_ENCODINGS:
         if mark.match(first):

@@ -10,7 +10,7 @@ from tracemill.errors import BadRecord, TracemillError
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.spreadsheet import decode_line
-from tracemill.text.jsontext import loads
+from tracemill.text.jsontext import LFS_OPENING, LFS_POINTER, loads
 
 _LIMIT = 2**30
 
@@ -27,6 +27,8 @@ class SideFile:
             raise TracemillError(f"{location}: no such file. Check {flag}.")
         self.file = SourceFile(location, location, *stat)
         self.first_line = next(framing.lines(self.file, _LIMIT), framing.Frame(1, b"")).raw
+        if self.first_line.startswith(LFS_OPENING.encode()):
+            raise TracemillError(f"{location} is {LFS_POINTER}.")
 
     def bad(self, line: int | None, cause: object) -> TracemillError:
         place = self.file.path + (f", line {line}" if line else "")

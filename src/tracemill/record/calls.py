@@ -4,7 +4,8 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from tracemill.errors import UsageError
+from tracemill.errors import BadRecord, UsageError
+from tracemill.schema.usage import usage_of
 
 _CHAT_FIELDS = ("role", "content", "refusal", "reasoning", "reasoning_content", "tool_calls", "function_call")
 
@@ -32,7 +33,7 @@ def parse_response(response: Any) -> Response:
             return _responses_api(logged)
         if type(logged.get("content")) is list:
             return _anthropic_message(logged)
-    except (LookupError, TypeError, AttributeError):
+    except (LookupError, TypeError, AttributeError, BadRecord):
         pass
     raise UsageError(
         f"`response` must be a whole Chat Completions, Responses or Anthropic Messages response; this "
@@ -45,8 +46,11 @@ def token_lines(messages: Any, response: Response, system: Any, tools: Any) -> l
     history = [{"role": "user", "content": messages}] if isinstance(messages, str) else _as_json("messages", messages)
     if type(history) is not list or not all(type(item) is dict and item.keys() & {"role", "type"} for item in history):
         raise UsageError("`messages` must be the list of messages that was sent, each with a `role` or a `type`")
-    if system := system or response.instructions:
-        history.insert(0, {"role": "system", "content": _as_json("system", system)})
+    # A stored prompt comes back as a list of messages.
+    opening = response.instructions if type(response.instructions) is list else []
+    if not opening and (system := system or response.instructions):
+        opening = [{"role": "system", "content": _as_json("system", system)}]
+    history[:0] = opening
     tools = _as_json("tools", tools) if tools else response.tools
     if tools and type(tools) is not list:
         raise UsageError("`tools` must be the list of tool definitions that was sent")
@@ -67,7 +71,7 @@ def token_lines(messages: Any, response: Response, system: Any, tools: Any) -> l
             "cache_creation_tokens": usage.get("cache_creation_tokens"),
             "tools": tools or None,
             "choice": choice if len(response.replies) > 1 else None,
-            "has_instructions": True if system and "response_id" in reply else None,
+            "has_instructions": (len(opening) == 1 or len(opening)) if opening and "response_id" in reply else None,
         }
         lines.append(line | {name: value for name, value in optional.items() if value is not None})
     return lines
@@ -81,15 +85,15 @@ def _chat_completion(logged: dict[str, Any]) -> Response:
             {
                 "output": _chat_blocks(message),
                 "logprobs": logprobs.get("content") or logprobs.get("refusal") or None,
-                # vLLM adds the ids to a request that sets `return_token_ids`.
-                "token_ids": choice.get("token_ids"),
+                # vLLM and SGLang add the ids to a request that sets `return_token_ids`.
+                "token_ids": choice.get("token_ids") or choice.get("response_token_ids"),
                 "prompt_token_ids": logged.get("prompt_token_ids") or choice.get("prompt_token_ids"),
                 "finish_reason": choice.get("finish_reason"),
                 "message": {name: value for name, value in message.items() if value and name not in _CHAT_FIELDS}
                 or None,
             }
         )
-    return Response(logged.get("model"), _openai_usage(logged, "prompt_tokens", "completion_tokens"), replies)
+    return Response(logged.get("model"), _usage(logged), replies)
 
 
 def _chat_blocks(message: dict[str, Any]) -> list[Any]:
@@ -117,35 +121,29 @@ def _responses_api(logged: dict[str, Any]) -> Response:
         "previous_response_id": logged.get("previous_response_id"),
         "conversation": logged.get("conversation"),
     }
-    instructions = logged["instructions"] if type(logged.get("instructions")) is str else None
-    usage = _openai_usage(logged, "input_tokens", "output_tokens")
-    return Response(logged.get("model"), usage, [reply], instructions, logged.get("tools"))
+    return Response(logged.get("model"), _usage(logged), [reply], logged.get("instructions"), logged.get("tools"))
 
 
-def _openai_usage(logged: dict[str, Any], input_name: str, output_name: str) -> dict[str, int | None]:
-    usage = logged.get("usage") or {}
-    total, cached = usage.get(input_name), (usage.get(f"{input_name}_details") or {}).get("cached_tokens")
-    return {
+def _usage(logged: dict[str, Any]) -> dict[str, int | None]:
+    total, read, written, output = usage_of(logged.get("usage") or {})
+    counts = {
         "input_tokens": total,
-        "uncached_input_tokens": None if total is None else total - (cached or 0),
-        "cache_read_tokens": cached,
-        "output_tokens": usage.get(output_name),
+        "uncached_input_tokens": None if total is None else total - (read or 0) - (written or 0),
+        "cache_read_tokens": read,
+        "cache_creation_tokens": written,
+        "output_tokens": output,
     }
+    # Only Anthropic counts cache writes.
+    return counts if written or "content" in logged else {k: n for k, n in counts.items() if "creation" not in k}
 
 
 def _anthropic_message(logged: dict[str, Any]) -> Response:
-    given = logged.get("usage") or {}
-    uncached, read = given.get("input_tokens"), given.get("cache_read_input_tokens")
-    created = given.get("cache_creation_input_tokens")
-    usage = {
-        "input_tokens": None if uncached is None else uncached + (read or 0) + (created or 0),
-        "uncached_input_tokens": uncached,
-        "cache_read_tokens": read,
-        "cache_creation_tokens": created,
-        "output_tokens": given.get("output_tokens"),
+    reply = {
+        "output": logged["content"],
+        "finish_reason": logged.get("stop_reason"),
+        "iterations": (logged.get("usage") or {}).get("iterations"),
     }
-    reply = {"output": logged["content"], "finish_reason": logged.get("stop_reason")}
-    return Response(logged.get("model"), usage, [reply])
+    return Response(logged.get("model"), _usage(logged), [reply])
 
 
 def _as_json(name: str, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Whether a call could have been run as it was written."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -7,17 +8,25 @@ from typing import Any
 import msgspec
 
 from tracemill.errors import BadRecord
-from tracemill.text.jsontext import loads
+from tracemill.text.jsontext import is_free_text, loads
 
 _keys_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+# Codex logs no tool definitions.
+_FREE_TEXT_TOOLS = ("apply_patch", "exec", "js_repl")
+# These stand for tools that the request does not list.
+_SERVERS = frozenset(("mcp", "mcp_toolset", "tool_search"))
+# A call to `computer_use_preview` is named `computer`.
+_RELEASE = re.compile(r"(_use)?(_preview)?(_\d[\d_]*)?$")
 # The required arguments of a tool. None for one that takes free text or is the provider's own.
 Required = frozenset[str] | None
 
 
 def is_malformed(name: str, arguments: str, tools: str | None) -> bool:
     declared = declared_tools(tools)
-    if declared and name not in declared:
+    if declared and name not in declared and _SERVERS.isdisjoint(declared):
         return True
+    if not declared and name in _FREE_TEXT_TOOLS and is_free_text(arguments):
+        return False
     required = declared.get(name, frozenset())
     if required is None:
         return False
@@ -34,7 +43,7 @@ def declared_tools(tools: str | None) -> dict[str, Required]:
 def _declarations(tools: Iterable[Any], namespace: str) -> Iterator[tuple[str, Required]]:
     for tool in (tool for tool in tools if type(tool) is dict):
         flat = next((tool[key] for key in ("function", "custom") if type(tool.get(key)) is dict), tool)
-        name = str(flat.get("name") or tool.get("type"))
+        name = str(flat.get("name") or _RELEASE.sub("", str(tool.get("type"))))
         if type(flat.get("tools")) is list:
             yield from _declarations(flat["tools"], name)
             continue

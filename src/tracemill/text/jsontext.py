@@ -11,6 +11,8 @@ from tracemill.errors import BadRecord
 
 MAX_DEPTH = 200
 _CUT_OFF = "not valid JSON: the record is cut off"
+LFS_OPENING = "version https://git-lfs.github.com/spec/"
+LFS_POINTER = "a Git LFS pointer, not the file itself; `git lfs pull` fetches that"
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -112,6 +114,8 @@ def _loads_leniently(data: bytes | str) -> tuple[Any, int]:
     except UnicodeDecodeError as error:
         raise BadRecord(f"not valid UTF-8 at byte {error.start + 1}") from None
     except json.JSONDecodeError as error:
+        if text.startswith(LFS_OPENING):
+            raise BadRecord(LFS_POINTER) from None
         if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
             raise BadRecord(_CUT_OFF) from None
         place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"

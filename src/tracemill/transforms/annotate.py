@@ -1,8 +1,9 @@
 """Fold later annotations into the traces and messages that they are about."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -57,10 +58,13 @@ def annotate_messages(messages: pa.Table, annotations: Annotations) -> tuple[pa.
                 values = np.frombuffer(stream["data"], np.float32)
                 leaf = ends[int(number)] if int(number) < len(ends) else None
                 rows = [first + node for node in path_to(parents[first:end], leaf)]
-                if not rows or sum(masks.length(row) for row in rows) != len(values):
-                    misfits += 1
+                # The trainer cuts a long sample, and then only the nodes that it saw whole take values.
+                bounds = list(accumulate(map(masks.length, rows)))
+                covered = rows[: bisect_right(bounds, len(values))]
+                if not rows or len(values) > bounds[-1] or not any(masks.at(row).any() for row in covered):
+                    misfits += not rows or len(values) != bounds[-1]
                     continue
-                for row in rows:
+                for row in covered:
                     own, values = values[: masks.length(row)][masks.at(row)], values[masks.length(row) :]
                     if (row, name) in done or np.isnan(own).all():
                         continue

@@ -14,12 +14,14 @@ from tracemill.adapters.kit.records import expect, extra_fields
 from tracemill.adapters.kit.responses import side_calls
 from tracemill.adapters.kit.sessions import checked
 from tracemill.adapters.kit.sink import Sink
+from tracemill.adapters.kit.stop_reasons import hit_limit
 from tracemill.adapters.kit.token_logprobs import keep_logprobs
 from tracemill.reading.files import SourceFile
+from tracemill.schema import incomplete
 from tracemill.schema.arrays import INT32, vector
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Call, Message
-from tracemill.text.jsontext import dumps_or_none
+from tracemill.text.jsontext import dumps_or_none, is_cut_off
 
 _REASONING_STUB = "[IDEATE reasoning elided post-commit]"
 _ADDED = re.compile(r"Added node (\S+) \(depth=")
@@ -99,7 +101,9 @@ def _reply(logged: dict[str, Any]) -> list[Message]:
     if logged["output"] is None:
         return []
     rows = checked(to_reply({"content": logged["output"]}))
-    keep_logprobs(last_reply(rows), logged.get("logprobs"))
+    keep_logprobs(reply := last_reply(rows), logged.get("logprobs"))
+    if reply.tool_calls and (hit_limit(logged.get("finish_reason")) or is_cut_off(reply.tool_calls[-1].arguments)):
+        reply.incomplete = incomplete.CUT_CALL
     return rows
 
 

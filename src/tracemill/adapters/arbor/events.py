@@ -33,7 +33,7 @@ class CoordinatorCall:
 
 def count_or_none(value: Any) -> int | None:
     """A count that Arbor took from a provider or a model, and so may be anything."""
-    return value if type(value) is int and 0 <= value < 2**48 else None
+    return int(value) if type(value) in (int, float) and 0 <= value < 2**48 and value == int(value) else None
 
 
 def text(value: Any) -> str | None:

@@ -9,6 +9,7 @@ from tracemill.adapters.kit.groups import Grouping, grouping_in
 from tracemill.adapters.kit.provider_messages import tools_text, without_connection
 from tracemill.adapters.kit.records import expect, extra_fields, identifier
 from tracemill.adapters.kit.responses import Reply, read_replies, read_usage, side_calls
+from tracemill.adapters.kit.unread_keys import note_unread_keys
 from tracemill.errors import BadRecord
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Call, Message
@@ -58,7 +59,7 @@ def read_exchange(envelope: Envelope) -> Exchange | None:
     call.started_at, call.wall_seconds = span(envelope)
     call.finish_reason = replies[0].finish_reason if replies else None
     response_id = identifier(response.get("id"), "the response's `id`")
-    details = {
+    details: dict[str, Any] = {
         "response_id": response_id,
         "request": _settings(request),
         "usage": response.get("usage"),
@@ -91,6 +92,7 @@ def read_exchange(envelope: Envelope) -> Exchange | None:
         envelope=envelope,
         is_as_sent=stored is None,
     )
+    note_unread_keys(details["request"], [*exchange.instructions, *exchange.messages])
     checker(Call)(call)
     for message in (*exchange.instructions, *sent.messages, *(row for reply in replies for row in reply.rows)):
         checker(Message)(message)
@@ -127,7 +129,7 @@ def _continue(prefill: Message, reply: Message) -> None:
 def _settings(request: dict[str, Any]) -> dict[str, Any]:
     settings = extra_fields(request, _CONTEXT_KEYS)
     if type(request.get("prompt")) is dict:
-        settings["prompt"] = request["prompt"]
+        settings["stored_prompt"] = request["prompt"]
     if "mcp_servers" in settings:
         settings["mcp_servers"] = list(map(without_connection, expect(settings["mcp_servers"], list, "`mcp_servers`")))
     return settings

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracemill.adapters.chat.shapes import SHAPE_KEYS, is_record, take_conversations
-from tracemill.adapters.chat.turns import flag
+from tracemill.adapters.chat.masks import flag
+from tracemill.adapters.chat.shapes import SHAPE_KEYS, has_rejected_beside, is_record, take_conversations
 from tracemill.adapters.kit.base import Adapter, Unit
 from tracemill.adapters.kit.containers import UNSEEN, recognise_container, records_in
+from tracemill.adapters.kit.groups import grouping_in
 from tracemill.adapters.kit.opening_prompt import opening_task
 from tracemill.adapters.kit.provider_messages import chain, tools_text
 from tracemill.adapters.kit.records import Record
@@ -53,18 +54,22 @@ def _episode(record: Record, run_id: str) -> Episode:
     tools = tools_text(rest.pop("tools", None) or rest.pop("functions", None))
     model = rest.pop("model") if type(rest.get("model")) is str else None
     logged_id = next((str(rest.pop(key)) for key in _ID_KEYS if type(rest.get(key)) in (str, int)), None)
+    grouping = grouping_in(rest, rest.get("metadata"))
     if len(conversations) == 2:
-        group_id: str | None = episode_id
+        group_id, grouping = episode_id, grouping._replace(group=None)
         traces = [
             _side(episode_id, logged_id, *side) for side in zip(("chosen", "rejected"), conversations, strict=True)
         ]
+        if "chosen" not in record.value and has_rejected_beside(record.value):
+            # The record is that conversation, whatever stands beside it.
+            traces[0].trace_id, traces[0].logged_id = episode_id, logged_id
     else:
-        group_id = stable_id(run_id, rest["group_id"]) if "group_id" in rest else None
+        group_id = None
         traces = [Trace(trace_id=episode_id, logged_id=logged_id, preferred=label, messages=chain(conversations[0]))]
         traces[0].reward, traces[0].rewards = main_reward(_take_scores(rest, label))
     for trace in traces:
         trace.model, trace.tools, trace.extra = model, tools, dumps_or_none(rest)
-    return Episode(
+    episode = Episode(
         run_id=run_id,
         episode_id=episode_id,
         group_id=group_id,
@@ -74,6 +79,8 @@ def _episode(record: Record, run_id: str) -> Episode:
         line=record.line,
         traces=traces,
     )
+    grouping.apply(episode)
+    return episode
 
 
 def _side(episode_id: str, logged_id: str | None, side: str, messages: list[Message]) -> Trace:

@@ -2,18 +2,22 @@
 
 import re
 from contextlib import suppress
+from copy import copy
 from typing import Any, cast
 
-from tracemill.adapters.chat.images import place_images
+from tracemill.adapters.chat.images import note_missing_media, place_images
+from tracemill.adapters.chat.masks import take_record_masks
 from tracemill.adapters.chat.turns import is_turn, read_turns
 from tracemill.adapters.kit.message_tree import identity
+from tracemill.adapters.kit.unread_keys import note_unread_keys
 from tracemill.errors import BadRecord
 from tracemill.schema.tables import Message
 from tracemill.text.jsontext import loads
 
 _WHOLE_KEYS = ("messages", "conversations", "conversation")
 _PROMPT_KEYS = (*_WHOLE_KEYS, "prompt", "question")
-SHAPE_KEYS = frozenset((*_WHOLE_KEYS, "completion", "chosen", "preferred_output"))
+_REJECTED_KEYS = ("rejected_messages", "rejected_response")
+SHAPE_KEYS = frozenset((*_WHOLE_KEYS, "completion", "chosen", "preferred_output", "chosen_messages", "chosen_response"))
 
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _JSON_TURNS = re.compile(r'\s*\[\s*\{\s*"')
@@ -38,6 +42,8 @@ def take_conversations(rest: dict[str, Any], last_reply_only: bool) -> list[list
         rest.update(unwrapped)
     if "chosen" in rest and "rejected" in rest and not isinstance(rest["chosen"], int | float):
         conversations = _take_pair(rest)
+    elif has_rejected_beside(rest):
+        conversations = _take_with_rejected(rest)
     elif "completion" in rest and any(key in rest for key in _PROMPT_KEYS):
         conversations = [_take_prompt(rest) + _messages(rest.pop("completion"), "assistant", "completion")]
     else:
@@ -52,6 +58,9 @@ def take_conversations(rest: dict[str, Any], last_reply_only: bool) -> list[list
         placed = [place_images(messages, rest["images"]) for messages in conversations]
         if all(placed):
             del rest["images"]
+    for messages in conversations:
+        note_missing_media(messages, rest)
+        note_unread_keys(rest, messages)
     return conversations
 
 
@@ -64,10 +73,7 @@ def _take_whole(rest: dict[str, Any], last_reply_only: bool) -> list[Message]:
     if turns is None:
         raise BadRecord(f"`{key}` must be a list of messages")
     messages = read_turns(turns)
-    # The `chat` view marks its replies in a column of their own.
-    if type(rest.get("trained")) is list and len(rest["trained"]) == len(messages):
-        for message, trained in zip(messages, rest.pop("trained"), strict=False):
-            message.sampled = message.sampled and bool(trained)
+    take_record_masks(rest, messages)
     if last_reply_only:
         _as_context([message for message in messages if message.role == "assistant"][:-1])
     return messages
@@ -87,6 +93,34 @@ def _take_pair(rest: dict[str, Any]) -> list[list[Message]]:
         prompt = dict(rest)
         return [_take_prompt(prompt) + sides[0], _take_prompt(rest) + sides[1]]
     # Each side is a whole conversation, and any `prompt` only repeats its beginning.
+    return _share_opening(sides)
+
+
+def has_rejected_beside(record: dict[str, Any]) -> bool:
+    """ms-swift's pairs: a whole conversation, and what could have stood in place of its end."""
+    return any(record.get(key) for key in _REJECTED_KEYS) and any(_holds_turns(record.get(key)) for key in _WHOLE_KEYS)
+
+
+def _take_with_rejected(rest: dict[str, Any]) -> list[list[Message]]:
+    chosen, key = _take_whole(rest, False), next(key for key in _REJECTED_KEYS if rest.get(key))
+    if own := next((own for own in ("chosen_messages", "chosen_response") if rest.get(own)), None):
+        ending = _messages(rest.pop(own), "assistant", own)
+        chosen = _after_last_question(chosen, ending)
+    logged = rest.pop(key)
+    # Several rejected responses may be listed. The first makes the pair.
+    if type(logged) is list and all(type(each) is str for each in logged) and not _holds_turns(logged):
+        logged, rest[key] = logged[0], logged[1:]
+    return _share_opening([chosen, _after_last_question(chosen, _messages(logged, "assistant", key))])
+
+
+def _after_last_question(whole: list[Message], ending: list[Message]) -> list[Message]:
+    if not ending or ending[0].role != "assistant":
+        return ending
+    asked = max((at for at, message in enumerate(whole) if message.role == "user"), default=-1)
+    return [*map(copy, whole[: asked + 1]), *ending]
+
+
+def _share_opening(sides: list[list[Message]]) -> list[list[Message]]:
     for chosen, rejected in zip(*(side[:-1] for side in sides), strict=False):
         if identity(chosen) != identity(rejected):
             break
@@ -132,7 +166,17 @@ def _is_said(logged: Any) -> bool:
 
 
 def _without_wrapper(record: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's preference records keep the prompt and the tools under `input`."""
+    """OpenAI's preference records keep the prompt and the tools under `input`. Others spell the sides out."""
+    for suffix in ("_messages", "_response"):
+        if (
+            f"chosen{suffix}" in record
+            and f"rejected{suffix}" in record
+            and "chosen" not in record
+            and not has_rejected_beside(record)
+        ):
+            names = {f"chosen{suffix}": "chosen", f"rejected{suffix}": "rejected"}
+            names |= {} if any(key in record for key in _PROMPT_KEYS) else {"instruction": "prompt"}
+            return {names.get(key, key): value for key, value in record.items()}
     if type(record.get("input")) is not dict or "preferred_output" not in record:
         return record
     names = {"preferred_output": "chosen", "non_preferred_output": "rejected"}

@@ -4,6 +4,7 @@ import re
 from itertools import groupby
 from typing import Any
 
+from tracemill.adapters.chat.masks import mask_of, note_mask
 from tracemill.adapters.kit.provider_messages import to_conversation
 from tracemill.adapters.kit.records import expect, type_name
 from tracemill.errors import BadRecord
@@ -21,9 +22,6 @@ _SPELLINGS = {
 _ROLES: dict[str, Any] = {name: role for role, names in _SPELLINGS.items() for name in names.split()}
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text")
-# Trainers' ways to say that a reply is context only: a key, and the value that says so.
-_UNTRAINED = dict.fromkeys(("weight", "loss_weight", "loss", "train", "training"), False) | {"masked": True}
-_FLAGS = dict.fromkeys(("0", "0.0", "false"), False) | dict.fromkeys(("1", "1.0", "true"), True)
 _SAYING_KEYS = frozenset((*_CONTENT_KEYS, "tool_calls", "function_call", "reasoning", "reasoning_content", "thinking"))
 _THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
 
@@ -40,25 +38,19 @@ def is_turn(logged: Any) -> bool:
 def read_turns(logged: list[Any]) -> list[Message]:
     """Rows with no parents yet. Every assistant turn is sampled unless it is marked as context."""
     messages = []
-    for trained, turns in groupby(_in_openai_shape(logged), _is_trained):
-        for message in to_conversation(list(turns)):
-            message.sampled = trained and message.role == "assistant"
-            messages.append(message)
+    for mask, turns in groupby(_in_openai_shape(logged), mask_of):
+        rows = to_conversation(list(turns))
+        for message in rows:
+            message.sampled = bool(mask) and message.role == "assistant"
+        if type(mask) is str:
+            note_mask(rows, mask)
+        messages += rows
     return messages
-
-
-def flag(logged: Any) -> bool | None:
-    """True or false, written as such, as 1 or 0, or as text."""
-    return _FLAGS.get(str(logged).lower())
 
 
 def _role(turn: dict[str, Any]) -> str | None:
     name = turn.get("role") or turn.get("from")
     return _ROLES.get(name) or _ROLES.get(name.strip().lower().replace("-", "_")) if type(name) is str else None
-
-
-def _is_trained(turn: dict[str, Any]) -> bool:
-    return len(turn) == 2 or not any(flag(turn.get(key)) is mark for key, mark in _UNTRAINED.items())
 
 
 def _in_openai_shape(logged: list[Any]) -> list[dict[str, Any]]:

@@ -33,6 +33,13 @@ class Inheritance:
     authors: dict[tuple[str, int], str] | None = None
 
 
+def system_prompt(meta: dict[str, Any]) -> str | None:
+    base = meta.get("base_instructions")
+    return identifier(
+        (base.get("text") if type(base) is dict else base) or meta.get("instructions"), "the instructions"
+    )
+
+
 class Rollout:
     def __init__(self, header: Header, inheritance: Inheritance) -> None:
         self._header, self._inheritance = header, inheritance
@@ -105,9 +112,7 @@ class Rollout:
     def _read_meta(self, meta: dict[str, Any], record: Record) -> None:
         if self._has_meta:
             return record.skip("a repeated or copied header")
-        base = meta.get("base_instructions")
-        system = (base.get("text") if type(base) is dict else base) or meta.get("instructions")
-        self._conversation.opening = Opening(identifier(system, "the instructions"))
+        self._conversation.opening = Opening(system_prompt(meta))
         self._trace.extra = dumps_or_none({name: meta[name] for name in _FACTS if meta.get(name) is not None})
         self._has_meta = True
 

@@ -7,6 +7,7 @@ from tracemill.adapters.harbor.links import address
 from tracemill.adapters.harbor.steps import Step
 from tracemill.adapters.harbor.trajectory import Trajectory
 from tracemill.adapters.kit.message_tree import MessageTree, identity
+from tracemill.adapters.kit.outcomes import submits
 from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Call, Message, Trace
 from tracemill.text.jsontext import dumps_or_none
@@ -52,7 +53,7 @@ class _Conversation:
         self._context: list[Message] = []
         self._calls: list[Call] = []
         self._boundaries: list[dict[str, Any]] = []
-        self._rewritten = self._context_is_unknown = False
+        self._rewritten = self._context_is_unknown = self._submitted = False
 
     def linked(self, part: Trajectory, name: Any) -> Trajectory | None:
         return self._by_address.get(address(part.file, name)) if name and type(name) is str else None
@@ -73,6 +74,8 @@ class _Conversation:
             self._rewritten |= step.rewritten
             if step.call and _mark(step.message) not in self._earlier:
                 self._add_reply(step, step.call)
+            if step.message.role == "assistant":
+                self._submitted = submits(step.message)
             self._context += [step.message, *step.results]
 
     def trace(self, trace_id: str) -> Trace:
@@ -86,6 +89,7 @@ class _Conversation:
             model=first.model or next((call.model for call in self._calls if call.model), None),
             tools=next((part.tools for part in self.parts if part.tools), None),
             rewritten=self._rewritten,
+            submitted=self._submitted or None,
             path=first.file.path,
             line=first.line,
             extra=dumps_or_none(first.extra | {name: value for name, value in notes.items() if value}),

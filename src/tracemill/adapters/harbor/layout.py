@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tracemill.adapters.claude_code.session import META_SUFFIX
+from tracemill.adapters.codex.header import header_of
 from tracemill.adapters.harbor.links import is_trajectory, linked_to, with_linked
 from tracemill.adapters.kit.base import Skip, Unit
 from tracemill.reading.files import SourceFile
@@ -15,7 +16,7 @@ _OWN_FILE = re.compile(r"(config|lock|results?)(\.\w+)?\.json|(job|trial)\.log|e
 _RESULTS = ("result.json", "results.json")
 _REWARDS = ("verifier/reward.json", "verifier/reward.txt")
 
-# The files of one step of a trial by their purpose: `agent`, `user-agent`, `native` or `reward`.
+# The files of one step of a trial by their purpose: `agent`, `user-agent`, `native`, `rollout` or `reward`.
 StepFiles = dict[str, list[SourceFile]]
 
 
@@ -97,11 +98,12 @@ def _step_files(folder: str, listed: list[tuple[SourceFile, str]], listing: List
     if native:
         native += [file for file in logs if file.name.endswith(META_SUFFIX)]
     converted = [] if native else trajectories("agent")
-    if not native and not converted:
-        native = [file for file in logs if file.format == "codex"]
+    rollouts = [] if native else [file for file in logs if file.format == "codex"]
     reward = _first(listing, folder, _REWARDS)
     return {
-        "native": native,
+        "native": native if converted else native or rollouts,
+        # Harbor's conversion of a Codex rollout leaves out the system prompt.
+        "rollout": [file for file in rollouts if not header_of(file).subagent] if converted else [],
         "agent": converted,
         "user-agent": trajectories("user-agent"),
         "reward": [reward] if reward else [],

@@ -5,6 +5,7 @@ from itertools import takewhile
 
 from tracemill.adapters.harbor.conversation import to_traces
 from tracemill.adapters.harbor.trajectory import LIFTER, Trajectory, read_documents, to_trajectory
+from tracemill.adapters.kit.groups import grouping_in
 from tracemill.adapters.kit.opening_prompt import opening_task
 from tracemill.adapters.kit.sink import Sink
 from tracemill.reading.files import SourceFile
@@ -34,5 +35,6 @@ def _store(documents: list[Trajectory], sink: Sink) -> None:
         episode.task_key, episode.task = opening_task(opening, {})
     for trace in traces:
         trace.family = episode.task_key or episode_id
+    grouping_in(main.extra, main.extra.get("extra")).apply(episode)
     sink.episode(episode)
     sink.run(Run(run_id=run_id, format="atif", name=main.file.name, path=path, model=traces[0].model))

@@ -7,12 +7,14 @@ import msgspec
 import numpy as np
 
 from tracemill.adapters.kit.iso_times import epoch_seconds
-from tracemill.adapters.kit.provider_messages import split_content
+from tracemill.adapters.kit.outcomes import outcome_of
+from tracemill.adapters.kit.provider_messages import note_other_parts, split_content
 from tracemill.adapters.kit.records import expect, extra_fields, identifier
+from tracemill.adapters.kit.sessions import token_counts
 from tracemill.schema.arrays import FLOAT32, INT32, named, vector
 from tracemill.schema.arrow import checker
 from tracemill.schema.columns import ToolCall
-from tracemill.schema.tables import Call, Message, Role
+from tracemill.schema.tables import Call, Message, Outcome, Role
 from tracemill.text.jsontext import dumps, dumps_or_none
 
 ROLES: dict[str, Role] = {"system": "system", "user": "user", "agent": "assistant"}
@@ -46,7 +48,7 @@ def to_step(logged: dict[str, Any], role: Role, agent: str | None, model: str | 
     message = _message(logged, role, extra)
     step = Step(
         message=message,
-        results=_results(results, message.tool_calls or []),
+        results=_results(results, message.tool_calls or [], extra),
         delegated=[
             expect(reference, dict, "a subagent reference")
             for result in results
@@ -54,6 +56,7 @@ def to_step(logged: dict[str, Any], role: Role, agent: str | None, model: str | 
         ],
         copied=logged.get("is_copied_context") is True,
     )
+    note_other_parts(message, logged.get("message"))
     if message.role == "system":
         step.boundary = _boundary(extra.get("context_management"), step.delegated)
     elif message.role == "assistant":
@@ -61,7 +64,7 @@ def to_step(logged: dict[str, Any], role: Role, agent: str | None, model: str | 
         model = logged.get("model_name") or model
         # Claude Code's own notices come through Harbor as steps of the model `<synthetic>`.
         if not step.copied and logged.get("llm_call_count") != 0 and model != "<synthetic>":
-            _add_call(step, expect(logged.get("metrics"), dict, "`metrics`"), model)
+            _add_call(step, expect(logged.get("metrics"), dict, "`metrics`"), model, extra.get("stop_reason"))
     for row in (message, *step.results):
         checker(Message)(row)
     return step
@@ -113,7 +116,7 @@ def _tool_call(logged: dict[str, Any], details: Any) -> ToolCall:
     return ToolCall(call_id, name, arguments if type(arguments) is str else dumps(arguments or {}))
 
 
-def _results(logged: list[dict[str, Any]], calls: list[ToolCall]) -> list[Message]:
+def _results(logged: list[dict[str, Any]], calls: list[ToolCall], step_extra: dict[str, Any]) -> list[Message]:
     """Results that name no call answer the open calls in order. With no call open, they came as a user's turn."""
     ids = [identifier(result.get("source_call_id"), "`source_call_id`") for result in logged]
     shown = [
@@ -132,10 +135,24 @@ def _results(logged: list[dict[str, Any]], calls: list[ToolCall]) -> list[Messag
                 content=content or "",
                 parts=parts,
                 tool_call_id=call_id or next(in_order, None),
+                outcome=_outcome(content, result, step_extra if len(shown) == 1 else {})
+                if call_id or unanswered
+                else None,
                 extra=dumps_or_none(extra_fields(result, frozenset(("source_call_id", "content")))),
             )
         )
     return messages
+
+
+def _outcome(content: str | None, result: dict[str, Any], step_extra: dict[str, Any]) -> Outcome | None:
+    """ATIF has no field for it. Harbor's conversions put the agent's own flag in the `extra` of a result or step."""
+    marks = step_extra | (result["extra"] if type(result.get("extra")) is dict else {})
+    for key in ("tool_result_metadata", "tool_metadata", "metadata"):
+        marks |= marks[key] if type(marks.get(key)) is dict else {}
+    is_error = marks.get("tool_result_is_error", marks.get("is_error"))
+    if (content or "").endswith("[error] tool reported failure"):
+        is_error = True
+    return outcome_of(content, is_error if type(is_error) is bool else None, marks.get("exit_code"))
 
 
 def _boundary(management: Any, delegated: list[dict[str, Any]]) -> Literal["replace", "handoff", "unknown"] | None:
@@ -157,12 +174,14 @@ def _is_rewritten(step: Step, agent: str | None) -> bool:
     return agent == "terminus-2" and not was_unparsed and (not text or text.startswith(("Analysis: ", "Plan: ")))
 
 
-def _add_call(step: Step, metrics: dict[str, Any], model: str | None) -> None:
+def _add_call(step: Step, metrics: dict[str, Any], model: str | None, stop_reason: Any) -> None:
+    prompt, cached, output = token_counts(metrics, "prompt_tokens", "cached_tokens", "completion_tokens")
     step.call = Call(
         model=model,
-        input_tokens=metrics.get("prompt_tokens"),
-        cached_tokens=metrics.get("cached_tokens"),
-        output_tokens=metrics.get("completion_tokens"),
+        input_tokens=prompt,
+        cached_tokens=cached,
+        output_tokens=output,
+        finish_reason=stop_reason if type(stop_reason) is str else None,
         extra=dumps_or_none(extra_fields(metrics, _METRIC_KEYS)),
     )
     checker(Call)(step.call)

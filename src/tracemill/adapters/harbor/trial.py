@@ -5,18 +5,22 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from tracemill.adapters import claude_code
+from tracemill.adapters.codex.header import header_of
 from tracemill.adapters.codex.lineage import read_sessions as read_codex_sessions
+from tracemill.adapters.codex.rollout import system_prompt
 from tracemill.adapters.harbor.conversation import to_traces
 from tracemill.adapters.harbor.layout import StepFiles
 from tracemill.adapters.harbor.outcome import Outcome, Result, read_result, read_reward_file
+from tracemill.adapters.harbor.steps import Step
 from tracemill.adapters.harbor.trajectory import read_documents
 from tracemill.adapters.kit.base import Unit
 from tracemill.adapters.kit.scores import main_reward
 from tracemill.adapters.kit.sink import Sink
+from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.schema.ids import stable_id
-from tracemill.schema.tables import Episode, Run, Timing, Trace
-from tracemill.text.jsontext import dumps, dumps_or_none
+from tracemill.schema.tables import Episode, Message, Run, Timing, Trace
+from tracemill.text.jsontext import dumps, dumps_or_none, loads
 
 
 def read_trial(unit: Unit, sink: Sink) -> None:
@@ -38,7 +42,7 @@ def read_trial(unit: Unit, sink: Sink) -> None:
         if native := files[step]["native"]:
             traces = _native_traces(native, trial_id, sink) or [_empty_trace(episode_id)]
         else:
-            traces = _agent_traces(files[step]["agent"], episode_id, earlier, sink)
+            traces = _agent_traces(files[step], episode_id, earlier, sink)
         traces += _simulated_user(files[step]["user-agent"], episode_id, sink)
         _credit(traces, outcome, result)
         episode = Episode(
@@ -90,11 +94,32 @@ def _empty_trace(episode_id: str) -> Trace:
     return Trace(trace_id=stable_id(episode_id))
 
 
-def _agent_traces(files: list[SourceFile], episode_id: str, earlier: set[Hashable], sink: Sink) -> list[Trace]:
+def _agent_traces(step_files: StepFiles, episode_id: str, earlier: set[Hashable], sink: Sink) -> list[Trace]:
     """The agent's own trace comes first. No subagent takes its place if its file was rejected."""
-    documents = read_documents(files, sink)
+    files = step_files["agent"]
+    documents, prompts = read_documents(files, sink), _system_prompts(step_files["rollout"], sink)
+    if documents and prompts:
+        main = documents[0]
+        prompt = prompts.get(str(main.extra.get("session_id")), next(iter(prompts.values())))
+        if not any(prompt.strip() in (step.message.content or "") for step in main.steps):
+            system = Message(role="system", content=prompt)
+            main.steps.insert(0, Step(message=system, results=[], delegated=[], copied=False))
     traces = to_traces(documents, episode_id, earlier)
     return traces if documents and documents[0].file is files[0] else [_empty_trace(episode_id), *traces]
+
+
+def _system_prompts(rollouts: list[SourceFile], sink: Sink) -> dict[str, str]:
+    """By thread. Nothing else is taken from a rollout that lies beside its conversion."""
+    prompts = {}
+    for file in rollouts:
+        for number, (line, raw, _) in enumerate(framing.lines(file, sink.record_limit)):
+            with (record := sink.record(file, line, raw)):
+                meta = None if number else loads(raw)
+                if meta and (prompt := system_prompt(meta.get("payload", meta))):
+                    prompts[header_of(file).thread] = prompt
+                else:
+                    record.skip("a second log of a Harbor trial")
+    return prompts
 
 
 def _native_traces(files: list[SourceFile], trial_id: str, sink: Sink) -> list[Trace]:

@@ -1,26 +1,40 @@
 """One caller's model events as a trace. Each event holds the very messages that the model was sent."""
 
+from collections.abc import Hashable
 from typing import Any
+
+from msgspec.structs import replace
 
 from tracemill.adapters.inspect.callers import Event
 from tracemill.adapters.inspect.messages import Transcript
 from tracemill.adapters.kit.iso_times import epoch_seconds, seconds_between
-from tracemill.adapters.kit.message_tree import MessageTree, hoist_tools
+from tracemill.adapters.kit.message_tree import MessageTree, hoist_tools, identity
+from tracemill.adapters.kit.provider_messages import last_reply
 from tracemill.adapters.kit.records import expect, extra_fields
+from tracemill.adapters.kit.sessions import token_counts
 from tracemill.adapters.kit.token_logprobs import keep_logprobs
 from tracemill.schema.tables import Call, Message, Trace
 from tracemill.text.jsontext import dumps_or_none, finite
 
 _EVENT_KEYS = frozenset("event model input input_refs tools output call timestamp traceback_ansi".split())
+_COUNTS = ("input_tokens", "input_tokens_cache_read", "input_tokens_cache_write", "output_tokens")
 _USAGE_KEYS = frozenset(("input_tokens", "input_tokens_cache_read", "output_tokens", "total_tokens"))
 
 
 def add_events(trace: Trace, events: list[Event], final: list[Message], transcript: Transcript) -> None:
     """`final` is the conversation as the sample ended, which may hold results that no later call saw."""
     tree = MessageTree()
-    tools_by_root: dict[int, Any] = {}
+    # The model sees the tools first, so other tools make another branch from the root.
+    logged_tools, tools = None, None
+    # The tools that each opening message was last sent with.
+    offered: dict[Hashable, str | None] = {}
     for event in events:
+        if event.get("tools") != logged_tools:
+            logged_tools = event.get("tools")
+            tools = dumps_or_none(transcript.resolved(logged_tools))
         context = transcript.conversation(event.get("input"), event.get("input_refs"))
+        offered |= {identity(first): tools for first in context[:1]}
+        context = _with_tools(context, tools)
         output = expect(event.get("output"), dict, "a call's `output`")
         call = _call(event, output)
         choices = [] if event.get("pending") or event.get("error") else expect(output.get("choices"), list, "`choices`")
@@ -28,24 +42,24 @@ def add_events(trace: Trace, events: list[Event], final: list[Message], transcri
             tree.add_context(context)
         # Only the first choice is carried on and scored. It goes in last, so that later calls follow it.
         for number, choice in reversed(list(enumerate(choices))):
-            reply = transcript.message(choice["message"])
-            reply.timestamp, reply.withdrawn = epoch_seconds(event.get("completed")), number > 0
-            keep_logprobs(reply, expect(choice.get("logprobs"), dict, "`logprobs`").get("content"))
+            rows = transcript.rows(choice["message"])
+            for row in rows:
+                row.timestamp, row.withdrawn = epoch_seconds(event.get("completed")), number > 0
+            keep_logprobs(last_reply(rows), expect(choice.get("logprobs"), dict, "`logprobs`").get("content"))
             call.node, call.finish_reason = None, choice.get("stop_reason")
             if _is_models_own(choice, output):
-                call.node = tree.add_call(context, reply)
+                call.node = tree.add_reply(context, rows)
             else:
-                tree.add_context([*context, reply])
-        if call.node is not None:
-            root = _root(tree.messages, call.node)
-            tools_by_root[root] = event.get("tools") or tools_by_root.get(root)
+                tree.add_context([*context, *rows])
         trace.calls.append(call)
-    tree.add_context(final)
+    tree.add_context(_with_tools(final, offered.get(identity(final[0]), tools) if final else None))
     trace.messages = tree.messages
-    tools = {root: dumps_or_none(transcript.resolved(logged)) for root, logged in tools_by_root.items()}
-    for root, own in tools.items():
-        trace.messages[root].tools = own
-    hoist_tools(trace, next(filter(None, tools.values()), None), [trace.messages[root] for root in tools])
+    hoist_tools(trace, next((message.tools for message in tree.messages if message.tools), None))
+
+
+def _with_tools(context: list[Message], tools: str | None) -> list[Message]:
+    """Pooled messages are shared, so the first is copied."""
+    return [replace(context[0], tools=tools), *context[1:]] if context else []
 
 
 def events_from_messages(sample: dict[str, Any], model: str | None) -> list[Event]:
@@ -72,20 +86,14 @@ def _is_models_own(choice: dict[str, Any], output: dict[str, Any]) -> bool:
 def _call(event: Event, output: dict[str, Any]) -> Call:
     """Inspect's `input_tokens` leaves out what was read from or written to a cache."""
     usage = expect(output.get("usage"), dict, "`usage`")
-    fresh, cached = usage.get("input_tokens"), usage.get("input_tokens_cache_read")
+    fresh, cached, written, generated = token_counts(usage, *_COUNTS)
     seconds = seconds_between(event.get("timestamp"), event.get("completed"))
     return Call(
         model=event.get("model"),
-        input_tokens=None if fresh is None else fresh + (cached or 0) + (usage.get("input_tokens_cache_write") or 0),
+        input_tokens=None if fresh is None else fresh + (cached or 0) + (written or 0),
         cached_tokens=cached,
-        output_tokens=usage.get("output_tokens"),
+        output_tokens=generated,
         started_at=epoch_seconds(event.get("timestamp")),
         wall_seconds=finite(output.get("time")) if seconds is None else seconds,
         extra=dumps_or_none(extra_fields(event, _EVENT_KEYS) | extra_fields(usage, _USAGE_KEYS)),
     )
-
-
-def _root(messages: list[Message], node: int) -> int:
-    while (parent := messages[node].parent) is not None:
-        node = parent
-    return node

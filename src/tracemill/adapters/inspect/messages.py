@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from tracemill.adapters.kit.provider_messages import role_of, split_content
+from tracemill.adapters.kit.blocks import type_of
+from tracemill.adapters.kit.outcomes import outcome_of
+from tracemill.adapters.kit.provider_messages import note_other_parts, role_of, split_content, to_tool_call
 from tracemill.adapters.kit.records import expect, extra_fields, identifier
 from tracemill.errors import BadRecord
 from tracemill.schema.columns import ToolCall
@@ -19,7 +21,7 @@ class Transcript:
     def __init__(self, sample: dict[str, Any]) -> None:
         self._attachments = expect(sample.get("attachments"), dict, "`attachments`")
         pools = expect(sample.get("events_data"), dict, "`events_data`")
-        self._pool = [self.message(each) for each in expect(pools.get("messages"), list, "the pooled messages")]
+        self._pool = [self.rows(each) for each in expect(pools.get("messages"), list, "the pooled messages")]
 
     def resolved(self, value: Any) -> Any:
         if type(value) is str:
@@ -28,16 +30,26 @@ class Transcript:
             return {key: self.resolved(item) for key, item in value.items()}
         return [self.resolved(item) for item in value] if type(value) is list else value
 
-    def message(self, logged: Any) -> Message:
-        return _to_message(self.resolved(expect(logged, dict, "a message")))
+    def rows(self, logged: Any) -> list[Message]:
+        """One row, unless a reply used a tool on the provider's server."""
+        logged = self.resolved(expect(logged, dict, "a message"))
+        content, rows, start = logged.get("content"), [], 0
+        for at, part in enumerate(content if type(content) is list else ()):
+            if type_of(part) == "tool_use":
+                rows += [_to_message({"role": "assistant", "content": content[start:at]}), _server_result(part)]
+                rows[-2].tool_calls, start = [to_tool_call(part | {"name": part["name"] or part["tool_type"]})], at + 1
+        if not rows:
+            return [_to_message(logged)]
+        rest = content[start:] or logged.get("tool_calls")
+        return [*rows, _to_message(logged | {"content": content[start:]})] if rest else rows
 
     def conversation(self, logged: Any, ranges: Any) -> list[Message]:
         """A list of messages, or the half-open ranges of the pool that stand for it."""
         if not ranges:
-            return [self.message(each) for each in expect(logged, list, "a conversation")]
+            return [row for each in expect(logged, list, "a conversation") for row in self.rows(each)]
         if not all(0 <= start <= end <= len(self._pool) for start, end in ranges):
             raise BadRecord(f"a conversation names messages beyond the {len(self._pool)} in `events_data`")
-        return [message for start, end in ranges for message in self._pool[start:end]]
+        return [row for start, end in ranges for rows in self._pool[start:end] for row in rows]
 
 
 def _to_message(logged: dict[str, Any]) -> Message:
@@ -50,6 +62,8 @@ def _to_message(logged: dict[str, Any]) -> Message:
             # The model is sent the error in place of the content.
             extra |= {"is_error": True} | ({"content": content} if content else {})
             content = error["message"]
+        text = content if type(content) is str else None
+        message.outcome = "refused" if error.get("type") == "approval" else outcome_of(text, bool(error))
     if type(content) is list:
         parts = [expect(part, dict, "a content part") for part in content]
         thoughts = [part for part in parts if part.get("type") == "reasoning"]
@@ -58,12 +72,19 @@ def _to_message(logged: dict[str, Any]) -> Message:
             extra["reasoning_state"] = opaque
         content = [_part(part) for part in parts if part.get("type") != "reasoning"]
     message.content, message.parts = split_content(content)
+    note_other_parts(message, content)
     calls = expect(logged.get("tool_calls"), list, "`tool_calls`")
     message.tool_calls = [_tool_call(expect(call, dict, "a tool call")) for call in calls] or None
     if errors := [call["parse_error"] for call in calls if call.get("parse_error")]:
         extra["parse_errors"] = errors
     message.extra = dumps_or_none(extra)
     return message
+
+
+def _server_result(part: dict[str, Any]) -> Message:
+    error, call_id = part.get("error"), identifier(part.get("id"), "a tool call's id")
+    content = error or part.get("result") or ""
+    return Message(role="tool", content=content, tool_call_id=call_id, outcome="failed" if error else "ok")
 
 
 def _readable(thought: dict[str, Any]) -> str | None:

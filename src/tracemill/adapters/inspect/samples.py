@@ -10,6 +10,7 @@ from tracemill.adapters.inspect.messages import Transcript
 from tracemill.adapters.kit.message_tree import identity
 from tracemill.adapters.kit.records import expect, extra_fields, identifier
 from tracemill.adapters.kit.scores import main_reward
+from tracemill.adapters.kit.stop_reasons import hit_limit
 from tracemill.errors import BadRecord
 from tracemill.reading.files import SourceFile
 from tracemill.schema.ids import stable_id
@@ -108,7 +109,7 @@ class Log:
         limit = expect(sample.get("limit"), dict, "`limit`")
         last_reason = trace.calls[-1].finish_reason if trace.calls else None
         trace.stop_condition = f"{limit.get('type')}_limit" if limit else last_reason
-        trace.truncated = bool(limit) or last_reason in ("max_tokens", "model_length", "length")
+        trace.truncated = bool(limit) or bool(hit_limit(last_reason))
         total, working = finite(sample.get("total_time")), finite(sample.get("working_time"))
         trace.timings = [
             Timing(scope=scope, side=trace.agent, wall_seconds=seconds, nested=nested)

@@ -35,6 +35,7 @@ _FLAGGED_STATUS = re.compile(r"(?:Error: )?Exit code (-?\d{1,10})(?:\n|\Z)")
 _INTERRUPTION = "[Request interrupted by user"
 _SUBMITTING_TOOLS = frozenset(("submit", "finish", "mark_task_complete", "final_answer", "attempt_completion"))
 _SUBMITTING_COMMANDS = ("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT", "echo MINI_SWE_AGENT_FINAL_OUTPUT")
+_SUBMITTING_TEXT = (*_SUBMITTING_COMMANDS, '"task_complete": true', "<task_complete>true<")
 
 
 def outcome_of(text: str | None, is_error: bool | None = None, exit_status: object = None) -> Outcome | None:
@@ -72,12 +73,15 @@ def fill_outcomes(trace: Trace) -> None:
             last = last if message.withdrawn else message
         elif message.interruption is None and is_interruption(message):
             message.interruption = True
-    if trace.submitted is None and last is not None and _submits(last):
+    if trace.submitted is None and last is not None and submits(last):
         trace.submitted = True
 
 
-def _submits(reply: Message) -> bool:
+def submits(reply: Message) -> bool:
+    """Harnesses with no tool calling take the command from the reply's text."""
+    if not reply.tool_calls:
+        return type(reply.content) is str and any(command in reply.content for command in _SUBMITTING_TEXT)
     return any(
         call.name in _SUBMITTING_TOOLS or any(command in call.arguments for command in _SUBMITTING_COMMANDS)
-        for call in reply.tool_calls or ()
+        for call in reply.tool_calls
     )

@@ -17,6 +17,7 @@ __all__ = [
     "chain",
     "is_reply_item",
     "last_reply",
+    "note_other_parts",
     "role_of",
     "split_content",
     "to_conversation",
@@ -124,6 +125,13 @@ def tools_text(logged: Any) -> str | None:
         return dumps_or_none([without_connection(loads(tool) if type(tool) is str else tool) for tool in tools])
     except BadRecord as error:
         raise BadRecord(f"`tools`: {error}") from None
+
+
+def note_other_parts(message: Message, parts: Any) -> None:
+    """For a format whose content lists should hold only text and media, and are stored as they are."""
+    for part in parts if type(parts) is list and message.role != "tool" else ():
+        if handling_of(part) != "part":
+            note_unknown(message, "block", type_of(part) or sorted(part), UNKNOWN_BLOCK)
 
 
 def without_connection(tool: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 from tracemill.adapters.kit.base import Adapter, Skip, Unit
+from tracemill.adapters.kit.records import Record
 from tracemill.adapters.kit.sink import Sink
 from tracemill.adapters.verifiers import annotations, v0, v1
 from tracemill.adapters.verifiers.binary import decode_packed
@@ -27,7 +28,8 @@ _SIDE_FILES = ("metrics.jsonl", "metadata.json", "config.toml", "eval.log", "con
 _DELTA_KEYS = {"open", "nodes", "calls", "errors", "set", "links", "routing_repairs", "pending", "discard"}
 _TRAINING_LAYOUT = re.compile(r"(/rollouts)?/step_\d+(/(train|eval)/(all|effective))?$|/monitors/file[^/]*(/.*)?$")
 _STEP = re.compile(r"(?<![^/])step_(\d{1,18})(?=/)")
-_EPISODE_OPENING = re.compile(rb'\{"id": ?"[^"]{1,200}", ?"env":')
+_PHASE = re.compile(r"/step_\d+/(train|eval)[/_]")
+_EPISODE_OPENING = re.compile(rb'\{"id": ?"[^"]{1,200}", ?"(env|task)":')
 _NOT_ONE_PER_LINE = re.compile(rb"\s*(\[|\{\r?\n)")
 
 
@@ -81,6 +83,7 @@ def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip
         else:
             steps = _STEP.findall(file.path)
             context = {"folder": run_folder, "step": int(steps[-1]) if steps else None, "stream": in_stream}
+            context["phase"] = next(reversed(_PHASE.findall(f"/{file.path}")), None)
             split: Any = {"msgpack": "msgpack", "array": None}.get(str(file.kind), "lines")
             yield Unit([file, *_companions(file, listing)], context, split)
             run_folders.add(run_folder)
@@ -92,7 +95,7 @@ def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip
 
 def _companions(file: SourceFile, listing: Listing) -> list[SourceFile]:
     if file.kind == "annotation":
-        return [other for other in listing.below(file.folder) if other.path.endswith(".bin")]
+        return [other for other in listing.below(file.folder) if other.path.endswith(annotations.CHUNK_SUFFIXES)]
     metadata = listing.find(file.folder, "metadata.json") if file.kind == "v0" else None
     return [metadata] if metadata else []
 
@@ -123,6 +126,11 @@ def read(unit: Unit, sink: Sink) -> None:
         records = sink.decoded(unit.file, elements)
     else:
         records = sink.records(unit.file, lambda frames: split_glued(_LIFTER.decode(frames), _EPISODE_OPENING))
+    with annotations.Chunks(unit) as chunks:
+        _store_all(records, unit, chunks, sink)
+
+
+def _store_all(records: Iterator[Record], unit: Unit, chunks: annotations.Chunks, sink: Sink) -> None:
     metadata = v0.read_metadata(unit, sink.record_limit)
     for record in records:
         with record as row:
@@ -132,7 +140,7 @@ def read(unit: Unit, sink: Sink) -> None:
             elif shape == "v0":
                 v0.store(row, record, unit, metadata, sink)
             elif shape == "annotation":
-                annotations.store(row, unit, sink)
+                annotations.store(row, unit, chunks, sink)
             elif shape:
                 record.skip(_SKIPPED[shape])
             else:

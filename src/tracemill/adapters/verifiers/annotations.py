@@ -1,6 +1,7 @@
 """prime-rl annotations: what was learned about a trace after it was logged."""
 
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -9,12 +10,44 @@ from tracemill.adapters.kit.base import Unit
 from tracemill.adapters.kit.records import expect
 from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
+from tracemill.reading.files import read_at, seekable_zstd
 from tracemill.schema.arrays import FLOAT32, named, vector
 from tracemill.schema.working import Annotation
 from tracemill.text.jsontext import dumps_or_none
 
+CHUNK_SUFFIXES = (".bin", ".bin.zst")
 
-def store(row: dict[str, Any], unit: Unit, sink: Sink) -> None:
+
+class Chunks(ExitStack):
+    """The float32 files beside some annotations. They stay open, since a compressed one is read by going forward."""
+
+    def __init__(self, unit: Unit) -> None:
+        super().__init__()
+        self._folder, self._files = unit.file.folder, {file.path: file for file in unit.files[1:]}
+        self._open: dict[str, BinaryIO] = {}
+
+    def values(self, pointer: dict[str, Any], limit: int) -> np.ndarray:
+        """`count` values from byte `offset` on."""
+        chunk, offset, count = pointer["bin"], pointer["offset"], pointer["count"]
+        name = f"{chunk:05d}.bin" if type(chunk) is int else chunk
+        is_sound = offset >= 0 and not offset % 4 and 0 <= 4 * count <= limit
+        if not is_sound or len(data := read_at(self._stream(name), offset, 4 * count)) < 4 * count:
+            raise BadRecord(f"{count} floats at byte {offset} do not lie within {name}")
+        return np.frombuffer(data, "<f4")
+
+    def _stream(self, name: str) -> BinaryIO:
+        if name not in self._open:
+            path = f"{self._folder}/{name}"
+            if (file := self._files.get(path) or self._files.get(f"{path}.zst")) is None:
+                raise BadRecord(f"points into {name!r:.80}, which is not beside the annotations")
+            # Pointers go through the chunks in order, so one at a time is enough.
+            self.close()
+            raw = self.enter_context(storage.open_read(file.location))
+            self._open = {name: seekable_zstd(raw) if file.path.endswith(".zst") else raw}
+        return self._open[name]
+
+
+def store(row: dict[str, Any], unit: Unit, chunks: Chunks, sink: Sink) -> None:
     streams = []
     for branch in expect(row.get("branches"), list, "`branches`"):
         index = expect(branch, dict, "a branch")["index"]
@@ -22,23 +55,9 @@ def store(row: dict[str, Any], unit: Unit, sink: Sink) -> None:
             raise BadRecord(f"a branch's `index` is {index!r:.40}, not a whole number from 0")
         for name, logged in branch.items():
             if type(logged) is dict and "bin" in logged:
-                streams.append(named(f"{index}/{name}", _from_chunk(logged, unit)))
+                streams.append(named(f"{index}/{name}", chunks.values(logged, sink.record_limit)))
             elif type(logged) in (list, dict, np.ndarray):
                 values = logged.astype(FLOAT32) if type(logged) is np.ndarray else vector(logged, FLOAT32, name)
                 streams.append(named(f"{index}/{name}", values))
     info = dumps_or_none(expect(row.get("info"), dict, "`info`"))
     sink.annotation(Annotation(trace_id=row["trace_id"], info=info, streams=streams, path=unit.file.path))
-
-
-def _from_chunk(pointer: dict[str, Any], unit: Unit) -> np.ndarray:
-    """`count` float32 values at byte `offset` of a `.bin` file beside the annotations."""
-    chunk, offset, count = pointer["bin"], pointer["offset"], pointer["count"]
-    name = f"{chunk:05d}.bin" if type(chunk) is int else chunk
-    file = next((file for file in unit.files[1:] if file.path == f"{unit.file.folder}/{name}"), None)
-    if file is None:
-        raise BadRecord(f"points into {name!r:.80}, which is not beside the annotations")
-    if offset < 0 or offset % 4 or count < 0 or offset + 4 * count > file.size:
-        raise BadRecord(f"{count} floats at byte {offset} do not lie within {name}")
-    with storage.open_read(file.location) as data:
-        data.seek(offset)
-        return np.frombuffer(data.read(4 * count), "<f4")

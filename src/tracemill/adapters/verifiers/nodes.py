@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tracemill.adapters.kit.provider_messages import role_of, split_content, to_tool_call
+from tracemill.adapters.kit.provider_messages import note_other_parts, role_of, split_content, to_tool_call
 from tracemill.adapters.kit.records import expect, extra_fields
 from tracemill.adapters.verifiers.binary import move_arrays_out
 from tracemill.errors import BadRecord
@@ -78,6 +78,7 @@ def _message(node: dict[str, Any], binary: bool) -> Message:
     if type(said.get("content")) is list:
         parts = move_arrays_out(said["content"], "message/content/", arrays)
         message.content, message.parts = split_content(parts)[0], dumps(parts)
+        note_other_parts(message, parts)
     if calls := said.get("tool_calls"):
         message.tool_calls = [to_tool_call(call) for call in expect(calls, list, "`tool_calls`")]
         rests = [extra_fields(call, _CALL_KEYS) for call in calls if type(call) is dict]

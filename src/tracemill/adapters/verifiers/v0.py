@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from tracemill.adapters.kit.base import Unit
+from tracemill.adapters.kit.groups import grouping_in
 from tracemill.adapters.kit.message_tree import MessageTree
 from tracemill.adapters.kit.provider_messages import chain, to_conversation
 from tracemill.adapters.kit.records import Record, expect, extra_fields, identifier
@@ -72,21 +73,26 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
         calls=calls,
         timings=phases(row.get("timing"), None, unit.context["step"]),
     )
-    example = identifier(row.get("example_id", row.get("id")), "`example_id`")
+    # The older `id` counts rows as if the rollouts of a prompt were adjacent, and they are not.
+    example = identifier(row.get("example_id"), "`example_id`")
+    logged = grouping_in(row)
+    step = unit.context["step"] if logged.step is None else logged.step
+    trace.phase = logged.phase or unit.context["phase"]
     task_key = stable_id(row["prompt"], row.get("answer"))
     episode = Episode(
         run_id=run_id,
         episode_id=rollout_id,
-        group_id=stable_id(run_id, unit.context["step"], example, task_key),
+        group_id=stable_id(run_id, step, example, task_key, *["eval"] * (trace.phase == "eval")),
         task_key=task_key,
         task=dumps({"type": "Task", "data": {key: row[key] for key in _TASK_KEYS if key in row}}),
-        step=unit.context["step"],
+        step=step,
         ok=trace.ok,
         errors=None if trace.ok else dumps([row["error"]]),
         path=record.path,
         line=record.line,
         traces=[trace],
     )
+    logged.apply(episode)
     sink.episode(episode)
     name = folder.rpartition("/")[2]
     sink.run(Run(run_id=run_id, format="verifiers", name=name, path=folder, model=model, task=metadata.get("env_id")))

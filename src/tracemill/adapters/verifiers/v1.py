@@ -4,8 +4,10 @@ from functools import lru_cache
 from typing import Any
 
 from tracemill.adapters.kit.base import Unit
+from tracemill.adapters.kit.groups import grouping_in, phase_of
 from tracemill.adapters.kit.records import Record, expect, extra_fields, identifier
 from tracemill.adapters.kit.scores import weighted_rewards
+from tracemill.adapters.kit.sessions import token_counts
 from tracemill.adapters.kit.sink import Sink
 from tracemill.adapters.verifiers.binary import move_arrays_out
 from tracemill.adapters.verifiers.nodes import mark_rejected_compactions, read_nodes
@@ -13,12 +15,14 @@ from tracemill.adapters.verifiers.timing import phases, span
 from tracemill.schema.columns import NamedArray
 from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Call, Episode, Run, Trace
+from tracemill.schema.usage import token_count
 from tracemill.text.jsontext import dumps_or_none, finite
 
 _EPISODE_KEYS = frozenset(("id", "task", "ok", "errors", "traces"))
 _TRACE_KEYS = frozenset("id task tools nodes calls rewards metrics ok dropped stop_condition".split())
 _CALL_KEYS = frozenset(("node", "model", "finish_reason", "usage", "time"))
-_USAGE_KEYS = frozenset(("prompt_tokens", "completion_tokens", "cached_input_tokens"))
+_COUNTS = ("prompt_tokens", "completion_tokens", "cached_input_tokens")
+_USAGE_KEYS = frozenset(_COUNTS)
 
 
 @lru_cache(64)
@@ -37,8 +41,13 @@ def store(row: dict[str, Any], record: Record, unit: Unit, sink: Sink) -> None:
         row = move_arrays_out(row | {"traces": None}, "", arrays)
     task = row.get("task") or (move_arrays_out(first.get("task"), "task/", []) if binary else first.get("task"))
     run = expect(row.get("run") or first.get("run"), dict, "`run`")
-    step = expect(run.get("work"), dict, "`run.work`").get("step", run.get("step", unit.context["step"]))
-    group = row.get("group")
+    work, logged_place = expect(run.get("work"), dict, "`run.work`"), grouping_in(row, first)
+    steps = (work.get("step"), run.get("step"), unit.context["step"], logged_place.step)
+    step = token_count(next((step for step in steps if step is not None), None), "step")
+    # A plain evaluation also calls itself `eval`, but is no part of a training run.
+    phase = phase_of(work.get("type") or first.get("kind") or unit.context["phase"]) or logged_place.phase
+    phase = phase or (phase_of(run.get("type")) if step is not None or run.get("type") == "train" else None)
+    group = row.get("group") or row.get("group_id")
     episode_id = identifier(row.get("id"), "`id`") or stable_id(record.path, record.line)
     episode = Episode(
         run_id=identifier(run.get("id"), "`run.id`") or folder_run_id(unit.context["folder"]),
@@ -56,6 +65,8 @@ def store(row: dict[str, Any], record: Record, unit: Unit, sink: Sink) -> None:
         traces=[_trace(trace, (episode_id, at), step, binary) for at, trace in enumerate(logged)],
         replaceable=unit.context["stream"],
     )
+    for trace in episode.traces:
+        trace.phase = phase
     env, folder = row.get("env"), unit.context["folder"]
     run_row = Run(
         run_id=episode.run_id,
@@ -126,6 +137,7 @@ def _trace(logged: dict[str, Any], place: tuple[str, int], step: int | None, bin
         dropped=logged.get("dropped"),
         truncated=_hit_a_limit(stop) or bool(answered and answered[-1].finish_reason == "length"),
         stop_condition=stop,
+        submitted=True if type(stop) is str and (stop == "agent_completed" or stop.endswith("submitted")) else None,
         task=dumps_or_none(logged.get("task")),
         tools=dumps_or_none(expect(logged.get("tools"), list, "`tools`")),
         arrays=arrays or None,
@@ -148,9 +160,8 @@ def _call(logged: dict[str, Any]) -> Call:
     if "time" in logged:
         call.started_at, call.wall_seconds = span(logged["time"])
     if usage := expect(logged.get("usage"), dict, "`usage`"):
-        call.cached_tokens, call.output_tokens = usage.get("cached_input_tokens"), usage.get("completion_tokens")
-        if usage.get("prompt_tokens") is not None:
-            call.input_tokens = usage["prompt_tokens"] + (call.cached_tokens or 0)
+        fresh, call.output_tokens, call.cached_tokens = token_counts(usage, *_COUNTS)
+        call.input_tokens = None if fresh is None else fresh + (call.cached_tokens or 0)
         if rest := extra_fields(usage, _USAGE_KEYS):
             extra["usage"] = rest
     call.extra = dumps_or_none(extra)

@@ -1,0 +1,76 @@
+"""Trainers' ways to say that a reply is context only: on the turn, on its parts, or in a list beside the turns."""
+
+import re
+from typing import Any
+
+from tracemill.adapters.kit.incomplete import note_unknown
+from tracemill.schema import incomplete
+from tracemill.schema.tables import Message
+
+# Each is false or 0 on a turn that is not trained.
+_TRAINS = frozenset(
+    "weight loss_weight loss loss_scale loss_mask step_loss_mask turn_mask train trained training trainable".split()
+)
+_SPANS = ("train_detail", "training_detail")
+_LOOKS_LIKE_MASK = re.compile(
+    r"(?i)(?<!attention_)mask(s|ed)?$|(^|_)loss$|^loss_(?!value)|^train_?on|(^|_)(is|no|do)_train"
+)
+_FLAGS = dict.fromkeys(("0", "0.0", "false"), False) | dict.fromkeys(("1", "1.0", "true"), True)
+
+
+def flag(logged: Any) -> bool | None:
+    """True or false, written as such, as 1 or 0, or as text."""
+    return _FLAGS.get(str(logged).lower())
+
+
+def mask_of(turn: dict[str, Any]) -> bool | str:
+    """Whether a turn is trained, or else the key of a mask that is not understood or covers only part of it."""
+    content = turn.get("content")
+    if len(turn) == 2 and type(content) is not list:
+        return True
+    marks = {key: _marks(key, value, content) for key, value in turn.items() if value is not None}
+    if {False} in marks.values():
+        return False
+    return next((key for key, found in marks.items() if found - {True}), True)
+
+
+def note_mask(replies: list[Message], key: str) -> None:
+    for reply in replies:
+        if reply.sampled:
+            note_unknown(reply, "mask", key)
+            reply.incomplete = incomplete.UNREAD_MASK
+
+
+def take_record_masks(rest: dict[str, Any], messages: list[Message]) -> None:
+    """A list has an entry for each message or for each reply. Beside token ids, a mask is the tokens'."""
+    replies = [message for message in messages if message.role == "assistant"]
+    for key, value in list(rest.items()) if "input_ids" not in rest else ():
+        if key == "trainable" and flag(value) is False:
+            value = [False] * len(messages)
+        if type(value) is not list or not value or not (key in _TRAINS or _LOOKS_LIKE_MASK.search(key)):
+            continue
+        marked = messages if len(value) == len(messages) else replies
+        if key in _TRAINS and len(value) == len(marked) and all(isinstance(each, int | float) for each in value):
+            for message, trained in zip(marked, value, strict=True):
+                message.sampled = message.sampled and bool(trained)
+            del rest[key]
+        else:
+            note_mask(replies, key)
+
+
+def _marks(key: str, value: Any, content: Any) -> set[bool | None]:
+    """What a key says of the pieces of its turn. None is a piece of which it says something else."""
+    if key in _TRAINS:
+        return {flag(each) is not False for each in (value if type(value) is list else [value])}
+    if key == "masked":
+        return {flag(value) is not True}
+    if key in _SPANS and type(value) is list and all(type(span) is dict for span in value):
+        marks: set[bool | None] = {flag(span.get("train")) is True for span in value}
+        # Axolotl's offsets include the end, and what no span covers is not trained.
+        covered = sum(span.get("end_offset", 0) - span.get("begin_offset", 0) + 1 for span in value)
+        return marks | {False} if marks and covered < len(str(content)) else marks
+    if key == "content" and type(value) is list:
+        return {
+            type(part) is not dict or all(flag(part[k]) is not False for k in _TRAINS & part.keys()) for part in value
+        }
+    return {None} if key in _SPANS or _LOOKS_LIKE_MASK.search(key) else set()

@@ -1,0 +1,50 @@
+"""Keys beside a conversation that look like a part of it, and that no adapter reads."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from tracemill.adapters.kit.incomplete import UNREAD_KEY, note_unknown
+from tracemill.adapters.kit.provider_messages import LOOKS_LIKE_CALLS
+from tracemill.schema.tables import Message
+
+_LOOKS_LIKE_PROMPT = re.compile(
+    r"(?i)((system|sys|developer)_?(prompt|message|msg|instruction)s?|prompt|instructions?|preamble|(chat_?)?history)"
+)
+# Enough of a text to find it again.
+_PROBE = 100
+
+
+def note_unread_keys(rest: Mapping[str, Any], messages: Sequence[Message]) -> None:
+    """`rest` is what is left of a record. A key that only repeats the conversation does no harm."""
+    for key, value in rest.items():
+        kind = _kind_of(key)
+        if kind is None or not messages or not (texts := [text for text in _texts(value) if text not in ("", "[]")]):
+            continue
+        if kind == "prompt":
+            is_repeated = any(_overlap(text, message, key) for message in messages for text in texts)
+        else:
+            is_repeated = texts[0].isdigit() or any(message.tool_calls for message in messages)
+        if not is_repeated:
+            note_unknown(messages[0], "key", key, UNREAD_KEY)
+
+
+@lru_cache(1024)
+def _kind_of(key: str) -> str | None:
+    return "prompt" if _LOOKS_LIKE_PROMPT.fullmatch(key) else "calls" if LOOKS_LIKE_CALLS.match(key) else None
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if type(value) is str:
+        yield value.strip()
+    elif type(value) is list:
+        yield from (text for item in value for text in _texts(item))
+    elif type(value) is dict:
+        yield from _texts([item for key, item in value.items() if key not in ("role", "from", "type")])
+
+
+def _overlap(text: str, message: Message, key: str) -> bool:
+    """A `prompt` may be the messages as a template rendered them."""
+    said = message.content.strip() if type(message.content) is str else ""
+    return bool(said) and (text[:_PROBE] in said or (key == "prompt" and said[:_PROBE] in text))
