@@ -52,6 +52,23 @@ def usage(out):
     return [(c["node"], c["input_tokens"], c["cached_tokens"], c["output_tokens"]) for c in table(out, "calls")]
 
 
+def test_a_chain_on_the_server_costs_only_what_each_call_adds(built, monkeypatch):
+    def chained(at):
+        request = {"model": "m", "input": f"q{at}", "instructions": "s" if at < 150 else "t"}
+        reply = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": f"a{at}"}]}
+        follows = {"previous_response_id": f"r{at - 1}"} if at else {}
+        return {"request": request | follows, "response": {"id": f"r{at}", "output": [reply]}}
+
+    digested, prefixes_of = [], linking.prefixes_of
+    monkeypatch.setattr(linking, "prefixes_of", lambda rows, *more: digested.extend(rows) or prefixes_of(rows, *more))
+    monkeypatch.setattr(linking, "MAX_OPEN_BYTES", 40_000)
+    rows = view(built(*map(chained, range(200)), workers=1), "sft")
+    turns = [f"{kind}{at}" for at in range(200) for kind in "qa"]
+    texts = [[message["content"] for message in row["prompt"] + row["completion"]] for row in rows]
+    assert texts == [["s", *turns[:300]], ["t", *turns]] and [len(row["completion"]) for row in rows] == [299, 99]
+    assert 200 <= len(digested) < 600
+
+
 def test_openai_calls_interleave_fail_and_have_several_choices(tmp_path):
     views = [name for name in VIEWS if name != "sft-tokens"]
     out = build(FIXTURES / "call-log/openai.jsonl", tmp_path / "out", views=views, exports=EXPORTS)

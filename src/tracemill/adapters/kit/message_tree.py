@@ -41,9 +41,13 @@ class MessageTree:
         reply: Message,
         prompt_ids: np.ndarray | None = None,
         completion_ids: np.ndarray | None = None,
+        below: int | None = None,
     ) -> int:
-        """Add a sampled reply below its context, and give its node. The context's rows are copied, not changed."""
-        parent, covered = self._descend(context, prompt_ids, completion_ids is not None)
+        """Add a sampled reply below its context, and give its node. The context's rows are copied, not changed.
+
+        A context without token ids may be given from the node `below` on, and not from its start.
+        """
+        parent, covered = self._descend(context, prompt_ids, completion_ids is not None, below)
         reply.sampled = True
         if completion_ids is not None:
             fresh = completion_ids[:0] if prompt_ids is None else prompt_ids[covered:]
@@ -57,23 +61,24 @@ class MessageTree:
         rows: Sequence[Message],
         prompt_ids: np.ndarray | None = None,
         completion_ids: np.ndarray | None = None,
+        below: int | None = None,
     ) -> int:
         """`add_call` for the rows of `to_reply`, tool results and all. Gives the last reply's node."""
         first = next(at for at, row in enumerate(rows) if row.role == "assistant")
-        node = reply = self.add_call([*context, *rows[:first]], rows[first], prompt_ids, completion_ids)
+        node = reply = self.add_call([*context, *rows[:first]], rows[first], prompt_ids, completion_ids, below)
         for row in rows[first + 1 :]:
             row.sampled, node = row.role == "assistant", self._append(node, row)
             reply = node if row.sampled else reply
         return reply
 
-    def add_context(self, context: Iterable[Message]) -> int | None:
+    def add_context(self, context: Iterable[Message], below: int | None = None) -> int | None:
         """Add messages that no reply follows, and give the last one's node."""
-        return self._descend(context, None, False)[0]
+        return self._descend(context, None, False, below)[0]
 
     def _descend(
-        self, context: Iterable[Message], prompt_ids: np.ndarray | None, match_ids: bool
+        self, context: Iterable[Message], prompt_ids: np.ndarray | None, match_ids: bool, below: int | None
     ) -> tuple[int | None, int]:
-        parent, covered = None, 0
+        parent, covered = below, 0
         for message in context:
             for node in reversed(self._children.get((parent, identity(message), message.gap), ())):
                 known = self.messages[node]
