@@ -10,7 +10,25 @@ from tracemill.errors import TracemillError
 from tracemill.plugins import adapter_entry_points
 
 # A format that can contain another comes before it, and the loosest comes last.
-_BUILT_IN = ("verifiers", "arbor", "harbor", "inspect", "claude_code", "codex", "call_log", "chat", "walltime")
+_BUILT_IN = (
+    "verifiers",
+    "arbor",
+    "harbor",
+    "inspect",
+    "claude_code",
+    "codex",
+    "pi",
+    "opencode",
+    "gemini_cli",
+    "openhands",
+    "openhands.completions",
+    "batch",
+    "call_log",
+    "chat",
+    "langfuse",
+    "otel",
+    "walltime",
+)
 
 
 @cache

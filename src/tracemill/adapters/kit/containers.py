@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from tracemill.adapters.kit.records import Record
 from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
@@ -36,6 +38,11 @@ def records_in(
     if container == "array":
         return sink.decoded(file, json_array.elements(file, sink.record_limit, is_record))
     return sink.records(file, decode_lines)
+
+
+def objects_in(file: SourceFile, sink: Sink, is_record: IsRecord) -> Iterator[Record]:
+    """`records_in` for an adapter whose kinds are not containers."""
+    return records_in(replace(file, kind=UNSEEN), sink, is_record)
 
 
 def _look(file: SourceFile) -> str:
