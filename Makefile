@@ -2,16 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: dataset test test-services lint schemas benchmark
+TRAINERS := $(patsubst tests/trainers/environments/%.txt,$(VENV)/trainers/%,$(wildcard tests/trainers/environments/*.txt))
+
+.PHONY: dataset test test-services test-trainers lint schemas benchmark
 
 dataset: $(VENV)/.base  ## Build data-samples/ into out/
 	$(BIN)/build-dataset data-samples -o out
 
 test: $(VENV)/.test  ## Every test that needs no server
-	$(BIN)/pytest -n auto --ignore=tests/services
+	$(BIN)/pytest -n auto --ignore=tests/services --ignore=tests/trainers
 
 test-services: $(VENV)/.test $(VENV)/.peers  ## The S3 and Ray tests; see docs/scale.md
 	PATH="$(abspath $(BIN)):$$PATH" scripts/with-services pytest tests/services
+
+test-trainers: $(VENV)/.test $(VENV)/.peers $(TRAINERS)  ## Our files in other trainers' own loaders
+	TRACEMILL_TRAINERS=$(VENV)/trainers $(BIN)/pytest -n auto tests/trainers
 
 lint: $(VENV)/.test $(VENV)/.peers $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -32,6 +37,14 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	$(BIN)/python -m compileall -q src
 	touch $@
+
+# A trainer and the versions that it needs, to go before the packages of $(VENV), whose torch it shares.
+# torchaudio's compiled part needs CUDA, and it imports without it.
+$(VENV)/trainers/%: tests/trainers/environments/%.txt | $(BIN)/python
+	rm -rf $@ $@.partial
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@.partial --requirement $<
+	rm -rf $@.partial/torchaudio/lib
+	mv $@.partial $@
 
 # One extra of pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(BIN)/python

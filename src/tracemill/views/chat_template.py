@@ -73,7 +73,8 @@ class Template(NamedTuple):
 
 def fitted(tokenizer: Any, messages: list[Message], tools: Tools) -> tuple[Template, list[Message]]:
     """The assistant messages stay as many, and in their order."""
-    messages, tools = fitting.object_arguments(messages, tools)
+    # The definitions must not depend on later calls, since a release renders a row again without them.
+    messages, _ = fitting.object_arguments(messages, [])
     fits, needs_whole_tools = _needs(tokenizer)
     for fit in fits:
         messages = fit(messages)

@@ -22,6 +22,7 @@ _NOT_TEXT = "it holds images or other parts that a text tokenizer cannot render"
 def sft_tokens(item: ViewInput) -> Iterator[SftTokens | LeftOut]:
     for branch in item.branches:
         yield from _branch_rows(item, branch)
+    yield from item.incomplete_replies()
 
 
 def _branch_rows(item: ViewInput, branch: Branch) -> Iterator[SftTokens | LeftOut]:

@@ -1,0 +1,1 @@
+from views.conftest import tokenizer, trl_templates  # noqa: F401

@@ -1,0 +1,19 @@
+"""Each script beside this one gives a built folder to one trainer's own loader: SCRIPT FOLDER MODEL RESULT."""
+
+import json
+import sys
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+FOLDER, MODEL, RESULT = sys.argv[1:]
+tokenizer = AutoTokenizer.from_pretrained(MODEL)
+
+
+def report(datasets, **more):
+    """For each row, its text and the text in the loss."""
+
+    def texts(row):
+        return tokenizer.decode(row["input_ids"]), tokenizer.decode([int(n) for n in row["labels"] if n != -100])
+
+    Path(RESULT).write_text(json.dumps({name: list(map(texts, rows)) for name, rows in datasets.items()} | more))
