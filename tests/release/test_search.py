@@ -44,9 +44,8 @@ def test_overlapping_occurrences_are_placed_in_their_own_text(padding):
     chance = random.Random(1)
     buffer = Buffer(["".join(chance.choices("aAbé ", k=chance.randrange(30))).encode() for _ in range(200)])
     values = ["aa", "aab", "bé", "é a", *(f"absent{number}" for number in range(padding))]
-    for any_case, data in ((False, buffer.raw), (True, buffer.raw.lower())):
-        found = sorted((start, data[start:end]) for start, end, _ in buffer.occurrences(values, any_case))
-        assert found == occurrences(data, [value.encode() for value in values[:4]])
+    found = sorted((start, buffer.raw[start:end]) for start, end, _ in buffer.occurrences(values))
+    assert found == occurrences(buffer.raw, [value.encode() for value in values[:4]])
 
 
 @pytest.mark.parametrize("size", [1, 10, 100, 10_000])
@@ -62,7 +61,7 @@ def test_handing_over_a_screening_changes_no_result():
     parts = ["password=", "k3" * 5, "tr0ub4dor", "ann@corp.de", "/home/ann7x", "ann7x", "Acme", " ", "\n"]
     texts = ["".join(chance.choices(parts, k=5)) for _ in range(400)]
     kinds = frozenset({"secret", "email", "user"})
-    surveyor = Redactor(Policy(b"k", kinds))
-    assert {kind for kind, _ in surveyor.values_in(texts[::2])} == kinds
+    surveyor = Redactor(Policy(b"k", kinds, ("acme",)))
+    assert {kind for kind, _ in surveyor.values_in(texts[::2])} == {*kinds, "listed"}
     policy = Policy(b"k", kinds, ("acme",), secrets=("tr0ub4dor",), users=("ann7x",))
     assert Redactor(policy, surveyor.screening).redact(texts) == Redactor(policy).redact(texts)

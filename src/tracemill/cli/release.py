@@ -1,9 +1,10 @@
 """`tracemill release`, which `build-dataset --release` also runs."""
 
 import time
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
-from tracemill.cli.console import progress_bar, say, warn
+from tracemill.cli.console import progress_bar, say, show, warn
 from tracemill.cli.flags import value, with_flags
 from tracemill.cli.folder import Folder
 from tracemill.engine.executors.worker import keep_pandas_out
@@ -11,6 +12,12 @@ from tracemill.options.building import RELEASE
 from tracemill.options.flag import declared
 from tracemill.options.parsing import parse_options
 from tracemill.options.release import ReleaseOptions
+
+if TYPE_CHECKING:
+    from tracemill.release.run import Outcome
+
+_LEFTOVERS_SHOWN = 20
+_WIDEST = 64
 
 
 @with_flags(declared(ReleaseOptions))
@@ -30,6 +37,8 @@ def release_and_report(out: str, public: str | None, options: ReleaseOptions) ->
     began = time.monotonic()
     with progress_bar() as progress:
         outcome = run_release(out, public, options, progress)
+    if options.dry_run:
+        _show_review(outcome)
     warn(outcome.warnings)
     manifest = outcome.manifest
     counts = {kind: manifest["counts"]["redactions"][kind] for kind in manifest["redaction"]["kinds"]}
@@ -42,3 +51,29 @@ def release_and_report(out: str, public: str | None, options: ReleaseOptions) ->
         say("This was a dry run; nothing else was written.")
     else:
         say(f"Released {public} in {time.monotonic() - began:.1f} s")
+
+
+def _show_review(outcome: "Outcome") -> None:
+    from tracemill.release.review import count_by_rule
+
+    rules = [
+        (kind, rule, f"{values:,}", f"{places:,}", ", ".join(examples))
+        for kind, rule, values, places, examples in count_by_rule(outcome.review)
+    ]
+    if rules:
+        _show_table([("Kind", "Rule", "Values", "Places", "Examples"), *rules])
+    if not outcome.leftovers:
+        show("No random-looking string would be left.\n")
+        return
+    show("Random-looking strings that would be published, most suspicious first. To redact one, add --redact TEXT.")
+    rows = [
+        (value if len(value) <= _WIDEST else f"{value[: _WIDEST - 3]}...", before)
+        for _, value, before in outcome.leftovers[:_LEFTOVERS_SHOWN]
+    ]
+    more = [("and others, less suspicious", "")] if len(outcome.leftovers) > len(rows) else []
+    _show_table([("String", "Stands after"), *rows, *more])
+
+
+def _show_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    show("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows))

@@ -14,6 +14,9 @@ class ReleaseKeywords(TypedDict, total=False):
     table: str | Iterable[str] | None
     redact: str | Iterable[str] | None
     redact_file: StrPath | Iterable[StrPath] | None
+    secrets_from: StrPath | Iterable[StrPath] | None
+    also_redact: str | Iterable[str] | None
+    names_model: str | None
     allow: str | Iterable[str] | None
     no_redact: str | Iterable[str] | None
     review: StrPath | None

@@ -78,17 +78,15 @@ class Buffer:
     def matching(self, expression: str, form: Form, among: list[int] | None = None) -> list[int]:
         """The texts that hold a match."""
         if among is None:
-            return self._texts(form).str.contains(expression).arg_true().to_list()
-        return list(compress(among, self._texts(form).gather(among).str.contains(expression))) if among else []
+            return self.texts(form).str.contains(expression).arg_true().to_list()
+        return list(compress(among, self.texts(form).gather(among).str.contains(expression))) if among else []
 
-    def may_hold(
-        self, values: Sequence[str], any_case: bool, among: list[int] | None = None, followed_by: str = ""
-    ) -> list[int]:
+    def may_hold(self, values: Sequence[str], among: list[int] | None = None, followed_by: str = "") -> list[int]:
         """At least the texts that hold one of the values, with a match of `followed_by` after it."""
         if len(values) > _FEW or sum(map(len, values)) > _FEW_CHARACTERS:
             return list(range(len(self._starts) - 1)) if among is None else among
         choices = "|".join(map(pl.escape_regex, values))
-        return self.matching(f"(?{'i' if any_case else ''}:{choices}){followed_by}", "raw", among) if values else []
+        return self.matching(f"(?:{choices}){followed_by}", "raw", among) if values else []
 
     def places(self, expression: str, form: Form, among: list[int]) -> Iterator[tuple[int, int]]:
         """Polars gives no byte offsets, but a match that needs no context lies where its text next occurs."""
@@ -96,21 +94,19 @@ class Buffer:
             return
         data = getattr(self, form)
         for at, matches in zip(
-            among, self._texts(form).gather(among).str.extract_all(expression).to_list(), strict=True
+            among, self.texts(form).gather(among).str.extract_all(expression).to_list(), strict=True
         ):
             end = self._starts[at] - 1
             for spelled in map(str.encode, matches):
                 start = data.index(spelled, end)
                 yield start, (end := start + len(spelled))
 
-    def occurrences(
-        self, values: Sequence[str], any_case: bool, among: list[int] | None = None
-    ) -> Iterator[tuple[int, int, str]]:
+    def occurrences(self, values: Sequence[str], among: list[int] | None = None) -> Iterator[tuple[int, int, str]]:
         """Matches come in the order of their ends, so the search for each resumes near the end of the last."""
-        if not (among := self.may_hold(values, any_case, among)):
+        if not (among := self.may_hold(values, among)):
             return
-        texts = self._texts("raw").gather(among)
-        found = texts.str.extract_many(list(values), ascii_case_insensitive=any_case, overlapping=True)
+        texts = self.texts("raw").gather(among)
+        found = texts.str.extract_many(list(values), overlapping=True)
         for at, matches in zip(among, found.to_list(), strict=True):
             end = first = self._starts[at] - 1
             earliest: dict[str, int] = {}
@@ -120,7 +116,7 @@ class Buffer:
                 end, earliest[text] = start + len(spelled), start + 1
                 yield start, end, text
 
-    def _texts(self, form: Form) -> pl.Series:
+    def texts(self, form: Form) -> pl.Series:
         """Each with the line ends on either side of it, and not copied."""
         if form not in self._series:
             offsets, data = pa.py_buffer(np.array(self._starts, np.int64) - 1), pa.py_buffer(getattr(self, form))

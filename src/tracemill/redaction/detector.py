@@ -1,4 +1,4 @@
-"""Find what must not be published in plain texts: with the scanner, with patterns, and by known values."""
+"""Find what must not be published in plain texts: with the scanner, with rules of our own, and by known values."""
 
 import re
 from bisect import bisect_right
@@ -8,12 +8,15 @@ from functools import cache
 from typing import Any
 
 from tracemill.redaction.buffer import SEPARATOR, Buffer, Form, Span
+from tracemill.redaction.colours import CODE, Uncoloured
 from tracemill.redaction.known_values import KnownValues
+from tracemill.redaction.listed import Listed
+from tracemill.redaction.nearby import nearby_secrets
+from tracemill.redaction.numbers import find_numbers
 from tracemill.redaction.patterns import MEDIA, PATTERNS, Pattern
-from tracemill.redaction.policy import Policy
+from tracemill.redaction.policy import PLACEHOLDER, Policy
 from tracemill.redaction.validators import NO_VALUE, Hit
 
-_PLACEHOLDER = r"\[(?:SECRET|EMAIL|USER|LISTED)_[0-9a-f]{12}\\?\]"
 # A finding costs the scanner time in proportion to all that it was given.
 _SCAN_BYTES = 32 << 10
 
@@ -29,23 +32,34 @@ def scanner() -> Any:
 class Detector:
     def __init__(self, policy: Policy) -> None:
         self._allowed = {text.encode() for text in policy.allowed}
-        self._with_scanner = "secret" in policy.kinds
+        self._kinds = policy.kinds
         self._patterns = [pattern for pattern in PATTERNS if pattern.kind in policy.kinds]
-        self._known = KnownValues(policy)
+        self._known, self._listed = KnownValues(policy), Listed(policy.listed)
 
     def find(self, texts: Sequence[bytes], only_known: bool = False) -> dict[int, list[Span]]:
         """The findings of each text that has any, by its position. They may overlap."""
         buffer = Buffer(texts)
+        found = self._find(buffer, only_known)
+        # A code may hide a word, or be all that parts two. So a coloured text is searched both ways.
+        if coloured := buffer.matching(CODE, "raw"):
+            copies = [Uncoloured(texts[at]) for at in coloured]
+            for at, spans in self._find(Buffer([copy.text for copy in copies]), only_known).items():
+                found.setdefault(coloured[at], []).extend(map(copies[at].in_original, spans))
+        return found
+
+    def _find(self, buffer: Buffer, only_known: bool) -> dict[int, list[Span]]:
         spans = list(self._known.find(buffer))
         if not only_known:
             spans += [span for pattern in self._patterns for span in _matches(buffer, pattern)]
-            spans += _scanner_findings(buffer) if self._with_scanner else ()
+            spans += [*self._listed.find(buffer), *find_numbers(buffer, self._kinds)]
+            if "secret" in self._kinds:
+                spans += [*_scanner_findings(buffer), *nearby_secrets(buffer)]
         return self._by_text(buffer, spans)
 
     def _by_text(self, buffer: Buffer, spans: Sequence[Span]) -> dict[int, list[Span]]:
         """Less those that must stay."""
         flagged = sorted({buffer.text_at(span.start) for span in spans})
-        untouchable = list(buffer.places(f"{_PLACEHOLDER}|{MEDIA}", "raw", flagged))
+        untouchable = list(buffer.places(f"{PLACEHOLDER}|{MEDIA}", "raw", flagged))
         found = defaultdict(list)
         for span in spans:
             first, last = buffer.bounds(at := buffer.text_at(span.start))

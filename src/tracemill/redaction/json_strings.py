@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from tracemill.redaction.cues import names_a_secret
+
 # UTF-8 bytes are quicker, since most texts then never become strings. `Raw` is JSON that we wrote ourselves.
 Text = str | bytes | msgspec.Raw
-# The key that a string is the value of, or "", and the string.
+# What the JSON calls a string, most often its key, or "", and the string.
 Keyed = tuple[str, str]
 
 # An object becomes a tuple of pairs, which keeps the values of a repeated key.
@@ -20,6 +22,9 @@ _OPENINGS = {str: ("{", "[", '"'), bytes: (b"{", b"[", b'"')}
 _LONG_NUMBER = 10**6
 # Deeper JSON counts as plain text. Left to the recursion limit, that would depend on the caller.
 _DEEPEST = 200
+# Keys that say nothing of their value, so a neighbour may.
+_HOLDERS = frozenset(["value", "Value", "ParameterValue", "val", "default", "text"])
+_LONGEST_LABEL = 80
 _TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")|(\d{7,}+(?![.eE]))|-?\d[\d.eE+-]*')
 
 
@@ -66,17 +71,27 @@ def _collect(value: Any, key: str, found: list[Keyed], depth: int = 0) -> None:
     kind = type(value)
     if kind is tuple or kind is dict:
         pairs = value.items() if kind is dict else value
+        outer = f"{key} " if key and names_a_secret(key) else ""
         for name, item in pairs:
             found.append(("", name))
-            if name == "value":
-                # As in {"name": "DB_PASSWORD", "value": "..."}.
-                name = next((text for label, text in pairs if label in ("name", "key") and type(text) is str), name)
+            if name in _HOLDERS:
+                name = _label(pairs, name)
             if type(item) is str:
-                found.append((name, item))
+                found.append((outer + name, item))
             else:
-                _collect(item, name, found, depth + 1)
+                _collect(item, (outer + name)[-_LONGEST_LABEL:], found, depth + 1)
     elif kind is list:
+        label = key
         for item in value:
-            _collect(item, key, found, depth + 1)
+            _collect(item, label, found, depth + 1)
+            # As in ["login", "-p", "..."].
+            is_label = type(item) is str and len(item) < _LONGEST_LABEL and (item[:1] == "-" or names_a_secret(item))
+            label = f"{key} {item}" if is_label else key
     elif kind is str or (kind is int and value >= _LONG_NUMBER):
         found.append((key, str(value)))
+
+
+def _label(pairs: Iterable[tuple[str, Any]], holder: str) -> str:
+    """As in {"name": "DB_PASSWORD", "value": "..."} and {"selector": "#password", "text": "..."}."""
+    texts = (text for name, text in pairs if name != holder and type(text) is str and len(text) < _LONGEST_LABEL)
+    return next(filter(names_a_secret, texts), holder)

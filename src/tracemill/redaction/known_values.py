@@ -1,4 +1,4 @@
-"""Find values that are known beforehand: the strings that the user listed, and what was seen in context elsewhere."""
+"""Find values that are known beforehand: the secrets that the user gave, and what was seen in context elsewhere."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from tracemill.redaction.policy import Policy
 from tracemill.redaction.value_table import SHORTEST, ValueTable
 
 # A secret of this many bytes goes even from the middle of a word.
-_LONG_SECRET = 16
+_LONG_SECRET, _LONG_GIVEN = 16, 8
 # How a shell prompt, `whoami`, `id`, `env`, a setting and `ls -l` show an account, and what must stand before it.
 _AS_ACCOUNT = ("{0}@", "\n{0}\n", "~{0}", "({0})", "={0}", ": {0}", '"{0}"', " {0} {0} ", " {0} staff", " {0}  staff")
 _BEFORE_ACCOUNT = re.compile(rb"(?:(?i:user(?:name)?|logname|owner)\W{1,4}|~|\d\(|[-rwx]{9}\S? +\d+ (?:\S+ +)?)\Z")
@@ -21,12 +21,12 @@ def is_distinctive(user: str) -> bool:
 
 class KnownValues:
     def __init__(self, policy: Policy) -> None:
-        # The search itself ignores case in ASCII only.
-        forms = (str, str.lower, str.upper, str.title, str.capitalize)
-        self._listed = sorted({form(text).encode().lower().decode() for text in policy.listed for form in forms})
-        kinds = {user: "user" for user in policy.users if is_distinctive(user)} | dict.fromkeys(
-            policy.secrets, "secret"
+        distinctive = dict.fromkeys(filter(is_distinctive, policy.users), "user")
+        kinds = (
+            dict.fromkeys(policy.names, "name") | distinctive | dict.fromkeys(policy.secrets + policy.given, "secret")
         )
+        self._rules = {name.encode(): "model" for name in policy.names if kinds[name] == "name"}
+        self._rules |= {value.encode(): "secrets-from" for value in policy.given}
         self._kinds = {value.encode(): kind for value, kind in kinds.items()}
         self._table = ValueTable(value for value in self._kinds if len(value) >= SHORTEST)
         short = [value.decode() for value in self._kinds if len(value) < SHORTEST]
@@ -35,20 +35,22 @@ class KnownValues:
         self._names, self._name_forms = short + plain_users, [*short, *self._accounts]
 
     def find(self, buffer: Buffer) -> Iterator[Span]:
-        for start, end, _ in buffer.occurrences(self._listed, any_case=True):
-            yield Span(start, end, "listed", "listed")
         for span in self._seen_elsewhere(buffer):
-            if (span.kind == "secret" and span.end - span.start >= _LONG_SECRET) or _is_whole_word(buffer.plain, span):
+            long = span.end - span.start >= (_LONG_GIVEN if span.rule == "secrets-from" else _LONG_SECRET)
+            if (span.kind == "secret" and long) or _is_whole_word(buffer.plain, span):
                 yield span
+
+    def _span(self, start: int, value: bytes) -> Span:
+        return Span(start, start + len(value), self._kinds[value], self._rules.get(value, "seen-elsewhere"))
 
     def _seen_elsewhere(self, buffer: Buffer) -> Iterator[Span]:
         for start, value in self._table.find(buffer.raw):
-            yield Span(start, start + len(value), self._kinds[value], "seen-elsewhere")
+            yield self._span(start, value)
         # A search for a few names is many times quicker than one for all their forms.
-        named = buffer.may_hold(self._names, any_case=False, followed_by="[^A-Za-z0-9]")
-        for start, end, text in buffer.occurrences(self._name_forms, any_case=False, among=named):
-            if kind := self._kinds.get(text.encode()):
-                yield Span(start, end, kind, "seen-elsewhere")
+        named = buffer.may_hold(self._names, followed_by="[^A-Za-z0-9]")
+        for start, end, text in buffer.occurrences(self._name_forms, among=named):
+            if text.encode() in self._kinds:
+                yield self._span(start, text.encode())
             else:
                 yield from _as_account(buffer.plain, start, end, self._accounts[text])
 

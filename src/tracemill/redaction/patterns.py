@@ -35,21 +35,22 @@ _KEY_WORDS = (
 )
 _VALUE = r"""(?:b?\\*"([^"\n]{4,400})"|b?\\*'([^'\n]{4,400})'|`([^`\n]{4,400})`|(?P<bare>[^\s"'`,;&<>()\[\]{}\\]+))"""
 _SIGN = r"""\\*["']?\]?(?:: ?str)?(?P<sign>[ \t]*(?::=|=>|[:=>])[ \t]*| is:? )"""
-# A label, as in API_KEY_2, and what commands, SQL, calls, Markdown, XML and YAML put between it and its value.
-_LABEL = (
-    r"(?P<key>(?i:pass(?:word|wd)?|pw|secret|token|auth|identified by|requirepass|(?:api|access)[_-]?key)"
-    r"|-key-data|login\(key)"
-)
-_LINK = r"""(?:_[A-Z0-9_]+)?(?P<sign>(?:[ "'`*\\:=|,(]|<-|%3D|string =|value[:=]|\n +)+)"""
-_MIXED_VALUE = r"([A-Za-z0-9_+/!@#$%^.~-]*(?:[A-Za-z!@#$][0-9]|[0-9][A-Za-z])[A-Za-z0-9_+/!@#$%^*.~-]*=*)"
 # A search skips ahead fastest if it starts with few words, and with none as short as two letters beside the others.
 _ASSIGNMENT_CUE = "(?i:pass(?:word|wd|phrase)?|pwd|secret|token|credentials?|keys?)" + _SIGN
-_LABEL_CUES = [
-    f"(?i:{words}){_LINK}{_MIXED_VALUE}"
-    for words in ("pw", "pass(?:word|wd)?|secret|token|auth|identified by|key(?:-data)?")
-]
 # The options between a command and its password.
 _OPTIONS = r"(?: [!-%'-:<-{]+){0,8}?"
+# What stands before the password. Here it need not look like one, as it must for the rule in `nearby.py`.
+_PASSWORD_FLAGS = {
+    "mysql|mysqldump|mysqladmin|mariadb|7z|7za|rar": "-p",
+    "sshpass|login|mongo|mongosh|mongodump|mongorestore": "-p ",
+    "zip|sqlcmd|ipmitool|mosquitto_pub|mosquitto_sub": "-P ",
+    "ldapsearch|ldapadd|ldapmodify": "-w ",
+    "redis-cli": "-a ",
+    "wandb": "login ",
+}
+_COMMAND = "|".join(f"(?:{programs}){_OPTIONS} {flag}" for programs, flag in _PASSWORD_FLAGS.items())
+_GIT_NAME = r"(?:user\.name|GIT_(?:AUTHOR|COMMITTER)_NAME)"
+_NAME = r"\w[\w.,'’\u0300-\u036f-]*\w(?: [\w.'’\u0300-\u036f-]*[\w.]){0,4}"
 _USER = r"\w(?:[\w.-]*\w)?"
 
 PATTERNS = (
@@ -60,19 +61,19 @@ PATTERNS = (
         r"--(?P<key>password|token|api-key|secret)(?P<sign> +)" + _VALUE,
         validators.is_assigned_secret,
     ),
-    _pattern("label", "secret", _LABEL + _LINK + _MIXED_VALUE, validators.is_labelled_secret, *_LABEL_CUES),
+    _pattern("command", "secret", rf"""(?:{_COMMAND})\\*["']?([^\s"'`\\;]+)""", validators.is_given_password),
     _pattern(
-        "command",
+        "pgpass",
         "secret",
-        rf"(?:mysql(?:dump|admin)?{_OPTIONS} -p|(?:sshpass|login|mongosh){_OPTIONS} -p |redis-cli{_OPTIONS} -a "
-        r"""|wandb login )\\*["']?([^\s"'`\\;]+)""",
-        validators.is_given_password,
+        r"""[\w*]:(?:[0-9]{4,5}|\*):[A-Za-z_*][\w*-]*:[A-Za-z_*][\w.@*-]*:([^\s"'`]{4,})""",
+        validators.is_pgpass,
+        r":(?:[0-9]+|\*):[A-Za-z_*]",
     ),
     _pattern(
-        "login",
+        "number",
         "secret",
-        r"""(?:[Aa]uth|login)(?: ?= ?)?\(\\*["'][^\s,]+, ?\\*["']([^\s"'\\]+)""",
-        validators.is_given_password,
+        r"(?:[Pp]ass(?:word|code)|PIN|密码|口令)(?: is|是|为)?[ :：=“]+([0-9]{4,})|(?:密码|口令)[是为]?([0-9]{4,})",
+        lambda hit: not hit.after.isalnum() and not hit.before[-1:].isupper(),
     ),
     _pattern("cookie", "secret", r"""[Cc]ookie\\*["']?: *\\*["']?([A-Za-z0-9_.-]+=[^\n"'\\]+)""", validators.is_cookie),
     _pattern(
@@ -112,12 +113,37 @@ PATTERNS = (
         validators.is_email,
     ),
     _pattern(
+        "email-in-url",
+        "email",
+        r"(?:%[0-9A-F]{2})?([A-Za-z0-9](?:[A-Za-z0-9._+-]|%2[Bb])*%(?:25)?40(?:[A-Za-z0-9-]+\.)+[A-Za-z]{2,24})",
+        validators.is_email,
+        "%(?:25)?40",
+    ),
+    _pattern(
+        "git-author",
+        "user",
+        rf"""(?:(?:Author|Commit|Committer|Tagger|From|-[Bb]y): +|(?:author|committer|tagger)[ =])"""
+        rf"""["']?({_NAME})"? +<[^\s<>]+[@\]]"""
+        rf"""|{_GIT_NAME}(?: +|=)\\?["']({_NAME})"""
+        rf"|{_GIT_NAME}=({_USER}(?: [A-ZÀ-Þ][a-zß-ɏ.'][\w-]*)*)",
+        validators.is_author,
+        "<[^ <>]+[@\\]]",
+        r"user\.name|GIT_",
+    ),
+    _pattern(
+        "git-blame",
+        "user",
+        rf"[0-9a-f]{{7}} (?:[^\s()]+ +)?\(({_NAME}) +[0-9-]{{10}} [0-9:]{{8}} [+-][0-9]{{4}} +[0-9]+\)",
+        validators.is_author,
+        " [+-][0-9]{4} +[0-9]+\\)",
+    ),
+    _pattern(
         "home-path",
         "user",
         rf"(?:/home[0-9]?|/Users|/c/users)\\?/({_USER})|%2F(?:home|Users)%2F({_USER})"
         rf"|:\\+[Uu]sers\\+(\w+ \w+)\\|:\\+[Uu]sers\\+({_USER})"
         # As Claude Code names a project's folder.
-        r"""|/-(?:home|Users)-(\w+)|(?:[\s"']|[A-Z]-)-(?:home|Users)-(\w+)-""",
+        r"""|[/\\](?:-mnt-c|[A-Za-z]-)?-(?:home|Users)-(\w+)|(?:[\s"'`=:(\[]|[0-9]m|[A-Z]-)-(?:home|Users)-(\w+)""",
         validators.is_user,
         "home|[Uu]sers",
     )._replace(form="raw"),  # The \n in C:\Users\nancy is no escape.

@@ -3,7 +3,8 @@
 import msgspec
 
 # Where findings overlap, the first of these names the whole.
-KINDS = ("secret", "email", "user", "listed")
+KINDS = ("secret", "email", "user", "financial", "phone", "ip", "listed", "name")
+PLACEHOLDER = rf"\[(?:{'|'.join(KINDS).upper()})_[0-9a-f]{{12}}\\?\]"
 
 
 class Policy(msgspec.Struct, frozen=True):
@@ -16,3 +17,6 @@ class Policy(msgspec.Struct, frozen=True):
     # Found by their context somewhere, and now looked for everywhere.
     secrets: tuple[str, ...] = ()
     users: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    # The values of `--secrets-from`.
+    given: tuple[str, ...] = ()

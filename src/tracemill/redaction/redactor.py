@@ -1,6 +1,7 @@
 """Replace findings by placeholders, in plain text and in JSON at any depth of nesting."""
 
 import hmac
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import NamedTuple
@@ -26,7 +27,7 @@ _LONGEST_WITH_KEY = 400
 # Each search has a fixed cost of some milliseconds, and holds several copies of its texts.
 _LOT_BYTES = 8 << 20
 _REMEMBERED = 400_000
-_ROUNDS = 4
+_ROUNDS = 32
 
 
 class Finding(NamedTuple):
@@ -41,7 +42,7 @@ class Change(NamedTuple):
     findings: list[Finding]
 
 
-# By the hash of a piece of text, all that the scanner and the patterns find in it.
+# By the hash of a piece of text, all that is found in it but known values.
 SpanCache = dict[int, Sequence[Span]]
 
 
@@ -76,13 +77,13 @@ class Redactor:
 
     def values_in(self, texts: Iterable[Text | None]) -> Iterator[tuple[str, str]]:
         """The kind and value of each finding, in a stream of any length. Nothing is rewritten."""
-        for lot in _batches(filter(None, texts)):
+        for lot in lots(filter(None, texts)):
             for piece, spans in self._search(lot)[1].items():
                 yield from ((span.kind, piece[span.start : span.end].decode(errors="ignore")) for span in spans)
 
     def _once(self, texts: Iterable[Text | None]) -> dict[str, Change]:
         changes = {}
-        for lot in _batches(filter(None, texts)):
+        for lot in lots(filter(None, texts)):
             suspects, spans = self._search(lot)
             for text in suspects:
                 findings: list[Finding] = []
@@ -134,7 +135,8 @@ class Redactor:
         parts, done = [], 0
         for start, end, kind, rule in _merged(spans):
             value = data[start:end].decode(errors="ignore")
-            digest = hmac.digest(self._key, (value if kind == "secret" else value.lower()).encode(), "sha256")
+            same = value if kind == "secret" else unicodedata.normalize("NFC", value.lower())
+            digest = hmac.digest(self._key, same.encode(), "sha256")
             findings.append(Finding(kind, rule, value, f"[{kind.upper()}_{digest[:6].hex()}]"))
             parts += [data[done:start].decode(errors="ignore"), findings[-1].placeholder]
             done = end
@@ -167,7 +169,7 @@ def _pieces(key: str, text: Text, found: list[bytes]) -> list[bytes]:
     return found
 
 
-def _batches(texts: Iterable[Text]) -> Iterator[list[Text]]:
+def lots(texts: Iterable[Text]) -> Iterator[list[Text]]:
     lot, size = [], 0
     for text in texts:
         lot.append(text)

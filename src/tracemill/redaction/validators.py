@@ -21,16 +21,20 @@ _STAND_IN = re.compile(
 _WORDS = re.compile(r"[_./~-]*(?:(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+|[A-Za-z](?![A-Za-z0-9]))\d{0,4}+[_./:-]*+)+")
 _VARIABLE = re.compile(r"[A-Za-z_]+\d?(?:[._][A-Za-z_]+\d*)+|(?i:pass(?:word|wd)?|pwd?)\d")
 _NOT_A_PASSWORD = re.compile(r"(?i)[a-z_.-]*(?:pass|pwd|secret)[a-z_.-]*|none|null|true|false|string|required|[~.]?/.*")
+# A header or a class, as in `X-Access-Token` and `GcpTokenProvider`.
+_NAMES_ITSELF = re.compile(r"(?=.*(?:Token|Secret|Key|Credential))(?:X-)?(?:[A-Z][a-z]+\d*-?)+(?<!\d)")
 _PATH = re.compile(r"[~.]*/[a-z.]+/.*|.*\.(?:json|pem|key|txt|ya?ml)")
 _CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|\d+")
 _UNBROKEN = re.compile(r"[A-Za-z0-9]{16,}")
-_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _TOO_LONG_FOR_A_WORD = re.compile(r"[a-z]{20}|[A-Z]{20}")
 _FILE_TYPES = frozenset("png jpg jpeg gif svg webp js ts css json txt html service socket patch yaml yml".split())
 _SHARED_ACCOUNTS = frozenset(
     "user users username name you me root admin ubuntu debian ec2-user runner node app jovyan vscode linuxbrew "
     "shared public default guest all agent sandbox test data dev work project projects workspace model models code "
     "src coder developer appuser azureuser docker git www pi vagrant postgres codex claude".split()
+)
+_NO_PERSON = re.compile(
+    r"(?i)^(?:your name|claude (?:code|opus|sonnet|haiku)|github|copilot|cursor|openhands)|\bbot$|\w\.\w*name$"
 )
 
 
@@ -58,12 +62,14 @@ def is_key(hit: Hit) -> bool:
 
 
 def is_vendor_key(hit: Hit) -> bool:
-    return not (hit.value.startswith("sk") and hit.before[-1:].isalpha()) and is_key(hit)
+    return not (hit.value.startswith(("sk", "xai")) and hit.before[-1:].isalpha()) and is_key(hit)
 
 
 def is_assigned_secret(hit: Hit) -> bool:
     key, value, quoted = hit.match["key"], hit.value, hit.match["bare"] is None
     if is_stand_in(value) or "://" in value or (" " in value and key.lower() != "passphrase"):
+        return False
+    if _NAMES_ITSELF.fullmatch(value):
         return False
     if not quoted and hit.after[:1] in (b"(", b"[") and re.fullmatch(r"[\w.]+", value):
         return False
@@ -81,17 +87,10 @@ def is_assigned_secret(hit: Hit) -> bool:
     return literal or mixes_letters_and_digits(value) or (len(value) >= 12 and looks_random(value))
 
 
-def is_labelled_secret(hit: Hit) -> bool:
-    """The context is weaker than an assignment, so the value itself must look the part."""
-    key, sign, value = hit.match["key"].lower(), hit.match["sign"], hit.value
-    if len(value) < 8 or is_stand_in(value) or _PATH.fullmatch(value) or hit.after in (b"(", b"[", b":"):
-        return False
-    if key in ("pass", "pw", "auth") and not re.search("[:=]", sign):
-        return False
-    if key.startswith(("pass", "pw", "identified", "requirepass")):
-        quoted = sign[-1] in "\"'`" and not re.search("[,_]", value + sign)
-        return (quoted or looks_random(value)) and not ("_" in value and _VARIABLE.fullmatch(value))
-    return any(map(mixes_letters_and_digits, _UNBROKEN.findall(value))) or bool(_UUID.fullmatch(value))
+def is_pgpass(hit: Hit) -> bool:
+    return (
+        not is_stand_in(hit.value) and not (hit.value.isalpha() and hit.value.islower()) and hit.value.count(":") <= 1
+    )
 
 
 def is_given_password(hit: Hit) -> bool:
@@ -104,10 +103,14 @@ def is_cookie(hit: Hit) -> bool:
 
 
 def is_email(hit: Hit) -> bool:
-    local, _, domain = hit.value.lower().partition("@")
+    local, _, domain = re.sub("%(?:25)?40", "@", hit.value.lower()).partition("@")
     is_code = hit.after[:1] in (b"(", b"_") or domain.startswith(("self.", "np.", "torch."))
     is_url_password = re.search(rb"://[^\s/@]*:[^\s/@]*\Z", hit.before)
     return not (is_code or is_url_password or local == "git" or domain.rpartition(".")[2] in _FILE_TYPES)
+
+
+def is_author(hit: Hit) -> bool:
+    return hit.value.lower() not in _SHARED_ACCOUNTS and not _NO_PERSON.search(hit.value)
 
 
 def is_user(hit: Hit) -> bool:

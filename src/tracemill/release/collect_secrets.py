@@ -11,7 +11,10 @@ from tracemill.engine.tasks import Result, Task
 from tracemill.errors import TracemillError
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
+from tracemill.options.release import PUBLISHABLE_TABLES
 from tracemill.redaction.json_strings import Text
+from tracemill.redaction.listed import folded
+from tracemill.redaction.names import names_in
 from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor, SpanCache
 from tracemill.redaction.validators import is_stand_in, looks_random, mixes_letters_and_digits
@@ -20,23 +23,28 @@ from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import TABLES
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 
+_NOTED = ("secret", "user", "name", "listed", "model")
+
 
 class Survey(NamedTuple):
     policy: Policy
     models: list[str]
-    # For each shard, what the scanner and the patterns found in each text, so that they need not run again.
+    # The listed strings that occur, folded.
+    matched: frozenset[str]
+    # For each shard, what the rules found in each text, so that they need not run again.
     screened: dict[int, Blob]
 
 
-def survey(all_shards: Mapping[int, Shard], policy: Policy, runner: Runner) -> Survey:
-    tasks = [Task(_survey_shard, (s, policy), f"shard {n}", shards.weight_of(s)) for n, s in all_shards.items()]
+def survey(all_shards: Mapping[int, Shard], policy: Policy, names_model: str, runner: Runner) -> Survey:
+    tasks = [
+        Task(_survey_shard, (shard, policy, names_model), f"shard {number}", shards.weight_of(shard))
+        for number, shard in all_shards.items()
+    ]
     results = runner.run("survey", tasks)
-    metadata = [result.metadata for result in results]
     screened = {number: result.files["screened"] for number, result in zip(all_shards, results, strict=True)}
-    secrets, users, models = (
-        sorted({v for found in metadata for v in found[key]}) for key in ("secret", "user", "model")
-    )
-    return Survey(msgspec.structs.replace(policy, secrets=tuple(secrets), users=tuple(users)), models, screened)
+    found = {key: tuple(sorted({value for result in results for value in result.metadata[key]})) for key in _NOTED}
+    policy = msgspec.structs.replace(policy, secrets=found["secret"], users=found["user"], names=found["name"])
+    return Survey(policy, list(found["model"]), frozenset(found["listed"]), screened)
 
 
 def read_screening(blob: Blob) -> SpanCache:
@@ -48,12 +56,17 @@ def check_whole(blob: Blob) -> None:
         raise TracemillError(f"{blob.location} is missing or differs from the manifest. Build it again with --fresh.")
 
 
-def _survey_shard(store: BlobStore, shard: Shard, policy: Policy) -> Result:
-    redactor = Redactor(msgspec.structs.replace(policy, listed=()))
-    found: dict[str, set[str]] = {"secret": set(), "user": set(), "model": set()}
+def _survey_shard(store: BlobStore, shard: Shard, policy: Policy, names_model: str) -> Result:
+    redactor = Redactor(msgspec.structs.replace(policy, given=()))
+    found: dict[str, set[str]] = {key: set() for key in _NOTED}
     for kind, value in redactor.values_in(_texts(shard, found["model"])):
-        if _is_unmistakable(value) if kind == "secret" else kind == "user" and len(value) >= 3:
+        if kind == "listed":
+            found[kind].add(folded(value))
+        elif _is_unmistakable(value) if kind == "secret" else kind == "user" and len(value) >= 3:
             found[kind].add(value)
+    if "name" in policy.kinds:
+        published = {table: blob for table, blob in shard.items() if table in PUBLISHABLE_TABLES}
+        found["name"].update(names_in(_texts(published, set()), names_model))
     screened = store.put_bytes(msgspec.msgpack.encode(redactor.screening))
     return Result({"screened": screened}, {key: sorted(values) for key, values in found.items()})
 

@@ -11,6 +11,9 @@ from tracemill import storage
 from tracemill.errors import TracemillError, UsageError, require_extra
 from tracemill.folder import manifest
 from tracemill.options.release import ReleaseOptions
+from tracemill.redaction.names import name_model
+from tracemill.release.describe.licences import licence_warnings
+from tracemill.release.lists import Entry, env_secrets, listed_entries
 
 _SHORTEST_KEY = 16
 
@@ -20,15 +23,19 @@ class Plan(NamedTuple):
 
     review: str
     key: bytes
-    listed: list[str]
+    listed: list[Entry]
+    # The values of `--secrets-from`.
+    given: list[str]
+    warnings: list[str]
 
 
 def prepare(out: str, public: str | None, options: ReleaseOptions) -> Plan:
     """Raises if the release cannot succeed, so that a long build need not run first."""
     if not public and not options.dry_run:
         raise UsageError("no folder to write given. Use: tracemill release OUT -o PUBLIC --license ID")
-    if "secret" in options.kinds:
-        require_extra("kingfisher_sdk", "release", "a release")
+    for kind, module in {"secret": "kingfisher_sdk", "phone": "phonenumbers", "financial": "stdnum"}.items():
+        if kind in options.kinds:
+            require_extra(module, "release", "a release")
     beside = _resolved(public or out)
     if storage.is_remote(beside):
         beside = beside.rpartition("/")[2]
@@ -38,12 +45,15 @@ def prepare(out: str, public: str | None, options: ReleaseOptions) -> Plan:
     for flag, path in (("--review", review), ("--key-file", key_file)):
         if storage.is_remote(path) or os.path.isdir(path):
             raise UsageError(f"{flag} {path}: give the name of a local file")
-    if review in (key_file, *map(_resolved, options.redact_file)):
+    lists = [*options.redact_file, *options.secrets_from]
+    if review in (key_file, *map(_resolved, lists)):
         raise UsageError(f"--review {review} would overwrite a file that the release reads. Name another.")
     if public:
-        _check_public(out, public, [review, key_file, *options.redact_file])
-    listed = options.listed_strings()
-    return Plan(review, _key(Path(key_file)), listed)
+        _check_public(out, public, [review, key_file, *lists])
+    listed, (given, warnings) = listed_entries(options), env_secrets(options.secrets_from)
+    if "name" in options.kinds:
+        name_model(options.names_model)
+    return Plan(review, _key(Path(key_file)), listed, given, warnings + licence_warnings(options.license))
 
 
 def foreign_files(public: str) -> list[str]:

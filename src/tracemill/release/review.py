@@ -4,7 +4,7 @@ import os
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -15,6 +15,17 @@ from tracemill.redaction.policy import KINDS
 from tracemill.redaction.redactor import Finding
 from tracemill.release.rewrite.columns import Cells
 from tracemill.storage.blobs import Blob, BlobStore
+
+_EXAMPLES = 3
+
+
+class RuleCount(NamedTuple):
+    kind: str
+    rule: str
+    values: int
+    places: int
+    # Masked.
+    examples: list[str]
 
 
 class Ledger:
@@ -71,6 +82,20 @@ def write_review(path: str, results: Iterable[Result]) -> int:
             with storage.open_read(part.location) as lines:
                 shutil.copyfileobj(lines, review)
     return sum(part.rows or 0 for part in parts)
+
+
+def count_by_rule(review: str) -> list[RuleCount]:
+    """Sums up a review file. A finding in text that only decides which tokens go is a value, but not a place."""
+    places: Counter[tuple[str, str]] = Counter()
+    values: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    with open(review, "rb") as lines:
+        for entry in map(msgspec.json.decode, lines):
+            places[rule := (entry["kind"], entry["rule"])] += entry["outcome"] == "redacted"
+            values[rule][entry["placeholder"]] = entry["masked"]
+    return [
+        RuleCount(*rule, len(values[rule]), places[rule], list(dict.fromkeys(values[rule].values()))[:_EXAMPLES])
+        for rule in sorted(places, key=lambda rule: (KINDS.index(rule[0]), -places[rule], rule))
+    ]
 
 
 def _masked(value: str) -> str:

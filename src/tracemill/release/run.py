@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
@@ -15,10 +15,12 @@ from tracemill.folder.manifest import NAME, Manifest, encode_manifest, files_of,
 from tracemill.options import Options
 from tracemill.options.release import ReleaseOptions
 from tracemill.pipeline.build import open_executor
+from tracemill.redaction.leftovers import Leftover
+from tracemill.redaction.listed import folded
 from tracemill.release.preflight import foreign_files, prepare
 
 
-class Outcome(NamedTuple):
+class _Outcome(NamedTuple):
     # After a dry run, the manifest that the release would have, without `files`.
     manifest: Manifest
     # The private review file, and how many findings it lists.
@@ -27,13 +29,18 @@ class Outcome(NamedTuple):
     warnings: list[str]
 
 
+class Outcome(_Outcome):
+    # After a dry run, the most suspicious strings that would be published. No field, so an outcome unpacks to four.
+    leftovers: Sequence[Leftover] = ()
+
+
 def run_release(out: str, public: str | None, options: ReleaseOptions, progress: Progress | None = None) -> Outcome:
     folder = storage.absolute(out)
     built = read_manifest(folder)
     if built["kind"] != "build":
         raise TracemillError(f"{out} is already a release. Release from the built folder.")
     plan = prepare(out, public, options)
-    _check_split_names(built, plan.listed)
+    _check_split_names(built, [entry.text for entry in plan.listed] + plan.given)
     from tracemill.release.review import write_review
     from tracemill.release.stages import run_stages
 
@@ -56,13 +63,15 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
     warnings = draft.manifest["warnings"] + draft.advice + workspace.warnings
     if public and not options.dry_run and (foreign := foreign_files(public)):
         warnings.append(f"{public} also holds files of yours, which were kept and not scanned: {', '.join(foreign)}")
-    return Outcome(draft.manifest, plan.review, findings, warnings)
+    outcome = Outcome(draft.manifest, plan.review, findings, warnings)
+    outcome.leftovers = draft.leftovers
+    return outcome
 
 
 def _check_split_names(built: Manifest, listed: list[str]) -> None:
     """A split names files and configurations, where no placeholder can stand. The usual names give nothing away."""
     for split in sorted(built["options"]["split"].keys() - {"train", "validation", "test"}):
-        if any(text.lower() in split.lower() for text in listed):
+        if any(folded(text) in folded(split) for text in listed):
             raise TracemillError(f"the split {split} would publish a listed string. Build with another --split name.")
 
 

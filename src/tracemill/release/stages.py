@@ -16,12 +16,15 @@ from tracemill.options.parsing import parse_options
 from tracemill.options.release import PUBLISHABLE_TABLES, ReleaseOptions
 from tracemill.redaction.detector import scanner
 from tracemill.redaction.known_values import is_distinctive
+from tracemill.redaction.leftovers import Leftover
 from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor
 from tracemill.release.collect_secrets import Survey, survey
 from tracemill.release.describe import provenance
 from tracemill.release.describe.card import release_card
 from tracemill.release.describe.croissant import croissant
+from tracemill.release.leftovers import find_leftovers
+from tracemill.release.lists import idle_warnings
 from tracemill.release.preflight import Plan
 from tracemill.release.rescan import Origin, rescan
 from tracemill.release.review import redaction_counts
@@ -41,6 +44,7 @@ class Draft(NamedTuple):
     remaining: list[Result]
     # For the one who releases, not for the manifest.
     advice: list[str]
+    leftovers: list[Leftover]
 
 
 def run_stages(
@@ -49,9 +53,11 @@ def run_stages(
     rendering = _rendering_options(built, options)
     if "secret" in options.kinds:
         scanner()  # The first use compiles the rules into a cache, which the workers then share.
-    policy = Policy(plan.key, options.kinds, tuple(plan.listed), frozenset(options.allow))
-    surveyed = survey(shards.shards_in(built_files), policy, runner)
+    listed = tuple(sorted({entry.text for entry in plan.listed}))
+    policy = Policy(plan.key, options.kinds, listed, frozenset(options.allow), given=tuple(plan.given))
+    surveyed = survey(shards.shards_in(built_files), policy, options.names_model, runner)
     policy = surveyed.policy
+    advice = plan.warnings + idle_warnings(plan.listed, surveyed.matched) + _advice(policy)
 
     published = [table for table in PUBLISHABLE_TABLES if table in options.tables]
     tables = {table: table in published for table in sorted({*published, *tables_behind(built)})}
@@ -75,7 +81,7 @@ def run_stages(
         "name": clean(name),
         "license": options.license,
         "options": provenance.build_options(built, clean),
-        "redaction": provenance.redaction_entry(options, plan.listed),
+        "redaction": provenance.redaction_entry(options, policy),
         "provenance": provenance.provenance(built, surveyed.models, clean),
         "counts": {key: built["counts"][key] for key in ("records", "stored", "rejected")}
         | {"redactions": redaction_counts(results), "traces_without_tokens": stripped},
@@ -85,12 +91,12 @@ def run_stages(
         "warnings": provenance.loss_warnings(built, views, stripped),
     }
     if options.dry_run:
-        return Draft(manifest, {}, results, [], _advice(policy))
+        return Draft(manifest, {}, results, [], advice, find_leftovers(public | exports.files, policy, runner))
     files["README.md"] = runner.store.put_bytes(release_card(manifest, files).encode())
     files["croissant.json"] = runner.store.put_bytes(croissant(manifest))
     manifest["files"] = file_entries(files)
     remaining = rescan(files | {NAME: runner.store.put_bytes(encode_manifest(manifest))}, origins, policy, runner)
-    return Draft(manifest, files, results, remaining, _advice(policy))
+    return Draft(manifest, files, results, remaining, advice, [])
 
 
 def _rendering_options(built: Manifest, options: ReleaseOptions) -> Options:

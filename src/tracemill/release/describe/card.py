@@ -9,12 +9,21 @@ from tracemill.storage.blobs import Blob
 from tracemill.text.escaping import for_markdown, markdown_table
 from tracemill.writers.card import front_matter, usage_sections
 
-_KINDS = {"secret": "Secrets", "email": "E-mail addresses", "user": "User names", "listed": "Listed strings"}
+_KINDS = {
+    "secret": "Secrets",
+    "email": "E-mail addresses",
+    "user": "User names and git authors",
+    "phone": "Phone numbers",
+    "ip": "Public IP addresses",
+    "financial": "Card and bank numbers",
+    "name": "Other names of people",
+    "listed": "Listed strings",
+}
 _NO_FILTER = {"views", "exports", *(name for name, option in declared(Options).items() if option.flag.group == READ)}
 _MODELS_SHOWN = 30
 _LIMITS = """\
-- Redaction finds patterns. It does not find people's names, addresses, phone numbers, private code, or a secret \
-that has no known shape and no telling context.
+- Redaction can miss values of every kind that it sought, above all a secret that has no known shape and no telling \
+context. It did not look for postal addresses, private code, or the kinds marked "not sought" above.
 - Images and other binary data were not examined.
 - Recorded token ids were judged by the text logged with them, not decoded. Rows with recorded tokens whose text \
 needed redaction are missing, and the advantages of the others still count them.
@@ -82,6 +91,8 @@ def _redaction(manifest: Manifest) -> list[str]:
     ]
     scanner = settings["scanner"]
     found_by = f" Secrets were found by {scanner['name']} {scanner['version']} and further patterns." if scanner else ""
+    if model := settings["names_model"]:
+        found_by += f" Names were found by the model {for_markdown(model)}."
     return [
         "## Redaction",
         f"Each value became a placeholder of the form `[KIND_hash]`, the same one wherever it occurs.{found_by} "

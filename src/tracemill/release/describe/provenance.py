@@ -15,6 +15,7 @@ from tracemill.options.building import Options
 from tracemill.options.flag import declared
 from tracemill.options.parsing import parse_options
 from tracemill.options.release import ReleaseOptions
+from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor
 from tracemill.schema.ids import stable_id
 from tracemill.views.counts import ViewCounts, manifest_entry
@@ -80,11 +81,13 @@ def provenance(built: Manifest, models: Sequence[str], clean: Cleaner) -> dict[s
     }
 
 
-def redaction_entry(options: ReleaseOptions, listed: Sequence[str]) -> dict[str, Any]:
+def redaction_entry(options: ReleaseOptions, policy: Policy) -> dict[str, Any]:
     return {
-        "kinds": sorted(options.kinds) + (["listed"] if listed else []),
+        "kinds": sorted(options.kinds | ({"secret"} if policy.given else set()))
+        + (["listed"] if policy.listed else []),
         "scanner": {"name": _SCANNER, "version": version(_SCANNER)} if "secret" in options.kinds else None,
-        "listed_strings": len(listed),
+        "names_model": _model_name(options.names_model) if "name" in options.kinds else None,
+        "listed_strings": len(policy.listed),
         "allowed_strings": len(options.allow),
     }
 
@@ -107,6 +110,10 @@ def loss_warnings(built: Manifest, views: Mapping[str, Mapping[str, Any]], strip
 
 def _is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.:-]*(/[\w.:-]+)?", name)) and not os.path.exists(name)
+
+
+def _model_name(name: str) -> str:
+    return name if _is_hub_name(name) else os.path.basename(os.path.abspath(name))
 
 
 def _last_part(model: str) -> str:

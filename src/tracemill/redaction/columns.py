@@ -1,0 +1,72 @@
+"""Values in a column of a table whose head names a secret: CSV, Markdown, HTML, SQL, and what programs print."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tracemill.redaction.buffer import Span
+from tracemill.redaction.candidates import Candidate
+from tracemill.redaction.cues import names_a_secret
+
+# Spares most lines the closer look.
+_MAY_BE_HEAD = re.compile(rb"p(?:ass|w|sk|in\b)|secret|token|key|cred|auth|[\xd0\xe3-\xeb]")
+_CODE = re.compile(r"[={]|: |[,:(]\s*$|\w\(|\b(?:import|return|raise) |^ {4,}[^|│]+, |^\s+# |\.\s*$")
+_MARKUP = re.compile(r"</?t[dhr]\b[^<>]*>|(?i:insert into \S+ ?\(|\) *values\b)")
+# Separators or wide gaps divide a row, or else single spaces do.
+_DIVIDERS = re.compile(r"[|│┃║,;\t]|  +"), re.compile(r"[\s|│┃║]+")
+# An empty cell, a rule, the number of a row or a line, or the mark of a diff.
+_NO_CELL = re.compile(r"[\W_]*+\d*+\W*+")
+_LONGEST_LINE = 2000
+
+
+class _Head(NamedTuple):
+    width: int
+    # Counted from both sides, since a row may have a cell that its head lacks, or the other way round.
+    columns: set[int]
+
+
+def in_secret_columns(text: bytearray, offset: int, found: Sequence[Candidate]) -> Iterator[Span]:
+    starts, lower = [candidate.start - offset for candidate in found], text.lower()
+    head, at = None, 0
+    while at <= starts[-1]:
+        if not head:
+            if not (word := _MAY_BE_HEAD.search(lower, at, starts[-1])):
+                return
+            at = text.rfind(b"\n", 0, word.start()) + 1
+        end = text.find(b"\n", at) + 1 or len(text)
+        line = text[at : min(end, at + _LONGEST_LINE)].decode(errors="ignore")
+        inside, at = found[bisect_left(starts, at) : bisect_left(starts, end)], end
+        if head and (rows := _fitting(head, line)) is not None:
+            named = {row[column] for row in rows for column in head.columns if -len(row) <= column < len(row)}
+            for first, last, _ in inside:
+                if text[first - offset : last - offset].decode() in named:
+                    yield Span(first, last, "secret", "in-column")
+        else:
+            head = None if inside else _head(line)
+
+
+def _divided(line: str) -> list[list[str]]:
+    line = _MARKUP.sub("|", line)
+    ways = (divider.split(line) for divider in _DIVIDERS)
+    return [[cell.strip(" \r\n\"'`()[]") for cell in cells if not _NO_CELL.fullmatch(cell)] for cells in ways]
+
+
+def _head(line: str) -> _Head | None:
+    if len(line) > 400 or (_CODE.search(line) and not _MARKUP.search(line)):
+        return None
+    cells, words = _divided(line)
+    cells = words if len(cells) == 1 and 2 < len(words) <= 6 and "# " not in line else cells
+    named = [at for at, cell in enumerate(cells) if cell.count(" ") < 4 and names_a_secret(cell)]
+    is_head = named and (len(cells) > 1 or line.strip() != "pass")
+    return _Head(len(cells), {column for at in named for column in (at, at - len(cells))}) if is_head else None
+
+
+def _fitting(head: _Head, line: str) -> list[list[str]] | None:
+    """The ways to read the line as a row. None where the table ends."""
+    ways = _divided(line)
+    if not ways[0]:
+        return [] if line.strip() else None
+    ways.append([cell.strip(' "\r\n') for cell in line.split(",")])  # With its empty cells.
+    rows = [cells for cells in ways if head.width / 2 - 1 <= len(cells) <= head.width + 2]
+    return rows if rows and " = " not in line else None

@@ -1,0 +1,115 @@
+"""The general rule: a value that looks like a secret is one if a word, a flag or the head of its column says so."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
+
+from tracemill.redaction.buffer import Buffer, Span
+from tracemill.redaction.candidates import Shape, candidates
+from tracemill.redaction.columns import in_secret_columns
+from tracemill.redaction.cues import is_harmless, reach_of, words_of
+
+_BYTES_BEFORE, _BYTES_AFTER, _LINES_BEFORE = 400, 120, 4
+_QUOTES = r"""[\\"'`:, ]*\Z"""
+# The short flags that take a password in some program, and `-u NAME:`.
+_USER = r"(?:-[uUa]|--(?:proxy-)?user)[ =]?\S+[:%]"
+_FLAGS = {
+    shape: re.compile(rf"(?<![\w-])(?:{flags}){_QUOTES}")
+    for shape, flags in {
+        "random": f"-[pPwWaAkKxXst]|{_USER}",
+        "digest": f"-[kKu]|{_USER}",
+        "chosen": f"(?<!mkdir )-[pPwk]|{_USER}",
+        "plain": _USER,
+    }.items()
+}
+# Places where little but a secret is so random: the user of a URL, a variable of the environment, a call's argument.
+_URL_USER = re.compile(r":?@")
+_KEY = re.compile(rb"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[A-Za-z0-9]{14,64}|[0-9a-f]{32,64}")
+_HANDED_OVER = re.compile(r"""(?:(?<![\w.])[A-Z][A-Z0-9_]+=["']?|[A-Za-z]\((?:[^()]*, ?)?["'])\Z""")
+# A line of a password file: the name, and nothing after the value.
+_ACCOUNT = re.compile(r"""[\W\d]*(?<!")(?:[a-z][\w.@-]*:|"[a-z][\w.@-]*" ")""")
+# What ties a value to the words after it.
+_LINK = re.compile(r"""[\\"'`”*);,. ]*(?:[|>#(←]|//|<-|--? |(?:is|as|was|for|when|at|into|in|to)\b|[是就为作当登解])""")
+_LINE_END = re.compile(r"\W*(?:</.*|#.*|//.*)?")
+# What makes the value a name in code.
+_USED = re.compile(rb"""[(\[]|(?<==)["']?\w|(?<!=) ?= """)
+# Two words and a number could be a name in code, but hardly in quotes.
+_QUOTED = re.compile(rb"""["'][A-Za-z\d]+\d\d["']""")
+# A string literal that goes on in the next line. Once its first line is redacted, the next is judged.
+_WRAPPED = re.compile(r"""[A-Za-z0-9+/%]{8} ?["']\s*\Z""")
+_CUT_START, _CUT_END = re.compile(r"\A[A-Z]+_[0-9a-f]{12}\]"), re.compile(r"\[[A-Z]+_?[0-9a-f]*\Z")
+# What leads on to the next line.
+_OPEN_END = re.compile(r"""[:：=>|(\[{"'`]\s*\Z""")
+
+
+def nearby_secrets(buffer: Buffer) -> Iterator[Span]:
+    data = buffer.plain
+    for text, found in groupby(candidates(buffer), lambda candidate: buffer.text_at(candidate.start)):
+        first, last = buffer.bounds(text)
+        undecided = []
+        for candidate in found:
+            start, end, shape = candidate
+            if shape != "digest" and end - start < 24 and _USED.match(data, end):
+                continue
+            if shape == "chosen" and _QUOTED.fullmatch(data, start - 1, end + 1):
+                shape = "random"
+            before = data[max(first, start - _BYTES_BEFORE) : start].decode(errors="ignore")
+            after = data[end : min(last, end + _BYTES_AFTER)].partition(b"\n")[0].decode(errors="ignore")
+            # What is left of a placeholder that the window cuts would read as a cue.
+            before, after = _CUT_START.sub("", before), _CUT_END.sub("", after)
+            if rule := _rule(shape, bool(_KEY.fullmatch(data, start, end)), before.split("\n"), after):
+                yield Span(*_whole(data, start, end), "secret", rule)
+            else:
+                undecided.append(candidate)
+        if undecided:
+            yield from in_secret_columns(data[first:last], first, undecided)
+
+
+def _rule(shape: Shape, is_key: bool, lines: list[str], after: str) -> str | None:
+    """The name of the first rule that takes the value. `lines` end where it starts."""
+    *lines, line = lines
+    if is_harmless(own := words_of(line)) and not line.endswith(("('", '("')):
+        return None
+    if _FLAGS[shape].search(line[-80:]):
+        return "after-flag"
+    if shape != "plain" and line.endswith("://") and _URL_USER.match(after):
+        return "in-url"
+    if _is_cued(shape, own[::-1]):
+        return "after-word"
+    if shape == "plain":
+        return None
+    if _HANDED_OVER.search(line[-80:]) and is_key and (shape == "random" or _is_cued("random", own[:-3:-1])):
+        return "as-setting"
+    if (shape == "random" or _LINK.match(after)) and _is_cued(shape, words_of(after)[:8], strong=True):
+        return "before-word"
+    alone = _LINE_END.fullmatch(after)
+    if alone and shape in ("random", "chosen") and _ACCOUNT.fullmatch(line):
+        return "after-account"
+    is_bare = (shape == "random" or alone) and len(own) <= {"random": 3, "digest": 1}.get(shape, 0) and "(" not in line
+    is_wrapped = lines and line.strip() in ("'", '"') and _WRAPPED.search(lines[-1][-30:])
+    return "below-word" if is_bare and not is_wrapped and _is_cued_above(shape, lines, own) else None
+
+
+def _is_cued_above(shape: Shape, lines: Sequence[str], own: tuple[str, ...]) -> bool:
+    above = [words for words in map(words_of, lines[-2 * _LINES_BEFORE :]) if words][-_LINES_BEFORE:]
+    words = tuple(chain(*above))
+    if own:
+        # Under a label of its own, a value is less likely to belong to the line above.
+        return _is_cued(shape, [""] * (len(own) + (5 if shape == "random" else 7)) + list(words[::-1]), strong=True)
+    return not is_harmless(words) and _is_cued(shape, words[::-1], strong=not _OPEN_END.search("".join(lines[-2:])))
+
+
+def _is_cued(shape: Shape, words: Sequence[str], strong: bool = False) -> bool:
+    """The nearest word comes first. A strong cue is one that leaves no doubt, as `password` does and `key` does not."""
+    reaches = map(reach_of, words[:16])
+    return any(at < getattr(reach, shape) and (reach.random > 10 or not strong) for at, reach in enumerate(reaches))
+
+
+def _whole(data: bytearray, start: int, end: int) -> tuple[int, int]:
+    """A quoted password may go on past a bracket or a comma."""
+    head = re.search(rb"""["'][^\s"':=/\\]{0,30}\Z""", data[max(0, start - 31) : start])
+    tail = re.match(rb"""[^\s"'\\]{0,30}["']""", data[end : end + 31])
+    is_opening = head and not data[start - len(head[0]) - 1 : start - len(head[0])].isalnum()
+    if head and tail and is_opening and head[0][0] == tail[0][-1] and b"[" not in head[0] + tail[0]:
+        return start - len(head[0]) + 1, end + len(tail[0]) - 1
+    return start, end

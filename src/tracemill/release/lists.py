@@ -1,0 +1,123 @@
+"""Read what the user names for redaction: lists of strings, and the values of .env files."""
+
+import io
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from tracemill.errors import TracemillError, UsageError, require_extra
+from tracemill.options.release import ReleaseOptions
+from tracemill.redaction.listed import folded
+from tracemill.redaction.validators import NO_VALUE
+
+_SHORTEST_LISTED = 3
+_LINES_SHOWN = 20
+# As a line of CSV, JSON or YAML, or a word processor, leaves an entry.
+_QUOTED = re.compile(r"""(?:- )?["'`“”„‘’«「](.*)["'`“”‘’»」][,;]*|(.*?)[,;]*""", re.DOTALL)
+_CREDENTIAL = re.compile(r"(?i)pass|pwd?(?![a-z])|secret|token(?!s|iz)|key|credential|salt|(?<![a-z])pin(?![a-z])")
+_SETTINGS = frozenset(
+    "true false none null enabled disabled localhost development production staging testing debug info warning error "
+    "critical verbose default postgres postgresql root admin test".split()
+).union(NO_VALUE)
+# A number, an address of this machine, or a reference to another variable.
+_NO_SECRET = re.compile(r"-?[\d.]+|(?:\w+://)?(?:localhost|127\.0\.0\.1|0\.0\.0\.0)(?::\d+)?/?|\$\{\w+\}|\$[A-Z_]+")
+
+
+class Entry(NamedTuple):
+    text: str
+    # None for one given with `--redact`.
+    file: str | None = None
+    line: int = 0
+
+
+def listed_entries(options: ReleaseOptions) -> list[Entry]:
+    typed = [Entry(text) for text in options.redact]
+    for path in options.redact_file:
+        lines = enumerate(_read(path, "--redact-file"), 1)
+        typed += [Entry(line, path, at) for at, line in lines if folded(line).strip(" ,;")]
+    entries = [entry._replace(text=_unquoted(entry.text)) for entry in typed]
+    for text, file, line in entries:
+        if len(visible := folded(text).strip()) < _SHORTEST_LISTED and visible.isascii():
+            place = f"{file}, line {line}" if file else "--redact"
+            raise UsageError(f"{place}: {text!r} would match inside most words. List at least 3 characters.")
+    return entries
+
+
+def idle_warnings(entries: Sequence[Entry], matched: Collection[str]) -> list[str]:
+    """`matched` holds folded texts."""
+    idle = [entry for entry in entries if folded(entry.text) not in matched]
+    warnings = [f"--redact {entry.text!r} matched nothing. Check its spelling." for entry in idle if not entry.file]
+    by_file = defaultdict(list)
+    for entry in idle:
+        by_file[entry.file].append(str(entry.line))
+    for file, lines in by_file.items():
+        more = f" and {len(lines) - _LINES_SHOWN:,} more" if len(lines) > _LINES_SHOWN else ""
+        place = f"{file}, line{'s' * (len(lines) > 1)} {', '.join(lines[:_LINES_SHOWN])}{more}"
+        warnings += [f"{place}: matched nothing. Check the spelling, and give each entry a line."] if file else []
+    return warnings
+
+
+def env_secrets(paths: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The values to redact, and warnings."""
+    secrets: set[str] = set()
+    warnings = []
+    for path in paths:
+        settings = list(_settings(path))
+        for line, name, value in settings:
+            if not _is_trivial(name, value):
+                secrets.update(_spellings(value))
+            elif re.search("(?i)(?:password|secret|token|key)$", name) and not value.startswith("$"):
+                warnings.append(f"{path}, line {line}: the value of {name} is too short or common to redact everywhere")
+        if all(_is_trivial(name, value) for _, name, value in settings):
+            warnings.append(f"{path} holds no value to redact. Check --secrets-from.")
+    return sorted(secrets), warnings
+
+
+def _read(path: str, flag: str) -> io.StringIO:
+    """Read once, so that it may be a pipe. An unknown encoding is not guessed, since a wrong guess would publish."""
+    try:
+        raw = Path(path).expanduser().read_bytes()
+        return io.StringIO(raw.decode(json.detect_encoding(raw)), newline=None)
+    except OSError as error:
+        raise TracemillError(f"{path}: cannot read it: {error.strerror}. Check {flag}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise TracemillError(f"{path}, line {line}: not UTF-8. Save the file given to {flag} as UTF-8.") from None
+
+
+def _unquoted(text: str) -> str:
+    entry = _QUOTED.fullmatch(text.strip().strip("\ufeff\u200b"))
+    assert entry
+    return (entry[2] if entry[1] is None else entry[1].replace('""', '"')).strip()
+
+
+def _settings(path: str) -> Iterator[tuple[int, str, str]]:
+    require_extra("dotenv", "release", "--secrets-from")
+    from dotenv.parser import parse_stream
+
+    for name, value, (text, line), failed in parse_stream(_read(path, "--secrets-from")):
+        line += text[: len(text) - len(text.lstrip())].count("\n")
+        if failed or (name and value is None and not re.fullmatch("[A-Z][A-Z0-9_]*", name)):
+            raise TracemillError(f"{path}, line {line}: not NAME=VALUE. Mend the file given to --secrets-from.")
+        if name and value and value.strip():
+            yield line, name, value.strip()
+
+
+def _is_trivial(name: str, value: str) -> bool:
+    """The name lowers the bar: 481516 is a setting, unless it is a PIN."""
+    if value.lower() in _SETTINGS:
+        return True
+    if not _CREDENTIAL.search(name):
+        return len(value) < 8 or (bool(_NO_SECRET.fullmatch(value)) and not (value.isdigit() and len(value) > 9))
+    return len(value) < 6 if value.isdigit() else len(value) < 4 or bool(_NO_SECRET.fullmatch(value))
+
+
+def _spellings(value: str) -> set[str]:
+    """Logs also show a value inside a URL or a string literal, a key line by line, and a URL's password alone."""
+    lines = {line for line in value.splitlines() if len(line) >= 16 and not line.startswith("-----")}
+    inner = {part for found in re.findall(r"://[^/:@]*:(.{4,})@", value) for part in (found, unquote(found))}
+    return {value, quote(value, safe=""), json.dumps(value)[1:-1], *lines, *(inner - _SETTINGS)}
