@@ -23,6 +23,8 @@ from tracemill.release import release
 
 FIELDS = ("content", "reasoning", "tool arguments", "tool result", "JSON in a tool result", "tool schema", "task data")
 ROW_CHARACTERS = 3500
+# No rule was tuned on these. They come with the `test` and `peers` extras.
+UNSEEN = ("ray", "aiohttp", "datasets", "cryptography", "tornado", "mcp", "boto3", "trl", "networkx", "IPython")
 
 
 def record(name, texts):
@@ -64,9 +66,14 @@ def rows_by_trace(folder):
     return found
 
 
-def clean_code():
-    root = Path(sysconfig.get_path("stdlib"))
-    files = [path for path in sorted(root.rglob("*.py")) if "site-packages" not in path.parts]
+def clean_code(packages=()):
+    """The source of installed packages, or else of the standard library."""
+    folders = [Path(sysconfig.get_path("purelib"), name) for name in packages]
+    files = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
+    if not packages:
+        files = sorted(
+            path for path in Path(sysconfig.get_path("stdlib")).rglob("*.py") if "site-packages" not in path.parts
+        )
     code = "".join(path.read_text(errors="replace") for path in files)
     return [code[at : at + ROW_CHARACTERS] for at in range(0, len(code), ROW_CHARACTERS)]
 
@@ -95,13 +102,13 @@ def print_recall(folder, repeats, settings):
     print(f"  missed, in that ten characters in a row remain: {dict(missed) or 'none'}")
 
 
-def print_false_findings(folder, rows, settings):
+def print_false_findings(folder, source, rows, settings):
     out = built(folder, (record(str(at), {"tool result": row}) for at, row in enumerate(rows)), ["sft"])
     outcome = release(out, folder / "public", **settings)
     findings = [json.loads(line) for line in Path(outcome.review).read_text().splitlines()]
-    for label, kinds in (("secrets", ["secret"]), ("e-mail addresses and user names", ["email", "user"])):
+    for label, kinds in (("secrets", ["secret"]), ("e-mail addresses and people", ["email", "user"])):
         changed = len({finding["trace_id"] for finding in findings if finding["kind"] in kinds})
-        print(f"standard library rows changed for {label}: {changed} of {len(rows)} ({changed / len(rows):.3%})")
+        print(f"{source} rows changed for {label}: {changed} of {len(rows)} ({changed / len(rows):.3%})")
 
 
 def print_speed(folder, rows, megabytes, workers, runs):
@@ -146,7 +153,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         settings = {"license": "mit", "key_file": Path(scratch, "key")}
         print_recall(Path(scratch, "recall"), arguments.repeats, settings)
-        print_false_findings(Path(scratch, "clean"), rows, settings)
+        print_false_findings(Path(scratch, "clean"), "standard library", rows, settings)
+        print_false_findings(Path(scratch, "unseen"), "unseen package", clean_code(UNSEEN), settings)
         print_speed(Path(scratch, "speed"), rows, arguments.mb, arguments.workers, arguments.runs)
 
 

@@ -65,6 +65,7 @@ def test_a_key_goes_and_its_surroundings_stay():
         "API_KEYS = [\n  '§',\n]",
         'WeatherClient("§")',
         '{"secrets": {"db": "§"}}',
+        '{"username": "ann", "key": "§"}',
         "ID  TOKEN  EXPIRES\n1  aaa  never\n2  §  never",
         "the token for this build is §",
         "访问密钥如下：\n\n```\n§\n```",
@@ -91,6 +92,8 @@ def test_hashes_ids_and_names_near_a_cue_stay():
         "Saved the key to /tmp/tmpx8k2m_9q/key.pem",
         "The token limit of Llama3-70B is 8192",
         "mkdir -p Build2024",
+        "The key result is Recall@10, and pass@128",
+        json.dumps({"task": {"key": DIGEST}}),
     ]
     assert outlines(texts) == texts
 

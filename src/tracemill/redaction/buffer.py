@@ -1,6 +1,5 @@
 """Many texts joined into one, so that a search costs one call and not one for each."""
 
-import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -13,7 +12,8 @@ import pyarrow as pa
 
 SEPARATOR = b"\n\x01\n"
 
-_COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
+# As a terminal gets it, and as a string literal or `cat -v` spells it.
+COLOUR = r"(?:\x1b|\\(?:x1[bB]|u001[bB]|033|e)|\^\[)\[[0-9;]*[mK]"
 # Up to this many values, a regular expression finds them several times sooner than `extract_many`.
 _FEW = 300
 # Far below the length at which it would be too large to compile.
@@ -39,6 +39,11 @@ class Buffer:
         self._series: dict[Form, pl.Series] = {}
 
     @cached_property
+    def coloured(self) -> list[int]:
+        """The texts that hold a colour code."""
+        return self.matching(COLOUR, "raw")
+
+    @cached_property
     def plain(self) -> bytearray:
         """The same length, with blanks for what hides the start of a word: a spelled-out \\n, or a colour code."""
         codes = np.frombuffer(data := bytearray(self.raw), np.uint8)
@@ -49,10 +54,8 @@ class Buffer:
         # With NULs in it, the scanner would take the text for UTF-16.
         if 0 in data:
             codes[codes == 0] = ord(" ")
-        at = 0
-        while at := data.find(b"\x1b", at) + 1:
-            if colour := _COLOUR.match(data, at - 1):
-                codes[at - 1 : colour.end()] = ord(" ")
+        for start, end in self.places(COLOUR, "raw", self.coloured):
+            codes[start:end] = ord(" ")
         return data
 
     @cached_property

@@ -22,7 +22,7 @@ _TOKEN = f"{_PART}*(?:{_ODD}){_PART}*=*"
 _WHOLE = re.compile(f"(?<!{_PART}){_PART}+=*".encode())
 _SHORTEST, _LONGEST = 8, 1000
 # Names in code: in camel case, or of several parts, as `self.assertIsNone` and `sha256_of` are.
-_HUMP = "[A-Z]{1,5}[a-z]{3,12}|[A-Z][aeiouy][a-z]|[A-Z][hlr]y|[AEIOU][a-z]{2}|Is|In|Of|To|By|Id"
+_HUMP = "[A-Z]{1,5}[a-z]{3,12}|[A-Z]{6,7}[a-z]{4,12}|[A-Z][aeiouy][a-z]|[A-Z][hlr]y|[AEIOU][a-z]{2}|Is|In|Of|To|By|Id"
 _CAMEL = f"(?:[A-Za-z][a-z]{{1,12}})?(?:{_HUMP})+[A-Z]*|[A-Z][a-z]{{3,12}}[A-Z]+"
 _NAME_PART = (
     f"(?:[a-z]{{1,14}}(?:[0-9]{{1,4}}[a-z]{{0,8}})?|[A-Z]{{1,14}}[0-9]{{0,4}}|[0-9]{{1,4}}|(?:{_CAMEL})[0-9]{{0,3}})"
@@ -55,11 +55,11 @@ _DIGEST = re.compile(r"(?i)(?:^|[\W_])(?:[0-9a-f]{16,}|[0-9a-f]{8}(?:-[0-9a-f]{4
 # Numbers, variables, formats, tests, public keys, and the ids that model APIs give.
 _HARMLESS_START = re.compile(
     r"\W*(?:0[xX][0-9a-fA-F_.]{1,19}(?:L|p.*)?|[\d.]+e[+-]?\d+j?)$|\$[A-Z_0-9]+$|%\w+%$|%[a-z]\W?%"
-    r"|Test[A-Z]\w+[a-z]\d$|AAAA[BCE]|(?:call|toolu|srvtoolu|msg|req|resp|rs|fc|run|file|chatcmpl|sha\d+)[_-]"
+    r"|Test[A-Z]\w+[a-z]\d$|AAAA[BCE]|GHSA-|(?:call|toolu|srvtoolu|msg|req|resp|rs|fc|run|file|chatcmpl|sha\d+)[_-]"
 )
 # Alphabets, stand-ins, sums, times and file names. In small letters.
 _HARMLESS_PART = re.compile(
-    r"a-z|0-9|abcdefg|xxxxxx|example|your[_-]|change[_-]?me|placeholder|dummy|redacted|/%s|\*\*\w{1,3}$|-\d\dt\d\d"
+    r"a-z|0-9|abcdefg|xxxxxx|\*{4}|example|your[_-]|change[_-]?me|placeholder|dummy|redacted|/%s|\*\*\w{1,3}$|-\d\dt\d\d"
     r"|\.(?:py|js|ts|json|txt|md|pem|key|crt|log|ya?ml|html|css|png|zip|gz|so|whl|sh)$"
 )
 _PATH = re.compile(r"^(?:\.\.?|~)/|^//[\w.-]+\.[a-z]|(?:^|/)[a-z_.-]{3,}/(?:.*/)?[a-z_.-]{3,}(?:/|$)|^/[a-z]{3,}/")
@@ -71,11 +71,11 @@ _JOINED = re.compile(
 _CHOSEN = re.compile(r"(?=.*[A-Za-z]{2})(?=.*\d)(?:[A-Za-z0-9!#$%&*+?@^]+|(?:[A-Z][a-z]+\d*[._-])+\w*\d[!#$%&*?@]*)")
 _WORDS_AND_DIGITS = re.compile(r"(?:[A-Z]?[a-z]++\d*+[._-]?)+\d*(?<=\d)|(?:[A-Z][a-z]+\d+)+[A-Z][a-z]+")
 _MARKED = re.compile(r"[a-z\d][!#$%&*?@^]+$|^[A-Z][a-z]*\d*[!#$%&*?@^]")
-# Names that hold a number.
+# Names that hold a number, and scores such as `Recall@10`.
 _TERM = re.compile(
     r"sha\d|md[245]|utf\d|base(?:32|58|64|85)|b64|x509|oauth\d|int\d|(?:float|win|crc|amd|arm)\d\d|ipv[46]|pkcs|"
     r"(?:aes|rsa|rfc|iso|pep|http|kdf|argon|blake|sqlite|python|boto|urllib|psycopg|log4|socks|krb|pop|ec)\d|25519|"
-    r"i18n|k8s|^2fa|system32|&#|auth0|(?<![a-z])v\d|^s3|^\d+(?:[a-z]+)$"
+    r"i18n|k8s|^2fa|system32|&#|auth0|(?<![a-z])v\d|^s3|^\d+[a-z]+$|@(?:\d|[125]0+|16|32|64|128|256)$"
 )
 
 
@@ -157,6 +157,8 @@ def _is_random(value: str) -> bool:
     if len(value) < 10 or not (len(value) > 24 or oddness(value) >= 0.35):
         return False
     runs = _RUN.findall(value)
+    if len(value) < 12 and len(runs) > 1 and re.search("[./-]", value):
+        return False
     longest = max(runs, key=len, default="")
     if len(longest) >= 16 and oddness(longest) >= 0.4 and not _is_made_of_words(longest):
         return True

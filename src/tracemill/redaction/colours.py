@@ -4,11 +4,9 @@ import re
 from bisect import bisect_left, bisect_right
 from itertools import accumulate
 
-from tracemill.redaction.buffer import Span
+from tracemill.redaction.buffer import COLOUR, Span
 
-# As they are, and as a string literal or `cat -v` spells them.
-CODE = r"(?:\x1b|\\(?:x1[bB]|u001[bB]|033|e)|\^\[)\[[0-9;]*[mK]"
-_CODE = re.compile(f"({CODE})".encode())
+_CODE = re.compile(f"({COLOUR})".encode())
 
 
 class Uncoloured:

@@ -11,7 +11,9 @@ from tracemill.redaction.cues import names_a_secret
 
 # Spares most lines the closer look.
 _MAY_BE_HEAD = re.compile(rb"p(?:ass|w|sk|in\b)|secret|token|key|cred|auth|[\xd0\xe3-\xeb]")
-_CODE = re.compile(r"[={]|: |[,:(]\s*$|\w\(|\b(?:import|return|raise) |^ {4,}[^|│]+, |^\s+# |\.\s*$")
+_CODE = re.compile(
+    r"[={]|: |[,:(]\s*$|\w\(|\b(?:import|return|raise) |^ {4,}[^|│]+, |^\s+# |\.\s*$|^\s+(?:for|if|with) "
+)
 _MARKUP = re.compile(r"</?t[dhr]\b[^<>]*>|(?i:insert into \S+ ?\(|\) *values\b)")
 # Separators or wide gaps divide a row, or else single spaces do.
 _DIVIDERS = re.compile(r"[|│┃║,;\t]|  +"), re.compile(r"[\s|│┃║]+")
@@ -39,8 +41,10 @@ def in_secret_columns(text: bytearray, offset: int, found: Sequence[Candidate]) 
         inside, at = found[bisect_left(starts, at) : bisect_left(starts, end)], end
         if head and (rows := _fitting(head, line)) is not None:
             named = {row[column] for row in rows for column in head.columns if -len(row) <= column < len(row)}
-            for first, last, _ in inside:
-                if text[first - offset : last - offset].decode() in named:
+            for first, last, shape in inside:
+                # A list of names looks like a table of one column.
+                is_sure = head.width > 1 or shape != "plain"
+                if is_sure and text[first - offset : last - offset].decode() in named:
                     yield Span(first, last, "secret", "in-column")
         else:
             head = None if inside else _head(line)

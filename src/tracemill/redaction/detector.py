@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from tracemill.redaction.buffer import SEPARATOR, Buffer, Form, Span
-from tracemill.redaction.colours import CODE, Uncoloured
+from tracemill.redaction.colours import Uncoloured
 from tracemill.redaction.known_values import KnownValues
 from tracemill.redaction.listed import Listed
 from tracemill.redaction.nearby import nearby_secrets
@@ -17,6 +17,8 @@ from tracemill.redaction.patterns import MEDIA, PATTERNS, Pattern
 from tracemill.redaction.policy import PLACEHOLDER, Policy
 from tracemill.redaction.validators import NO_VALUE, Hit
 
+# As in `Bearer your_api_key_here` and `Bearer SERVICE_KEY`.
+_ASKS_FOR_ONE = re.compile(r"(?i:your(?:[_-][a-z]+)+)|(?:[A-Z]+_)+(?:KEY|TOKEN)")
 # A finding costs the scanner time in proportion to all that it was given.
 _SCAN_BYTES = 32 << 10
 
@@ -41,7 +43,7 @@ class Detector:
         buffer = Buffer(texts)
         found = self._find(buffer, only_known)
         # A code may hide a word, or be all that parts two. So a coloured text is searched both ways.
-        if coloured := buffer.matching(CODE, "raw"):
+        if coloured := buffer.coloured:
             copies = [Uncoloured(texts[at]) for at in coloured]
             for at, spans in self._find(Buffer([copy.text for copy in copies]), only_known).items():
                 found.setdefault(coloured[at], []).extend(map(copies[at].in_original, spans))
@@ -117,7 +119,7 @@ def _scanned(data: bytearray, offset: int) -> list[Span]:
     return sorted(
         Span(offset + found.location["start_offset"], offset + found.location["end_offset"], "secret", found.rule_id)
         for found in scanner().scan(bytes(data))
-        if found.secret.lower() not in NO_VALUE
+        if found.secret.lower() not in NO_VALUE and not _ASKS_FOR_ONE.fullmatch(found.secret)
     )
 
 

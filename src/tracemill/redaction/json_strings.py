@@ -76,6 +76,8 @@ def _collect(value: Any, key: str, found: list[Keyed], depth: int = 0) -> None:
             found.append(("", name))
             if name in _HOLDERS:
                 name = _label(pairs, name)
+            elif name == "key" and any(other.startswith("user") for other, _ in pairs):
+                name = "user key"
             if type(item) is str:
                 found.append((outer + name, item))
             else:

@@ -38,6 +38,7 @@ _QUOTED = re.compile(rb"""["'][A-Za-z\d]+\d\d["']""")
 # A string literal that goes on in the next line. Once its first line is redacted, the next is judged.
 _WRAPPED = re.compile(r"""[A-Za-z0-9+/%]{8} ?["']\s*\Z""")
 _CUT_START, _CUT_END = re.compile(r"\A[A-Z]+_[0-9a-f]{12}\]"), re.compile(r"\[[A-Z]+_?[0-9a-f]*\Z")
+_BARE_KEY = re.compile(r'(?:^|")key\\*": ?\\*"\Z')
 # What leads on to the next line.
 _OPEN_END = re.compile(r"""[:：=>|(\[{"'`]\s*\Z""")
 
@@ -69,6 +70,9 @@ def _rule(shape: Shape, is_key: bool, lines: list[str], after: str) -> str | Non
     """The name of the first rule that takes the value. `lines` end where it starts."""
     *lines, line = lines
     if is_harmless(own := words_of(line)) and not line.endswith(("('", '("')):
+        return None
+    # In JSON, a digest that is only called `key` identifies its record, unless that is an account.
+    if shape == "digest" and _BARE_KEY.search(line) and "user" not in "".join([*lines[-2:], line]):
         return None
     if _FLAGS[shape].search(line[-80:]):
         return "after-flag"

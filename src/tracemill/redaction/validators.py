@@ -22,7 +22,8 @@ _WORDS = re.compile(r"[_./~-]*(?:(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+|[A-Za-z](?![A-Za
 _VARIABLE = re.compile(r"[A-Za-z_]+\d?(?:[._][A-Za-z_]+\d*)+|(?i:pass(?:word|wd)?|pwd?)\d")
 _NOT_A_PASSWORD = re.compile(r"(?i)[a-z_.-]*(?:pass|pwd|secret)[a-z_.-]*|none|null|true|false|string|required|[~.]?/.*")
 # A header or a class, as in `X-Access-Token` and `GcpTokenProvider`.
-_NAMES_ITSELF = re.compile(r"(?=.*(?:Token|Secret|Key|Credential))(?:X-)?(?:[A-Z][a-z]+\d*-?)+(?<!\d)")
+_NAMES_ITSELF = re.compile(r"(?=.*(?:Token|Secret|Key|Credential))(?:X-|_)?(?:[A-Z][a-z]+\d*-?)+(?<!\d)")
+_DOTTED_NAME = re.compile(r"[a-z]+(?:\.[A-Za-z]{1,12}\d?)+(?:[/-][a-z]+\d?)*")
 _PATH = re.compile(r"[~.]*/[a-z.]+/.*|.*\.(?:json|pem|key|txt|ya?ml)")
 _CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|\d+")
 _UNBROKEN = re.compile(r"[A-Za-z0-9]{16,}")
@@ -77,6 +78,8 @@ def is_assigned_secret(hit: Hit) -> bool:
         return len(value) >= 20 and "." not in value and looks_random(value)
     # Without quotes a plain word is most often a variable or prose, except in an environment file.
     literal = quoted or (key.isupper() and hit.match["sign"] == "=")
+    if "pass" not in key.lower() and _DOTTED_NAME.fullmatch(value):
+        return False
     if key.lower() in ("token", "_key"):
         return len(value) >= 16 and looks_random(value) and not _PATH.fullmatch(value)
     if "pass" not in key.lower() and key.lower() != "pwd":
