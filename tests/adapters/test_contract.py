@@ -94,7 +94,7 @@ def test_every_view_and_export_works(name, logs, tmp_path):
     ids=["bom", "crlf", "blank lines", "utf-16", "no final newline", "gzip"],
 )
 def test_ordinary_forms_read_alike(resave, logs, clean, tmp_path):
-    for file in files_read(clean, ".json", ".jsonl", ".csv"):
+    for file in files_read(clean, ".json", ".traj", ".jsonl", ".csv"):
         file.write_bytes(resave(file.read_bytes()))
     out = build(logs, tmp_path / "out")
     assert content(out) == content(clean) and table(out, "rejects") == []
@@ -107,10 +107,10 @@ def test_one_bad_record_is_one_reject(bad, logs, clean, tmp_path):
     """In each file in turn. A document is a record, or holds records that may outlive the damage."""
     # So that something is stored even if the one file is lost.
     shutil.copytree(EXAMPLES["walltime"], logs / "something-else")
-    whole, files = content(build(logs, tmp_path / "out")), files_read(clean, ".jsonl", ".csv", ".json")
+    whole, files = content(build(logs, tmp_path / "out")), files_read(clean, ".jsonl", ".csv", ".json", ".traj")
     assert files
     for file in files:
-        data, by_line = file.read_bytes(), file.suffix != ".json"
+        data, by_line = file.read_bytes(), file.suffix in (".jsonl", ".csv")
         first, *rest = data.splitlines(keepends=True)
         file.write_bytes(b"".join([first.rstrip() + b"\n", bad + b"\n", *rest]) if by_line else data[:-40] + bad)
         out = build(logs, tmp_path / "out")
@@ -163,7 +163,7 @@ def test_wrong_types_anywhere_never_end_the_build(logs, clean, tmp_path):
 
     for copy in range(12):
         shutil.copytree(logs, tmp_path / f"spoiled/{copy}")
-        for file in files_read(clean, ".json", ".jsonl"):
+        for file in files_read(clean, ".json", ".traj", ".jsonl"):
             records = file.read_bytes().strip().split(b"\n") if file.suffix == ".jsonl" else [file.read_bytes()]
             text = "".join(json.dumps(spoiled(json.loads(record))) + "\n" for record in records)
             (tmp_path / f"spoiled/{copy}" / file.relative_to(logs)).write_text(text)

@@ -10,7 +10,7 @@ import zlib
 import pytest
 from support import FIXTURES, build, manifest, needs_module, needs_shared, table, view, write_jsonl
 
-from tracemill.adapters.inspect import document
+from tracemill.reading import long_document as document
 from tracemill.reading.files import SourceFile, zstd
 
 LOGS = FIXTURES / "inspect"
@@ -275,7 +275,7 @@ def test_samples_are_cut_out_exactly_wherever_a_block_ends(log, monkeypatch):
         whole = {"eval": {"samples": [1]}, "samples": samples, "reductions": [{}]}
         log.write_text(json.dumps(whole, indent=rng.choice([None, 1])))
         file = SourceFile(log.name, str(log), log.stat().st_size, "")
-        header, *found, end = (value for _, (_, value, _) in document.entries(file, 400))
+        header, *found, end = (value for _, (_, value, _) in document.entries(file, 400, "samples"))
         assert header == {"eval": {"samples": [1]}, "samples": []} and end == {"samples": [], "reductions": [{}]}
         assert found == [each if len(text) < 400 else None for each, text in zip(samples, texts, strict=False)]
 

@@ -11,7 +11,7 @@ from msgspec import Meta
 from tracemill.errors import UsageError, unknown_name
 from tracemill.options.flag import Count, Flag, Stage, declared
 from tracemill.options.outputs import EXPORTS, VIEWS
-from tracemill.options.parsing import shares
+from tracemill.options.parsing import field_paths, shares
 
 DEFAULT_VIEWS = ("sft", "rl")
 DEFAULT_EXPORTS = ("trajectory", "walltime")
@@ -20,6 +20,8 @@ ROUNDING = 1e-14
 
 Fault = Literal["failed", "refused", "nonzero", "malformed", "repeated"]
 FAULTS: tuple[str, ...] = get_args(Fault)
+
+MAP_FIELDS = ("messages", "prompt", "completion", "system", "tools", "reward", "id", "task", "group", "step")
 
 Names = tuple[str, ...]
 Size = Option[float, Meta(gt=0, le=2000)]
@@ -43,6 +45,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     split: Option[dict[str, float], Flag(WRITE, "SHARES", "As in train=0.9,test=0.1; by a stable hash of the task.", "plan", parse=shares)] = msgspec.field(default_factory=lambda: {"train": 1.0})
 
     format: Option[str | None, Flag(READ, "NAME", "Read every file with this adapter.", "plan")] = None
+    map: Option[dict[str, str], Flag(READ, "FIELD=PATH,...", f"Where records of another shape keep these: {', '.join(MAP_FIELDS)}.", "read", parse=field_paths)] = msgspec.field(default_factory=dict)
     ignore: Option[Names, Flag(READ, "GLOB", "Pass over the source files and folders that match.", "plan")] = ()
     strict: Option[bool, Flag(READ, "", "Fail, and write nothing, if any record is rejected.", "plan")] = False
     max_record_mb: Option[Size, Flag(READ, "MIB", "Reject larger records.", "read")] = 256
@@ -81,6 +84,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             for name in names:
                 if name not in (*known, "none"):
                     raise unknown_name(what, name, (*known, "none"))
+        for name, path in self.map.items():
+            if name not in MAP_FIELDS:
+                raise unknown_name("--map field", name, MAP_FIELDS)
+            if not path:
+                raise UsageError(f"--map {name}= needs a path, such as result.points")
+        if self.map.keys() & {"messages", "prompt", "completion"} not in (set(), {"messages"}, {"prompt", "completion"}):
+            raise UsageError("--map takes either messages, or both prompt and completion")
         for name, share in self.split.items():
             if not re.fullmatch(r"\w+", name, re.ASCII) or name.lower() == "all" or not share > 0:
                 raise UsageError(

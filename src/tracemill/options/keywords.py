@@ -35,6 +35,7 @@ class BuildOptions(ReleaseKeywords, total=False):
     export: str | Iterable[str] | None
     split: dict[str, float] | str | None
     format: str | None
+    map: dict[str, str] | str | None
     ignore: str | Iterable[str] | None
     strict: bool | None
     max_record_mb: float | None

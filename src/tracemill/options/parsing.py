@@ -53,6 +53,15 @@ def shares(text: str) -> dict[str, float]:
     return dict(pairs)
 
 
+def field_paths(text: str) -> dict[str, str]:
+    pairs = [[half.strip() for half in item.split("=", 1)] for item in text.split(",") if item.strip()]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ValueError("is not of the form FIELD=PATH,FIELD=PATH")
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("gives a field twice")
+    return found
+
+
 def _plain(value: Any, repeatable: bool) -> Any:
     if repeatable:
         several = hasattr(value, "__iter__") and not isinstance(value, str)

@@ -49,6 +49,7 @@ def parse(inputs: Inputs, options: Options, runner: Runner) -> tuple[dict[int, S
 def read_part(store: BlobStore, part: Sequence[Job], options: Options) -> Result:
     writer = ShardWriter(store)
     sink = Sink(writer, options.record_bytes)
+    sink.field_map = options.map
     for name, unit in part:
         sink.format, sink.source = name, unit.file.source
         try:

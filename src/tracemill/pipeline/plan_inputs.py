@@ -78,7 +78,7 @@ def survey(listing: Listing, options: Options, runner: Runner, earlier: dict[str
 def _probe(files: Sequence[SourceFile], surveys: dict[str, Survey], options: Options, runner: Runner) -> None:
     new = [file for file in files if file.path not in surveys]
     batches = [new[at : at + _FILES_PER_PROBE] for at in range(0, len(new), _FILES_PER_PROBE)]
-    settings = options.format, options.record_bytes, options.part_bytes
+    settings = options.format, options.map, options.record_bytes, options.part_bytes
     tasks = [
         Task(scanning.probe, (batch, *settings), batch[0].location, 2 * FILE_WEIGHT * len(batch)) for batch in batches
     ]

@@ -9,6 +9,8 @@ import numpy as np
 import xxhash
 
 from tracemill import storage
+from tracemill.adapters.chat.dialect import recognise_mapped
+from tracemill.adapters.chat.field_map import FieldMap
 from tracemill.adapters.kit.faults import adapter_bug, is_bad_data
 from tracemill.adapters.registry import adapters, candidates
 from tracemill.engine.state import Piece
@@ -37,26 +39,30 @@ def cut_points(size: int, part_bytes: int) -> list[int]:
     return [*points, size]
 
 
-def probe(store: BlobStore, files: Sequence[SourceFile], forced: str | None, limit: int, part_bytes: int) -> Result:
+def probe(
+    store: BlobStore, files: Sequence[SourceFile], forced: str | None, paths: FieldMap, limit: int, part_bytes: int
+) -> Result:
     """For each file: its format, its kind, whether it is plain and, if it is small and recognised, its digest."""
     found = []
     for file in files:
         try:
             with opened(file) as raw:
                 file.plain = is_plain(raw.read(4))
-            name, kind = _recognise(Head(file, limit), forced)
+            name, kind = _recognise(Head(file, limit), forced, paths)
         except OSError as error:
             raise unreadable(file.location, error) from error
         found.append((name, kind, file.plain, digest_of(file) if name and file.size <= part_bytes else ""))
     return Result(metadata=found)
 
 
-def _recognise(head: Head, forced: str | None) -> tuple[str | None, str | None]:
+def _recognise(head: Head, forced: str | None, paths: FieldMap) -> tuple[str | None, str | None]:
     if head.data.startswith(LFS_OPENING.encode()):
         return None, LFS_POINTER
     for attempt in range(2):
         if attempt and not head.widen():
             break
+        if paths and forced in (None, "chat") and (mapped := recognise_mapped(head, paths)):
+            return "chat", mapped
         for adapter in [adapters()[forced]] if forced else candidates(head.keys):
             try:
                 if kind := adapter.recognise(head):

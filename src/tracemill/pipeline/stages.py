@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from tracemill.adapters.chat.field_map import conversation_paths
+from tracemill.adapters.chat.suggestion import suggestions
 from tracemill.adapters.kit.records import FileCounts
 from tracemill.adapters.registry import adapters
 from tracemill.engine.runner import Runner
@@ -53,7 +55,7 @@ def run_stages(
 
     inputs = survey(listing, options, runner, earlier)
     if not inputs.parts:
-        raise BadInput(_nothing_recognised(sources, listing, inputs))
+        raise BadInput(_nothing_recognised(sources, listing, inputs, options))
     parsed, counts = parse(inputs, options, runner)
     warnings = _check_records(sources, parsed, counts, options)
     warnings += [f"--ignore {pattern!r} matches no source file" for pattern in listing.idle_patterns]
@@ -83,7 +85,7 @@ def run_stages(
     return manifest | {"files": file_entries(files)}, files, inputs.surveys
 
 
-def _nothing_recognised(sources: Sequence[str], listing: Listing, inputs: Inputs) -> str:
+def _nothing_recognised(sources: Sequence[str], listing: Listing, inputs: Inputs, options: Options) -> str:
     if inputs.skipped and inputs.skipped[0].reason == LFS_POINTER:
         return f"{', '.join(sources)}: nothing to read: {inputs.skipped[0].file.path} is {LFS_POINTER}."
     if inputs.skipped:
@@ -95,9 +97,12 @@ def _nothing_recognised(sources: Sequence[str], listing: Listing, inputs: Inputs
     else:
         cause = "it holds only what tracemill built" if listing.built_folders else "it holds no files"
     formats = ", ".join(adapters())
-    return (
-        f"{', '.join(sources)}: nothing to read: {cause}. Name logs in one of these formats, or set --format: {formats}"
+    remedy = f"Name logs in one of these formats, or set --format: {formats}"
+    hints = (
+        [f"--map finds no conversation at {' and '.join(paths)}."] if (paths := conversation_paths(options.map)) else []
     )
+    hints += suggestions(inputs.unrecognised, options.record_bytes)
+    return "\n".join([f"{', '.join(sources)}: nothing to read: {cause}. {remedy}", *hints])
 
 
 def _total(counts: Mapping[str, FileCounts]) -> FileCounts:
@@ -114,6 +119,8 @@ def _check_records(
     total = _total(counts)
     warnings = [f"{total.lone_surrogates} lone surrogates became U+FFFD"] if total.lone_surrogates else []
     warnings += _unknown_warnings(counts, total)
+    unmapped = [f"{field}={path}" for field, path in options.map.items() if field not in total.mapped]
+    warnings += [f"--map {pair}: no record of a conversation has a value there. Check the path." for pair in unmapped]
     if not total.rejected:
         if not shards:
             cause = f"all records were skipped ({'; '.join(total.skipped)})" if total.skipped else "it has no records"
@@ -154,6 +161,7 @@ def _table_files(shards: Mapping[int, Shard], store: BlobStore) -> dict[str, Blo
 
 def _count_entry(counts: FileCounts) -> dict[str, Any]:
     entry = {**msgspec.structs.asdict(counts), "skipped": dict(sorted(counts.skipped.items())), "stored": counts.stored}
+    del entry["mapped"]
     return entry | {"unknown": dict(sorted(unknown.items()))} if (unknown := entry.pop("unknown")) else entry
 
 

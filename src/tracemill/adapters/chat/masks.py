@@ -62,7 +62,7 @@ def _marks(key: str, value: Any, content: Any) -> set[bool | None]:
     """What a key says of the pieces of its turn. None is a piece of which it says something else."""
     if key in _TRAINS:
         return {flag(each) is not False for each in (value if type(value) is list else [value])}
-    if key == "masked":
+    if key in ("masked", "is_demo"):
         return {flag(value) is not True}
     if key in _SPANS and type(value) is list and all(type(span) is dict for span in value):
         marks: set[bool | None] = {flag(span.get("train")) is True for span in value}

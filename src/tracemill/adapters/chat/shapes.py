@@ -1,10 +1,12 @@
 """Where a record keeps its conversation: whole, as prompt and completion, or as a preference pair."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from typing import Any, cast
 
+from tracemill.adapters.chat import alpaca, converse, gemini
 from tracemill.adapters.chat.images import note_missing_media, place_images
 from tracemill.adapters.chat.masks import take_record_masks
 from tracemill.adapters.chat.turns import is_turn, read_turns
@@ -17,18 +19,49 @@ from tracemill.text.jsontext import loads
 _WHOLE_KEYS = ("messages", "conversations", "conversation")
 _PROMPT_KEYS = (*_WHOLE_KEYS, "prompt", "question")
 _REJECTED_KEYS = ("rejected_messages", "rejected_response")
-SHAPE_KEYS = frozenset((*_WHOLE_KEYS, "completion", "chosen", "preferred_output", "chosen_messages", "chosen_response"))
+_OTHER_KEYS = frozenset(("trajectory", "contents", "instruction"))
+SHAPE_KEYS = _OTHER_KEYS | {
+    *_WHOLE_KEYS,
+    "completion",
+    "chosen",
+    "preferred_output",
+    "chosen_messages",
+    "chosen_response",
+}
 
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _JSON_TURNS = re.compile(r'\s*\[\s*\{\s*"')
 
 
 def is_record(record: dict[str, Any]) -> bool:
+    return _has_own_shape(record) or _translator(record) is not None
+
+
+def _translator(record: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]] | None:
+    """What turns a record of another shape into one with `messages`."""
+    if holds_turns(record.get("trajectory")):
+        return _from_trajectory
+    return next((shape.to_chat for shape in (gemini, alpaca) if shape.is_record(record)), None)
+
+
+def _from_trajectory(record: dict[str, Any]) -> dict[str, Any]:
+    """In the rows of nebius, `mask` is true on the turns to train."""
+    rest = dict(record)
+    turns = [
+        {"train" if key == "mask" else key: value for key, value in turn.items()}
+        if type(turn) is dict and "text" in turn
+        else turn
+        for turn in _turns(rest.pop("trajectory")) or ()
+    ]
+    return rest | {"messages": turns}
+
+
+def _has_own_shape(record: dict[str, Any]) -> bool:
     record = _without_wrapper(record)
-    if any(_holds_turns(record.get(key)) for key in _WHOLE_KEYS):
+    if any(holds_turns(record.get(key)) for key in _WHOLE_KEYS):
         return True
     chosen, rejected = record.get("chosen"), record.get("rejected")
-    if _holds_turns(chosen) and _holds_turns(rejected):
+    if holds_turns(chosen) and holds_turns(rejected):
         return True
     if _is_said(chosen) and _is_said(rejected):
         return _is_said(record.get("prompt")) or _is_said(record.get("question"))
@@ -37,9 +70,12 @@ def is_record(record: dict[str, Any]) -> bool:
 
 def take_conversations(rest: dict[str, Any], last_reply_only: bool) -> list[list[Message]]:
     """One conversation, or the chosen and the rejected one. The keys that were used are removed from `rest`."""
-    if (unwrapped := _without_wrapper(rest)) is not rest:
+    translate = None if _OTHER_KEYS.isdisjoint(rest) or _has_own_shape(rest) else _translator(rest)
+    if (unwrapped := (translate or _without_wrapper)(rest)) is not rest:
         rest.clear()
         rest.update(unwrapped)
+    if type(rest.get("toolConfig")) is dict and "tools" in rest["toolConfig"]:
+        rest["tools"] = converse.declared_tools(rest.pop("toolConfig"))
     if "chosen" in rest and "rejected" in rest and not isinstance(rest["chosen"], int | float):
         conversations = _take_pair(rest)
     elif has_rejected_beside(rest):
@@ -50,10 +86,9 @@ def take_conversations(rest: dict[str, Any], last_reply_only: bool) -> list[list
         conversations = [_take_whole(rest, last_reply_only)]
     if not all(conversations):
         raise BadRecord("the conversation has no messages")
-    if type(rest.get("system")) in (str, list) and all(messages[0].role != "system" for messages in conversations):
-        system = rest.pop("system")
-        for messages in conversations if system else ():
-            messages[:0] = read_turns([{"role": "system", "content": system}])
+    if all(messages[0].role != "system" for messages in conversations) and (system := take_system(rest)):
+        for messages in conversations:
+            messages.insert(0, copy(system))
     if type(rest.get("images")) is list:
         placed = [place_images(messages, rest["images"]) for messages in conversations]
         if all(placed):
@@ -64,11 +99,21 @@ def take_conversations(rest: dict[str, Any], last_reply_only: bool) -> list[list
     return conversations
 
 
+def take_system(rest: dict[str, Any]) -> Message | None:
+    """A system prompt that lies beside the messages."""
+    for key in ("system", "system_prompt"):
+        if type(rest.get(key)) in (str, list) and (text := rest.pop(key)):
+            return read_turns([{"role": "system", "content": text}])[0]
+    return None
+
+
 def _take_whole(rest: dict[str, Any], last_reply_only: bool) -> list[Message]:
     present = [key for key in _WHOLE_KEYS if key in rest]
     if not present:
-        raise BadRecord("not a chat record: it has no `messages`, `conversations`, `completion` or `chosen`")
-    key = next((key for key in present if _holds_turns(rest[key])), present[0])
+        raise BadRecord(
+            "not a chat record: it has no `messages`, `conversations`, `completion` or `chosen`. --map names other keys"
+        )
+    key = next((key for key in present if holds_turns(rest[key])), present[0])
     turns = _turns(rest.pop(key))
     if turns is None:
         raise BadRecord(f"`{key}` must be a list of messages")
@@ -98,7 +143,7 @@ def _take_pair(rest: dict[str, Any]) -> list[list[Message]]:
 
 def has_rejected_beside(record: dict[str, Any]) -> bool:
     """ms-swift's pairs: a whole conversation, and what could have stood in place of its end."""
-    return any(record.get(key) for key in _REJECTED_KEYS) and any(_holds_turns(record.get(key)) for key in _WHOLE_KEYS)
+    return any(record.get(key) for key in _REJECTED_KEYS) and any(holds_turns(record.get(key)) for key in _WHOLE_KEYS)
 
 
 def _take_with_rejected(rest: dict[str, Any]) -> list[list[Message]]:
@@ -108,7 +153,7 @@ def _take_with_rejected(rest: dict[str, Any]) -> list[list[Message]]:
         chosen = _after_last_question(chosen, ending)
     logged = rest.pop(key)
     # Several rejected responses may be listed. The first makes the pair.
-    if type(logged) is list and all(type(each) is str for each in logged) and not _holds_turns(logged):
+    if type(logged) is list and all(type(each) is str for each in logged) and not holds_turns(logged):
         logged, rest[key] = logged[0], logged[1:]
     return _share_opening([chosen, _after_last_question(chosen, _messages(logged, "assistant", key))])
 
@@ -157,12 +202,12 @@ def _turns(logged: Any) -> list[Any] | None:
     return logged if type(logged) is list else None
 
 
-def _holds_turns(logged: Any) -> bool:
+def holds_turns(logged: Any) -> bool:
     return any(map(is_turn, _turns(logged) or ()))
 
 
 def _is_said(logged: Any) -> bool:
-    return type(logged) is str or is_turn(logged) or _holds_turns(logged)
+    return type(logged) is str or is_turn(logged) or holds_turns(logged)
 
 
 def _without_wrapper(record: dict[str, Any]) -> dict[str, Any]:

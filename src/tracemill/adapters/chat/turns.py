@@ -4,6 +4,7 @@ import re
 from itertools import groupby
 from typing import Any
 
+from tracemill.adapters.chat.converse import typed_block
 from tracemill.adapters.chat.masks import mask_of, note_mask
 from tracemill.adapters.kit.provider_messages import to_conversation
 from tracemill.adapters.kit.records import expect, type_name
@@ -22,7 +23,9 @@ _SPELLINGS = {
 _ROLES: dict[str, Any] = {name: role for role, names in _SPELLINGS.items() for name in names.split()}
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text")
-_SAYING_KEYS = frozenset((*_CONTENT_KEYS, "tool_calls", "function_call", "reasoning", "reasoning_content", "thinking"))
+_SAYING_KEYS = frozenset(
+    (*_CONTENT_KEYS, "system_prompt", "tool_calls", "function_call", "reasoning", "reasoning_content", "thinking")
+)
 _THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
 
 
@@ -35,10 +38,10 @@ def is_turn(logged: Any) -> bool:
     )
 
 
-def read_turns(logged: list[Any]) -> list[Message]:
+def read_turns(logged: list[Any], first_number: int = 1) -> list[Message]:
     """Rows with no parents yet. Every assistant turn is sampled unless it is marked as context."""
     messages = []
-    for mask, turns in groupby(_in_openai_shape(logged), mask_of):
+    for mask, turns in groupby(_in_openai_shape(logged, first_number), mask_of):
         rows = to_conversation(list(turns))
         for message in rows:
             message.sampled = bool(mask) and message.role == "assistant"
@@ -53,9 +56,9 @@ def _role(turn: dict[str, Any]) -> str | None:
     return _ROLES.get(name) or _ROLES.get(name.strip().lower().replace("-", "_")) if type(name) is str else None
 
 
-def _in_openai_shape(logged: list[Any]) -> list[dict[str, Any]]:
+def _in_openai_shape(logged: list[Any], first_number: int) -> list[dict[str, Any]]:
     turns: list[dict[str, Any]] = []
-    for number, turn in enumerate(logged, 1):
+    for number, turn in enumerate(logged, first_number):
         if type(turn) is not dict:
             raise BadRecord(f"message {number} must be an object, not {type_name(turn)}")
         role = _role(turn)
@@ -82,6 +85,7 @@ def _turn(logged: dict[str, Any], role: str) -> dict[str, Any]:
     if len(logged) == 2 and role != _CALL and type(text := logged.get("content", logged.get("value"))) is str:
         return {"role": role, "content": text}
     key = next((key for key in _CONTENT_KEYS if logged.get(key) is not None), "content")
+    key = "system_prompt" if role == "system" and not logged.get(key) and logged.get("system_prompt") else key
     content = logged.get(key)
     turn = {name: value for name, value in logged.items() if name != key and name not in _ROLE_KEYS}
     if role == _CALL:
@@ -89,12 +93,14 @@ def _turn(logged: dict[str, Any], role: str) -> dict[str, Any]:
     if role == "tool" and content is not None and type(content) is not str and not _is_parts(content):
         content = dumps(content)
     elif type(content) is list:
-        content = [_part(part) for part in content]
+        content = [part for part in map(_part, content) if part is not None]
     for name in ("tool_calls", "function_call") if turn else ():
         if type(turn.get(name)) is str:
             turn[name] = loads(turn[name] or "null")
     if type(turn.get("thinking")) is str and not turn.get("reasoning_content"):
         turn["reasoning_content"] = turn.pop("thinking")
+    if role == "tool" and type(ids := turn.get("tool_call_ids")) is list and len(ids) == 1:
+        turn["tool_call_id"] = turn.pop("tool_call_ids")[0]
     turn["role"], turn["content"] = role, content
     return turn
 
@@ -122,11 +128,11 @@ def _calls(logged: Any) -> dict[str, Any]:
 
 
 def _part(part: Any) -> Any:
-    """LLaMA-Factory writes `{type, value}`, and Bedrock writes text with no type."""
+    """LLaMA-Factory writes `{type, value}`, and Bedrock writes blocks with no type."""
     if type(part) is not dict:
         return part
-    if part.keys() == {"text"}:
-        return part["text"]
+    if part.get("type") is None:
+        return typed_block(part)
     kind, value = part.get("type"), part.get("value")
     if value is None:
         return part

@@ -1,16 +1,17 @@
 """Inspect AI evaluation logs: `.eval` archives and `.json` documents."""
 
-from tracemill.adapters.inspect import archive, document
+from tracemill.adapters.inspect import archive
 from tracemill.adapters.inspect.samples import Log
 from tracemill.adapters.kit.base import Adapter, Unit
 from tracemill.adapters.kit.faults import is_bad_data
 from tracemill.adapters.kit.records import cause_of
 from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
+from tracemill.reading import long_document
 from tracemill.reading.head import Head
 from tracemill.reading.top_keys import top_level_keys
 
-_HEADERS = (*archive.HEADERS, document.HEADER)
+_HEADERS = (*archive.HEADERS, long_document.HEADER)
 
 
 def recognise(head: Head) -> str | None:
@@ -22,7 +23,8 @@ def recognise(head: Head) -> str | None:
 
 def read(unit: Unit, sink: Sink) -> None:
     file = unit.file
-    entries = archive.entries(file, sink) if file.kind == "eval" else document.entries(file, sink.record_limit)
+    is_archive = file.kind == "eval"
+    entries = archive.entries(file, sink) if is_archive else long_document.entries(file, sink.record_limit, "samples")
     log = None
     for name, (frame, value, surrogates) in entries:
         if frame.fault:
@@ -34,7 +36,7 @@ def read(unit: Unit, sink: Sink) -> None:
                     sink.run(log.run)
                 elif name in _HEADERS:
                     record.skip("an earlier form of the header")
-                elif name == document.END:
+                elif name == long_document.END:
                     record.skip(archive.SUMMARY)
                 elif log is None:
                     raise BadRecord("the log's header is missing or damaged")

@@ -28,6 +28,8 @@ class FileCounts(msgspec.Struct):
     lone_surrogates: int = 0
     # How many stored messages hold each block, stop reason or key that was not understood.
     unknown: dict[str, int] = {}
+    # The fields of `--map` that some record had.
+    mapped: set[str] = set()
 
     def note_unknown(self, what: str, count: int = 1) -> None:
         self.unknown[what] = self.unknown.get(what, 0) + count
@@ -37,6 +39,7 @@ class FileCounts(msgspec.Struct):
 
     def add(self, other: "FileCounts") -> None:
         self.records += other.records
+        self.mapped |= other.mapped
         self.rejected += other.rejected
         self.lone_surrogates += other.lone_surrogates
         for reason, count in other.skipped.items():

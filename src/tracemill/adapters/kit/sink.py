@@ -1,7 +1,7 @@
 """The one object that an adapter reads records from and gives rows to."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tracemill.adapters.kit.episodes import complete
@@ -27,6 +27,8 @@ class Sink:
         self.counts: dict[str, FileCounts] = defaultdict(FileCounts)
         # Of the unit being read.
         self.format = self.source = ""
+        # `--map`: for each field, its path.
+        self.field_map: Mapping[str, str] = {}
         self._writer = writer
         self._unit_needs_one_shard = False
 

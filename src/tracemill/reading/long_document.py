@@ -1,4 +1,4 @@
-"""The header and the samples of a `.json` log, cut out one at a time, as the whole may not fit in memory."""
+"""A JSON object with one long list, whose entries are cut out one at a time, as the whole may not fit in memory."""
 
 import re
 from collections.abc import Iterator
@@ -13,14 +13,13 @@ HEADER = "the header"
 END = "the end of the log"
 
 _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
-_SAMPLES_OPEN = re.compile(rb'"samples"\s*:\s*\[\Z')
 
 
-def entries(file: SourceFile, limit: int) -> Iterator[tuple[str, Decoded]]:
-    """The header, the samples, numbered from 1, and what follows them. Each comes with a name for messages."""
+def entries(file: SourceFile, limit: int, key: str) -> Iterator[tuple[str, Decoded]]:
+    """The header, the entries under `key`, numbered from 1, and what follows. Each comes with a name for messages."""
     try:
         with file.open() as stream:
-            for name, frame in _frames(_Scanner(stream, limit)):
+            for name, frame in _frames(_Scanner(stream, limit), key):
                 yield name, decode_frame(frame)
     except BadRecord as error:
         yield END, (Frame(1, b"", str(error)), None, 0)
@@ -54,8 +53,8 @@ class _Scanner:
                 return False
             held += block
 
-    def opened_samples(self) -> bool:
-        return self.depth == 2 and bool(_SAMPLES_OPEN.search(self._held, max(0, self._at - 256), self._at))
+    def opened(self, opening: re.Pattern[bytes]) -> bool:
+        return self.depth == 2 and bool(opening.search(self._held, max(0, self._at - 256), self._at))
 
     def take(self) -> tuple[bytes, str | None]:
         """The bytes passed, and a fault if they were too many."""
@@ -75,25 +74,26 @@ class _Scanner:
         self._at = 0
 
 
-def _frames(scanner: _Scanner) -> Iterator[tuple[str, Frame]]:
-    """The text before and after the samples is closed off, so that each is JSON by itself."""
-    while scanner.advance() and not scanner.opened_samples():
+def _frames(scanner: _Scanner, key: str) -> Iterator[tuple[str, Frame]]:
+    """The text before and after the list is closed off, so that each is JSON by itself."""
+    opening, entry = re.compile(rb'"%s"\s*:\s*\[\Z' % key.encode()), key.removesuffix("s")
+    while scanner.advance() and not scanner.opened(opening):
         pass
-    has_samples = scanner.opened_samples()
+    has_list = scanner.opened(opening)
     raw, fault = scanner.take()
-    yield HEADER, Frame(1, raw + b"]}" if has_samples else raw, fault)
-    if not has_samples:
+    yield HEADER, Frame(1, raw + b"]}" if has_list else raw, fault)
+    if not has_list:
         return
     number = 1
     while scanner.depth >= 2:
         if not scanner.advance():
             raw, fault = scanner.take()
-            yield f"sample {number}", Frame(number, raw, fault or "not valid JSON: the log is cut off here")
+            yield f"{entry} {number}", Frame(number, raw, fault or "not valid JSON: the log is cut off here")
             return
         if scanner.depth == 2:
-            yield f"sample {number}", Frame(number, *scanner.take())
+            yield f"{entry} {number}", Frame(number, *scanner.take())
             number += 1
     while scanner.advance():
         pass
     raw, fault = scanner.take()
-    yield END, Frame(number, b'{"samples":[' + raw, fault)
+    yield END, Frame(number, b'{"%s":[' % key.encode() + raw, fault)
