@@ -42,6 +42,7 @@ def column(out, name, *keys):
         ("LimitsExceeded", False, True, True),
         ("ContextWindowExceededError", False, True, True),
         ("AgentTimeoutError", False, True, True),
+        ("RuntimeError: Agent reached maximum iteration", False, True, True),
         ("exit_format", False, False, True),
         ("too_many_errors", False, False, True),
         ("APITimeoutError", False, False, False),
@@ -110,6 +111,7 @@ def test_swe_agent_trains_neither_demonstrations_nor_its_own_last_word(tmp_path)
 
 def test_swe_agent_replies_follow_the_prompts_that_were_sent(built):
     document = json.loads(SWE.read_text())
+    document["history"].insert(6, said("assistant", "A subroutine's.", agent="helper"))
     step = document["trajectory"][1]
     step["query"][-1]["content"] = "(1 line omitted)"
     document["trajectory"].insert(1, step | {"response": "No call."})

@@ -55,7 +55,7 @@ def count_records(file, name):
         return len(document) if isinstance(document, list) else 1
     lines = sum(bool(line.strip()) for line in file.read_bytes().splitlines())
     # A reward.txt is not read beside a result that has the reward.
-    return {".jsonl": lines, ".csv": lines - 1, ".txt": 0}[file.suffix]
+    return {".jsonl": lines, ".csv": lines - 1, ".traj": 1, ".txt": 0}[file.suffix]
 
 
 def content(out):

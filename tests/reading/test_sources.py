@@ -112,3 +112,8 @@ def test_what_cannot_be_read_names_the_way_out(root, make):
     assert failed.returncode == 1 and "cannot be read: Permission denied" in failed.stderr
     subprocess.run([*command, *shlex.split(failed.stderr[failed.stderr.index("--ignore") :])], check=True)
     assert len(table(root / "out", "traces")) == 1
+
+
+def test_an_unfinished_download_is_passed_over(root):
+    write_jsonl(root / "b/logs/.cache/huggingface/download/t.jsonl.1a2b.incomplete", [episode("half")])
+    assert paths(root / "b/logs") == ["logs/t.jsonl"]

@@ -30,6 +30,13 @@ def find(head: Head) -> str | None:
 
 def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
     history, steps = turns_of(rest, "history"), expect(rest.get("trajectory"), list, "`trajectory`")
+    # The model is sent only its own agent's turns, and not those of a subroutine.
+    agents = [turn.get("agent", history[0].get("agent")) for turn in history]
+    if unsent := [turn for turn, name in zip(history, agents, strict=True) if name != agents[0]]:
+        history, rest["unsent"] = (
+            [turn for turn, name in zip(history, agents, strict=True) if name == agents[0]],
+            unsent,
+        )
     rest["trajectory"] = [extra_fields(step, _COPIES) for step in steps]
     info, config = expect(rest.get("info"), dict, "`info`"), rest.get("replay_config")
     config = expect(loads(config) if type(config) is str else config, dict, "`replay_config`")
@@ -49,6 +56,7 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
     stem = file.name.removesuffix(".traj")
     if instance := (config.get("problem_statement") or {}).get("id") or ("__" in stem and stem):
         rest.setdefault("instance_id", instance)
+    trace.logged_id = rest.get("instance_id", stem)
     return [trace]
 
 

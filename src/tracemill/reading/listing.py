@@ -138,6 +138,9 @@ class Listing:
         if manifest.NAME in names and manifest.is_built(folder):
             self.built_folders.append(folder)
             return True
+        if folder.endswith("/.cache/huggingface/download"):
+            # `hf download` keeps its bookkeeping and unfinished files here.
+            return True
         return name == ".git" or (name.startswith(".") and name.endswith(manifest.CACHE_FOLDER))
 
 

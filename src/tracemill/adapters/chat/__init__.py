@@ -23,6 +23,8 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
     if "instance_id" in rest:
         unsample_exit_note(conversations[0])
         note_ending(traces[0], rest.get("exit_status"))
+        # However it ended, a dataset's maker chose to keep it.
+        traces[0].ok = True
     if "trial_name" in rest and _EXCEPTION.fullmatch(str(rest.get("result"))):
         # As in Harbor's exports, such as OpenThoughts-Agent.
         note_ending(traces[0], rest["result"])

@@ -5,10 +5,12 @@ from typing import Any
 
 from tracemill.schema.tables import Message, Trace
 
-_LIMIT = re.compile(r"(?i)exit_(cost|context)|limits?_?exceeded|max_steps|time|(length|window)_?exceeded")
+_LIMIT = re.compile(
+    r"(?i)exit_(cost|context)|limits?_?exceeded|max(imum)?[_ ](steps|iter)|time|(length|window)_?exceeded"
+)
 _ERROR = re.compile(r"(?i)error|exception|exit_api|interrupt|termination")
 # The model's own failings. Such a rollout is a poor one, not a broken one.
-_BY_MODEL = re.compile(r"(?i)format|too_many_errors|agent_error")
+_BY_MODEL = re.compile(r"(?i)format|stuck|too_many_errors|agent_error")
 # An outage is an error even if its name has "timeout" in it.
 _OUTAGE = re.compile(r"(?i)api|verifier|environment|setup|^timeout(error|expired)$")
 
@@ -18,7 +20,7 @@ def note_ending(trace: Trace, status: Any) -> None:
     if type(status) is not str or not status:
         return
     trace.stop_condition = status
-    trace.submitted = status.lower() in ("submitted", "agent_stop")
+    trace.submitted = status.lower() in ("submit", "submitted", "agent_stop")
     trace.truncated = bool(_LIMIT.search(status.lower().replace("runtime", "")) and not _OUTAGE.search(status))
     trace.ok = trace.truncated or not _ERROR.search(status) or bool(_BY_MODEL.search(status))
 

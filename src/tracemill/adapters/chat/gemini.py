@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-from tracemill.adapters.kit.records import expect
-from tracemill.text.jsontext import dumps, loads
+from tracemill.adapters.kit.part_dialects import to_block
+from tracemill.adapters.kit.records import expect, extra_fields
+from tracemill.text.jsontext import loads
 
 
 def is_record(record: dict[str, Any]) -> bool:
@@ -14,48 +15,25 @@ def is_record(record: dict[str, Any]) -> bool:
 
 def to_chat(record: dict[str, Any]) -> dict[str, Any]:
     rest = dict(record)
-    turns = [turn for content in rest.pop("contents") for turn in _turns(expect(content, dict, "a content"))]
+    turns = [_turn(expect(content, dict, "a content")) for content in rest.pop("contents")]
     if system := rest.pop("systemInstruction", None) or rest.pop("system_instruction", None):
-        rest["system"] = system if type(system) is str else [_block(part) for part in system["parts"]]
+        rest["system"] = system if type(system) is str else _blocks(system)
     if type(rest.get("tools")) is list:
         rest["tools"] = [declared for tool in rest["tools"] for declared in _declarations(tool)]
     return rest | {"messages": turns}
 
 
-def _turns(content: dict[str, Any]) -> list[dict[str, Any]]:
-    """Results come under the role `user`, `function` or even `model`, and each is a turn of its own here."""
-    parts = [_camel(part) for part in expect(content.get("parts"), list, "`parts`")]
-    turns = [_result(part["functionResponse"]) for part in parts if "functionResponse" in part]
-    if (blocks := [_block(part) for part in parts if "functionResponse" not in part]) or not turns:
-        others = {key: value for key, value in content.items() if key != "parts"}
-        turns.append(others | {"role": content.get("role") or "user", "content": blocks})
-    return turns
+def _turn(content: dict[str, Any]) -> dict[str, Any]:
+    """Results come under the role `user`, `function` or even `model`."""
+    blocks = _blocks(content)
+    role = content.get("role") if content.get("role") not in (None, "", "function", "tool") else "user"
+    return extra_fields(content, frozenset(("parts",))) | {"role": role, "content": blocks}
 
 
-def _result(logged: dict[str, Any]) -> dict[str, Any]:
-    response = logged.get("response")
-    failed = {"is_error": True} if type(response) is dict and response.get("error") else {}
-    text = response if type(response) is str else dumps(response)
-    media = [_block(part) for part in logged.get("parts") or ()]
-    content = [{"type": "text", "text": text}, *media] if media else text
-    return {"role": "tool", "name": logged.get("name"), "tool_call_id": logged.get("id"), "content": content, **failed}
-
-
-def _block(logged: Any) -> Any:
-    part = _camel(logged)
-    if call := part.get("functionCall"):
-        return {"type": "tool_use", "id": call.get("id"), "name": call["name"], "input": call.get("args")}
-    if "text" in part:
-        return {"type": "thinking", "thinking": part["text"]} if part.get("thought") else part["text"]
-    if media := _camel(part.get("inlineData") or part.get("fileData")):
-        kind = media.get("mimeType", "")
-        url = media.get("fileUri") or f"data:{kind};base64,{media['data']}"
-        if kind.startswith("image/"):
-            return {"type": "image_url", "image_url": url}
-        return {"type": "file", "file": {"url": url, "media_type": kind}}
-    if part.keys() <= {"thought", "thoughtSignature"}:
-        return {"type": "thinking", "signature": part.get("thoughtSignature")}
-    return {"type": next(iter(part)), **part}
+def _blocks(content: dict[str, Any]) -> list[Any]:
+    """A part that is only a signature says nothing."""
+    parts = map(_camel, expect(content.get("parts"), list, "`parts`"))
+    return [to_block(part) for part in parts if not part.keys() <= {"thought", "thoughtSignature"}]
 
 
 def _declarations(tool: Any) -> list[Any]:

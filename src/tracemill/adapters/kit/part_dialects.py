@@ -33,10 +33,12 @@ def _gemini(part: dict[str, Any]) -> dict[str, Any]:
         response = answer.get("response")
         only_text = type(response) is dict and len(response) == 1 and _first(response, "output", "error")
         block = _result(answer.get("id"), only_text if type(only_text) is str else response)
+        block |= {"is_error": True} if type(response) is dict and response.get("error") else {}
         return block | {"output": [block["output"], *map(to_block, answer.get("parts") or ())]}
-    data = _first(part, "inlineData", "inline_data") or {}
+    data = _first(part, "inlineData", "inline_data", "fileData", "file_data") or {}
     if (media := _first(data, "mimeType", "mime_type") or "").startswith("image/"):
-        return {"type": "image_url", "image_url": f"data:{media};base64,{data['data']}"}
+        url = _first(data, "fileUri", "file_uri") or f"data:{media};base64,{data['data']}"
+        return {"type": "image_url", "image_url": url}
     if part.get("text") is not None:
         return {"type": "thinking" if part.get("thought") else "text", "text": part["text"]}
     return part
