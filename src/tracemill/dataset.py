@@ -3,7 +3,7 @@
 import html
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 import polars as pl
 
 from tracemill import storage
+from tracemill.analysis.steps import by_step, scores_by_step
+from tracemill.analysis.tasks import PASS_THRESHOLD, USUAL_K, by_task
 from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.folder import shards, verification
 from tracemill.folder.manifest import Manifest, files_of, read_manifest
@@ -72,6 +74,26 @@ class Dataset:
         if not files and self.views and self.manifest["tables"]["traces"]:
             raise TracemillError(f"{self.folder} was built before decisions were recorded. Rebuild it to get them.")
         return scan(files, Decision)
+
+    @property
+    def steps(self) -> pl.LazyFrame:
+        """One row per run, phase and training step: reward, length, zero advantages, truncation and token figures."""
+        messages = self.messages if "messages" in self.tables else scan([], TABLES["messages"])
+        return by_step(self.traces, messages)
+
+    @property
+    def step_scores(self) -> pl.LazyFrame:
+        """One row per run, phase, step and part of the reward, with its `name` and `mean_score`."""
+        return scores_by_step(self.traces)
+
+    @property
+    def tasks(self) -> pl.LazyFrame:
+        """One row per run and task, with its pass rate and pass@k. A rollout passes with a reward of 1 or more."""
+        return self.pass_rates()
+
+    def pass_rates(self, threshold: float = PASS_THRESHOLD, k: int | Iterable[int] = USUAL_K) -> pl.LazyFrame:
+        """As `tasks`, for another least reward that passes, or other values of k."""
+        return by_task(self.traces, threshold, k)
 
     def table(self, name: str) -> pl.LazyFrame:
         self._require_table(name)

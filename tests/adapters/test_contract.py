@@ -2,12 +2,15 @@
 
 import gc
 import gzip
+import io
 import json
 import random
 import shutil
 import zipfile
 
+import msgpack
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from support import FIXTURES, SAMPLES, build, manifest, table
 
@@ -24,6 +27,8 @@ EXAMPLES = {
     "verifiers": SAMPLES / "verifiers/train",
     "walltime": SAMPLES / "walltime/campaign/seed-42",
 }
+# Formats with no text files. Damage to their containers has tests of its own.
+BINARY = ("rollouts", "trl")
 UNTOKENIZED = [name for name, view in VIEWS.items() if view.on_release != "retokenize"]
 pytestmark = pytest.mark.parametrize("name", adapters())
 
@@ -48,6 +53,10 @@ def count_records(file, name):
     if file.suffix == ".eval":
         members = zipfile.ZipFile(file).namelist()
         return len({member.split("/")[1] if member.startswith("samples/") else member for member in members})
+    if file.suffix == ".parquet":
+        return pq.read_metadata(file).num_rows
+    if file.suffix == ".msgpack":
+        return len(list(msgpack.Unpacker(io.BytesIO(file.read_bytes()))))
     if file.suffix == ".json":
         document = json.loads(file.read_bytes())
         if name == "inspect":
@@ -78,7 +87,7 @@ def test_every_view_and_export_works(name, logs, tmp_path):
     found = manifest(build(logs, tmp_path / "out", views=UNTOKENIZED, exports=EXPORTS))
     for entry in found["views"].values():
         assert entry["traces_kept"] + sum(entry["traces_left_out"].values()) == found["tables"]["traces"]
-    assert bool(found["views"]["sft"]["rows"]) == (name != "walltime")
+    assert bool(found["views"]["sft"]["rows"]) == (name not in ("walltime", "verl"))
 
 
 @pytest.mark.parametrize(
@@ -103,12 +112,12 @@ def test_ordinary_forms_read_alike(resave, logs, clean, tmp_path):
 @pytest.mark.parametrize(
     "bad", [b'{"cut": "of', b'{"text": "\xff\xfe"}', b"[" * 5000, b"42"], ids=["cut", "utf-8", "deep", "scalar"]
 )
-def test_one_bad_record_is_one_reject(bad, logs, clean, tmp_path):
+def test_one_bad_record_is_one_reject(name, bad, logs, clean, tmp_path):
     """In each file in turn. A document is a record, or holds records that may outlive the damage."""
     # So that something is stored even if the one file is lost.
     shutil.copytree(EXAMPLES["walltime"], logs / "something-else")
     whole, files = content(build(logs, tmp_path / "out")), files_read(clean, ".jsonl", ".csv", ".json", ".traj")
-    assert files
+    assert files or name in BINARY
     for file in files:
         data, by_line = file.read_bytes(), file.suffix in (".jsonl", ".csv")
         first, *rest = data.splitlines(keepends=True)

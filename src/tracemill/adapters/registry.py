@@ -11,6 +11,15 @@ from tracemill.plugins import adapter_entry_points
 
 # A format that can contain another comes before it, and the loosest comes last.
 _BUILT_IN = (
+    "rl.recorded",
+    "rl.trl",
+    "rl.art",
+    "rl.areal",
+    "rl.verl",
+    "rl.skyrl",
+    "rl.nemo_gym",
+    "rl.nemo_rl",
+    "rl.token_rows",
     "verifiers",
     "arbor",
     "harbor",

@@ -15,6 +15,7 @@ from tracemill.folder.paths import DECISIONS, decisions_path, view_path
 from tracemill.folder.shards import Shard, content_of, view_files, weight_of
 from tracemill.options import Options
 from tracemill.pipeline.screen import Screen
+from tracemill.pipeline.training_warnings import evaluation_warnings
 from tracemill.schema.ids import stable_id
 from tracemill.screening.overlap import Benchmarks
 from tracemill.selection import filters
@@ -75,6 +76,7 @@ def make_views(
             counts[view].append(msgspec.convert(found, ViewCounts, str_keys=True))
     views.entries.update((view, manifest_entry(counts[view])) for view in options.view_names)
     views.warnings.extend(_warnings(views.entries, options))
+    views.warnings.extend(evaluation_warnings(shards, views.files))
     if options.tokenizes:
         from tracemill.views.sft_tokens import repetition_warnings
 

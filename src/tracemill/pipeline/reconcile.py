@@ -14,6 +14,7 @@ from tracemill.engine.tasks import Result, Task
 from tracemill.folder.frames import gather, rows_by_shard
 from tracemill.folder.shards import Shard, content_of, weight_of
 from tracemill.options import Options
+from tracemill.pipeline.training_warnings import unchosen_score_warnings
 from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import TABLES
 from tracemill.storage.blobs import BlobStore
@@ -64,6 +65,8 @@ def reconcile(
         done.warnings.append(f"{misfits} annotated streams do not fit their branch's length and were not applied")
     published = ({table: blob for table, blob in shard.items() if table in TABLES} for shard in final.values())
     done.shards.update((number, shard) for number, shard in zip(final, published, strict=True) if shard)
+    if not options.reward:
+        done.warnings.extend(unchosen_score_warnings(done.shards))
     return done
 
 

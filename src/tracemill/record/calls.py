@@ -25,7 +25,7 @@ class Response(NamedTuple):
 
 
 def parse_response(response: Any) -> Response:
-    logged = _as_json("response", response)
+    logged = as_json("response", response)
     try:
         if logged.get("choices"):
             return _chat_completion(logged)
@@ -43,15 +43,15 @@ def parse_response(response: Any) -> Response:
 
 def token_lines(messages: Any, response: Response, system: Any, tools: Any) -> list[dict[str, Any]]:
     """One line per choice, less its `turn`. The provider counts all choices together, so only the first has counts."""
-    history = [{"role": "user", "content": messages}] if isinstance(messages, str) else _as_json("messages", messages)
+    history = [{"role": "user", "content": messages}] if isinstance(messages, str) else as_json("messages", messages)
     if type(history) is not list or not all(type(item) is dict and item.keys() & {"role", "type"} for item in history):
         raise UsageError("`messages` must be the list of messages that was sent, each with a `role` or a `type`")
     # A stored prompt comes back as a list of messages.
     opening = response.instructions if type(response.instructions) is list else []
     if not opening and (system := system or response.instructions):
-        opening = [{"role": "system", "content": _as_json("system", system)}]
+        opening = [{"role": "system", "content": as_json("system", system)}]
     history[:0] = opening
-    tools = _as_json("tools", tools) if tools else response.tools
+    tools = as_json("tools", tools) if tools else response.tools
     if tools and type(tools) is not list:
         raise UsageError("`tools` must be the list of tool definitions that was sent")
     lines = []
@@ -146,7 +146,7 @@ def _anthropic_message(logged: dict[str, Any]) -> Response:
     return Response(logged.get("model"), _usage(logged), [reply])
 
 
-def _as_json(name: str, value: Any) -> Any:
+def as_json(name: str, value: Any) -> Any:
     """A copy made of plain values, with SDK objects as the SDKs themselves send them."""
     try:
         return json.loads(json.dumps(value, default=_sendable))

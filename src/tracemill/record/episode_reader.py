@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from tracemill.record.packing import restored, unpack
 from tracemill.record.streams import is_episode, with_stream_arrays
 
 _LARGEST_RECORD = 2**31 - 2**24
+_ROLLOUTS = re.compile(r"rollouts-\d+\.msgpack")
 
 
 def read_episodes(source: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
@@ -29,7 +31,7 @@ def read_episodes(source: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
 
 
 def _holds_episodes(name: str) -> bool:
-    return name.endswith(".msgpack") or name == "traces.jsonl"
+    return (name.endswith(".msgpack") and not _ROLLOUTS.fullmatch(name)) or name == "traces.jsonl"
 
 
 def _episodes(files: Sequence[SourceFile]) -> Iterator[dict[str, Any]]:

@@ -33,7 +33,22 @@ def pack(episode: Any) -> bytes:
             f"`episode` must be a verifiers Episode, or a dict with its `id` and `traces`; "
             f"this {type(episode).__name__} is not"
         )
-    return cast(bytes, msgpack.packb(_plain(with_stream_arrays(fields), ()), unicode_errors="surrogatepass"))
+    return pack_plain(plain(with_stream_arrays(fields), ()))
+
+
+def pack_plain(record: dict[str, Any]) -> bytes:
+    return cast(bytes, msgpack.packb(record, unicode_errors="surrogatepass"))
+
+
+def from_tensor(value: Any) -> Any:
+    """A torch tensor as a NumPy array, and anything else as it is."""
+    # Only a program that has imported torch can have a tensor.
+    if not ((torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor)):
+        return value
+    tensor = value.detach().cpu().to_dense()
+    # NumPy lacks bfloat16 and the 8-bit floats, and float32 holds each of their values.
+    narrow = tensor.is_floating_point() and tensor.element_size() < 4 and tensor.dtype != torch.float16
+    return (tensor.float() if narrow else tensor).numpy(force=True)
 
 
 def unpack(raw: bytes) -> Any:
@@ -58,7 +73,8 @@ def _fields(model: Any) -> Any:
     return model.model_dump(context={"token_arrays": True}, warnings=False, **{switch: True})
 
 
-def _plain(value: Any, place: tuple[Any, ...]) -> Any:
+def plain(value: Any, place: tuple[Any, ...]) -> Any:
+    """A copy made of what msgpack holds. `place` is the way to the value, for error messages."""
     if type(value) in _NATIVE:
         return value
     if type(value) is int:
@@ -66,31 +82,25 @@ def _plain(value: Any, place: tuple[Any, ...]) -> Any:
     if len(place) > MAX_DEPTH:
         raise UsageError(f"the episode's `{_dotted(place[:6])}` contains itself, or is nested over {MAX_DEPTH} deep")
     if isinstance(value, Mapping):
-        return {_key(key, place): _plain(item, (*place, key)) for key, item in value.items()}
+        return {_key(key, place): plain(item, (*place, key)) for key, item in value.items()}
     if isinstance(value, list | tuple | deque | range):
-        return [_plain(item, (*place, at)) for at, item in enumerate(value)]
-    return _plain(_simpler(value, place), place)
+        return [plain(item, (*place, at)) for at, item in enumerate(value)]
+    return plain(_simpler(value, place), place)
 
 
 def _key(key: Any, place: tuple[Any, ...]) -> Any:
-    plain = _plain(key, place)
-    if isinstance(plain, list | dict):
-        return str(key) if isinstance(key, int) else json.dumps(plain, default=repr)
-    return plain
+    simple = plain(key, place)
+    if isinstance(simple, list | dict):
+        return str(key) if isinstance(key, int) else json.dumps(simple, default=repr)
+    return simple
 
 
 def _simpler(value: Any, place: Sequence[Any]) -> Any:
     """One step towards what msgpack holds. A typed model validates the result back into the value."""
     if isinstance(value, Enum):
         return value.value
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value := from_tensor(value), np.ndarray | np.generic):
         return _from_numpy(value)
-    # Only a program that has imported torch can have a tensor.
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        tensor = value.detach().cpu().to_dense()
-        # NumPy lacks bfloat16 and the 8-bit floats, and float32 holds each of their values.
-        narrow = tensor.is_floating_point() and tensor.element_size() < 4 and tensor.dtype != torch.float16
-        return (tensor.float() if narrow else tensor).numpy(force=True)
     if hasattr(value, "model_dump") and not isinstance(value, type):
         return _fields(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -14,9 +14,10 @@ from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.ideas.changes import DIRECTIONS
 from tracemill.record import arguments
 from tracemill.record.calls import parse_response, token_lines
-from tracemill.record.episode_files import append_episode
+from tracemill.record.episode_files import append_packed
 from tracemill.record.files import LOCK_FILE, append_lines, json_lines, locked
 from tracemill.record.packing import pack
+from tracemill.record.rollouts import Rollout
 from tracemill.record.session import Session
 from tracemill.record.timings import Span, append_timings, checked_span
 
@@ -28,7 +29,7 @@ def _shared_session(recorder_id: str, folder: Path) -> Session:
 
 
 class Recorder:
-    """Writes a run's ideas, model calls, timings and episodes to a folder that `build-dataset` reads.
+    """Writes a run's ideas, model calls, timings and rollouts to a folder that `build-dataset` reads.
 
     An existing folder is resumed. Each record is in its file when its method returns, so a kill costs at most the
     one being written. Threads and processes may share a recorder, or open their own on the same folder.
@@ -157,10 +158,26 @@ class Recorder:
             members = [(whole._replace(scope="evaluation", member=at), seconds / size) for at in range(size)]
             self._append_timings([*members, (whole, seconds)])
 
+    def rollout(
+        self,
+        task: Any = None,
+        *,
+        group: str | int | None = None,
+        step: int | None = None,
+        phase: Literal["train", "eval"] | None = None,
+        model: str | None = None,
+    ) -> Rollout:
+        """Open a rollout for a `with` block. It is written when the block ends, as failed if the block raises.
+
+        Advantages are measured among the rollouts of one step and phase that share a `group`, or else a `task`.
+        """
+        self._check_open()
+        return Rollout(self.folder, task, group, step, phase, model)
+
     def episode(self, episode: Any) -> None:
         """Record a verifiers Episode or its dict, with every array in binary."""
         self._check_open()
-        append_episode(self.folder, pack(episode))
+        append_packed(self.folder, "episodes", pack(episode))
 
     def close(self) -> None:
         """Save the idea tree and write trajectory.jsonl. Closing again does nothing."""

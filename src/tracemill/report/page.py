@@ -14,6 +14,7 @@ from tracemill.report.ideas import idea_charts
 from tracemill.report.rollouts import length_charts, rollout_charts
 from tracemill.report.runs import run_totals, table_or_empty
 from tracemill.report.token_sample import sample_tokens
+from tracemill.report.training import training_charts
 from tracemill.report.walltime import duration, time_charts
 from tracemill.text.escaping import for_terminal
 
@@ -35,6 +36,7 @@ def report_html(dataset: Dataset) -> str:
         manifest=dataset.manifest,
         runs=runs.head(_RUNS_LISTED).to_dicts(),
         run_count=runs.height,
+        training=training_charts(dataset, runs),
         idea_runs=[idea_charts(dataset, run) for run in with_ideas],
         idea_run_count=runs.filter(col("ideas") > 0).height,
         lengths=length_charts(table_or_empty(dataset, "traces")),

@@ -32,6 +32,7 @@ def run_totals(dataset: Dataset) -> pl.DataFrame:
             traces=pl.len(),
             usable=USABLE.sum(),
             scored=col("reward").count(),
+            steps=col("step").drop_nulls().n_unique(),
             mean_reward=col("reward").mean(),
             with_tokens=col("output_tokens").count(),
             output_tokens=col("output_tokens").cast(pl.Float64).sum(),
@@ -47,7 +48,7 @@ def run_totals(dataset: Dataset) -> pl.DataFrame:
         .join(ideas, on="run_id", how="left", maintain_order="left")
         .join(times, on="run_id", how="left", maintain_order="left")
         .with_columns(
-            col("traces", "usable", "scored", "ideas").fill_null(0),
+            col("traces", "usable", "scored", "steps", "ideas").fill_null(0),
             name=pl.coalesce("name", "path", "run_id"),
             output_tokens=pl.when(col("with_tokens") > 0).then("output_tokens"),
         )

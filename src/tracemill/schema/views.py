@@ -138,8 +138,8 @@ class Prompts(Row):
     run_id: Column[str, TEXT, "Its run."]
     task_key: Column[str | None, TEXT, "The task."]
     task: Column[str | None, TEXT, "JSON: the task's data, such as its answer."]
-    mean_reward: Column[float | None, FLOAT, "The mean over the task's usable, scored traces."]
-    rollouts: Column[int, INT64, "The task's episodes that have a usable trace."]
+    mean_reward: Column[float | None, FLOAT, "Over the task's usable, scored traces, in runs that `--where` keeps."]
+    rollouts: Column[int, INT64, "The task's episodes in those runs that have a usable trace."]
     prompt: Column[list[str], JSON_LIST, "The messages before the first reply."]
     tools: Tools
     answer: Column[str | None, TEXT, "The task's reference answer. JSON if it was not logged as text."]

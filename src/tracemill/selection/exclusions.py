@@ -37,10 +37,13 @@ def ideas(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
 def prompts(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     passes = _OF_TEXT_VIEWS.is_null()
     stands_for_task = passes & (passes.cum_sum().over("task") == 1)
-    rollouts = col("episode_id").filter(col("unusable").is_null()).n_unique().over("task")
+    # Another run is another policy. Within a run all rollouts count, or a condition on the reward would bias its mean.
+    counts = col("unusable").is_null() & col("excluded").ne_missing("--where").any().over("run_id")
+    rollouts = col("episode_id").filter(counts).n_unique().over("task")
+    mean = mean_over(traces.select("task", score=pl.when(counts).then("score")), "score", "task")
     return traces.with_columns(
         reason=pl.coalesce(_OF_TEXT_VIEWS, because(~stands_for_task, "another trace gave its task's row")),
-        task_reward=pl.when(stands_for_task).then(pl.lit(mean_over(traces, "score", "task"))),
+        task_reward=pl.when(stands_for_task).then(pl.lit(mean)),
         task_rollouts=pl.when(stands_for_task).then(rollouts),
     )
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracemill.adapters.kit.iso_times import seconds_between
+from tracemill.adapters.kit.iso_times import epoch_seconds, seconds_between
 from tracemill.adapters.kit.records import expect, extra_fields, identifier
 from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
@@ -30,6 +30,7 @@ class Outcome:
     scores: Scores = field(default_factory=dict)
     errors: list[dict[str, Any]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    starts: dict[str, float | None] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -97,7 +98,7 @@ def _outcome(logged: dict[str, Any]) -> Outcome:
     for phase in _PHASES:
         span = expect(logged.get(phase), dict, f"`{phase}`")
         if (seconds := seconds_between(span.get("started_at"), span.get("finished_at"))) is not None:
-            outcome.seconds[phase] = seconds
+            outcome.seconds[phase], outcome.starts[phase] = seconds, epoch_seconds(span["started_at"])
     return outcome
 
 

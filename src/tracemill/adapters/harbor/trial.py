@@ -150,6 +150,9 @@ def _credit(traces: list[Trace], outcome: Outcome, result: Result) -> None:
     main.stop_condition = outcome.errors[0]["type"] if outcome.errors else None
     for timing in (timing for trace in traces for timing in trace.timings):
         timing.nested |= "agent_execution" in outcome.seconds
-    main.timings += [Timing(scope=phase, side=main.agent, wall_seconds=took) for phase, took in outcome.seconds.items()]
+    main.timings += [
+        Timing(scope=phase, side=main.agent, started_at=outcome.starts.get(phase), wall_seconds=took)
+        for phase, took in outcome.seconds.items()
+    ]
     for trace in traces:
         trace.family = result.task_name

@@ -7,6 +7,7 @@ from typing import Any
 from tracemill.adapters.inspect.callers import POLICY, Caller, calls_by_caller
 from tracemill.adapters.inspect.conversation import add_events, events_from_messages
 from tracemill.adapters.inspect.messages import Transcript
+from tracemill.adapters.kit.iso_times import epoch_seconds
 from tracemill.adapters.kit.message_tree import identity
 from tracemill.adapters.kit.records import expect, extra_fields, identifier
 from tracemill.adapters.kit.scores import main_reward
@@ -111,8 +112,11 @@ class Log:
         trace.stop_condition = f"{limit.get('type')}_limit" if limit else last_reason
         trace.truncated = bool(limit) or bool(hit_limit(last_reason))
         total, working = finite(sample.get("total_time")), finite(sample.get("working_time"))
+        start = epoch_seconds(sample.get("started_at"))
         trace.timings = [
-            Timing(scope=scope, side=trace.agent, wall_seconds=seconds, nested=nested)
+            Timing(
+                scope=scope, side=trace.agent, started_at=None if nested else start, wall_seconds=seconds, nested=nested
+            )
             for scope, seconds, nested in (("sample", total, False), ("working", working, total is not None))
             if seconds is not None
         ]

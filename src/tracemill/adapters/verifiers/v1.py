@@ -137,6 +137,7 @@ def _trace(logged: dict[str, Any], place: tuple[str, int], step: int | None, bin
         dropped=logged.get("dropped"),
         truncated=_hit_a_limit(stop) or bool(answered and answered[-1].finish_reason == "length"),
         stop_condition=stop,
+        temperature=_temperature(logged.get("calls") or ()),
         submitted=True if type(stop) is str and (stop == "agent_completed" or stop.endswith("submitted")) else None,
         task=dumps_or_none(logged.get("task")),
         tools=dumps_or_none(expect(logged.get("tools"), list, "`tools`")),
@@ -146,6 +147,12 @@ def _trace(logged: dict[str, Any], place: tuple[str, int], step: int | None, bin
         calls=calls,
         timings=phases(logged.get("timing"), agent.get("name"), step),
     )
+
+
+def _temperature(calls: Any) -> float | None:
+    settings = (call.get("sampling") for call in calls)
+    found = {finite(each.get("temperature")) if type(each) is dict else None for each in settings}
+    return found.pop() if len(found) == 1 else None
 
 
 def _hit_a_limit(stop: Any) -> bool:

@@ -1,0 +1,70 @@
+"""OpenPipe ART: `trajectories/SPLIT/STEP.parquet`, and the JSONL of earlier versions, with a group on each line."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tracemill.adapters.kit.opening_prompt import opening_task
+from tracemill.adapters.kit.provider_messages import chain, to_messages, tools_text
+from tracemill.adapters.kit.records import Record, expect, extra_fields
+from tracemill.adapters.kit.stop_reasons import hit_limit
+from tracemill.adapters.rl.rollouts import Place, Rollout, above, id_of, number_in, rollout_adapter, set_scores
+from tracemill.reading.files import SourceFile
+from tracemill.schema.ids import stable_id
+from tracemill.schema.tables import Call, Phase, Trace
+from tracemill.text.jsontext import dumps_or_none, loads
+
+_COLUMNS = frozenset(("group_index", "reward", "messages"))
+_READ = _COLUMNS | {"messages_and_choices", "metrics", "tools"}
+_PHASES: dict[str, Phase] = {"train": "train", "val": "eval", "test": "eval", "eval": "eval"}
+
+
+def _is_record(row: dict[str, Any]) -> bool:
+    if type(row.get("trajectories")) is list:
+        return any(type(each) is dict and "messages_and_choices" in each for each in row["trajectories"])
+    return row.keys() >= _COLUMNS and any("trainable" in message for message in row["messages"])
+
+
+def _place(file: SourceFile) -> Place:
+    split = file.folder.rpartition("/")[2]
+    return Place(
+        above(file.folder, "(trajectories/)?(train|val|test|eval)|trajectories/[^/]+"),
+        number_in(file.name, r"^#\."),
+        _PHASES.get(split),
+    )
+
+
+def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
+    if "trajectories" not in row:
+        yield _rollout(row, row["messages"], stable_id(record.path, record.line, row), row["group_index"])
+        return
+    for at, logged in enumerate(expect(row["trajectories"], list, "`trajectories`")):
+        yield _rollout(logged, logged["messages_and_choices"], stable_id(id_of(record), at), record.line)
+
+
+def _rollout(logged: dict[str, Any], entries: Any, trace_id: str, group: Any) -> Rollout:
+    trace = Trace(
+        trace_id=trace_id,
+        tools=tools_text(logged.get("tools")),
+        metrics=dumps_or_none(_decoded(logged.get("metrics"))),
+        extra=dumps_or_none(extra_fields(logged, _READ)),
+    )
+    set_scores(trace, {"reward": logged.get("reward")}, "reward")
+    for entry in expect(entries, list, "the messages"):
+        # ART trains only what was logged as an API choice, and not a reply that was appended as a plain message.
+        is_choice = "message" in expect(entry, dict, "a message")
+        said = extra_fields(entry["message"] if is_choice else entry, frozenset(("trainable",)))
+        if "tool_calls" in said:
+            said["tool_calls"] = _decoded(said["tool_calls"])
+        trace.messages += to_messages({"role": "assistant"} | said if is_choice else said)
+        trace.messages[-1].sampled = is_choice or entry.get("trainable") is True
+        if is_choice:
+            trace.calls.append(Call(node=len(trace.messages) - 1, finish_reason=entry.get("finish_reason")))
+            trace.truncated = hit_limit(entry.get("finish_reason"))
+    return Rollout(trace, opening_task(chain(trace.messages), {}), group)
+
+
+def _decoded(value: Any) -> Any:
+    return loads(value) if type(value) is str else value
+
+
+ADAPTER = rollout_adapter("art", {"group_index", "trajectories"}, _place, _rollouts, is_record=_is_record)

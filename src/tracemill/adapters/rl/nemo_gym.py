@@ -1,0 +1,103 @@
+"""NeMo Gym: one rollout a line, as a Responses request and a response whose `output` is the whole episode."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tracemill.adapters.kit.opening_prompt import opening_task
+from tracemill.adapters.kit.provider_messages import is_reply_item, to_conversation, to_reply, tools_text
+from tracemill.adapters.kit.records import Record, expect, extra_fields
+from tracemill.adapters.kit.responses import read_usage
+from tracemill.adapters.kit.stop_reasons import hit_limit
+from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, rollout_adapter, set_scores
+from tracemill.adapters.rl.turns import Turns
+from tracemill.errors import BadRecord
+from tracemill.reading.files import SourceFile
+from tracemill.reading.listing import Listing
+from tracemill.reading.token_json import TokenArrayDecoder
+from tracemill.schema.arrays import FLOAT32, INT32, raw_array, vector
+from tracemill.schema.columns import NamedArray
+from tracemill.schema.tables import Call, Message, Trace
+from tracemill.text.jsontext import dumps_or_none
+
+_KEYS = frozenset(("responses_create_params", "response"))
+_ARRAYS = {"prompt_token_ids": INT32, "generation_token_ids": INT32, "generation_log_probs": FLOAT32}
+_TOKEN_KEYS = frozenset((*_ARRAYS, "routed_experts"))
+_ANSWER_KEYS = ("expected_answer", "answer", "ground_truth")
+
+
+def _items(row: dict[str, Any]) -> list[dict[str, Any]]:
+    output = row["response"].get("output") if type(row.get("response")) is dict else None
+    return [item for item in output if type(item) is dict] if type(output) is list else []
+
+
+def _side_files(file: SourceFile, listing: Listing) -> list[SourceFile | None]:
+    stem = file.name.removesuffix(".jsonl")
+    return [listing.find(file.folder, f"{stem}_{kind}.jsonl") for kind in ("failures", "materialized_inputs")]
+
+
+def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
+    request = expect(row["responses_create_params"], dict, "`responses_create_params`")
+    response = expect(row["response"], dict, "`response`")
+    cause = expect(response.get("incomplete_details"), dict, "`incomplete_details`").get("reason")
+    trace = Trace(
+        trace_id=id_of(record),
+        agent=expect(row.get("agent_ref"), dict, "`agent_ref`").get("name"),
+        model=response.get("model") or request.get("model"),
+        ok=not response.get("error"),
+        stop_condition=cause,
+        truncated=bool(hit_limit(cause)),
+        temperature=request.get("temperature"),
+        tools=tools_text(request.get("tools")),
+        extra=dumps_or_none(extra_fields(row, _KEYS | {"reward"})),
+    )
+    set_scores(trace, {"reward": row.get("reward")}, "reward")
+    turns = Turns()
+    turns.say(_prompt(request))
+    reply: list[dict[str, Any]] = []
+    for item in [*expect(response["output"], list, "`output`"), None]:
+        if is_reply := item is not None and (is_reply_item(item) or item.get("role") == "assistant"):
+            reply.append(item)
+        # The last item of a model call carries its tokens.
+        if reply and (not is_reply or item.get("generation_token_ids") is not None):
+            trace.calls.append(_add_reply(turns, reply))
+            reply = []
+        if item is not None and not is_reply:
+            turns.say(to_conversation([item]))
+    if trace.calls:
+        trace.calls[-1].finish_reason = cause or response.get("status")
+    if response.get("usage") and all(call.output_tokens is None for call in trace.calls):
+        trace.calls.append(read_usage(response))
+    trace.messages = turns.finish()
+    answer = next(({"answer": row[key]} for key in _ANSWER_KEYS if row.get(key) is not None), {})
+    yield Rollout(trace, opening_task(trace.messages, answer), row.get("_ng_task_index"))
+
+
+def _prompt(request: dict[str, Any]) -> list[Message]:
+    sent = request["input"]
+    sent = [{"role": "user", "content": sent}] if type(sent) is str else expect(sent, list, "`input`")
+    system = [{"role": "system", "content": request["instructions"]}] if request.get("instructions") else []
+    return to_conversation([*system, *(extra_fields(item, _TOKEN_KEYS) for item in sent)])
+
+
+def _add_reply(turns: Turns, items: list[dict[str, Any]]) -> Call:
+    rows = to_reply({"content": [{"type": "message"} | extra_fields(item, _TOKEN_KEYS) for item in items]})
+    prompt_ids, token_ids, logprobs = (vector(items[-1].get(name), dtype, name) for name, dtype in _ARRAYS.items())
+    if logprobs is not None and token_ids is not None and len(logprobs) != len(token_ids):
+        raise BadRecord(f"an item has {len(token_ids)} `generation_token_ids` but {len(logprobs)} logprobs")
+    node = turns.reply(rows, prompt_ids, token_ids)
+    turns.messages[node].logprobs = logprobs
+    if routed := items[-1].get("routed_experts"):
+        turns.messages[node].arrays = [NamedArray("logged_routed_experts", *raw_array(routed, "routed_experts"))]
+    lengths = [None if ids is None else len(ids) for ids in (prompt_ids, token_ids)]
+    return Call(node=node, input_tokens=lengths[0], output_tokens=lengths[1])
+
+
+ADAPTER = rollout_adapter(
+    "nemo-gym",
+    {"responses_create_params"},
+    lambda file: Place(file.path),
+    _rollouts,
+    is_record=lambda row: row.keys() >= _KEYS,
+    decode_lines=TokenArrayDecoder(_ARRAYS, _items).decode,
+    side_files=_side_files,
+)

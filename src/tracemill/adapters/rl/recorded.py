@@ -1,0 +1,141 @@
+"""The rollouts that `Recorder.rollout` wrote: `rollouts-00001.msgpack`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+
+from tracemill.adapters.kit.base import Adapter, Unit
+from tracemill.adapters.kit.message_tree import hoist_tools, identity
+from tracemill.adapters.kit.opening_prompt import opening_task
+from tracemill.adapters.kit.provider_messages import to_conversation, tools_text
+from tracemill.adapters.kit.records import expect
+from tracemill.adapters.kit.responses import read_replies
+from tracemill.adapters.kit.scores import weighted_rewards
+from tracemill.adapters.kit.sink import Sink
+from tracemill.adapters.kit.stop_reasons import hit_limit
+from tracemill.adapters.rl.rollouts import Place, Rollout, store
+from tracemill.adapters.rl.sequences import set_streams
+from tracemill.adapters.rl.turns import Turns
+from tracemill.adapters.verifiers.binary import decode_packed, move_arrays_out
+from tracemill.reading import framing
+from tracemill.reading.files import SourceFile
+from tracemill.reading.head import Head
+from tracemill.reading.listing import Listing
+from tracemill.schema.arrays import FLOAT32, INT32, vector
+from tracemill.schema.columns import NamedArray
+from tracemill.schema.ids import stable_id
+from tracemill.schema.tables import Call, Message, Timing, Trace
+from tracemill.text.jsontext import dumps, dumps_or_none
+
+_NAME = "rollouts"
+_STREAMS = ("logprobs", "trainer_logprobs", "reference_logprobs", "entropies")
+
+
+def recognise(head: Head) -> bool:
+    """By name too, since a kill may have torn the first record."""
+    return head.data[1:12] == b"\xaarollout_id" or bool(re.fullmatch(r"rollouts-\d+\.msgpack", head.file.name))
+
+
+def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit]:
+    return (Unit([file], split="msgpack") for file in files)
+
+
+def read(unit: Unit, sink: Sink) -> None:
+    for record in sink.decoded(unit.file, map(decode_packed, framing.packed(unit.file, sink.record_limit))):
+        with record as row:
+            errors = [row["error"]] if row.get("error") else None
+            store(_rollout(row), _NAME, Place(unit.file.folder), record, sink, errors)
+
+
+def _rollout(row: dict[str, Any]) -> Rollout:
+    arrays: list[NamedArray] = []
+    turns, row = expect(row["turns"], list, "`turns`"), move_arrays_out(row | {"turns": None}, "", arrays)
+    trace = Trace(
+        trace_id=row["rollout_id"],
+        step=row["step"],
+        phase=row["phase"],
+        ok=not row.get("error"),
+        arrays=arrays or None,
+        extra=None if row["group"] is None else dumps_or_none({"group": row["group"]}),
+        timings=[
+            Timing(
+                scope="rollout", generation=row["step"], started_at=row["started_at"], wall_seconds=row["wall_seconds"]
+            )
+        ],
+    )
+    trace.reward, trace.rewards = weighted_rewards(row["rewards"])
+    conversation = _Conversation(trace)
+    for turn in turns:
+        conversation.add(turn, row["model"])
+    conversation.finish()
+    temperatures = {turn.get("temperature") for turn in turns}
+    trace.temperature = temperatures.pop() if len(temperatures) == 1 else None
+    trace.model = row["model"] or next((call.model for call in trace.calls if call.model), None)
+    if (task := row["task"]) is None:
+        return Rollout(trace, opening_task(trace.messages, {}) if turns else (None, None), row["group"])
+    data = task if type(task) is dict else {"task": task}
+    return Rollout(trace, (stable_id(task, arrays), dumps({"type": "Task", "data": data})), row["group"])
+
+
+class _Conversation:
+    """A turn holds only the messages and prompt ids that it adds to the one before, if it extends them."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._tree = trace, Turns()
+        self._sent: list[Message] = []
+        self._reply: list[Message] = []
+        self._tools: str | None = None
+
+    def add(self, turn: dict[str, Any], model: str | None) -> None:
+        prompt_ids, token_ids = (vector(turn.get(name), INT32, name) for name in ("prompt_ids", "token_ids"))
+        if turn.get("extends_ids"):
+            prompt_ids = np.concatenate([self._tree.ids, prompt_ids])
+        self._follow(turn)
+        self._trace.rewritten |= "lacks_context" in turn
+        reason = turn.get("finish_reason")
+        (reply,) = read_replies({"choices": [{"message": turn["reply"], "finish_reason": reason}]}, None)
+        self._reply = reply.rows
+        node = self._tree.reply(reply.rows, prompt_ids, token_ids)
+        streams = {name: vector(turn[name], FLOAT32, name) for name in _STREAMS if name in turn}
+        set_streams(self._tree.messages[node], streams)
+        sampled = token_ids if token_ids is not None else streams.get("logprobs")
+        call = Call(
+            node=node,
+            model=turn.get("model") or model,
+            input_tokens=turn.get("input_tokens") if prompt_ids is None else len(prompt_ids),
+            output_tokens=turn.get("output_tokens") if sampled is None else len(sampled),
+            finish_reason=reason,
+            extra=dumps({"temperature": turn["temperature"]}) if "temperature" in turn else None,
+        )
+        self._trace.calls.append(call)
+        self._trace.stop_condition, self._trace.truncated = reason, hit_limit(reason)
+
+    def finish(self) -> None:
+        self._trace.messages = self._tree.finish()
+        hoist_tools(self._trace, self._tools)
+
+    def _follow(self, turn: dict[str, Any]) -> None:
+        new, size = to_conversation(turn["messages"]), len(self._reply)
+        extends = bool(turn.get("extends_messages"))
+        echo, after = new[:size], new[size:]
+        self._sent = self._sent if extends else []
+        self._sent += new
+        self._tools = tools_text(turn.get("tools")) or self._tools
+        if turn.get("extends_ids"):
+            # The ids show that the model saw its reply, however the program has spelled that since.
+            in_step = extends and [row.role for row in echo] == [row.role for row in self._reply]
+            self._trace.rewritten |= not in_step
+            self._tree.say(after if in_step else new)
+        elif extends and "tools" not in turn and list(map(identity, echo)) == list(map(identity, self._reply)):
+            self._tree.say(after)
+        else:
+            roots = list(map(copy, self._sent[:1]))
+            for root in roots:
+                root.tools = self._tools
+            self._tree.restart([*roots, *self._sent[1:]])
+
+
+ADAPTER = Adapter(name=_NAME, recognise=recognise, group=group, read=read)

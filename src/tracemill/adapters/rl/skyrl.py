@@ -1,0 +1,49 @@
+"""SkyRL's evaluations: `dumped_evals/global_step_STEP_evals/SOURCE.jsonl`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tracemill.adapters.kit.records import Record, expect, extra_fields
+from tracemill.adapters.kit.stop_reasons import hit_limit
+from tracemill.adapters.rl.rendered import set_rendered
+from tracemill.adapters.rl.rollouts import Place, Rollout, above, id_of, number_in, rollout_adapter, set_scores
+from tracemill.reading.files import SourceFile
+from tracemill.reading.listing import Listing
+from tracemill.schema.tables import Call, Trace
+from tracemill.text.jsontext import dumps_or_none
+
+_KEYS = frozenset(("input_prompt", "output_response", "score"))
+
+
+def _is_record(row: dict[str, Any]) -> bool:
+    return row.keys() >= _KEYS and not row.keys().isdisjoint(("env_class", "data_source"))
+
+
+def _place(file: SourceFile) -> Place:
+    run = above(file.folder, r"(dumped_evals/)?(global_step_\d+_evals|eval_only)")
+    return Place(run, number_in(file.folder, "global_step_#_evals$"), "eval")
+
+
+def _side_files(file: SourceFile, listing: Listing) -> list[SourceFile | None]:
+    return [listing.find(file.folder, "aggregated_results.jsonl")]
+
+
+def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
+    score, stop, extras = row["score"], row.get("stop_reason"), row.get("env_extras")
+    trace = Trace(
+        trace_id=id_of(record),
+        stop_condition=stop,
+        truncated=hit_limit(stop),
+        extra=dumps_or_none(extra_fields(row, _KEYS | {"stop_reason"})),
+    )
+    # A list has one reward for each token of the response.
+    set_scores(trace, {"score": sum(score) if type(score) is list else score}, "score")
+    spec = extras.get("reward_spec") or extras.get("reward_model") if type(extras) is dict else None
+    texts = (expect(row[key], str, f"`{key}`") for key in ("input_prompt", "output_response"))
+    task = set_rendered(trace, *texts, answer=spec.get("ground_truth") if type(spec) is dict else None)
+    tokens = len(score) if type(score) is list else None
+    trace.calls = [Call(node=len(trace.messages) - 1, output_tokens=tokens, finish_reason=stop)]
+    yield Rollout(trace, task)
+
+
+ADAPTER = rollout_adapter("skyrl", {"output_response"}, _place, _rollouts, is_record=_is_record, side_files=_side_files)

@@ -1,0 +1,53 @@
+"""verl: `STEP.jsonl` in `rollout_data_dir` and `validation_data_dir`."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tracemill.adapters.kit.provider_messages import chain
+from tracemill.adapters.kit.records import Record, expect, extra_fields, identifier
+from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, rollout_adapter, set_scores, task_json
+from tracemill.reading.files import SourceFile
+from tracemill.schema.ids import stable_id
+from tracemill.schema.tables import Message, Trace
+from tracemill.text.jsontext import dumps_or_none
+
+_KEYS = frozenset(("input", "output", "score", "step"))
+_READ = _KEYS | {"gts", "uid"}
+_PHASE_FOLDER = re.compile(
+    r"(?i)(?:(?P<eval>val|valid|validation|eval|test)|train|training|rollouts?)([-_](data|dir|logs?|dumps?|rollouts?|generations))*"
+)
+_ROLLOUT_OF_SAMPLE = re.compile(r"_\d+_\d+$")
+
+
+def _is_record(row: dict[str, Any]) -> bool:
+    return row.keys() >= _KEYS and type(row["input"]) is str and type(row["output"]) is str
+
+
+def _place(file: SourceFile) -> Place:
+    """No field tells training from validation, so only the name that the user gave the folder can."""
+    parent, _, name = file.folder.rpartition("/")
+    if named := _PHASE_FOLDER.fullmatch(name):
+        return Place(parent or name, phase="eval" if named["eval"] else "train")
+    return Place(file.folder)
+
+
+def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
+    prompt, reply = (expect(row[key], str, f"`{key}`") for key in ("input", "output"))
+    rest = extra_fields(row, _READ)
+    others = {name: rest.pop(name) for name in list(rest) if isinstance(rest[name], int | float)}
+    trace = Trace(
+        trace_id=id_of(record),
+        logged_id=identifier(row.get("uid"), "`uid`"),
+        step=row["step"],
+        # Special tokens were dropped, so a role's name cannot be told from the same word in a message.
+        rewritten=True,
+        extra=dumps_or_none(rest),
+        messages=chain([Message(role="user", content=prompt), Message(role="assistant", content=reply, sampled=True)]),
+    )
+    set_scores(trace, {"score": row["score"], **others}, "score")
+    group = trace.logged_id and _ROLLOUT_OF_SAMPLE.sub("", trace.logged_id)
+    yield Rollout(trace, (stable_id(prompt), task_json(answer=row.get("gts"))), group)
+
+
+ADAPTER = rollout_adapter("verl", {"score"}, _place, _rollouts, is_record=_is_record)
