@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracemill.errors import TracemillError, UsageError
-from tracemill.options.building import RELEASE, WRITE, Options
+from tracemill.options.building import INFER, RELEASE, WRITE, Options
 from tracemill.options.flag import Flag, Option, declared
 from tracemill.options.parsing import normalised, parse_options
 from tracemill.options.release import ReleaseOptions
@@ -57,7 +57,10 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
     def anchored(name: str, value: Any) -> str:
         if type(value) is not str:
             raise UsageError(f"{path}: `{name}` must be a path in quotes, not {value!r:.60}")
-        return value if "://" in value else str(Path(path).parent / Path(value).expanduser())
+        label = value[: value.find("=") + 1] if name == "score" else ""
+        if "://" in value or (name, value) == ("tools", INFER):
+            return value
+        return label + str(Path(path).parent / Path(value.removeprefix(label)).expanduser())
 
     for name, value in values.items():
         if name in _KEYS and _KEYS[name].flag.path:

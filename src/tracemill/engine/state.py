@@ -90,7 +90,7 @@ def relocated(results: Mapping[str, Result], locations: Mapping[str, str]) -> di
 def options_key(options: Options, stage: Stage) -> object:
     """What the key of a task must hold if the task is given the options: its stage's, and the files that they name."""
     files = [path for path in map(storage.absolute, options.paths(stage)) if storage.stat(path)]
-    return options.recorded(stage), list(map(sha256_of, files))
+    return options.recorded(stage), list(map(sha256_of, files)), options.hook_versions(stage)
 
 
 @cache

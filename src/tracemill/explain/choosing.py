@@ -8,14 +8,15 @@ from polars import col
 from tracemill.dataset import Dataset
 from tracemill.errors import UsageError
 from tracemill.folder import shards
-from tracemill.folder.frames import shard_frame
 from tracemill.folder.manifest import files_of
 from tracemill.folder.paths import decisions_path
 from tracemill.folder.scans import scan
 from tracemill.folder.shards import Shard
 from tracemill.options import Options
+from tracemill.options.parsing import parse_options
 from tracemill.schema.decisions import Decision
-from tracemill.selection.filters import where_condition
+from tracemill.selection.filters import trace_reader
+from tracemill.selection.where import where_condition
 
 DECISION_COLUMNS = ("reason", "split", "rows", "trained_tokens", "copy_of")
 
@@ -25,7 +26,8 @@ def chosen_traces(
 ) -> Iterator[tuple[Shard, pl.DataFrame]]:
     """With `row`, and for a view with its decisions. `kept` says whether to take what it kept or what it left out."""
     dataset.table("traces")
-    condition = where_condition(Options(where=where))
+    options = parse_options(Options, {"where": where, "score": dataset.manifest["options"].get("score")})
+    condition = where_condition(options)
     needed = list(dict.fromkeys([*columns, *condition.meta.root_names()]))
     files = files_of(dataset.folder, dataset.manifest)
     if view is not None:
@@ -34,10 +36,11 @@ def chosen_traces(
         # The decision on the worse side of a pair lies in the shard of the better one.
         pairs = decisions.filter(col("paired_with").is_not_null()) if view == "preference" else decisions.clear()
         paired = pairs.select("trace_id", *DECISION_COLUMNS).collect()
-    for number, shard in shards.shards_in(files).items():
+    read = trace_reader(all_shards := shards.shards_in(files), needed, options)
+    for number, shard in all_shards.items():
         if "traces" not in shard:
             continue
-        traces = shard_frame(number, shard, "traces", needed)
+        traces = read(number, shard)
         if view is not None:
             own = scan([files[decisions_path(number)]], Decision).filter(col("paired_with").is_null(), view=view)
             found = pl.concat([own.select(paired.columns).collect(), paired]).filter(col("reason").is_null() == kept)

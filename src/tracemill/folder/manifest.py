@@ -1,7 +1,7 @@
 """Find and read the manifest that makes a folder ours."""
 
 import json
-from typing import Annotated, Any, Final, Literal, TypedDict
+from typing import Annotated, Any, Final, Literal, NotRequired, TypedDict
 
 import msgspec
 
@@ -9,6 +9,13 @@ from tracemill import storage
 from tracemill.errors import TracemillError
 from tracemill.storage.blobs import Blob
 from tracemill.version import FORMAT_VERSION
+
+
+class SourceEntry(TypedDict):
+    rows: int
+    trained_tokens: int
+    # By reason.
+    tokens_lost: dict[str, int]
 
 
 class ViewEntry(TypedDict):
@@ -21,6 +28,8 @@ class ViewEntry(TypedDict):
     # Percentiles of the rows' lengths.
     tokens: dict[str, int] | None
     characters: dict[str, int] | None
+    # Not in a release, where the name of a source would be a local path.
+    sources: NotRequired[dict[str, SourceEntry]]
 
 
 class Manifest(TypedDict, total=False):

@@ -11,7 +11,7 @@ from tracemill.schema.columns import Row, schema_of
 from tracemill.schema.tables import TABLES
 
 # Apart from tables/ and data/, so that a release, which takes those, never sees them.
-DECISIONS = "decisions"
+DECISIONS, EDITS = "decisions", "edits"
 _PATH = re.compile(r"(?:\A|/)(tables|data)/([^/]+)/(?:(\w+)-(\d+)(?:-\d+)?|[^/]+)\.parquet\Z")
 
 
@@ -34,6 +34,10 @@ def table_path(table: str, number: int) -> str:
 
 def view_path(view: str, split: str, number: int, piece: int) -> str:
     return f"data/{view}/{split}-{number:06d}-{piece:03d}.parquet"
+
+
+def edits_path(number: int) -> str:
+    return f"{EDITS}/part-{number:06d}.parquet"
 
 
 def decisions_path(number: int) -> str:

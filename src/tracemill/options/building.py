@@ -9,15 +9,17 @@ import msgspec
 from msgspec import Meta
 
 from tracemill.errors import UsageError, unknown_name
+from tracemill.hooks.hook import Hook, Scorer
 from tracemill.options.flag import Count, Flag, Stage, declared
 from tracemill.options.outputs import EXPORTS, VIEWS
-from tracemill.options.parsing import field_paths, shares
+from tracemill.options.parsing import field_paths, shares, tokens
 
 DEFAULT_VIEWS = ("sft", "rl")
 DEFAULT_EXPORTS = ("trajectory", "walltime")
 # Rewards are sums, so two that differ by no more than this share are equal: 0.1 + 0.2 ties with 0.3.
 ROUNDING = 1e-14
 
+INFER = "infer"
 Fault = Literal["failed", "refused", "nonzero", "malformed", "repeated"]
 FAULTS: tuple[str, ...] = get_args(Fault)
 
@@ -52,7 +54,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     part_mb: Option[Size, Flag(READ, "MIB", "Input per task and per shard.", "plan")] = 16
 
     rewards: Option[str | None, Flag(REWARDS, "FILE", "CSV or JSONL of scores by trace or episode id.", "plan", path=True)] = None
-    reward: Option[str | None, Flag(REWARDS, "NAME", "Take this one of the logged scores as the reward.", "plan")] = None
+    reward: Option[str | None, Flag(REWARDS, "NAME", "Take this logged score, or this --score, as the reward.", "plan")] = None
+    score: Option[tuple[Scorer, ...], Flag(REWARDS, Scorer.form, "Your function that scores a conversation, for --where and --reward.", "plan", path=True)] = ()
+    score_threads: Option[Count, Flag(REWARDS, "N", "Calls of a --score function that each worker runs at a time.", "run")] = 8
     advantage: Option[Literal["mean", "zscore", "recorded"], Flag(REWARDS, "mean|zscore|recorded", "For rl.", "views")] = "mean"
     kto_threshold: Option[float | None, Flag(REWARDS, "X", "The least desirable reward. Default: above the group's mean.", "views")] = None
 
@@ -67,11 +71,24 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     dedup_threshold: Option[float, Meta(ge=0.5, le=1), Flag(CHOOSE, "X", "The Jaccard similarity that counts as near.", "plan")] = 0.8
     decontaminate: Option[Names, Flag(CHOOSE, "FILE", "Leave out traces that overlap this benchmark.", "plan", path=True)] = ()
     ngram: Option[Count, Flag(CHOOSE, "N", "Words in a row that count as overlap.", "plan")] = 13
+    exclude: Option[Names, Flag(CHOOSE, "FILE", "Leave out these traces: a trace_id or content_id a line.", "plan", path=True)] = ()
+    max_per_task: Option[Count | None, Flag(CHOOSE, "K", "Keep the K best of each task. Ties and unscored traces go by hash.", "plan")] = None
+    token_budget: Option[Count | None, Flag(CHOOSE, "N", "Pick whole traces by hash, up to N trained tokens a view, as in 50M.", "plan", parse=tokens)] = None
+    mix: Option[dict[str, float] | None, Flag(CHOOSE, "SOURCE=SHARE,...", "Each source's share of the trained tokens.", "plan", parse=shares)] = None
+    seed: Option[int, Meta(ge=0, le=2**63 - 1), Flag(CHOOSE, "N", "Varies the hash of the last three options. Splits do not move.", "plan")] = 0
 
-    max_tokens: Option[Count | None, Flag(ROWS, "N", "Leave out longer rows.", "views")] = None
+    mask: Option[tuple[Fault, ...], Flag(ROWS, "KIND", f"Do not train a reply with such a call: {', '.join(FAULTS)}.", "views")] = ()
+    max_tokens: Option[Count | None, Flag(ROWS, "N", "The longest row, as in 16k.", "views", parse=tokens)] = None
+    overflow: Option[Literal["drop", "cut", "window"], Flag(ROWS, "drop|cut|window", "Leave a longer row out, keep its start, or go on in more rows.", "views")] = "drop"
+    min_kept: Option[float, Meta(ge=0, le=1), Flag(ROWS, "SHARE", "With cut: leave out a row that keeps a smaller share of its replies.", "views")] = 0
+    max_tool_output: Option[Count | None, Flag(ROWS, "N", "A result of more tokens keeps its head and tail.", "views", parse=tokens)] = None
+    strip: Option[tuple[Literal["ansi", "reminders", "attachments"], ...], Flag(ROWS, "KIND", "Remove ansi, reminders or attachments.", "views")] = ()
+    system: Option[str | None, Flag(ROWS, "FILE", "The system prompt, for conversations that lack one.", "views", path=True)] = None
+    tools: Option[str | None, Flag(ROWS, "FILE|infer", "The tools, for conversations that lack them. infer goes by the calls made.", "views", path=True)] = None
+    transform: Option[tuple[Hook, ...], Flag(ROWS, Hook.form, "Your function that edits a conversation, or returns None to leave it out.", "views", path=True)] = ()
     no_reasoning: Option[bool, Flag(ROWS, "", "Leave reasoning out of the text views and sft-tokens.", "views")] = False
     preference_scope: Option[Literal["reply", "continuation"], Flag(ROWS, "reply|continuation", "Each side is the first reply that differs, or all that follows.", "views")] = "reply"
-    tokenizer: Option[str | None, Flag(ROWS, "NAME_OR_FOLDER", "For sft-tokens.", "views")] = None
+    tokenizer: Option[str | None, Flag(ROWS, "NAME_OR_FOLDER", "For sft-tokens, and to count tokens exactly.", "views")] = None
     chat_template: Option[str | None, Flag(ROWS, "FILE", "A Jinja template in place of the tokenizer's own.", "views", path=True)] = None
 
     workers: Option[Count | None, Flag(RUN, "N", "Default: the usable cores.", "run")] = None
@@ -101,6 +118,20 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             raise UsageError(f"--split: the shares add up to {total:g}; they must add up to 1")
         if not self.tokenizer and (self.tokenizes or self.chat_template):
             raise UsageError("--view sft-tokens and --chat-template need --tokenizer NAME_OR_FOLDER")
+        if self.overflow != "drop" and not self.max_tokens:
+            raise UsageError(f"--overflow {self.overflow} needs --max-tokens N")
+        if self.min_kept and self.overflow != "cut":
+            raise UsageError("--min-kept needs --overflow cut")
+        if self.mix is not None and not (math.isclose(sum(self.mix.values()), 1, abs_tol=1e-6) and min(self.mix.values()) > 0):
+            raise UsageError("--mix: the shares must be above 0 and add up to 1, as in chat=0.2,agents=0.8")
+        if len({scorer.name for scorer in self.score}) < len(self.score):
+            raise UsageError("--score gives a name twice")
+
+    @property
+    def rewrites(self) -> bool:
+        """Whether a row may hold other text, or train other replies, than the tables say."""
+        edits = self.mask, self.strip, self.max_tool_output, self.system, self.tools, self.transform
+        return any(edits) or self.overflow == "window"
 
     @property
     def record_bytes(self) -> int:
@@ -136,12 +167,19 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
     def recorded(self, stage: Stage | None = None) -> dict[str, Any]:
         """The options that decide the output, or that of one stage, as JSON values."""
-        values = msgspec.json.decode(msgspec.json.encode(self))
+        values = msgspec.json.decode(msgspec.json.encode(self, enc_hook=str))
         stages = {name: option.flag.stage for name, option in declared(type(self)).items()}
         return {name: values[name] for name, own in stages.items() if (own in (None, stage) if stage else own != "run")}
 
     def paths(self, stage: Stage | None = None) -> list[str]:
         """The files that those options name."""
-        options = declared(type(self))
-        named = [value for name, value in self.recorded(stage).items() if value and options[name].flag.path]
-        return [path for value in named for path in ([value] if isinstance(value, str) else value)]
+        given = (value.file if isinstance(value, Hook) else value for value in self._given(stage))
+        return [path for path in given if path and (path != INFER or self.tools != INFER)]
+
+    def hook_versions(self, stage: Stage | None = None) -> list[str]:
+        """Of the functions that those options name."""
+        return [value.version for value in self._given(stage) if isinstance(value, Hook)]
+
+    def _given(self, stage: Stage | None) -> list[Any]:
+        values = [getattr(self, name) for name in self.recorded(stage) if declared(type(self))[name].flag.path]
+        return [item for value in values for item in (value if type(value) is tuple else [value])]

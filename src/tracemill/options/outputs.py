@@ -23,6 +23,8 @@ class View(NamedTuple):
     trainer: str | None = None
     # Takes one of its Parquet files, and gives the path and content of each file to add to `exports/`.
     side_files: str | None = None
+    # Its rows train the replies of a branch. It is given each branch edited and fitted to the limit.
+    by_branch: bool = False
 
 
 class Export(NamedTuple):
@@ -56,12 +58,12 @@ _BY_ROLE = "Do not give it to a loader that joins `prompt` and `completion` and 
 
 # fmt: off
 _VIEWS = [
-    View("sft", "schema.views:Sft", "views.text:sft", "selection.exclusions:demonstrations", "redact text", f"{_SFT} Without the flag, tool results are trained. {_BY_ROLE}"),
-    View("chat", "schema.views:Chat", "views.text:chat", "selection.exclusions:demonstrations", "redact text", f"{_SFT} This trains every assistant turn, also shared and few-shot ones; `trained` says which are meant. Prefer `sft`."),
-    View("sft-tokens", "schema.views:SftTokens", "views.sft_tokens:sft_tokens", "selection.exclusions:demonstrations", "retokenize", "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask. Axolotl: `datasets: [{{path: FOLDER, name: sft-tokens, split: train, type: null}}]`."),
+    View("sft", "schema.views:Sft", "views.text:sft", "selection.exclusions:demonstrations", "redact text", f"{_SFT} Without the flag, tool results are trained. {_BY_ROLE}", by_branch=True),
+    View("chat", "schema.views:Chat", "views.text:chat", "selection.exclusions:demonstrations", "redact text", f"{_SFT} This trains every assistant turn, also shared and few-shot ones; `trained` says which are meant. Prefer `sft`.", by_branch=True),
+    View("sft-tokens", "schema.views:SftTokens", "views.sft_tokens:sft_tokens", "selection.exclusions:demonstrations", "retokenize", "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask. Axolotl: `datasets: [{{path: FOLDER, name: sft-tokens, split: train, type: null}}]`.", by_branch=True),
     View("rl", "schema.views:Rl", "views.rl:rl", "selection.exclusions:rl", "drop tainted rows", "For RL trainers. TRL's `SFTTrainer` ignores `loss_mask`."),
     View("preference", "schema.views:Preference", "views.preference:preference", "selection.exclusions:preference", "redact text", "`DPOConfig(max_length={length})` or `RewardConfig(max_length={length})`."),
-    View("kto", "schema.views:Kto", "views.text:kto", "selection.exclusions:kto", "redact text", "`KTOConfig(max_length={length})`, with a batch size of 2 or more."),
+    View("kto", "schema.views:Kto", "views.text:kto", "selection.exclusions:kto", "redact text", "`KTOConfig(max_length={length})`, with a batch size of 2 or more.", by_branch=True),
     View("prompts", "schema.views:Prompts", "views.text:prompts", "selection.exclusions:prompts", "redact text", "`GRPOTrainer`. The other columns, such as `answer`, reach reward functions as keywords."),
     View("ideation", "schema.views:Ideation", "views.ideas:ideation", "selection.exclusions:ideas", "redact text", _SFT),
     View("skills", "schema.views:Skills", "views.ideas:skills", "selection.exclusions:ideas", "redact text", side_files="writers.exports.lessons:lesson_files"),

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -25,10 +25,12 @@ def parse_options(struct: type[Struct], values: Mapping[str, Any]) -> Struct:
             raise UsageError(f"{options[name].spelling} must be a finite number, not {value}")
         given[name] = _parsed(options[name], value)
     try:
-        return msgspec.convert(given, struct)
+        return msgspec.convert(given, struct, dec_hook=lambda kind, value: kind(value))
     except msgspec.ValidationError as error:
         cause, _, place = str(error).partition(" - at `$.")
         name = re.split(r"\W", place)[0]
+        if choices := get_origin(options[name].type) is Literal and get_args(options[name].type):
+            cause = f"choose from {', '.join(choices)}"
         raise UsageError(f"{options[name].spelling} cannot be {given.get(name)!r}: {cause}") from None
 
 
@@ -62,7 +64,15 @@ def field_paths(text: str) -> dict[str, str]:
     return found
 
 
+def tokens(text: str) -> int:
+    if not (found := re.fullmatch(r"\s*(\d[\d_]*(?:\.\d+)?)\s*([km]?)\s*", text, re.IGNORECASE | re.ASCII)):
+        raise ValueError("is not a count of tokens such as 4096, 16k or 1.5M")
+    return round(float(found[1]) * {"": 1, "k": 2**10, "m": 2**20}[found[2].lower()])
+
+
 def _plain(value: Any, repeatable: bool) -> Any:
+    if repeatable and isinstance(value, Mapping):
+        return [(name, item) if callable(item) else f"{name}={item}" for name, item in value.items()]
     if repeatable:
         several = hasattr(value, "__iter__") and not isinstance(value, str)
         return [_plain(item, False) for item in (value if several else [value])]

@@ -55,7 +55,9 @@ def run_build(
             known = {} if options.fresh else workspace.known_results()
             runner = Runner(executor, workspace.store, known, workspace.remember, progress, warn)
             try:
-                manifest, files, surveys = run_stages(sources, listing, options, runner, earlier.surveys)
+                manifest, files, surveys = run_stages(
+                    sources, listing, options, runner, earlier.surveys, workspace.score_folders
+                )
             except (BadInput, UsageError):
                 workspace.discard()
                 raise
@@ -88,7 +90,9 @@ def _signature(listing: Listing, options: Options) -> str:
     if options.tokenizer or not all(stamp for _, stamp in stats):
         return ""
     places = [(file.path, file.location) for file in listing.files]
-    return xxhash.xxh3_128_hexdigest(ascii((options.recorded(), places, stats, listing.ignored)).encode())
+    return xxhash.xxh3_128_hexdigest(
+        ascii((options.recorded(), options.hook_versions(), places, stats, listing.ignored)).encode()
+    )
 
 
 def _is_up_to_date(workspace: Workspace, signature: str) -> bool:

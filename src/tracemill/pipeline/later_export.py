@@ -52,6 +52,11 @@ def export_from(
     with tempfile.TemporaryDirectory() as scratch:
         if view is not None and view not in manifest["views"]:
             options = msgspec.structs.replace(parse_options(Options, manifest["options"]), views=(view,), exports=())
+            if options.transform:
+                # A folder may come from anyone, so the code that its manifest names is never run.
+                raise TracemillError(
+                    f"{folder} lacks the view {view}, which needs --transform. Build with --export {name}."
+                )
             with closing(LocalExecutor(None, options.part_bytes)) as executor:
                 runner = Runner(executor, BlobStore(scratch))
                 files |= make_views(shards_in(files), options, runner, files.get(CONTAMINATED_FILE)).files

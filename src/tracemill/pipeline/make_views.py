@@ -1,30 +1,37 @@
 """The third stage: choose among all traces, then make each shard's views."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
+import polars as pl
 import xxhash
 
 from tracemill.engine.runner import Runner
 from tracemill.engine.state import options_key
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder.manifest import ViewEntry
-from tracemill.folder.paths import DECISIONS, decisions_path, view_path
-from tracemill.folder.shards import Shard, content_of, view_files, weight_of
+from tracemill.folder.paths import DECISIONS, EDITS, decisions_path, edits_path, view_path
+from tracemill.folder.shards import Shard, content_of, row_groups, view_files, weight_of
 from tracemill.options import Options
 from tracemill.pipeline.screen import Screen
 from tracemill.pipeline.training_warnings import evaluation_warnings
 from tracemill.schema.ids import stable_id
 from tracemill.screening.overlap import Benchmarks
-from tracemill.selection import filters
-from tracemill.selection.plans import plans
+from tracemill.selection import filters, sampling
+from tracemill.selection.listed import exclude_listed, read_ids
+from tracemill.selection.plans import add_reasons, plans
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, manifest_entry
+from tracemill.views.edits.supply import read_supplies
+from tracemill.views.shard_views import ShardJob, measure_shard, shard_views
 from tracemill.views.tokenizer import tokenizer_fingerprint
+from tracemill.views.trace_rows import DISTINCT, UNDECLARED, WRITTEN
 
 _TOKENIZING = 30
+_MULTIPLIED = 1.5
+_SURPRISING = {filters.REWRITTEN, "--max-tokens", "--min-kept", "--transform", "--token-budget", "--mix"}
 
 
 class Views(NamedTuple):
@@ -47,6 +54,9 @@ def make_views(
         traces = screen.decontaminate_as_listed(traces, benchmarks)
     elif benchmarks:
         traces = screen.decontaminate(traces, benchmarks)
+    if options.exclude:
+        traces, idle = exclude_listed(traces, shards, read_ids(options.exclude))
+        screen.warnings += idle
     traces = filters.add_reward_filters(traces, options)
     if options.dedup:
         traces = screen.deduplicate(traces)
@@ -54,21 +64,27 @@ def make_views(
     if not options.view_names:
         return views
 
-    settings = options.view_names, options_key(options, "views"), options.tokenizer and tokenizer_fingerprint(options)
-    tasks = {}
-    for number, plan, rejected_numbers in plans(traces, options):
-        shard, rejected = shards[number], {other: shards[other] for other in rejected_numbers}
-        content = [content_of(each) for each in (shard, *rejected.values())]
-        key = stable_id("views", settings, content, xxhash.xxh3_128_hexdigest(plan))
-        weight = weight_of(shard) * (_TOKENIZING if options.tokenizes else 1)
-        tasks[number] = Task(_shard_task, (shard, plan, rejected, options), f"shard {number}", weight, key)
+    has_budget = options.token_budget or options.mix
+    if has_budget or options.max_per_task:
+        traces = sampling.add_lots(traces, shards, options.seed)
+    if options.max_per_task:
+        traces = sampling.cap_tasks(traces, options.max_per_task)
+    traces = add_reasons(traces, options)
+    if has_budget and traces.height:
+        measured = runner.run("measure", list(_tasks(measure_task, traces, shards, options).values()))
+        tokens = pl.concat(pl.DataFrame(part) for result in measured for part in row_groups(result.files["tokens"]))
+        for view in options.view_names:
+            unpicked, warnings = sampling.spend_budget(traces, view, tokens[view], options)
+            traces = traces.with_columns(pl.coalesce(f"{view} reason", unpicked))
+            views.warnings.extend(warnings)
+    tasks = _tasks(views_task, traces, shards, options)
     del traces
 
     counts = defaultdict(list)
     for number, result in zip(tasks, runner.run("views", list(tasks.values())), strict=True):
         for name, blob in result.files.items():
-            if name == DECISIONS:
-                views.files[decisions_path(number)] = blob
+            if name in (DECISIONS, EDITS):
+                views.files[decisions_path(number) if name == DECISIONS else edits_path(number)] = blob
                 continue
             view, split, piece = name.split("/")
             views.files[view_path(view, split, number, int(piece))] = blob
@@ -77,6 +93,7 @@ def make_views(
     views.entries.update((view, manifest_entry(counts[view])) for view in options.view_names)
     views.warnings.extend(_warnings(views.entries, options))
     views.warnings.extend(evaluation_warnings(shards, views.files))
+    views.warnings.extend(_advice(counts, options))
     if options.tokenizes:
         from tracemill.views.sft_tokens import repetition_warnings
 
@@ -84,10 +101,51 @@ def make_views(
     return views
 
 
-def _shard_task(store: BlobStore, shard: Shard, plan: bytes, rejected: Mapping[int, Shard], options: Options) -> Result:
-    from tracemill.views.shard_views import shard_views
+def _tasks(
+    function: Callable[..., Result], traces: pl.DataFrame, shards: Mapping[int, Shard], options: Options
+) -> dict[int, Task]:
+    settings = options.view_names, options_key(options, "views"), options.tokenizer and tokenizer_fingerprint(options)
+    supplies, tasks = read_supplies(options), {}
+    for number, plan, rejected_numbers in plans(traces, options):
+        shard, rejected = shards[number], {other: shards[other] for other in rejected_numbers}
+        content = [content_of(each) for each in (shard, *rejected.values())]
+        key = stable_id(function.__name__, settings, content, xxhash.xxh3_128_hexdigest(plan))
+        weight = weight_of(shard) * (_TOKENIZING if options.tokenizer else 1)
+        job = ShardJob(shard, plan, rejected, options, supplies)
+        tasks[number] = Task(function, (job,), f"shard {number}", weight, key)
+    return tasks
 
-    return Result(*shard_views(store, shard, plan, rejected, options))
+
+def views_task(store: BlobStore, job: ShardJob) -> Result:
+    return Result(*shard_views(store, job))
+
+
+def measure_task(store: BlobStore, job: ShardJob) -> Result:
+    return Result({"tokens": measure_shard(store, job)})
+
+
+def _advice(counts: Mapping[str, list[ViewCounts]], options: Options) -> list[str]:
+    totals = {view: sum((Counter(part.remarks) for part in parts), Counter[str]()) for view, parts in counts.items()}
+    advice = []
+    if view := next((view for view in totals if totals[view][UNDECLARED]), None):
+        remedy = "Add them to the file of --tools" if options.tools else "Give their schemas with --tools FILE"
+        advice.append(
+            f"in the view {view}, {totals[view][UNDECLARED]:,} of {sum(part.traces_kept for part in counts[view]):,} "
+            f"traces call tools that they do not declare, which teaches a model to invent tools. {remedy}, or derive "
+            "them from the calls with --tools infer."
+        )
+    sft = totals.get("sft", Counter())
+    if options.rewrites and sft[WRITTEN] > _MULTIPLIED * sft[DISTINCT]:
+        causes = ["Each masked reply starts a row that repeats all before it."] * bool(
+            options.mask or options.transform
+        )
+        causes += ["Windows overlap; with a higher --max-tokens there are fewer."] * (options.overflow == "window")
+        advice += [
+            f"the rows of sft hold {sft[WRITTEN] / sft[DISTINCT]:.1f} times the tokens of their conversations. "
+            f"{' '.join(causes)} --view sft-tokens and --view chat mask within a row, and need only one for each "
+            f"{'window' if options.overflow == 'window' else 'conversation'}."
+        ] * bool(causes)
+    return advice
 
 
 def _warnings(entries: Mapping[str, Mapping[str, Any]], options: Options) -> list[str]:
@@ -97,7 +155,7 @@ def _warnings(entries: Mapping[str, Mapping[str, Any]], options: Options) -> lis
     warnings = []
     for view, entry in entries.items():
         # Logs with no conversations leave a default view empty as a matter of course. Rewritten ones seem to hold some.
-        is_expected = view in options.named_views or (view == "sft" and filters.REWRITTEN in entry["traces_left_out"])
+        is_expected = view in options.named_views or (view == "sft" and _SURPRISING & entry["traces_left_out"].keys())
         if not entry["rows"] and is_expected:
             causes = listed(entry["traces_left_out"]) or "the logs hold no traces"
             warnings.append(f"the view {view} is empty. Traces left out: {causes}")

@@ -1,7 +1,7 @@
 """The second stage: settle what spans shards, which is repeats, annotations and outside rewards."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -38,6 +38,7 @@ def reconcile(
     scores: pl.DataFrame | None,
     options: Options,
     runner: Runner,
+    add_scores: Callable[[dict[int, Shard]], dict[int, Shard]] | None = None,
 ) -> Reconciled:
     """Records that turn out to add nothing are moved from stored to skipped in `counts`."""
     amendments: dict[int, Amendment] = defaultdict(Amendment)
@@ -48,8 +49,19 @@ def reconcile(
     _skip(counts, repeats.episodes.filter(~col("contributes")), "another record holds the same episode")
     _plan_annotations(shards, counts, amendments)
     done = Reconciled({}, {"repeated_traces": repeats.traces.height}, [])
+    if add_scores:
+        # Only the copy that stays is worth a score, and a reward may be one of the scores.
+        shards, amendments = add_scores(_amended(shards, amendments, runner, done.warnings)), defaultdict(Amendment)
     _plan_rewards(shards, scores, options, amendments, done)
+    done.shards.update(_amended(shards, amendments, runner, done.warnings))
+    if not options.reward:
+        done.warnings.extend(unchosen_score_warnings(done.shards))
+    return done
 
+
+def _amended(
+    shards: Mapping[int, Shard], amendments: dict[int, Amendment], runner: Runner, warnings: list[str]
+) -> dict[int, Shard]:
     final = dict(shards)
     for number, amendment in list(amendments.items()):
         # Each piece of a large file names its run again. Dropping that takes no task.
@@ -62,12 +74,9 @@ def reconcile(
     results = runner.run("reconcile", tasks)
     final |= {number: result.files for number, result in zip(amendments, results, strict=True)}
     if misfits := sum(result.metadata for result in results):
-        done.warnings.append(f"{misfits} annotated streams do not fit their branch's length and were not applied")
+        warnings.append(f"{misfits} annotated streams do not fit their branch's length and were not applied")
     published = ({table: blob for table, blob in shard.items() if table in TABLES} for shard in final.values())
-    done.shards.update((number, shard) for number, shard in zip(final, published, strict=True) if shard)
-    if not options.reward:
-        done.warnings.extend(unchosen_score_warnings(done.shards))
-    return done
+    return {number: shard for number, shard in zip(final, published, strict=True) if shard}
 
 
 def amend_shard(store: BlobStore, shard: Shard, amendment: Amendment) -> Result:

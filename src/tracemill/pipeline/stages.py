@@ -1,6 +1,7 @@
 """The stages in order, and the manifest that accounts for them."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ from tracemill.folder.paths import table_path
 from tracemill.folder.shards import Shard
 from tracemill.options import Options
 from tracemill.pipeline.make_exports import make_exports
+from tracemill.pipeline.make_scores import make_scores
 from tracemill.pipeline.make_views import make_views
 from tracemill.pipeline.parse import parse
 from tracemill.pipeline.plan_inputs import Inputs, survey
@@ -26,11 +28,14 @@ from tracemill.pipeline.reconcile import reconcile
 from tracemill.reading.listing import Listing
 from tracemill.schema.tables import TABLES
 from tracemill.screening.overlap import read_benchmarks
-from tracemill.selection.filters import where_condition
+from tracemill.selection.listed import read_ids
+from tracemill.selection.sampling import check_sources
+from tracemill.selection.where import where_condition
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.text.jsontext import LFS_POINTER
 from tracemill.transforms.outside_rewards import read_scores
 from tracemill.version import __version__
+from tracemill.views.edits.supply import read_supplies
 from tracemill.views.tokenizer import load_tokenizer
 from tracemill.writers.card import card
 from tracemill.writers.summary import first_rejects, summary
@@ -44,10 +49,19 @@ class BadInput(TracemillError):
 
 
 def run_stages(
-    sources: Sequence[str], listing: Listing, options: Options, runner: Runner, earlier: dict[str, Survey]
+    sources: Sequence[str],
+    listing: Listing,
+    options: Options,
+    runner: Runner,
+    earlier: dict[str, Survey],
+    score_folders: Sequence[str],
 ) -> tuple[Manifest, dict[str, Blob], dict[str, Survey]]:
     # Faults in the options show before the long work, not after it.
     where_condition(options)
+    read_ids(options.exclude)
+    read_supplies(options)
+    for hook in (*options.transform, *options.score):
+        hook.load()
     scores = read_scores(options.rewards) if options.rewards else None
     benchmarks = read_benchmarks(options.decontaminate, options.ngram) if options.decontaminate else None
     if options.tokenizer:
@@ -62,7 +76,10 @@ def run_stages(
     if pointers := [skip.file.path for skip in inputs.skipped if skip.reason == LFS_POINTER]:
         others = f". So are {len(pointers) - 1} more files" if pointers[1:] else ""
         warnings.append(f"{pointers[0]} is {LFS_POINTER}{others}")
-    tables = reconcile(parsed, counts, scores, options, runner)
+    if options.mix:
+        check_sources(parsed, options.mix)
+    add_scores = partial(make_scores, options=options, runner=runner, folders=score_folders) if options.score else None
+    tables = reconcile(parsed, counts, scores, options, runner, add_scores)
     files = _table_files(tables.shards, runner.store)
     views = make_views(tables.shards, options, runner, benchmarks)
     files |= views.files

@@ -10,7 +10,7 @@ from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
 from tracemill.folder.manifest import NAME, Manifest, encode_manifest, file_entries
-from tracemill.folder.paths import shard_paths
+from tracemill.folder.paths import edits_path, shard_paths
 from tracemill.options import VIEWS, Options
 from tracemill.options.parsing import parse_options
 from tracemill.options.release import PUBLISHABLE_TABLES, ReleaseOptions
@@ -119,6 +119,9 @@ def _shard_tasks(
     for path, place in shard_paths(sorted(files)).items():
         if not place.is_table:
             views[place.number][path] = files[path]
+    for number, own in views.items():
+        if number is not None and (path := edits_path(number)) in files:
+            own[path] = files[path]
     return [
         Task(
             redact_shard,

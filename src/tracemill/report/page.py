@@ -17,6 +17,7 @@ from tracemill.report.token_sample import sample_tokens
 from tracemill.report.training import training_charts
 from tracemill.report.walltime import duration, time_charts
 from tracemill.text.escaping import for_terminal
+from tracemill.writers.token_table import KEPT, LOST, token_rows
 
 _RUNS_PLOTTED = 6
 _RUNS_LISTED = 50
@@ -34,6 +35,7 @@ def report_html(dataset: Dataset) -> str:
     return _template().render(
         name=dataset.manifest.get("name") or dataset.folder.rpartition("/")[2],
         manifest=dataset.manifest,
+        token_tables=zip((KEPT, LOST), token_rows(dataset.manifest["views"]), strict=True),
         runs=runs.head(_RUNS_LISTED).to_dicts(),
         run_count=runs.height,
         training=training_charts(dataset, runs),

@@ -189,6 +189,7 @@ class Trace(Row, kw_only=True):
     model: Column[str | None, TEXT, "The agent's model."] = None
     reward: Column[float | None, FLOAT, "The weighted sum of the scores present. Null if there are none."] = None
     rewards: Column[str | None, TEXT, "JSON: for each name, `{score, weight}` or null."] = None
+    scores: Column[str | None, TEXT, "JSON: what each `--score` gave, by its name."] = None
     advantage: Column[float | None, FLOAT, "The advantage that the trainer recorded."] = None
     preferred: Column[bool | None, BOOL, "For a logged preference or KTO label, whether it is the good one."] = None
     metrics: Column[str | None, TEXT, "JSON: measurements that are not rewards."] = None

@@ -36,6 +36,7 @@ Tools = Column[list[str] | None, JSON_LIST, "Tool definitions, each wrapped in `
 Branch = Column[int, INT32, "The branch of the trace, numbered in leaf order."]
 Nodes = Column[list[int], INTS, "The nodes of `messages` that the row trains."]
 Length = Column[int | None, INT64, "The row's length as the run recorded it. Null if it recorded none."]
+Edited = Column[bool, BOOL, "Whether its context or text is no longer what the model saw."]
 Gain = Column[float | None, FLOAT, "The idea's reward minus the baseline."]
 Improvement = Column[float | None, FLOAT, "The idea's reward minus that of the trunk that it started from."]
 PerToken = Column[np.ndarray | None, FLOATS, "As recorded, one per token; 0 where not sampled."]
@@ -56,6 +57,7 @@ class Sft(ViewRow):
     prompt: Prompt
     completion: Column[list[str], JSON_LIST, "From the first reply to train to the last, tool results included."]
     tools: Tools
+    edited: Edited = False
 
 
 class Chat(ViewRow):
@@ -66,6 +68,7 @@ class Chat(ViewRow):
     messages: Column[list[str], JSON_LIST, "The conversation."]
     trained: Column[list[bool], BOOLS, "For each message, whether it is a reply that no other row trains."]
     tools: Tools
+    edited: Edited = False
 
 
 class SftTokens(ViewRow):
@@ -78,6 +81,7 @@ class SftTokens(ViewRow):
     labels: Column[np.ndarray, INTS, "The id where a token is trained and -100 elsewhere, not shifted."]
     attention_mask: Column[np.ndarray, INTS, "All ones."]
     repeated_tokens: Column[int, INT64, "About how many it repeats of the row before, which the template rewrote."]
+    edited: Edited = False
 
 
 class Rl(ViewRow):
@@ -118,6 +122,7 @@ class Preference(ViewRow):
     chosen: Column[list[str], JSON_LIST, "The better side."]
     rejected: Column[list[str], JSON_LIST, "The worse side."]
     tools: Tools
+    edited: Edited = False
 
 
 class Kto(ViewRow):
@@ -129,6 +134,7 @@ class Kto(ViewRow):
     completion: Column[list[str], JSON_LIST, "The reply."]
     label: Column[bool, BOOL, "Whether the reply is desirable."]
     tools: Tools
+    edited: Edited = False
 
 
 class Prompts(Row):
@@ -143,6 +149,7 @@ class Prompts(Row):
     prompt: Column[list[str], JSON_LIST, "The messages before the first reply."]
     tools: Tools
     answer: Column[str | None, TEXT, "The task's reference answer. JSON if it was not logged as text."]
+    edited: Edited = False
 
 
 class Ideation(ViewRow):

@@ -1,6 +1,6 @@
 """Give each trace its credit and its reasons to be left out. A reason column is null for a trace that passes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import polars as pl
@@ -8,7 +8,7 @@ from polars import col
 
 from tracemill.errors import UsageError
 from tracemill.folder import shards
-from tracemill.folder.frames import shard_frame
+from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.shards import Shard
 from tracemill.options import Options
 from tracemill.options.building import ROUNDING
@@ -16,8 +16,10 @@ from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import Trace
 from tracemill.selection.splits import split_of
 from tracemill.selection.trace_selection import DUPLICATE
+from tracemill.selection.where import TASK_COLUMNS, score_columns, where_condition
 
 _COLUMNS = "run_id episode_id group_id task_key family agent reward advantage preferred rewritten".split()
+_NO_TASK = {name: pl.lit(None, kind) for name, kind in TASK_COLUMNS.items()}
 REWRITTEN = "its log holds other text than the model saw and wrote"
 
 
@@ -37,36 +39,6 @@ UNUSABLE = pl.coalesce(
 )
 
 
-def where_condition(options: Options) -> pl.Expr:
-    """`--where` as an expression, checked against the columns of `traces`."""
-    if options.where is None:
-        return pl.lit(True)
-    try:
-        condition = pl.sql_expr(options.where)
-        kinds = pl.DataFrame(shards.read({}, "traces")).select(condition).dtypes
-    except pl.exceptions.PolarsError as error:
-        cause = str(error).partition("\n")[0].partition("; valid columns")[0]
-        columns = ", ".join(schema_of(Trace).names)
-        raise UsageError(f"--where {options.where!r}: {cause}. The columns of traces are: {columns}") from None
-    if kinds != [pl.Boolean]:
-        raise UsageError(f'--where {options.where!r} is not a condition. Write one such as "reward > 0"')
-    if not _is_row_by_row(condition):
-        raise UsageError(
-            f"--where {options.where!r} compares traces with each other, but a condition sees one trace at a time. "
-            "To rank them, use --best-of-group."
-        )
-    return condition
-
-
-def _is_row_by_row(expression: pl.Expr) -> bool:
-    """Anything else, such as a mean, would be taken over one shard and so depend on where shards end."""
-    try:
-        return not expression.meta.root_names() or expression.meta.is_row_separable()
-    except pl.exceptions.PolarsError:
-        # Polars cannot tell for IN without a schema.
-        return all(map(_is_row_by_row, expression.meta.pop()))
-
-
 # The filters that hold in every view, each under the reason that it gives. A filter says which traces to leave out,
 # by their columns. It needs no cache key: views are keyed on what was selected.
 FILTERS: dict[str, Callable[[Options], pl.Expr]] = {
@@ -81,13 +53,38 @@ def load_traces(all_shards: Mapping[int, Shard], options: Options) -> pl.DataFra
     columns = list(dict.fromkeys([*_COLUMNS, *UNUSABLE.meta.root_names(), *excluded.meta.root_names()]))
     numbered = {number: shard for number, shard in all_shards.items() if "traces" in shard} or {0: {}}
     try:
-        return pl.concat([_load_shard(number, shard, columns, excluded, options) for number, shard in numbered.items()])
+        read = trace_reader(all_shards, columns, options)
+        return pl.concat([_load_shard(read(n, shard), shard, excluded, options) for n, shard in numbered.items()])
     except pl.exceptions.PolarsError as error:
         raise UsageError(f"--where {options.where!r}: {str(error).splitlines()[0]}") from None
 
 
-def _load_shard(number: int, shard: Shard, columns: list[str], excluded: pl.Expr, options: Options) -> pl.DataFrame:
-    frame = shard_frame(number, shard, "traces", columns)
+def trace_reader(
+    all_shards: Mapping[int, Shard], columns: Sequence[str], options: Options
+) -> Callable[[int, Shard], pl.DataFrame]:
+    """As `shard_frame`, for the columns of `traces` and all others that `--where` sees."""
+    scores = score_columns(options)
+    stored = [name for name in dict.fromkeys([*columns, *["scores"] * bool(scores)]) if name in schema_of(Trace).names]
+    by_task = _task_columns(all_shards) if TASK_COLUMNS.keys() & set(columns) else {}
+
+    def read(number: int, shard: Shard) -> pl.DataFrame:
+        frame = shard_frame(number, shard, "traces", stored).with_columns(**scores)
+        return frame.hstack(by_task[(number,)]) if (number,) in by_task else frame.with_columns(**_NO_TASK)
+
+    return read
+
+
+def _task_columns(all_shards: Mapping[int, Shard]) -> dict[tuple[int, ...], pl.DataFrame]:
+    traces = gather(all_shards, "traces", list({"task_key", "episode_id", "reward", *UNUSABLE.meta.root_names()}))
+    traces = traces.select(
+        "shard", task=pl.coalesce("task_key", "episode_id"), score=pl.when(UNUSABLE.is_null()).then("reward")
+    )
+    rollouts = col("score").count().over("task").cast(pl.Int64)
+    traces = traces.select("shard", task_mean_reward=mean_over(traces, "score", "task"), task_rollouts=rollouts)
+    return traces.partition_by("shard", as_dict=True, include_key=False)
+
+
+def _load_shard(frame: pl.DataFrame, shard: Shard, excluded: pl.Expr, options: Options) -> pl.DataFrame:
     split = pl.lit(next(iter(options.split)))
     if len(options.split) > 1:
         keys = frame.select(pl.coalesce("family", "task_key", "run_id")).to_series()

@@ -12,8 +12,8 @@ from tracemill.selection.filters import REWRITTEN, because
 from tracemill.selection.trace_selection import TraceSelection
 
 
-def plans(traces: pl.DataFrame, options: Options) -> Iterator[tuple[int, bytes, list[int]]]:
-    """For each shard: its number, its encoded selections, and the shards that hold its rejected sides."""
+def add_reasons(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
+    """Adds `VIEW reason` for each view, and what the views need of a selection."""
     fields = TraceSelection.__struct_fields__
     unset = {name: pl.lit(None) for name in fields if name not in traces.columns}
     traces = traces.with_columns(
@@ -21,8 +21,13 @@ def plans(traces: pl.DataFrame, options: Options) -> Iterator[tuple[int, bytes, 
     )
     for view in options.view_names:
         traces = load(VIEWS[view].exclusion)(traces, options).rename({"reason": f"{view} reason"})
+    return traces
+
+
+def plans(traces: pl.DataFrame, options: Options) -> Iterator[tuple[int, bytes, list[int]]]:
+    """For each shard: its number, its encoded selections, and the shards that hold its rejected sides."""
     reasons = pl.concat_list(col(f"{view} reason").cast(pl.String) for view in options.view_names)
     for part in traces.partition_by("shard", maintain_order=True):
-        selections = part.with_columns(reasons=reasons).select(fields)
+        selections = part.with_columns(reasons=reasons).select(TraceSelection.__struct_fields__)
         rejected = sorted(part["rejected_shard"].drop_nulls().unique())
         yield part["shard"][0], msgspec.msgpack.encode(selections.rows()), rejected

@@ -48,13 +48,15 @@ def pick_named(shards: Mapping[int, Shard], name: str) -> pl.DataFrame:
     """In each run that has a score of this name, every trace takes it, and has no reward where it lacks it."""
     frames, names = [], set[str]()
     for number, shard in shards.items():
-        frame = shard_frame(number, shard, "traces", ["run_id", "rewards"])
+        frame = shard_frame(number, shard, "traces", ["run_id", "rewards", "scores"])
         entries = [loads(text or "{}") for text in frame["rewards"]]
+        for entry, own in zip(entries, frame["scores"], strict=True):
+            entry.update({key: {"score": score} for key, score in loads(own).items()} if own else ())
         names.update(*entries)
         scores = [(entry.get(name) or {}).get("score") for entry in entries]
         picked = pl.Series([float(s) if isinstance(s, bool) else finite(s) for s in scores], dtype=pl.Float64)
         has_it = pl.Series([name in entry for entry in entries], dtype=pl.Boolean)
-        frames.append(frame.drop("rewards").with_columns(reward=picked, has_it=has_it))
+        frames.append(frame.drop("rewards", "scores").with_columns(reward=picked, has_it=has_it))
     if name not in names:
         raise TracemillError(
             f"--reward {name}: no trace has that score. They have: {', '.join(sorted(names)) or 'none'}"

@@ -1,13 +1,13 @@
 """What a view kept and left out, in a form that adds up over shards."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, cast
 
 import msgspec
 
-from tracemill.folder.manifest import ViewEntry
+from tracemill.folder.manifest import SourceEntry, ViewEntry
 from tracemill.schema.decisions import Decision
 
 
@@ -20,9 +20,12 @@ class ViewCounts(msgspec.Struct):
     # How many rows have each length.
     tokens: dict[int, int] = {}
     characters: dict[int, int] = {}
+    # For warnings, not for the manifest.
+    remarks: dict[str, int] = {}
+    sources: dict[str, SourceEntry] = {}
 
 
-def with_totals(lengths: ViewCounts, decisions: Sequence[Decision]) -> ViewCounts:
+def with_totals(lengths: ViewCounts, decisions: Sequence[Decision], remarks: Mapping[str, int]) -> ViewCounts:
     kept, rows = [decision for decision in decisions if decision.reason is None], Counter[str]()
     for decision in kept:
         rows[decision.split] += decision.rows
@@ -32,7 +35,20 @@ def with_totals(lengths: ViewCounts, decisions: Sequence[Decision]) -> ViewCount
         traces_left_out=dict(Counter(decision.reason for decision in decisions if decision.reason is not None)),
         rows=dict(rows),
         rows_left_out=dict(Counter(reason for decision in kept for reason in decision.rows_left_out or ())),
+        remarks=dict(remarks),
+        sources=_by_source((d.source or "", d.rows, d.trained_tokens, d.tokens_lost or ()) for d in decisions),
     )
+
+
+def _by_source(parts: Iterable[tuple[str, int, int, Iterable[tuple[str, int]]]]) -> dict[str, SourceEntry]:
+    totals: dict[str, SourceEntry] = defaultdict(lambda: {"rows": 0, "trained_tokens": 0, "tokens_lost": {}})
+    for source, rows, trained, lost in parts:
+        total = totals[source]
+        total["rows"] += rows
+        total["trained_tokens"] += trained
+        for reason, tokens in lost:
+            total["tokens_lost"][reason] = total["tokens_lost"].get(reason, 0) + tokens
+    return dict(sorted(totals.items()))
 
 
 def length_bucket(length: int) -> int:
@@ -43,16 +59,18 @@ def length_bucket(length: int) -> int:
     return int(-(-length // step) * step)
 
 
-def manifest_entry(parts: Iterable[ViewCounts]) -> ViewEntry:
+def manifest_entry(parts: Sequence[ViewCounts]) -> ViewEntry:
     kept = 0
-    totals: dict[str, Counter[Any]] = {name: Counter() for name in ViewCounts.__struct_fields__[1:]}
+    totals: dict[str, Counter[Any]] = {name: Counter() for name in ViewCounts.__struct_fields__[1:-2]}
     for part in parts:
         kept += part.traces_kept
         for name, total in totals.items():
             total.update(getattr(part, name))
     lengths = {name: _percentiles(totals.pop(name)) for name in ("tokens", "characters")}
     counts = {name: dict(sorted(total.items())) for name, total in totals.items()}
-    return cast(ViewEntry, {"traces_kept": kept, **counts, **lengths})
+    listed = (item for part in parts for item in part.sources.items())
+    sources = _by_source((name, s["rows"], s["trained_tokens"], s["tokens_lost"].items()) for name, s in listed)
+    return cast(ViewEntry, {"traces_kept": kept, **counts, **lengths} | ({"sources": sources} if sources else {}))
 
 
 def _percentiles(histogram: Counter[int]) -> dict[str, int] | None:

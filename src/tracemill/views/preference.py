@@ -1,40 +1,49 @@
 """The preference view: where a group's best and worst rollouts first part ways."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tracemill.folder.shards import Shard
-from tracemill.folder.trees import Branch, Node, trees, without_replies
+from tracemill.folder.trees import Node, trees, without_replies
 from tracemill.options import Options
 from tracemill.schema.views import Preference
 from tracemill.selection.trace_selection import TraceSelection
+from tracemill.views.edits.conversation import Conversation
+from tracemill.views.edits.editor import Editor
+from tracemill.views.edits.supply import with_tools
 from tracemill.views.ideas import sibling_pairs
 from tracemill.views.trainer_json import message_dict, message_json
-from tracemill.views.view_input import TRACE_COLUMNS, LeftOut, ViewInput
+from tracemill.views.view_input import TRACE_COLUMNS, EditedInput, LeftOut, ShardContext, ViewInput
 
 
 class RejectedSide(NamedTuple):
-    trace_id: str
-    content_id: str | None
-    reward: float
-    nodes: list[Node]
-    branches: list[Branch]
+    trace: dict[str, Any]
+    # Its edited branches, each with how many of its first messages are as logged.
+    branches: list[tuple[Conversation, int]]
+    # Why replies of it are not to be trained.
+    reasons: list[str]
 
 
-def load_rejected(selections: Sequence[TraceSelection], other_shards: Mapping[int, Shard]) -> dict[int, RejectedSide]:
+def load_rejected(
+    selections: Sequence[TraceSelection], other_shards: Mapping[int, Shard], context: ShardContext
+) -> dict[int, RejectedSide]:
     """The text of each pair's worse side, which may lie in any shard, by the row of the better side."""
     wanted: dict[int, dict[int, int]] = defaultdict(dict)
     for row, selection in enumerate(selections):
         if selection.rejected_shard is not None and selection.rejected_row is not None:
             wanted[selection.rejected_shard][selection.rejected_row] = row
-    return {
-        rows[tree.row]: RejectedSide(
-            tree.trace["trace_id"], tree.trace["content_id"], tree.trace["reward"], tree.nodes, tree.branches()
-        )
-        for number, rows in wanted.items()
-        for tree in trees(other_shards[number], TRACE_COLUMNS, sorted(rows))
-    }
+    sides = {}
+    for number, rows in wanted.items():
+        editor = Editor(other_shards[number], context.options, context.supplies, context.ruler)
+        for tree in trees(other_shards[number], TRACE_COLUMNS, sorted(rows)):
+            unfit = {} if context.options.train_incomplete else tree.incomplete()
+            # No mask: a bad call is what makes this side the worse one.
+            edited = [editor.edit(tree, branch, masks=False) for branch in without_replies(tree.branches(), unfit)]
+            branches = [(conversation, conversation.intact(tree)) for conversation, _ in edited if conversation]
+            reasons = [*unfit.values(), *(reason for _, lost in edited for reason in lost.values())]
+            sides[rows[tree.row]] = RejectedSide(tree.trace, branches, reasons)
+    return sides
 
 
 def preference(item: ViewInput) -> Iterator[Preference | LeftOut]:
@@ -43,40 +52,51 @@ def preference(item: ViewInput) -> Iterator[Preference | LeftOut]:
         yield from sibling_pairs(item, item.ideas)
         return
     other: RejectedSide = item.context.rejected[item.tree.row]
-    mine, reasoning = item.tree.nodes, not item.options.no_reasoning
     cause = "the best and worst rollouts give the same replies"
-    unfit = (
-        {} if item.options.train_incomplete else {n: x.incomplete for n, x in enumerate(other.nodes) if x.incomplete}
-    )
-    for better in item.branches:
-        for worse in without_replies(other.branches, unfit):
-            at = _first_difference([mine[n] for n in better.path], [other.nodes[n] for n in worse.path], item.options)
+    for better in (conversation for conversation, _ in item.edited if conversation):
+        for worse, intact in other.branches:
+            at = _first_difference(list(better.nodes.values()), list(worse.nodes.values()), item.options)
             if at is None:
                 continue
             if not at or better.path[at] not in better.trained or worse.path[at] not in worse.trained:
                 cause = "the best and worst rollouts differ before any reply does"
                 continue
-            chosen, rejected = _side(better, at, item.incomplete, item.options), _side(worse, at, unfit, item.options)
-            yield Preference(
-                *item.ids,
-                reward=item.trace["reward"],
-                rejected_trace_id=other.trace_id,
-                margin=item.trace["reward"] - other.reward,
-                num_tokens=None,
-                prompt=item.messages(better.path[:at]),
-                chosen=item.messages(chosen),
-                rejected=[message_json(other.nodes[node], reasoning) for node in rejected],
-                tools=item.tools(better.path),
-            )
+            yield _pair(item, better, worse, at, intact)
             return
-    yield LeftOut(next(iter([*item.incomplete.values(), *unfit.values()]), cause))
+    lost = (reason for _, lost in item.edited for reason in lost.values())
+    yield LeftOut(next(iter([*item.incomplete.values(), *lost, *other.reasons]), cause))
 
 
-def _side(branch: Branch, at: int, incomplete: Container[int], options: Options) -> list[int]:
-    """Trainers put the whole side in the loss, so it ends before any incomplete reply."""
-    end = next((place for place in range(at, len(branch.path)) if branch.path[place] in incomplete), None)
-    last = max(place for place, node in enumerate(branch.path[:end]) if node in branch.trained)
-    return branch.path[at : (last if options.preference_scope == "continuation" else at) + 1]
+def _pair(item: ViewInput, better: Conversation, worse: Conversation, at: int, worse_intact: int) -> Preference:
+    options, other = item.options, item.context.rejected[item.tree.row].trace
+    if options.tools:
+        better = with_tools(better, item.context.supplies.tools, worse.nodes.values())
+    if options.no_reasoning:
+        worse_intact = min(worse_intact, worse.first_reasoning())
+    shown, chosen, rejected = EditedInput(item, better), _side(better, at, options), _side(worse, at, options)
+    return Preference(
+        *item.ids,
+        reward=item.trace["reward"],
+        rejected_trace_id=other["trace_id"],
+        margin=item.trace["reward"] - other["reward"],
+        num_tokens=None,
+        prompt=shown.messages(better.path[:at]),
+        chosen=shown.messages(chosen),
+        rejected=[message_json(worse.nodes[node], not options.no_reasoning) for node in rejected],
+        tools=shown.tools(better.path),
+        edited=at + len(chosen) > shown.unedited or at + len(rejected) > worse_intact,
+    )
+
+
+def _side(conversation: Conversation, at: int, options: Options) -> list[int]:
+    """Trainers put the whole side in the loss, so it ends before any reply that is masked or incomplete."""
+    last = at
+    for place, node in enumerate(conversation.path[at:] if options.preference_scope == "continuation" else (), at):
+        if node in conversation.trained:
+            last = place
+        elif conversation.nodes[node].sampled:
+            break
+    return conversation.path[at : last + 1]
 
 
 def _first_difference(better: list[Node], worse: list[Node], options: Options) -> int | None:

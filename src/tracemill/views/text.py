@@ -8,7 +8,8 @@ from tracemill.schema.incomplete import FOLLOWS
 from tracemill.schema.views import Chat, Kto, Prompts, Sft
 from tracemill.text.jsontext import dumps, loads
 from tracemill.views.answers import answer_of
-from tracemill.views.view_input import LeftOut, ViewInput
+from tracemill.views.edits.editor import TRANSFORM
+from tracemill.views.view_input import TOO_LONG, EditedInput, LeftOut, ViewInput
 
 NO_PROMPT = "a reply has nothing before it"
 
@@ -48,6 +49,9 @@ def sft(item: ViewInput) -> Iterator[Sft | LeftOut]:
         if isinstance(span, LeftOut):
             yield span
             continue
+        if span.end > item.room:
+            yield LeftOut(TOO_LONG)
+            continue
         path, replies = span.branch.path[: span.end], span.replies
         yield Sft(
             *item.ids,
@@ -63,6 +67,9 @@ def sft(item: ViewInput) -> Iterator[Sft | LeftOut]:
 
 def chat(item: ViewInput) -> Iterator[Chat | LeftOut]:
     for number, path, trained in item.branches:
+        if len(path) > item.room:
+            yield LeftOut(TOO_LONG)
+            continue
         yield Chat(
             *item.ids,
             reward=item.reward(trained),
@@ -86,6 +93,9 @@ def kto(item: ViewInput) -> Iterator[Kto | LeftOut]:
                 continue
             if (label := _is_desirable(item, node, reward)) is None:
                 yield LeftOut("the trunk that its ideas started from is unknown")
+                continue
+            if at >= item.room:
+                yield LeftOut(TOO_LONG)
                 continue
             yield Kto(
                 *item.ids,
@@ -116,6 +126,13 @@ def prompts(item: ViewInput) -> Iterator[Prompts | LeftOut]:
     if (why := item.incomplete.get(path[-1], "")).startswith(FOLLOWS):
         yield LeftOut(why)
         return
+    edited = False
+    if item.options.rewrites or item.options.no_reasoning:
+        if (opening := _edited_opening(item, path)) is None:
+            yield LeftOut(TRANSFORM)
+            return
+        item, path = opening
+        edited = len(path) - 1 > item.unedited
     task = item.context.tasks[item.tree.row].as_py()
     if task and type(logged := loads(task)) is dict and logged.keys() >= {"type", "data"}:
         task = dumps(logged["data"])
@@ -128,4 +145,16 @@ def prompts(item: ViewInput) -> Iterator[Prompts | LeftOut]:
         prompt=item.messages(path[:-1]),
         tools=item.tools(path),
         answer=answer_of(loads(task)) if task else None,
+        edited=edited,
     )
+
+
+def _edited_opening(item: ViewInput, path: list[int]) -> tuple[EditedInput, list[int]] | None:
+    """The edited branch of the first reply, and its path up to that reply. A transform sees the whole branch."""
+    found = (edit for branch, edit in zip(item.branches, item.edited, strict=True) if path[-1] in branch.path)
+    conversation, _ = next(found, None) or item.context.editor.edit(item.tree, Branch(0, path, frozenset()))
+    if conversation is None:
+        return None
+    nodes = conversation.nodes
+    end = next((at for at, node in enumerate(conversation.path) if node == path[-1] or nodes[node].sampled), 0)
+    return (EditedInput(item, conversation), conversation.path[: end + 1]) if end else None

@@ -15,11 +15,13 @@ from tracemill.folder.manifest import Manifest
 from tracemill.folder.scans import decision_files, scan
 from tracemill.folder.trees import Node, leaves, path_to, trees
 from tracemill.folder.view_rows import VIEW_ROWS
-from tracemill.schema.decisions import Decision
+from tracemill.schema.decisions import Decision, Loss
 from tracemill.selection.filters import UNUSABLE
 from tracemill.storage.blobs import Blob
 from tracemill.text.numbers import counted
+from tracemill.views.edits.editor import TRANSFORM
 from tracemill.views.trainer_json import text_of
+from tracemill.views.view_input import TOO_LONG
 
 # The views that say which nodes they train, in the order in which they are believed.
 _NAMING_VIEWS = ("sft", "sft-tokens")
@@ -81,7 +83,8 @@ def unclear_id(trace_id: str, matches: int) -> TracemillError:
 def decisions_on(files: Mapping[str, Blob], trace_id: str) -> dict[str, Decision]:
     """By view. Empty for a release, and for a folder from before decisions were recorded."""
     found = scan(decision_files(files), Decision).filter(trace_id=trace_id).collect()
-    return {row["view"]: Decision(**row) for row in found.iter_rows(named=True)}
+    rows = (row | {"tokens_lost": [Loss(**loss) for loss in row["tokens_lost"] or ()]} for row in found.to_dicts())
+    return {row["view"]: Decision(**row) for row in rows}
 
 
 def verdict(decision: Decision, options: Mapping[str, Any]) -> str:
@@ -127,7 +130,8 @@ def transcript(manifest: Manifest, files: Mapping[str, Blob], shard: int, row: i
         if number in held_back or view not in decisions:
             return held_back.get(number) or unusable or f"left out of {view}"
         decision = decisions[view]
-        reasons = [decision.reason] if decision.reason else dict.fromkeys(decision.rows_left_out or ())
+        cuts = (loss.reason for loss in decision.tokens_lost or () if loss.reason in (TOO_LONG, TRANSFORM))
+        reasons = [decision.reason] if decision.reason else dict.fromkeys([*(decision.rows_left_out or ()), *cuts])
         return ": ".join(filter(None, [f"left out of {view}", " or ".join(reasons)]))
 
     def turn(branch: int, number: int) -> Turn:

@@ -1,15 +1,20 @@
 """What a view is given for one trace."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
-from tracemill.folder.trees import Branch, Tree, without_replies
+from tracemill.folder.trees import Branch, Node, Tree, without_replies
 from tracemill.ideas.run_ideas import RunIdeas, load_run_ideas
 from tracemill.options import Options
 from tracemill.selection.trace_selection import TraceSelection
+from tracemill.views.edits.conversation import Conversation
+from tracemill.views.edits.editor import Editor
+from tracemill.views.edits.supply import Supplies
+from tracemill.views.ruler import Ruler
 from tracemill.views.tokenizer import load_tokenizer
 from tracemill.views.trainer_json import message_json, tools_json
 
@@ -24,7 +29,11 @@ TRACE_COLUMNS = (
     "step",
     "truncated",
     "temperature",
+    "source",
+    "replies",
+    "tool_calls",
 )
+TOO_LONG = "--max-tokens"
 
 
 class LeftOut(NamedTuple):
@@ -36,8 +45,8 @@ class LeftOut(NamedTuple):
 class ShardContext:
     """The small tables of a shard, each read only if some view asks for it."""
 
-    def __init__(self, shard: Shard, options: Options) -> None:
-        self.shard, self.options = shard, options
+    def __init__(self, shard: Shard, options: Options, supplies: Supplies | None = None) -> None:
+        self.shard, self.options, self.supplies = shard, options, supplies or Supplies()
         # The worse sides of this shard's preference pairs, by the row of the better one.
         self.rejected: dict[int, Any] = {}
 
@@ -50,6 +59,14 @@ class ShardContext:
         return load_tokenizer(self.options)
 
     @cached_property
+    def ruler(self) -> Ruler:
+        return Ruler(self.tokenizer if self.options.tokenizer else None)
+
+    @cached_property
+    def editor(self) -> Editor:
+        return Editor(self.shard, self.options, self.supplies, self.ruler)
+
+    @cached_property
     def tasks(self) -> Any:
         return shards.read(self.shard, "traces", ["task"])["task"]
 
@@ -60,6 +77,9 @@ class ShardContext:
 
 
 class ViewInput:
+    # How many of a branch's first messages fit within `--max-tokens`.
+    room: float = math.inf
+
     def __init__(self, tree: Tree, selection: TraceSelection, context: ShardContext) -> None:
         self.tree, self.selection, self.context, self.options = tree, selection, context, context.options
         self.trace = tree.trace
@@ -80,6 +100,11 @@ class ViewInput:
     @cached_property
     def branches(self) -> list[Branch]:
         return without_replies(self.token_branches, self.incomplete)
+
+    @cached_property
+    def edited(self) -> list[tuple[Conversation | None, dict[int, str]]]:
+        """What `Editor.edit` gives for each branch. All views share it."""
+        return [self.context.editor.edit(self.tree, branch) for branch in self.branches]
 
     def incomplete_replies(self) -> list[LeftOut]:
         waiting = (branch.trained for branch in self.token_branches)
@@ -109,3 +134,41 @@ class ViewInput:
             if not masks.at(opening)[0]:
                 return sum([masks.length(first + node) for node in path])
         return self.context.call_lengths.get((self.trace["trace_id"], path[-1]))
+
+
+class EditedInput(ViewInput):
+    """Shows a view one conversation as if it were the whole trace, so that no view need know of edits."""
+
+    def __init__(self, item: ViewInput, conversation: Conversation) -> None:
+        super().__init__(_EditedTree(item.tree, conversation), item.selection, item.context)
+        self._item, self.conversation = item, conversation
+        self.token_branches = [Branch(conversation.branch, conversation.path, conversation.trained)]
+        self.incomplete = {}
+
+    def part(self, conversation: Conversation) -> "EditedInput":
+        """For some of the same messages."""
+        part = EditedInput(self._item, conversation)
+        part._json = self._json
+        return part
+
+    @cached_property
+    def _intact(self) -> int:
+        return self.conversation.intact(self._item.tree)
+
+    @cached_property
+    def unedited(self) -> int:
+        """How many of the first messages a row shows as the model saw them."""
+        return min(self._intact, self.conversation.first_reasoning()) if self.options.no_reasoning else self._intact
+
+    def recorded_length(self, path: Sequence[int]) -> int | None:
+        return super().recorded_length(path) if len(path) <= self._intact else None
+
+
+class _EditedTree(Tree):
+    def __init__(self, tree: Tree, conversation: Conversation) -> None:
+        super().__init__(tree.row, tree.trace, tree.batch, tree.first)
+        # Views only look nodes up by number.
+        self.nodes, self._tools = cast(list[Node], conversation.nodes), conversation.tools
+
+    def tools_for(self, path: Sequence[int]) -> str | None:
+        return self._tools

@@ -13,6 +13,7 @@ from tracemill.schema.columns import description_of
 from tracemill.schema.ids import stable_id
 from tracemill.storage.blobs import Blob
 from tracemill.text.escaping import markdown_table
+from tracemill.writers.token_table import token_sections
 
 # Fewer than most text has, so that the suggested limit errs on the long side.
 _CHARACTERS_PER_TOKEN = 3
@@ -25,6 +26,7 @@ def card(manifest: Manifest, files: Mapping[str, Blob]) -> str:
         "**This folder is not redacted.** It may hold keys, names and paths from the logs. "
         "Make a folder to publish with `tracemill release`.",
         *usage_sections(manifest, files),
+        *token_sections(manifest["views"]),
         "`tables/` holds everything that was read, and `summary.md` says what each view left out.",
     ]
     return "\n\n".join(sections) + "\n"

@@ -14,6 +14,7 @@ from tracemill.folder.manifest import Manifest
 from tracemill.folder.shards import Shard
 from tracemill.text.escaping import for_markdown, markdown_table
 from tracemill.transforms.walltime import ELAPSED_SECONDS, TOTAL_SECONDS, run_times, sides_of
+from tracemill.writers.token_table import token_sections
 
 _LISTED = 100
 
@@ -24,6 +25,7 @@ def summary(manifest: Manifest, all_shards: Mapping[int, Shard]) -> str:
         *_inputs(manifest),
         *_runs(all_shards),
         *view_sections(manifest),
+        *token_sections(manifest["views"]),
         *_screening(manifest),
         *_wall_time(all_shards),
         *_rejects(manifest, all_shards.values()),

@@ -16,6 +16,7 @@ from tracemill.engine.commit import swap
 from tracemill.engine.commit.carry_over import carry_over, mirror, try_link
 from tracemill.engine.commit.folder_lock import locked
 from tracemill.engine.commit.workspace import cache_files
+from tracemill.engine.score_cache import SCORES_FOLDER
 from tracemill.engine.state import STATE_PATH, State, journal_line, load_state, read_journal, relocated
 from tracemill.engine.tasks import Result
 from tracemill.errors import TracemillError, UsageError
@@ -78,6 +79,7 @@ class LocalWorkspace:
         (work / "blobs").mkdir(exist_ok=True)
         self.state = load_state(str(target))
         self.warnings: list[str] = []
+        self.score_folders = [str(work / "scores"), str(target / SCORES_FOLDER)]
         self._old_files = self._files_of_last_build()
         self._finished = False
         # Files are flushed to disk as they arrive, so that the commit need not wait for them.
@@ -137,6 +139,8 @@ class LocalWorkspace:
             state.files[manifest.NAME] = "", _mark(self._stage / manifest.NAME)
             state.results = relocated(state.results, {blob.sha256: "" for blob in placed.values()})
             self._write(STATE_PATH, msgspec.json.encode(state))
+            for file in (file for folder in self.score_folders for file in Path(folder).glob("*")):
+                self._write(f"{SCORES_FOLDER}/{file.name}", file.read_bytes())
         if self._target.exists():
             shutil.copymode(self._target, self._stage)
             self.warnings += carry_over(self._target, self._stage, self._old_files)
@@ -153,6 +157,7 @@ class LocalWorkspace:
                 mirror(self._target, self._stage)
                 swap.replace_folder(str(self._stage), str(self._target), str(self._aside))
         swap.sync(str(self._target.parent))
+        _remove_folder(Path(self.score_folders[0]))
 
     def discard(self) -> None:
         self._finished = True

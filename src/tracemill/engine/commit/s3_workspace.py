@@ -13,6 +13,7 @@ from tracemill import storage
 from tracemill.engine.commit import s3_switch
 from tracemill.engine.commit.s3_lease import LEASES, Lease
 from tracemill.engine.commit.workspace import cache_files
+from tracemill.engine.score_cache import SCORES_FOLDER
 from tracemill.engine.state import STATE_PATH, State, journal_line, load_state, read_journal, relocated
 from tracemill.engine.tasks import Result
 from tracemill.errors import TracemillError
@@ -59,6 +60,7 @@ class S3Workspace:
             self._ours |= dict.fromkeys(manifest.pending_of(standing).remove, "")
             self.state = State()
         self.warnings: list[str] = []
+        self.score_folders = [f"{out}/{SCORES_FOLDER}"]
         self._present = s3.entries(out)
         self._finished = False
         self._unwritten: deque[bytes] = deque()
@@ -118,7 +120,7 @@ class S3Workspace:
                 self._lease.confirm()
                 held = (f"{CACHE_FOLDER}/{name}" for name in s3.entries(self.store.folder))
                 needed = {STATE_PATH, *self.state.files}
-                spare = [path for path in held if path not in needed and not path.startswith(LEASES)]
+                spare = [path for path in held if path not in needed and not path.startswith((LEASES, SCORES_FOLDER))]
                 s3_switch.in_parallel(lambda path: s3.remove(f"{self._out}/{path}"), spare)
 
     def _is_as_left(self, path: str) -> bool:

@@ -19,6 +19,8 @@ class Workspace(Protocol):
     # What the last build left. Empty if it is of no use.
     state: State
     warnings: list[str]
+    # Where the scores of earlier builds lie. New ones go into the first, and all are kept however the build ends.
+    score_folders: list[str]
 
     def is_intact(self) -> bool:
         """Whether the output folder is just as the last build left it, with no interrupted build pending."""

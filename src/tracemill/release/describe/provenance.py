@@ -48,10 +48,13 @@ class Cleaner:
 
 def build_options(built: Manifest, clean: Cleaner) -> dict[str, Any]:
     def cleaned(value: Any) -> Any:
+        if type(value) is dict:
+            return {clean(key): item for key, item in value.items()}
         return clean(value) if type(value) is str else list(map(cleaned, value)) if type(value) is list else value
 
     # The other options hold our own words, or names that the files have too.
-    typed = {name for name, option in declared(Options).items() if option.type is str} - {"views", "exports", "format"}
+    typed = {name for name, option in declared(Options).items() if option.type is str or option.flag.path}
+    typed = (typed | {"mix"}) - {"views", "exports", "format"}
     return {name: cleaned(value) if name in typed else value for name, value in built["options"].items()}
 
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from tracemill.engine.tasks import Result
 from tracemill.folder.parquet import interim_file
-from tracemill.folder.paths import schema_for, table_path
+from tracemill.folder.paths import edits_path, schema_for, table_path
 from tracemill.folder.shards import Shard, view_files
 from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.options import VIEWS, Options
@@ -48,7 +48,11 @@ def redact_shard(
     job = _Job(store, number, shard, tables, redactor)
     for table in (name for name in tables if name in shard):
         job.redact_table(table)
-    counts = {view: job.redact_view(view, own, options) for view in VIEW_ROWS if (own := view_files(views, view))}
+    if edits := views.get(edits_path(number)):
+        check_whole(edits)
+    counts = {
+        view: job.redact_view(view, own, options, edits) for view in VIEW_ROWS if (own := view_files(views, view))
+    }
     files = job.files | {"cleared": write_hashes(store, redactor.clean_texts)}
     return job.ledger.result(files, views=counts, sizes=job.sizes, stripped_traces=len(job.stripped))
 
@@ -80,12 +84,12 @@ class _Job:
 
         self._rewrite(table_path(table, self._number), self._shard[table], step)
 
-    def redact_view(self, view: str, files: Mapping[str, Blob], options: Options) -> ViewCounts:
+    def redact_view(self, view: str, files: Mapping[str, Blob], options: Options, edits: Blob | None) -> ViewCounts:
         """The rows and lengths of what is kept, and only those omissions that the release adds."""
         tally = _Tally()
         drops = VIEWS[view].on_release == "drop tainted rows"
         remakes = VIEWS[view].on_release == "retokenize"
-        retokenize = Retokenizer(VIEWS[view], self.taint, self._redactor, options) if remakes else None
+        retokenize = Retokenizer(VIEWS[view], self.taint, self._redactor, options, edits) if remakes else None
 
         def step(batch: pa.RecordBatch) -> pa.RecordBatch:
             kept = without_tainted_branches(batch, self.taint) if drops else batch

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from tracemill.errors import TracemillError
 from tracemill.folder.paths import table_path
 from tracemill.folder.shards import Shard, read
-from tracemill.folder.trees import Branch, Node, Tree, trees
+from tracemill.folder.trees import Branch, MessageBatch, Node, Tree, trees
 from tracemill.options import Options
 from tracemill.options.outputs import View, load
 from tracemill.redaction.redactor import Redactor
@@ -20,7 +20,10 @@ from tracemill.release.review import Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch
 from tracemill.schema.arrow import to_table
 from tracemill.selection.trace_selection import TraceSelection
-from tracemill.views.view_input import TRACE_COLUMNS, LeftOut, ShardContext, ViewInput
+from tracemill.storage.blobs import Blob
+from tracemill.views.edits.conversation import Conversation
+from tracemill.views.edits.stored import StoredEdits, row_key
+from tracemill.views.view_input import TRACE_COLUMNS, EditedInput, LeftOut, ShardContext, ViewInput
 
 _MESSAGE_TEXT = ("content", "parts", "reasoning", "tool_calls", "tool_call_id", "name", "tools")
 # Stands for what lies on every branch, such as the trace's tool definitions.
@@ -79,8 +82,8 @@ class Retokenizer:
     The rows need `branch`, `nodes` and `input_ids`.
     """
 
-    def __init__(self, view: View, taint: Taint, redactor: Redactor, options: Options) -> None:
-        self._maker = load(view.maker)
+    def __init__(self, view: View, taint: Taint, redactor: Redactor, options: Options, edits: Blob | None) -> None:
+        self._maker, self._edits = load(view.maker), StoredEdits(edits)
         self._taint, self._redactor, self._context = taint, redactor, ShardContext(taint.shard, options)
         self._checked = False
 
@@ -88,14 +91,16 @@ class Retokenizer:
         """A row that cannot be rendered as one sequence, or whose tokens still spell a finding, is left out."""
         ids, nodes = batch["trace_id"].to_pylist(), batch["nodes"].to_pylist()
         rows: list[pa.RecordBatch | None] = [batch.slice(at, 1) for at in range(len(batch))]
-        by_trace = defaultdict(list)
-        for at, trace_id in enumerate(ids):
-            by_trace[trace_id].append(at)
-        for tree in self._taint.trees(batch["trace_id"]):
-            redacted = _RedactedTree(tree, self._redactor)
-            for at in by_trace[tree.trace["trace_id"]]:
-                if self._taint.touches(ids[at], tree.path_to(nodes[at][-1])):
-                    rows[at] = self._again(batch.slice(at, 1), tree, redacted)
+        as_logged = defaultdict(list)
+        for at, edited in enumerate(batch["edited"].to_pylist()):
+            if conversation := edited and self._edits.get(row_key(batch["input_ids"][at].values.to_numpy(), nodes[at])):
+                rows[at] = self._again(batch.slice(at, 1), conversation)
+            else:
+                as_logged[ids[at]].append(at)
+        for tree in self._taint.trees(pa.array(list(as_logged), pa.string())):
+            for at in as_logged[tree.trace["trace_id"]]:
+                if self._taint.touches(ids[at], path := tree.path_to(nodes[at][-1])):
+                    rows[at] = self._again(batch.slice(at, 1), Conversation.of(tree, Branch(0, path, frozenset())))
         made = [row for row in rows if row is not None]
         spelled = [self._context.tokenizer.decode(row["input_ids"][0].values.to_numpy()) for row in made]
         faults = self._redactor.redact(spelled)
@@ -103,10 +108,14 @@ class Retokenizer:
             [batch.slice(0, 0), *(row for row, text in zip(made, spelled, strict=True) if text not in faults)]
         )
 
-    def _again(self, row: pa.RecordBatch, tree: Tree, redacted: Tree) -> pa.RecordBatch | None:
+    def _again(self, row: pa.RecordBatch, whole: Conversation) -> pa.RecordBatch | None:
         nodes = row["nodes"][0].as_py()
+        shown = {node: whole.nodes[node] for node in whole.path[: whole.path.index(nodes[-1]) + 1]}
+        conversation = msgspec.structs.replace(whole.holding(shown), trained=frozenset(nodes))
+        if (redacted := _redacted(conversation, self._redactor)) is None:
+            return row
         if not self._checked:
-            same = self._render(tree, nodes)
+            same = self._render(conversation, nodes)
             if same is None or not np.array_equal(same.input_ids, row["input_ids"][0].values.to_numpy()):
                 raise TracemillError(
                     f"the tokenizer {self._context.options.tokenizer} does not give the tokens of the build. "
@@ -115,35 +124,35 @@ class Retokenizer:
             self._checked = True
         if (made := self._render(redacted, nodes)) is None:
             return None
-        made.reward, made.branch = row["reward"][0].as_py(), row["branch"][0].as_py()
+        for name in ("trace_id", "run_id", "reward", "branch", "edited"):
+            setattr(made, name, row[name][0].as_py())
         made.repeated_tokens = row["repeated_tokens"][0].as_py() or 0
         return to_table(type(made), [msgspec.structs.astuple(made)]).cast(row.schema).to_batches()[0]
 
-    def _render(self, tree: Tree, nodes: list[int]) -> Any:
-        # The build has already chosen the replies, so no selection is consulted.
-        item = ViewInput(tree, cast(TraceSelection, None), self._context)
-        item.branches = [Branch(0, tree.path_to(nodes[-1]), frozenset(nodes))]
+    def _render(self, conversation: Conversation, nodes: list[int]) -> Any:
+        # The build has already chosen the replies, so neither the trace nor a selection is consulted.
+        no_trace = Tree(0, dict.fromkeys(TRACE_COLUMNS) | {"nodes": 0}, MessageBatch(None, []), 0)
+        item = EditedInput(ViewInput(no_trace, cast(TraceSelection, None), self._context), conversation)
         return next((row for row in self._maker(item) if not isinstance(row, LeftOut) and row.nodes == nodes), None)
 
 
-class _RedactedTree(Tree):
-    def __init__(self, tree: Tree, redactor: Redactor) -> None:
-        super().__init__(tree.row, tree.trace, tree.batch, tree.first)
-        nodes = [msgspec.structs.asdict(node) for node in tree.nodes]
-        calls = [call for node in nodes for call in node["tool_calls"] or ()]
-        texts = [value for holder in (*nodes, *calls) for value in holder.values() if type(value) is str]
-        self._changes = redactor.redact([*texts, tree.trace["tools"]])
-        self.nodes = [Node(**self._redacted(node)) for node in nodes]
+def _redacted(conversation: Conversation, redactor: Redactor) -> Conversation | None:
+    """None if nothing in it needs redaction."""
+    nodes = {number: msgspec.structs.asdict(node) for number, node in conversation.nodes.items()}
+    calls = [call for node in nodes.values() for call in node["tool_calls"] or ()]
+    texts = [value for holder in (*nodes.values(), *calls) for value in holder.values() if type(value) is str]
+    if not (changes := redactor.redact([*texts, conversation.tools])):
+        return None
 
-    def tools_for(self, path: Sequence[int]) -> str | None:
-        return cast(str | None, self._redacted(super().tools_for(path)))
-
-    def _redacted(self, value: Any) -> Any:
+    def clean(value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {key: self._redacted(item) for key, item in value.items()}
+            return {key: clean(item) for key, item in value.items()}
         if isinstance(value, list):
-            return list(map(self._redacted, value))
-        return self._changes[value].text if value in self._changes else value
+            return list(map(clean, value))
+        return changes[value].text if value in changes else value
+
+    redacted = conversation.holding({number: Node(**clean(node)) for number, node in nodes.items()})
+    return msgspec.structs.replace(redacted, tools=clean(conversation.tools))
 
 
 def _with_token_text(batch: pa.RecordBatch) -> pa.RecordBatch:

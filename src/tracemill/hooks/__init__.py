@@ -1,0 +1,1 @@
+"""The functions that a user gives to `--transform` and `--score`."""

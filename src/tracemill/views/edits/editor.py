@@ -1,0 +1,60 @@
+"""Apply the edits that a build asks for, in their order."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+from msgspec.structs import replace
+
+from tracemill.folder import shards
+from tracemill.folder.shards import Shard
+from tracemill.folder.trees import Branch, Tree
+from tracemill.options import Options
+from tracemill.views.edits import strip
+from tracemill.views.edits.conversation import Conversation
+from tracemill.views.edits.supply import Supplies, with_system, with_tools
+from tracemill.views.edits.transform import transformed
+from tracemill.views.ruler import Ruler
+
+MASK, TRANSFORM = "--mask", "--transform"
+_STRIPS = {"ansi": strip.without_ansi, "attachments": strip.without_attachments, "reminders": strip.without_reminders}
+
+
+class Editor:
+    """For the traces of one shard."""
+
+    def __init__(self, shard: Shard, options: Options, supplies: Supplies, ruler: Ruler) -> None:
+        self._shard, self._options, self.supplies, self._ruler = shard, options, supplies, ruler
+
+    def edit(self, tree: Tree, branch: Branch, masks: bool = True) -> tuple[Conversation | None, dict[int, str]]:
+        """The conversation, unless a transform leaves it out, and for each reply that left the loss, why."""
+        options, conversation, lost = self._options, Conversation.of(tree, branch), {}
+        if options.mask and masks:
+            faults, kinds = tree.column("faults"), set[str](options.mask)
+            lost = {node: MASK for node in sorted(branch.trained) if kinds.intersection(faults[node] or ())}
+            conversation = replace(conversation, trained=branch.trained.difference(lost))
+        for kind in (kind for kind in _STRIPS if kind in options.strip):
+            conversation = _STRIPS[kind](conversation)
+        if options.max_tool_output:
+            conversation = strip.with_short_results(conversation, options.max_tool_output, self._ruler)
+        numbers = count(tree.size)
+        if self.supplies.system:
+            conversation = with_system(conversation, self.supplies.system, next(numbers))
+        if options.tools:
+            conversation = with_tools(conversation, self.supplies.tools, tree.nodes)
+        for hook in options.transform:
+            after = transformed(conversation, hook, self._row(tree), not options.no_reasoning, numbers)
+            gone = branch.trained - (after.trained if after else frozenset())
+            if after is None:
+                return None, dict.fromkeys(sorted(gone), TRANSFORM)
+            conversation, lost = after, {node: lost.get(node, TRANSFORM) for node in sorted(gone)}
+        return conversation, lost
+
+    def _row(self, tree: Tree) -> Mapping[str, Any]:
+        row: Mapping[str, Any] = self._traces.slice(tree.row, 1).to_pylist()[0]
+        return row
+
+    @cached_property
+    def _traces(self) -> Any:
+        return shards.read(self._shard, "traces")

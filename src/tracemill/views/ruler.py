@@ -1,0 +1,60 @@
+"""Measure a row by its own text: as the chat template renders it, or at four characters a token."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from tracemill.text.jsontext import dumps, loads
+from tracemill.views.chat_template import fitted
+
+CHARACTERS_PER_TOKEN = 4
+# What a template puts around a thought, at most.
+_AROUND_REASONING = 20
+
+
+class Ruler:
+    """Messages and tools are JSON text, as in a row. Images and other media count as nothing."""
+
+    def __init__(self, tokenizer: Any | None) -> None:
+        self.tokenizer = tokenizer
+
+    def estimate(self, messages: Sequence[str], tools: Sequence[str] | None) -> int:
+        return -(-(sum(map(len, map(text_only, messages))) + sum(map(len, tools or ()))) // CHARACTERS_PER_TOKEN)
+
+    def length(self, messages: Sequence[str], tools: Sequence[str] | None) -> int:
+        """Reasoning counts even where the template hides it, so that no start of a row is longer than the row."""
+        if self.tokenizer is None:
+            return self.estimate(messages, tools)
+        texts = list(map(text_only, messages))
+        said, declared = list(map(loads, texts)), list(map(loads, tools or ()))
+        # If there is no template, or it refuses the row, the JSON stands in.
+        with suppress(Exception):
+            template, shaped = fitted(self.tokenizer, said, declared)
+            text = template.render(shaped, add_generation_prompt=said[-1]["role"] != "assistant")
+            hidden = [thought for thought in map(_reasoning, said) if thought not in text]
+            return self.count(text) + sum(self.count(thought) + _AROUND_REASONING for thought in hidden)
+        return self.count("".join([*texts, *(tools or ())]))
+
+    def count(self, text: str) -> int:
+        if self.tokenizer is None:
+            return -(-len(text) // CHARACTERS_PER_TOKEN)
+        return len(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def token_starts(self, text: str) -> Sequence[int]:
+        if self.tokenizer is None:
+            return range(0, len(text), CHARACTERS_PER_TOKEN)
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return [start for start, _ in encoded["offset_mapping"]]
+
+
+def text_only(message: str) -> str:
+    if '"content":[' not in message[:32]:
+        return message
+    decoded = loads(message)
+    texts = (str(part.get("text", "")) for part in decoded["content"] if type(part) is dict)
+    return dumps(decoded | {"content": "".join(texts)})
+
+
+def _reasoning(message: dict[str, Any]) -> str:
+    inline = message["content"].rpartition("</think>")[0] if message["role"] == "assistant" else ""
+    return str(message.get("reasoning_content") or inline.rpartition("<think>")[2]).strip()
