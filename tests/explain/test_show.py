@@ -19,7 +19,9 @@ def test_the_marks_are_on_what_the_loss_covers(tmp_path):
     shown = run("tracemill", "show", built(tmp_path, [tangled()]), "trace-tan").stdout
     assert sorted(marked(shown)) == [f"REPLY{n}" for n in range(1, 9)]
     assert "[12] assistant (not sampled here)\n  STUB" in shown and "branch 1, sharing nodes 0-6" in shown
-    shown = run("tracemill", "show", built(tmp_path, [tangled()], no_reasoning=True, max_tokens=160), "trace-tan").stdout
+    shown = run(
+        "tracemill", "show", built(tmp_path, [tangled()], no_reasoning=True, max_tokens=160), "trace-tan"
+    ).stdout
     assert sorted(marked(shown)) == [f"REPLY{n}" for n in (1, 2, 4, 6, 7)]
     assert "[14] assistant (left out of sft: --max-tokens)" in shown
 

@@ -1,6 +1,6 @@
 """The third stage: choose among all traces, then make each shard's views."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from tracemill.folder.manifest import ViewEntry
 from tracemill.folder.paths import DECISIONS, EDITS, decisions_path, edits_path, view_path
 from tracemill.folder.shards import Shard, content_of, row_groups, view_files, weight_of
 from tracemill.options import Options
+from tracemill.pipeline.curation_warnings import curation_warnings
 from tracemill.pipeline.screen import Screen
 from tracemill.pipeline.training_warnings import evaluation_warnings
 from tracemill.schema.ids import stable_id
@@ -27,10 +28,8 @@ from tracemill.views.counts import ViewCounts, manifest_entry
 from tracemill.views.edits.supply import read_supplies
 from tracemill.views.shard_views import ShardJob, measure_shard, shard_views
 from tracemill.views.tokenizer import tokenizer_fingerprint
-from tracemill.views.trace_rows import DISTINCT, UNDECLARED, WRITTEN
 
 _TOKENIZING = 30
-_MULTIPLIED = 1.5
 _SURPRISING = {filters.REWRITTEN, "--max-tokens", "--min-kept", "--transform", "--token-budget", "--mix"}
 
 
@@ -93,7 +92,7 @@ def make_views(
     views.entries.update((view, manifest_entry(counts[view])) for view in options.view_names)
     views.warnings.extend(_warnings(views.entries, options))
     views.warnings.extend(evaluation_warnings(shards, views.files))
-    views.warnings.extend(_advice(counts, options))
+    views.warnings.extend(curation_warnings(counts, options))
     if options.tokenizes:
         from tracemill.views.sft_tokens import repetition_warnings
 
@@ -122,30 +121,6 @@ def views_task(store: BlobStore, job: ShardJob) -> Result:
 
 def measure_task(store: BlobStore, job: ShardJob) -> Result:
     return Result({"tokens": measure_shard(store, job)})
-
-
-def _advice(counts: Mapping[str, list[ViewCounts]], options: Options) -> list[str]:
-    totals = {view: sum((Counter(part.remarks) for part in parts), Counter[str]()) for view, parts in counts.items()}
-    advice = []
-    if view := next((view for view in totals if totals[view][UNDECLARED]), None):
-        remedy = "Add them to the file of --tools" if options.tools else "Give their schemas with --tools FILE"
-        advice.append(
-            f"in the view {view}, {totals[view][UNDECLARED]:,} of {sum(part.traces_kept for part in counts[view]):,} "
-            f"traces call tools that they do not declare, which teaches a model to invent tools. {remedy}, or derive "
-            "them from the calls with --tools infer."
-        )
-    sft = totals.get("sft", Counter())
-    if options.rewrites and sft[WRITTEN] > _MULTIPLIED * sft[DISTINCT]:
-        causes = ["Each masked reply starts a row that repeats all before it."] * bool(
-            options.mask or options.transform
-        )
-        causes += ["Windows overlap; with a higher --max-tokens there are fewer."] * (options.overflow == "window")
-        advice += [
-            f"the rows of sft hold {sft[WRITTEN] / sft[DISTINCT]:.1f} times the tokens of their conversations. "
-            f"{' '.join(causes)} --view sft-tokens and --view chat mask within a row, and need only one for each "
-            f"{'window' if options.overflow == 'window' else 'conversation'}."
-        ] * bool(causes)
-    return advice
 
 
 def _warnings(entries: Mapping[str, Mapping[str, Any]], options: Options) -> list[str]:
