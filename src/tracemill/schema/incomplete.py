@@ -1,7 +1,7 @@
 """The values of `messages.incomplete`. Each is also the reason that a view gives for leaving the reply out."""
 
 EMPTY = "a reply is empty"
-ONLY_REASONING = "a reply holds only reasoning"
+ONLY_REASONING = "a reply is only reasoning"
 ABORTED = "a reply was aborted"
 FILTERED = "a reply was stopped by a filter"
 PAUSED = "a reply was paused"

@@ -8,7 +8,7 @@ import msgspec
 from tracemill.adapters.arbor.events import CoordinatorCall, count_or_none, text, unglued
 from tracemill.adapters.arbor.history import History
 from tracemill.adapters.arbor.response_chains import ResponseChains
-from tracemill.adapters.kit.message_tree import MessageTree
+from tracemill.adapters.kit.message_tree import MessageTree, with_tools
 from tracemill.adapters.kit.provider_messages import chain, last_reply, to_messages, to_reply, tools_text
 from tracemill.adapters.kit.records import expect, extra_fields
 from tracemill.adapters.kit.responses import side_calls
@@ -58,14 +58,18 @@ def from_token_trace(file: SourceFile, events: list[CoordinatorCall], sink: Sink
                 found.calls += map(_untraced_call, events[next_event:at])
                 next_event = at + 1
                 _add_event(call, reply, events[at])
+            # The model sees the tools first, so other tools make another branch. A line without any changes nothing.
+            context, found.tools = with_tools(context, tools or found.tools), tools or found.tools
             if reply is None or not complete:
                 tree.add_context([*context, *rows])
             else:
                 call.node = tree.add_reply(context, rows, *ids)
             found.calls += [call, *advisors]
-            found.tools = tools or found.tools
     found.calls += map(_untraced_call, events[next_event:])
     found.messages = tree.messages
+    if all(message.tools == found.tools for message in tree.messages if message.parent is None):
+        for message in tree.messages:
+            message.tools = None
     return found
 
 

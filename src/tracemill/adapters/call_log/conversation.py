@@ -6,7 +6,7 @@ from typing import NamedTuple
 import xxhash
 
 from tracemill.adapters.call_log.exchange import Exchange
-from tracemill.adapters.kit.groups import NO_GROUPING, Grouping
+from tracemill.adapters.kit.groups import NO_GROUPING
 from tracemill.adapters.kit.message_tree import MessageTree, hoist_tools, identity
 from tracemill.adapters.kit.opening_prompt import opening_task
 from tracemill.adapters.kit.scores import main_reward
@@ -67,9 +67,7 @@ class Conversation:
             self._answered = True
             trace.truncated, trace.stop_condition = hit_limit(call.finish_reason), call.finish_reason
         # A `step` that goes up within a conversation counts its turns, so the first value stays.
-        self._grouping = Grouping(
-            *(b if a is None else a for a, b in zip(self._grouping, exchange.grouping, strict=True))
-        )
+        self._grouping = self._grouping.or_else(exchange.grouping)
         opening = _opening(exchange)
         for node, digest in zip(nodes, endings, strict=True):
             self._ends[node] = _End(len(exchange.instructions), opening, digest)

@@ -79,9 +79,10 @@ class Chain:
         if piece and begun and begun is not link.turn:
             self._late_calls |= dict.fromkeys(begun.add(piece), begun)
         elif piece and link.turn:
-            link.turn.add(piece)
+            for call_id in link.turn.add(piece):
+                self._late_calls.pop(call_id, None)
         for row in entry.rows:
-            turn = self._late_calls.pop(row.tool_call_id, link.turn) if row.role == "tool" else None
+            turn = self._late_calls.get(row.tool_call_id, link.turn) if row.role == "tool" else None
             if turn and row.tool_call_id in turn.unanswered:
                 turn.unanswered.remove(row.tool_call_id)
                 turn.results.append(row)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tracemill.adapters.codex.items import add_extra, is_abort_note, is_prompt, to_reply
 from tracemill.adapters.kit.context_tree import Context, ContextTree, Opening, extended
 from tracemill.adapters.kit.sessions import INJECTED
+from tracemill.schema.incomplete import ABORTED
 from tracemill.schema.tables import Call, Message, Trace
 
 
@@ -98,6 +99,9 @@ class Conversation:
             message = self._tree.messages[node]
             before = None if message.parent is None else self._tree.messages[message.parent]
             message.interruption = not (is_abort_note(message) and before and before.interruption)
+            # A turn goes on only after a call, so a reply without one was still being written.
+            if (reply := before if is_abort_note(message) else message) and reply.sampled and not reply.tool_calls:
+                reply.incomplete = ABORTED
 
     def compact(self, summary: str, replacement: list[Message] | None) -> None:
         """The model's summary answers a prompt that is not logged, so it is stored but withdrawn."""

@@ -3,12 +3,10 @@
 from collections.abc import Hashable
 from typing import Any
 
-from msgspec.structs import replace
-
 from tracemill.adapters.inspect.callers import Event
 from tracemill.adapters.inspect.messages import Transcript
 from tracemill.adapters.kit.iso_times import epoch_seconds, seconds_between
-from tracemill.adapters.kit.message_tree import MessageTree, hoist_tools, identity
+from tracemill.adapters.kit.message_tree import MessageTree, hoist_tools, identity, with_tools
 from tracemill.adapters.kit.provider_messages import last_reply
 from tracemill.adapters.kit.records import expect, extra_fields
 from tracemill.adapters.kit.sessions import token_counts
@@ -34,7 +32,7 @@ def add_events(trace: Trace, events: list[Event], final: list[Message], transcri
             tools = dumps_or_none(transcript.resolved(logged_tools))
         context = transcript.conversation(event.get("input"), event.get("input_refs"))
         offered |= {identity(first): tools for first in context[:1]}
-        context = _with_tools(context, tools)
+        context = with_tools(context, tools)
         output = expect(event.get("output"), dict, "a call's `output`")
         call = _call(event, output)
         choices = [] if event.get("pending") or event.get("error") else expect(output.get("choices"), list, "`choices`")
@@ -52,14 +50,9 @@ def add_events(trace: Trace, events: list[Event], final: list[Message], transcri
             else:
                 tree.add_context([*context, *rows])
         trace.calls.append(call)
-    tree.add_context(_with_tools(final, offered.get(identity(final[0]), tools) if final else None))
+    tree.add_context(with_tools(final, offered.get(identity(final[0]), tools) if final else None))
     trace.messages = tree.messages
     hoist_tools(trace, next((message.tools for message in tree.messages if message.tools), None))
-
-
-def _with_tools(context: list[Message], tools: str | None) -> list[Message]:
-    """Pooled messages are shared, so the first is copied."""
-    return [replace(context[0], tools=tools), *context[1:]] if context else []
 
 
 def events_from_messages(sample: dict[str, Any], model: str | None) -> list[Event]:

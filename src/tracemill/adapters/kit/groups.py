@@ -15,6 +15,10 @@ class Grouping(NamedTuple):
     step: int | None = None
     phase: Phase | None = None
 
+    def or_else(self, other: "Grouping") -> "Grouping":
+        group, step = other.group if self.group is None else self.group, other.step if self.step is None else self.step
+        return Grouping(group, step, self.phase or other.phase)
+
     def apply(self, episode: Episode) -> None:
         """Where the record names no group, the sink derives one from the task, the step and the phase."""
         if self.step is not None:

@@ -9,6 +9,7 @@ An adapter has three ways to voice a doubt, and the sink does the rest when it s
 
 import re
 
+from tracemill.adapters.kit.outcomes import is_interruption
 from tracemill.adapters.kit.stop_reasons import why_unfinished
 from tracemill.schema import incomplete
 from tracemill.schema.tables import Message, Trace
@@ -57,7 +58,7 @@ def mark_incomplete(trace: Trace) -> None:
             ended.add(call.node)
     # For each node, the first gap on its path, and whether anything has been said on it.
     paths: list[tuple[str | None, bool]] = []
-    for node, message in enumerate(trace.messages):
+    for message in trace.messages:
         gap, said = (None, False) if message.parent is None else paths[message.parent]
         text = message.content if type(message.content) is str else ""
         speaks = bool((text and not text.isspace()) or message.tool_calls or _has_media(message))
@@ -71,7 +72,7 @@ def mark_incomplete(trace: Trace) -> None:
         elif not speaks and not message.incomplete:
             message.incomplete = incomplete.ONLY_REASONING if message.reasoning else incomplete.EMPTY
         paths.append((gap or own, said or speaks))
-        cut = (node if message.sampled else message.parent) if message.interruption else None
+        cut = message.parent if message.interruption and is_interruption(message) else None
         # A turn goes on only after a call, so a reply without one was still being written.
         if cut is not None and cut not in ended and (reply := trace.messages[cut]).sampled and not reply.tool_calls:
             reply.incomplete = reply.incomplete or incomplete.ABORTED

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
 
 import numpy as np
+from msgspec.structs import replace
 
 from tracemill.schema.tables import Message, Trace
 
@@ -22,6 +23,11 @@ def hoist_tools(trace: Trace, tools: str | None, roots: list[Message] | None = N
     if all(root.tools == tools for root in roots):
         for root in roots:
             root.tools = None
+
+
+def with_tools(context: list[Message], tools: str | None) -> list[Message]:
+    """The context under a root that bears these tools. Its own first message may be shared, and so is not changed."""
+    return [replace(context[0], tools=tools), *context[1:]] if context and context[0].tools != tools else context
 
 
 class MessageTree:

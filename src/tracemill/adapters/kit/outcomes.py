@@ -17,7 +17,7 @@ _REFUSAL = re.compile(
     r"|This (Bash )?command (requires approval|contains multiple operations)|\S{1,80} hook (error|blocking error)"
     r"|Hook \S+ denied|File is in a directory that is denied by your permission"
     r"|(The u|U)ser (rejected|denied|declined|did not allow) |Action rejected by|Tool call (not approved|was rejected)"
-    r"|([\w ]{1,40} failed[^\n]{0,300}?Rejected\(|(exec command |patch |command )?rejected( by (the )?user|: ))"
+    r"|([\w ]{1,40} failed[^\n]{0,300}?Rejected\(|(exec command |command )?rejected by (the )?user|patch rejected)"
     r"|approval policy is \w+; reject|`[^\n]{1,300}` rejected: )",
     re.DOTALL,
 )

@@ -19,6 +19,7 @@ from tracemill.redaction.redactor import Redactor
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch
 from tracemill.schema.arrow import to_table
+from tracemill.schema.incomplete import FOLLOWS, HOLDS
 from tracemill.selection.trace_selection import TraceSelection
 from tracemill.storage.blobs import Blob
 from tracemill.views.edits.conversation import Conversation
@@ -39,6 +40,9 @@ class Taint:
         # Their tokens spell text that was not logged, and so cannot be searched.
         traces = read(shard, "traces", ["trace_id", "rewritten"])
         self.unchecked = set(traces.filter(traces["rewritten"])["trace_id"].to_pylist())
+        replies = read(shard, "messages", ["trace_id", "incomplete"])
+        has_gap = pc.match_substring_regex(replies["incomplete"], f"^({FOLLOWS}|{HOLDS})")
+        self.unchecked.update(replies.filter(has_gap)["trace_id"].to_pylist())
         self.nodes.update((trace_id, {_EVERY_BRANCH}) for trace_id in self.unchecked)
         wanted = {"traces": ["tools"], "messages": ["node", "token_bytes", *_MESSAGE_TEXT]}
         for table in (name for name in wanted if name in shard):

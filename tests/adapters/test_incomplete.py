@@ -1,0 +1,139 @@
+"""What is not understood, or not whole, is stored and named, and stays out of the text views."""
+
+import json
+
+import pytest
+from coding_logs import ClaudeLog, CodexLog
+from provider_logs import anthropic, assistant, chat, function, incomplete, responses, text, trained, user
+from support import build, episode, manifest, node, table, view, write_jsonl
+
+from tracemill.errors import TracemillError
+from tracemill.schema import incomplete as why
+
+UNKNOWN = "a block of an unknown kind"
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n"
+
+
+@pytest.fixture
+def built(tmp_path):
+    return lambda *records, **options: build(
+        write_jsonl(tmp_path / "logs/log.jsonl", records), tmp_path / "out", **options
+    )
+
+
+def test_unknown_blocks_and_stop_reasons_are_stored_counted_and_never_trained(built):
+    records = [
+        anthropic("a", "Looking.", {"type": "oracle_result", "text": "ALIEN"}),
+        anthropic("b", {"type": "oracle_result", "text": "ALIEN"}, "So."),
+        responses([user("c"), {"type": "teleport_call", "to": "x"}, user("d")], "There."),
+        chat("e", "Odd.", choice={"finish_reason": "solar_flare"}),
+        chat("f", "Fine.", choice={"finish_reason": "END_TURN"}),
+    ]
+    out = built(*records)
+    assert incomplete(out) == [*[why.HOLDS + UNKNOWN] * 2, why.FOLLOWS + UNKNOWN, why.UNKNOWN_STOP, None]
+    assert trained(out) == ["Fine."] and "ALIEN" in table(out, "messages")[1]["extra"]
+    counts = {"block 'oracle_result'": 2, "block 'teleport_call'": 1, "stop reason 'solar_flare'": 1}
+    assert manifest(out)["counts"]["unknown"] == counts
+    assert "block 'oracle_result' in 2 messages, first in logs/log.jsonl" in manifest(out)["warnings"][0]
+    assert manifest(out)["views"]["sft"]["traces_left_out"][why.HOLDS + UNKNOWN] == 2
+    assert trained(built(*records, train_incomplete=True)) == ["Looking.", "So.", "There.", "Odd.", "Fine."]
+
+
+def test_a_key_that_looks_like_calls_a_prompt_or_a_mask_is_named(built):
+    turns = [user("What is the time?"), assistant("Noon.")]
+    out = built(
+        {"messages": [turns[0], assistant("", toolCalls=[{"name": "clock"}]), assistant("Noon.")]},
+        {"messages": turns, "developer_message": "Answer in French."},
+        {"messages": turns, "function_calls": [{"name": "clock"}]},
+        {"messages": [turns[0], assistant("Noon.", ignore_loss=True)]},
+        {"messages": turns, "assistant_mask": [0, 1]},
+        {"messages": turns, "prompt": "What is the time?", "prompt_id": "7", "tool_calls": 0, "preamble": ""},
+    )
+    keys = {"key 'toolCalls'", "key 'developer_message'", "key 'function_calls'"}
+    assert manifest(out)["counts"]["unknown"].keys() == keys | {"mask 'ignore_loss'", "mask 'assistant_mask'"}
+    assert trained(out) == ["Noon."] and incomplete(out)[-1] is None
+
+
+def test_placeholders(built):
+    shortened = "def main(... (litellm_truncated skipped 4000 chars. Truncation is a DB storage safeguard.) ...pass"
+    whole = ["How do I use the <video> tag?", "<audio> elements do not play", "Fix:\n<video>\n</video>", "x[image] = 1"]
+    marked = ["<image>\nWho is this?", "What is shown?\n\n[image]", "Transcribe: <audio>", shortened, " "]
+    out = built(
+        *({"messages": [user(asked), assistant("no")]} for asked in marked),
+        {"messages": [user("Compare <video> with mine"), assistant("no")], "videos": ["1.mp4"]},
+        {"messages": [user("q"), assistant(None, tool_calls=[function("write", json.dumps({"text": shortened}))])]},
+        {"messages": [user("q"), assistant("redacted-by-litellm"), user("r"), assistant("no")]},
+        {"messages": [user("q"), assistant(None, audio={"id": "a"}), user("r"), assistant("no")]},
+        *({"messages": [user(asked), assistant("yes")]} for asked in whole),
+    )
+    assert trained(out) == ["yes"] * len(whole)
+
+
+def test_a_reply_that_ended_badly_is_context_for_the_next(built):
+    first = chat("q", "Once upon a", choice={"finish_reason": "abort"})
+    second = chat([user("q"), assistant("Once upon a"), user("r")], "Again.")
+    third = chat([*second["request"]["messages"], assistant("Again."), user("s")], "")
+    out = built(first, second, third, views=["sft", "chat", "prompts"])
+    assert incomplete(out) == [why.ABORTED, None, why.EMPTY] and trained(out) == ["Again."]
+    (row,) = view(out, "chat")
+    assert row["trained"] == [False, False, False, True, False] and len(view(out, "prompts")) == 1
+    assert manifest(out)["views"]["sft"]["rows_left_out"] == {why.ABORTED: 1, why.EMPTY: 1}
+
+
+def test_replies_that_did_not_end_by_themselves(built):
+    cut, usage = assistant(None, tool_calls=[function("write", '{"path": "a')]), {"usage": {"completion_tokens": 64}}
+    repaired = assistant(None, tool_calls=[function("write", '{"path": "a"}')])
+    out = built(
+        responses("a", "x", status="cancelled"),
+        responses("b", "x", status="incomplete", incomplete_details={"reason": "content_filter"}),
+        anthropic("c", "x", stop_reason="pause_turn"),
+        anthropic("d", "x", stop_reason="model_context_window_exceeded"),
+        chat("e", cut, choice={"finish_reason": "tool_calls"}),
+        chat("f", repaired, request={"max_tokens": 64}, response=usage),
+        chat("g", repaired, request={"max_tokens": 65}, response=usage),
+        chat("h", assistant(None, reasoning_content="Hmm")),
+        chat("i", "x", choice={"finish_reason": "length"}),
+    )
+    endings = [why.ABORTED, why.FILTERED, why.PAUSED, why.OUT_OF_CONTEXT, why.CUT_CALL, why.CUT_CALL]
+    assert incomplete(out) == [*endings, None, why.ONLY_REASONING, None]
+    assert [at for at, trace in enumerate(table(out, "traces")) if trace["truncated"]] == [3, 8]
+
+
+def test_rl_takes_whole_tokens_and_no_text_view_takes_the_reply(built):
+    aborted = episode("bad", "q", "Cut", task="t", reward=0, calls=[{"node": 1, "finish_reason": "abort"}])
+    pictured = episode("pictured", "Who?\n[image]", "Ann")
+    alien = episode("alien", nodes=[node("user", "q"), node("assistant", "a", 0, message={"content": [{"type": "z"}]})])
+    views = ["sft", "rl", "kto", "preference", "prompts"]
+    out = built(episode("good", "q", "Whole", task="t"), aborted, pictured, alien, views=views)
+    assert [len(view(out, name)) for name in views] == [1, 4, 1, 0, 2]
+    assert manifest(out)["views"]["preference"]["traces_left_out"][why.ABORTED] == 2
+
+
+def test_a_reply_that_the_user_cut_off(tmp_path):
+    claude, codex = ClaudeLog(), CodexLog()
+    claude.talk("q", "I will del", [text("[Request interrupted by user]")], "Stopped.", "r")
+    claude.reply("Half a", isAbortedMidStream=True)
+    claude.save(tmp_path / "logs")
+    codex.say("user", "q")
+    codex.say("assistant", "First I will")
+    codex.say("user", "<turn_aborted>\nThe user interrupted.\n</turn_aborted>")
+    codex.add("event_msg", type="turn_aborted", reason="interrupted")
+    codex.turn("r", "Done.")
+    codex.say("user", "s")
+    codex.add("event_msg", type="turn_aborted", reason="interrupted")
+    codex.save(tmp_path / "logs")
+    out = build(tmp_path / "logs", tmp_path / "out")
+    assert sorted(trained(out)) == ["Done.", "Stopped."] and incomplete(out).count(why.ABORTED) == 3
+    assert {trace["format"]: trace["interruptions"] for trace in table(out, "traces")} == {"claude-code": 1, "codex": 2}
+
+
+def test_a_git_lfs_pointer_is_called_that(tmp_path):
+    (logs := tmp_path / "logs").mkdir()
+    (logs / "train.parquet").write_text(POINTER)
+    for options in ({}, {"format": "chat"}):
+        with pytest.raises(TracemillError, match=r"train\.parquet is a Git LFS pointer"):
+            build(logs, tmp_path / "out", **options)
+    write_jsonl(logs / "whole.jsonl", [episode("x")])
+    assert "train.parquet is a Git LFS pointer" in manifest(build(logs, tmp_path / "out"))["warnings"][0]
+    with pytest.raises(TracemillError, match="Git LFS pointer"):
+        build(logs, tmp_path / "out", rewards=logs / "train.parquet")
