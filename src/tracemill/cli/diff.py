@@ -63,17 +63,20 @@ def _view_table(old: "Dataset", new: "Dataset", view: str) -> Iterator[str]:
     def totals(found: pl.DataFrame) -> pl.DataFrame:
         return found.group_by("change", "reason").agg(pl.sum("traces", "rows", "trained_tokens"))
 
-    found = totals(pl.concat(totals(part.with_columns(traces=1)) for part in changes(old, new, view)))
-    if found.is_empty() and size(old) == size(new):
-        yield f"{view}: no change in {size(new)}"
+    parts = [totals(part.with_columns(traces=1)) for part in changes(old, new, view) if part.height]
+    yield (
+        f"{view}: {size(old)} -> {size(new)}"
+        if parts or size(old) != size(new)
+        else f"{view}: no change in {size(new)}"
+    )
+    if not parts:
         return
-    yield f"{view}: {size(old)} -> {size(new)}"
-    ordered = found.sort(pl.col("change").cast(pl.Enum(CHANGES)), -pl.col("traces"), "reason")
+    ordered = totals(pl.concat(parts)).sort(pl.col("change").cast(pl.Enum(CHANGES)), -pl.col("traces"), "reason")
     rows = [
         [change, cell(traces), *(f"{n:+,}" if n else "0" for n in differences), cell(_in_time(change, reason))]
         for change, reason, traces, *differences in ordered.iter_rows()
     ]
-    yield from (f"  {line}" for line in (lines.table(_HEADINGS, rows) if rows else ()))
+    yield from (f"  {line}" for line in lines.table(_HEADINGS, rows))
 
 
 def _in_time(change: str, reason: str) -> str:

@@ -1,8 +1,9 @@
 """What became of each trace between two builds, by what the trace says and not by where it was logged."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import polars as pl
 from polars import col
 
@@ -30,7 +31,8 @@ def changes(old: Dataset, new: Dataset, view: str) -> Iterator[pl.DataFrame]:
     """One row for each trace that the view does not hold alike in both."""
     parts = max(dataset.manifest["tables"].get("traces", 0) for dataset in (old, new)) // TRACES_AT_ONCE + 1
     absent = ["not in the logs" if view in dataset.views else "the view was not built" for dataset in (old, new)]
-    for part in range(parts):
+    entries = [dataset.manifest["views"].get(view) for dataset in (old, new)]
+    for part in range(parts if any(entry and entry["traces_kept"] for entry in entries) else 0):
         before, after = (_decisions(dataset, view, part, parts) for dataset in (old, new))
         yield _compare(before, after, *absent).select("trace_id", pl.lit(view).alias("view"), pl.exclude("trace_id"))
 
@@ -39,23 +41,26 @@ def _decisions(dataset: Dataset, view: str, part: int, parts: int) -> pl.DataFra
     decisions = dataset.decisions if view in dataset.views else scan([], Decision)
     content = col("content_id").hash()
     decisions = decisions.filter(view=view).filter(content % parts == part if parts > 1 else True)
-    return decisions.select(
-        "content_id",
-        *_FACTS,
-        "rows_hash",
-        content=content,
-        same_trace=content ^ col("trace_id").hash(1),
-        result=col("split").hash() ^ col("rows_hash").fill_null(0),
-    ).collect()
+    return (
+        decisions.select(
+            "content_id",
+            *_FACTS,
+            content=content,
+            same_trace=content ^ col("trace_id").hash(1),
+            result=col("split").hash() ^ col("rows_hash").fill_null(0),
+        )
+        .collect()
+        .with_row_index("at")
+    )
 
 
 def _compare(old: pl.DataFrame, new: pl.DataFrame, absent_before: str, absent_now: str) -> pl.DataFrame:
     is_kept = col("reason").is_null()
     gone, come = old.filter(is_kept), new.filter(is_kept)
-    _, gone, come = _match(gone, come, col("result"), wanted=False)
-    altered, gone, come = _match(gone, come, pl.lit(0, pl.UInt64))
-    dropped, vanished, _ = _match(gone, new.filter(~is_kept), pl.lit(0, pl.UInt64))
-    admitted, _, appeared = _match(old.filter(~is_kept), come, pl.lit(0, pl.UInt64))
+    _, gone, come = _match(gone, come, alike=True)
+    altered, gone, come = _match(gone, come)
+    dropped, vanished, _ = _match(gone, new.filter(~is_kept))
+    admitted, _, appeared = _match(old.filter(~is_kept), come)
     moved = col("old_split") != col("new_split")
     kinds = [
         (admitted, pl.lit("added"), col("old_reason")),
@@ -65,7 +70,8 @@ def _compare(old: pl.DataFrame, new: pl.DataFrame, absent_before: str, absent_no
         (altered.filter(~moved), pl.lit("changed"), _how_changed()),
         (altered.filter(moved), pl.lit("moved"), pl.format("from {} to {}", "old_split", "new_split")),
     ]
-    found = pl.concat([rows.with_columns(change=change, reason=why) for rows, change, why in kinds], how="diagonal")
+    labelled = [rows.sort("at").with_columns(change=change, reason=why) for rows, change, why in kinds]
+    found = pl.concat(labelled, how="diagonal")
     return found.select(
         pl.coalesce("new_trace_id", "old_trace_id").alias("trace_id"),
         "change",
@@ -78,28 +84,34 @@ def _compare(old: pl.DataFrame, new: pl.DataFrame, absent_before: str, absent_no
     )
 
 
-def _match(
-    old: pl.DataFrame, new: pl.DataFrame, also: pl.Expr, wanted: bool = True
-) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
-    """Pairs of one content that agree in `also`, then the rest of each side.
+def _match(old: pl.DataFrame, new: pl.DataFrame, alike: bool = False) -> tuple[pl.DataFrame, ...]:
+    """Pairs of one content, then the rest of each side. Pairs that must be `alike` in their rows are not returned.
 
-    Among copies, those that kept their id pair first, and the others in order.
+    Among copies, those that kept their id pair first.
     """
     pairs = []
-    for key in (col("same_trace") ^ also, _numbered(col("content") ^ also)):
-        old, new = old.with_columns(key=key), new.with_columns(key=key)
-        if wanted:
-            pairs.append(_side(old, "old", ["key"]).join(_side(new, "new", ["key"]), on="key", maintain_order="right"))
-        old, new = (a.filter(~col("key").is_in(b["key"].implode())) for a, b in ((old, new), (new, old)))
-    return pl.concat(pairs) if pairs else pl.DataFrame(), old, new
+    for name in ("same_trace", "content"):
+        key = col(name) ^ col("result") if alike else col(name)
+        in_old, in_new = _pair_equals(*(side.select(key).to_series().to_numpy() for side in (old, new)))
+        shown = slice(0 if alike else None)
+        pairs.append(_side(old[in_old[shown]], "old").drop("at", "content_id").hstack(_side(new[in_new[shown]], "new")))
+        old, new = (
+            side.filter(np.bincount(at, minlength=side.height) == 0) for side, at in ((old, in_old), (new, in_new))
+        )
+    return pl.concat(pairs), old, new
 
 
-def _numbered(key: pl.Expr) -> pl.Expr:
-    return key + pl.int_range(pl.len(), dtype=pl.UInt64).over(key)
+def _pair_equals(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of equal keys: the nth on the left with the nth on the right."""
+    left_order, right_order = (np.argsort(keys, kind="stable") for keys in (left, right))
+    left, right = left[left_order], right[right_order]
+    at = np.searchsorted(left, right) + np.arange(len(right)) - np.searchsorted(right, right)
+    found = at < np.searchsorted(left, right, side="right")
+    return left_order[at[found]], right_order[found]
 
 
-def _side(rows: pl.DataFrame, side: str, keep: Sequence[str] = ()) -> pl.DataFrame:
-    return rows.select("content_id", *keep, col(*_FACTS).name.prefix(f"{side}_"))
+def _side(rows: pl.DataFrame, side: str) -> pl.DataFrame:
+    return rows.select("at", "content_id", col(*_FACTS).name.prefix(f"{side}_"))
 
 
 def _how_changed() -> pl.Expr:
