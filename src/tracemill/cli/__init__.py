@@ -20,11 +20,9 @@ build_app = _app()
 build_app.command(cls=GroupedHelp)(build.build)
 
 app = _app()
-for command in (build.build, show.show):
-    app.command(cls=GroupedHelp)(command)
-app.command("list", cls=GroupedHelp)(find.list_traces)
-for command in (find.grep, diff.diff, folder.export, folder.verify, report.report, release.release):
-    app.command(cls=GroupedHelp)(command)
+_READING = show.show, find.list_traces, find.grep, diff.diff, folder.export, folder.verify, report.report
+for command in (build.build, *_READING, release.release):
+    app.command("list" if command is find.list_traces else None, cls=GroupedHelp)(command)
 
 
 @app.callback(no_args_is_help=True)

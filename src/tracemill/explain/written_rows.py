@@ -13,8 +13,8 @@ from tracemill.options import VIEWS, Options
 from tracemill.options.parsing import parse_options
 from tracemill.schema.columns import JSON_LIST, schema_of
 from tracemill.text.jsontext import loads
+from tracemill.views.labels import IGNORED
 from tracemill.views.readable import Piece, pieces
-from tracemill.views.sft_tokens import IGNORED
 from tracemill.views.tokenizer import load_tokenizer
 from tracemill.views.transcript import unclear_id
 

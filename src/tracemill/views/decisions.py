@@ -18,14 +18,16 @@ from tracemill.schema.columns import Row, schema_of
 from tracemill.schema.decisions import Decision, Loss
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.text.jsontext import loads
+from tracemill.views.labels import IGNORED
 from tracemill.views.ruler import CHARACTERS_PER_TOKEN
-from tracemill.views.sft_tokens import IGNORED
 from tracemill.views.view_input import ShardContext, ViewInput
 
 _REPLY = '{"role":"assistant","content":'
 # These may follow from where a log lies, so they change when it moves.
 _IDS = frozenset({"trace_id", "run_id", "group_id", "task_key", "rejected_trace_id"})
-_encode = msgspec.msgpack.Encoder(enc_hook=lambda array: xxhash.xxh3_64_intdigest(np.ascontiguousarray(array))).encode
+_encode = msgspec.msgpack.Encoder(
+    enc_hook=lambda array: xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).data)
+).encode
 
 
 def trained_tokens(row: Any, context: ShardContext) -> int:
