@@ -3,9 +3,9 @@ import subprocess
 import pytest
 from asking import ask, build_chats, call, chat, objects, on_terminal, result
 from builds import PART_MB, episodes
-from conversations import built
+from conversations import built, names
 from rich.cells import cell_len
-from support import ROOT, SCRIPTS, episode, table
+from support import ROOT, SCRIPTS, episode, manifest, table
 
 import tracemill
 from tracemill.errors import UsageError
@@ -145,3 +145,12 @@ def test_lines_fit_a_narrow_terminal_and_their_short_ids_work(tmp_path):
         assert max(map(cell_len, shown)) == 80 and "\x1b" not in "".join(shown)
     assert "漢字needle" in shown[2]
     assert f"trace {logs[1]['traces'][0]['id']}\n" in ask("show", out, shown[2].split()[0]).stdout
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.parametrize("question", [["grep", "exit"], ["list", "--where", "task_mean_reward = 1"]])
+def test_the_output_goes_straight_into_exclude(tmp_path, question, flags):
+    logs = [episode("hack", "exit # now", "exit\t(0)"), episode("honest", reward=0)]
+    (tmp_path / "bad.txt").write_text(ask(question[0], built(tmp_path, logs), *question[1:], *flags).stdout)
+    out = built(tmp_path, logs, exclude=tmp_path / "bad.txt")
+    assert names(out) == ["honest"] and not manifest(out)["warnings"]

@@ -121,3 +121,15 @@ def test_a_build_names_no_empty_export_unless_it_was_asked_for(tmp_path):
     log = write_jsonl(tmp_path / "traces.jsonl", [episode("a")])
     assert "Exports" not in ask("build", log, "-o", tmp_path / "out").stderr
     assert "Exports  trajectory.jsonl 0\n" in ask("build", log, "-o", tmp_path / "out", "--export", "trajectory").stderr
+
+
+def test_failed_and_masked_steps_are_marked(tmp_path):
+    use = {"type": "tool_use", "id": "c", "name": "run", "input": {}}
+    failure = {"type": "tool_result", "tool_use_id": "c", "content": "no such file", "is_error": True}
+    turns = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [failure]}, "REPLY"]
+    logs = [chat("q", *turns)]
+    expected = ["[0] user", "[1] assistant (trained; failed call)", "[2] tool (failed)", "[3] assistant (trained)"]
+    assert headings(first_shown(build_chats(tmp_path, "plain", logs))) == expected
+    shown = first_shown(build_chats(tmp_path, "masked", logs, mask="failed"))
+    assert headings(shown)[1] == "[1] assistant (masked: failed call)" and marked(shown) == ["REPLY"]
+    assert re.search(r"\d+ tokens not trained: --mask failed\n", shown)

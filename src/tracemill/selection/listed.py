@@ -1,5 +1,6 @@
 """`--exclude`: the traces that a user lists."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import polars as pl
@@ -17,7 +18,7 @@ _SHOWN = 5
 
 
 def read_ids(locations: Sequence[str]) -> list[str]:
-    """A line may also be an object with an id, as `tracemill list --json` prints. `#` starts a comment."""
+    """A line may also be as `tracemill list` prints it: an object, or an id and then tabs. `#` starts a comment."""
     ids = []
     for file in (SideFile(location, "--exclude") for location in locations):
         for number, line in enumerate(map(str.strip, file.lines()), 1):
@@ -26,7 +27,7 @@ def read_ids(locations: Sequence[str]) -> list[str]:
                     ids.append(str(next(filter(None, map(loads(line).get, _IDS)))))
                 except (BadRecord, StopIteration):
                     raise file.bad(number, "not an id, nor an object with a trace_id or content_id") from None
-            elif not line.startswith("#") and (text := line.partition(" #")[0].strip(" \t\"',")) not in ("", *_IDS):
+            elif (text := re.split("^#| #|\t", line)[0].strip(" \"',")) not in ("", *_IDS):
                 ids.append(text)
     return list(dict.fromkeys(ids))
 

@@ -90,6 +90,7 @@ def decisions_on(files: Mapping[str, Blob], trace_id: str) -> dict[str, Decision
 def verdict(decision: Decision, options: Mapping[str, Any]) -> str:
     def with_value(reason: str) -> str:
         value = options.get(reason.removeprefix("--").replace("-", "_")) if reason.startswith("--") else None
+        value = [f"{name}={share}" for name, share in value.items()] if type(value) is dict else value
         values = value if type(value) is list else [] if value is None or type(value) is bool else [value]
         return " ".join([reason, *map(str, values)])
 
@@ -103,6 +104,12 @@ def verdict(decision: Decision, options: Mapping[str, Any]) -> str:
     else:
         facts = [f"the rejected side of a row in {decision.split}"]
     facts += [f"{n:,} left out: {with_value(why)}" for why, n in Counter(decision.rows_left_out or ()).items()]
+    losses = (
+        loss
+        for loss in decision.tokens_lost or ()
+        if loss.reason not in (decision.reason, *(decision.rows_left_out or ()))
+    )
+    facts += [f"{counted(loss.tokens, 'token')} not trained: {with_value(loss.reason)}" for loss in losses]
     facts += [f"a copy of {decision.copy_of}"] if decision.copy_of else []
     facts += [f"paired with {decision.paired_with}"] if decision.paired_with else []
     return f"{decision.view}: {', '.join(facts)}"
