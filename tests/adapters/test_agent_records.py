@@ -190,6 +190,14 @@ def test_hermes(tmp_path):
     assert column(out, "traces", "logged_id", "nonzero_calls", "input_tokens")[0] == ("s1", 1, 250)
 
 
+def test_a_session_that_went_through_another_tool(built):
+    session = jsonl(FIXTURES / "hermes/sessions.jsonl")[1] | {"input_tokens": "50", "output_tokens": 30.0}
+    session["messages"][1] |= {"role": "Assistant", "timestamp": 1_780_000_020_000}
+    out = built("session.json", session)
+    assert column(out, "traces", "input_tokens", "output_tokens", "replies") == [(250, 30, 1)]
+    assert column(out, "messages", "timestamp")[-1] == 1_780_000_020
+
+
 def test_hermes_trains_no_copy_that_a_compaction_made(built):
     turns = [("user", "Go.", 0), ("assistant", "Head.", 0), ("user", "Next.", 0)]
     turns += [("assistant", "[CONTEXT COMPACTION] So far.", 50), ("user", "More.", 30), ("assistant", "Tail.", 50.01)]

@@ -11,6 +11,7 @@ from tracemill.errors import BadRecord
 from tracemill.reading.files import SourceFile
 from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Call, Message, Outcome, Trace
+from tracemill.schema.usage import token_count
 from tracemill.text.jsontext import loads
 
 _SUMMARY = ("[CONTEXT COMPACTION", "[CONTEXT SUMMARY]")
@@ -46,8 +47,8 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
     # The system prompt holds the date, so it would part a session from the one that continues it.
     trace.family = next((stable_id(message.content) for message in trace.messages if message.role == "user"), None)
     trace.stop_condition = rest.pop("end_reason", None)
-    trace.input_tokens = sum(rest.get(key) or 0 for key in _PROMPT_TOKENS) or None
-    trace.output_tokens = rest.get("output_tokens") or None
+    trace.input_tokens = sum(token_count(rest.get(key), key) or 0 for key in _PROMPT_TOKENS) or None
+    trace.output_tokens = token_count(rest.get("output_tokens"), "output_tokens") or None
     return [trace]
 
 

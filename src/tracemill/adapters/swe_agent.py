@@ -12,6 +12,7 @@ from tracemill.adapters.kit.records import expect, extra_fields
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 from tracemill.schema.tables import Message, Trace
+from tracemill.schema.usage import token_count
 from tracemill.text.jsontext import loads
 
 _SHORTENED = "observations that were shortened in a way that is not logged"
@@ -51,7 +52,8 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
     note_ending(trace, info.get("exit_status"))
     totals = expect(info.get("model_stats"), dict, "`model_stats`")
     # A replay counts 0.
-    trace.input_tokens, trace.output_tokens = totals.get("tokens_sent") or None, totals.get("tokens_received") or None
+    counts = (token_count(totals.get(key), key) or None for key in ("tokens_sent", "tokens_received"))
+    trace.input_tokens, trace.output_tokens = counts
     trace.model = (agent.get("model") or {}).get("name")
     stem = file.name.removesuffix(".traj")
     if instance := (config.get("problem_statement") or {}).get("id") or ("__" in stem and stem):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tracemill.adapters.kit.iso_times import epoch_seconds
+from tracemill.adapters.kit.iso_times import seconds_of
 from tracemill.adapters.kit.records import expect, extra_fields
 from tracemill.adapters.kit.responses import id_holders_in
 from tracemill.adapters.kit.streams import is_stream, joined
@@ -20,8 +20,6 @@ SECRET_KEYS = frozenset(("headers", "request_headers", "response_headers", "extr
 _STARTS = ("started_at", "start_time", "startTime", "timestamp")
 _ENDS = ("ended_at", "end_time", "endTime")
 _DURATIONS = {"wall_seconds": 1, "duration_s": 1, "duration_ms": 1000, "latency_ms": 1000}
-# As seconds this is the year 5138, so a larger time is in milliseconds.
-_LATEST = 1e11
 
 
 class Envelope(NamedTuple):
@@ -94,21 +92,14 @@ def body_of(logged: Any) -> Any:
 def span(envelope: Envelope) -> tuple[float | None, float | None]:
     """When the call started and how long it took. The response's own time is in whole seconds, so it comes last."""
     rest = envelope.rest
-    start, end = _seconds(_first(rest, _STARTS)), _seconds(_first(rest, _ENDS))
+    start, end = seconds_of(_first(rest, _STARTS)), seconds_of(_first(rest, _ENDS))
     durations = [value / unit for key, unit in _DURATIONS.items() if (value := finite(rest.get(key))) is not None]
     if start is not None and end is not None:
         durations.append(end - start)
     if start is None:
-        start = _seconds(_first(envelope.response, ("created", "created_at")))
+        start = seconds_of(_first(envelope.response, ("created", "created_at")))
     return start, next((duration for duration in durations if duration >= 0), None)
 
 
 def _first(holder: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((holder[key] for key in keys if holder.get(key) is not None), None)
-
-
-def _seconds(logged: Any) -> float | None:
-    """A time with no zone is unknown."""
-    if (number := finite(logged)) is not None:
-        return number / 1000 if number > _LATEST else number
-    return epoch_seconds(logged)

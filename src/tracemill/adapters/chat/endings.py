@@ -20,7 +20,7 @@ def note_ending(trace: Trace, status: Any) -> None:
     if type(status) is not str or not status:
         return
     trace.stop_condition = status
-    trace.submitted = status.lower() in ("submit", "submitted", "agent_stop")
+    trace.submitted = status.strip().lower() in ("submit", "submitted", "agent_stop")
     trace.truncated = bool(_LIMIT.search(status.lower().replace("runtime", "")) and not _OUTAGE.search(status))
     trace.ok = trace.truncated or not _ERROR.search(status) or bool(_BY_MODEL.search(status))
 

@@ -67,11 +67,11 @@ def fits(record: dict[str, Any], field_map: FieldMap) -> bool:
 
 
 def _number(logged: Any, field: str, path: str) -> float | None:
-    """NaN and empty text stand for no value."""
+    """NaN, empty text and `n/a` stand for no value."""
     number = finite(logged)
     if number is None and field == "reward" and (verdict := flag(logged)) is not None:
         return float(verdict)
-    is_blank = isinstance(logged, float) or logged in ("", "NaN", "nan")
+    is_blank = isinstance(logged, float) or str(logged).strip().lower() in ("", "nan", "null", "n/a")
     if not is_blank if number is None else field == "step" and not number.is_integer():
         raise BadRecord(f"`{path}` holds {logged!r:.40}, which is not a {field}")
     return number

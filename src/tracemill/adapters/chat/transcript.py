@@ -2,20 +2,23 @@
 
 from typing import Any
 
-from tracemill.adapters.chat.turns import read_turns
-from tracemill.adapters.kit.iso_times import epoch_seconds
+from tracemill.adapters.chat.turns import read_turns, role_in
+from tracemill.adapters.kit.iso_times import seconds_of
 from tracemill.adapters.kit.records import expect
 from tracemill.adapters.kit.responses import read_usage
 from tracemill.schema.tables import Call, Message, Trace
-from tracemill.text.jsontext import finite
 
 
 def turns_of(rest: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    """Removes the list from `rest`. Each turn is a copy without its nulls."""
-    return [
+    """Removes the list from `rest`. Each turn is a copy without its nulls, and with its role spelt as usual."""
+    turns = [
         {name: value for name, value in expect(turn, dict, f"message {number}").items() if value is not None}
         for number, turn in enumerate(expect(rest.pop(key), list, f"`{key}`"), 1)
     ]
+    for turn in turns:
+        if (role := role_in(turn)) in ("system", "user", "assistant", "tool"):
+            turn["role"] = role
+    return turns
 
 
 def add_turn(trace: Trace, turn: dict[str, Any], call: Call | None = None) -> Message:
@@ -24,7 +27,7 @@ def add_turn(trace: Trace, turn: dict[str, Any], call: Call | None = None) -> Me
     rows = read_turns([turn if "type" in turn else {"content": None, **turn}], len(trace.messages) + 1)
     for row in rows:
         row.parent = len(trace.messages) - 1 if trace.messages else None
-        row.timestamp = finite(time) or epoch_seconds(time)
+        row.timestamp = seconds_of(time)
         if call and row.role == "assistant":
             call.node = len(trace.messages)
         trace.messages.append(row)

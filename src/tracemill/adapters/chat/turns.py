@@ -31,7 +31,7 @@ _THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
 
 def is_turn(logged: Any) -> bool:
     """`{from, text}` alone is left out: that is how messengers export people's chats."""
-    if type(logged) is not dict or _role(logged) is None:
+    if type(logged) is not dict or role_in(logged) is None:
         return False
     return (
         "value" in logged or "content" in logged or ("role" in logged and bool(logged.keys() & {"text", "tool_calls"}))
@@ -51,7 +51,7 @@ def read_turns(logged: list[Any], first_number: int = 1) -> list[Message]:
     return messages
 
 
-def _role(turn: dict[str, Any]) -> str | None:
+def role_in(turn: dict[str, Any]) -> str | None:
     name = turn.get("role") or turn.get("from")
     return _ROLES.get(name) or _ROLES.get(name.strip().lower().replace("-", "_")) if type(name) is str else None
 
@@ -61,7 +61,7 @@ def _in_openai_shape(logged: list[Any], first_number: int) -> list[dict[str, Any
     for number, turn in enumerate(logged, first_number):
         if type(turn) is not dict:
             raise BadRecord(f"message {number} must be an object, not {type_name(turn)}")
-        role = _role(turn)
+        role = role_in(turn)
         if role is None:
             if name := turn.get("role") or turn.get("from"):
                 raise BadRecord(f"message {number} has the unknown role {name!r:.40}")
