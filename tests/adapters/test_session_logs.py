@@ -372,3 +372,15 @@ def test_a_damaged_sdk_event_is_rejected_and_ends_training(built, tmp_path):
     damaged.write_text(json.dumps(files.pop("c/events/event-00009-x.json")[0])[:30])
     out = built(files)
     assert trained(out).keys() == {"a", "b"} and len(table(out, "rejects")) == 1
+
+
+@pytest.mark.parametrize(("code", "nonzero"), [("0", 0), (0.0, 0), ("2", 1)])
+def test_an_exit_code_may_be_spelled_otherwise(built, code, nonzero):
+    out = built(events(message("q"), *acts("a", "c", code=code), message("b", "agent")))
+    assert signals(out, "nonzero_calls") == [(nonzero,)] and trained(out)["b"][-1].endswith(f"code {int(code)}]")
+
+
+def test_a_message_in_an_entry_of_an_unknown_type_is_not_passed_over(built):
+    odd = said("user", "r", entry={"type": "whisper"})
+    out = built(pi(said("user", "q"), said("assistant", "a"), odd, said("assistant", "b")))
+    assert trained(out).keys() == {"a"} and "'whisper'" in table(out, "rejects")[0]["reason"]

@@ -6,7 +6,7 @@ import random
 import pytest
 from support import build, manifest, table, view, write_jsonl
 
-from tracemill.adapters.call_log import spans
+from tracemill.adapters.call_log import span_calls, spans
 
 ASK = {"role": "user", "content": "Tide?"}
 CALL = {"id": "c", "type": "function", "function": {"name": "tide", "arguments": '{"port": "Oban"}'}}
@@ -301,3 +301,15 @@ def test_batches_join_on_ids_and_where_those_recur_on_file_names(built):
     assert pairs(out) == [("Tide?", "A"), ("a1", "A1"), ("a2", "A2"), ("b1", "B1")]
     assert [reject["reason"].split()[0] for reject in table(out, "rejects")] == ["several", "no"]
     assert manifest(out)["counts"]["skipped"] == {"a request whose result is not among the sources": 1}
+
+
+def test_lines_of_completion_logs_stay_a_call_log(built):
+    records = [{"messages": [ASK], "response": completion(ANSWER, name), "latency_sec": 1} for name in "ab"]
+    assert [trace["format"] for trace in table(built({"calls.json": records}), "traces")] == ["call-log"] * 2
+
+
+def test_a_call_is_linked_before_other_spans_crowd_out_its_wrapper(built, monkeypatch):
+    monkeypatch.setattr(span_calls, "_REMEMBERED", 20)
+    call = genai([ASK], ANSWER) | {"gen_ai.operation.name": "generate_text"}
+    others = [span(f"http{at}", 2, {}) for at in range(50)]
+    assert len(table(built([span("1", 1, call, "0"), span("0", 0, call), *others], workers=1), "calls")) == 1

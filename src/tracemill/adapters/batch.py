@@ -12,6 +12,7 @@ from tracemill.adapters.call_log.envelope import open_envelope
 from tracemill.adapters.call_log.exchange import read_exchange
 from tracemill.adapters.call_log.linking import OpenConversations, Source
 from tracemill.adapters.kit.base import Adapter, Unit
+from tracemill.adapters.kit.containers import objects_in
 from tracemill.adapters.kit.records import expect
 from tracemill.adapters.kit.sink import Sink
 from tracemill.errors import BadRecord
@@ -38,7 +39,7 @@ class _Request(NamedTuple):
 
 
 def recognise(head: Head) -> str | None:
-    for line in head.records:
+    for line in head.first_objects(_has_id):
         if "custom_id" in line and type(line.get("body") or line.get("params")) is dict and "response" not in line:
             return "requests"
         if (
@@ -67,7 +68,7 @@ def read(unit: Unit, sink: Sink) -> None:
     answered: set[tuple[str, int]] = set()
     with TemporaryFile() as scratch:
         for file in (file for file in unit.files if file.kind == "requests"):
-            for record in sink.records(file):
+            for record in objects_in(file, sink, _has_id):
                 with record as line:
                     body = dumps(expect(line["params"] if "params" in line else line["body"], dict, "`body`")).encode()
                     found = _Request(file, record.line, scratch.tell(), len(body), xxhash.xxh3_64_intdigest(body))
@@ -89,7 +90,7 @@ def _read_results(
 ) -> None:
     run = Run(run_id=stable_id(NAME, file.path), format=NAME, name=file.name, path=file.path)
     conversations = OpenConversations(run, sink.episode)
-    for record in sink.records(file):
+    for record in objects_in(file, sink, _has_id):
         with record as line:
             name = str(line["custom_id"])
             request = _request_for(name, file, requests.get(name, []))
@@ -123,6 +124,10 @@ def _request_for(name: str, results: SourceFile, found: list[_Request]) -> _Requ
             "files alike, as in a_input.jsonl and a_output.jsonl"
         )
     return found[0]
+
+
+def _has_id(value: dict[str, Any]) -> bool:
+    return "custom_id" in value
 
 
 def _result(line: dict[str, Any]) -> dict[str, Any]:

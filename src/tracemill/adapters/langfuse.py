@@ -18,6 +18,7 @@ Logged = dict[str, Any]
 
 _PARENT_KEYS = ("parentObservationId", "parent_observation_id")
 _KINDS: dict[str, Kind] = {"GENERATION": "model", "TOOL": "tool", "AGENT": "agent"}
+_KINDS |= dict.fromkeys("SPAN EVENT CHAIN RETRIEVER EVALUATOR EMBEDDING GUARDRAIL".split(), "other")
 
 
 def is_mine(head: Head) -> bool:
@@ -44,7 +45,7 @@ def read_spans(record: Logged) -> Iterator[Span]:
     for name, logged in observations.items():
         parent = identifier(first(logged, *_PARENT_KEYS), "`parentObservationId`")
         trace_id = identifier(first(logged, "traceId", "trace_id") or trace.get("id"), "`traceId`")
-        span = Span(trace_id or "", expect(name, str, "`id`"), parent, _KINDS.get(logged["type"], "other"), logged)
+        span = Span(trace_id or "", expect(name, str, "`id`"), parent, _kind(logged), logged)
         span.start, span.end = (
             seconds(first(logged, "startTime", "start_time")),
             seconds(first(logged, "endTime", "end_time")),
@@ -56,6 +57,10 @@ def read_spans(record: Logged) -> Iterator[Span]:
         if span.kind == "model" and logged.get("input"):
             span.bodies = partial(_bodies, logged)
         yield span
+
+
+def _kind(logged: Logged) -> Kind:
+    return _KINDS.get(logged["type"].upper(), "model" if logged.get("model") else "other")
 
 
 def _bodies(logged: Logged) -> Bodies:

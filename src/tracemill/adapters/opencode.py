@@ -174,7 +174,7 @@ def _result(part: Part) -> Message:
     if state["status"] == "completed":
         attached = [block for file in state.get("attachments") or () for block in _blocks(file)]
         result.content, result.parts = split_content([state["output"], *attached])
-        result.outcome = "nonzero" if details.get("exit") else "ok"
+        result.outcome = "nonzero" if finite(details.get("exit")) else "ok"
     elif state["status"] == "error":
         error = expect(state["error"], str, "`error`")
         result.content = details.get("output", error) if details.get("interrupted") else error

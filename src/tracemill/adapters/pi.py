@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tracemill.adapters.kit.containers import objects_in
 from tracemill.adapters.kit.iso_times import epoch_seconds
 from tracemill.adapters.kit.outcomes import outcome_of
 from tracemill.adapters.kit.provider_messages import to_messages
@@ -30,7 +31,7 @@ _FACTS = ("version", "cwd", "parentSession", "branchedFrom")
 
 
 def origin_of(head: Head) -> Origin | None:
-    first = head.records[0] if head.records else {}
+    first = next(iter(head.first_objects()), {})
     if first.get("type") == "session" and type(first.get("id")) is str and "cwd" in first and "harness" not in first:
         parent = _UUID.findall(str(first.get("parentSession") or first.get("branchedFrom")))[-1:]
         return Origin([first["id"], *parent], epoch_seconds(first.get("timestamp")) or 0.0)
@@ -42,7 +43,8 @@ def read_file(file: SourceFile, sink: Sink, authors: Authors) -> Iterator[tuple[
     log = SessionLog(trace, authors, no_result="No result provided")
     # By entry: its number in the file, which is also its key in the context, and where the session stood after it.
     entries: dict[str | None, tuple[int, Position]] = {None: (0, log.position)}
-    for number, (record, lost) in enumerate(after_losses(sink.records(file), file, sink)):
+    records = objects_in(file, sink, lambda value: "parentId" in value)
+    for number, (record, lost) in enumerate(after_losses(records, file, sink)):
         with record as entry:
             parent = identifier(entry.get("parentId"), "`parentId`")
             if "parentId" in entry and parent in entries:
@@ -78,6 +80,8 @@ def _read_entry(log: SessionLog, record: Record, key: int) -> None:
         log.add(key, _rows(entry | {"role": "custom"}), timestamp)
     elif kind == "branch_summary" and entry.get("summary"):
         log.add(key, [injected(_BRANCHED.format(expect(entry["summary"], str, "`summary`")))], timestamp)
+    elif type(entry.get("message")) is dict:
+        raise BadRecord(f"an entry of the unknown type {kind!r:.60} holds a message")
     else:
         record.skip(f"not a message: {kind!s:.60}")
 

@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
-from itertools import count
 from typing import Any, Literal, NamedTuple
 
 from tracemill.adapters.call_log.envelope import Envelope
@@ -24,7 +23,7 @@ Kind = Literal["model", "tool", "agent", "other"]
 Bodies = tuple[dict[str, Any], dict[str, Any]]
 
 # How many facts about spans and tool calls are remembered.
-_REMEMBERED = 300_000
+_REMEMBERED = 200_000
 _DEEPEST = 200
 # How many tools are taken to run side by side.
 _AT_ONCE = 32
@@ -74,7 +73,7 @@ class SpanCalls:
         self._run, self._sink = run, sink
         self.conversations = OpenConversations(run, sink.episode)
         self._waiting: list[tuple[float, int, Span, _Holder]] = []
-        self._numbers, self._bytes = count(), 0
+        self._facts = self._bytes = 0
         # The recent past. Each key begins with the kind of fact and the id of a trace.
         self._known: OrderedDict[Hashable, Any] = OrderedDict()
 
@@ -91,20 +90,21 @@ class SpanCalls:
                 self._remember(("failed", span.trace, str(span.call_id)), bool(span.error))
             if span.bodies and (seen := ("seen", span.trace, span.id, span.start)) not in self._known:
                 self._remember(seen, True)
-                calls.append(span)
+                calls.append((self._facts, span))
             if span.bodies or ("wraps", span.trace, span.id) in self._known:
                 self._mark_wrappers(span)
         if not calls:
-            is_new = any(span.kind == "model" for span in spans) and not any(span.bodies for span in spans)
-            return record.skip("a model call whose messages were not captured" if is_new else "no new model call")
+            is_bare = any(span.kind == "model" for span in spans) and not any(span.bodies for span in spans)
+            return record.skip("a model call whose messages were not captured" if is_bare else "no new model call")
         holder = _Holder(record, file, len(calls), len(spans) == 1)
         self._bytes += len(record.raw)
-        for span in calls:
-            heappush(self._waiting, (span.start or 0.0, next(self._numbers), span, holder))
+        for number, span in calls:
+            heappush(self._waiting, (span.start or 0.0, number, span, holder))
         return None
 
     def drain(self, limit: int) -> None:
-        while self._waiting and self._bytes > limit:
+        """Link the earliest calls, until those that wait are small enough and recent enough to be remembered."""
+        while self._waiting and (self._bytes > limit or self._facts - self._waiting[0][1] > _REMEMBERED // 2):
             *_, span, holder = heappop(self._waiting)
             if ("wraps", span.trace, span.id) not in self._known:
                 self._link(span, holder)
@@ -114,6 +114,8 @@ class SpanCalls:
                 self._bytes -= len(holder.record.raw)
                 if not holder.is_used:
                     holder.record.skip("no new model call")
+        while len(self._known) > _REMEMBERED:
+            self._known.popitem(last=False)
 
     def _mark_wrappers(self, span: Span) -> None:
         """One call may lie on nested spans, and the innermost speaks for it. A tool or an agent makes its own calls."""
@@ -187,8 +189,7 @@ class SpanCalls:
 
     def _remember(self, key: Hashable, value: Any) -> None:
         self._known[key] = value
-        if len(self._known) > _REMEMBERED:
-            self._known.popitem(last=False)
+        self._facts += 1
 
 
 def _raw(span: Span) -> bytes:

@@ -18,7 +18,8 @@ _RESTARTED = "a history that was carried over from another file and is not logge
 
 
 def origin_of(head: Head) -> Origin | None:
-    if not any("projectHash" in keys for keys in (*head.records, top_level_keys(head.data, until="projectHash"))):
+    opening = top_level_keys(head.data.lstrip().removeprefix(b"["), until="projectHash")
+    if not any("projectHash" in keys for keys in (*head.records, opening)):
         return None
     started = next(map(epoch_seconds, texts_at("startTime", head.data)), None)
     ids = texts_at("sessionId", head.data)[:1]

@@ -124,7 +124,7 @@ def _read_event(session: Session, event: Event) -> str | None:
 
 
 def _is_event(value: Any) -> bool:
-    if type(value) is not dict or not ("source" in value or "message" in value):
+    if type(value) is not dict or "messages" in value or not ("source" in value or "message" in value):
         return False
     if type(value.get("kind")) is str and value["kind"].endswith(("Event", "Condensation", "Request", "Observation")):
         return value.get("source") in ("agent", "user", "environment", "hook") and "id" in value
@@ -133,10 +133,13 @@ def _is_event(value: Any) -> bool:
 
 
 def _is_row(value: dict[str, Any]) -> bool:
+    """A row that also has `messages` is a dataset's conversion, and is read as that."""
+    if "messages" in value or not value.keys() >= {"instance_id", "history"}:
+        return False
     with suppress(LookupError, TypeError):
         first = value["history"][0]
-        return "instance_id" in value and _is_event(first[0] if type(first) is list else first)
-    return value.keys() >= {"instance_id", "history", "test_result"}
+        return _is_event(first[0] if type(first) is list else first)
+    return "test_result" in value
 
 
 def _number(file: SourceFile) -> int:

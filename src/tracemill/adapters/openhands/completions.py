@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from tracemill.adapters.call_log.envelope import Envelope, body_of
@@ -11,6 +12,7 @@ from tracemill.adapters.call_log.spans import by_folder, folder_run
 from tracemill.adapters.kit.base import Adapter, Unit
 from tracemill.adapters.kit.records import expect
 from tracemill.adapters.kit.sink import Sink
+from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 from tracemill.reading.listing import Listing
@@ -26,10 +28,13 @@ _SETTINGS = ("model", "tools", "temperature", "top_p", "max_tokens", "max_comple
 
 def recognise(head: Head) -> str | None:
     """The file's kind is the time of its call. Lines of such records are a call log."""
-    first = next(iter(head.first_objects()), {}) if ".jsonl" not in head.file.name else {}
-    has_bodies = first.keys() & {"messages", "input"} and first.keys() & {"response", "error"}
-    is_marked = first.keys() & {"kwargs", "latency_sec", "raw_response"} and head.data.lstrip()[:1] == b"{"
-    return str(first["timestamp"]) if has_bodies and is_marked and finite(first.get("timestamp")) else None
+    first = next(iter(head.first_objects()), {}) if head.data.lstrip()[:1] == b"{" else {}
+    keys = first.keys()
+    is_marked = keys & {"latency_sec", "raw_response"} or keys >= {"kwargs", "timestamp", "cost"}
+    if not (is_marked and keys & {"messages", "input"} and keys & {"response", "error"}) or ".jsonl" in head.file.name:
+        return None
+    has_more = head.container == "lines" and any(islice(framing.lines(head.file, 0), 1, 2))
+    return None if has_more else str(finite(first.get("timestamp")) or 0)
 
 
 def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit]:
@@ -47,7 +52,7 @@ def read(unit: Unit, sink: Sink) -> None:
             with record as logged:
                 exchange = read_exchange(_envelope(logged))
                 # The id comes from the first call, so a copy of the folder is stored once.
-                source = Source(file.path, name=[NAME, logged.get("timestamp")])
+                source = Source(file.path, name=logged.get("timestamp"))
                 if exchange and conversations.add(exchange._replace(session=run.name or NAME), 1, source):
                     run.model = exchange.call.model
                     sink.run(run)

@@ -6,7 +6,8 @@ from tracemill.adapters.kit.iso_times import epoch_seconds
 from tracemill.adapters.kit.provider_messages import split_content, to_messages, to_tool_call, tools_text
 from tracemill.adapters.kit.records import expect, identifier
 from tracemill.adapters.kit.sessions import INJECTED, checked, token_counts
-from tracemill.adapters.openhands.session import Event, Session, shell_report
+from tracemill.adapters.openhands.session import Event, Session, shell_report, whole
+from tracemill.errors import BadRecord
 from tracemill.schema.arrow import checker
 from tracemill.schema.tables import Call, Message
 
@@ -55,6 +56,8 @@ def _read(session: Session, event: Event, key: str | None) -> str | None:
         session.condense(set(event.get("forgotten_event_ids") or ()), event.get("summary"))
     elif kind == "ConversationStateUpdateEvent" and event.get("key") == "stats" and not session.usages:
         _read_totals(session, event["value"]["usage_to_metrics"])
+    elif event.keys() & {"llm_message", "tool_call", "tool_call_id", "observation"}:
+        raise BadRecord(f"an event of the unknown kind {kind!r:.60} holds a message")
     else:
         if kind in ("PauseEvent", "InterruptEvent"):
             log.interrupt()
@@ -114,7 +117,7 @@ def _result(event: Event) -> Message:
         failed = seen.get("is_error") or seen.get("error")
         text, result.parts = split_content([*blocks, *_blocks(event.get("extended_content") or [])])
         result.content = (_ERROR_HEADER if seen.get("is_error") else "") + (text or "")
-        result.outcome = "failed" if failed else "ok" if seen.get("exit_code") in (None, 0, -1) else "nonzero"
+        result.outcome = "failed" if failed else "ok" if whole(seen.get("exit_code")) in (None, 0, -1) else "nonzero"
     return result
 
 

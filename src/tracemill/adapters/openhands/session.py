@@ -9,6 +9,7 @@ from tracemill.adapters.kit.session_log import Keyed, Position, SessionLog, inje
 from tracemill.adapters.kit.sessions import token_counts
 from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Call, Message, Trace
+from tracemill.text.jsontext import finite
 
 Event = dict[str, Any]
 
@@ -69,9 +70,15 @@ class Session:
         return trace
 
 
+def whole(logged: Any) -> int | None:
+    """An id or an exit code. A log that went through another tool may spell 7 as 7.0 or "7"."""
+    number = finite(logged)
+    return None if number is None else int(number)
+
+
 def shell_report(output: str, details: dict[str, Any]) -> str:
     """A command's output with the lines that OpenHands adds for the model."""
-    code = details.get("exit_code")
+    code = whole(details.get("exit_code"))
     notes = {
         "Current working directory:": details.get("working_dir") or None,
         "Python interpreter:": details.get("py_interpreter_path") or None,

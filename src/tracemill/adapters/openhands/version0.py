@@ -7,7 +7,7 @@ from tracemill.adapters.kit.provider_messages import split_content, tools_text
 from tracemill.adapters.kit.records import expect, identifier
 from tracemill.adapters.kit.responses import read_replies, read_usage
 from tracemill.adapters.kit.session_log import injected
-from tracemill.adapters.openhands.session import Event, Session, shell_report
+from tracemill.adapters.openhands.session import Event, Session, shell_report, whole
 from tracemill.schema.columns import ToolCall
 from tracemill.schema.tables import Call, Message
 from tracemill.text.jsontext import dumps
@@ -35,13 +35,13 @@ def read_event(session: Session, event: Event) -> str | None:
         ):
             session.log.interrupt()
         return f"not a message: {kind or event.get('type')!s:.60}"
-    key, timestamp = event.get("id"), epoch_seconds(event.get("timestamp"))
+    key, timestamp = whole(event.get("id")), epoch_seconds(event.get("timestamp"))
     if "action" not in event:
         session.log.add(key, [_observation(session, event, body)], timestamp)
     elif kind == "condensation":
-        first, last = body.get("forgotten_events_start_id"), body.get("forgotten_events_end_id")
-        ids = (at for at, _ in session.log.context() if type(at) is int and last is not None and first <= at <= last)
-        session.condense(set(body.get("forgotten_event_ids") or ids), body.get("summary"))
+        first, last = (whole(body.get(f"forgotten_events_{end}_id")) for end in ("start", "end"))
+        ids = (at for at, _ in session.log.context() if type(at) is int and last and (first or 0) <= at <= last)
+        session.condense(set(map(whole, body.get("forgotten_event_ids") or ids)), body.get("summary"))
     elif kind == "system":
         session.log.tools = session.log.tools or tools_text(body.get("tools"))
         session.log.add(key, [Message(role="system", content=body["content"])], timestamp)
@@ -80,7 +80,7 @@ def _read_response(session: Session, event: Event, timestamp: float | None) -> N
     seen = response.get("id"), response.get("created"), reply.tool_calls, call.input_tokens
     if seen != session.response:
         call.model, reply.timestamp = response.get("model"), timestamp
-        session.add_reply(event.get("id"), reply, call, seen)
+        session.add_reply(whole(event.get("id")), reply, call, seen)
     if event["action"] == "finish":
         # If the user goes on, `finish` is sent back as its text alone.
         session.log.stand_in = Message(role="assistant", content=reply.content or "")
@@ -92,7 +92,8 @@ def _observation(session: Session, event: Event, extras: Event) -> Message:
     kind, metadata = event["observation"], event.get("tool_call_metadata")
     text = expect(extras.get("formatted_output_and_error") or event["content"], str, "`content`")
     details = expect(extras.get("metadata"), dict, "`metadata`") or {"exit_code": extras.get("exit_code")}
-    is_parsed = event.get("cause") is not None and event["cause"] == session.response
+    cause, code = whole(event.get("cause")), whole(details.get("exit_code"))
+    is_parsed = cause is not None and cause == session.response
     if kind == "run":
         text = shell_report(text, details)
         text = text if metadata or is_parsed else f"\nObserved result of command executed by user:\n{text}"
@@ -109,14 +110,14 @@ def _observation(session: Session, event: Event, extras: Event) -> Message:
         text = f"OBSERVATION:\n{text}\n[Last action has been rejected by the user]"
     if not metadata and not is_parsed:
         return injected(text)
-    metadata = metadata or {"tool_call_id": f"event-{event['cause']}"}
+    metadata = metadata or {"tool_call_id": f"event-{cause}"}
     result = Message(role="tool", content=text, name=metadata.get("function_name"), outcome="ok")
     result.tool_call_id = identifier(metadata["tool_call_id"], "`tool_call_id`")
     if kind == "user_rejected":
         result.outcome = "refused"
     elif kind == "error" or extras.get("error") or (kind in ("read", "edit") and text.startswith("ERROR:")):
         result.outcome = "failed"
-    elif kind == "run" and details.get("exit_code") != 0:
+    elif kind == "run" and code != 0:
         # -1 stands for a command that is still running.
-        result.outcome = None if details.get("exit_code") in (None, -1) else "nonzero"
+        result.outcome = None if code in (None, -1) else "nonzero"
     return result

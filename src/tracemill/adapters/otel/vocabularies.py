@@ -13,6 +13,11 @@ Attributes = dict[str, Any]
 
 _KINDS: dict[str, Kind] = {"execute_tool": "tool", "tool": "tool", "invoke_agent": "agent", "agent": "agent"}
 _KINDS |= dict.fromkeys(("chat", "text_completion", "generate_content", "completion", "llm", "responses"), "model")
+_KINDS |= dict.fromkeys(
+    "chain workflow invoke_workflow task create_agent embedding embeddings retrieval retriever rerank reranker "
+    "guardrail evaluator prompt".split(),
+    "other",
+)
 _KIND_KEYS = ("openinference.span.kind", "gen_ai.operation.name", "llm.request.type", "traceloop.span.kind")
 _HIDDEN = "__REDACTED__"
 _DROPPED = "the span lacks some of its messages; raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"
@@ -33,7 +38,8 @@ def kind_of(attributes: Attributes) -> Kind:
         return _KINDS[named]
     if not named and "gen_ai.tool.name" in attributes:
         return "tool"
-    return "model" if named in ("", "call_llm") and "gen_ai.request.model" in attributes else "other"
+    # Instrumentations make up names for their operations.
+    return "model" if has_messages(attributes) or "gen_ai.request.model" in attributes else "other"
 
 
 def has_messages(attributes: Attributes) -> bool:
