@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from tracemill.adapters.chat.gemini import declarations
 from tracemill.adapters.kit.part_dialects import to_block
 from tracemill.adapters.kit.records import expect
 from tracemill.errors import BadRecord
@@ -116,19 +117,12 @@ def system_text(logged: Any) -> Any:
 
 
 def tools_of(logged: Any) -> list[Any]:
-    tools = []
-    for entry in map(decoded, expect(decoded(logged), list, "the tools")):
-        declared = entry.get("function_declarations") or entry.get("functionDeclarations")
-        for tool in declared or [entry]:
-            schema = next((tool[key] for key in (*_SCHEMA_KEYS, "parameters") if tool.get(key)), None)
-            if "name" in tool and (declared or type(schema) is str or not tool.keys().isdisjoint(_SCHEMA_KEYS)):
-                described = {
-                    "name": tool["name"],
-                    "description": tool.get("description"),
-                    "parameters": decoded(schema),
-                }
-                tool = {"type": "function", "function": {k: v for k, v in described.items() if v is not None}}
-            tools.append(tool)
+    tools = [tool for entry in expect(decoded(logged), list, "the tools") for tool in declarations(decoded(entry))]
+    for at, tool in enumerate(tools):
+        schema = next((tool[key] for key in (*_SCHEMA_KEYS, "parameters") if tool.get(key)), None)
+        if "name" in tool and (type(schema) is str or not tool.keys().isdisjoint(_SCHEMA_KEYS)):
+            described = {"name": tool["name"], "description": tool.get("description"), "parameters": decoded(schema)}
+            tools[at] = {"type": "function", "function": {k: v for k, v in described.items() if v is not None}}
     return tools
 
 

@@ -19,7 +19,7 @@ def to_chat(record: dict[str, Any]) -> dict[str, Any]:
     if system := rest.pop("systemInstruction", None) or rest.pop("system_instruction", None):
         rest["system"] = system if type(system) is str else _blocks(system)
     if type(rest.get("tools")) is list:
-        rest["tools"] = [declared for tool in rest["tools"] for declared in _declarations(tool)]
+        rest["tools"] = [declared for tool in rest["tools"] for declared in declarations(tool)]
     return rest | {"messages": turns}
 
 
@@ -36,7 +36,7 @@ def _blocks(content: dict[str, Any]) -> list[Any]:
     return [to_block(part) for part in parts if not part.keys() <= {"thought", "thoughtSignature"}]
 
 
-def _declarations(tool: Any) -> list[Any]:
+def declarations(tool: Any) -> list[Any]:
     """A tool that the server runs, such as search, stays as it is."""
     functions = [_camel(function) for function in _camel(tool).get("functionDeclarations", ())]
     for function in functions:

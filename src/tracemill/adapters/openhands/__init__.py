@@ -21,7 +21,7 @@ from tracemill.reading.head import Head
 from tracemill.reading.listing import Listing
 from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Episode, Run
-from tracemill.text.jsontext import dumps, dumps_or_none
+from tracemill.text.jsontext import dumps, dumps_or_none, finite
 
 NAME = "openhands"
 
@@ -100,11 +100,14 @@ def _read_row(row: dict[str, Any], record: Record, file: SourceFile, sink: Sink)
         trace.stop_condition, trace.truncated = str(error)[:200], any(limit in str(error) for limit in _LIMITS)
         trace.ok = trace.truncated
     run = Run(run_id=stable_id(NAME, file.path), format=NAME, name=file.name, path=file.path, model=trace.model)
+    # A number names a task only within its own file.
+    task_key = instance if finite(instance) is None else stable_id(run.run_id, instance)
     sink.episode(
         Episode(
             run_id=run.run_id,
             episode_id=trace.trace_id,
-            task_key=instance,
+            group_id=task_key and stable_id(NAME, task_key),
+            task_key=task_key,
             task=trace.task,
             ok=trace.ok,
             errors=dumps([error]) if error else None,
