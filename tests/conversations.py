@@ -67,3 +67,30 @@ def texts(messages):
 
 def left_out(out, name="sft", unit="traces"):
     return manifest(out)["views"][name][f"{unit}_left_out"]
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def call(id, name="run", **arguments):
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+
+
+def chat(*turns, **more):
+    """A chat record. A text is the user's or the assistant's in turn, and a dict is a message."""
+    roles = ("user", "assistant")
+    return {"messages": [say(roles[at % 2], t) if type(t) is str else t for at, t in enumerate(turns)], **more}
+
+
+def step(text, result, **arguments):
+    """A reply with one call, and its result."""
+    return [say("assistant", text, tool_calls=[call(text, **arguments)]), say("tool", result, tool_call_id=text)]
+
+
+def trained(out):
+    return [m["content"] for row in view(out, "sft") for m in row["completion"] if m["role"] == "assistant"]
+
+
+def source_entry(out, name="sft", source="traces.jsonl"):
+    return manifest(out)["views"][name]["sources"][source]

@@ -172,3 +172,29 @@ def test_no_cluster_is_ever_started(logs, tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, "ray", None)
         assert "tracemill[ray]" in message(address)
     assert os.listdir(tmp_path) == ["logs"]
+
+
+HOOKS = """
+import os, pathlib
+
+def odd(conversation):
+    with pathlib.Path(__file__).with_name("asked").open("a") as file:
+        print(os.getppid(), file=file)
+    return conversation["trace"]["line"] % 2 == 1
+
+def shout(conversation):
+    conversation["messages"][-1]["content"] += "!"
+    return conversation
+"""
+
+
+def test_hooks_run_on_the_cluster_and_scores_stay_on_s3(prefix, logs, tmp_path):
+    (tmp_path / "hooks.py").write_text(HOOKS)
+    hooks = {"score": f"odd={tmp_path}/hooks.py:odd", "transform": f"{tmp_path}/hooks.py:shout", "where": "odd"}
+    options = hooks | {"ray": os.environ["RAY_ADDRESS"]}
+    rebuild(logs, f"{prefix}/out", **options, max_per_task=1)
+    asked = (tmp_path / "asked").read_text().split()
+    rebuild(logs, f"{prefix}/out", **options, token_budget="1k")
+    assert (tmp_path / "asked").read_text().split() == asked and str(os.getppid()) not in asked
+    rebuild(logs, tmp_path / "local", **hooks, token_budget="1k")
+    assert contents(f"{prefix}/out") == contents(tmp_path / "local")

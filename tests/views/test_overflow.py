@@ -1,0 +1,131 @@
+"""`--max-tokens`, `--overflow` and `--max-tool-output`."""
+
+import json
+import random
+
+import pytest
+from conversations import built, call, chat, left_out, say, source_entry, step, trained
+from support import episode, manifest, needs_module, view
+
+from tracemill.errors import UsageError
+
+
+def session(seed, turns=30):
+    """Parallel calls, reasoning, follow-ups, and results that come after a later reply."""
+    chance, late = random.Random(seed), []
+    messages = [say("system", "SYSTEM"), say("user", f"TASK {seed}")]
+    for n in range(turns):
+        calls = [call(f"c{n}-{k}", n=n) for k in range(chance.choice([0, 1, 1, 2]))]
+        messages.append(
+            say("assistant", f"{seed}:{n}", tool_calls=calls, reasoning_content="hm" * chance.randint(0, 30))
+        )
+        results, late = late + [say("tool", "r" * chance.randint(1, 150), tool_call_id=c["id"]) for c in calls], []
+        if len(calls) == 2 and chance.random() < 0.3:
+            late = [results.pop()]
+        messages += results
+        if not results or chance.random() < 0.1:
+            messages.append(say("user", f"USER {n}"))
+    return chat(*messages)
+
+
+def estimate(row):
+    compact = {"separators": (",", ":")}
+    return (
+        sum(len(json.dumps(each, **compact)) for each in row["prompt"] + row["completion"] + (row["tools"] or [])) / 4
+    )
+
+
+def test_windows_train_each_reply_once_behind_what_it_answers(tmp_path):
+    logs = [session(seed) for seed in range(25)]
+    out = built(tmp_path, logs, max_tokens=900, overflow="window", views=["sft", "chat"], tools="infer")
+    assert trained(out) == [f"{seed}:{n}" for seed in range(25) for n in range(30)]
+    assert len(view(out, "sft")) == len(view(out, "chat")) > 75
+    for row in view(out, "sft"):
+        shown = row["prompt"] + row["completion"]
+        logged = logs[int(shown[1]["content"].split()[1])]["messages"]
+        at = [message["content"] for message in logged].index(row["completion"][0]["content"])
+        assert estimate(row) <= 900 and shown[0]["content"] == "SYSTEM"
+        assert row["prompt"][-1]["content"] == logged[at - 1]["content"]
+        assert [m for m in logged[:at] if m["role"] == "user"][-1] in row["prompt"]
+        made = {each["id"] for message in shown for each in message.get("tool_calls", [])}
+        assert {message["tool_call_id"] for message in shown if message["role"] == "tool"} <= made
+        due = {message.get("tool_call_id") for message in logged[:at]} & made
+        assert due <= {message.get("tool_call_id") for message in shown}
+
+
+@pytest.mark.parametrize("overflow", ["cut", "window"])
+def test_with_a_tokenizer_no_row_is_longer(tmp_path, tokenizer, trl_templates, overflow):
+    template, logs = trl_templates / "qwen3.jinja", [session(seed, 20) for seed in range(2)]
+    options = {"tokenizer": tokenizer, "chat_template": template, "max_tokens": 2000, "overflow": overflow}
+    out = built(tmp_path, logs, views=["sft", "sft-tokens"], **options)
+    loaded = needs_module("transformers").AutoTokenizer.from_pretrained(tokenizer)
+    rendered = (
+        loaded.apply_chat_template(row["prompt"] + row["completion"], chat_template=template.read_text())["input_ids"]
+        for row in view(out, "sft")
+    )
+    assert 1200 < max(map(len, rendered)) <= 2000
+    assert max(row["num_tokens"] for row in view(out, "sft-tokens")) <= 2000
+    nodes = [[node for row in view(out, name) for node in row["nodes"]] for name in ("sft", "sft-tokens")]
+    assert nodes[0] == nodes[1] and (len(nodes[0]) == 40) == (overflow == "window")
+
+
+def test_cut_keeps_the_longest_start_and_counts_the_rest(tmp_path):
+    log = [session(1)]
+    whole = source_entry(built(tmp_path, log))["trained_tokens"]
+    (row,) = view(out := built(tmp_path, log, max_tokens=600, overflow="cut"), "sft")
+    entry, kept, length = source_entry(out), len(row["nodes"]), -int(-estimate(row) // 1)
+    assert not row["edited"] and abs(entry["trained_tokens"] + entry["tokens_lost"]["--max-tokens"] - whole) <= 1
+    assert [len(trained(built(tmp_path, log, max_tokens=length - n, overflow="cut"))) for n in (0, 1)] == [
+        kept,
+        kept - 1,
+    ]
+    assert trained(built(tmp_path, log, max_tokens=600, overflow="cut", min_kept=kept / 30))
+    assert left_out(built(tmp_path, log, max_tokens=600, overflow="cut", min_kept=(kept + 1) / 30)) == {"--min-kept": 1}
+
+
+def test_a_reply_is_not_trained_without_the_result_that_it_answers(tmp_path):
+    log = [chat("q", *step("a", "ok"), *step("b", "word " * 2000), *step("c", "ok"), say("assistant", "d"))]
+    out = built(tmp_path, log, max_tokens=300, overflow="window")
+    assert trained(out) == ["a", "b", "d"] and left_out(out, unit="rows") == {"--max-tokens": 1}
+    assert trained(built(tmp_path, log, max_tokens=300, overflow="window", max_tool_output=50)) == ["a", "b", "c", "d"]
+
+
+def test_a_row_is_measured_by_its_own_text(tmp_path):
+    usage = {"node": 1, "model": "m", "usage": {"prompt_tokens": 20_000, "completion_tokens": 5}}
+    picture = [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 9000}}]
+    logs = [episode("short", "hi", "hello", calls=[usage]), episode("long", "hi", "hello " * 200)]
+    out = built(tmp_path, logs, max_tokens="0.1k", views=["sft", "chat", "kto"])
+    assert [left_out(out, name) for name in ("sft", "chat", "kto")] == [{"--max-tokens": 1}] * 3
+    assert trained(out) == ["hello"]
+    assert trained(built(tmp_path, [chat(say("user", picture), "a cat")], max_tokens=100)) == ["a cat"]
+
+
+def test_a_result_is_cut_between_words_and_outside_keys(tmp_path):
+    key = "-----BEGIN PRIVATE KEY-----\n" + "QUJD\n" * 100 + "-----END PRIVATE KEY-----"
+    results = ["short", " ".join(f"token{n:020}" for n in range(99)), f"cat\n{key}\n$", "中" * 900]
+    logs = [chat("q", *step("a", result), say("assistant", "b")) for result in results]
+    short, words, pem, unspaced = (
+        row["completion"][1]["content"] for row in view(built(tmp_path, logs, max_tool_output=60), "sft")
+    )
+    assert short == "short" and max(map(len, (words, pem, unspaced))) <= 240 and "QUJD" not in pem
+    assert {len(word) for word in words.split() if "0000" in word} == {25} and words.endswith("98")
+    assert unspaced.count("中") + int(unspaced.split()[2]) == 900
+
+
+def test_an_empty_view_names_the_limit(tmp_path):
+    (warning,) = manifest(built(tmp_path, [chat("q", "a" * 900)], max_tokens=9))["warnings"]
+    assert "sft is empty" in warning and "--max-tokens (1)" in warning
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"overflow": "cut"}, "needs --max-tokens"),
+        ({"max_tokens": 9, "min_kept": 0.5}, "needs --overflow cut"),
+        ({"max_tokens": "16 kB"}, "not a count of tokens"),
+        ({"mask": "error"}, "choose from failed, refused"),
+    ],
+)
+def test_wrong_usage(tmp_path, options, message):
+    with pytest.raises(UsageError, match=message):
+        built(tmp_path, [], **options)
