@@ -219,7 +219,8 @@ def samples(tmp_path_factory):
 
 def test_a_build_with_nothing_to_redact_is_released_unchanged(samples):
     out, public = samples
-    assert manifest(public)["views"] == manifest(out)["views"]
+    for built_entry, entry in zip(manifest(out)["views"].values(), manifest(public)["views"].values(), strict=True):
+        assert entry == built_entry | {"sources": {"all": built_entry["sources"]["data-samples"]}}
     for name in manifest(out)["views"]:
         assert repr(view(public, name)) == repr(view(out, name))
     changed = {path for path, checksum in digest(out).items() if digest(public).get(path) != checksum}

@@ -28,7 +28,7 @@ class ViewEntry(TypedDict):
     # Percentiles of the rows' lengths.
     tokens: dict[str, int] | None
     characters: dict[str, int] | None
-    # Not in a release, where the name of a source would be a local path.
+    # A release has only their sum, and only for a view that kept all its rows.
     sources: NotRequired[dict[str, SourceEntry]]
 
 

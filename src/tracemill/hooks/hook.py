@@ -95,8 +95,9 @@ class Scorer(Hook):
     flag, form = "--score", "NAME=FILE.py:FUNCTION"
 
     def __init__(self, given: object) -> None:
-        self.name, _, function = (given[0], "", given[1]) if type(given) is tuple else str(given).partition("=")
-        if not function or not re.fullmatch(r"[A-Za-z_]\w*", str(self.name), re.ASCII):
+        name, function = given if isinstance(given, tuple) else str(given).partition("=")[::2]
+        self.name = str(name)
+        if not function or not re.fullmatch(r"[A-Za-z_]\w*", self.name, re.ASCII):
             raise ValueError(f"write it as {self.form}, with a name of letters, digits and underscores")
         super().__init__(function)
 

@@ -40,6 +40,8 @@ def normalised(options: Mapping[str, Option], values: Mapping[str, Any]) -> dict
     found = {}
     for spelling, value in values.items():
         name = names.get(spelling, spelling.replace("-", "_"))
+        if name == "score" and isinstance(value, Mapping):
+            value = [(key, item) if callable(item) else f"{key}={item}" for key, item in value.items()]
         if value is not None:
             found[name] = _plain(value, name in options and options[name].repeatable)
     return found
@@ -71,8 +73,6 @@ def tokens(text: str) -> int:
 
 
 def _plain(value: Any, repeatable: bool) -> Any:
-    if repeatable and isinstance(value, Mapping):
-        return [(name, item) if callable(item) else f"{name}={item}" for name, item in value.items()]
     if repeatable:
         several = hasattr(value, "__iter__") and not isinstance(value, str)
         return [_plain(item, False) for item in (value if several else [value])]

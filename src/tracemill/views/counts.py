@@ -51,6 +51,10 @@ def _by_source(parts: Iterable[tuple[str, int, int, Iterable[tuple[str, int]]]])
     return dict(sorted(totals.items()))
 
 
+def summed(sources: Iterable[SourceEntry]) -> SourceEntry:
+    return _by_source(("", s["rows"], s["trained_tokens"], s["tokens_lost"].items()) for s in sources)[""]
+
+
 def length_bucket(length: int) -> int:
     """Rounded up to three digits, so that a histogram stays small."""
     if length < 1000:

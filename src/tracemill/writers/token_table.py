@@ -1,10 +1,10 @@
 """Trained tokens kept and lost, by source and by reason, as the summary, the card and the report give them."""
 
-from collections import Counter
 from collections.abc import Mapping
 
 from tracemill.folder.manifest import SourceEntry, ViewEntry
 from tracemill.text.escaping import markdown_table
+from tracemill.views.counts import summed
 
 KEPT = ["View", "Source", "Rows", "Share of rows", "Trained tokens", "Share of trained tokens", "Tokens lost"]
 LOST = ["View", "Source", "Lost because", "Tokens", "Share of the source's tokens"]
@@ -42,11 +42,7 @@ def _largest(sources: Mapping[str, SourceEntry]) -> dict[str, SourceEntry]:
     names = sorted(sources, key=lambda name: (-sources[name]["trained_tokens"], name))
     shown, rest = {name: sources[name] for name in names[:_SOURCES_SHOWN]}, [sources[n] for n in names[_SOURCES_SHOWN:]]
     if rest:
-        shown[f"{len(rest)} more"] = {
-            "rows": sum(source["rows"] for source in rest),
-            "trained_tokens": sum(source["trained_tokens"] for source in rest),
-            "tokens_lost": sum((Counter(source["tokens_lost"]) for source in rest), Counter[str]()),
-        }
+        shown[f"{len(rest)} more"] = summed(rest)
     return shown
 
 

@@ -8,6 +8,7 @@ from tracemill.options.flag import declared
 from tracemill.storage.blobs import Blob
 from tracemill.text.escaping import for_markdown, markdown_table
 from tracemill.writers.card import front_matter, usage_sections
+from tracemill.writers.token_table import token_sections
 
 _KINDS = {
     "secret": "Secrets",
@@ -42,6 +43,7 @@ def release_card(manifest: Manifest, files: Mapping[str, Blob]) -> str:
         f"# {for_markdown(name)}",
         f"Training data made from agent logs by tracemill {manifest['version']}. Licence: `{licence}`.",
         *usage_sections(manifest, files),
+        *token_sections(manifest["views"]),
         "## Sources",
         markdown_table(["Format", "Files", "Records", "Bytes"], sources),
         f"Models: {', '.join(models) or 'not recorded'}{more}.",

@@ -18,7 +18,7 @@ from tracemill.options.release import ReleaseOptions
 from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor
 from tracemill.schema.ids import stable_id
-from tracemill.views.counts import ViewCounts, manifest_entry
+from tracemill.views.counts import ViewCounts, manifest_entry, summed
 
 _SCANNER = "kingfisher-secret-scanner"
 _MUCH = 0.1
@@ -68,6 +68,10 @@ def view_entries(built: Manifest, results: Sequence[Result], clean: Cleaner) -> 
         )
         parts = [result.metadata["views"][view] for result in results if view in result.metadata["views"]]
         entries[view] = manifest_entry([earlier, *(msgspec.convert(part, ViewCounts, str_keys=True) for part in parts)])
+        if "sources" in entry and entries[view]["rows"] == entry["rows"]:
+            # As they were built, and summed, since the name of a source is a local path.
+            total = summed(entry["sources"].values())
+            entries[view]["sources"] = {"all": total | {"tokens_lost": clean.reasons(total["tokens_lost"])}}
     return entries
 
 
