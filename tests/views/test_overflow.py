@@ -60,8 +60,9 @@ def test_with_a_tokenizer_no_row_is_longer(tmp_path, tokenizer, trl_templates, o
     out = built(tmp_path, logs, views=["sft", "sft-tokens"], **options)
     loaded = needs_module("transformers").AutoTokenizer.from_pretrained(tokenizer)
     rendered = (
-        loaded.apply_chat_template(row["prompt"] + row["completion"], chat_template=template.read_text())["input_ids"]
+        loaded.apply_chat_template(row["prompt"] + row["completion"], chat_template=each.read_text())["input_ids"]
         for row in view(out, "sft")
+        for each in (template, trl_templates / "qwen3_training.jinja")
     )
     assert 1200 < max(map(len, rendered)) <= 2000
     assert max(row["num_tokens"] for row in view(out, "sft-tokens")) <= 2000

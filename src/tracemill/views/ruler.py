@@ -15,14 +15,13 @@ _AROUND_REASONING = 20
 class Ruler:
     """Messages and tools are JSON text, as in a row. Images and other media count as nothing."""
 
-    def __init__(self, tokenizer: Any | None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any | None, counts_hidden: bool = True) -> None:
+        self.tokenizer, self._counts_hidden = tokenizer, counts_hidden
 
     def estimate(self, messages: Sequence[str], tools: Sequence[str] | None) -> int:
         return -(-(sum(map(len, map(text_only, messages))) + sum(map(len, tools or ()))) // CHARACTERS_PER_TOKEN)
 
     def length(self, messages: Sequence[str], tools: Sequence[str] | None) -> int:
-        """Reasoning counts even where the template hides it, so that no start of a row is longer than the row."""
         if self.tokenizer is None:
             return self.estimate(messages, tools)
         texts = list(map(text_only, messages))
@@ -31,9 +30,19 @@ class Ruler:
         with suppress(Exception):
             template, shaped = fitted(self.tokenizer, said, declared)
             text = template.render(shaped, add_generation_prompt=said[-1]["role"] != "assistant")
-            hidden = [thought for thought in map(_reasoning, said) if thought not in text]
-            return self.count(text) + sum(self.count(thought) + _AROUND_REASONING for thought in hidden)
+            return self.count(text) + (self._hidden(said, text) if self._counts_hidden else 0)
         return self.count("".join([*texts, *(tools or ())]))
+
+    def _hidden(self, messages: list[dict[str, Any]], text: str) -> int:
+        """The thoughts, even empty ones, that a template shows only in the last turn.
+
+        Without them a start of a row could be longer than the row, and TRL swaps in a template that shows them all.
+        """
+        thoughts = [_reasoning(message) for message in messages if message["role"] == "assistant"]
+        hidden = [self.count(thought) + 1 for thought in thoughts if thought not in text]
+        if "</think>" not in text:
+            return sum(hidden) + _AROUND_REASONING * len(hidden)
+        return sum(hidden) + max(0, len(thoughts) - text.count("</think>")) * self.count("<think>\n\n</think>\n\n")
 
     def count(self, text: str) -> int:
         if self.tokenizer is None:
@@ -56,5 +65,5 @@ def text_only(message: str) -> str:
 
 
 def _reasoning(message: dict[str, Any]) -> str:
-    inline = message["content"].rpartition("</think>")[0] if message["role"] == "assistant" else ""
+    inline = message["content"].rpartition("</think>")[0]
     return str(message.get("reasoning_content") or inline.rpartition("<think>")[2]).strip()

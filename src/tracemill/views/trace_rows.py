@@ -12,6 +12,7 @@ from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.overflow import Fitting
 from tracemill.views.edits.stored import EditsWriter, row_key
 from tracemill.views.edits.supply import undeclared
+from tracemill.views.ruler import Ruler
 from tracemill.views.trainer_json import message_json
 from tracemill.views.view_input import TOO_LONG, EditedInput, LeftOut, ShardContext, ViewInput
 
@@ -95,7 +96,8 @@ class RowMaker:
         The first of them stays, since it may make the row before it too long.
         """
         conversation, path = whole.conversation, whole.conversation.path
-        fitting = Fitting(conversation, [message_json(conversation.nodes[n], False) for n in path], self._ruler, limit)
+        bare = [message_json(conversation.nodes[node], reasoning=False) for node in path]
+        fitting = Fitting(conversation, bare, Ruler(self._ruler.tokenizer, counts_hidden=False), limit)
         end = next((at + 1 for at in fitting.replies if at >= fitting.room), len(path))
         self.lost |= dict.fromkeys(conversation.trained.intersection(path[end:]), TOO_LONG)
         return whole.part(conversation.holding({node: conversation.nodes[node] for node in path[:end]}))
