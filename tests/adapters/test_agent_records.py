@@ -142,7 +142,7 @@ def test_swe_agent_without_prompts_trains_until_an_observation_was_shortened(bui
 def test_tau_bench_groups_trials_by_task_and_domain(built):
     trials = json.loads((FIXTURES / "tau-bench/tool-calling-shop.json").read_text())
     other_domain = trials[0] | {"info": {"task": {"instruction": "Fly."}, "reward_info": None}}
-    crashed = {"task_id": 3, "reward": 0.0, "info": {"error": "no route"}, "traj": [], "trial": 0}
+    crashed = {"task_id": 3.0, "reward": 0.0, "info": {"error": "no route"}, "traj": [], "trial": 0.0}
     out = built("trials.json", [*trials, other_domain, crashed])
     assert column(out, "traces", "logged_id", "reward", "failed_calls", "truncated", "ok") == [
         ("0/0", 1.0, 0, False, True),

@@ -51,9 +51,11 @@ def _add_result(trace: Trace, use: dict[str, Any]) -> None:
     """`raw` is what the client knew besides the text, or else an image or other data."""
     output = use.get("output") or {}
     fields = extra_fields(output, frozenset(("raw",))) if type(output) is dict else {"text": output}
-    text = next(iter(fields.values()), "") if fields.keys() <= {"text"} or fields.keys() == {"output"} else fields
+    text = fields.get("text", fields["output"] if fields.keys() == {"output"} else fields or "")
     raw = output.get("raw") if type(output) is dict else None
+    others = extra_fields(output, frozenset(("text", "raw"))) if "text" in fields and type(output) is dict else {}
     turn = {"role": "tool", "name": use["tool"], "content": text if type(text) is str else dumps(text), "raw": raw}
+    turn["output"] = others or None
     result = add_turn(trace, turn)
     failed = {"error": True, "success": False, "completed": False}.get(str(use.get("status")))
     result.outcome = outcome_of(result.content, failed, fields.get("exit_code"))

@@ -50,10 +50,11 @@ def simulations(file: SourceFile, sink: Sink) -> Iterator[Record]:
 
 def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
     trace, task = _trial(rest) if "traj" in rest else _simulation(rest)
+    task_id, trial = (str(int(n) if type(n) is float else n) for n in (rest["task_id"], rest.get("trial", 0)))
     # Each domain counts its tasks from 0, and the simulated user opens every trial differently.
-    trace.task_key = f"{rest['task_id']}@{stable_id(task)[:12]}"
+    trace.task_key = f"{task_id}@{stable_id(task)[:12]}"
     if "id" not in rest:
-        trace.logged_id = f"{rest['task_id']}/{rest.get('trial', 0)}"
+        trace.logged_id = f"{task_id}/{trial}"
     return [trace]
 
 
