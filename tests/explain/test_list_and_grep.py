@@ -62,6 +62,7 @@ def test_a_view_lists_what_it_kept_or_left_out_even_across_shards(tmp_path):
         ('print("é😀")\nexit', ["-F"], [(3, "tool_calls", 'print("é😀")\nexit')]),
         (r"C:\new", ["-F"], [(3, "tool_calls", r"C:\new")]),
         (r"grep '\d'", ["-F"], [(5, "tool_calls", r"grep '\d'")]),
+        ('say("hi")\nD:\\note', ["-F"], [(7, "tool_calls", 'say("hi")\nD:\\note')]),
         ("^shell", [], [(5, "tool_calls", "shell")]),
         ("o[k]", ["--role", "tool", "--role", "user"], [(2, "content", "ok"), (4, "content", "ok")]),
         ("cheat", ["--where", "reward > 5"], []),
@@ -74,6 +75,8 @@ def test_grep_sees_text_reasoning_and_arguments_as_they_were_meant(tmp_path, pat
         call({"code": 'print("é😀")\nexit', "path": r"C:\new"}),
         result("ok"),
         call(r"grep '\d'", "shell"),
+        result("done"),
+        call({"code": 'say("hi")\nD:\\note'}),
     ]
     out = build_chats(tmp_path, "out", [chat("other", "trace"), chat("q", *turns, reward=1)])
     assert [(line["node"], line["field"], line["match"]) for line in objects("grep", out, pattern, *flags)] == found

@@ -65,7 +65,7 @@ def list_traces(
             lines.print_json(frames())
             return
         last = f"[{'reason' if left_out else 'signals'}] opening words"
-        _print(dataset, shown, {name: max(len(name), 6 * (name == "tokens")) for name in numbers}, last, _opening)
+        _print(dataset, shown, {name: len(name) for name in numbers}, last, _opening)
     console.say(f"{total:,} of {counted(dataset.manifest['tables']['traces'], 'trace')}")
 
 
@@ -95,19 +95,13 @@ def grep(
     search = Search(pattern, roles or [], ignore_case, literal)
     frames = (found for chosen in chosen_traces(dataset, TRACE_COLUMNS, where) for found in search.matches(*chosen))
     place = pl.col("field").replace_strict({"tool_calls": "call", "reasoning": "reasoning"}, default=pl.col("role"))
-    text = (
-        ["before", "match", "after"]
-        if lines.terminal_width()
-        else [pl.concat_str("before", pl.lit("«"), "match", pl.lit("»"), "after")]
-    )
+    marked = pl.format("{}«{}»{}", "before", "match", "after")
+    text = pl.col("before", "match", "after") if lines.terminal_width() else marked
+    shown = (found.select("trace_id", "reward", "node", place.alias("in"), text) for found in frames)
     with lines.until_closed():
         if as_json:
             lines.print_json(frames)
         else:
-            shown = (
-                found.select("trace_id", "reward", pl.col("node").alias("turn"), place.alias("in"), *text)
-                for found in frames
-            )
             _print(dataset, shown, {"reward": 6, "turn": 4, "in": -9}, "text", _around_match)
     console.say("\n".join(_shares(search)))
 

@@ -43,9 +43,8 @@ class Search:
                 chosen = chosen & pc.is_in(messages["role"], pa.array(self._roles)).to_numpy()
             if (found := self._first_matches(messages, chosen)).height:
                 at = found["at"].to_numpy()
-                found = found.hstack(pl.DataFrame(messages.select(["node", "role"]).take(at))).with_columns(
-                    row=owners[at]
-                )
+                places = pl.DataFrame(messages.select(["node", "role"]).take(at))
+                found = found.with_columns(*places, row=owners[at])
                 matched.append(found["row"].unique())
                 yield self._in_context(found.join(traces, on="row", maintain_order="left"))
         has_match = col("row").is_in(pl.concat([traces["row"].clear(), *matched]).implode())
@@ -76,10 +75,8 @@ class Search:
         }
         found = []
         for field, (at, texts) in fields.items():
-            if (
-                texts.count()
-                and (hits := texts.str.contains(self._pattern).fill_null(False).to_numpy() & chosen[at]).any()
-            ):
+            hits = texts.str.contains(self._pattern).fill_null(False).to_numpy() & chosen[at]
+            if hits.any():
                 found.append(pl.DataFrame({"at": at[hits], "field": field, "text": texts.filter(hits)}))
         return pl.concat(found).unique("at", keep="first").sort("at") if found else pl.DataFrame()
 
