@@ -155,7 +155,7 @@ def _shares(search: "Search") -> Iterator[str]:
     if total["matched_reward"] is not None:
         rest = "" if total["other_reward"] is None else f", against {cell(total['other_reward'])} for the rest"
         yield f"Their mean reward is {cell(total['matched_reward'])}{rest}."
-    if total["matches"] and (steps := search.shares(by_step=True)).height:
+    if (steps := search.shares(by_step=True))["matches"].sum():
         rows = [
             [
                 " ".join(filter(None, [row["phase"], "-".join(map(str, sorted({row["first"], row["last"]})))])),
