@@ -295,7 +295,7 @@ def test_look_alikes_stay_unrecognised(tmp_path):
         "progress": {"prompt": "Save?", "completion": 0.5},
         "ballot": {"question": "Which?", "chosen": 1, "rejected": 2},
         "http": {"request": {"url": "/", "messages": ["x"]}, "response": {"content": []}},
-        "batch": {"custom_id": "1", "body": PLAIN},
+        "queue": {"ticket": "1", "body": PLAIN},
     }
     for name, document in documents.items():
         write_jsonl(logs / f"{name}.jsonl", [document] * 2)

@@ -16,7 +16,8 @@ def heads(source):
 
 
 def test_only_formats_known_by_name_or_by_binary_content_are_asked_about_every_file():
-    assert {adapter.name for adapter in candidates({"unheard_of"})} == {"verifiers", "arbor", "inspect", "walltime"}
+    always = {"verifiers", "arbor", "inspect", "walltime", "rollouts", "token-rows"}
+    assert {adapter.name for adapter in candidates({"unheard_of"})} == always
 
 
 def test_keys_hide_no_file_from_an_adapter_that_would_claim_it():
