@@ -22,10 +22,13 @@ _TOKEN = f"{_PART}*(?:{_ODD}){_PART}*=*"
 _WHOLE = re.compile(f"(?<!{_PART}){_PART}+=*".encode())
 _SHORTEST, _LONGEST = 8, 1000
 # Names in code: in camel case, or of several parts, as `self.assertIsNone` and `sha256_of` are.
-_HUMP = "[A-Z]{1,5}[a-z]{3,12}|[A-Z]{6,7}[a-z]{4,12}|[A-Z][aeiouy][a-z]|[A-Z][hlr]y|[AEIOU][a-z]{2}|Is|In|Of|To|By|Id"
+_HUMP = (
+    "[A-Z]{1,5}[a-z]{3,12}|[A-Z]{6,7}[a-z]{4,12}|[A-Z][aeiouy][a-z]|[A-Z][hlr]y|[AEIOU][a-z]{2}"
+    "|Is|In|If|Id|Of|On|Or|To|By|My|At|As|No|Up|Db"
+)
 _CAMEL = f"(?:[A-Za-z][a-z]{{1,12}})?(?:{_HUMP})+[A-Z]*|[A-Z][a-z]{{3,12}}[A-Z]+"
 _NAME_PART = (
-    f"(?:[a-z]{{1,14}}(?:[0-9]{{1,4}}[a-z]{{0,8}})?|[A-Z]{{1,14}}[0-9]{{0,4}}|[0-9]{{1,4}}|(?:{_CAMEL})[0-9]{{0,3}})"
+    f"(?:[a-z]{{1,14}}(?:[0-9]{{1,4}}[a-z]{{0,8}})?|[A-Z]{{1,14}}v?[0-9]{{0,4}}|[0-9]{{1,4}}|(?:{_CAMEL})[0-9]{{0,3}})"
 )
 _NAME = f"^[._*@-]*(?:{_CAMEL}|{_NAME_PART}(?:[._]+{_NAME_PART})+)[._=]*$"
 _ESCAPE = re.compile(rb"\\[uUx][0-9a-fA-F]{2}")
@@ -69,7 +72,7 @@ _JOINED = re.compile(
     r"(.+?)(?:(?<=.{10})@(?:[a-z][a-z0-9.-]+(?:/.*)?|//.*)|[?&]\w+=|\*\*)?[.?]*"
 )
 _CHOSEN = re.compile(r"(?=.*[A-Za-z]{2})(?=.*\d)(?:[A-Za-z0-9!#$%&*+?@^]+|(?:[A-Z][a-z]+\d*[._-])+\w*\d[!#$%&*?@]*)")
-_WORDS_AND_DIGITS = re.compile(r"(?:[A-Z]?[a-z]++\d*+[._-]?)+\d*(?<=\d)|(?:[A-Z][a-z]+\d+)+[A-Z][a-z]+")
+_WORDS_AND_DIGITS = re.compile(r"(?=[A-Z]|.*\d\d)(?:[A-Z]?[a-z]++\d*+[._-]?)+\d*(?<=\d)|(?:[A-Z][a-z]+\d+)+[A-Z][a-z]+")
 _MARKED = re.compile(r"[a-z\d][!#$%&*?@^]+$|^[A-Z][a-z]*\d*[!#$%&*?@^]")
 # Names that hold a number, and scores such as `Recall@10`.
 _TERM = re.compile(

@@ -13,7 +13,7 @@ class Hit(NamedTuple):
 
 
 # What examples write in the place of a password.
-NO_VALUE = ("pass", "password", "passwd", "pwd", "secret")
+NO_VALUE = ("pass", "password", "passwd", "pwd", "secret", "token")
 _STAND_IN = re.compile(
     r"^(?:[<{\[*]|\$[{(]|\$[A-Z_a-z]+$|\$[A-Z_0-9]+$|%[(s]|%\w+%$)|\{\w*\}|\.\.\.|[xX*]{6}|^(.)\1+$"
     r"|example|(?i:your[_-]|change[_-]?me|placeholder|dummy|redacted)"
@@ -22,7 +22,7 @@ _WORDS = re.compile(r"[_./~-]*(?:(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+|[A-Za-z](?![A-Za
 _VARIABLE = re.compile(r"[A-Za-z_]+\d?(?:[._][A-Za-z_]+\d*)+|(?i:pass(?:word|wd)?|pwd?)\d")
 _NOT_A_PASSWORD = re.compile(r"(?i)[a-z_.-]*(?:pass|pwd|secret)[a-z_.-]*|none|null|true|false|string|required|[~.]?/.*")
 # A header or a class, as in `X-Access-Token` and `GcpTokenProvider`.
-_NAMES_ITSELF = re.compile(r"(?=.*(?:Token|Secret|Key|Credential))(?:X-|_)?(?:[A-Z][a-z]+\d*-?)+(?<!\d)")
+_NAMES_ITSELF = re.compile(r"(?=.*(?:Token|Secret|Key|Credential))(?:X-|_)?(?:[A-Z]+[a-z]{2,}\d*-?)+(?<!\d)")
 _DOTTED_NAME = re.compile(r"[a-z]+(?:\.[A-Za-z]{1,12}\d?)+(?:[/-][a-z]+\d?)*")
 _PATH = re.compile(r"[~.]*/[a-z.]+/.*|.*\.(?:json|pem|key|txt|ya?ml)")
 _CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|\d+")
