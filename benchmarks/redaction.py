@@ -24,7 +24,10 @@ from tracemill.release import release
 FIELDS = ("content", "reasoning", "tool arguments", "tool result", "JSON in a tool result", "tool schema", "task data")
 ROW_CHARACTERS = 3500
 # No rule was tuned on these. They come with the `test` and `peers` extras.
-UNSEEN = ("ray", "aiohttp", "datasets", "cryptography", "tornado", "mcp", "boto3", "trl", "networkx", "IPython")
+UNSEEN = (
+    "botocore s3transfer accelerate matplotlib ipykernel pexpect psutil opentelemetry pydantic_settings httpcore "
+    "prime_sandboxes mlcroissant pyarrow"
+).split()
 
 
 def record(name, texts):

@@ -62,7 +62,7 @@ _HARMLESS_START = re.compile(
 )
 # Alphabets, stand-ins, sums, times and file names. In small letters.
 _HARMLESS_PART = re.compile(
-    r"a-z|0-9|abcdefg|xxxxxx|\*{4}|example|your[_-]|change[_-]?me|placeholder|dummy|redacted|/%s|\*\*\w{1,3}$|-\d\dt\d\d"
+    r"a-z|0-9|abcdefg|0123456789|%0[ad]%|xxxxxx|\*{4}|example|your[_-]|change[_-]?me|placeholder|dummy|redacted|/%s|\*\*\w{1,3}$|-\d\dt\d\d"
     r"|\.(?:py|js|ts|json|txt|md|pem|key|crt|log|ya?ml|html|css|png|zip|gz|so|whl|sh)$"
 )
 _PATH = re.compile(r"^(?:\.\.?|~)/|^//[\w.-]+\.[a-z]|(?:^|/)[a-z_.-]{3,}/(?:.*/)?[a-z_.-]{3,}(?:/|$)|^/[a-z]{3,}/")
@@ -116,7 +116,7 @@ def oddness(value: str) -> float:
     return odd / max(odd + sum(map(_USUAL_PAIRS.__contains__, pairs)), 7)
 
 
-def _is_made_of_words(value: str) -> bool:
+def is_made_of_words(value: str) -> bool:
     """Half of it is enough, since names such as `DocXMLRPCServer` also hold abbreviations."""
     pieces = _PIECE.findall(value)
     sizes = [len(p) for p in pieces if sum(map(_ODD_PAIRS.__contains__, pairwise(p))) <= (len(p) - 1) // 4]
@@ -163,9 +163,9 @@ def _is_random(value: str) -> bool:
     if len(value) < 12 and len(runs) > 1 and re.search("[./-]", value):
         return False
     longest = max(runs, key=len, default="")
-    if len(longest) >= 16 and oddness(longest) >= 0.4 and not _is_made_of_words(longest):
+    if len(longest) >= 16 and oddness(longest) >= 0.4 and not is_made_of_words(longest):
         return True
     mixed = any(not (run.islower() or run.isupper() or run.istitle() or run.isdigit()) for run in runs)
     long = len(longest) >= 12 and not re.fullmatch(r"[0-9a-f]+|[a-z]+2[a-z]+", longest)
     varied = mixed or long or _GROUPED.fullmatch(value) or (re.search(r"[!#%+^]", value) and not value.islower())
-    return bool(varied) and oddness(value) >= (0.6 if _is_made_of_words(value) else 0.35)
+    return bool(varied) and oddness(value) >= (0.6 if is_made_of_words(value) else 0.35)

@@ -14,6 +14,7 @@ _MAY_BE_HEAD = re.compile(rb"p(?:ass|w|sk|in\b)|secret|token|key|cred|auth|[\xd0
 _CODE = re.compile(
     r"[={]|: |[,:(]\s*$|\w\(|\b(?:import|return|raise) |^ {4,}[^|│]+, |^\s+# |\.\s*$|^\s+(?:for|if|with) "
 )
+_CODE_ROW = re.compile(r" = |^ {4,}\w+, ")
 _MARKUP = re.compile(r"</?t[dhr]\b[^<>]*>|(?i:insert into \S+ ?\(|\) *values\b)")
 # Separators or wide gaps divide a row, or else single spaces do.
 _DIVIDERS = re.compile(r"[|│┃║,;\t]|  +"), re.compile(r"[\s|│┃║]+")
@@ -73,4 +74,4 @@ def _fitting(head: _Head, line: str) -> list[list[str]] | None:
         return [] if line.strip() else None
     ways.append([cell.strip(' "\r\n') for cell in line.split(",")])  # With its empty cells.
     rows = [cells for cells in ways if head.width / 2 - 1 <= len(cells) <= head.width + 2]
-    return rows if rows and " = " not in line else None
+    return rows if rows and not _CODE_ROW.search(line) else None

@@ -70,7 +70,7 @@ HARMLESS = frozenset(
 # Before `key` or `token`, these make it harmless.
 HARMLESS_KINDS = frozenset(
     "public pub host cache primary foreign partition sort row object task group dedup idempotency gpg recv page "
-    "next continuation cursor".split()
+    "next continuation cursor socket ws".split()
 )
 
 

@@ -19,6 +19,8 @@ from tracemill.redaction.validators import NO_VALUE, Hit
 
 # As in `Bearer your_api_key_here` and `Bearer SERVICE_KEY`.
 _ASKS_FOR_ONE = re.compile(r"(?i:your(?:[_-][a-z]+)+)|(?:[A-Z]+_)+(?:KEY|TOKEN)")
+# It takes any word after the setting, and a name opens nothing.
+_NO_SECRETS = ("betterleaks.azure-storage-account-name",)
 # A finding costs the scanner time in proportion to all that it was given.
 _SCAN_BYTES = 32 << 10
 
@@ -119,7 +121,9 @@ def _scanned(data: bytearray, offset: int) -> list[Span]:
     return sorted(
         Span(offset + found.location["start_offset"], offset + found.location["end_offset"], "secret", found.rule_id)
         for found in scanner().scan(bytes(data))
-        if found.secret.lower() not in NO_VALUE and not _ASKS_FOR_ONE.fullmatch(found.secret)
+        if found.rule_id not in _NO_SECRETS
+        and found.secret.lower() not in NO_VALUE
+        and not _ASKS_FOR_ONE.fullmatch(found.secret)
     )
 
 

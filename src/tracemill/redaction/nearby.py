@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 
 from tracemill.redaction.buffer import Buffer, Span
-from tracemill.redaction.candidates import Shape, candidates
+from tracemill.redaction.candidates import Shape, candidates, is_made_of_words
 from tracemill.redaction.columns import in_secret_columns
 from tracemill.redaction.cues import is_harmless, reach_of, words_of
 
@@ -24,7 +24,7 @@ _FLAGS = {
 }
 # Places where little but a secret is so random: the user of a URL, a variable of the environment, a call's argument.
 _URL_USER = re.compile(r":?@")
-_KEY = re.compile(rb"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[A-Za-z0-9]{14,64}|[0-9a-f]{32,64}")
+_KEY = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[A-Za-z0-9]{14,64}|[0-9a-f]{32,64}")
 _HANDED_OVER = re.compile(r"""(?:(?<![\w.])[A-Z][A-Z0-9_]+=["']?|[A-Za-z]\((?:[^()]*, ?)?["'])\Z""")
 # A line of a password file: the name, and nothing after the value.
 _ACCOUNT = re.compile(r"""[\W\d]*(?<!")(?:[a-z][\w.@-]*:|"[a-z][\w.@-]*" ")""")
@@ -54,11 +54,13 @@ def nearby_secrets(buffer: Buffer) -> Iterator[Span]:
                 continue
             if shape == "chosen" and _QUOTED.fullmatch(data, start - 1, end + 1):
                 shape = "random"
-            before = data[max(first, start - _BYTES_BEFORE) : start].decode(errors="ignore")
+            before = data[max(first, start - (60 if shape == "plain" else _BYTES_BEFORE)) : start].decode(
+                errors="ignore"
+            )
             after = data[end : min(last, end + _BYTES_AFTER)].partition(b"\n")[0].decode(errors="ignore")
             # What is left of a placeholder that the window cuts would read as a cue.
             before, after = _CUT_START.sub("", before), _CUT_END.sub("", after)
-            if rule := _rule(shape, bool(_KEY.fullmatch(data, start, end)), before.split("\n"), after):
+            if rule := _rule(data[start:end].decode(), shape, before.split("\n"), after):
                 yield Span(*_whole(data, start, end), "secret", rule)
             else:
                 undecided.append(candidate)
@@ -66,7 +68,7 @@ def nearby_secrets(buffer: Buffer) -> Iterator[Span]:
             yield from in_secret_columns(data[first:last], first, undecided)
 
 
-def _rule(shape: Shape, is_key: bool, lines: list[str], after: str) -> str | None:
+def _rule(value: str, shape: Shape, lines: list[str], after: str) -> str | None:
     """The name of the first rule that takes the value. `lines` end where it starts."""
     *lines, line = lines
     if is_harmless(own := words_of(line)) and not line.endswith(("('", '("')):
@@ -74,7 +76,7 @@ def _rule(shape: Shape, is_key: bool, lines: list[str], after: str) -> str | Non
     # In JSON, a digest that is only called `key` identifies its record, unless that is an account.
     if shape == "digest" and _BARE_KEY.search(line) and "user" not in "".join([*lines[-2:], line]):
         return None
-    if _FLAGS[shape].search(line[-80:]):
+    if "-" in line and _FLAGS[shape].search(line[-80:]):
         return "after-flag"
     if shape != "plain" and line.endswith("://") and _URL_USER.match(after):
         return "in-url"
@@ -82,7 +84,8 @@ def _rule(shape: Shape, is_key: bool, lines: list[str], after: str) -> str | Non
         return "after-word"
     if shape == "plain":
         return None
-    if _HANDED_OVER.search(line[-80:]) and is_key and (shape == "random" or _is_cued("random", own[:-3:-1])):
+    is_key = _KEY.fullmatch(value) and _HANDED_OVER.search(line[-80:])
+    if is_key and (not is_made_of_words(value) if shape == "random" else _is_cued("random", own[:-3:-1])):
         return "as-setting"
     if (shape == "random" or _LINK.match(after)) and _is_cued(shape, words_of(after)[:8], strong=True):
         return "before-word"
