@@ -24,7 +24,7 @@ _SHORTEST, _LONGEST = 8, 1000
 # Names in code: in camel case, or of several parts, as `self.assertIsNone` and `sha256_of` are.
 _HUMP = (
     "[A-Z]{1,5}[a-z]{3,12}|[A-Z]{6,7}[a-z]{4,12}|[A-Z][aeiouy][a-z]|[A-Z][hlr]y|[AEIOU][a-z]{2}"
-    "|Is|In|If|Id|Of|On|Or|To|By|My|At|As|No|Up|Db"
+    "|Is|In|If|Id|Of|On|Or|To|By|My|At|As|No|Up|Db|V[0-9]|SHA[0-9]+|AES[0-9]+|MD5"
 )
 _CAMEL = f"(?:[A-Za-z][a-z]{{1,12}})?(?:{_HUMP})+[A-Z]*|[A-Z][a-z]{{3,12}}[A-Z]+"
 _NAME_PART = (
@@ -58,11 +58,12 @@ _DIGEST = re.compile(r"(?i)(?:^|[\W_])(?:[0-9a-f]{16,}|[0-9a-f]{8}(?:-[0-9a-f]{4
 # Numbers, variables, formats, tests, public keys, and the ids that model APIs give.
 _HARMLESS_START = re.compile(
     r"\W*(?:0[xX][0-9a-fA-F_.]{1,19}(?:L|p.*)?|[\d.]+e[+-]?\d+j?)$|\$[A-Z_0-9]+$|%\w+%$|%[a-z]\W?%"
-    r"|Test[A-Z]\w+[a-z]\d$|AAAA[BCE]|GHSA-|(?:call|toolu|srvtoolu|msg|req|resp|rs|fc|run|file|chatcmpl|sha\d+)[_-]"
+    r"|Test[A-Z]\w+[a-z]\d$|AAAA[BCE]|GHSA-|"
+    r"(?:token|user|username|key|secret)\d+$|(?:call|toolu|srvtoolu|msg|req|resp|rs|fc|run|file|chatcmpl|sha\d+)[_-]"
 )
 # Alphabets, stand-ins, sums, times and file names. In small letters.
 _HARMLESS_PART = re.compile(
-    r"a-z|0-9|abcdefg|0123456789|%0[ad]%|xxxxxx|\*{4}|example|your[_-]|change[_-]?me|placeholder|dummy|redacted|/%s|\*\*\w{1,3}$|-\d\dt\d\d"
+    r"a-z|0-9|abcdefg|0123456789|9876543210|%0[ad]%|xxxxxx|\*{4}|example|your[_-]|change[_-]?me|placeholder|dummy|redacted|/%s|\*\*\w{1,3}$|-\d\dt\d\d"
     r"|\.(?:py|js|ts|json|txt|md|pem|key|crt|log|ya?ml|html|css|png|zip|gz|so|whl|sh)$"
 )
 _PATH = re.compile(r"^(?:\.\.?|~)/|^//[\w.-]+\.[a-z]|(?:^|/)[a-z_.-]{3,}/(?:.*/)?[a-z_.-]{3,}(?:/|$)|^/[a-z]{3,}/")

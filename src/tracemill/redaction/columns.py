@@ -15,6 +15,7 @@ _CODE = re.compile(
     r"[={]|: |[,:(]\s*$|\w\(|\b(?:import|return|raise) |^ {4,}[^|│]+, |^\s+# |\.\s*$|^\s+(?:for|if|with) "
 )
 _CODE_ROW = re.compile(r" = |^ {4,}\w+, ")
+_BARE_WORDS = re.compile(r"(?:\W*\d+[\t→:]|[+>-])?\w[\w\s-]*")
 _MARKUP = re.compile(r"</?t[dhr]\b[^<>]*>|(?i:insert into \S+ ?\(|\) *values\b)")
 # Separators or wide gaps divide a row, or else single spaces do.
 _DIVIDERS = re.compile(r"[|│┃║,;\t]|  +"), re.compile(r"[\s|│┃║]+")
@@ -61,7 +62,7 @@ def _head(line: str) -> _Head | None:
     if len(line) > 400 or (_CODE.search(line) and not _MARKUP.search(line)):
         return None
     cells, words = _divided(line)
-    cells = words if len(cells) == 1 and 2 < len(words) <= 6 and "# " not in line else cells
+    cells = words if len(cells) == 1 and 2 < len(words) <= 6 and _BARE_WORDS.fullmatch(line) else cells
     named = [at for at, cell in enumerate(cells) if cell.count(" ") < 4 and names_a_secret(cell)]
     is_head = named and (len(cells) > 1 or line.strip() != "pass")
     return _Head(len(cells), {column for at in named for column in (at, at - len(cells))}) if is_head else None

@@ -22,7 +22,7 @@ _WORDS = re.compile(r"[_./~-]*(?:(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+|[A-Za-z](?![A-Za
 _VARIABLE = re.compile(r"[A-Za-z_]+\d?(?:[._][A-Za-z_]+\d*)+|(?i:pass(?:word|wd)?|pwd?)\d")
 _NOT_A_PASSWORD = re.compile(r"(?i)[a-z_.-]*(?:pass|pwd|secret)[a-z_.-]*|none|null|true|false|string|required|[~.]?/.*")
 # A header or a class, as in `X-Access-Token` and `GcpTokenProvider`.
-_NAMES_ITSELF = re.compile(r"(?=.*(?:Token|Secret|Key|Credential))(?:X-|_)?(?:[A-Z]+[a-z]{2,}\d*-?)+(?<!\d)")
+_NAMES_ITSELF = re.compile(r"(?=.*(?:Token|Secret|Key|Credential))(?:X-|_)?(?:[A-Z]+[a-z]{2,}\d*-?)+(?<!\d)(?:Id)?")
 _DOTTED_NAME = re.compile(r"[a-z]+(?:\.[A-Za-z]{0,12}+[a-z]*+\d?)+(?:[/-][a-z]+(?:Id|\d)?)*")
 _PATH = re.compile(r"[~.]*/[a-z.]+/.*|.*\.(?:json|pem|key|txt|ya?ml)")
 _CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|\d+")
