@@ -25,8 +25,8 @@ FIELDS = ("content", "reasoning", "tool arguments", "tool result", "JSON in a to
 ROW_CHARACTERS = 3500
 # No rule was tuned on these. They come with the `test` and `peers` extras.
 UNSEEN = (
-    "botocore s3transfer accelerate matplotlib ipykernel pexpect psutil opentelemetry pydantic_settings httpcore "
-    "prime_sandboxes mlcroissant pyarrow"
+    "numpy polars _pytest hypothesis prompt_toolkit h2 rich typer nbformat arbor gepa connectrpc prime_tunnel "
+    "prime_runs google httpx2"
 ).split()
 
 
