@@ -25,8 +25,8 @@ FIELDS = ("content", "reasoning", "tool arguments", "tool result", "JSON in a to
 ROW_CHARACTERS = 3500
 # No rule was tuned on these. They come with the `test` and `peers` extras.
 UNSEEN = (
-    "numpy polars _pytest hypothesis prompt_toolkit h2 rich typer nbformat arbor gepa connectrpc prime_tunnel "
-    "prime_runs google httpx2"
+    "torch/distributed pandas/io scipy/io PIL multiprocess anyio jinja2 click jsonschema kernels truststore "
+    "sse_starlette nbclient duckdb"
 ).split()
 
 

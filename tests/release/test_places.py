@@ -92,6 +92,7 @@ def test_hashes_ids_and_names_near_a_cue_stay():
         "Saved the key to /tmp/tmpx8k2m_9q/key.pem",
         "The token limit of Llama3-70B is 8192",
         "mkdir -p Build2024",
+        "is_password: FilterOrBool, flags to pass to the fortran77 compiler",
         "The key result is Recall@10, and pass@128",
         json.dumps({"task": {"key": DIGEST}}),
     ]

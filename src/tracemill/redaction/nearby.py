@@ -80,6 +80,8 @@ def _rule(value: str, shape: Shape, lines: list[str], after: str) -> str | None:
         return "after-flag"
     if shape != "plain" and line.endswith("://") and _URL_USER.match(after):
         return "in-url"
+    if shape == "plain" and line.endswith((" the ", " a ", " an ")):
+        return None
     if _is_cued(shape, own[::-1]):
         return "after-word"
     if shape == "plain":

@@ -23,6 +23,7 @@ _VARIABLE = re.compile(r"[A-Za-z_]+\d?(?:[._][A-Za-z_]+\d*)+|(?i:pass(?:word|wd)
 _NOT_A_PASSWORD = re.compile(r"(?i)[a-z_.-]*(?:pass|pwd|secret)[a-z_.-]*|none|null|true|false|string|required|[~.]?/.*")
 # A header or a class, as in `X-Access-Token` and `GcpTokenProvider`.
 _NAMES_ITSELF = re.compile(r"(?=.*(?:Token|Secret|Key|Credential))(?:X-|_)?(?:[A-Z]+[a-z]{2,}\d*-?)+(?<!\d)(?:Id)?")
+_TYPE = re.compile("(?=.*[a-z]{4})(?:[A-Z][a-z]+){2,}")
 _DOTTED_NAME = re.compile(r"[a-z]+(?:\.[A-Za-z]{0,12}+[a-z]*+\d?)+(?:[/-][a-z]+(?:Id|\d)?)*")
 _PATH = re.compile(r"[~.]*/[a-z.]+/.*|.*\.(?:json|pem|key|txt|ya?ml)")
 _CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|\d+")
@@ -71,6 +72,8 @@ def is_assigned_secret(hit: Hit) -> bool:
     if is_stand_in(value) or "://" in value or (" " in value and key.lower() != "passphrase"):
         return False
     if _NAMES_ITSELF.fullmatch(value) or (not quoted and re.fullmatch(r"[\w.]+PrivateKey[A-Za-z]*", value)):
+        return False
+    if not quoted and not key.isupper() and _TYPE.fullmatch(value):
         return False
     if not quoted and hit.after[:1] in (b"(", b"[") and re.fullmatch(r"[\w.]+", value):
         return False

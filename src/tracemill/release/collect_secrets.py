@@ -12,6 +12,7 @@ from tracemill.errors import TracemillError
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
 from tracemill.options.release import PUBLISHABLE_TABLES
+from tracemill.redaction.candidates import is_made_of_words, oddness
 from tracemill.redaction.json_strings import Text
 from tracemill.redaction.listed import folded
 from tracemill.redaction.names import names_in
@@ -87,4 +88,6 @@ def _texts(shard: Shard, models: set[str]) -> Iterator[Text | None]:
 def _is_unmistakable(secret: str) -> bool:
     """A password such as `postgres` is also a word, which must stay in other places."""
     unusual = mixes_letters_and_digits(secret) or looks_random(secret)
+    if secret.isalpha() and is_made_of_words(secret) and oddness(secret) < 0.5:
+        return False
     return 7 <= len(secret) <= 400 and unusual and not is_stand_in(secret)
