@@ -89,6 +89,13 @@ def test_openais_hosted_and_built_in_tools(built):
     assert table(out, "traces")[0]["malformed_calls"] == 2
 
 
+def test_items_that_a_client_gave_a_role(built):
+    call = {"type": "function_call", "role": "assistant", "call_id": "c", "name": "f", "arguments": "{}"}
+    result = {"type": "function_call_output", "role": "tool", "call_id": "c", "output": "42"}
+    (row,) = view(built(responses([user("q"), call, result], "a")), "sft")
+    assert (row["prompt"][1]["tool_calls"][0]["id"], row["prompt"][2]["content"]) == ("c", "42")
+
+
 def test_the_recorder_reads_the_same_way(tmp_path):
     stored = [{"role": "developer", "content": "Be brief."}, user("Context.")]
     with Recorder(tmp_path / "run", token_trace=True) as run:

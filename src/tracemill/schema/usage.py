@@ -5,6 +5,15 @@ from typing import Any, NamedTuple
 from tracemill.errors import BadRecord
 from tracemill.text.jsontext import finite
 
+_NAMES = (
+    "prompt_tokens",
+    "input_tokens",
+    "cache_read_input_tokens",
+    "cache_creation_input_tokens",
+    "completion_tokens",
+    "output_tokens",
+)
+
 
 class Usage(NamedTuple):
     """A count that was not given is None."""
@@ -28,17 +37,13 @@ def token_count(logged: Any, name: str) -> int | None:
 
 def usage_of(logged: dict[str, Any]) -> Usage:
     """OpenAI's input count includes cached tokens. Anthropic's leaves out cache reads and writes."""
-
-    def first(*names: str) -> int | None:
-        return next((token_count(logged[name], name) for name in names if logged.get(name) is not None), None)
-
-    total, read, written = (
-        first("prompt_tokens"),
-        first("cache_read_input_tokens"),
-        first("cache_creation_input_tokens"),
-    )
-    if total is None and (fresh := first("input_tokens")) is not None:
+    get = logged.get
+    details = get("prompt_tokens_details") or get("input_tokens_details") or {}
+    counts = [*map(get, _NAMES), details.get("cached_tokens", get("prompt_cache_hit_tokens", get(_NAMES[2])))]
+    for at, count in enumerate(counts):
+        if count is not None and (type(count) is not int or count < 0):
+            counts[at] = token_count(count, (*_NAMES, "cached_tokens")[at])
+    total, fresh, read, written, completion, output, cached = counts
+    if total is None and fresh is not None:
         total = fresh + (read or 0) + (written or 0)
-    details = logged.get("prompt_tokens_details") or logged.get("input_tokens_details") or {}
-    cached = token_count(details.get("cached_tokens", logged.get("prompt_cache_hit_tokens", read)), "cached_tokens")
-    return Usage(total, cached, written, first("completion_tokens", "output_tokens"))
+    return Usage(total, cached, written, output if completion is None else completion)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import msgspec
@@ -23,7 +24,7 @@ def prefixes_of(context: Iterable[Message], digest: bytes = b"") -> Iterator[byt
 
 
 def ending_of(prefix: bytes, rows: Iterable[Message]) -> bytes:
-    return [prefix, *prefixes_of(rows, prefix)][-1]
+    return reduce(_extended, rows, prefix)
 
 
 def as_named(value: Any) -> Any:
@@ -33,14 +34,19 @@ def as_named(value: Any) -> Any:
     """
     if type(value) is list:
         return [as_named(item) for item in value]
-    if type(value) is not dict:
+    if type(value) is not dict or (len(value) == 2 and type(value.get("content")) is str and "role" in value):
         return value
     kind = type_of(value)
+    if kind in _CLIENT_TOOL_TYPES and "role" in value and handling_of(value) == "result":
+        return value | {"type": "message"}
     if kind == "custom_tool_call":
         return value | {"type": "function_call"}
     if kind not in (None, *_CLIENT_TOOL_TYPES) and handling_of(value) in ("call", "hosted", "result", "note"):
         return _NOTHING
-    named = value | {key: as_named(value[key]) for key in ("message", "content") if key in value}
+    named = value.copy()
+    for key in ("message", "content"):
+        if type(value.get(key)) in (list, dict):
+            named[key] = as_named(value[key])
     if value.get("citations"):
         named["citations"] = None
     if type(value.get("tool_calls")) is list:

@@ -38,7 +38,8 @@ class Turn:
         """Give the ids of the calls that are new."""
         self.pieces.append(piece)
         asked = {call.id for row in piece.rows for call in row.tool_calls or ()}
-        asked -= {result.tool_call_id for result in self.results}
+        if asked:
+            asked -= {result.tool_call_id for result in self.results}
         self.unanswered |= asked
         return asked
 
@@ -48,13 +49,12 @@ class Turn:
 
 def _blocks(pieces: list[Piece]) -> list[Any]:
     """A line may repeat a block of an earlier line, or hold it as it had grown by then."""
+    blocks = [block for piece in pieces for block in piece.blocks]
+    if len({type_of(block) for block in blocks}) == len(blocks):
+        return blocks
     # Around citations and a server's results, a model does write the same short text twice.
-    may_recur = any(
-        handling_of(block) == "result" or (type(block) is dict and block.get("citations"))
-        for piece in pieces
-        for block in piece.blocks
-    )
-    blocks: list[Any] = []
+    may_recur = any(handling_of(each) == "result" or (type(each) is dict and each.get("citations")) for each in blocks)
+    blocks = []
     for piece in pieces:
         earlier = len(blocks)
         for block in piece.blocks:

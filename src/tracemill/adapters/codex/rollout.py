@@ -7,6 +7,7 @@ from typing import Any
 from tracemill.adapters.codex import items
 from tracemill.adapters.codex.conversation import Conversation, History
 from tracemill.adapters.codex.header import Header, is_legacy_header
+from tracemill.adapters.kit.blocks import handling_of
 from tracemill.adapters.kit.context_tree import Opening
 from tracemill.adapters.kit.iso_times import epoch_seconds
 from tracemill.adapters.kit.message_tree import identity
@@ -104,7 +105,7 @@ class Rollout:
             logged = line["payload"].get("replacement_history")
             replacement = None if logged is None else items.to_history(logged, timestamp)
             self._conversation.compact(expect(line["payload"].get("message") or "", str, "`message`"), replacement)
-        elif "payload" in line:
+        elif "payload" in line or (timestamp and handling_of(line) is None):
             record.skip(f"not a message: {kind!s:.60}")
         else:
             self._read_item(line, None, record)

@@ -7,7 +7,7 @@ from tracemill.adapters.kit.records import expect, identifier
 from tracemill.errors import BadRecord
 from tracemill.schema.columns import ToolCall
 from tracemill.schema.tables import Message
-from tracemill.text.jsontext import dumps, dumps_or_none, is_free_text, loads
+from tracemill.text.jsontext import dumps, is_free_text, loads
 
 Handling = Literal["part", "message", "reasoning", "call", "hosted", "result", "note", "gap"]
 
@@ -50,6 +50,7 @@ _TYPES: dict[Handling, str] = {
 HANDLING = {kind: handling for handling, kinds in _TYPES.items() for kind in kinds.split()}
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
+_RESULT_IDS = ("tool_use_id", "call_id", "approval_request_id", "id")
 _RESULT_KEYS = ("output", "content", "result", "results", "outputs", "tools", "error", "reason")
 # The results that a client writes. Whatever list they hold is content parts.
 _CLIENT_RESULTS = ("tool_result", "function_call_output", "custom_tool_call_output")
@@ -62,15 +63,19 @@ def type_of(block: Any) -> str | None:
 
 def handling_of(block: Any) -> Handling | None:
     """None for a block of an unknown kind."""
-    return HANDLING.get(type_of(block) or "") if type(block) is dict else "part"
+    return HANDLING.get(str(block.get("type"))) if type(block) is dict else "part"
 
 
 def split_content(content: Any) -> tuple[str | None, str | None]:
     """The `content` and `parts` columns. Parts are kept only where there is more than text."""
     if content is None or type(content) is str:
         return content, None
+    if content == []:
+        return None, None
     if type(content) is not list:
         raise BadRecord("a message's `content` must be text or a list of parts")
+    if len(content) == 1 and type_of(only := content[0]) in _TEXT_TYPES and type(only.get("text")) is str:
+        return only["text"], None
     parts = [_part(part) for part in content]
     texts = [part["text"] for part in parts if part.get("type") == "text"]
     # Citations cut a text in mid-sentence.
@@ -98,7 +103,7 @@ def to_tool_call(logged: Any) -> ToolCall:
 def to_result(block: dict[str, Any]) -> Message:
     """The tool message for a result, or for the result inside a hosted call."""
     kind, extra = block["type"], dict[str, Any]()
-    result = next((block[key] for key in _RESULT_KEYS if block.get(key) is not None), None)
+    result = _first(block, _RESULT_KEYS)
     flagged = block.get("is_error") or block.get("error") or block.get("status") == "failed"
     # Anthropic's results are flagged if they failed. OpenAI's have no flag.
     is_error = True if flagged else False if kind.endswith("tool_result") or kind not in _CLIENT_RESULTS else None
@@ -107,15 +112,21 @@ def to_result(block: dict[str, Any]) -> Message:
         is_error, status = _verdict(result, is_error)
         result = _readable(block, result, extra)
     content, parts = split_content(dumps(result) if type(result) is dict else result)
-    names = (block.get(key) for key in ("tool_use_id", "call_id", "approval_request_id", "id"))
     return Message(
         role="tool",
         content=content or "",
         parts=parts,
-        tool_call_id=identifier(next(filter(None, names), None), "a tool result's id"),
+        tool_call_id=identifier(_first(block, _RESULT_IDS), "a tool result's id"),
         outcome="refused" if block.get("approve") is False else outcome_of(content, is_error, status),
-        extra=dumps_or_none({"is_error": True} | extra if is_error else extra),
+        extra=dumps({"is_error": True} | extra if is_error else extra) if is_error or extra else None,
     )
+
+
+def _first(block: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        if block.get(key) is not None:
+            return block[key]
+    return None
 
 
 def _part(part: Any) -> dict[str, Any]:

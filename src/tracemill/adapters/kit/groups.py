@@ -16,6 +16,8 @@ class Grouping(NamedTuple):
     phase: Phase | None = None
 
     def or_else(self, other: "Grouping") -> "Grouping":
+        if self is NO_GROUPING or other is NO_GROUPING:
+            return other if self is NO_GROUPING else self
         group, step = other.group if self.group is None else self.group, other.step if self.step is None else self.step
         return Grouping(group, step, self.phase or other.phase)
 

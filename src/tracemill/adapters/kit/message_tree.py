@@ -70,6 +70,8 @@ class MessageTree:
         below: int | None = None,
     ) -> int:
         """`add_call` for the rows of `to_reply`, tool results and all. Gives the last reply's node."""
+        if len(rows) == 1:
+            return self.add_call(context, rows[0], prompt_ids, completion_ids, below)
         first = next(at for at, row in enumerate(rows) if row.role == "assistant")
         node = reply = self.add_call([*context, *rows[:first]], rows[first], prompt_ids, completion_ids, below)
         for row in rows[first + 1 :]:

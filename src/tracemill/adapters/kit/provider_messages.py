@@ -11,7 +11,7 @@ from tracemill.errors import BadRecord
 from tracemill.schema import incomplete
 from tracemill.schema.columns import CONNECTION_KEYS
 from tracemill.schema.tables import Message, Role
-from tracemill.text.jsontext import dumps_or_none, loads
+from tracemill.text.jsontext import dumps, dumps_or_none, loads
 
 __all__ = [
     "chain",
@@ -33,6 +33,8 @@ _ROLES = {"developer": "system", "function": "tool"} | {role: role for role in (
 _MESSAGE_KEYS = frozenset(
     "role content reasoning reasoning_content tool_calls function_call tool_call_id name type".split()
 )
+_PLAIN_KEYS = frozenset(("role", "content", "type"))
+_RESULTS = frozenset(("result", "hosted"))
 _REASONING_KEYS = frozenset(("type", "thinking", "text", "summary", "content"))
 
 
@@ -50,7 +52,7 @@ def to_messages(logged: Any) -> list[Message]:
     logged = expect(logged, dict, "a message")
     if len(logged) == 2 and "role" in logged and type(logged.get("content")) is str:
         return [Message(role=role_of(logged["role"]), content=logged["content"])]
-    if type_of(logged) not in (None, "message") and ("role" not in logged or handling_of(logged) == "gap"):
+    if "type" in logged and _is_item(logged):
         logged = {"role": "assistant" if is_reply_item(logged) else "user", "content": [logged]}
     role, content = role_of(logged["role"]), logged.get("content")
     if not content and type(logged.get("refusal")) is str:
@@ -76,21 +78,25 @@ def to_messages(logged: Any) -> list[Message]:
 def to_reply(logged: dict[str, Any]) -> list[Message]:
     """What one call produced, as rows of which at least one is the assistant's."""
     content = logged.get("content")
-    if type(content) is list and any(type_of(block) == "tool_result" for block in content):
+    if type(content) is not list or not content:
+        return to_messages({key: value for key, value in logged.items() if key != "type"} | {"role": "assistant"})
+    if _RESULTS.isdisjoint(map(handling_of, content)):
+        return [_message("assistant", content, logged)]
+    if any(type_of(block) == "tool_result" for block in content):
         raise BadRecord("a reply holds a tool result")
     rows = to_messages(logged | {"role": "assistant", "type": None})
     return rows if any(row.role == "assistant" for row in rows) else [*rows, Message(role="assistant")]
 
 
 def last_reply(rows: list[Message]) -> Message:
-    return next(row for row in reversed(rows) if row.role == "assistant")
+    return rows[-1] if rows[-1].role == "assistant" else last_reply(rows[:-1])
 
 
 def is_reply_item(item: Any) -> bool:
     """Whether a Responses item belongs to the model's turn. One of an unknown kind may be a call, so it does."""
     kind = type_of(item)
-    if kind is None or "role" in item:
-        return kind == "message" and item["role"] == "assistant"
+    if kind is None or not _is_item(item):
+        return kind == "message" and item.get("role") == "assistant"
     return handling_of(item) in ("reasoning", "call", "hosted", "note", None)
 
 
@@ -138,13 +144,30 @@ def without_connection(tool: Any) -> Any:
     return extra_fields(tool, CONNECTION_KEYS) if type(tool) is dict and CONNECTION_KEYS & tool.keys() else tool
 
 
+def _is_item(logged: dict[str, Any]) -> bool:
+    """Whether it is a Responses item other than a message. Some clients give those a role too."""
+    if type_of(logged) in (None, "message"):
+        return False
+    handling = handling_of(logged)
+    if "role" in logged and handling in ("call", "result"):
+        return "content" not in logged and "tool_calls" not in logged
+    return "role" not in logged or handling not in (None, "part")
+
+
 def _message(role: Role, content: Any, logged: dict[str, Any]) -> Message:
-    message = Message(role=role, tool_call_id=identifier(logged.get("tool_call_id"), "`tool_call_id`"))
-    message.name = logged.get("name")
-    extra = extra_fields(logged, _MESSAGE_KEYS)
+    message, extra = Message(role=role), dict[str, Any]()
     if type(content) is list and role != "tool":
         content = _take_blocks(content, message, extra)
     message.content, message.parts = split_content(content)
+    if not _PLAIN_KEYS.issuperset(logged):
+        extra = extra_fields(logged, _MESSAGE_KEYS) | extra
+        _take_other_keys(logged, message, extra)
+    message.extra = dumps(extra) if extra else None
+    return message
+
+
+def _take_other_keys(logged: dict[str, Any], message: Message, extra: dict[str, Any]) -> None:
+    message.tool_call_id, message.name = identifier(logged.get("tool_call_id"), "`tool_call_id`"), logged.get("name")
     reasoning = logged.get("reasoning_content") or logged.get("reasoning")
     if type(reasoning) is str:
         message.reasoning = reasoning
@@ -152,14 +175,7 @@ def _message(role: Role, content: Any, logged: dict[str, Any]) -> Message:
         extra["reasoning"] = reasoning
     calls = expect(logged.get("tool_calls"), list, "`tool_calls`") or [logged.get("function_call")]
     message.tool_calls = [*(message.tool_calls or ()), *(to_tool_call(call) for call in calls if call)] or None
-    if extra:
-        _heed_other_keys(message, extra)
-    message.extra = dumps_or_none(extra)
-    return message
-
-
-def _heed_other_keys(message: Message, extra: dict[str, Any]) -> None:
-    if message.role == "tool":
+    if message.role == "tool" and extra:
         flag = extra.get("is_error", {"error": True, "success": False}.get(str(extra.get("status"))))
         message.outcome = outcome_of(message.content, None if flag is None else bool(flag), extra.get("exit_code"))
     elif message.role == "assistant" and not message.tool_calls:
@@ -173,10 +189,13 @@ def _heed_other_keys(message: Message, extra: dict[str, Any]) -> None:
 def _take_blocks(blocks: list[Any], message: Message, extra: dict[str, Any]) -> list[Any]:
     """Move all but text and media onto the message, and give what is left."""
     content, thoughts, calls = list[Any](), list[str](), []
-    for block in _unwrapped(blocks):
-        handling = handling_of(block)
+    waiting = blocks[::-1]
+    while waiting:
+        handling = handling_of(block := waiting.pop())
         if handling == "part":
             content.append(block)
+        elif handling == "message":
+            waiting += reversed(block["content"]) if type(block["content"]) is list else [block["content"]]
         elif handling in ("call", "hosted"):
             calls.append(call := to_tool_call(block))
             if block.get("namespace"):
@@ -201,12 +220,3 @@ def _take_blocks(blocks: list[Any], message: Message, extra: dict[str, Any]) -> 
                 message.gap = message.gap or GAPS.get(block["type"])
     message.reasoning, message.tool_calls = "\n".join(thoughts) or None, calls or None
     return content
-
-
-def _unwrapped(blocks: list[Any]) -> list[Any]:
-    """A Responses `message` item holds parts of its own."""
-    found = []
-    for block in blocks:
-        inner = block["content"] if type_of(block) == "message" else block
-        found += inner if type(inner) is list and inner is not block else [inner]
-    return found

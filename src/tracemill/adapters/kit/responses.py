@@ -1,7 +1,7 @@
 """The replies and usage in a response body: OpenAI Chat and Responses, Anthropic, and vLLM's and SGLang's token ids."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -66,8 +66,8 @@ def read_usage(response: dict[str, Any]) -> Call:
 
 def side_calls(response: dict[str, Any]) -> list[Call]:
     """What an advisor or a compaction spent within a call. Anthropic leaves it out of the call's own counts."""
-    calls = []
-    for iteration in expect(expect(response.get("usage"), dict, "`usage`").get("iterations"), list, "`iterations`"):
+    calls, usage = [], response.get("usage")
+    for iteration in expect(usage["iterations"], list, "`iterations`") if usage and "iterations" in usage else ():
         if iteration["type"] in ("advisor_message", "compaction"):
             calls.append(call := read_usage({"usage": iteration}))
             call.model = expect(iteration.get("model") or response.get("model") or "", str, "`model`") or None
@@ -103,10 +103,10 @@ def _holders_in(choice: dict[str, Any]) -> list[dict[str, Any]]:
 def _choice(choice: dict[str, Any], response: dict[str, Any]) -> Reply:
     logged = {"content": choice["text"]} if "text" in choice and not choice.get("message") else choice["message"]
     rows = to_reply(expect(logged, dict, "a choice's `message`"))
-    logprobs = expect(choice.get("logprobs"), dict, "`logprobs`")
-    listed = zip(logprobs.get("tokens") or (), logprobs.get("token_logprobs") or (), strict=False)
-    entries = logprobs.get("content") or [{"token": token, "logprob": logprob} for token, logprob in listed]
-    _keep_logprobs(last_reply(rows), entries)
+    if logprobs := expect(choice.get("logprobs"), dict, "`logprobs`"):
+        listed = zip(logprobs.get("tokens") or (), logprobs.get("token_logprobs") or (), strict=False)
+        entries = logprobs.get("content") or [{"token": token, "logprob": logprob} for token, logprob in listed]
+        _keep_logprobs(last_reply(rows), entries)
     holders = [*_holders_in(choice), response]
     prompt_ids, completion_ids = _ids(holders, "prompt_token_ids"), _ids(holders, "token_ids", "response_token_ids")
     if type(reason := choice.get("finish_reason")) not in (str, type(None)):
@@ -121,13 +121,18 @@ def _keep_logprobs(message: Message, entries: Any) -> None:
 
 
 def _ids(holders: list[dict[str, Any]], *keys: str) -> np.ndarray | None:
-    arrays = (vector(holder[key], INT32, key) for holder in holders for key in keys if key in holder)
-    # A copy, since a lifted array is a view that would keep its whole batch in memory.
-    return next((array.copy() for array in arrays if array is not None and len(array)), None)
+    for holder in holders:
+        for key in keys:
+            if key in holder and (array := vector(holder[key], INT32, key)) is not None and len(array):
+                # A lifted array is a view that would keep its whole batch in memory.
+                return cast(np.ndarray, array.copy())
+    return None
 
 
 def _set_ids_aside(reply: Reply) -> Reply:
     """Streamed tool calls have lost ids. Where the usage shows that some are missing, the rest must not be trained."""
+    if reply.prompt_ids is None and reply.completion_ids is None:
+        return reply
     logged = {"prompt_token_ids": reply.prompt_ids, "completion_token_ids": reply.completion_ids}
     reply.message.arrays = [named(name, ids) for name, ids in logged.items() if ids is not None] or None
     return Reply(reply.rows, reply.finish_reason)
