@@ -57,7 +57,7 @@ def test_no_field_of_any_view_table_or_export_keeps_a_secret(tmp_path):
     leaky["traces"][0]["task"]["data"] = {"answer": TOKEN}
     bare = episode("bare", "Go", f"It was {PASSWORD}.", reward=0, task="t")
     views = ["sft", "chat", "rl", "preference", "kto", "prompts"]
-    out = built(tmp_path, leaky, bare, episode("clean"), views=views, exports=EXPORTS)
+    out = built(tmp_path, leaky, bare, episode("clean"), views=views, exports=list(EXPORTS))
     outcome = release(out, public := tmp_path / "public", tables=PUBLISHABLE_TABLES)
     private = [TOKEN, PASSWORD, "ann@corp.de", "/srv/private", "logs/traces.jsonl"]
     assert [text for text in private if text in everything_in(out)] == private
@@ -67,6 +67,9 @@ def test_no_field_of_any_view_table_or_export_keeps_a_secret(tmp_path):
         entry["rows"] == manifest(out)["exports"][path]["rows"] for path, entry in manifest(public)["exports"].items()
     )
     assert all("[SECRET_" in str(pq.read_table(public / f"exports/{name}.parquet")) for name in ("verl", "verl-sft"))
+    files = [pq.read_metadata(path) for path in public.rglob("*.parquet")]
+    columns = [file.row_group(0).column(n) for file in files if file.num_rows for n in range(file.num_columns)]
+    assert {name for column in columns for name in column.encodings} == {"PLAIN", "RLE", "RLE_DICTIONARY"}
     assert "0.700000" in everything_in(public / "data/sft")
     assert {row["trace_id"] for row in table(public, "messages") if row["token_ids"]} == {"trace-clean"}
     assert sorted(path.name for path in tmp_path.iterdir()) == ["logs", "out", "public", "public.review.jsonl"]

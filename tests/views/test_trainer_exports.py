@@ -1,14 +1,28 @@
 import json
+import re
 import subprocess
 import warnings
 
 import pyarrow.parquet as pq
 import pytest
 from conversations import TOOLS, answering, built, calling, conversation, tangled, texts, thinking
-from support import FIXTURES, SAMPLES, SCRIPTS, build, episode, jsonl, manifest, needs_module, run, view, write_jsonl
+from support import (
+    FIXTURES,
+    ROOT,
+    SAMPLES,
+    SCRIPTS,
+    build,
+    episode,
+    jsonl,
+    manifest,
+    needs_module,
+    run,
+    view,
+    write_jsonl,
+)
 
 import tracemill
-from tracemill.options import TEXT_VIEWS
+from tracemill.options import EXPORTS, TEXT_VIEWS
 
 UNDECLARED = {"id": "u", "name": "other", "arguments": "{}"}
 
@@ -74,7 +88,7 @@ def test_sharegpt_keeps_text_and_reasoning_beside_a_call(tmp_path):
     call = r'{"name": "search", "arguments": {"q": "\u003ctool_call>"}}'
     (line,) = jsonl(out / "exports/sharegpt.jsonl")
     assert line["conversations"][1]["value"] == f"<think>\nHm.\n</think>\n\nLook.\n<tool_call>{call}</tool_call>"
-    assert not manifest(out)["warnings"]
+    assert not manifest(out)["exports"]["exports/sharegpt.jsonl"]["rows_shortened"]
 
 
 @pytest.mark.parametrize(
@@ -186,6 +200,13 @@ def test_the_card_gives_the_lines_for_what_was_built(tmp_path):
     card = (built(tmp_path, [episode("x")], exports=["swift", "openai"]) / "README.md").read_text()
     assert "--dataset FOLDER/exports/swift.jsonl --max_length 1024" in card and "message_field_training: weight" in card
     assert "`datasets` 4.7" in card and "prime-rl" in card and "LLaMA-Factory" not in card
+
+
+def test_the_training_page_has_the_lines_that_the_card_gives():
+    page = (ROOT / "docs/training.md").read_text()
+    for export in (export for export in EXPORTS.values() if export.trainer):
+        text = export.trainer.format(path=f"OUT/{export.path()}", length="N").replace("FOLDER", "OUT")
+        assert all(line in page for line in re.findall("`[^`]+`", text)), export.name
 
 
 def test_the_tokens_export_warns_of_its_size_before_it_is_written(tmp_path):
