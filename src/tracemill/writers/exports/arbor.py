@@ -54,12 +54,12 @@ def tokens_forecast(files: Mapping[str, Blob]) -> list[str]:
         # For each message, the size of all from its root to itself.
         totals: list[int] = []
         for group in shards.row_groups(shard.get("messages"), ["node", "parent", "sampled", *_TEXTS, "tool_calls"]):
-            sizes = sum(pc.binary_length(group[name]).fill_null(0).to_numpy().astype(np.int64) for name in _TEXTS)
+            sizes = np.sum([pc.binary_length(group[name]).fill_null(0).to_numpy() for name in _TEXTS], axis=0)
             calls = group["tool_calls"].combine_chunks()
             arguments = pc.binary_length(calls.flatten().field("arguments")).fill_null(0).to_numpy()
             np.add.at(sizes, pc.list_parent_indices(calls).to_numpy(), arguments)
             columns = (group[name].to_pylist() for name in ("node", "parent", "sampled"))
-            for size, node, parent, sampled in zip(np.asarray(sizes).tolist(), *columns, strict=True):
+            for size, node, parent, sampled in zip(sizes.tolist(), *columns, strict=True):
                 totals.append(size + (0 if parent is None else totals[len(totals) - node + parent]))
                 once, repeated = once + size, repeated + sampled * totals[-1]
     if repeated < max(_LARGE_BYTES, 10 * once):
