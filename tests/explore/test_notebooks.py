@@ -24,7 +24,7 @@ def execute(name, check, folder=None):
     [
         ("curation", 0, "assert 'masked: ' in data.conversation(worst, -1)._repr_html_()"),
         ("ideas", 3, "assert progress['best'].to_list() == [71, 71, 74.5, 74.5, 75, 75.75, 75.75, 75.75, 75.75]"),
-        ("rollouts", 6, "assert len(curves) == 8 and len(load) == 4 and np.allclose(load.sum(axis=1), 1)"),
+        ("rollouts", 6, "assert len(curves) == 9 and len(load) == 4 and np.allclose(load.sum(axis=1), 1)"),
         ("walltime", 3, "assert round(by_run.filter(name='20260507_011500_c2d532fa')['seconds'].item(), 2) == 136.21"),
     ],
 )

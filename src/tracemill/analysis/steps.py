@@ -67,8 +67,9 @@ def _characters(owners: pl.LazyFrame, replies: pl.LazyFrame) -> pl.LazyFrame:
     """Most trainers log text and no count of tokens."""
     texts = [col(name).str.len_chars().cast(pl.Int64) for name in ("content", "reasoning")]
     calls = col("tool_calls").list.eval(pl.element().struct["arguments"].str.len_chars()).list.sum()
-    lengths = replies.group_by("trace_id").agg(length=pl.sum_horizontal(*texts, calls).sum())
-    return owners.join(lengths, on="trace_id").group_by(STEP).agg(mean_output_characters=col("length").mean())
+    lengths = replies.select("trace_id", length=pl.sum_horizontal(*texts, calls))
+    mean = col("length").sum() / col("trace_id").n_unique()
+    return owners.join(lengths, on="trace_id").group_by(STEP).agg(mean_output_characters=mean)
 
 
 def _per_token(owners: pl.LazyFrame, sums: pl.LazyFrame, name: str) -> pl.LazyFrame:

@@ -59,7 +59,7 @@ def _histogram(what: str, counts: pl.DataFrame) -> Chart:
     return chart(f"{what} per trace", caption + (" The last bar holds the top 1%." if values[-1] > p99 else ""), draw)
 
 
-def _sampled(frame: pl.LazyFrame, key: str, size: int, wanted: int) -> pl.LazyFrame:
+def sampled(frame: pl.LazyFrame, key: str, size: int, wanted: int) -> pl.LazyFrame:
     """The rows of about `wanted` of the `size` keys, the same ones every time."""
     return frame.filter(col(key).hash() % (size // (wanted + 1) + 1) == 0)
 
@@ -68,7 +68,7 @@ def _reward_by_group(scored: pl.LazyFrame) -> Chart | None:
     grouped = scored.drop_nulls("group_id")
     estimate = grouped.select(col("group_id").approx_n_unique()).collect().item()
     groups = (
-        _sampled(grouped, "group_id", estimate, _GROUPS_MEASURED)
+        sampled(grouped, "group_id", estimate, _GROUPS_MEASURED)
         .group_by("group_id")
         .agg(low=col("reward").min(), mean=col("reward").mean(), high=col("reward").max())
         .with_columns(varied=col("high") > col("low"))
@@ -92,7 +92,7 @@ def _reward_by_group(scored: pl.LazyFrame) -> Chart | None:
 
 
 def _reward_by_length(scored: pl.LazyFrame, size: int) -> Chart | None:
-    points = _sampled(scored, "trace_id", size, _POINTS).drop_nulls("output_tokens").collect()
+    points = sampled(scored, "trace_id", size, _POINTS).drop_nulls("output_tokens").collect()
     if points.is_empty():
         return None
 

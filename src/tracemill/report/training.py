@@ -11,10 +11,12 @@ from tracemill.analysis.steps import STEP, by_step, scores_by_step
 from tracemill.analysis.tasks import PASS_THRESHOLD, by_task
 from tracemill.dataset import Dataset
 from tracemill.report.charts import BLUE, GREEN, INK, ORANGE, Chart, chart, drawable
+from tracemill.report.rollouts import sampled
 from tracemill.report.runs import table_or_empty
 
 # As `.run-0` and so on in style.css.
 _COLOURS = (BLUE, ORANGE, GREEN, "#9a4fc4", "#c93552", INK)
+_TRACES = 200_000
 _POINTS = 200
 _SCORES = 8
 _BINS = 10
@@ -30,6 +32,7 @@ class Training(NamedTuple):
     # In the order of their colours.
     runs: list[dict[str, Any]]
     run_count: int
+    is_sample: bool
     charts: list[Chart]
 
 
@@ -40,12 +43,15 @@ def training_charts(dataset: Dataset, runs: pl.DataFrame) -> Training | None:
         return None
     run_ids = shown["run_id"].to_list()
     traces = table_or_empty(dataset, "traces").filter(col("run_id").is_in(run_ids))
-    steps = by_step(traces, table_or_empty(dataset, "messages")).collect()
+    # Whole groups, so that advantages stay what they are.
+    size = int(shown["traces"].sum())
+    by_group, tasks = (sampled(traces, key, size, _TRACES) for key in ("group_id", "task_key"))
+    steps = by_step(by_group, table_or_empty(dataset, "messages")).collect()
     # Characters stand in for the runs that log no count of tokens.
     uncounted = steps.filter(col("mean_output_tokens").count().over("run_id") == 0)
     charts = [
         _curves("Reward", "The mean over a step's rollouts.", steps, "mean_reward", run_ids),
-        *_score_curves(scores_by_step(traces).collect(), run_ids),
+        *_score_curves(scores_by_step(by_group).collect(), run_ids),
         _curves("Length", "Tokens out per rollout.", steps, "mean_output_tokens", run_ids),
         _curves(
             "Length in characters",
@@ -55,9 +61,9 @@ def training_charts(dataset: Dataset, runs: pl.DataFrame) -> Training | None:
             run_ids,
         ),
         *(_curves(*texts, steps, column, run_ids) for column, texts in _FIGURES.items()),
-        _pass_rates(by_task(traces, PASS_THRESHOLD, ()).drop_nulls("pass_rate").collect(), run_ids),
+        _pass_rates(by_task(tasks, PASS_THRESHOLD, ()).drop_nulls("pass_rate").collect(), run_ids),
     ]
-    return Training(shown.to_dicts(), stepped.height, [found for found in charts if found])
+    return Training(shown.to_dicts(), stepped.height, size > _TRACES, [found for found in charts if found])
 
 
 def _score_curves(scores: pl.DataFrame, run_ids: list[str]) -> list[Chart | None]:

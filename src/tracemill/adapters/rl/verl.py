@@ -21,7 +21,8 @@ _ROLLOUT_OF_SAMPLE = re.compile(r"_\d+_\d+$")
 
 
 def _is_record(row: dict[str, Any]) -> bool:
-    return row.keys() >= _KEYS and type(row["input"]) is str and type(row["output"]) is str
+    """An Alpaca record has `input` and `output` too."""
+    return row.keys() >= _KEYS and "instruction" not in row and type(row["input"]) is type(row["output"]) is str
 
 
 def _place(file: SourceFile) -> Place:
