@@ -58,7 +58,7 @@ def write_ideas(folder, ideas, **meta):
 def chromium(page, tmp_path):
     """The page's DOM once loaded, and a picture of it. No name resolves, so the browser reaches only loopback."""
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update --disable-sync --window-size=1280,1200 --dump-dom"
+    flags += " --disable-component-update --disable-sync --window-size=1280,2400 --dump-dom"
     flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
     picture = tmp_path / "page.png"
     command = [
@@ -133,7 +133,7 @@ def test_counts_and_marks_follow_the_filters(tmp_path):
     assert "3 records read Stored 2 Rejected 1" in text
     assert "1 rows in sft Traces kept 1 Traces left out 1" in text
     assert re.search(r'traces.jsonl 3 .* \{"traces": 3\}', text)
-    assert "assistant trained kept reply" in text and "assistant left out of sft poor reply" in text
+    assert "assistant trained kept reply" in text and "assistant left out of sft: --min-reward poor reply" in text
     assert page.count('class="turn trained"') == 1
 
 
@@ -186,7 +186,7 @@ def test_tokens_are_counted_from_usable_traces_of_the_run(tmp_path):
     ("episodes", "options", "words"),
     [
         ([episode("a", reward=None)], {"views": ["none"]}, "Green turns could be trained"),
-        ([episode("a", ok=False)], {}, "the trace is not usable"),
+        ([episode("a", ok=False)], {}, "left out of sft: it failed"),
         ([episode("a") | {"traces": []}], {}, "episodes 1 traces 0"),
         ([episode("a", reward=1.7e308), episode("b", reward=-1.7e308), episode("c")], {}, "usable 3 · scored 1"),
     ],
