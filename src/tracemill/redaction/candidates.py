@@ -42,7 +42,7 @@ _FOLLOWERS = (
 )
 _USUAL_PAIRS = frozenset(
     pair
-    for first, _, *followers in _FOLLOWERS.split()
+    for first, _, *followers in map(list, _FOLLOWERS.split())
     for second in followers
     for pair in ((first, second), (first.upper(), second), (first.upper(), second.upper()))
 )
