@@ -28,4 +28,5 @@ def curation_warnings(counts: Mapping[str, list[ViewCounts]], options: Options) 
         if windows:
             sentences.append("Windows overlap, and a higher --max-tokens makes fewer.")
         unit = "window" if windows else "conversation"
-        yield " ".join([*sentences, f"--view sft-tokens and --view chat need only one row for each {unit}."])
+        sentences.append(f"--view sft-tokens needs only one row for each {unit}.")
+        yield " ".join([*sentences, "So does --view chat, for a trainer that reads its column `trained`."])

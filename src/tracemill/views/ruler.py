@@ -1,15 +1,17 @@
 """Measure a row by its own text: as the chat template renders it, or at four characters a token."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from tracemill.text.jsontext import dumps, loads
-from tracemill.views.chat_template import fitted
+from tracemill.views.chat_template import Template, fitted
 
 CHARACTERS_PER_TOKEN = 4
 # What a template puts around a thought, at most.
 _AROUND_REASONING = 20
+_MARK = re.compile(r"tracemillthought(\d+)x")
 
 
 class Ruler:
@@ -30,16 +32,18 @@ class Ruler:
         with suppress(Exception):
             template, shaped = fitted(self.tokenizer, said, declared)
             text = template.render(shaped, add_generation_prompt=said[-1]["role"] != "assistant")
-            return self.count(text) + (self._hidden(said, text) if self._counts_hidden else 0)
+            return self.count(text) + (self._hidden(template, shaped, text) if self._counts_hidden else 0)
         return self.count("".join([*texts, *(tools or ())]))
 
-    def _hidden(self, messages: list[dict[str, Any]], text: str) -> int:
+    def _hidden(self, template: Template, messages: list[dict[str, Any]], text: str) -> int:
         """The thoughts, even empty ones, that a template shows only in the last turn.
 
         Without them a start of a row could be longer than the row, and TRL swaps in a template that shows them all.
         """
-        thoughts = [_reasoning(message) for message in messages if message["role"] == "assistant"]
-        hidden = [self.count(thought) + 1 for thought in thoughts if thought not in text]
+        thoughts = {at: _reasoning(message) for at, message in enumerate(messages) if message["role"] == "assistant"}
+        marked = [_marked(message, at) if thoughts.get(at) else message for at, message in enumerate(messages)]
+        shown = set(map(int, _MARK.findall(template.render(marked)))) if any(thoughts.values()) else set()
+        hidden = [self.count(thought) + 1 for at, thought in thoughts.items() if thought and at not in shown]
         if "</think>" not in text:
             return sum(hidden) + _AROUND_REASONING * len(hidden)
         return sum(hidden) + max(0, len(thoughts) - text.count("</think>")) * self.count("<think>\n\n</think>\n\n")
@@ -67,3 +71,11 @@ def text_only(message: str) -> str:
 def _reasoning(message: dict[str, Any]) -> str:
     inline = message["content"].rpartition("</think>")[0]
     return str(message.get("reasoning_content") or inline.rpartition("<think>")[2]).strip()
+
+
+def _marked(message: dict[str, Any], number: int) -> dict[str, Any]:
+    """Looking for the thought itself would not do: its words may also stand elsewhere."""
+    mark = f"tracemillthought{number}x"
+    if message.get("reasoning_content"):
+        return message | {"reasoning_content": mark}
+    return message | {"content": message["content"].replace("</think>", f"{mark}</think>")}

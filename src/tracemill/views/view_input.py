@@ -144,6 +144,8 @@ class EditedInput(ViewInput):
         self._item, self.conversation = item, conversation
         self.token_branches = [Branch(conversation.branch, conversation.path, conversation.trained)]
         self.incomplete = {}
+        if not self.options.rewrites:
+            self._json = item._json
 
     def part(self, conversation: Conversation) -> "EditedInput":
         """For some of the same messages."""
