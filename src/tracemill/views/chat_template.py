@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, cast
 from tracemill.views import fitting
 from tracemill.views.fitting import Message, Tools
 
+Fit = Callable[[list[Message]], list[Message]]
+
 _MARK = re.compile(r"tracemillmark\d+x")
 _REASONING = "reasoning (--no-reasoning keeps such turns without it)"
 _REPLY_TEXT = "the reply's text"
@@ -15,7 +17,7 @@ _REPLY_TEXT = "the reply's text"
 _SYSTEM, _USER, _REPLY = ({"role": role, "content": "Hello"} for role in ("system", "user", "assistant"))
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
 # Each way to reshape a conversation, with one that shows whether a template needs it.
-_FITS = (
+_FITS: tuple[tuple[Fit, list[Message]], ...] = (
     (fitting.one_system_message, [_SYSTEM, _SYSTEM, _USER, _REPLY]),
     (fitting.one_user_message, [_USER, _USER, _REPLY]),
     (fitting.text_arguments, [_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]),
@@ -82,7 +84,7 @@ def fitted(tokenizer: Any, messages: list[Message], tools: Tools) -> tuple[Templ
 
 
 @lru_cache(2)
-def _needs(tokenizer: Any) -> tuple[list[Callable[[list[Message]], list[Message]]], bool]:
+def _needs(tokenizer: Any) -> tuple[list[Fit], bool]:
     """The fits without which this template fails, and whether it fails on a function that has only a name."""
 
     def takes(messages: list[Message], tools: Tools) -> bool:
