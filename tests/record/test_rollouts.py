@@ -77,6 +77,25 @@ def test_replies_in_every_shape_make_one_conversation(run):
     assert row["tools"] == tools and (trace["model"], trace["truncated"], trace["reward"]) == ("m", True, None)
 
 
+def test_a_message_that_is_edited_in_place_starts_a_branch(run):
+    messages = [say("user", "q")]
+    with run.rollout() as rollout:
+        rollout.turn(messages, "a")
+        messages[0]["content"] = "edited"
+        rollout.turn([*messages, say("assistant", "a"), say("user", "more")], "b")
+    rows = view(built(run), "sft")
+    assert [[said["content"] for said in row["prompt"]] for row in rows] == [["q"], ["edited", "a", "more"]]
+
+
+def test_a_reply_whose_history_the_server_holds_is_not_trained_as_text(run):
+    output = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "a"}]}]
+    for previous in (None, "resp_0"):
+        with run.rollout() as rollout:
+            rollout.turn("q", {"output": output, "instructions": "s", "previous_response_id": previous})
+    (row,) = view(built(run), "sft")
+    assert [said["content"] for said in row["prompt"] + row["completion"]] == ["s", "q", "a"]
+
+
 def test_a_vllm_response_brings_its_own_ids(run):
     choice = {"message": say("assistant", "a"), "token_ids": [7], "logprobs": {"content": [{"logprob": -0.5}]}}
     with run.rollout({"question": "q", "answer": "a"}, step=3, phase="train") as rollout:

@@ -13,7 +13,7 @@ from tracemill.record import arguments
 from tracemill.record.calls import as_json
 from tracemill.record.episode_files import append_packed
 from tracemill.record.packing import pack_plain, plain
-from tracemill.record.turns import checked_turn
+from tracemill.record.turns import checked_messages, checked_turn
 
 _PHASES = ("train", "eval")
 
@@ -69,7 +69,7 @@ class Rollout:
             "reference_logprobs": reference_logprobs,
             "entropies": entropies,
         }
-        turn = checked_turn(messages, reply, arrays, temperature, finish_reason)
+        turn = checked_turn(checked_messages(messages, self._messages), reply, arrays, temperature, finish_reason)
         if tools is not None and type(tools := as_json("tools", tools)) is not list:
             raise UsageError("`tools` must be the list of tool definitions that was sent")
         if tools and tools != self._tools:

@@ -1,5 +1,6 @@
 """Check one model call of a rollout, and copy it into plain values and flat arrays."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,24 @@ from tracemill.record.packing import from_tensor
 _IDS = ("prompt_ids", "token_ids")
 
 
+def checked_messages(messages: Any, earlier: list[Any]) -> list[Any]:
+    """A copy. `earlier` is the last turn's, and what repeats it is not copied again."""
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    repeats = False
+    # An array inside a message has no single truth value.
+    with suppress(ValueError, RuntimeError):
+        repeats = type(messages) is list and messages[: len(earlier)] == earlier
+    new = as_json("messages", messages[len(earlier) :] if repeats else messages)
+    if type(new) is not list or not all(type(item) is dict and item.keys() & {"role", "type"} for item in new):
+        raise UsageError("`messages` must be the list of messages that was sent, each with a `role` or a `type`")
+    return [*earlier, *new] if repeats else new
+
+
 def checked_turn(
-    messages: Any, reply: Any, arrays: dict[str, Any], temperature: Any, finish_reason: Any
+    sent: list[Any], reply: Any, arrays: dict[str, Any], temperature: Any, finish_reason: Any
 ) -> dict[str, Any]:
     """What the caller gives wins over what a provider's response holds."""
-    sent = [{"role": "user", "content": messages}] if isinstance(messages, str) else as_json("messages", messages)
-    if type(sent) is not list or not all(type(item) is dict and item.keys() & {"role", "type"} for item in sent):
-        raise UsageError("`messages` must be the list of messages that was sent, each with a `role` or a `type`")
     given = arrays | {
         "temperature": None if temperature is None else arguments.number("temperature", temperature),
         "finish_reason": None if finish_reason is None else arguments.word("finish_reason", finish_reason),
