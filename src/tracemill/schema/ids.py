@@ -4,7 +4,9 @@ from hashlib import sha256
 
 import msgspec
 
+_encode = msgspec.json.Encoder(order="deterministic", enc_hook=str).encode
+
 
 def stable_id(*parts: object) -> str:
     """32 hex digits that depend only on the JSON form of `parts`, whatever the order of keys."""
-    return sha256(msgspec.json.encode(parts, order="deterministic", enc_hook=str)).hexdigest()[:32]
+    return sha256(_encode(parts)).hexdigest()[:32]

@@ -39,4 +39,4 @@ def _take_label(rest: dict[str, Any]) -> bool | None:
     return None
 
 
-ADAPTER = adapter_for(Dialect(name="chat", keys=SHAPE_KEYS, is_record=is_record, take=take))
+ADAPTER = adapter_for(Dialect(name="chat", keys=SHAPE_KEYS, is_record=is_record, take=take, has_plain_records=True))

@@ -9,6 +9,7 @@ import msgspec
 
 from tracemill.adapters.chat import field_map
 from tracemill.adapters.chat.episodes import episode_of
+from tracemill.adapters.chat.plain import store_plain
 from tracemill.adapters.kit.base import Adapter, Unit
 from tracemill.adapters.kit.containers import UNSEEN, recognise_container, records_in
 from tracemill.adapters.kit.records import Record
@@ -38,6 +39,8 @@ class Dialect:
     # For files that are not JSONL, an array or Parquet: `DOCUMENT`, or a kind in `readers`.
     find: Callable[[Head], str | None] = lambda _: None
     readers: Mapping[str, Callable[[SourceFile, Sink], Iterator[Record]]] = field(default_factory=dict)
+    # Whether `take` makes of a plain record what plain.py does.
+    has_plain_records: bool = False
 
 
 def adapter_for(dialect: Dialect) -> Adapter:
@@ -74,7 +77,8 @@ def _read(dialect: Dialect, unit: Unit, sink: Sink) -> None:
         paths = {name: path for name, path in paths.items() if name not in field_map.CONVERSATION_FIELDS}
     reader = _document if kind == DOCUMENT else dialect.readers.get(kind)
     run = _run(dialect.name, file)
-    for record in reader(file, sink) if reader else records_in(file, sink, is_record):
+    records = reader(file, sink) if reader else records_in(file, sink, is_record)
+    for record in store_plain(records, run, sink) if dialect.has_plain_records and not paths else records:
         with record as logged:
             rest = {key: value for key, value in logged.items() if value is not None}
             mapped, aside = {}, {}

@@ -12,8 +12,10 @@ from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Episode, Run, Trace
 from tracemill.text.jsontext import dumps, dumps_or_none, finite
 
-_ID_KEYS = ("id", "trace_id", "episode_id", "conversation_id", "uuid", "trajectory_id", "traj_id")
-_TASK_KEYS = ("answer", "reference_answer", "ground_truth", "solution")
+ID_KEYS = ("id", "trace_id", "episode_id", "conversation_id", "uuid", "trajectory_id", "traj_id")
+TASK_KEYS = ("answer", "reference_answer", "ground_truth", "solution")
+MODEL_KEYS = ("model", "model_name")
+SCORE_KEYS = ("reward", "score", "rewards", "scores", "resolved")
 _SIDES = ("chosen", "rejected")
 _VERDICTS = {"true": 1.0, "1": 1.0, "false": 0.0, "0": 0.0, "-1": None}
 
@@ -26,10 +28,10 @@ def episode_of(record: Record, run: Run, rest: dict[str, Any], mapped: dict[str,
     first = traces[0]
     _add_system(first, rest)
     tools = tools_text(mapped.get("tools") or rest.pop("tools", None) or rest.pop("functions", None))
-    model = first.model or _take_first(rest, ("model", "model_name"), (str,))
+    model = first.model or take_first(rest, MODEL_KEYS, (str,))
     instance = rest["instance_id"] if type(rest.get("instance_id")) is str else None
-    logged_id = _text(mapped.get("id")) or first.logged_id or _take_first(rest, _ID_KEYS, (str, int)) or instance
-    opening_key, episode.task = opening_task(first.messages, {key: rest.pop(key) for key in _TASK_KEYS if key in rest})
+    logged_id = _text(mapped.get("id")) or first.logged_id or take_first(rest, ID_KEYS, (str, int)) or instance
+    opening_key, episode.task = opening_task(first.messages, {key: rest.pop(key) for key in TASK_KEYS if key in rest})
     task_name = _text(mapped.get("task")) or first.task_key or instance
     # A number names a task only within its own file.
     is_global = bool(task_name) and finite(task_name) is None
@@ -52,7 +54,7 @@ def episode_of(record: Record, run: Run, rest: dict[str, Any], mapped: dict[str,
             # The rollouts of a named task lie in many shards of a dataset, or each in a run of its own.
             episode.group_id = stable_id(run.format, task_name)
         first.trace_id, first.logged_id = episode_id, logged_id
-        scores = _take_scores(rest, first.preferred)
+        scores = take_scores(rest, first.preferred)
         if "reward" in mapped:
             scores["reward"] = mapped["reward"]
         first.reward, first.rewards = main_reward(scores)
@@ -70,7 +72,7 @@ def _add_system(trace: Trace, rest: dict[str, Any]) -> None:
         trace.messages.insert(0, system)
 
 
-def _take_first(rest: dict[str, Any], keys: tuple[str, ...], kinds: tuple[type, ...]) -> str | None:
+def take_first(rest: dict[str, Any], keys: tuple[str, ...], kinds: tuple[type, ...]) -> str | None:
     for key in keys:
         if type(rest.get(key)) in kinds:
             return str(rest.pop(key))
@@ -81,7 +83,7 @@ def _text(value: Any) -> str | None:
     return value if value is None or type(value) is str else dumps(value)
 
 
-def _take_scores(rest: dict[str, Any], label: bool | None) -> dict[str, float | None]:
+def take_scores(rest: dict[str, Any], label: bool | None) -> dict[str, float | None]:
     scores: dict[str, Any] = {} if label is None else {"label": label}
     scores |= {key: rest.pop(key) for key in ("reward", "score") if _is_score(rest.get(key))}
     for key in ("rewards", "scores"):

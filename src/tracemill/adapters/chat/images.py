@@ -7,7 +7,7 @@ from tracemill.schema.tables import Message
 from tracemill.text.jsontext import dumps, loads
 
 _MARK = "<image>"
-_MEDIA_KEYS = frozenset("image images audio audios video videos".split())
+MEDIA_KEYS = frozenset("image images audio audios video videos".split())
 _SLOT = {"type": "image"}
 # How each kind of image begins in base64.
 _MEDIA_TYPES = {"iVBOR": "image/png", "/9j/": "image/jpeg", "R0lGOD": "image/gif", "UklGR": "image/webp"}
@@ -27,7 +27,7 @@ def place_images(messages: list[Message], images: list[Any]) -> bool:
 
 def note_missing_media(messages: list[Message], rest: dict[str, Any]) -> None:
     """Where a record lists media that were not placed, any mark stands for one, wherever it is."""
-    is_listed = not _MEDIA_KEYS.isdisjoint(rest) and any(rest.get(key) for key in _MEDIA_KEYS)
+    is_listed = not MEDIA_KEYS.isdisjoint(rest) and any(rest.get(key) for key in MEDIA_KEYS)
     for message in messages:
         if (is_listed and has_media_mark(message)) or (message.parts and any(map(_is_slot, loads(message.parts)))):
             message.gap = message.gap or NO_MEDIA

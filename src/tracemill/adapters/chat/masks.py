@@ -47,7 +47,7 @@ def take_record_masks(rest: dict[str, Any], messages: list[Message]) -> None:
     for key, value in list(rest.items()) if "input_ids" not in rest else ():
         if key == "trainable" and flag(value) is False:
             value = [False] * len(messages)
-        if type(value) is not list or not value or not (key in _TRAINS or _LOOKS_LIKE_MASK.search(key)):
+        if type(value) is not list or not value or not is_mask_key(key):
             continue
         marked = messages if len(value) == len(messages) else replies
         if key in _TRAINS and len(value) == len(marked) and all(isinstance(each, int | float) for each in value):
@@ -56,6 +56,10 @@ def take_record_masks(rest: dict[str, Any], messages: list[Message]) -> None:
             del rest[key]
         else:
             note_mask(replies, key)
+
+
+def is_mask_key(key: str) -> bool:
+    return key in _TRAINS or bool(_LOOKS_LIKE_MASK.search(key))
 
 
 def _marks(key: str, value: Any, content: Any) -> set[bool | None]:

@@ -16,12 +16,12 @@ from tracemill.errors import BadRecord
 from tracemill.schema.tables import Message
 from tracemill.text.jsontext import loads
 
-_WHOLE_KEYS = ("messages", "conversations", "conversation")
-_PROMPT_KEYS = (*_WHOLE_KEYS, "prompt", "question")
-_REJECTED_KEYS = ("rejected_messages", "rejected_response")
+WHOLE_KEYS = ("messages", "conversations", "conversation")
+_PROMPT_KEYS = (*WHOLE_KEYS, "prompt", "question")
+REJECTED_KEYS = ("rejected_messages", "rejected_response")
 _OTHER_KEYS = frozenset(("trajectory", "contents", "instruction"))
 SHAPE_KEYS = _OTHER_KEYS | {
-    *_WHOLE_KEYS,
+    *WHOLE_KEYS,
     "completion",
     "chosen",
     "preferred_output",
@@ -58,7 +58,7 @@ def _from_trajectory(record: dict[str, Any]) -> dict[str, Any]:
 
 def _has_own_shape(record: dict[str, Any]) -> bool:
     record = _without_wrapper(record)
-    if any(holds_turns(record.get(key)) for key in _WHOLE_KEYS):
+    if any(holds_turns(record.get(key)) for key in WHOLE_KEYS):
         return True
     chosen, rejected = record.get("chosen"), record.get("rejected")
     if holds_turns(chosen) and holds_turns(rejected):
@@ -108,7 +108,7 @@ def take_system(rest: dict[str, Any]) -> Message | None:
 
 
 def _take_whole(rest: dict[str, Any], last_reply_only: bool) -> list[Message]:
-    present = [key for key in _WHOLE_KEYS if key in rest]
+    present = [key for key in WHOLE_KEYS if key in rest]
     if not present:
         raise BadRecord(
             "not a chat record: it has no `messages`, `conversations`, `completion` or `chosen`. --map names other keys"
@@ -143,11 +143,11 @@ def _take_pair(rest: dict[str, Any]) -> list[list[Message]]:
 
 def has_rejected_beside(record: dict[str, Any]) -> bool:
     """ms-swift's pairs: a whole conversation, and what could have stood in place of its end."""
-    return any(record.get(key) for key in _REJECTED_KEYS) and any(holds_turns(record.get(key)) for key in _WHOLE_KEYS)
+    return any(record.get(key) for key in REJECTED_KEYS) and any(holds_turns(record.get(key)) for key in WHOLE_KEYS)
 
 
 def _take_with_rejected(rest: dict[str, Any]) -> list[list[Message]]:
-    chosen, key = _take_whole(rest, False), next(key for key in _REJECTED_KEYS if rest.get(key))
+    chosen, key = _take_whole(rest, False), next(key for key in REJECTED_KEYS if rest.get(key))
     if own := next((own for own in ("chosen_messages", "chosen_response") if rest.get(own)), None):
         ending = _messages(rest.pop(own), "assistant", own)
         chosen = _after_last_question(chosen, ending)

@@ -20,7 +20,7 @@ _SPELLINGS = {
     "tool": "tool function observation ipython tool_response function_response",
     _CALL: "function_call tool_call",
 }
-_ROLES: dict[str, Any] = {name: role for role, names in _SPELLINGS.items() for name in names.split()}
+ROLES: dict[str, Any] = {name: role for role, names in _SPELLINGS.items() for name in names.split()}
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text")
 _SAYING_KEYS = frozenset(
@@ -53,7 +53,7 @@ def read_turns(logged: list[Any], first_number: int = 1) -> list[Message]:
 
 def role_in(turn: dict[str, Any]) -> str | None:
     name = turn.get("role") or turn.get("from")
-    return _ROLES.get(name) or _ROLES.get(name.strip().lower().replace("-", "_")) if type(name) is str else None
+    return ROLES.get(name) or ROLES.get(name.strip().lower().replace("-", "_")) if type(name) is str else None
 
 
 def _in_openai_shape(logged: list[Any], first_number: int) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Episode, Phase
 from tracemill.text.jsontext import finite
 
-_KEYS = frozenset(("group_id", "step", "global_step", "training_step", "phase"))
+GROUPING_KEYS = frozenset(("group_id", "step", "global_step", "training_step", "phase"))
 _PHASES: dict[str, Phase] = {"train": "train", "eval": "eval", "val": "eval", "validation": "eval"}
 
 
@@ -41,8 +41,8 @@ def grouping_in(*holders: Any) -> Grouping:
     found = {
         key: holder[key]
         for holder in reversed(holders)
-        if type(holder) is dict and not _KEYS.isdisjoint(holder)
-        for key in _KEYS
+        if type(holder) is dict and not GROUPING_KEYS.isdisjoint(holder)
+        for key in GROUPING_KEYS
         if holder.get(key) not in (None, "")
     }
     if not found:

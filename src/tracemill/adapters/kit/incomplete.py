@@ -83,6 +83,11 @@ def _has_media(message: Message) -> bool:
     return type(message.parts) is str and message.parts.count('"type":') > message.parts.count('"type":"text"')
 
 
+def may_hold_placeholder(said: str, asked: str) -> bool:
+    """False only if `_placeholder` finds none in any of the texts that are joined in `said`. `asked` has the user's."""
+    return "litellm" in said or (("<" in asked or "[" in asked) and bool(_MEDIA_MARKS.search(asked)))
+
+
 def _placeholder(message: Message, text: str) -> str | None:
     if "litellm" in text and _BY_LITELLM.search(text):
         return _REDACTED

@@ -18,4 +18,20 @@ def opening_task(messages: Sequence[Message], data: Mapping[str, Any]) -> tuple[
         opening.append((message.role, message.content or "", message.parts, calls))
         if message.role == "user":
             asked = message.content or ""
+    return _task(opening, asked, data)
+
+
+def text_opening_task(roles: Sequence[str], texts: Sequence[str], data: Mapping[str, Any]) -> tuple[str, str]:
+    """The same, where every message is only text and every reply is sampled."""
+    opening, asked = [], None
+    for at, role in enumerate(roles):
+        if role == "assistant" and asked is not None:
+            break
+        opening.append((role, texts[at], None, ()))
+        if role == "user":
+            asked = texts[at]
+    return _task(opening, asked, data)
+
+
+def _task(opening: list[Any], asked: str | None, data: Mapping[str, Any]) -> tuple[str, str]:
     return stable_id(opening), dumps({"type": "Task", "data": {"prompt": asked, **data}})

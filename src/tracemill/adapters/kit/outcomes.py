@@ -77,6 +77,11 @@ def fill_outcomes(trace: Trace) -> None:
         trace.submitted = True
 
 
+def may_interrupt_or_submit(asked: str, last_reply: str) -> bool:
+    """False only if `fill_outcomes` finds nothing in a conversation without tools. `asked` has the user's texts."""
+    return _INTERRUPTION in asked or any(map(last_reply.__contains__, _SUBMITTING_TEXT))
+
+
 def submits(reply: Message) -> bool:
     """Harnesses with no tool calling take the command from the reply's text."""
     if not reply.tool_calls:

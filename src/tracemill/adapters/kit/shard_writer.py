@@ -25,17 +25,26 @@ class ShardWriter:
         self._store = store
         self._files: dict[str, ParquetFile] = {}
         self._rows: dict[str, list[Values]] = defaultdict(list)
+        # Rows that are already Arrow. They come before `_rows`.
+        self._tables: dict[str, list[pa.Table]] = defaultdict(list)
+        self._counts: dict[str, int] = defaultdict(int)
         self._held = 0
         # The runs of this shard. They are written last, since a later record may name the model.
         self.runs: dict[str, Values] = {}
 
     def count(self, table: str) -> int:
         """Rows so far in the current shard."""
-        return len(self._rows[table]) + (self._files[table].rows if table in self._files else 0)
+        return self._counts[table] + len(self._rows[table])
 
     def add(self, table: str, rows: list[Values], payload: int = 0) -> None:
         self._rows[table] += rows
         self._held += payload + _ROW_BYTES * len(rows)
+
+    def add_table(self, name: str, table: pa.Table) -> None:
+        self._convert(name)
+        self._tables[name].append(table)
+        self._counts[name] += table.num_rows
+        self._held += table.get_total_buffer_size()
 
     def flush_if_full(self) -> bool:
         if full := self._held >= _BUFFER_BYTES:
@@ -55,22 +64,27 @@ class ShardWriter:
         self._flush()
         if self._files:
             self.shards.append({table: file.finish() for table, file in sorted(self._files.items())})
-        self._files, self.runs = {}, {}
+        self._files, self.runs, self._counts = {}, {}, defaultdict(int)
+
+    def _convert(self, name: str) -> None:
+        if rows := self._rows.pop(name, None):
+            self._tables[name].append(to_table(ROW_TYPES[name], rows))
+            self._counts[name] += len(rows)
+
+    def _take(self, name: str) -> pa.Table:
+        self._convert(name)
+        return pa.concat_tables(self._tables.pop(name, None) or [to_table(ROW_TYPES[name], [])]).combine_chunks()
 
     def _flush(self) -> None:
-        held, self._rows, self._held = self._rows, defaultdict(list), 0
-        attempts = held.pop("attempts", [])
-        if held.get("traces"):
-            traces, messages = add_signals(*(to_table(ROW_TYPES[n], held.pop(n, [])) for n in ("traces", "messages")))
+        self._held = 0
+        attempts = self._rows.pop("attempts", [])
+        if self._rows.get("traces") or "traces" in self._tables:
+            traces, messages = add_signals(self._take("traces"), self._take("messages"))
             self._write("traces", traces)
             self._write("messages", messages)
             del traces, messages
-        while held:
-            name, rows = held.popitem()
-            if not rows:
-                continue
-            table = to_table(ROW_TYPES[name], rows)
-            del rows
+        for name in {name for name, rows in self._rows.items() if rows} | self._tables.keys():
+            table = self._take(name)
             if ROW_TYPES[name] is Idea:
                 from tracemill.ideas.join import join_ideas  # Polars is slow to import, and only ideas need it
 

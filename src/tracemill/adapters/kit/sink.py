@@ -7,6 +7,7 @@ from typing import Any
 from tracemill.adapters.kit.episodes import complete
 from tracemill.adapters.kit.records import FileCounts, Record, type_name
 from tracemill.adapters.kit.shard_writer import ShardWriter
+from tracemill.adapters.kit.text_chats import TextChat, tables_of
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
@@ -91,6 +92,13 @@ class Sink:
         writer.add("episodes", rows.pop("episodes"), len(episode.task or "") + len(episode.extra or ""))
         for table, values in rows.items():
             writer.add(table, values)
+        self._settle()
+
+    def text_chats(self, run: Run, chats: Sequence[TextChat]) -> None:
+        """As `episode` for each of them. They are from the file that is the run."""
+        shared = {"run_id": run.run_id, "path": run.path, "format": self.format, "source": self.source}
+        for name, table in tables_of(chats, self._writer.count("episodes"), **shared).items():
+            self._writer.add_table(name, table)
         self._settle()
 
     def event(self, event: Event) -> None:

@@ -19,7 +19,7 @@ _PROBE = 100
 def note_unread_keys(rest: Mapping[str, Any], messages: Sequence[Message]) -> None:
     """`rest` is what is left of a record. A key that only repeats the conversation does no harm."""
     for key, value in rest.items():
-        kind = _kind_of(key)
+        kind = kind_of_key(key)
         if kind is None or not messages or not (texts := [text for text in _texts(value) if text not in ("", "[]")]):
             continue
         if kind == "prompt":
@@ -31,7 +31,7 @@ def note_unread_keys(rest: Mapping[str, Any], messages: Sequence[Message]) -> No
 
 
 @lru_cache(1024)
-def _kind_of(key: str) -> str | None:
+def kind_of_key(key: str) -> str | None:
     return "prompt" if _LOOKS_LIKE_PROMPT.fullmatch(key) else "calls" if LOOKS_LIKE_CALLS.match(key) else None
 
 
