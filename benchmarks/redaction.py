@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 from measure import SCRIPTS, measure
+from secret_contexts import HELD_OUT, TUNING, made_value
 from secret_shapes import secret_shapes
 
 import tracemill
@@ -81,28 +82,40 @@ def clean_code(packages=()):
     return [code[at : at + ROW_CHARACTERS] for at in range(0, len(code), ROW_CHARACTERS)]
 
 
-def print_recall(folder, repeats, settings):
-    """Every plant is a different secret, so none is found through another."""
+def shape_plants(repeats):
     chance = random.Random(0)
-    plants = {
-        f"{shape}/{field}/{number}": plant
+    return {
+        (shape, field, number): plant
         for field in FIELDS
         for number in range(repeats)
         for shape, plant in secret_shapes(chance).items()
     }
-    records = (record(name, {name.split("/")[1]: text}) for name, (_, text) in plants.items())
+
+
+def context_plants(contexts):
+    """Each context once in each field."""
+    chance = random.Random(0)
+    values = {(context, field, 0): made_value(kind, chance) for kind, context in contexts for field in FIELDS}
+    return {place: (value, place[0].replace("§", value)) for place, value in values.items()}
+
+
+def print_recall(folder, label, plants, settings):
+    """Every plant is a different secret, so none is found through another."""
+    records = (record(str(at), {field: text}) for at, ((_, field, _), (_, text)) in enumerate(plants.items()))
     out = built(folder, records, ["sft", "prompts"])
     release(out, folder / "public", **settings)
     before, after = rows_by_trace(out), rows_by_trace(folder / "public")
 
     def shows(secret, text):
-        return any(line[at : at + 10] in text for line in secret.split("\n") for at in range(len(line) - 9))
+        return any(line[at : at + 8] in text for line in secret.split("\n") for at in range(len(line) - 7))
 
-    assert all(shows(secret, before[name]) for name, (secret, _) in plants.items())
-    missed = Counter(name.split("/")[0] for name, (secret, _) in plants.items() if shows(secret, after[name]))
-    shapes = len(plants) // repeats // len(FIELDS)
-    print(f"recall: {1 - missed.total() / len(plants):.2%} of {len(plants)} ({shapes} shapes, {len(FIELDS)} fields)")
-    print(f"  missed, in that ten characters in a row remain: {dict(missed) or 'none'}")
+    secrets = {str(at): (name, secret) for at, ((name, *_), (secret, _)) in enumerate(plants.items())}
+    assert all(shows(secret, before[trace]) for trace, (_, secret) in secrets.items())
+    missed = Counter(name for trace, (name, secret) in secrets.items() if shows(secret, after[trace]))
+    print(
+        f"recall on {label}: {len(plants) - missed.total()} of {len(plants)} ({1 - missed.total() / len(plants):.1%})"
+    )
+    print(f"  missed, in that eight characters in a row remain: {dict(missed) or 'none'}")
 
 
 def print_false_findings(folder, source, rows, settings):
@@ -155,7 +168,9 @@ def main():
     arguments, rows = parser.parse_args(), clean_code()
     with tempfile.TemporaryDirectory() as scratch:
         settings = {"license": "mit", "key_file": Path(scratch, "key")}
-        print_recall(Path(scratch, "recall"), arguments.repeats, settings)
+        print_recall(Path(scratch, "shapes"), "known shapes", shape_plants(arguments.repeats), settings)
+        print_recall(Path(scratch, "tuning"), "the tuning contexts", context_plants(TUNING), settings)
+        print_recall(Path(scratch, "held-out"), "the held-out contexts", context_plants(HELD_OUT), settings)
         print_false_findings(Path(scratch, "clean"), "standard library", rows, settings)
         print_false_findings(Path(scratch, "unseen"), "unseen package", clean_code(UNSEEN), settings)
         print_speed(Path(scratch, "speed"), rows, arguments.mb, arguments.workers, arguments.runs)

@@ -1,33 +1,13 @@
 """Find the strings that the user listed, whatever their case, Unicode form and kind of space, quote or dash."""
 
 import re
-import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 
 import polars as pl
 
 from tracemill.redaction.buffer import Buffer, Span
-
-_INVISIBLE = "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"
-_ALIKE = str.maketrans(
-    dict.fromkeys('"`´‘’‚‛ʼ“”„‟«»「」', "'") | dict.fromkeys("‐‑‒–—−", "-") | dict.fromkeys(_INVISIBLE, "")
-)
-_MARK = "[\u0300-\u036f\u3099\u309a]"
-# Words of ASCII, which folding leaves as long as they are; or a gap; or one letter with its accents.
-_UNIT = re.compile(rf"([!-~]+(?: [!-~]+)*)(?!{_MARK})|\s[\s{_INVISIBLE}]*|.{_MARK}*", re.DOTALL)
-
-
-def folded(text: str) -> str:
-    """The same for all spellings of a text."""
-    return "".join(_folded_unit(unit[0]) for unit in _UNIT.finditer(text))
-
-
-@lru_cache(4096)
-def _folded_unit(unit: str) -> str:
-    """In capitals, since a small letter can depend on its neighbours."""
-    return " " if unit[0].isspace() else unicodedata.normalize("NFKD", unit.translate(_ALIKE)).upper()
+from tracemill.text.folding import INVISIBLE, UNIT, folded, folded_unit
 
 
 class Listed:
@@ -39,7 +19,7 @@ class Listed:
         if not self._entries:
             return
         # Folding is slow, so only the texts that hold the longest word of an entry are folded.
-        roughly = pl.first().str.replace_all(f"[{_INVISIBLE}]", "").str.normalize("NFKD").str.to_uppercase()
+        roughly = pl.first().str.replace_all(f"[{INVISIBLE}]", "").str.normalize("NFKD").str.to_uppercase()
         cued = buffer.texts("raw").to_frame().select(roughly.str.contains_any(self._cues).arg_true()).to_series()
         for start, end in map(buffer.bounds, cued):
             for first, last in self._places(buffer.raw[start:end].decode()):
@@ -48,8 +28,8 @@ class Listed:
     def _places(self, text: str) -> Iterator[tuple[int, int]]:
         """In bytes of the text. A match may begin or end inside a run of ASCII, but not inside a letter."""
         parts, starts, origins, runs = [], [0], [0], []
-        for unit in _UNIT.finditer(text):
-            parts.append(_folded_unit(unit[0]))
+        for unit in UNIT.finditer(text):
+            parts.append(folded_unit(unit[0]))
             starts.append(starts[-1] + len(parts[-1].encode()))
             origins.append(origins[-1] + len(unit[0].encode()))
             runs.append(bool(unit[1]))

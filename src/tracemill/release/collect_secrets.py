@@ -14,7 +14,6 @@ from tracemill.folder.shards import Shard
 from tracemill.options.release import PUBLISHABLE_TABLES
 from tracemill.redaction.candidates import is_made_of_words, oddness
 from tracemill.redaction.json_strings import Text
-from tracemill.redaction.listed import folded
 from tracemill.redaction.names import names_in
 from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor, SpanCache
@@ -23,6 +22,7 @@ from tracemill.release.rewrite.columns import batches, text_columns, texts_of
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import TABLES
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
+from tracemill.text.folding import folded
 
 _NOTED = ("secret", "user", "name", "listed", "model")
 

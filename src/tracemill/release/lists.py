@@ -11,8 +11,8 @@ from urllib.parse import quote, unquote
 
 from tracemill.errors import TracemillError, UsageError, require_extra
 from tracemill.options.release import ReleaseOptions
-from tracemill.redaction.listed import folded
 from tracemill.redaction.validators import NO_VALUE
+from tracemill.text.folding import folded
 
 _SHORTEST_LISTED = 3
 _LINES_SHOWN = 20

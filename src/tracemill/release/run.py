@@ -16,8 +16,8 @@ from tracemill.options import Options
 from tracemill.options.release import ReleaseOptions
 from tracemill.pipeline.build import open_executor
 from tracemill.redaction.leftovers import Leftover
-from tracemill.redaction.listed import folded
 from tracemill.release.preflight import foreign_files, prepare
+from tracemill.text.folding import folded
 
 
 class _Outcome(NamedTuple):
