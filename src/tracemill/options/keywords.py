@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
+# fmt: off
 StrPath = str | os.PathLike[str]
 Function = str | Callable[[dict[str, Any]], Any]
 
