@@ -54,7 +54,8 @@ def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
     turns = Turns()
     turns.say(_prompt(request))
     reply: list[dict[str, Any]] = []
-    for item in [*expect(response["output"], list, "`output`"), None]:
+    items: list[Any] = [*expect(response["output"], list, "`output`"), None]
+    for item in items:
         if is_reply := item is not None and (is_reply_item(item) or item.get("role") == "assistant"):
             reply.append(item)
         # The last item of a model call carries its tokens.
