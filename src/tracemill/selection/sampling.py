@@ -35,7 +35,7 @@ def cap_tasks(traces: pl.DataFrame, most: int) -> pl.DataFrame:
     flaws = col("rewritten"), col("duplicate").is_not_null(), ~col("preferred").fill_null(True)
     ranked = traces.with_row_index("at").filter(passes).sort(*flaws, -col("reward"), "lot", "at", nulls_last=True)
     beyond = ranked.filter(pl.int_range(pl.len()).over("task") >= most)["at"]
-    capped = because(pl.int_range(pl.len(), dtype=beyond.dtype).is_in(beyond.implode()), "--max-per-task")
+    capped = because(pl.row_index().is_in(beyond.implode()), "--max-per-task")
     return traces.with_columns(reward_exclusion=pl.coalesce("reward_exclusion", capped))
 
 
@@ -73,7 +73,7 @@ def spend_budget(traces: pl.DataFrame, view: str, tokens: pl.Series, options: Op
     if options.mix is None and 0 < (total := units["tokens"].sum()) < (budget or 0):
         warnings.append(f"the view {view} has only {total:,} of the {budget:,} trained tokens of --token-budget")
     left = units.join(picked, on="unit", how="anti")["at"].explode()
-    is_left = pl.int_range(pl.len(), dtype=left.dtype).is_in(left.implode())
+    is_left = pl.row_index().is_in(left.implode())
     unmixed = ~col("source").cast(pl.String).is_in(list(options.mix)) | (not budget) if options.mix else pl.lit(False)
     return pl.coalesce(because(is_left & unmixed, "--mix"), because(is_left, "--token-budget")), warnings
 

@@ -83,8 +83,11 @@ def unclear_id(trace_id: str, matches: int) -> TracemillError:
 def decisions_on(files: Mapping[str, Blob], trace_id: str) -> dict[str, Decision]:
     """By view. Empty for a release, and for a folder from before decisions were recorded."""
     found = scan(decision_files(files), Decision).filter(trace_id=trace_id).collect()
-    rows = (row | {"tokens_lost": [Loss(**loss) for loss in row["tokens_lost"] or ()]} for row in found.to_dicts())
-    return {row["view"]: Decision(**row) for row in rows}
+    decisions = {}
+    for row in found.to_dicts():
+        row["tokens_lost"] = [Loss(**loss) for loss in row["tokens_lost"] or ()]
+        decisions[row["view"]] = Decision(**row)
+    return decisions
 
 
 def verdict(decision: Decision, options: Mapping[str, Any]) -> str:

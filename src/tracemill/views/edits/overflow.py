@@ -87,7 +87,7 @@ class Fitting:
     @cached_property
     def _starts(self) -> list[int]:
         """Where an exchange or a user's turn begins, with no call waiting for its result."""
-        waiting, callers, reply = [0] * (len(self._nodes) + 1), {}, 0
+        waiting, callers, reply = [0] * (len(self._nodes) + 1), dict[str | None, int](), 0
         for at, node in enumerate(self._nodes):
             if node.role == "assistant":
                 reply = at

@@ -37,7 +37,7 @@ class EditsWriter:
 
     def finish(self) -> Blob | None:
         self._flush()
-        return self._file and self._file.finish()
+        return self._file.finish() if self._file else None
 
     def _flush(self) -> None:
         if self._rows:

@@ -72,7 +72,7 @@ def transformed(
         if not isinstance(result, dict):
             raise ValueError(f"it is a {type(result).__name__}. Return the conversation, or None to leave it out")
         returned = msgspec.convert(result, _Returned)
-        nodes, trained = {}, set()
+        nodes, trained = {}, set[int]()
         origins = _origins(result["messages"], handed, before["messages"])
         for raw, message, at in zip(result["messages"], returned.messages, origins, strict=True):
             number = next(numbers) if at is None else conversation.path[at]
