@@ -288,3 +288,51 @@ def test_look_alikes_are_not_recognised(tmp_path, out):
         archive.writestr("samples/1_epoch_1.json", "{}")
     unrecognised = manifest(build(tmp_path / "logs", out))["unrecognised"]
     assert unrecognised == ["logs/config.json", "logs/listing.json", "logs/other.eval"]
+
+
+BIG = "attachment://big"
+OFTEN = {
+    "messages": {"events": [model_event("a", [{"role": "user", "content": BIG}] * 20)]},
+    "parts": {"events": [model_event("a", [{"role": "user", "content": [{"type": "text", "text": BIG}] * 20}])]},
+    "replies": {"events": [model_event(BIG)] * 20},
+    "ranges": {
+        "events": [model_event("a", [], input_refs=[[0, 1]] * 20)],
+        "events_data": {"messages": [{"role": "user", "content": BIG}]},
+    },
+    "metadata": {"metadata": {"copies": [BIG] * 20}},
+}
+
+
+@pytest.mark.parametrize("place", OFTEN)
+def test_expanded_attachments_count_against_the_record_limit(log, out, place):
+    write_json(log, sample(attachments={"big": "x" * 100_000}) | OFTEN[place], sample(id=2))
+    build(log, out, max_record_mb=1)
+    [reject] = table(out, "rejects")
+    assert reject["reason"].startswith("sample 1: with its attachments") and "--max-record-mb" in reject["reason"]
+    assert trained(out) == [["a2"]]
+
+
+def test_an_attachment_in_a_history_that_calls_share_counts_once(log, out):
+    said = [{"role": "user", "content": BIG}]
+    for turn in range(20):
+        said += [reply(f"a{turn}"), QUESTION]
+    events = [model_event(said[at]["content"], said[:at]) for at in range(1, len(said), 2)]
+    build(write_json(log, sample(*events, attachments={"big": "x" * 100_000})), out, max_record_mb=1)
+    assert len(table(out, "messages")) == 40
+
+
+def test_pooled_contexts_give_the_trees_of_contexts_written_out(tmp_path):
+    rng, pooled, plain = random.Random(5), [], []
+    pool = [reply(f"a{n % 4}") if n % 2 else {"role": "user", "content": f"q{n % 3}"} for n in range(8)]
+    for number in range(40):
+        by_range, written = [], []
+        for _ in range(12):
+            ranges = [[start, rng.randint(start, 8)] for start in (0, 4, rng.randrange(8))[: rng.randint(1, 3)]]
+            text, tools = f"a{rng.randrange(4)}", [{"name": "t"}] * (rng.random() < 0.2)
+            written.append(model_event(text, [each for start, end in ranges for each in pool[start:end]], tools=tools))
+            by_range.append(rng.choice([written[-1], *[model_event(text, [], input_refs=ranges, tools=tools)] * 4]))
+        pooled.append(sample(*by_range, id=number, events_data={"messages": pool}))
+        plain.append(sample(*written, id=number))
+    for name, samples in (("pooled", pooled), ("plain", plain)):
+        build(write_json(tmp_path / name / "log.json", *samples), tmp_path / f"{name}-out")
+    assert table(tmp_path / "pooled-out", "messages") == table(tmp_path / "plain-out", "messages") != []

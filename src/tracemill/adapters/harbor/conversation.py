@@ -51,6 +51,8 @@ class _Conversation:
         self._by_address, self._earlier = by_address, earlier
         self._tree = MessageTree()
         self._context: list[Message] = []
+        # By whether it had token ids: how much of the context the last reply followed, and that part's last node.
+        self._placed: dict[bool, tuple[int, int | None]] = {}
         self._calls: list[Call] = []
         self._boundaries: list[dict[str, Any]] = []
         self._rewritten = self._context_is_unknown = self._submitted = False
@@ -101,7 +103,13 @@ class _Conversation:
         """Of a rewritten reply, only token ids can be what the model produced."""
         self._rewritten |= self._context_is_unknown
         if not step.rewritten or step.completion_ids is not None:
-            call.node = self._tree.add_call(self._context, step.message, step.prompt_ids, step.completion_ids)
+            has_ids = step.completion_ids is not None
+            # A prompt's ids must be compared from the start, but then the log too repeats them all.
+            whole = has_ids and step.prompt_ids is not None
+            start, below = (0, None) if whole else self._placed.get(has_ids, (0, None))
+            new = self._context[start:]
+            call.node = self._tree.add_call(new, step.message, step.prompt_ids, step.completion_ids, below)
+            self._placed = {} if whole else {has_ids: (len(self._context), step.message.parent)}
         self._calls.append(call)
 
     def _cross_boundary(self, step: Step, part: Trajectory) -> None:
@@ -121,4 +129,4 @@ class _Conversation:
 
     def _restart(self, context: list[Message]) -> None:
         self._tree.add_context(self._context)
-        self._context, self._context_is_unknown = context, False
+        self._context, self._context_is_unknown, self._placed = context, False, {}

@@ -32,7 +32,7 @@ def read(unit: Unit, sink: Sink) -> None:
         for record in sink.decoded(file, [(frame, value, surrogates)]):
             try:
                 if name in _HEADERS and log is None:
-                    log = Log(value, file)
+                    log = Log(value, file, sink.record_limit)
                     sink.run(log.run)
                 elif name in _HEADERS:
                     record.skip("an earlier form of the header")

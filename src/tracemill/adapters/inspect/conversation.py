@@ -4,14 +4,15 @@ from collections.abc import Hashable
 from typing import Any
 
 from tracemill.adapters.inspect.callers import Event
+from tracemill.adapters.inspect.contexts import Contexts
 from tracemill.adapters.inspect.messages import Transcript
 from tracemill.adapters.kit.iso_times import epoch_seconds, seconds_between
-from tracemill.adapters.kit.message_tree import MessageTree, hoist_tools, identity, with_tools
+from tracemill.adapters.kit.message_tree import hoist_tools, identity
 from tracemill.adapters.kit.provider_messages import last_reply
 from tracemill.adapters.kit.records import expect, extra_fields
 from tracemill.adapters.kit.sessions import token_counts
 from tracemill.adapters.kit.token_logprobs import keep_logprobs
-from tracemill.schema.tables import Call, Message, Trace
+from tracemill.schema.tables import Call, Trace
 from tracemill.text.jsontext import dumps_or_none, finite
 
 _EVENT_KEYS = frozenset("event model input input_refs tools output call timestamp traceback_ansi".split())
@@ -19,9 +20,10 @@ _COUNTS = ("input_tokens", "input_tokens_cache_read", "input_tokens_cache_write"
 _USAGE_KEYS = frozenset(("input_tokens", "input_tokens_cache_read", "output_tokens", "total_tokens"))
 
 
-def add_events(trace: Trace, events: list[Event], final: list[Message], transcript: Transcript) -> None:
-    """`final` is the conversation as the sample ended, which may hold results that no later call saw."""
-    tree = MessageTree()
+def add_events(trace: Trace, events: list[Event], final: tuple[Any, Any], transcript: Transcript) -> None:
+    """`final` is the messages or ranges as the sample ended, which may hold results that no later call saw."""
+    contexts = Contexts(transcript)
+    tree = contexts.tree
     # The model sees the tools first, so other tools make another branch from the root.
     logged_tools, tools = None, None
     # The tools that each opening message was last sent with.
@@ -30,14 +32,12 @@ def add_events(trace: Trace, events: list[Event], final: list[Message], transcri
         if event.get("tools") != logged_tools:
             logged_tools = event.get("tools")
             tools = dumps_or_none(transcript.resolved(logged_tools))
-        context = transcript.conversation(event.get("input"), event.get("input_refs"))
-        offered |= {identity(first): tools for first in context[:1]}
-        context = with_tools(context, tools)
+        given = event.get("input"), event.get("input_refs")
+        offered[_opening(given, transcript)] = tools
+        below = contexts.add(*given, tools)
         output = expect(event.get("output"), dict, "a call's `output`")
         call = _call(event, output)
         choices = [] if event.get("pending") or event.get("error") else expect(output.get("choices"), list, "`choices`")
-        if not choices:
-            tree.add_context(context)
         # Only the first choice is carried on and scored. It goes in last, so that later calls follow it.
         for number, choice in reversed(list(enumerate(choices))):
             rows = transcript.rows(choice["message"])
@@ -46,25 +46,33 @@ def add_events(trace: Trace, events: list[Event], final: list[Message], transcri
             keep_logprobs(last_reply(rows), expect(choice.get("logprobs"), dict, "`logprobs`").get("content"))
             call.node, call.finish_reason = None, choice.get("stop_reason")
             if _is_models_own(choice, output):
-                call.node = tree.add_reply(context, rows)
+                call.node = tree.add_reply((), rows, below=below)
             else:
-                tree.add_context([*context, *rows])
+                tree.add_context(rows, below)
+            contexts.count_new_rows()
         trace.calls.append(call)
-    tree.add_context(with_tools(final, offered.get(identity(final[0]), tools) if final else None))
+    contexts.add(*final, offered.get(_opening(final, transcript), tools))
     trace.messages = tree.messages
     hoist_tools(trace, next((message.tools for message in tree.messages if message.tools), None))
 
 
+def _opening(given: tuple[Any, Any], transcript: Transcript) -> Hashable:
+    return next(map(identity, transcript.conversation(*given)), None)
+
+
 def events_from_messages(sample: dict[str, Any], model: str | None) -> list[Event]:
-    """For a sample logged without its model events. Only the last call's usage is known."""
+    """For a sample logged without its model events. They refer to its `messages` as their pool.
+
+    Only the last call's usage is known.
+    """
     messages = expect(sample.get("messages"), list, "`messages`")
     events: list[Event] = [
-        {"model": model, "input": messages[:at], "output": {"choices": [{"message": message}]}}
+        {"model": model, "input_refs": [[0, at]], "output": {"choices": [{"message": message}]}}
         for at, message in enumerate(messages)
         if message["role"] == "assistant" and message.get("source") == "generate"
     ]
     output = expect(sample.get("output"), dict, "`output`")
-    if events and output.get("choices") and output["choices"][0]["message"] == messages[len(events[-1]["input"])]:
+    if events and output.get("choices") and output["choices"][0]["message"] == messages[events[-1]["input_refs"][0][1]]:
         events[-1]["output"] = output
     return events
 

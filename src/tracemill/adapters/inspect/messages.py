@@ -1,5 +1,6 @@
 """Inspect's chat messages as rows, with a sample's attachments and pooled messages put back in place."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from tracemill.adapters.kit.blocks import type_of
@@ -7,6 +8,7 @@ from tracemill.adapters.kit.outcomes import outcome_of
 from tracemill.adapters.kit.provider_messages import note_other_parts, role_of, split_content, to_tool_call
 from tracemill.adapters.kit.records import expect, extra_fields, identifier
 from tracemill.errors import BadRecord
+from tracemill.reading.framing import too_large
 from tracemill.schema.columns import ToolCall
 from tracemill.schema.tables import Message
 from tracemill.text.jsontext import dumps, dumps_or_none
@@ -16,40 +18,76 @@ _MESSAGE_KEYS = frozenset(("role", "content", "tool_calls", "function"))
 
 
 class Transcript:
-    """The messages of one sample."""
+    """The messages of one sample. What its references stand for counts against the record limit."""
 
-    def __init__(self, sample: dict[str, Any]) -> None:
+    def __init__(self, sample: dict[str, Any], limit: int) -> None:
         self._attachments = expect(sample.get("attachments"), dict, "`attachments`")
+        self._limit, self._stored = limit, 0
         pools = expect(sample.get("events_data"), dict, "`events_data`")
-        self._pool = [self.rows(each) for each in expect(pools.get("messages"), list, "the pooled messages")]
+        self._pool: list[Message] = []
+        # Where the rows of each pooled message begin, and where the last end.
+        self._offsets = [0]
+        for each in self.resolved(expect(pools.get("messages"), list, "the pooled messages")):
+            self._pool += _to_rows(each)
+            self._offsets.append(len(self._pool))
 
-    def resolved(self, value: Any) -> Any:
-        if type(value) is str:
-            return self._attachments.get(value[len(_ATTACHMENT) :], value) if value.startswith(_ATTACHMENT) else value
-        if type(value) is dict:
-            return {key: self.resolved(item) for key, item in value.items()}
-        return [self.resolved(item) for item in value] if type(value) is list else value
+    def count(self, size: int) -> None:
+        """Note that so much more will be stored."""
+        self._stored += size
+        self._check(self._stored)
+
+    def resolved(self, value: Any, stored: bool = False) -> Any:
+        """Attachments are only shared here, so too many are found before any is copied."""
+        sizes: list[int] = []
+        value = self._resolved(value, sizes)
+        (self.count if stored else self._check)(sum(sizes))
+        return value
 
     def rows(self, logged: Any) -> list[Message]:
-        """One row, unless a reply used a tool on the provider's server."""
-        logged = self.resolved(expect(logged, dict, "a message"))
-        content, rows, start = logged.get("content"), [], 0
-        for at, part in enumerate(content if type(content) is list else ()):
-            if type_of(part) == "tool_use":
-                rows += [_to_message({"role": "assistant", "content": content[start:at]}), _server_result(part)]
-                rows[-2].tool_calls, start = [to_tool_call(part | {"name": part["name"] or part["tool_type"]})], at + 1
-        if not rows:
-            return [_to_message(logged)]
-        rest = content[start:] or logged.get("tool_calls")
-        return [*rows, _to_message(logged | {"content": content[start:]})] if rest else rows
+        return _to_rows(self.resolved(logged))
 
-    def conversation(self, logged: Any, ranges: Any) -> list[Message]:
-        """A list of messages, or the half-open ranges of the pool that stand for it."""
-        if not ranges:
-            return [row for each in expect(logged, list, "a conversation") for row in self.rows(each)]
-        if not all(0 <= start <= end <= len(self._pool) for start, end in ranges):
-            raise BadRecord(f"a conversation names messages beyond the {len(self._pool)} in `events_data`")
-        return [row for start, end in ranges for rows in self._pool[start:end] for row in rows]
+    def spans(self, ranges: Any) -> list[range]:
+        """Half-open ranges of the pooled messages, as ranges of their rows."""
+        size = len(self._offsets) - 1
+        if not all(0 <= start <= end <= size for start, end in ranges or ()):
+            raise BadRecord(f"a conversation names messages beyond the {size} in `events_data`")
+        return [range(self._offsets[start], self._offsets[end]) for start, end in ranges or ()]
+
+    def conversation(self, logged: Any, ranges: Any, skip: int = 0) -> Iterator[Message]:
+        """The rows of a list of messages, or of the ranges that stand for it less the first `skip`."""
+        for each in () if ranges else expect(logged, list, "a conversation"):
+            yield from self.rows(each)
+        for span in self.spans(ranges):
+            yield from map(self._pool.__getitem__, span[skip:])
+            skip = max(0, skip - len(span))
+
+    def _check(self, size: int) -> None:
+        if size > self._limit:
+            raise BadRecord(f"with its attachments and pooled messages in place, it is {too_large(self._limit)}")
+
+    def _resolved(self, value: Any, sizes: list[int]) -> Any:
+        if type(value) is str and value.startswith(_ATTACHMENT):
+            value = self._attachments.get(value[len(_ATTACHMENT) :], value)
+            sizes.append(len(value if type(value) is str else dumps(value)))
+        elif type(value) is dict:
+            return {key: self._resolved(item, sizes) for key, item in value.items()}
+        elif type(value) is list:
+            return [self._resolved(item, sizes) for item in value]
+        return value
+
+
+def _to_rows(logged: Any) -> list[Message]:
+    """One row, unless a reply used a tool on the provider's server."""
+    logged = expect(logged, dict, "a message")
+    content, rows, start = logged.get("content"), [], 0
+    for at, part in enumerate(content if type(content) is list else ()):
+        if type_of(part) == "tool_use":
+            rows += [_to_message({"role": "assistant", "content": content[start:at]}), _server_result(part)]
+            rows[-2].tool_calls, start = [to_tool_call(part | {"name": part["name"] or part["tool_type"]})], at + 1
+    if not rows:
+        return [_to_message(logged)]
+    rest = content[start:] or logged.get("tool_calls")
+    return [*rows, _to_message(logged | {"content": content[start:]})] if rest else rows
 
 
 def _to_message(logged: dict[str, Any]) -> Message:

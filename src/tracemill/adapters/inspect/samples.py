@@ -27,7 +27,8 @@ _STORED_KEYS = frozenset(
 
 
 class Log:
-    def __init__(self, header: dict[str, Any], file: SourceFile) -> None:
+    def __init__(self, header: dict[str, Any], file: SourceFile, limit: int) -> None:
+        self._limit = limit
         spec = expect(header["eval"], dict, "`eval`")
         task = expect(spec["task"], str, "`task`")
         # One `run_id` covers all the tasks of a command, and one `task_id` all the retries of a task.
@@ -44,7 +45,7 @@ class Log:
         )
 
     def episode(self, sample: dict[str, Any], number: int) -> Episode:
-        transcript = Transcript(sample)
+        transcript = Transcript(sample, self._limit)
         events = [expect(event, dict, "an event") for event in expect(sample.get("events"), list, "`events`")]
         sample_id = identifier(sample["id"], "`id`")
         if sample_id is None:
@@ -60,7 +61,8 @@ class Log:
         self._credit(traces[0], sample, transcript)
         for trace in traces:
             trace.dropped = "invalidated" if sample.get("invalidation") else None
-        task = {key: transcript.resolved(sample[key]) for key in _TASK_KEYS if sample.get(key) is not None}
+        task = {key: transcript.resolved(sample[key], stored=True) for key in _TASK_KEYS if sample.get(key) is not None}
+        extra = transcript.resolved(extra_fields(sample, _STORED_KEYS), stored=True)
         event_counts = Counter(str(event.get("event")) for event in events)
         return Episode(
             run_id=self.run.run_id,
@@ -71,7 +73,7 @@ class Log:
             errors=dumps([{"type": "Error", **extra_fields(error, frozenset(["traceback_ansi"]))}]) if error else None,
             path=self.run.path,
             line=number,
-            extra=dumps(transcript.resolved(extra_fields(sample, _STORED_KEYS)) | {"event_counts": dict(event_counts)}),
+            extra=dumps(extra | {"event_counts": dict(event_counts)}),
             traces=traces,
         )
 
@@ -81,11 +83,13 @@ class Log:
         """The policy's comes first, even if it never called a model."""
         calls = calls_by_caller(events, self.run.model)
         policy = next((caller for caller in calls if caller.kind == "policy"), None)
+        own, final = transcript, (sample.get("messages"), sample.get("message_refs"))
         if policy is None:
             policy = Caller("policy", POLICY, self.run.model)
             only_graded = all(caller.name == "scorer" for caller in calls)
             calls[policy] = events_from_messages(sample, policy.model) if only_graded else []
-        final = transcript.conversation(sample.get("messages"), sample.get("message_refs"))
+            if calls[policy]:
+                own, final = Transcript(sample | {"events_data": {"messages": final[0]}}, self._limit), (final[0], None)
         traces: list[Trace] = []
         for caller in sorted(calls, key=lambda caller: caller != policy):
             trace = Trace(
@@ -94,12 +98,15 @@ class Log:
                 model=caller.model,
                 trainable=caller.kind != "helper",
             )
-            add_events(trace, calls[caller], final if caller == policy else [], transcript)
+            if caller == policy:
+                add_events(trace, calls[caller], final, own)
+            else:
+                add_events(trace, calls[caller], (None, None), transcript)
             traces.append(trace)
         return traces
 
     def _credit(self, trace: Trace, sample: dict[str, Any], transcript: Transcript) -> None:
-        logged = transcript.resolved(expect(sample.get("scores"), dict, "`scores`"))
+        logged = transcript.resolved(expect(sample.get("scores"), dict, "`scores`"), stored=True)
         scores = dict(each for name, score in logged.items() for each in _scores(name, score["value"]))
         if scores and len(logged) < len(self._scorers) and self._scorers[0] not in logged:
             # The first scorer gave nothing. The second must not stand in for it, as it does not in other samples.
