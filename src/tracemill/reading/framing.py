@@ -1,6 +1,6 @@
 """Cut a file into records: lines, msgpack objects or one whole document."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import BytesIO
 from typing import Any, BinaryIO, NamedTuple
 
@@ -37,6 +37,18 @@ def lines(file: SourceFile, limit: int) -> Iterator[Frame]:
                 number += 1
     except BadRecord as error:
         yield Frame(number, b"", str(error))
+
+
+def batched(frames: Iterable[Frame], most_bytes: int, most_frames: int | None = None) -> Iterator[list[Frame]]:
+    batch, size = [], 0
+    for frame in frames:
+        batch.append(frame)
+        size += len(frame.raw)
+        if size >= most_bytes or len(batch) == most_frames:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _split_lines(stream: Any, limit: int) -> Iterator[tuple[bytes, int]]:

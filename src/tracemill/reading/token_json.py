@@ -13,7 +13,7 @@ import numpy as np
 
 from tracemill.errors import BadRecord
 from tracemill.reading.fastarrays import parse_arrays
-from tracemill.reading.framing import Frame
+from tracemill.reading.framing import Frame, batched
 from tracemill.text import jsontext
 
 Decoded = tuple[Frame, Any, int]
@@ -47,14 +47,8 @@ class TokenArrayDecoder:
         self._placeholder = b'"%s%%d"' % self._mark.encode()
 
     def decode(self, frames: Iterable[Frame]) -> Iterator[Decoded]:
-        batch, size = [], 0
-        for frame in frames:
-            batch.append(frame)
-            size += len(frame.raw)
-            if size >= _BATCH_BYTES:
-                yield from self._decode_batch(batch)
-                batch, size = [], 0
-        yield from self._decode_batch(batch)
+        for batch in batched(frames, _BATCH_BYTES):
+            yield from self._decode_batch(batch)
 
     def _decode_batch(self, frames: list[Frame]) -> Iterator[Decoded]:
         texts: list[bytes] = []

@@ -106,8 +106,10 @@ def _from_list(items: list[Any], item_types: set[type] | None, complaint: str, n
         fits = found <= item_types
     if not fits:
         raise BadRecord(complaint)
+    if found == {bool}:
+        return np.frombuffer(bytearray(items), BOOL)
     try:
-        return np.array(items, np.float64 if item_types is None else np.int64)
+        return np.array(items, np.float64) if item_types is None else np.fromiter(items, np.int64, len(items))
     except OverflowError:
         raise BadRecord(f"`{name}` holds a number that does not fit in 32 bits") from None
 

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import repeat
+from itertools import chain, repeat
 from operator import is_
+from types import GenericAlias
 from typing import Any
 
 import msgspec
@@ -15,6 +16,8 @@ from tracemill.errors import BadRecord
 from tracemill.schema.columns import BOOLS, FLOATS, INTS, JSON_LIST, Row, python_types, schema_of
 
 Values = tuple[Any, ...]
+# By name, a list of values or an Arrow array.
+Columns = dict[str, Any]
 
 _NUMPY = {INTS: np.int32, BOOLS: np.bool_, FLOATS: np.float32}
 
@@ -40,14 +43,61 @@ def checker(row_type: type[Row]) -> Callable[[Row], Values]:
 
 def to_table(row_type: type[Row], rows: Sequence[Values]) -> pa.Table:
     schema = schema_of(row_type)
-    columns = zip(*rows, strict=True) if rows else [()] * len(schema)
-    return pa.Table.from_arrays(
-        [to_column(v, field.type) for v, field in zip(columns, schema, strict=True)], schema=schema
-    )
+    # Slices of one flat list are quicker than `zip(*rows)`.
+    cells, width = list(chain.from_iterable(rows)), len(schema)
+    if len(cells) != width * len(rows):
+        raise ValueError(f"a row of {row_type.__name__} does not have {width} values")
+    columns = [to_column(cells[at::width], kind) for at, kind in enumerate(schema.types)]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def checked_columns(row_type: type[Row], columns: Columns) -> Columns:
+    """As `checker`, for whole columns, which it gives as Arrow arrays. What is one already is taken on trust."""
+    arrays = {}
+    for name, (shape, kind) in _column_types(row_type).items():
+        if isinstance(values := columns.get(name), pa.Array):
+            arrays[name] = values
+        elif values is not None:
+            try:
+                arrays[name] = to_column(msgspec.convert([values], shape).values, kind)
+            except msgspec.ValidationError as error:
+                raise BadRecord(f"{row_type.__name__.lower()} field `{name}`: {error}") from None
+    return arrays
+
+
+@cache
+def _column_types(row_type: type[Row]) -> dict[str, tuple[Any, pa.DataType]]:
+    return {
+        field.name: (
+            msgspec.defstruct("Column", [("values", GenericAlias(list, (item,)))], array_like=True),
+            field.type,
+        )
+        for field, item in zip(schema_of(row_type), python_types(row_type), strict=True)
+    }
+
+
+def table_of(row_type: type[Row], arrays: Columns) -> pa.Table:
+    """A column that is not among `arrays` holds its field's default."""
+    schema, size = schema_of(row_type), len(next(iter(arrays.values()), ()))
+    columns = [
+        arrays[name]
+        if name in arrays
+        else pa.repeat(default, size)
+        if default.is_valid
+        else pa.nulls(size, default.type)
+        for name, default in _defaults(row_type).items()
+    ]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+@cache
+def _defaults(row_type: type[Row]) -> dict[str, pa.Scalar]:
+    given = {field.name: field.default for field in msgspec.structs.fields(row_type) if not field.required}
+    return {field.name: pa.scalar(given.get(field.name), field.type) for field in schema_of(row_type)}
 
 
 def to_column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-    if values and values[0] is None and kind != JSON_LIST and all(map(is_, values, repeat(None))):
+    if values and values[0] is None and kind != JSON_LIST and _all_none(values, kind):
         return pa.nulls(len(values), kind)
     if kind == JSON_LIST:
         return pa.array(values, pa.list_(pa.string())).cast(JSON_LIST)
@@ -58,8 +108,13 @@ def to_column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=_missing(values))
     if pa.types.is_list(kind) and pa.types.is_struct(kind.value_type) and FLOATS in [f.type for f in kind.value_type]:
         items = to_column([item for value in values for item in value or ()], kind.value_type)
-        return _lists(values, items, kind)
+        return _lists(items, _sizes(values), kind)
     return pa.array(values, kind)
+
+
+def _all_none(values: Sequence[Any], kind: pa.DataType) -> bool:
+    """`count` is far quicker, but would compare a NumPy array item by item."""
+    return all(map(is_, values, repeat(None))) if kind in _NUMPY else values.count(None) == len(values)
 
 
 def _missing(values: Sequence[Any]) -> pa.Array:
@@ -68,15 +123,23 @@ def _missing(values: Sequence[Any]) -> pa.Array:
 
 def _number_lists(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     filled = [value for value in values if value is not None and len(value)]
-    flat = np.concatenate(filled) if filled else np.empty(0, _NUMPY[kind])
+    return number_lists(np.concatenate(filled) if filled else np.empty(0, _NUMPY[kind]), _sizes(values), kind)
+
+
+def number_lists(flat: np.ndarray, sizes: np.ndarray, kind: pa.DataType) -> pa.Array:
+    """`flat` cut into lists of these sizes. A size of -1 gives null."""
     if kind == BOOLS:
         bits = pa.py_buffer(np.packbits(flat, bitorder="little"))
         items = pa.Array.from_buffers(pa.bool_(), len(flat), [None, bits])
     else:
         items = pa.array(flat, kind.value_type)
-    return _lists(values, items, kind)
+    return _lists(items, sizes, kind)
 
 
-def _lists(values: Sequence[Any], items: pa.Array, kind: pa.DataType) -> pa.Array:
-    offsets = np.cumsum([0] + [0 if value is None else len(value) for value in values])
-    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, type=kind, mask=_missing(values))
+def _sizes(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter([-1 if value is None else len(value) for value in values], np.int64, len(values))
+
+
+def _lists(items: pa.Array, sizes: np.ndarray, kind: pa.DataType) -> pa.Array:
+    offsets = np.concatenate([[0], np.cumsum(sizes.clip(0))])
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, type=kind, mask=pa.array(sizes < 0))

@@ -29,7 +29,8 @@ def _spell(value: Any) -> str:
 
 
 _decode = msgspec.json.Decoder().decode
-_encode = msgspec.json.Encoder(enc_hook=_spell).encode
+_encoder = msgspec.json.Encoder(enc_hook=_spell)
+_encode = _encoder.encode
 
 
 def loads(data: bytes | str) -> Any:
@@ -74,6 +75,19 @@ def dumps(value: Any) -> str:
 def dumps_or_none(value: Any) -> str | None:
     """For a JSON column, where an empty list or object means that nothing was logged."""
     return None if value is None or value == {} or value == [] else dumps(value)
+
+
+def dumps_each(values: list[Any]) -> list[str | None]:
+    """`dumps_or_none` of each value."""
+    try:
+        texts = _encoder.encode_lines(values).decode().split("\n")[:-1]
+    except RecursionError:
+        raise BadRecord(TOO_DEEP) from None
+    if max(map(len, texts), default=0) > 2 * MAX_DEPTH:
+        for text, value in zip(texts, values, strict=True):
+            if text.count("[") + text.count("{") > MAX_DEPTH:
+                _check_depth(value)
+    return [None if text in ("null", "{}", "[]") else text for text in texts]
 
 
 def finite(value: Any) -> float | None:

@@ -20,7 +20,8 @@ def complete(episode: Episode) -> list[TraceSize]:
     if episode.step is None and episode.traces:
         episode.step = episode.traces[0].step
     if episode.group_id is None:
-        episode.group_id = _derived_group(episode)
+        phase = episode.traces[0].phase if episode.traces else None
+        episode.group_id = derived_group(episode.run_id, episode.task_key, episode.episode_id, episode.step, phase)
     if len(episode.traces) > 1 and len({trace.trace_id for trace in episode.traces}) < len(episode.traces):
         raise BadRecord("two traces of the episode have the same id")
     for trace in episode.traces:
@@ -39,11 +40,10 @@ def complete(episode: Episode) -> list[TraceSize]:
     return sizes
 
 
-def _derived_group(episode: Episode) -> str:
+def derived_group(run_id: str, task_key: str | None, episode_id: str, step: int | None, phase: str | None) -> str:
     """Rollouts of one task are compared only if one policy made them for one purpose."""
-    step = [] if episode.step is None else [episode.step]
-    phase = ["eval"] if episode.traces and episode.traces[0].phase == "eval" else []
-    return stable_id(episode.run_id, episode.task_key or [episode.episode_id], *step, *phase)
+    steps = () if step is None else (step,)
+    return stable_id(run_id, task_key or [episode_id], *steps, *(("eval",) if phase == "eval" else ()))
 
 
 def _complete_calls(trace: Trace) -> None:

@@ -14,6 +14,11 @@ def weighted_rewards(logged: Any) -> tuple[float | None, str | None]:
 
     A score that is NaN or infinite leaves the sum unknown.
     """
+    reward, entries = weighted_entries(logged)
+    return reward, dumps_or_none(entries)
+
+
+def weighted_entries(logged: Any) -> tuple[float | None, dict[str, Any]]:
     entries, terms = {}, []
     for name, entry in expect(logged, dict, "`rewards`").items():
         if entry is not None and type(entry) is not dict:
@@ -22,7 +27,7 @@ def weighted_rewards(logged: Any) -> tuple[float | None, str | None]:
         if entry is not None and entry.get("score") is not None:
             weight = entry.get("weight")
             terms.append(_number(entry["score"], name) * (1.0 if weight is None else _number(weight, name)))
-    return finite(sum(terms)) if terms else None, dumps_or_none(entries)
+    return finite(sum(terms)) if terms else None, entries
 
 
 def main_reward(scores: Mapping[str, float | None]) -> tuple[float | None, str | None]:
@@ -36,7 +41,7 @@ def main_reward(scores: Mapping[str, float | None]) -> tuple[float | None, str |
 
 
 def _number(value: Any, name: str) -> float:
-    if isinstance(value, int | float):
+    if isinstance(value, (float, int)):
         return float(value)
     if value in ("NaN", "Infinity", "-Infinity"):
         return math.nan

@@ -1,6 +1,8 @@
 """Gather checked rows into row groups, and row groups into shards."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import pyarrow as pa
 
@@ -19,13 +21,22 @@ _BUFFER_BYTES = 10 << 20
 _ROW_BYTES = 400
 
 
+@contextmanager
+def _no_fault_of_a_record() -> Iterator[None]:
+    """An error here must not reject the record being read: the rows of earlier ones are gone too."""
+    try:
+        yield
+    except (ValueError, TypeError, OverflowError) as error:
+        raise RuntimeError(f"rows could not be written: {error}") from error
+
+
 class ShardWriter:
     def __init__(self, store: BlobStore) -> None:
         self.shards: list[Shard] = []
         self._store = store
         self._files: dict[str, ParquetFile] = {}
         self._rows: dict[str, list[Values]] = defaultdict(list)
-        # Rows that are already Arrow. They come before `_rows`.
+        # What came before `_rows`, already in Arrow.
         self._tables: dict[str, list[pa.Table]] = defaultdict(list)
         self._counts: dict[str, int] = defaultdict(int)
         self._held = 0
@@ -40,19 +51,17 @@ class ShardWriter:
         self._rows[table] += rows
         self._held += payload + _ROW_BYTES * len(rows)
 
-    def add_table(self, name: str, table: pa.Table) -> None:
-        self._convert(name)
-        self._tables[name].append(table)
-        self._counts[name] += table.num_rows
-        self._held += table.get_total_buffer_size()
+    def add_tables(self, tables: dict[str, pa.Table]) -> None:
+        with _no_fault_of_a_record():
+            for name, table in tables.items():
+                self._convert_rows(name)
+                self._hold(name, table)
+                self._held += table.get_total_buffer_size()
 
     def flush_if_full(self) -> bool:
         if full := self._held >= _BUFFER_BYTES:
-            try:
+            with _no_fault_of_a_record():
                 self._flush()
-            except (ValueError, TypeError, OverflowError) as error:
-                # This must not pass for a fault of the record being read: the rows of earlier ones are gone too.
-                raise RuntimeError(f"rows could not be written: {error}") from error
         return full
 
     def cut_if_full(self) -> None:
@@ -64,32 +73,39 @@ class ShardWriter:
         self._flush()
         if self._files:
             self.shards.append({table: file.finish() for table, file in sorted(self._files.items())})
-        self._files, self.runs, self._counts = {}, {}, defaultdict(int)
-
-    def _convert(self, name: str) -> None:
-        if rows := self._rows.pop(name, None):
-            self._tables[name].append(to_table(ROW_TYPES[name], rows))
-            self._counts[name] += len(rows)
-
-    def _take(self, name: str) -> pa.Table:
-        self._convert(name)
-        return pa.concat_tables(self._tables.pop(name, None) or [to_table(ROW_TYPES[name], [])]).combine_chunks()
+        self._files, self.runs = {}, {}
+        self._counts.clear()
 
     def _flush(self) -> None:
         self._held = 0
         attempts = self._rows.pop("attempts", [])
-        if self._rows.get("traces") or "traces" in self._tables:
+        if self._rows.get("traces") or self._tables.get("traces"):
             traces, messages = add_signals(self._take("traces"), self._take("messages"))
             self._write("traces", traces)
             self._write("messages", messages)
             del traces, messages
-        for name in {name for name, rows in self._rows.items() if rows} | self._tables.keys():
+        for name in [name for name in ROW_TYPES if self._rows.get(name) or self._tables.get(name)]:
             table = self._take(name)
             if ROW_TYPES[name] is Idea:
                 from tracemill.ideas.join import join_ideas  # Polars is slow to import, and only ideas need it
 
                 table = join_ideas(table, to_table(Attempt, attempts), to_table(Run, list(self.runs.values())))
             self._write(name, table)
+
+    def _take(self, name: str) -> pa.Table:
+        """All that is held of a table, with each column in one chunk."""
+        self._convert_rows(name)
+        tables = self._tables.pop(name, None) or [to_table(ROW_TYPES[name], [])]
+        return tables[0] if len(tables) == 1 else pa.concat_tables(tables).combine_chunks()
+
+    def _convert_rows(self, name: str) -> None:
+        if rows := self._rows.pop(name, None):
+            self._hold(name, to_table(ROW_TYPES[name], rows))
+
+    def _hold(self, name: str, table: pa.Table) -> None:
+        if table.num_rows:
+            self._tables[name].append(table)
+            self._counts[name] += table.num_rows
 
     def _write(self, name: str, table: pa.Table) -> None:
         if table.num_rows:

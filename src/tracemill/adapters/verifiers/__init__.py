@@ -1,22 +1,25 @@
 """verifiers and prime-rl: episodes as JSONL or msgpack, v0 results, and annotations."""
 
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 from tracemill.adapters.kit.base import Adapter, Skip, Unit
+from tracemill.adapters.kit.faults import is_bad_data
 from tracemill.adapters.kit.records import Record
 from tracemill.adapters.kit.sink import Sink
 from tracemill.adapters.verifiers import annotations, v0, v1
 from tracemill.adapters.verifiers.binary import decode_packed
 from tracemill.adapters.verifiers.nodes import STREAM_TYPES
+from tracemill.adapters.verifiers.v1_batch import to_batch
 from tracemill.errors import BadRecord
 from tracemill.reading import framing, json_array
 from tracemill.reading.files import SourceFile
+from tracemill.reading.framing import Frame
 from tracemill.reading.glued_lines import split_glued
 from tracemill.reading.head import Head
 from tracemill.reading.listing import Listing
-from tracemill.reading.token_json import TokenArrayDecoder
+from tracemill.reading.token_json import Decoded, TokenArrayDecoder, decode_frame
 
 _SKIPPED = {
     "deltas": "a delta stream of unfinished traces; finished ones are logged whole",
@@ -31,6 +34,10 @@ _STEP = re.compile(r"(?<![^/])step_(\d{1,18})(?=/)")
 _PHASE = re.compile(r"/step_\d+/(train|eval)[/_]")
 _EPISODE_OPENING = re.compile(rb'\{"id": ?"[^"]{1,200}", ?"(env|task)":')
 _NOT_ONE_PER_LINE = re.compile(rb"\s*(\[|\{\r?\n)")
+_V1 = ("episode", "trace")
+_BATCH_BYTES, _FEWEST_IN_BATCH, _MOST_IN_BATCH = 4 << 20, 32, 1024
+# Below this, a batch gets its token arrays sooner from the plain parser's lists than by cutting them out.
+_SHORT_LINE = 4096
 
 
 def shape_of(keys: Set[Any]) -> str | None:
@@ -125,9 +132,37 @@ def read(unit: Unit, sink: Sink) -> None:
         elements = json_array.elements(unit.file, sink.record_limit, lambda row: shape_of(row.keys()) == "episode")
         records = sink.decoded(unit.file, elements)
     else:
-        records = sink.records(unit.file, lambda frames: split_glued(_LIFTER.decode(frames), _EPISODE_OPENING))
+        records = sink.records(unit.file, lambda frames: _not_stored_in_batches(frames, unit, sink))
     with annotations.Chunks(unit) as chunks:
         _store_all(records, unit, chunks, sink)
+
+
+def _not_stored_in_batches(frames: Iterable[Frame], unit: Unit, sink: Sink) -> Iterator[Decoded]:
+    """Store the v1 rows among these lines many at a time, and give the rest."""
+    for some in framing.batched(frames, _BATCH_BYTES, _MOST_IN_BATCH):
+        are_short = len(some) >= _FEWEST_IN_BATCH and sum(len(frame.raw) for frame in some) < _SHORT_LINE * len(some)
+        decoded = list(split_glued(map(decode_frame, some) if are_short else _LIFTER.decode(some), _EPISODE_OPENING))
+        shapes = [shape_of(row.keys()) if type(row) is dict else None for _, row, _ in decoded]
+        rows = [each for each, shape in zip(decoded, shapes, strict=True) if shape in _V1]
+        if len(rows) >= _FEWEST_IN_BATCH and "v0" not in shapes and _store_batch(rows, unit, sink):
+            decoded = [each for each, shape in zip(decoded, shapes, strict=True) if shape not in _V1]
+        yield from decoded
+
+
+def _store_batch(decoded: list[Decoded], unit: Unit, sink: Sink) -> bool:
+    """False if some row is bad. Reading them one by one then finds it, and the cause."""
+    frames, rows, surrogates = zip(*decoded, strict=True)
+    try:
+        batch, runs = to_batch(list(rows), [frame.line for frame in frames], unit)
+        sink.batch(batch)
+    except Exception as error:
+        if is_bad_data(error):
+            return False
+        raise
+    sink.counts[unit.file.path].lone_surrogates += sum(surrogates)
+    for run in runs:
+        sink.run(run)
+    return True
 
 
 def _store_all(records: Iterator[Record], unit: Unit, chunks: annotations.Chunks, sink: Sink) -> None:
@@ -135,7 +170,7 @@ def _store_all(records: Iterator[Record], unit: Unit, chunks: annotations.Chunks
     for record in records:
         with record as row:
             shape = shape_of(row.keys())
-            if shape in ("episode", "trace"):
+            if shape in _V1:
                 v1.store(row, record, unit, sink)
             elif shape == "v0":
                 v0.store(row, record, unit, metadata, sink)

@@ -23,8 +23,8 @@ NAMED_STREAMS = {
 }
 STREAM_TYPES = {"token_ids": INT32, "mask": BOOL, "logprobs": FLOAT32, "advantages": FLOAT32} | NAMED_STREAMS
 
-_USUAL_KEYS = frozenset(("parent", "message", "sampled", "timestamp", *STREAM_TYPES))
-_MESSAGE_KEYS = frozenset(("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"))
+USUAL_KEYS = frozenset(("parent", "message", "sampled", "timestamp", *STREAM_TYPES))
+MESSAGE_KEYS = frozenset(("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name"))
 _CALL_KEYS = frozenset(("id", "name", "arguments", "function"))
 
 
@@ -32,7 +32,7 @@ def read_nodes(nodes: list[Any], binary: bool) -> list[Message]:
     messages = []
     for number, node in enumerate(nodes):
         try:
-            messages.append(_message(expect(node, dict, "a node"), binary))
+            messages.append(read_node(expect(node, dict, "a node"), binary))
         except BadRecord as error:
             raise BadRecord(f"node {number}: {error}") from None
     return messages
@@ -52,7 +52,7 @@ def mark_rejected_compactions(nodes: list[Any], messages: list[Message]) -> None
             leads_on[parent] = live or leads_on.get(parent, False)
 
 
-def _message(node: dict[str, Any], binary: bool) -> Message:
+def read_node(node: dict[str, Any], binary: bool) -> Message:
     said, get = expect(node["message"], dict, "`message`"), node.get
     message = Message(
         parent=get("parent"),
@@ -72,8 +72,8 @@ def _message(node: dict[str, Any], binary: bool) -> Message:
     for name in NAMED_STREAMS:
         if name in node and (stream := vector(node[name], NAMED_STREAMS[name], name)) is not None and len(stream):
             arrays.append(named(name, stream))
-    extra = {} if _USUAL_KEYS.issuperset(node) else _take_rarer_fields(extra_fields(node, _USUAL_KEYS), message, arrays)
-    if not _MESSAGE_KEYS.issuperset(said) and (rest := extra_fields(said, _MESSAGE_KEYS)):
+    extra = {} if USUAL_KEYS.issuperset(node) else _take_rarer_fields(extra_fields(node, USUAL_KEYS), message, arrays)
+    if not MESSAGE_KEYS.issuperset(said) and (rest := extra_fields(said, MESSAGE_KEYS)):
         extra["message"] = rest
     if type(said.get("content")) is list:
         parts = move_arrays_out(said["content"], "message/content/", arrays)
