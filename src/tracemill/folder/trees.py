@@ -1,6 +1,6 @@
 """Read traces back from a shard as message trees, a row group at a time."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Container, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -13,7 +13,9 @@ import pyarrow.compute as pc
 
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
+from tracemill.schema.arrow import flags
 from tracemill.schema.columns import NamedArray
+from tracemill.schema.nesting import Nesting
 
 
 class Node(msgspec.Struct, gc=False):
@@ -50,10 +52,7 @@ class NumberLists:
     @cached_property
     def flat(self) -> np.ndarray:
         values = self._column.values
-        if values.type == pa.bool_() and len(values):
-            bits = np.unpackbits(np.frombuffer(values.buffers()[1], np.uint8), bitorder="little")
-            return bits[values.offset : values.offset + len(values)].view(np.bool_)
-        return cast(np.ndarray, values.to_numpy(zero_copy_only=False))
+        return flags(values) if values.type == pa.bool_() else cast(np.ndarray, values.to_numpy(zero_copy_only=False))
 
     def at(self, row: int) -> np.ndarray:
         return self.flat[self.offsets[row] : self.offsets[row + 1]]
@@ -68,14 +67,17 @@ class MessageBatch:
     def __init__(self, file: Any, groups: Sequence[int]) -> None:
         self._file, self._groups = file, groups
         self._values: dict[str, list[Any]] = {}
+        self._columns: dict[str, pa.Array] = {}
         self._numbers: dict[str, NumberLists] = {}
 
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:
         return self._file.read_row_groups(self._groups, columns, use_threads=False)
 
     def column(self, name: str) -> pa.Array:
-        chunked = self.table([name]).column(0)
-        return chunked.chunk(0) if chunked.num_chunks == 1 else chunked.combine_chunks()
+        if name not in self._columns:
+            chunked = self.table([name]).column(0)
+            self._columns[name] = chunked.chunk(0) if chunked.num_chunks == 1 else chunked.combine_chunks()
+        return self._columns[name]
 
     def values(self, name: str) -> list[Any]:
         """Python values of a column that does not hold one entry per token."""
@@ -187,24 +189,49 @@ def without_replies(found: Sequence[Branch], left_out: Collection[int]) -> list[
     return kept
 
 
-def trees(shard: Shard, columns: Sequence[str] | None = None, rows: Sequence[int] | None = None) -> Iterator[Tree]:
-    """The shard's traces, or those at the given ascending rows, with these columns of `traces`.
+class TraceBatch(NamedTuple):
+    """Consecutive traces of a shard, and the row groups that hold their messages."""
 
-    A tree can read its messages until the iteration ends.
-    """
+    span: slice
+    traces: pa.Table
+    messages: MessageBatch
+    # Each trace's first row in `messages`, then the end of the last.
+    starts: np.ndarray
+
+    def column(self, name: str) -> pa.Array:
+        """Of these traces' messages."""
+        return self.messages.column(name)[self.starts[0] : self.starts[-1]]
+
+    def trees(self, places: np.ndarray) -> Iterator[Tree]:
+        traces = (trace for part in self.traces.take(places).to_batches(1024) for trace in part.to_pylist())
+        for at, first, trace in zip(places.tolist(), self.starts[places].tolist(), traces, strict=True):
+            yield Tree(self.span.start + at, trace, self.messages, first)
+
+
+def trace_batches(shard: Shard, columns: Sequence[str] | None = None) -> Iterator[TraceBatch]:
+    """With these columns of `traces`. Messages can be read until the iteration ends."""
     table = shards.read(shard, "traces", columns and list(dict.fromkeys(["nodes", *columns])))
-    starts = [0, *accumulate(table["nodes"].to_pylist())]
-    wanted = range(table.num_rows) if rows is None else rows
-    chosen = table if rows is None else table.take(pa.array(rows, pa.int64()))
-    traces = zip(wanted, (trace for part in chosen.to_batches(1024) for trace in part.to_pylist()), strict=False)
+    starts = Nesting(table["nodes"].to_numpy()).offsets
     if "messages" not in shard:
-        yield from (Tree(row, trace, MessageBatch(None, []), 0) for row, trace in traces)
+        yield TraceBatch(slice(0, len(table)), table, MessageBatch(None, []), starts)
         return
     with shards.open_parquet(shard["messages"]) as file:
         bounds = [0, *accumulate(file.metadata.row_group(g).num_rows for g in range(file.num_row_groups))]
-        batch, first_row, end_row = MessageBatch(file, []), 0, 0
-        for row, trace in traces:
-            if trace["nodes"] and starts[row + 1] > end_row:
-                first, last = (bisect_right(bounds, at) - 1 for at in (starts[row], starts[row + 1] - 1))
-                batch, first_row, end_row = MessageBatch(file, range(first, last + 1)), bounds[first], bounds[last + 1]
-            yield Tree(row, trace, batch, starts[row] - first_row)
+        row = 0
+        while row < len(table):
+            # Traces without messages join the next one that has any.
+            reach = starts[min(np.searchsorted(starts, starts[row], "right"), len(table))]
+            first, after = bisect_right(bounds, starts[row]) - 1, bisect_left(bounds, reach)
+            end = int(np.searchsorted(starts, bounds[after], "right")) - 1
+            messages = MessageBatch(file, range(first, after))
+            yield TraceBatch(slice(row, end), table[row:end], messages, starts[row : end + 1] - bounds[first])
+            row = end
+
+
+def trees(shard: Shard, columns: Sequence[str] | None = None, rows: Sequence[int] | None = None) -> Iterator[Tree]:
+    """The shard's traces, or those at the given ascending rows."""
+    for batch in trace_batches(shard, columns):
+        start, stop = batch.span.start, batch.span.stop
+        wanted = range(start, stop) if rows is None else rows[bisect_left(rows, start) : bisect_left(rows, stop)]
+        if len(wanted):
+            yield from batch.trees(np.array(wanted) - start)

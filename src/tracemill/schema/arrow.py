@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from tracemill.errors import BadRecord
 from tracemill.schema.columns import BOOLS, FLOATS, INTS, JSON_LIST, Row, python_types, schema_of
+from tracemill.schema.nesting import Nesting
 
 Values = tuple[Any, ...]
 # By name, a list of values or an Arrow array.
@@ -78,22 +79,21 @@ def _column_types(row_type: type[Row]) -> dict[str, tuple[Any, pa.DataType]]:
 
 def table_of(row_type: type[Row], arrays: Columns) -> pa.Table:
     """A column that is not among `arrays` holds its field's default."""
-    schema, size = schema_of(row_type), len(next(iter(arrays.values()), ()))
-    columns = [
-        arrays[name]
-        if name in arrays
-        else pa.repeat(default, size)
-        if default.is_valid
-        else pa.nulls(size, default.type)
-        for name, default in _defaults(row_type).items()
-    ]
-    return pa.Table.from_arrays(columns, schema=schema)
+    schema, size, defaults = schema_of(row_type), len(next(iter(arrays.values()), ())), _defaults(row_type)
+
+    def column(field: pa.Field) -> pa.Array:
+        if field.name in arrays:
+            return arrays[field.name]
+        if (default := defaults.get(field.name)) is not None:
+            return pa.repeat(pa.scalar(default, field.type), size)
+        return to_column([None] * size, JSON_LIST) if field.type == JSON_LIST else pa.nulls(size, field.type)
+
+    return pa.Table.from_arrays(list(map(column, schema)), schema=schema)
 
 
 @cache
-def _defaults(row_type: type[Row]) -> dict[str, pa.Scalar]:
-    given = {field.name: field.default for field in msgspec.structs.fields(row_type) if not field.required}
-    return {field.name: pa.scalar(given.get(field.name), field.type) for field in schema_of(row_type)}
+def _defaults(row_type: type[Row]) -> dict[str, Any]:
+    return {field.name: field.default for field in msgspec.structs.fields(row_type) if not field.required}
 
 
 def to_column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
@@ -108,7 +108,8 @@ def to_column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=_missing(values))
     if pa.types.is_list(kind) and pa.types.is_struct(kind.value_type) and FLOATS in [f.type for f in kind.value_type]:
         items = to_column([item for value in values for item in value or ()], kind.value_type)
-        return _lists(items, _sizes(values), kind)
+        sizes = _sizes(values)
+        return Nesting(sizes.clip(0)).lists(items, sizes < 0)
     return pa.array(values, kind)
 
 
@@ -128,18 +129,23 @@ def _number_lists(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
 
 def number_lists(flat: np.ndarray, sizes: np.ndarray, kind: pa.DataType) -> pa.Array:
     """`flat` cut into lists of these sizes. A size of -1 gives null."""
-    if kind == BOOLS:
-        bits = pa.py_buffer(np.packbits(flat, bitorder="little"))
-        items = pa.Array.from_buffers(pa.bool_(), len(flat), [None, bits])
-    else:
-        items = pa.array(flat, kind.value_type)
-    return _lists(items, sizes, kind)
+    items = bits(flat) if kind == BOOLS else pa.array(flat, kind.value_type)
+    return Nesting(sizes.clip(0)).lists(items, sizes < 0)
+
+
+def bits(values: np.ndarray) -> pa.Array:
+    """NumPy packs and unpacks bits many times as fast as Arrow."""
+    return pa.Array.from_buffers(pa.bool_(), len(values), [None, pa.py_buffer(np.packbits(values, bitorder="little"))])
+
+
+def flags(values: pa.Array) -> np.ndarray:
+    """Null counts as false."""
+    values = values.fill_null(False) if values.null_count else values
+    packed = np.frombuffer(values.buffers()[1] or b"", np.uint8)[values.offset // 8 :]
+    return np.unpackbits(packed, count=values.offset % 8 + len(values), bitorder="little")[values.offset % 8 :].view(
+        bool
+    )
 
 
 def _sizes(values: Sequence[Any]) -> np.ndarray:
     return np.fromiter([-1 if value is None else len(value) for value in values], np.int64, len(values))
-
-
-def _lists(items: pa.Array, sizes: np.ndarray, kind: pa.DataType) -> pa.Array:
-    offsets = np.concatenate([[0], np.cumsum(sizes.clip(0))])
-    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, type=kind, mask=pa.array(sizes < 0))

@@ -9,15 +9,13 @@ from polars import col
 from tracemill.options.building import Options
 from tracemill.options.outputs import VIEWS, load
 from tracemill.selection.filters import REWRITTEN, because
-from tracemill.selection.trace_selection import TraceSelection
+from tracemill.selection.trace_selection import Plan, TraceSelection
 
 
 def add_reasons(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     """Adds `VIEW reason` for each view, and what the views need of a selection."""
-    fields = TraceSelection.__struct_fields__
-    unset = {name: pl.lit(None) for name in fields if name not in traces.columns}
     traces = traces.with_columns(
-        **unset, text_exclusion=pl.coalesce("unusable", "excluded", because(col("rewritten"), REWRITTEN))
+        text_exclusion=pl.coalesce("unusable", "excluded", because(col("rewritten"), REWRITTEN))
     )
     for view in options.view_names:
         traces = load(VIEWS[view].exclusion)(traces, options).rename({"reason": f"{view} reason"})
@@ -25,9 +23,13 @@ def add_reasons(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
 
 
 def plans(traces: pl.DataFrame, options: Options) -> Iterator[tuple[int, bytes, list[int]]]:
-    """For each shard: its number, its encoded selections, and the shards that hold its rejected sides."""
-    reasons = pl.concat_list(col(f"{view} reason").cast(pl.String) for view in options.view_names)
+    """For each shard: its number, its encoded plan, and the shards that hold its rejected sides."""
+    fields = [name for name in TraceSelection._fields if name in traces.columns]
     for part in traces.partition_by("shard", maintain_order=True):
-        selections = part.with_columns(reasons=reasons).select(TraceSelection.__struct_fields__)
-        rejected = sorted(part["rejected_shard"].drop_nulls().unique())
-        yield part["shard"][0], msgspec.msgpack.encode(selections.rows()), rejected
+        plan = Plan(
+            splits=part["split"].to_list(),
+            reasons={view: part[f"{view} reason"].to_list() for view in options.view_names},
+            fields={name: part[name].to_list() for name in fields if part[name].count()},
+        )
+        rejected = sorted(set(plan.fields.get("rejected_shard", ())) - {None})
+        yield part["shard"][0], msgspec.msgpack.encode(plan), rejected

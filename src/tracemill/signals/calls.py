@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.signals.forest import NO_ROW, Forest, flags, joined
+from tracemill.schema.arrow import flags
+from tracemill.signals.forest import NO_ROW, Forest, joined
 from tracemill.signals.malformed import is_malformed
 
 OUTCOMES = ("failed", "refused", "nonzero")

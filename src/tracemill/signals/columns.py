@@ -5,9 +5,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.options.building import FAULTS
+from tracemill.schema.arrow import flags
 from tracemill.signals.calls import OUTCOMES, Calls
 from tracemill.signals.content import content_ids
-from tracemill.signals.forest import NO_ROW, Forest, flags
+from tracemill.signals.forest import NO_ROW, Forest
 from tracemill.signals.opening import openings
 
 

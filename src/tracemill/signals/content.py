@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
-from tracemill.signals.forest import Forest, flags, joined
+from tracemill.schema.arrow import flags
+from tracemill.signals.forest import Forest, joined
 
 _SAID = ("content", "parts", "reasoning")
 

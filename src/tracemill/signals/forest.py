@@ -1,10 +1,10 @@
 """The message trees of many whole traces, as arrays over their rows."""
 
-from typing import cast
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from tracemill.schema.arrow import flags
 
 NO_ROW = -1
 
@@ -36,11 +36,6 @@ class Forest:
     def count(self, rows: np.ndarray) -> np.ndarray:
         """How many of these rows each trace has. They are given by number or by a mask."""
         return np.bincount(self.trace_of[rows], minlength=len(self.sizes))
-
-
-def flags(values: pa.Array) -> np.ndarray:
-    """Null counts as false."""
-    return cast(np.ndarray, values.fill_null(False).to_numpy(zero_copy_only=False))
 
 
 def joined(*texts: pa.Array) -> pa.Array:

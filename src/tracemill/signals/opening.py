@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.signals.forest import Forest, flags
+from tracemill.schema.arrow import flags
+from tracemill.signals.forest import Forest
 
 _CHARACTERS = 120
 # What a client puts before the user's own words, such as <system-reminder> or <environment_context>.

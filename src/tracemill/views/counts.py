@@ -6,9 +6,13 @@ from itertools import accumulate
 from typing import Any, cast
 
 import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from tracemill.folder.manifest import SourceEntry, ViewEntry
-from tracemill.schema.decisions import Decision
+from tracemill.schema.arrow import flags
+from tracemill.schema.nesting import Nesting
 
 
 class ViewCounts(msgspec.Struct):
@@ -25,19 +29,28 @@ class ViewCounts(msgspec.Struct):
     sources: dict[str, SourceEntry] = {}
 
 
-def with_totals(lengths: ViewCounts, decisions: Sequence[Decision], remarks: Mapping[str, int]) -> ViewCounts:
-    kept, rows = [decision for decision in decisions if decision.reason is None], Counter[str]()
-    for decision in kept:
-        rows[decision.split] += decision.rows
+def with_totals(lengths: ViewCounts, decisions: pa.Table, remarks: Mapping[str, int]) -> ViewCounts:
+    (table,) = decisions.combine_chunks().to_batches() or [pa.RecordBatch.from_pylist([], decisions.schema)]
+    kept, sources = flags(table["reason"].is_null()), table["source"].fill_null("")
+    rows, trained = (_sums(sources, table[name]) for name in ("rows", "trained_tokens"))
+    losses, losing = table["tokens_lost"].flatten(), sources.take(Nesting.of(table["tokens_lost"]).owner)
+    lost = {source: losses.filter(pc.equal(losing, source)).flatten() for source in rows}
     return msgspec.structs.replace(
         lengths,
-        traces_kept=len(kept),
-        traces_left_out=dict(Counter(decision.reason for decision in decisions if decision.reason is not None)),
-        rows=dict(rows),
-        rows_left_out=dict(Counter(reason for decision in kept for reason in decision.rows_left_out or ())),
+        traces_kept=int(kept.sum()),
+        traces_left_out=_sums(table["reason"].drop_null()),
+        rows=_sums(table["split"].filter(kept), table["rows"].filter(kept)),
+        rows_left_out=_sums(table["rows_left_out"].flatten()),
         remarks=dict(remarks),
-        sources=_by_source((d.source or "", d.rows, d.trained_tokens, d.tokens_lost or ()) for d in decisions),
+        sources=_by_source((name, rows[name], trained[name], _sums(*lost[name]).items()) for name in rows),
     )
+
+
+def _sums(keys: pa.Array, values: pa.Array | None = None) -> dict[str, int]:
+    """Without values, how often each key occurs."""
+    encoded = keys.dictionary_encode()
+    sums = np.bincount(encoded.indices.to_numpy(), None if values is None else values.to_numpy())
+    return dict(zip(encoded.dictionary.to_pylist(), map(int, sums), strict=True))
 
 
 def _by_source(parts: Iterable[tuple[str, int, int, Iterable[tuple[str, int]]]]) -> dict[str, SourceEntry]:
@@ -53,6 +66,12 @@ def _by_source(parts: Iterable[tuple[str, int, int, Iterable[tuple[str, int]]]])
 
 def summed(sources: Iterable[SourceEntry]) -> SourceEntry:
     return _by_source(("", s["rows"], s["trained_tokens"], s["tokens_lost"].items()) for s in sources)[""]
+
+
+def add_lengths(histogram: dict[int, int], lengths: np.ndarray) -> None:
+    for length, rows in zip(*(found.tolist() for found in np.unique(lengths, return_counts=True)), strict=True):
+        bucket = length_bucket(length)
+        histogram[bucket] = histogram.get(bucket, 0) + rows
 
 
 def length_bucket(length: int) -> int:

@@ -1,14 +1,14 @@
 """The preference view: where a group's best and worst rollouts first part ways."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Node, trees, without_replies
 from tracemill.options import Options
 from tracemill.schema.views import Preference
-from tracemill.selection.trace_selection import TraceSelection
+from tracemill.selection.trace_selection import Plan
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.editor import Editor
 from tracemill.views.edits.supply import with_tools
@@ -25,14 +25,12 @@ class RejectedSide(NamedTuple):
     reasons: list[str]
 
 
-def load_rejected(
-    selections: Sequence[TraceSelection], other_shards: Mapping[int, Shard], context: ShardContext
-) -> dict[int, RejectedSide]:
+def load_rejected(plan: Plan, other_shards: Mapping[int, Shard], context: ShardContext) -> dict[int, RejectedSide]:
     """The text of each pair's worse side, which may lie in any shard, by the row of the better side."""
     wanted: dict[int, dict[int, int]] = defaultdict(dict)
-    for row, selection in enumerate(selections):
-        if selection.rejected_shard is not None and selection.rejected_row is not None:
-            wanted[selection.rejected_shard][selection.rejected_row] = row
+    for row, number in enumerate(plan.fields.get("rejected_shard", ())):
+        if number is not None:
+            wanted[number][plan.fields["rejected_row"][row]] = row
     sides = {}
     for number, rows in wanted.items():
         editor = Editor(other_shards[number], context.options, context.supplies, context.ruler)

@@ -11,7 +11,7 @@ from tracemill.schema.columns import RawArray, SamplingMask, TopLogprobs
 from tracemill.schema.views import LossWeights, Rl
 from tracemill.views.view_input import LeftOut, ViewInput
 
-_STREAMS = "^(reference_logprobs$|trainer_logprobs$|entropies$|loss_weights/)"
+STREAMS = "^(reference_logprobs$|trainer_logprobs$|entropies$|loss_weights/)"
 
 
 class _Disagreement(Exception):
@@ -99,7 +99,7 @@ def _row(item: ViewInput, branch: Branch, weighted: set[int]) -> Rl | LeftOut:
         advantage = float(credit[0]) if (credit == credit[0]).all() else None
         if advantage == 0 and item.options.drop_zero_advantage:
             return LeftOut("--drop-zero-advantage")
-    all_named = batch.named_arrays(_STREAMS)
+    all_named = batch.named_arrays(STREAMS)
     named = [{name: to_numpy(array) for name, array in all_named[row].items()} for row in path.rows]
     # A count of 0 already says that nothing was recorded, so these two may be partial.
     counts = [

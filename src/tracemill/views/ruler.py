@@ -19,6 +19,7 @@ class Ruler:
 
     def __init__(self, tokenizer: Any | None, counts_hidden: bool = True) -> None:
         self.tokenizer, self._counts_hidden = tokenizer, counts_hidden
+        self.is_exact = tokenizer is not None
 
     def estimate(self, messages: Sequence[str], tools: Sequence[str] | None) -> int:
         return -(-(sum(map(len, map(text_only, messages))) + sum(map(len, tools or ()))) // CHARACTERS_PER_TOKEN)

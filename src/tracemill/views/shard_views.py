@@ -1,33 +1,37 @@
 """Make every requested view of one shard in a single pass over its messages."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from tracemill.folder import shards
 from tracemill.folder.parquet import write_table
 from tracemill.folder.paths import DECISIONS, EDITS
 from tracemill.folder.shards import Shard
-from tracemill.folder.trees import trees
+from tracemill.folder.trees import trace_batches
 from tracemill.options import Options
-from tracemill.options.outputs import VIEWS
-from tracemill.schema.columns import Row
-from tracemill.schema.decisions import Decision
-from tracemill.selection.trace_selection import COUNTED_WITH_CHOSEN, DUPLICATE, decode_selections
+from tracemill.options.outputs import VIEWS, View, load
+from tracemill.selection.trace_selection import Plan, decode_plan
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views import preference
+from tracemill.views.chains import Chains
 from tracemill.views.counts import ViewCounts, with_totals
-from tracemill.views.decisions import hash_after, tokens_lost, trained_tokens, write_decisions
+from tracemill.views.decisions import OF_TRACE, Decisions, write_decisions
 from tracemill.views.edits.stored import EditsWriter
 from tracemill.views.edits.supply import Supplies
 from tracemill.views.output import ViewOutput
 from tracemill.views.trace_rows import RowMaker
 from tracemill.views.view_input import TRACE_COLUMNS, LeftOut, ShardContext, ViewInput
 
+# Columns have a fixed cost, which fewer traces do not repay.
+_FEWEST_TRACES = 16
+
 
 class ShardJob(NamedTuple):
     shard: Shard
-    # Its encoded selections, and the shards that hold the worse sides of its pairs.
+    # Its encoded `Plan`, and the shards that hold the worse sides of its pairs.
     plan: bytes
     rejected_shards: Mapping[int, Shard]
     options: Options
@@ -35,88 +39,85 @@ class ShardJob(NamedTuple):
 
 
 def shard_views(store: BlobStore, job: ShardJob) -> tuple[dict[str, Blob], dict[str, ViewCounts]]:
-    context, edits = ShardContext(job.shard, job.options, job.supplies), EditsWriter(store)
-    makers = {view: RowMaker(VIEWS[view], context, edits) for view in job.options.view_names}
-    outputs = {view: ViewOutput(view, store) for view in makers}
-    decisions: dict[str, list[Decision]] = {view: [] for view in makers}
-    for item in _items(job, context):
-        selection, trace = item.selection, item.trace
-        for (view, maker), reason in zip(makers.items(), selection.reasons, strict=True):
-            if reason == COUNTED_WITH_CHOSEN:
-                continue
-            decision = Decision(
-                trace_id=item.ids[0],
-                content_id=trace["content_id"],
-                source=trace["source"],
-                view=view,
-                reason=reason,
-                split=selection.split,
-            )
-            decisions[view].append(decision)
-            if reason is None:
-                _add_rows(decision, item, maker, outputs[view].add)
-            elif reason == DUPLICATE:
-                decision.copy_of = selection.copy_of
-            if reason or decision.reason or decision.rows_left_out or maker.lost:
-                decision.tokens_lost = tokens_lost(decision, item, None if reason else maker.lost)
-            if view == "preference" and selection.rejected_row is not None:
-                decisions[view].append(_pair_up(decision, context.rejected[item.tree.row]))
-    files = {name: blob for output in outputs.values() for name, blob in output.finish().items()}
+    edits = EditsWriter(store)
+    views = _fill(job, store, edits)
+    files = {name: blob for view in views.values() for name, blob in view.output.finish().items()}
+    traces = shards.read(job.shard, "traces", OF_TRACE)
+    decisions = {name: view.decisions.table(traces, view.output) for name, view in views.items()}
     files[DECISIONS] = write_decisions(store, decisions.values())
     if stored := edits.finish():
         files[EDITS] = stored
-    return files, {v: with_totals(outputs[v].counts, decisions[v], makers[v].remarks) for v in makers}
+    return files, {name: with_totals(v.output.counts, decisions[name], v.maker.remarks) for name, v in views.items()}
 
 
 def measure_shard(store: BlobStore, job: ShardJob) -> Blob:
     """A column for each view, with the tokens that it would train of each trace."""
-    context = ShardContext(job.shard, job.options, job.supplies)
-    makers = {view: RowMaker(VIEWS[view], context, None) for view in job.options.view_names}
-    tokens: dict[str, list[int]] = {view: [] for view in makers}
-    for item in _items(job, context):
-        for (view, maker), reason in zip(makers.items(), item.selection.reasons, strict=True):
-            rows = () if reason else maker.rows(item)
-            tokens[view].append(sum(trained_tokens(row, context) for row in rows if not isinstance(row, LeftOut)))
-    return write_table(store, pa.table(tokens, pa.schema(dict.fromkeys(makers, pa.int64()))))
+    views = _fill(job, None, None)
+    for view in views.values():
+        view.output.finish()
+    return write_table(store, pa.table({name: view.output.trained_tokens for name, view in views.items()}))
 
 
-def _items(job: ShardJob, context: ShardContext) -> Iterator[ViewInput]:
-    selections = decode_selections(job.plan)
-    context.rejected = preference.load_rejected(selections, job.rejected_shards, context)
-    for tree, selection in zip(trees(job.shard, TRACE_COLUMNS), selections, strict=True):
-        yield ViewInput(tree, selection, context)
+class _ShardView:
+    def __init__(
+        self, view: View, plan: Plan, context: ShardContext, store: BlobStore | None, edits: EditsWriter | None
+    ) -> None:
+        self.maker, self.decisions = RowMaker(view, context, edits), Decisions(view.name, plan)
+        self.output = ViewOutput(view.name, plan.splits, context.ruler, store)
+        self._view, self._reasons = view, plan.reasons[view.name]
+        self._is_taken = np.array([reason is None for reason in self._reasons], bool)
+        # Only the decisions need to know what was lost.
+        self._counts_losses = view.by_branch and store is not None
+
+    def add_chains(self, chains: Chains, as_columns: bool) -> np.ndarray:
+        """Do what can be done for many traces at once. Gives a mask of those that `add_trace` must still see."""
+        span, decisions = chains.batch.span, self.decisions
+        taken = self._is_taken[span].copy()
+        lost = ~taken & chains.has_replies & self._counts_losses
+        if self._view.name == "rl" and chains.has_replies.any():
+            decisions.reply_tokens[span] = chains.of_trace.total(chains.sampled_tokens) * chains.has_replies
+        if as_columns and lost.any() and not chains.context.ruler.is_exact:
+            decisions.reply_tokens[span] = chains.reply_tokens(plain := lost & chains.is_plain_text)
+            lost &= ~plain
+        if as_columns and (taken & chains.has_replies).any() and self._view.chain_maker:
+            made, table = load(self._view.chain_maker)(chains, taken)
+            self.output.add_table(span.start + np.flatnonzero(made), table)
+            taken &= ~made
+        return np.asarray(taken | lost)
+
+    def add_trace(self, item: ViewInput) -> None:
+        tree, reasons, has_rows = item.tree, [], False
+        if reason := self._reasons[tree.row]:
+            flags = enumerate(zip(tree.column("sampled"), tree.column("withdrawn"), strict=True))
+            self.decisions.add_lost(item, {node: reason for node, (sampled, gone) in flags if sampled and not gone})
+            return
+        for row in self.maker.rows(item):
+            if isinstance(row, LeftOut):
+                reasons.append(row.reason)
+            else:
+                self.output.add(tree.row, row)
+                has_rows = True
+        self.decisions.add_left_out(item, has_rows, reasons)
+        if self._counts_losses and self.maker.lost:
+            self.decisions.add_lost(item, self.maker.lost)
 
 
-def _add_rows(decision: Decision, item: ViewInput, maker: RowMaker, add: Callable[[str, Row], None]) -> None:
-    """Fills in the decision. A trace that gives no row is left out for its first reason."""
-    reasons = []
-    for row in maker.rows(item):
-        if isinstance(row, LeftOut):
-            reasons.append(row.reason)
-            continue
-        add(decision.split, row)
-        decision.rows += 1
-        decision.trained_tokens += trained_tokens(row, item.context)
-        decision.rows_hash = hash_after(decision.rows_hash, row)
-    if decision.rows:
-        decision.rows_left_out = reasons or None
-    else:
-        decision.reason = reasons[0] if reasons else _why_no_reply(item)
-
-
-def _pair_up(chosen: Decision, other: preference.RejectedSide) -> Decision:
-    """The worse side may lie in another shard, whose task cannot know whether the pair gave a row."""
-    chosen.paired_with = other.trace["trace_id"]
-    return Decision(
-        **{name: other.trace[name] for name in ("trace_id", "content_id", "source")},
-        view=chosen.view,
-        reason=chosen.reason,
-        split=chosen.split,
-        paired_with=chosen.trace_id,
-    )
-
-
-def _why_no_reply(item: ViewInput) -> str:
-    if item.ideas is not None and item.ideas.picked_replies is not None:
-        return "--min-reward" if item.options.min_reward is not None else "--best-of-group"
-    return "every reply was withdrawn"
+def _fill(job: ShardJob, store: BlobStore | None, edits: EditsWriter | None) -> dict[str, _ShardView]:
+    options, plan = job.options, decode_plan(job.plan)
+    context = ShardContext(job.shard, options, job.supplies)
+    views = {name: _ShardView(VIEWS[name], plan, context, store, edits) for name in options.view_names}
+    context.rejected = preference.load_rejected(plan, job.rejected_shards, context)
+    for row, side in sorted(context.rejected.items()):
+        views["preference"].decisions.add_pair(row, side.trace)
+    is_as_logged = not (options.rewrites or options.no_reasoning or options.max_tokens or "ideas" in job.shard)
+    for batch in trace_batches(job.shard, TRACE_COLUMNS):
+        chains, as_columns = Chains(batch, plan, context), is_as_logged and len(batch.traces) >= _FEWEST_TRACES
+        waiting = {view: view.add_chains(chains, as_columns) for view in views.values()}
+        for tree in batch.trees(np.flatnonzero(np.any(list(waiting.values()), axis=0))):
+            item = ViewInput(tree, plan.selection(tree.row), context)
+            for view, marks in waiting.items():
+                if marks[tree.row - batch.span.start]:
+                    view.add_trace(item)
+        for view in waiting:
+            view.output.flush_if_full(batch.span.stop - 1)
+    return views

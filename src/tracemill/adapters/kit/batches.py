@@ -17,10 +17,10 @@ from tracemill.adapters.kit.incomplete import mark_incomplete
 from tracemill.adapters.kit.outcomes import fill_outcomes
 from tracemill.adapters.kit.stop_reasons import why_unfinished
 from tracemill.errors import BadRecord
-from tracemill.schema.arrow import Columns, checked_columns, table_of
+from tracemill.schema.arrow import Columns, checked_columns, flags, table_of
+from tracemill.schema.nesting import Nesting
 from tracemill.schema.tables import Call, Episode, Message, Timing, Trace
 from tracemill.schema.working import Placement
-from tracemill.signals.forest import flags
 
 # What `fill_outcomes` and `mark_incomplete` set, and what else they read. These must be given as lists.
 _SETTLED = ("outcome", "interruption", "incomplete")
@@ -51,32 +51,13 @@ class Completed(NamedTuple):
     unknown: Counter[tuple[str, str]]
 
 
-class _Nesting:
-    """Which rows of one table belong to which of another."""
-
-    def __init__(self, sizes: Sequence[int] | int, owners: int) -> None:
-        self.sizes = np.broadcast_to(np.asarray(sizes, np.int64), owners)
-        self.starts = np.cumsum(self.sizes) - self.sizes
-        self.owner = np.repeat(np.arange(owners), self.sizes)
-
-    def rows(self, owner: int) -> slice:
-        return slice(start := int(self.starts[owner]), start + int(self.sizes[owner]))
-
-    def inherited(self, columns: Columns, *names: str) -> Columns:
-        owner = pa.array(self.owner)
-        return {name: columns[name].take(owner) for name in names if name in columns}
-
-    def total(self, values: np.ndarray) -> np.ndarray:
-        sums = np.concatenate([[0], np.cumsum(values, dtype=np.int64)])
-        return np.asarray(sums[self.starts + self.sizes] - sums[self.starts])
-
-
 def complete_batch(batch: Batch, stored: dict[str, int]) -> Completed:
     """`stored` is the number of episodes, calls and timings that the shard already has."""
     count = len(batch.traces["trace_id"])
-    of_episode = _Nesting(batch.traces_per_episode, len(batch.episodes["episode_id"]))
+    of_episode = Nesting(np.broadcast_to(batch.traces_per_episode, len(batch.episodes["episode_id"])))
     of_messages, of_calls, of_timings = (
-        _Nesting(sizes, count) for sizes in (batch.traces["nodes"], batch.calls_per_trace, batch.timings_per_trace)
+        Nesting(np.broadcast_to(sizes, count))
+        for sizes in (batch.traces["nodes"], batch.calls_per_trace, batch.timings_per_trace)
     )
     episodes = checked_columns(Episode, _with_groups(batch, of_episode))
     traces, calls = checked_columns(Trace, batch.traces), checked_columns(Call, batch.calls)
@@ -115,7 +96,7 @@ def complete_batch(batch: Batch, stored: dict[str, int]) -> Completed:
     return Completed(tables, unknown)
 
 
-def _with_groups(batch: Batch, of_episode: _Nesting) -> Columns:
+def _with_groups(batch: Batch, of_episode: Nesting) -> Columns:
     episodes, unset = dict(batch.episodes), [None] * len(of_episode.sizes)
 
     def of_first_trace(name: str) -> list[Any]:
@@ -134,7 +115,7 @@ def _with_groups(batch: Batch, of_episode: _Nesting) -> Columns:
     return episodes
 
 
-def _complete_calls(traces: Columns, calls: Columns, of_calls: _Nesting, of_messages: _Nesting) -> None:
+def _complete_calls(traces: Columns, calls: Columns, of_calls: Nesting, of_messages: Nesting) -> None:
     _check_nodes(calls.get("node"), of_messages.sizes[of_calls.owner], "a call names a node that its trace lacks")
     for name in calls.keys() & {"input_tokens", "output_tokens"}:
         counts = calls[name].fill_null(0).to_numpy()
@@ -144,8 +125,8 @@ def _complete_calls(traces: Columns, calls: Columns, of_calls: _Nesting, of_mess
         traces[name] = pc.coalesce(pc.add_checked(traces[name], sums), traces[name], sums) if name in traces else sums
 
 
-def _complete_messages(traces: Columns, messages: Columns, of_messages: _Nesting) -> None:
-    nodes = np.arange(len(of_messages.owner)) - of_messages.starts[of_messages.owner]
+def _complete_messages(traces: Columns, messages: Columns, of_messages: Nesting) -> None:
+    nodes = of_messages.place
     messages |= of_messages.inherited(traces, "trace_id") | {"node": pa.array(nodes, pa.int32())}
     _check_nodes(messages.get("parent"), nodes, "a node's parent is not an earlier node")
     if "sampled" in messages:
@@ -160,7 +141,7 @@ def _check_nodes(nodes: pa.Array | None, limits: np.ndarray, complaint: str) -> 
         raise BadRecord(complaint)
 
 
-def _arrays_recorded(traces: Columns, messages: Columns, of_messages: _Nesting) -> np.ndarray:
+def _arrays_recorded(traces: Columns, messages: Columns, of_messages: Nesting) -> np.ndarray:
     found = np.zeros(len(of_messages.owner), np.int64)
     for name in messages.keys() & {"token_ids", "logprobs", "arrays"}:
         lengths = pc.list_value_length(messages[name]).fill_null(0).to_numpy()
@@ -172,7 +153,7 @@ def _arrays_recorded(traces: Columns, messages: Columns, of_messages: _Nesting) 
 
 
 def _settle_doubts(
-    batch: Batch, traces: Columns, messages: Columns, of_messages: _Nesting, of_calls: _Nesting
+    batch: Batch, traces: Columns, messages: Columns, of_messages: Nesting, of_calls: Nesting
 ) -> Counter[tuple[str, str]]:
     """Outcomes and incomplete replies are left to the rules for rows. Only traces that they could touch become rows."""
     given = {name: batch.messages[name] for name in (*_READ, *_SETTLED) if name in batch.messages}
