@@ -26,7 +26,7 @@ from tracemill.text.jsontext import LFS_POINTER
 
 # What a file costs beyond its bytes.
 FILE_WEIGHT = 16 << 10
-_FILES_PER_PROBE = 512
+_FILES_PER_PROBE = 64
 _COMPRESSION = 5
 # So no more than three files are ever unpacked. More than that keep the cores busy as they are.
 _UNPACKED_SHARE = 0.25
@@ -79,15 +79,18 @@ def _probe(files: Sequence[SourceFile], surveys: dict[str, Survey], options: Opt
     new = [file for file in files if file.path not in surveys]
     batches = [new[at : at + _FILES_PER_PROBE] for at in range(0, len(new), _FILES_PER_PROBE)]
     settings = options.format, options.map, options.record_bytes, options.part_bytes
-    tasks = [
-        Task(scanning.probe, (batch, *settings), batch[0].location, 2 * FILE_WEIGHT * len(batch)) for batch in batches
-    ]
+    tasks = [Task(scanning.probe, (batch, *settings), batch[0].location, _probe_weight(batch)) for batch in batches]
     for batch, result in zip(batches, runner.run("recognise", tasks), strict=True):
         for file, found in zip(batch, result.metadata, strict=True):
             surveys[file.path] = Survey(fingerprint(file, options), *found)
     for file in files:
         known = surveys[file.path]
         file.format, file.kind, file.plain = known.format, known.kind, known.plain
+
+
+def _probe_weight(files: Sequence[SourceFile]) -> int:
+    """A small file is also hashed."""
+    return sum(2 * FILE_WEIGHT + min(file.size, 1 << 20) // 8 for file in files)
 
 
 def _group(listing: Listing, inputs: Inputs, options: Options) -> list[Job]:

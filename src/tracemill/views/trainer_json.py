@@ -46,7 +46,11 @@ def message_dict(node: Node, reasoning: bool = True) -> dict[str, Any]:
 
 def message_json(node: Node, reasoning: bool = True) -> str:
     message = message_dict(node, reasoning)
-    return exact_json(message) if node.tool_calls or node.parts else msgspec.json.encode(message).decode()
+    may_hold_numbers = bool(node.parts)
+    for call in message.get("tool_calls", ()):
+        arguments = call["function"]["arguments"]
+        may_hold_numbers |= type(arguments) is dict and not _is_only_text(arguments)
+    return exact_json(message) if may_hold_numbers else msgspec.json.encode(message).decode()
 
 
 def text_message(role: str, content: str) -> str:
@@ -73,7 +77,7 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
         arguments = loads(call["arguments"])
         if type(arguments) is str:
             arguments = loads(arguments)
-        if type(arguments) is not dict or not _is_readable(arguments, 0):
+        if type(arguments) is not dict or not (_is_only_text(arguments) or _is_readable(arguments, 0)):
             arguments = call["arguments"]
     except BadRecord:
         arguments = call["arguments"] if call["arguments"].strip() else {}
@@ -81,6 +85,10 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
         arguments = {"input": arguments}
     function = {"type": "function", "function": {"name": call["name"], "arguments": arguments}}
     return {"id": call["id"], **function} if call["id"] else function
+
+
+def _is_only_text(arguments: dict[str, Any]) -> bool:
+    return {str}.issuperset(map(type, arguments.values()))
 
 
 def _is_readable(value: Any, depth: int) -> bool:

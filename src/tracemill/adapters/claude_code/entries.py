@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tracemill.adapters.kit.context_tree import Opening
 from tracemill.adapters.kit.iso_times import epoch_seconds
 from tracemill.adapters.kit.provider_messages import to_messages, to_reply
-from tracemill.adapters.kit.records import Record, expect, identifier
+from tracemill.adapters.kit.records import Record, expect, extra_fields, identifier
 from tracemill.adapters.kit.responses import side_calls
 from tracemill.adapters.kit.sessions import INJECTED, checked
 from tracemill.schema.arrow import checker
@@ -14,6 +14,7 @@ from tracemill.schema.tables import Call, Message
 from tracemill.schema.usage import usage_of
 from tracemill.text.jsontext import dumps_or_none
 
+_OF_CALL = ("id", "model", "stop_reason", "usage")
 _CLIENT_TEXT = ("<command-", "<local-command-", "<bash-", "<task-notification>", "[Request interrupted")
 
 
@@ -69,18 +70,33 @@ class Entry:
     takes_over: bool = False
 
 
-def fill(entry: Entry, record: Record) -> None:
+class CallReader:
+    """Every line of a reply repeats its usage, which is read again only if it has changed."""
+
+    def __init__(self) -> None:
+        self._logged: list[Any] | None = None
+        self._read: tuple[Call | None, list[Call]] = None, []
+
+    def read(self, message: dict[str, Any]) -> tuple[Call | None, list[Call]]:
+        if (logged := list(map(message.get, _OF_CALL))) != self._logged:
+            call = None if message.get("model") == "<synthetic>" else to_call(message.get("model"), message)
+            self._read, self._logged = (call, side_calls(message)), logged
+        return self._read
+
+
+def fill(entry: Entry, record: Record, calls: CallReader) -> None:
     """A line that is rejected or skipped leaves its entry empty, and so still links the lines around it."""
     line = record.value
     kind, timestamp = line["type"], epoch_seconds(line.get("timestamp"))
     if kind == "assistant" and line.get("isApiErrorMessage"):
         record.skip("an error that the client showed in place of a reply")
     elif kind == "assistant":
-        entry.piece = _piece(line, timestamp)
+        entry.piece = _piece(line, timestamp, calls)
     elif kind == "user":
         entry.rows = _user_rows(line, timestamp)
-        cleared = any((row.content or "").startswith("<command-name>/clear<") for row in entry.rows)
-        entry.takes_over = cleared or bool(line.get("isCompactSummary"))
+        entry.takes_over = bool(line.get("isCompactSummary"))
+        for row in entry.rows:
+            entry.takes_over |= (row.content or "").startswith("<command-name>/clear<")
     elif kind == "system" and line.get("subtype") == "compact_boundary":
         entry.compaction, entry.takes_over = _compaction(line), True
     elif rows := injected_rows(line):
@@ -99,20 +115,19 @@ def to_call(model: Any, response: dict[str, Any]) -> Call:
         finish_reason=response.get("stop_reason"),
     )
     extra = {"message_id": response.get("id"), "cache_write_tokens": usage.cache_write}
-    call.extra = dumps_or_none({name: value for name, value in extra.items() if value is not None})
+    call.extra = dumps_or_none(extra_fields(extra, frozenset()) if None in extra.values() else extra)
     checker(Call)(call)
     return call
 
 
-def _piece(line: dict[str, Any], timestamp: float | None) -> Piece:
+def _piece(line: dict[str, Any], timestamp: float | None, calls: CallReader) -> Piece:
     logged = expect(line["message"], dict, "`message`")
     content = logged["content"]
     blocks = [content] if type(content) is str else expect(content, list, "`content`")
     rows = checked(to_reply({"content": blocks}), timestamp)
-    call = None if logged.get("model") == "<synthetic>" else to_call(logged.get("model"), logged)
     reply_id = identifier(logged.get("id"), "the message's `id`") or line["uuid"]
     request = identifier(line.get("requestRef"), "`requestRef`")
-    return Piece(reply_id, blocks, rows, call, side_calls(logged), request, bool(line.get("isAbortedMidStream")))
+    return Piece(reply_id, blocks, rows, *calls.read(logged), request, bool(line.get("isAbortedMidStream")))
 
 
 def sent_rows(message: Any) -> list[Message]:

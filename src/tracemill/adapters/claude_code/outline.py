@@ -78,7 +78,7 @@ def _scan(file: SourceFile) -> Outline:
     for _, raw, _ in framing.lines(file, _LINE_LIMIT):
         if b'"parentUuid"' in raw:
             last_lines.append(raw)
-        if not first or b'"compact_boundary"' in raw:
+        if not first or b"compact_boundary" in raw:
             for line in _objects([raw]):
                 outline.began = outline.began or epoch_seconds(line.get("timestamp")) or 0.0
                 if _text(line, "uuid") and (not first or line.get("subtype") == "compact_boundary"):

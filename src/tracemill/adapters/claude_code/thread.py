@@ -1,11 +1,12 @@
 """One agent's lines, and the trace that they make."""
 
-from copy import copy
 from typing import Any
+
+from msgspec.structs import replace
 
 from tracemill.adapters.claude_code import requests
 from tracemill.adapters.claude_code.chain import Chain, Link
-from tracemill.adapters.claude_code.entries import Entry, Snapshot, fill
+from tracemill.adapters.claude_code.entries import CallReader, Entry, Snapshot, fill
 from tracemill.adapters.claude_code.queue import Queue
 from tracemill.adapters.claude_code.turn import Turn
 from tracemill.adapters.kit.context_tree import Context, ContextTree, Opening, extended
@@ -29,7 +30,7 @@ class Thread:
         self._entries: list[Entry] = []
         self._reply_id: str | None = None
         self._requests = requests.Requests()
-        self._snapshot = Snapshot()
+        self._snapshot, self._calls = Snapshot(), CallReader()
         self._parents: dict[str, str | None] = {}
         self._moved: set[str | None] = set()
 
@@ -51,7 +52,7 @@ class Thread:
         if line["type"] == "attachment" and line["attachment"]["type"] == "prompt_snapshot":
             self._snapshot = self._snapshot.updated(line["attachment"])
         else:
-            fill(entry, record)
+            fill(entry, record, self._calls)
         if entry.piece and entry.piece.reply_id != self._reply_id:
             self._reply_id = entry.piece.reply_id
             self._entries.pop()
@@ -105,8 +106,8 @@ class Thread:
 def _call(turn: Turn, node: int, started_at: float | None) -> Call:
     """Every line of a reply repeats its usage, and only the last is sure to have all the output."""
     calls = [piece.call for piece in turn.pieces if piece.call]
-    call = copy(next((call for call in reversed(calls) if call.output_tokens is not None), calls[-1]))
-    call.node, call.started_at = node, started_at
+    counted = [call for call in calls if call.output_tokens is not None] or calls
+    call = replace(counted[-1], node=node, started_at=started_at)
     if started_at and turn.timestamp and turn.timestamp >= started_at:
         call.wall_seconds = round(turn.timestamp - started_at, 6)
     return call

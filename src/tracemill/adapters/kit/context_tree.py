@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from tracemill.adapters.kit.message_tree import hoist_tools, identity
 from tracemill.schema.tables import Message, Trace
@@ -38,6 +39,8 @@ class ContextTree:
         self.messages: list[Message] = []
         self._nodes: dict[Opening, dict[Context | None, int | None]] = defaultdict(dict)
         self._children: dict[Hashable, int] = {}
+        # By parent, the children that are not in `_children` yet. Most never get a sibling, and hashing text is slow.
+        self._unlisted: dict[Hashable, list[tuple[int, Message]]] = defaultdict(list)
 
     def add_context(self, context: Context | None, opening: Opening) -> int | None:
         """Give the node of the context's last message. Messages that the tree lacks are added as unsampled."""
@@ -80,16 +83,16 @@ class ContextTree:
         hoist_tools(trace, next((message.tools for message in reversed(self.messages) if message.tools), None))
 
     def _child(self, parent: int | None, message: Message, opening: Opening) -> int:
-        known = self._children.get(_place(parent, message, opening))
+        place, known = opening.tools if parent is None else parent, None
+        if (siblings := self._unlisted.get(place)) is not None:
+            self._children.update(((place, identity(sibling), sibling.gap), node) for node, sibling in siblings)
+            siblings.clear()
+            known = self._children.get((place, identity(message), message.gap))
         return self._append(parent, message, opening) if known is None else known
 
     def _append(self, parent: int | None, message: Message, opening: Opening) -> int:
-        row = copy(message)
+        row = replace(message)
         row.parent, row.withdrawn, row.tools = parent, True, opening.tools if parent is None else None
-        self._children[_place(parent, message, opening)] = len(self.messages)
+        self._unlisted[opening.tools if parent is None else parent].append((len(self.messages), message))
         self.messages.append(row)
         return len(self.messages) - 1
-
-
-def _place(parent: int | None, message: Message, opening: Opening) -> Hashable:
-    return opening.tools if parent is None else parent, identity(message), message.gap
