@@ -64,11 +64,7 @@ class BuildOptions(ReleaseKeywords, total=False):
     token_budget: int | str | None
     mix: dict[str, float] | str | None
     seed: int | None
-    mask: (
-        Literal["failed", "refused", "nonzero", "malformed", "repeated"]
-        | Iterable[Literal["failed", "refused", "nonzero", "malformed", "repeated"]]
-        | None
-    )
+    mask: Literal["failed", "refused", "nonzero", "malformed", "repeated"] | Iterable[Literal["failed", "refused", "nonzero", "malformed", "repeated"]] | None
     max_tokens: int | str | None
     overflow: Literal["drop", "cut", "window"] | None
     min_kept: float | None
