@@ -11,6 +11,15 @@ import tracemill
 pytestmark = pytest.mark.parametrize("stored", sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name)
 
 
+def corrected(version, row):
+    """A stored row, with the only changes that later releases make on purpose."""
+    if version == "v1" and "prompt" in row:
+        # A prompt for an idea gives the score to beat. Nothing was merged in this run, so that is its baseline.
+        for message in row["prompt"]:
+            message["content"] = message["content"].replace("is better.\n", "is better.\n\nScore to beat: 0.5\n")
+    return row
+
+
 @pytest.mark.parametrize("folder", ["built", "released"])
 def test_a_folder_opens_verifies_and_exports(stored, folder, tmp_path):
     dataset = tracemill.open(stored / folder)
@@ -25,7 +34,10 @@ def test_a_folder_opens_verifies_and_exports(stored, folder, tmp_path):
 def test_a_built_folder_can_be_released_and_built_over(stored, tmp_path):
     out = shutil.copytree(stored / "built", tmp_path / "out")
     tracemill.release.release(out, tmp_path / "public", license="mit", key_file=tmp_path / "key")
-    assert view(tmp_path / "public", "sft") == view(out, "sft")
+    for name in manifest(out)["views"]:
+        for new, old in zip(view(tmp_path / "public", name), view(out, name), strict=True):
+            # The columns that were added since are null.
+            assert new == dict.fromkeys(new) | old
     assert tracemill.open(build(stored / "recording", out)).verify() == []
 
 
@@ -34,7 +46,7 @@ def test_the_recipe_builds_the_recording_into_the_same_rows(stored, tmp_path):
     assert manifest(out)["tables"] == manifest(stored / "built")["tables"]
     for name in manifest(out)["views"]:
         for new, old in zip(view(out, name), view(stored / "built", name), strict=True):
-            assert {column: new[column] for column in old} == old
+            assert {column: new[column] for column in old} == corrected(stored.name, old)
 
 
 def test_a_recording_is_read_and_resumed(stored, tmp_path):
