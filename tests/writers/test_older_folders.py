@@ -5,7 +5,8 @@ import json
 
 import pyarrow.parquet as pq
 import pytest
-from support import SAMPLES, build, manifest, needs_module, run
+from support import SAMPLES, build, manifest, needs_module, run, view
+from views.conftest import tokenizer, trl_templates  # noqa: F401
 
 import tracemill
 
@@ -17,9 +18,9 @@ ADDED = {
 }
 
 
-def take_columns_out(out, version):
+def take_columns_out(out, version, added=ADDED):
     described = manifest(out) | {"version": version}
-    for folder, columns in ADDED.items():
+    for folder, columns in added.items():
         for path in (out / folder).glob("*.parquet"):
             pq.write_table(pq.read_table(path).drop_columns(columns), path)
             content = path.read_bytes()
@@ -53,6 +54,18 @@ def test_an_older_folder_can_be_released(current, tmp_path):
     settings = "--license", "mit", "--table", "traces", "--table", "messages", "--key-file", tmp_path / "key"
     run("tracemill", "release", tmp_path / "out", "-o", tmp_path / "public", *settings)
     assert tracemill.open(tmp_path / "public").verify() == []
+
+
+def test_a_trainer_gets_no_null_for_what_follows_from_an_older_row(tmp_path, tokenizer):  # noqa: F811
+    needs_module("kingfisher_sdk")
+    out = build(SAMPLES / "verifiers/train", tmp_path / "out", views=["sft-tokens", "prompts"], tokenizer=tokenizer)
+    rows, answers = view(out, "sft-tokens"), [row["answer"] for row in view(out, "prompts")]
+    older = take_columns_out(out, "0.0.1", {"data/sft-tokens": ["attention_mask"], "data/prompts": ["answer"]})
+    older.export("verl", tmp_path / "verl.parquet")
+    graded = pq.read_table(tmp_path / "verl.parquet")["reward_model"].to_pylist()
+    assert [each["ground_truth"] for each in graded] == answers and all(answers)
+    run("tracemill", "release", out, "-o", tmp_path / "public", "--license", "mit", "--key-file", tmp_path / "key")
+    assert view(tmp_path / "public", "sft-tokens") == rows
 
 
 def test_a_folder_of_this_version_must_have_every_column(current, tmp_path):

@@ -17,7 +17,7 @@ from tracemill.options import Options
 from tracemill.options.outputs import View, load
 from tracemill.redaction.redactor import Redactor
 from tracemill.release.review import Ledger
-from tracemill.release.rewrite.columns import batches, redact_batch
+from tracemill.release.rewrite.columns import batches, redact_batch, with_column
 from tracemill.schema.arrow import to_table
 from tracemill.schema.incomplete import FOLLOWS, HOLDS
 from tracemill.selection.trace_selection import TraceSelection
@@ -105,7 +105,7 @@ class Retokenizer:
             for at in as_logged[tree.trace["trace_id"]]:
                 if self._taint.touches(ids[at], path := tree.path_to(nodes[at][-1])):
                     rows[at] = self._again(batch.slice(at, 1), Conversation.of(tree, Branch(0, path, frozenset())))
-        made = [row for row in rows if row is not None]
+        made = [_with_attention_mask(row) for row in rows if row is not None]
         spelled = [self._context.tokenizer.decode(row["input_ids"][0].values.to_numpy()) for row in made]
         faults = self._redactor.redact(spelled)
         return pa.concat_batches(
@@ -138,6 +138,13 @@ class Retokenizer:
         no_trace = Tree(0, dict.fromkeys(TRACE_COLUMNS) | {"nodes": 0}, MessageBatch(None, []), 0)
         item = EditedInput(ViewInput(no_trace, cast(TraceSelection, None), self._context), conversation)
         return next((row for row in self._maker(item) if not isinstance(row, LeftOut) and row.nodes == nodes), None)
+
+
+def _with_attention_mask(row: pa.RecordBatch) -> pa.RecordBatch:
+    """An older build has none, and a null would fail in the trainer."""
+    if not (mask := row["attention_mask"]).null_count:
+        return row
+    return with_column(row, "attention_mask", pa.array([np.ones(len(row["input_ids"][0]), np.int32)], mask.type))
 
 
 def _redacted(conversation: Conversation, redactor: Redactor) -> Conversation | None:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tracemill.text.jsontext import loads
+from tracemill.views.answers import answer_of
 from tracemill.views.fitting import Message, one_system_message
 from tracemill.writers.exports import conversations as kit
 from tracemill.writers.exports.target import ExportTarget
@@ -63,10 +64,12 @@ def _prompts(target: ExportTarget) -> Iterator[dict[str, Any]]:
             target.left_out["the prompt holds more than text, such as an image or a tool call"] += 1
             continue
         source = task.get("data_source") if type(task) is dict else None
+        # An older build has no column `answer`.
+        answer = row["answer"] or answer_of(task)
         yield {
             "data_source": source if type(source) is str else "tracemill",
             "prompt": prompt,
-            "reward_model": {"style": "rule", "ground_truth": row["answer"]},
+            "reward_model": {"style": "rule", "ground_truth": answer},
             "extra_info": {"index": index} | {key: row[key] for key in ("trace_id", "task_key", "task")},
         }
         index += 1
