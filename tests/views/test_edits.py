@@ -145,3 +145,11 @@ def test_a_release_tokenizes_the_edited_text_without_the_hook(tmp_path, tokenize
     assert trained(public)[-1].startswith("Ask ") and manifest(public)["options"]["transform"] == ["hooks.py:sign"]
     written = b"".join(path.read_bytes() for path in public.rglob("*") if path.is_file())
     assert str(tmp_path).encode() not in written and b"UNPUBLISHED" not in written and not (public / "edits").exists()
+
+
+def test_the_copy_of_a_prompt_in_its_task_is_edited_too(tmp_path):
+    logs = [chat("<system-reminder>PRIVATE</system-reminder>2+2?", "a", answer=4)]
+    out = built(tmp_path, logs, strip="reminders", exports=["prompts", "verl"])
+    (row,) = view(out, "prompts")
+    assert (json.loads(row["task"]), row["answer"]) == ({"prompt": "2+2?", "answer": 4}, "4")
+    assert "PRIVATE" not in (out / "exports/prompts.jsonl").read_text()

@@ -126,7 +126,7 @@ def prompts(item: ViewInput) -> Iterator[Prompts | LeftOut]:
     if (why := item.incomplete.get(path[-1], "")).startswith(FOLLOWS):
         yield LeftOut(why)
         return
-    edited = False
+    edited, asked = False, _asked(item, path)
     if item.options.rewrites or item.options.no_reasoning:
         if (opening := _edited_opening(item, path)) is None:
             yield LeftOut(TRANSFORM)
@@ -136,6 +136,9 @@ def prompts(item: ViewInput) -> Iterator[Prompts | LeftOut]:
     task = item.context.tasks[item.tree.row].as_py()
     if task and type(logged := loads(task)) is dict and logged.keys() >= {"type", "data"}:
         task = dumps(logged["data"])
+    if edited and task and type(data := loads(task)) is dict and asked is not None and data.get("prompt") == asked:
+        # This copy would bring back what an edit took out.
+        task = dumps(data | {"prompt": _asked(item, path)})
     yield Prompts(
         *item.ids,
         task_key=item.trace["task_key"],
@@ -147,6 +150,12 @@ def prompts(item: ViewInput) -> Iterator[Prompts | LeftOut]:
         answer=answer_of(loads(task)) if task else None,
         edited=edited,
     )
+
+
+def _asked(item: ViewInput, path: list[int]) -> str | None:
+    """The text of the last user message."""
+    nodes = map(item.tree.nodes.__getitem__, reversed(path))
+    return next((node.content or "" for node in nodes if node.role == "user"), None)
 
 
 def _edited_opening(item: ViewInput, path: list[int]) -> tuple[EditedInput, list[int]] | None:
