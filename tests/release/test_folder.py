@@ -161,6 +161,15 @@ def test_sft_tokens_are_made_again_from_the_redacted_text(tmp_path):
         release(out, public, tokenizer=byte_tokenizer(tmp_path / "other", "!" + template))
 
 
+@pytest.mark.parametrize(("limit", "warned"), [(30, 1), (60, 0)])
+def test_a_release_warns_if_placeholders_take_a_row_past_the_limit(tmp_path, limit, warned):
+    tokenizer = byte_tokenizer(tmp_path / "tokenizer", "{% for m in messages %}{{m.content}};{% endfor %}")
+    logs = episode("a", "Mail a@corp.de", "b@corp.de")
+    release(built(tmp_path, logs, views="sft-tokens", tokenizer=tokenizer, max_tokens=limit), public := tmp_path / "p")
+    assert [row["num_tokens"] for row in view(public, "sft-tokens")] == [47]
+    assert sum("the longest has about 47 tokens" in text for text in manifest(public)["warnings"]) == warned
+
+
 def test_ideas_are_redacted_in_the_trajectory_and_in_the_names_of_lessons(tmp_path):
     shutil.copytree(SAMPLES / "arbor/a_maximize_chat", tmp_path / "logs/session")
     out = build(tmp_path / "logs", tmp_path / "out", views=["skills", "ideation"])

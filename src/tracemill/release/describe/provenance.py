@@ -11,6 +11,7 @@ import msgspec
 
 from tracemill.engine.tasks import Result
 from tracemill.folder.manifest import Manifest, ViewEntry
+from tracemill.options import VIEWS
 from tracemill.options.building import Options
 from tracemill.options.flag import declared
 from tracemill.options.parsing import parse_options
@@ -18,7 +19,7 @@ from tracemill.options.release import ReleaseOptions
 from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor
 from tracemill.schema.ids import stable_id
-from tracemill.views.counts import ViewCounts, manifest_entry, summed
+from tracemill.views.counts import ViewCounts, length_bucket, manifest_entry, summed
 
 _SCANNER = "kingfisher-secret-scanner"
 _MUCH = 0.1
@@ -107,6 +108,12 @@ def loss_warnings(built: Manifest, views: Mapping[str, Mapping[str, Any]], strip
             warnings.append(
                 f"the view {view} lost {lost:,} of its {before:,} rows ({lost / before:.0%}), whose tokens "
                 "could spell what was redacted. What is left may be a biased sample."
+            )
+        longest = entry["tokens"]["max"] if entry["tokens"] and VIEWS[view].on_release == "retokenize" else 0
+        if (limit := built["options"].get("max_tokens")) and longest > length_bucket(limit):
+            warnings.append(
+                f"placeholders made rows of {view} longer than --max-tokens {limit:,}: the longest has about "
+                f"{longest:,} tokens. Allow for that in the trainer, or build with a lower limit."
             )
     if stripped_traces:
         warnings.append(
