@@ -106,3 +106,15 @@ def test_the_report_shows_the_reward_hack_of_the_sample_run(tmp_path):
     )
     for image in map(base64.b64decode, images.values()):
         assert b"#3565c9" in image and b"#d9772b" in image
+
+
+def test_the_legend_tells_runs_of_one_name_apart(tmp_path):
+    for folder in ("a/run", "b/run", "other"):
+        with tracemill.Recorder(tmp_path / "logs" / folder) as run, run.rollout(step=1) as rollout:
+            rollout.turn("q", "a")
+    legend = report(build(tmp_path / "logs", tmp_path / "out")).partition('class="legend"')[2].partition("</p>")[0]
+    assert sorted(re.findall("<b>(.*?)</span>", legend)) == [
+        "other</b> 1 step",
+        "run</b> in logs/a/run, 1 step",
+        "run</b> in logs/b/run, 1 step",
+    ]
