@@ -12,6 +12,8 @@ from support import build, table, view
 
 import tracemill
 from tracemill import Recorder, UsageError
+from tracemill.record import turns
+from tracemill.record.calls import as_json
 from tracemill.record.session import Session
 
 
@@ -85,6 +87,20 @@ def test_a_message_that_is_edited_in_place_starts_a_branch(run):
         rollout.turn([*messages, say("assistant", "a"), say("user", "more")], "b")
     rows = view(built(run), "sft")
     assert [[said["content"] for said in row["prompt"]] for row in rows] == [["q"], ["edited", "a", "more"]]
+
+
+@pytest.mark.parametrize("instructions", [None, "s"])
+def test_each_message_is_copied_once(run, monkeypatch, instructions):
+    copied, messages = [], []
+    monkeypatch.setattr(turns, "as_json", lambda name, value: copied.append((name, len(value))) or as_json(name, value))
+    output = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "a"}]}]
+    with run.rollout() as rollout:
+        for _ in range(5):
+            rollout.turn([*messages, say("user", "q")], {"output": output, "instructions": instructions})
+            messages += say("user", "q"), say("assistant", "a")
+    assert sum(count for name, count in copied if name == "messages") == 9
+    (row,) = view(built(run), "sft")
+    assert "".join(said["content"] for said in row["prompt"] + row["completion"]) == (instructions or "") + "qa" * 5
 
 
 def test_a_reply_whose_history_the_server_holds_is_not_trained_as_text(run):

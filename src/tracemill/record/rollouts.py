@@ -39,6 +39,8 @@ class Rollout:
         # The last turn's messages, and its prompt and completion as one array. A turn is stored without what repeats.
         self._messages: list[Any] = []
         self._ids: np.ndarray | None = None
+        # The messages as they were given, without a response's `instructions`.
+        self._given: list[Any] = []
         self._tools: Any = None
 
     def turn(
@@ -69,7 +71,8 @@ class Rollout:
             "reference_logprobs": reference_logprobs,
             "entropies": entropies,
         }
-        turn = checked_turn(checked_messages(messages, self._messages), reply, arrays, temperature, finish_reason)
+        given = checked_messages(messages, self._given)
+        turn = checked_turn(given, reply, arrays, temperature, finish_reason)
         if tools is not None and type(tools := as_json("tools", tools)) is not list:
             raise UsageError("`tools` must be the list of tool definitions that was sent")
         if tools and tools != self._tools:
@@ -80,7 +83,7 @@ class Rollout:
         if prompt is not None and known is not None and np.array_equal(prompt[: len(known)], known):
             turn.update(prompt_ids=prompt[len(known) :], extends_ids=True)
         self._record["turns"].append(plain(turn, ("turn",)))
-        self._messages = sent
+        self._given, self._messages = given, sent
         self._ids = np.concatenate([prompt, turn["token_ids"]]) if prompt is not None and "token_ids" in turn else None
 
     def reward(self, total: float | None = None, /, **parts: float | None) -> None:

@@ -37,7 +37,7 @@ def checked_turn(
     }
     turn = {"messages": sent} | _without_nulls(_reply(reply)) | _without_nulls(given)
     if instructions := turn.pop("instructions", None):
-        sent.insert(0, {"role": "system", "content": instructions})
+        turn["messages"] = [{"role": "system", "content": instructions}, *sent]
     turn |= {name: _flat(name, turn[name]) for name in arrays if name in turn}
     lengths = {name: len(turn[name]) for name in arrays if name in turn and name != "prompt_ids"}
     if len(set(lengths.values())) > 1:
