@@ -61,7 +61,7 @@ _BY_ROLE = "Do not give it to a loader that joins `prompt` and `completion` and 
 # fmt: off
 _VIEWS = [
     View("sft", "schema.views:Sft", "views.text:sft", "selection.exclusions:demonstrations", "redact text", f"{_SFT} Without the flag, tool results are trained. {_BY_ROLE}", by_branch=True, chain_maker="views.chains:sft"),
-    View("chat", "schema.views:Chat", "views.text:chat", "selection.exclusions:demonstrations", "redact text", f"{_SFT} This trains every assistant turn, also shared and few-shot ones; `trained` says which are meant. Prefer `sft`.", by_branch=True),
+    View("chat", "schema.views:Chat", "views.text:chat", "selection.exclusions:demonstrations", "redact text", f"{_SFT} This trains every assistant turn, also masked, few-shot and shared ones, and those that an earlier window trained; `trained` says which are meant. Prefer `sft`.", by_branch=True),
     View("sft-tokens", "schema.views:SftTokens", "views.sft_tokens:sft_tokens", "selection.exclusions:demonstrations", "retokenize", "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask. Axolotl: `datasets: [{{path: FOLDER, name: sft-tokens, split: train, type: null}}]`.", by_branch=True),
     View("rl", "schema.views:Rl", "views.rl:rl", "selection.exclusions:rl", "drop tainted rows", "For RL trainers. TRL's `SFTTrainer` ignores `loss_mask`.", chain_maker="views.chains:rl"),
     View("preference", "schema.views:Preference", "views.preference:preference", "selection.exclusions:preference", "redact text", "`DPOConfig(max_length={length})` or `RewardConfig(max_length={length})`."),
