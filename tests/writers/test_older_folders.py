@@ -6,7 +6,7 @@ import json
 import pyarrow.parquet as pq
 import pytest
 from support import SAMPLES, build, manifest, needs_module, run, view
-from views.conftest import tokenizer, trl_templates  # noqa: F401
+from views.conftest import tokenizer  # noqa: F401
 
 import tracemill
 
@@ -58,14 +58,16 @@ def test_an_older_folder_can_be_released(current, tmp_path):
 
 def test_a_trainer_gets_no_null_for_what_follows_from_an_older_row(tmp_path, tokenizer):  # noqa: F811
     needs_module("kingfisher_sdk")
-    out = build(SAMPLES / "verifiers/train", tmp_path / "out", views=["sft-tokens", "prompts"], tokenizer=tokenizer)
+    (template := tmp_path / "template").write_text("{% for m in messages %}{{ m.content }};{% endfor %}")
+    settings = {"views": ["sft-tokens", "prompts"], "tokenizer": tokenizer, "chat_template": template}
+    out = build(SAMPLES / "verifiers/train", tmp_path / "out", **settings)
     rows, answers = view(out, "sft-tokens"), [row["answer"] for row in view(out, "prompts")]
     older = take_columns_out(out, "0.0.1", {"data/sft-tokens": ["attention_mask"], "data/prompts": ["answer"]})
     older.export("verl", tmp_path / "verl.parquet")
     graded = pq.read_table(tmp_path / "verl.parquet")["reward_model"].to_pylist()
     assert [each["ground_truth"] for each in graded] == answers and all(answers)
     run("tracemill", "release", out, "-o", tmp_path / "public", "--license", "mit", "--key-file", tmp_path / "key")
-    assert view(tmp_path / "public", "sft-tokens") == rows
+    assert view(tmp_path / "public", "sft-tokens") == rows != []
 
 
 def test_a_folder_of_this_version_must_have_every_column(current, tmp_path):
