@@ -71,8 +71,8 @@ def test_columns_agree_with_the_full_reader(tmp_path, monkeypatch, seed, contain
     if container == "lines":
         lines[60::100] = [line[:-3] for line in lines[60::100]]
     source.write_text("\n".join(lines) if container == "lines" else f"[{','.join(lines)}]")
-    taken, store = [], Sink.text_chats
-    monkeypatch.setattr(Sink, "text_chats", lambda sink, run, chats: (taken.extend(chats), store(sink, run, chats)))
+    taken, store = [], Sink.batch
+    monkeypatch.setattr(Sink, "batch", lambda sink, batch: (store(sink, batch), taken.extend(batch.traces["nodes"])))
     monkeypatch.setattr(plain, "_FEWEST_MESSAGES", 1 + 6 * seed)
     quick = build(source, tmp_path / "quick", views=["none"], workers=1)
     assert len(lines) / 2 < len(taken) < len(lines) * 0.9

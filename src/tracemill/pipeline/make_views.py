@@ -26,6 +26,7 @@ from tracemill.selection.plans import add_reasons, plans
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, manifest_entry
 from tracemill.views.edits.supply import read_supplies
+from tracemill.views.repetition import repetition
 from tracemill.views.shard_views import ShardJob, measure_shard, shard_views
 from tracemill.views.tokenizer import tokenizer_fingerprint
 
@@ -76,6 +77,9 @@ def make_views(
             unpicked, warnings = sampling.spend_budget(traces, view, tokens[view], options)
             traces = traces.with_columns(pl.coalesce(f"{view} reason", unpicked))
             views.warnings.extend(warnings)
+    for warning in _forecasts(traces, shards, options):
+        runner.warn(warning)
+        views.warnings.append(warning)
     tasks = _tasks(views_task, traces, shards, options)
     del traces
 
@@ -98,6 +102,15 @@ def make_views(
 
         views.warnings.extend(repetition_warnings(view_files(views.files, "sft-tokens").values()))
     return views
+
+
+def _forecasts(traces: pl.DataFrame, shards: Mapping[int, Shard], options: Options) -> list[str]:
+    if "kto" not in options.view_names or options.max_tokens:
+        return []
+    parts = traces.select("shard", taken=pl.col("kto reason").is_null()).partition_by("shard")
+    growth = repetition((shards[part["shard"][0]], part["taken"].to_numpy()) for part in parts if part["taken"].any())
+    remedy = "--max-tokens bounds each row, and --view sft holds each message once."
+    return [f"the view kto repeats the whole history before each reply, so {growth}. {remedy}"] if growth else []
 
 
 def _tasks(

@@ -3,24 +3,29 @@
 It declines any other record, and never rejects one. What it gives must be what `take` and `episode_of` would.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from tracemill.adapters.chat import episodes, shapes
 from tracemill.adapters.chat.images import MEDIA_KEYS
 from tracemill.adapters.chat.masks import is_mask_key
 from tracemill.adapters.chat.turns import ROLES
+from tracemill.adapters.kit.batches import Batch
 from tracemill.adapters.kit.groups import GROUPING_KEYS, NO_GROUPING, grouping_in
 from tracemill.adapters.kit.opening_prompt import text_opening_task
 from tracemill.adapters.kit.records import Record
 from tracemill.adapters.kit.scores import main_reward
 from tracemill.adapters.kit.sink import Sink
-from tracemill.adapters.kit.text_chats import TextChat, is_ordinary
 from tracemill.adapters.kit.unread_keys import kind_of_key
 from tracemill.errors import BadRecord
 from tracemill.schema.ids import stable_id
+from tracemill.schema.nesting import Nesting
 from tracemill.schema.tables import Run
 from tracemill.text.jsontext import dumps
 
@@ -39,6 +44,21 @@ _DECLINED = frozenset(
         *"label kto_tag instance_id trial_name tools functions toolConfig".split(),
     )
 )
+
+
+class TextChat(NamedTuple):
+    """An episode and its one trace. Every assistant message is sampled."""
+
+    trace_id: str
+    logged_id: str | None
+    model: str | None
+    reward: float | None
+    rewards: str | None
+    extra: str | None
+    task_key: str
+    task: str
+    roles: Sequence[str]
+    texts: Sequence[str]
 
 
 class _Layout(NamedTuple):
@@ -74,10 +94,32 @@ def store_plain(records: Iterable[Record], run: Run, sink: Sink) -> Iterator[Rec
 def _store(held: list[Record], chats: list[TextChat], run: Run, sink: Sink) -> list[Record]:
     if sum(len(chat.roles) for chat in chats) < _FEWEST_MESSAGES:
         return held
+    try:
+        sink.batch(_batch(held, chats, run))
+    except BadRecord:
+        return held
     run.model = next((chat.model for chat in chats if chat.model is not None), None)
     sink.run(run)
-    sink.text_chats(run, chats)
     return []
+
+
+def _batch(records: list[Record], chats: list[TextChat], run: Run) -> Batch:
+    traces = dict(zip(TextChat._fields, map(list, zip(*chats, strict=True)), strict=True))
+    traces["nodes"] = list(map(len, traces["roles"]))
+    episodes = {
+        "run_id": [run.run_id] * len(chats),
+        "episode_id": traces["trace_id"],
+        "task_key": traces.pop("task_key"),
+        "task": traces.pop("task"),
+        "path": [run.path] * len(chats),
+        "line": [record.line for record in records],
+    }
+    roles, texts = (list(chain.from_iterable(traces.pop(name))) for name in ("roles", "texts"))
+    nodes, role = Nesting(traces["nodes"]).place, pa.array(roles, pa.string())
+    parents = pa.array(nodes - 1, pa.int32(), mask=nodes == 0)
+    return Batch(
+        episodes, traces, {"parent": parents, "role": role, "content": texts, "sampled": pc.equal(role, "assistant")}
+    )
 
 
 @lru_cache(256)
@@ -111,7 +153,8 @@ def _read(record: Record, rest: dict[str, Any], layout: _Layout) -> TextChat | N
             return None
         roles, texts = ["system", *roles], (rest.pop("system"), *texts)
     if (
-        not is_ordinary(roles, texts)
+        not all(texts)
+        or any(map(str.isspace, texts))
         or ("prompt" in rest and rest["prompt"] not in texts)
         or ("metadata" in rest and grouping_in(rest["metadata"]) is not NO_GROUPING)
     ):
@@ -121,4 +164,4 @@ def _read(record: Record, rest: dict[str, Any], layout: _Layout) -> TextChat | N
     task_key, task = text_opening_task(roles, texts, {key: rest.pop(key) for key in layout.task} if layout.task else {})
     reward, rewards = main_reward(episodes.take_scores(rest, None)) if layout.scores else (None, None)
     episode_id, extra = stable_id(record.path, record.line, record.value), dumps(rest) if rest else None
-    return TextChat(episode_id, record.line, logged_id, model, task_key, task, reward, rewards, extra, roles, texts)
+    return TextChat(episode_id, logged_id, model, reward, rewards, extra, task_key, task, roles, texts)

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.adapters.kit.episodes import derived_group
-from tracemill.adapters.kit.incomplete import mark_incomplete
-from tracemill.adapters.kit.outcomes import fill_outcomes
+from tracemill.adapters.kit.incomplete import PLACEHOLDER_HINTS, mark_incomplete
+from tracemill.adapters.kit.outcomes import OUTCOME_HINTS, fill_outcomes
 from tracemill.adapters.kit.stop_reasons import why_unfinished
 from tracemill.errors import BadRecord
 from tracemill.schema.arrow import Columns, checked_columns, flags, table_of
@@ -22,7 +22,7 @@ from tracemill.schema.nesting import Nesting
 from tracemill.schema.tables import Call, Episode, Message, Timing, Trace
 from tracemill.schema.working import Placement
 
-# What `fill_outcomes` and `mark_incomplete` set, and what else they read. These must be given as lists.
+# What `fill_outcomes` and `mark_incomplete` set, and what else they read.
 _SETTLED = ("outcome", "interruption", "incomplete")
 _READ = ("parent", "role", "content", "parts", "reasoning", "tool_calls", "sampled", "withdrawn", "gap", "unknown")
 
@@ -30,7 +30,7 @@ _READ = ("parent", "role", "content", "parts", "reasoning", "tool_calls", "sampl
 class Batch(NamedTuple):
     """The fields of the rows by name, each a list with one value for each row. A field left out has its default.
 
-    Token streams and `arrays` may be Arrow arrays of the column's type. `traces` must have `nodes`.
+    One that needs no check may be an Arrow array of the column's type. `traces` must have `nodes`.
     """
 
     episodes: Columns
@@ -166,7 +166,8 @@ def _settle_doubts(
     unknown = Counter[tuple[str, str]]()
     for at in np.flatnonzero(doubtful).tolist():
         rows, own = of_messages.rows(at), of_calls.rows(at)
-        fields = zip(*(values[rows] for values in given.values()), strict=True)
+        own_values = (values[rows] for values in given.values())
+        fields = zip(*(each.to_pylist() if isinstance(each, pa.Array) else each for each in own_values), strict=True)
         said = [Message(**dict(zip(given, values, strict=True))) for values in fields]
         calls = [Call(node=node, finish_reason=reason) for node, reason in zip(nodes[own], reasons[own], strict=True)]
         trace = Trace(trace_id="", submitted=submitted[at], messages=said, calls=calls)
@@ -184,25 +185,13 @@ def _settle_doubts(
 
 
 def _doubtful(given: Columns, messages: Columns) -> np.ndarray:
-    """False for a message that is plainly words and no more. The marks are parts of all that the rules look for."""
-    doubtful = np.array(
-        [
-            not text
-            or role == "tool"
-            or text.isspace()
-            or "litellm" in text
-            or (
-                ("<" in text and ("<image>" in text or "<audio>" in text or "<video>" in text))
-                or ("[" in text and ("[image]" in text or "[audio]" in text or "[Request interrupted" in text))
-                if role == "user"
-                else "_" in text and ("_FINAL_OUTPUT" in text or "task_complete" in text)
-            )
-            for role, text in zip(given["role"], given.get("content") or repeat(None), strict=False)
-        ],
-        bool,
+    """False for a message that is plainly words and no more."""
+    text = messages.get("content", pa.nulls(len(messages["role"]), pa.string()))
+    doubtful = (
+        flags(pc.equal(messages["role"], "tool")) | flags(pc.utf8_is_space(text)) | ~flags(pc.not_equal(text, ""))
     )
+    for name in messages.keys() & {"content", "reasoning"}:
+        doubtful |= flags(pc.match_substring_regex(messages[name], f"{PLACEHOLDER_HINTS}|{OUTCOME_HINTS}"))
     for name in given.keys() & {"tool_calls", "incomplete", "gap", "unknown"}:
         doubtful |= np.fromiter(map(bool, given[name]), bool)
-    if "reasoning" in messages:
-        doubtful |= np.array([text is not None and "litellm" in text for text in given["reasoning"]], bool)
-    return doubtful
+    return np.asarray(doubtful)

@@ -27,6 +27,8 @@ _BY_LITELLM = re.compile(
 _MEDIA_MARKS = re.compile(r"<image>|<audio>|<video>|\[image\]|\[audio\]")
 # In the middle of a sentence, such a mark is more likely the name of an HTML tag.
 _PLACED_MARK = re.compile(rf"^({_MEDIA_MARKS.pattern})(?! [a-z])|(?<![a-z] )({_MEDIA_MARKS.pattern})$|\[image\]$", re.M)
+# Every text that is a placeholder has a match.
+PLACEHOLDER_HINTS = f"litellm|{_MEDIA_MARKS.pattern}"
 _CLOSING_TAG = re.compile("</(image|audio|video)>")
 
 
@@ -81,11 +83,6 @@ def mark_incomplete(trace: Trace) -> None:
 def _has_media(message: Message) -> bool:
     """verifiers keeps `parts` even where they are only text."""
     return type(message.parts) is str and message.parts.count('"type":') > message.parts.count('"type":"text"')
-
-
-def may_hold_placeholder(said: str, asked: str) -> bool:
-    """False only if `_placeholder` finds none in any of the texts that are joined in `said`. `asked` has the user's."""
-    return "litellm" in said or (("<" in asked or "[" in asked) and bool(_MEDIA_MARKS.search(asked)))
 
 
 def _placeholder(message: Message, text: str) -> str | None:

@@ -36,6 +36,8 @@ _INTERRUPTION = "[Request interrupted by user"
 _SUBMITTING_TOOLS = frozenset(("submit", "finish", "mark_task_complete", "final_answer", "attempt_completion"))
 _SUBMITTING_COMMANDS = ("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT", "echo MINI_SWE_AGENT_FINAL_OUTPUT")
 _SUBMITTING_TEXT = (*_SUBMITTING_COMMANDS, '"task_complete": true', "<task_complete>true<")
+# Outside a tool's call or result, `fill_outcomes` finds something only in a text that has a match.
+OUTCOME_HINTS = "|".join(map(re.escape, (_INTERRUPTION, *_SUBMITTING_TEXT)))
 
 
 def outcome_of(text: str | None, is_error: bool | None = None, exit_status: object = None) -> Outcome | None:
@@ -75,11 +77,6 @@ def fill_outcomes(trace: Trace) -> None:
             message.interruption = True
     if trace.submitted is None and last is not None and submits(last):
         trace.submitted = True
-
-
-def may_interrupt_or_submit(asked: str, last_reply: str) -> bool:
-    """False only if `fill_outcomes` finds nothing in a conversation without tools. `asked` has the user's texts."""
-    return _INTERRUPTION in asked or any(map(last_reply.__contains__, _SUBMITTING_TEXT))
 
 
 def submits(reply: Message) -> bool:

@@ -1,6 +1,6 @@
 """The one object that an adapter reads records from and gives rows to."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +10,6 @@ from tracemill.adapters.kit.batches import Batch, complete_batch
 from tracemill.adapters.kit.episodes import complete
 from tracemill.adapters.kit.records import FileCounts, Record, type_name
 from tracemill.adapters.kit.shard_writer import ShardWriter
-from tracemill.adapters.kit.text_chats import TextChat, tables_of
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
@@ -97,14 +96,8 @@ class Sink:
             writer.add(table, values)
         self._settle()
 
-    def text_chats(self, run: Run, chats: Sequence[TextChat]) -> None:
-        """As `episode` for each of them. They are from the file that is the run."""
-        shared = {"run_id": run.run_id, "path": run.path, "format": self.format, "source": self.source}
-        self._writer.add_tables(tables_of(chats, self._writer.count("episodes"), **shared))
-        self._settle()
-
     def batch(self, batch: Batch) -> None:
-        """Store many episodes, with a record counted for each. It takes milliseconds, so it pays from about 100 on.
+        """Store many episodes. It takes milliseconds, so it pays from about 100 on.
 
         `BadRecord` does not say which is at fault: the adapter then reads the same records one by one.
         """
@@ -112,8 +105,6 @@ class Sink:
         origin = {"format": pa.repeat(self.format, count), "source": pa.repeat(self.source, count)}
         stored = {table: writer.count(table) for table in ("episodes", "calls", "timings")}
         tables, unknown = complete_batch(batch._replace(traces=batch.traces | origin), stored)
-        for path, records in Counter(batch.episodes["path"]).items():
-            self.counts[path].records += records
         for (path, what), messages in unknown.items():
             self.counts[path].note_unknown(what, messages)
         writer.add_tables(tables)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tracemill.adapters.kit.base import Adapter, Skip, Unit
 from tracemill.adapters.kit.faults import is_bad_data
-from tracemill.adapters.kit.records import Record
+from tracemill.adapters.kit.records import FileCounts, Record
 from tracemill.adapters.kit.sink import Sink
 from tracemill.adapters.verifiers import annotations, v0, v1
 from tracemill.adapters.verifiers.binary import decode_packed
@@ -159,7 +159,7 @@ def _store_batch(decoded: list[Decoded], unit: Unit, sink: Sink) -> bool:
         if is_bad_data(error):
             return False
         raise
-    sink.counts[unit.file.path].lone_surrogates += sum(surrogates)
+    sink.counts[unit.file.path].add(FileCounts(records=len(rows), lone_surrogates=sum(surrogates)))
     for run in runs:
         sink.run(run)
     return True

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,11 +13,9 @@ from tracemill.folder.trees import Node, Tree, trees
 from tracemill.ideas.trajectory import TRAJECTORY_EVENTS, trajectory_rows
 from tracemill.storage.blobs import Blob
 from tracemill.text.jsontext import finite, loads
+from tracemill.views.repetition import repetition
 from tracemill.views.trainer_json import message_dict
 from tracemill.writers.exports.target import ExportTarget
-
-_TEXTS = ("content", "parts", "reasoning")
-_LARGE_BYTES = 10_000_000
 
 
 def write_trajectory(target: ExportTarget) -> None:
@@ -48,26 +45,9 @@ def write_tokens(target: ExportTarget) -> None:
 
 
 def tokens_forecast(files: Mapping[str, Blob]) -> list[str]:
-    """Each line of tokens.jsonl holds its whole history, so the file can be far larger than the logs."""
-    once = repeated = 0
-    for shard in shards.shards_in(files).values():
-        # For each message, the size of all from its root to itself.
-        totals: list[int] = []
-        for group in shards.row_groups(shard.get("messages"), ["node", "parent", "sampled", *_TEXTS, "tool_calls"]):
-            sizes = np.sum([pc.binary_length(group[name]).fill_null(0).to_numpy() for name in _TEXTS], axis=0)
-            calls = group["tool_calls"].combine_chunks()
-            arguments = pc.binary_length(calls.flatten().field("arguments")).fill_null(0).to_numpy()
-            np.add.at(sizes, pc.list_parent_indices(calls).to_numpy(), arguments)
-            columns = (group[name].to_pylist() for name in ("node", "parent", "sampled"))
-            for size, node, parent, sampled in zip(sizes.tolist(), *columns, strict=True):
-                totals.append(size + (0 if parent is None else totals[len(totals) - node + parent]))
-                once, repeated = once + size, repeated + sampled * totals[-1]
-    if repeated < max(_LARGE_BYTES, 10 * once):
-        return []
-    return [
-        f"the export tokens repeats the whole history on each call's line, so {once / 1e6:,.1f} MB of messages become "
-        f"about {repeated / 1e6:,.0f} MB. --export traces and --view rl hold each message once."
-    ]
+    growth = repetition((shard, None) for shard in shards.shards_in(files).values())
+    remedy = "--export traces and --view rl hold each message once."
+    return [f"the export tokens repeats the whole history on each call's line, so {growth}. {remedy}"] if growth else []
 
 
 def _token_record(tree: Tree, turn: int, call: dict[str, Any]) -> dict[str, Any]:
