@@ -115,7 +115,7 @@ def to_column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
 
 def _all_none(values: Sequence[Any], kind: pa.DataType) -> bool:
     """`count` is far quicker, but would compare a NumPy array item by item."""
-    return all(map(is_, values, repeat(None))) if kind in _NUMPY else values.count(None) == len(values)
+    return all(map(is_, values, repeat(None))) if pa.types.is_nested(kind) else values.count(None) == len(values)
 
 
 def _missing(values: Sequence[Any]) -> pa.Array:
