@@ -53,6 +53,12 @@ def test_strip(tmp_path):
     assert row["edited"] and row["nodes"] == [2, 5, 7]
 
 
+def test_a_reminder_that_must_stay_still_loses_its_terminal_codes(tmp_path):
+    log = chat("<system-reminder>\x1b[1mGo.</system-reminder>", "a")
+    (row,) = view(built(tmp_path, [log], strip=["ansi", "reminders"]), "sft")
+    assert texts(row["prompt"]) == ["<system-reminder>Go.</system-reminder>"]
+
+
 def test_only_the_rows_after_an_edit_are_edited(tmp_path):
     out = built(tmp_path, [episode("a", "q", "a", "\x1b[1mq", "b")], strip="ansi", views=["kto", "prompts", "rl"])
     assert [(row["edited"], row["num_tokens"]) for row in view(out, "kto")] == [(False, 2), (True, None)]
@@ -89,6 +95,21 @@ def test_tools_from_a_file(tmp_path, form):
     assert found == [(["run", "walk"], True), (["other", "run"], True), (["run"], False)]
     assert all(tool["function"]["parameters"] for tool in view(out, "sft")[0]["tools"])
     assert manifest(out)["warnings"] == []
+
+
+def test_the_warning_of_undeclared_tools(tmp_path):
+    def warnings(name, logged, **options):
+        log = chat("q", say("assistant", "", tool_calls=[call("c", name)]), tools=logged)
+        return manifest(built(tmp_path, [log], **options))["warnings"]
+
+    assert not warnings("web_search", [{"type": "web_search_20250305", "name": "web_search"}])
+    assert not warnings("web_search", [{"type": "web_search_preview"}])
+    assert not warnings("spawn", [{"type": "namespace", "name": "agents", "tools": [{"name": "spawn"}]}])
+    # A template would show the server's label, but not this tool.
+    server = [{"type": "mcp", "server_label": "files"}]
+    assert "1 of 1 traces" in warnings("read", server)[0] and not warnings("read", server, tools="infer")
+    (tmp_path / "tools.json").write_text('[{"name": "write"}]')
+    assert "--tools lacks their schemas" in warnings("read", None, tools=tmp_path / "tools.json")[0]
 
 
 @pytest.mark.parametrize(("text", "cause"), [("[{]", "not valid JSON"), ("[3]", "tool 1 is not"), ("", "tools.json")])

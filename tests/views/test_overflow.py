@@ -1,10 +1,12 @@
 """`--max-tokens`, `--overflow` and `--max-tool-output`."""
 
 import json
+import pkgutil
 import random
+from itertools import pairwise
 
 import pytest
-from conversations import built, call, chat, left_out, say, source_entry, step, trained
+from conversations import built, call, chat, conversation, left_out, say, source_entry, step, trained
 from support import episode, manifest, needs_module, view
 
 from tracemill.errors import UsageError
@@ -89,6 +91,50 @@ def test_a_reply_is_not_trained_without_the_result_that_it_answers(tmp_path):
     out = built(tmp_path, log, max_tokens=300, overflow="window")
     assert trained(out) == ["a", "b", "d"] and left_out(out, unit="rows") == {"--max-tokens": 1}
     assert trained(built(tmp_path, log, max_tokens=300, overflow="window", max_tool_output=50)) == ["a", "b", "c", "d"]
+
+
+def test_a_result_that_comes_very_late_costs_only_the_reply_to_it(tmp_path):
+    started, result = step("job", "finished")
+    before, after = ([message for n in range(30) for message in step(f"{name}{n}", "r" * 99)] for name in "ab")
+    out = built(tmp_path, [chat("q", started, *before, result, *after)], max_tokens=500, overflow="window")
+    assert trained(out) == ["job", *(f"a{n}" for n in range(30)), *(f"b{n}" for n in range(1, 30))]
+    assert not any(result in row["prompt"] + row["completion"] for row in view(out, "sft"))
+
+
+@pytest.mark.parametrize("shape", ["plain", "late result", "long opening", "overlapping calls", "forks"])
+def test_the_work_of_windows_is_linear(tmp_path, monkeypatch, shape):
+    def log(turns):
+        steps = [step(f"s{n}", "r" * 99) for n in range(turns)]
+        said = [message for pair in steps for message in pair]
+        if shape == "forks":
+            trunk = [("tool" if at % 2 else "assistant", f"{at}" * 30) for at in range(2 * turns)]
+            forks = [("assistant", "fork", {"parent": at}) for at in range(10, 2 * turns, 10)]
+            return conversation("forks", ("user", "q"), *trunk, *forks)
+        if shape == "late result":
+            said.append(said.pop(1))
+        if shape == "overlapping calls":
+            said = [steps[0][0], *(message for old, new in pairwise(steps) for message in (new[0], old[1]))]
+        return chat("q" * (4000 if shape == "long opening" else 1), *said)
+
+    def work(turns):
+        seen.clear()
+        built(tmp_path, [log(turns)], views="sft", max_tokens=500, overflow="window", max_tool_output=20)
+        return len(seen)
+
+    seen = []
+    for name in ("ruler.text_only", "view_input.message_json", "edits.strip._shortened"):
+        real = pkgutil.resolve_name(f"tracemill.views.{name}")
+        monkeypatch.setattr(f"tracemill.views.{name}", lambda *given, real=real: seen.append(1) or real(*given))
+    assert 0 < work(1000) < 14 * work(100)
+
+
+def test_lost_and_trained_tokens_add_up_in_sft_tokens(tmp_path, tokenizer, trl_templates):
+    options = {"tokenizer": tokenizer, "chat_template": trl_templates / "qwen3_training.jinja", "views": "sft-tokens"}
+    whole = source_entry(built(tmp_path, [session(1)], **options), "sft-tokens")["trained_tokens"]
+    out = built(tmp_path, [session(1)], max_tokens=2000, overflow="cut", **options)
+    entry = source_entry(out, "sft-tokens")
+    assert 0 < entry["trained_tokens"] == whole - entry["tokens_lost"]["--max-tokens"] < whole
+    assert "max_length=2000" in (out / "README.md").read_text()
 
 
 def test_a_row_is_measured_by_its_own_text(tmp_path):

@@ -49,7 +49,10 @@ class Decisions:
             replies[lost[node]].append(node)
         if replies:
             ruler, losses = item.context.ruler, self._losses.setdefault(item.tree.row, [])
-            losses += [Loss(why, reply_tokens(item.messages(nodes), ruler)) for why, nodes in replies.items()]
+            for why, nodes in replies.items():
+                texts = item.messages(nodes)
+                tokens = sum(map(ruler.labelled, texts)) if self._view == "sft-tokens" else reply_tokens(texts, ruler)
+                losses.append(Loss(why, tokens))
 
     def add_pair(self, trace: int, worse_side: Mapping[str, Any]) -> None:
         """The worse side may lie in another shard, whose task cannot know whether the pair gave a row."""

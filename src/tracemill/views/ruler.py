@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from tracemill.text.jsontext import dumps, loads
-from tracemill.views.chat_template import Template, fitted
+from tracemill.views.chat_template import Template, Turn, fitted
 
 CHARACTERS_PER_TOKEN = 4
 # What a template puts around a thought, at most.
@@ -35,6 +35,12 @@ class Ruler:
             text = template.render(shaped, add_generation_prompt=said[-1]["role"] != "assistant")
             return self.count(text) + (self._hidden(template, shaped, text) if self._counts_hidden else 0)
         return self.count("".join([*texts, *(tools or ())]))
+
+    def labelled(self, reply: str) -> int:
+        """The tokens that `sft-tokens` would train of a reply, which include the template's own."""
+        template, messages = fitted(self.tokenizer, [{"role": "user", "content": "?"}, loads(text_only(reply))], [])
+        turn = template.turn(messages)
+        return self.count(turn.full[len(turn.prompt) :] if isinstance(turn, Turn) else text_only(reply))
 
     def _hidden(self, template: Template, messages: list[dict[str, Any]], text: str) -> int:
         """The thoughts, even empty ones, that a template shows only in the last turn.

@@ -86,6 +86,8 @@ class ViewInput:
         self.ids: tuple[str, str] = self.trace["trace_id"], self.trace["run_id"]
         self.ideas = context.ideas.get(self.trace["run_id"]) if "ideas" in context.shard else None
         self._json: dict[int, str] = {}
+        # The last edited form of each message, with its JSON. Branches and views mostly edit it alike.
+        self.edited_json: dict[int, tuple[Node, str]] = {}
 
     @cached_property
     def token_branches(self) -> list[Branch]:
@@ -144,14 +146,18 @@ class EditedInput(ViewInput):
         self._item, self.conversation = item, conversation
         self.token_branches = [Branch(conversation.branch, conversation.path, conversation.trained)]
         self.incomplete = {}
-        if not self.options.rewrites:
-            self._json = item._json
 
     def part(self, conversation: Conversation) -> "EditedInput":
         """For some of the same messages."""
-        part = EditedInput(self._item, conversation)
-        part._json = self._json
-        return part
+        return EditedInput(self._item, conversation)
+
+    def messages(self, nodes: Iterable[int]) -> list[str]:
+        known, shown, texts = self._item.edited_json, self.conversation.nodes, []
+        for node in nodes:
+            if (last := known.get(node)) is None or last[0] != shown[node]:
+                last = known[node] = shown[node], message_json(shown[node], not self.options.no_reasoning)
+            texts.append(last[1])
+        return texts
 
     @cached_property
     def _intact(self) -> int:

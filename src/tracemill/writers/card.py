@@ -72,7 +72,7 @@ def usage_sections(manifest: Manifest, files: Mapping[str, Blob]) -> list[str]:
         if lengths := [(unit, *found.values()) for unit in ("tokens", "characters") if (found := entry[unit])]:
             sections.append(markdown_table(["Length in", "Rows measured", "p50", "p90", "p99", "Longest"], lengths))
         if trainer := VIEWS[view].trainer:
-            sections.append(trainer.format(length=_suggested_length(entry)))
+            sections.append(trainer.format(length=_suggested_length(manifest, view)))
         sections += _export_lines(manifest, view)
     sections.append(
         "TRL's `max_length` defaults to 1024 and drops longer prompts without a warning. The values above cover the "
@@ -83,7 +83,7 @@ def usage_sections(manifest: Manifest, files: Mapping[str, Blob]) -> list[str]:
 
 
 def _export_lines(manifest: Manifest, view: str) -> list[str]:
-    length = _suggested_length(manifest["views"][view])
+    length = _suggested_length(manifest, view)
     lines = []
     for export in EXPORTS.values():
         if export.view == view and export.trainer and manifest["exports"].get(path := export.path(), {}).get("rows"):
@@ -91,9 +91,13 @@ def _export_lines(manifest: Manifest, view: str) -> list[str]:
     return lines
 
 
-def _suggested_length(entry: Mapping[str, Any]) -> int:
+def _suggested_length(manifest: Manifest, view: str) -> int:
+    """Rows that a tokenizer measured are within `--max-tokens`, until a release puts in its placeholders."""
+    entry, options = manifest["views"][view], manifest["options"]
     longest = max(
         entry["tokens"]["max"] if entry["tokens"] else 0,
         entry["characters"]["max"] // _CHARACTERS_PER_TOKEN if entry["characters"] else 0,
     )
-    return -(-(longest + 1) // 1024) * 1024
+    length: int = -(-(longest + 1) // 1024) * 1024
+    is_bounded = options.get("tokenizer") and options.get("max_tokens") and manifest["kind"] != "release"
+    return min(length, options["max_tokens"]) if is_bounded else length

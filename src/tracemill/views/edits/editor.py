@@ -1,7 +1,7 @@
 """Apply the edits that a build asks for, in their order."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from typing import Any
 
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
-from tracemill.folder.trees import Branch, Tree
+from tracemill.folder.trees import Branch, Node, Tree
 from tracemill.options import Options
 from tracemill.views.edits import strip
 from tracemill.views.edits.conversation import Conversation
@@ -18,7 +18,6 @@ from tracemill.views.edits.transform import transformed
 from tracemill.views.ruler import Ruler
 
 MASK, TRANSFORM = "--mask", "--transform"
-_STRIPS = {"ansi": strip.without_ansi, "attachments": strip.without_attachments, "reminders": strip.without_reminders}
 
 
 class Editor:
@@ -26,6 +25,10 @@ class Editor:
 
     def __init__(self, shard: Shard, options: Options, supplies: Supplies, ruler: Ruler) -> None:
         self._shard, self._options, self.supplies, self._ruler = shard, options, supplies, ruler
+        # What the branches of the last trace share: its stripped messages, and its tools before and after `--tools`.
+        self._tree: Tree | None = None
+        self._stripped: dict[int, Node] = {}
+        self._tools: dict[str | None, str | None] = {}
 
     def edit(self, tree: Tree, branch: Branch, masks: bool = True) -> tuple[Conversation | None, dict[int, str]]:
         """The conversation, unless a transform leaves it out, and for each reply that left the loss, why."""
@@ -34,15 +37,17 @@ class Editor:
             faults, kinds = tree.column("faults"), set[str](options.mask)
             lost = {node: MASK for node in sorted(branch.trained) if kinds.intersection(faults[node] or ())}
             conversation = replace(conversation, trained=branch.trained.difference(lost))
-        for kind in (kind for kind in _STRIPS if kind in options.strip):
-            conversation = _STRIPS[kind](conversation)
-        if options.max_tool_output:
-            conversation = strip.with_short_results(conversation, options.max_tool_output, self._ruler)
+        if tree is not self._tree:
+            self._tree, self._stripped, self._tools = tree, {}, {}
+        if options.strip or options.max_tool_output:
+            conversation = self._strip(conversation)
         numbers = count(tree.size)
         if self.supplies.system:
             conversation = with_system(conversation, self.supplies.system, next(numbers))
         if options.tools:
-            conversation = with_tools(conversation, self.supplies.tools, tree.nodes)
+            if conversation.tools not in self._tools:
+                self._tools[conversation.tools] = with_tools(conversation, self.supplies.tools, tree.nodes).tools
+            conversation = replace(conversation, tools=self._tools[conversation.tools])
         for hook in options.transform:
             after = transformed(conversation, hook, self._row(tree), not options.no_reasoning, numbers)
             gone = branch.trained - (after.trained if after else frozenset())
@@ -50,6 +55,15 @@ class Editor:
                 return None, dict.fromkeys(sorted(gone), TRANSFORM)
             conversation, lost = after, {node: lost.get(node, TRANSFORM) for node in sorted(gone)}
         return conversation, lost
+
+    def _strip(self, conversation: Conversation) -> Conversation:
+        kinds, logged = set[str](self._options.strip), conversation.nodes
+        edit = partial(strip.stripped, result_limit=self._options.max_tool_output, ruler=self._ruler)
+        self._stripped.update({number: edit(logged[number], kinds) for number in logged.keys() - self._stripped.keys()})
+        nodes = {number: self._stripped[number] for number in logged}
+        if "reminders" in kinds:
+            nodes = strip.without_emptied(nodes, logged, lambda node: edit(node, kinds - {"reminders"}))
+        return conversation.holding(nodes)
 
     def _row(self, tree: Tree) -> Mapping[str, Any]:
         row: Mapping[str, Any] = self._traces.slice(tree.row, 1).to_pylist()[0]

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.strip import reminders_removed
-from tracemill.views.ruler import Ruler
+from tracemill.views.ruler import CHARACTERS_PER_TOKEN, Ruler
 from tracemill.views.trainer_json import tools_json
 
 
@@ -19,11 +19,19 @@ class Fitting:
         self.replies = [at for at, node in enumerate(conversation.path) if node in conversation.trained]
         # Tokens for each estimated one, as last measured. It lets a search start near its end.
         self._scale = 1.0
+        # Results that came too long after their call for a row to hold both, each with that call.
+        self._stranded: dict[int, int] = {}
+        # The start and the user's turn of the last window that did not fit. A later reply only makes it longer.
+        self._hopeless: tuple[int, range] | None = None
 
     @cached_property
     def room(self) -> int:
         """The length of the longest start that fits: the whole, or one that ends on a trained reply."""
         ends = sorted({*(at + 1 for at in self.replies), len(self._nodes)})
+        # A late branch has a long history before its first reply, which a start shows to be too long at less cost.
+        enough = 1 + _leading(max(0, ends[0] - 2), lambda n: self._guess(range(n + 1)) <= 2 * self._limit)
+        if enough < ends[0] - 1 and not self._fitting(1, lambda _: range(enough)):
+            return 0
         fitting = self._fitting(len(ends), lambda n: range(ends[n]))
         return ends[fitting - 1] if fitting else 0
 
@@ -32,6 +40,8 @@ class Fitting:
         done = bisect_left(self.replies, self.room)
         if done:
             yield range(self.room), self.replies[:done]
+        elif self.replies and self._opening and not self._fitting(1, lambda _: range(self._opening)):
+            return
         while done < len(self.replies):
             row, count = self._window(done)
             if count:
@@ -52,11 +62,14 @@ class Fitting:
             return self._fitting(len(self.replies) - done, lambda n: row(start, self.replies[done + n]))
 
         latest = bisect_right(starts, self._answered(first)) - 1
+        if (latest, turn) == self._hopeless:
+            return (), 0
         halfway = (self._guess(row(latest, first)) + self._limit) / 2
         start = latest - _leading(latest, lambda n: self._guess(row(latest - n - 1, first)) <= halfway)
         if not (count := replies_after(start)) and start < latest:
             start, count = latest, replies_after(latest)
         if not count:
+            self._hopeless = latest, turn
             return (), 0
         last = self.replies[done + count - 1]
         return row(start - self._fitting(start, lambda n: row(start - n - 1, last)), last), count
@@ -65,7 +78,10 @@ class Fitting:
         """How many of these rows fit. Each is longer than the one before."""
 
         def fits(number: int) -> bool:
-            messages = [self._messages[at] for at in row(number)]
+            places = row(number)
+            if self._stranded and any(self._stranded[at] not in places for at in self._stranded.keys() & places):
+                return False
+            messages = [self._messages[at] for at in places]
             length = self._ruler.length(messages, self._tools)
             self._scale = length / self._ruler.estimate(messages, self._tools)
             return length <= self._limit
@@ -86,15 +102,23 @@ class Fitting:
 
     @cached_property
     def _starts(self) -> list[int]:
-        """Where an exchange or a user's turn begins, with no call waiting for its result."""
+        """Where an exchange or a user's turn begins, with no call waiting for a result that a row could hold too."""
+        sizes = [0, *accumulate(map(len, self._messages))]
         waiting, callers, reply = [0] * (len(self._nodes) + 1), dict[str | None, int](), 0
         for at, node in enumerate(self._nodes):
             if node.role == "assistant":
                 reply = at
                 callers.update((call["id"], at) for call in node.tool_calls or () if call["id"])
             elif node.role == "tool":
-                waiting[callers.get(node.tool_call_id, reply) + 1] += 1
-                waiting[at + 1] -= 1
+                caller = callers.get(node.tool_call_id, reply)
+                if (
+                    caller < reply
+                    and self._scale * (sizes[at + 1] - sizes[caller]) > CHARACTERS_PER_TOKEN * self._limit
+                ):
+                    self._stranded[at] = caller
+                else:
+                    waiting[caller + 1] += 1
+                    waiting[at + 1] -= 1
         roles = [node.role for node in self._nodes]
         free = [at for at, calls in enumerate(accumulate(waiting[:-1])) if at and not calls]
         return [0, *(at for at in free if "assistant" in roles[at - 1 : at + 1] or roles[at - 1] == "tool")]

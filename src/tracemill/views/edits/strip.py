@@ -1,14 +1,13 @@
 """`--strip` and `--max-tool-output`: take text out of the messages that the model did not write."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from msgspec.structs import replace
 
 from tracemill.folder.trees import Node
 from tracemill.text.jsontext import dumps, loads
-from tracemill.views.edits.conversation import Conversation
 from tracemill.views.ruler import Ruler
 
 _ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~]?)")
@@ -26,45 +25,42 @@ _WORD = re.compile(r"[\w+/=.~@:-]{0,512}", re.ASCII)
 _KEY_BEGINS, _KEY_ENDS = "-----BEGIN ", "-----END "
 
 
-def without_ansi(conversation: Conversation) -> Conversation:
-    return _each(conversation, lambda node: _with_text(node, lambda text: _ANSI.sub("", text)))
-
-
-def without_attachments(conversation: Conversation) -> Conversation:
-    def plain(node: Node) -> Node:
-        if all(map(_is_text, parts := loads(node.parts or "[]"))):
-            return node
+def stripped(node: Node, kinds: Container[str], result_limit: int | None, ruler: Ruler) -> Node:
+    """The very node if nothing changes."""
+    if node.role == "assistant":
+        return node
+    if "ansi" in kinds:
+        node = _with_text(node, lambda text: _ANSI.sub("", text))
+    if "attachments" in kinds and not all(map(_is_text, parts := loads(node.parts or "[]"))):
         text = "\n".join(part.get("text") or "" for part in filter(_is_text, parts))
-        return replace(node, content=text if text.strip() else _NO_ATTACHMENT, parts=None)
+        node = replace(node, content=text if text.strip() else _NO_ATTACHMENT, parts=None)
+    if "reminders" in kinds:
+        node = _with_text(node, reminders_removed)
+    if result_limit and node.role == "tool":
+        node = _with_text(node, lambda text: _shortened(text, result_limit, ruler))
+    return node
 
-    return _each(conversation, plain)
 
+def without_emptied(nodes: dict[int, Node], logged: dict[int, Node], whole: Callable[[Node], Node]) -> dict[int, Node]:
+    """A message that held only reminders goes, unless a reply would be left with nothing to answer.
 
-def without_reminders(conversation: Conversation) -> Conversation:
-    """A message that held nothing else goes, unless a reply would be left with nothing to answer."""
-    stripped, path = _each(conversation, lambda node: _with_text(node, reminders_removed)).nodes, conversation.path
+    It then stays as `whole` makes it of the logged one.
+    """
     kept: dict[int, Node] = {}
     unanswered = False
-    for node, following in zip(path, [*path[1:], None], strict=True):
-        message, before = stripped[node], conversation.nodes[node]
+    for node, following in zip(nodes, [*list(nodes)[1:], None], strict=True):
+        message, before = nodes[node], logged[node]
         if message is not before and message.role != "tool" and not message.content and not message.parts:
-            if unanswered or following is None or stripped[following].role != "assistant":
+            if unanswered or following is None or nodes[following].role != "assistant":
                 continue
-            message = before
+            message = whole(before)
         kept[node], unanswered = message, message.role in ("user", "tool")
-    return conversation.holding(kept)
+    return kept
 
 
 def reminders_removed(text: str) -> str:
     left, found = _REMINDER.subn("", text)
     return left.rstrip() if found else text
-
-
-def with_short_results(conversation: Conversation, limit: int, ruler: Ruler) -> Conversation:
-    def short(node: Node) -> Node:
-        return _with_text(node, lambda text: _shortened(text, limit, ruler)) if node.role == "tool" else node
-
-    return _each(conversation, short)
 
 
 def _shortened(text: str, limit: int, ruler: Ruler) -> str:
@@ -93,17 +89,11 @@ def _mark(characters: int) -> str:
     return f"\n[... {characters} characters cut ...]\n"
 
 
-def _each(conversation: Conversation, edit: Callable[[Node], Node]) -> Conversation:
-    nodes = conversation.nodes.items()
-    return conversation.holding({number: node if node.role == "assistant" else edit(node) for number, node in nodes})
-
-
 def _is_text(part: Any) -> bool:
     return type(part) is dict and part.get("type") == "text"
 
 
 def _with_text(node: Node, edit: Callable[[str], str]) -> Node:
-    """The very node if nothing changes."""
     parts = loads(node.parts) if node.parts else []
     if all(map(_is_text, parts)):
         text = edit(node.content or "")
