@@ -7,6 +7,7 @@ import string
 
 import pytest
 
+from tracemill.redaction import nearby, sieve
 from tracemill.redaction.buffer import Span
 from tracemill.redaction.colours import Uncoloured
 from tracemill.redaction.policy import KINDS, Policy
@@ -152,3 +153,41 @@ def test_numbers_go_only_on_request_and_only_if_they_check_out():
     ]
     assert outlines([*cases, *harmless], KINDS) == [*cases.values(), *harmless]
     assert outlines(list(cases)) == list(cases)
+
+
+def test_the_sieve_changes_no_finding(monkeypatch):
+    """Among thousands of hashes, a value is judged only if the quick look picks it."""
+    chance = random.Random(7)
+    places = [
+        "vault login §",
+        "§ is the password",
+        "访问密钥如下：\n\n```\n§\n```",
+        "Your token:\n\n§",
+        "please sign in with §",
+        "myApiKey: §",
+        "tool -k §",
+        "tool -p§",
+        "https://§@gitserver/a",
+        'Client("§")',
+        "REGION=§",
+        "bob:§",
+        "id,token\n" + "1,none\n" * 20 + "2,§",
+        "no word: §",
+    ]
+    texts = [
+        "".join(f"{chance.randbytes(20).hex()} Fix it\n" for _ in range(40)) + place.replace("§", value)
+        for place in places
+        for value in (KEY, DIGEST, *PASSWORDS)
+    ]
+    judged = []
+    monkeypatch.setattr(nearby, "_rule", lambda *given, rule=nearby._rule: judged.append(1) or rule(*given))
+    sifted = outlines(texts)
+    assert len(judged) < 5 * len(texts)
+    monkeypatch.setattr(sieve, "_MANY", 10**9)
+    assert sifted == outlines(texts)
+    assert sum("SECRET" in text for text in sifted) > 0.7 * len(texts)
+
+
+def test_a_list_of_checksums_stays():
+    text = "".join(f"auth/key_in_use_{at}.py,sha256=-p{KEY},{at}\n" for at in range(20))
+    assert outlines([text]) == [text]

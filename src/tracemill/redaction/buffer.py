@@ -36,6 +36,7 @@ class Buffer:
     def __init__(self, texts: Sequence[bytes]) -> None:
         self.raw = SEPARATOR.join([b"", *texts, b""])
         self._starts = list(accumulate((len(text) + len(SEPARATOR) for text in texts), initial=len(SEPARATOR)))
+        self.starts = np.array(self._starts)
         self._series: dict[Form, pl.Series] = {}
 
     @cached_property
@@ -66,6 +67,9 @@ class Buffer:
     def text_at(self, offset: int) -> int:
         """A separator belongs to the text before it."""
         return max(0, min(bisect_right(self._starts, offset), len(self._starts) - 1) - 1)
+
+    def texts_at(self, offsets: np.ndarray) -> np.ndarray:
+        return self.starts.searchsorted(offsets, "right") - 1
 
     def bounds(self, text: int) -> tuple[int, int]:
         return self._starts[text], self._starts[text + 1] - len(SEPARATOR)
@@ -122,6 +126,11 @@ class Buffer:
     def texts(self, form: Form) -> pl.Series:
         """Each with the line ends on either side of it, and not copied."""
         if form not in self._series:
-            offsets, data = pa.py_buffer(np.array(self._starts, np.int64) - 1), pa.py_buffer(getattr(self, form))
-            self._series[form] = pl.Series(pa.LargeStringArray.from_buffers(len(self._starts) - 1, offsets, data))
+            self._series[form] = cut(getattr(self, form), self.starts - 1)
         return self._series[form]
+
+
+def cut(data: bytes | bytearray, offsets: np.ndarray) -> pl.Series:
+    """The text from each of these ascending offsets to the next, not copied."""
+    buffers = pa.py_buffer(offsets.astype(np.int64)), pa.py_buffer(data)
+    return pl.Series(pa.LargeStringArray.from_buffers(len(offsets) - 1, *buffers))

@@ -7,6 +7,7 @@ from itertools import pairwise, product
 from string import ascii_letters, digits
 from typing import Literal, NamedTuple
 
+import numpy as np
 import polars as pl
 
 from tracemill.redaction.buffer import Buffer
@@ -89,18 +90,26 @@ class Candidate(NamedTuple):
     shape: Shape
 
 
-def candidates(buffer: Buffer) -> Iterator[Candidate]:
-    data = buffer.plain
-    tokens = buffer.texts("plain").str.extract_all(_TOKEN).to_frame("token").with_row_index("text").explode("token")
+def tokens(buffer: Buffer) -> np.ndarray:
+    """A row of start and end for each run of characters that may hold a value."""
+    found = buffer.texts("plain").str.extract_all(_TOKEN).to_frame("token").with_row_index("text").explode("token")
     token = pl.col("token").str
-    tokens = tokens.filter(token.len_bytes().is_between(_SHORTEST, _LONGEST)).filter(~token.contains(_NAME))
-    end = 0
-    for text, spelled in tokens.iter_rows():
-        if found := _values_in(spelled):
-            start = _place(data, spelled.encode(), max(end, buffer.bounds(text)[0]))
-            end = start + len(spelled)
-            if not _ESCAPE.match(data, start - 1):
-                yield from (Candidate(start + first, start + last, shape) for first, last, shape in found)
+    found = found.filter(token.len_bytes().is_between(_SHORTEST, _LONGEST)).filter(~token.contains(_NAME))
+    data, places, end = buffer.plain, [], 0
+    for first, spelled in zip(
+        buffer.starts[found["text"].to_numpy()].tolist(), found["token"].cast(pl.Binary).to_list(), strict=True
+    ):
+        start = _place(data, spelled, max(end, first))
+        places += start, (end := start + len(spelled))
+    return np.array(places, np.int64).reshape(-1, 2)
+
+
+def candidates(data: bytearray, places: np.ndarray) -> Iterator[Candidate]:
+    """The values in these `tokens` of a buffer's `plain`."""
+    for start, end in places.tolist():
+        if (found := _values_in(data[start:end].decode())) and not _ESCAPE.match(data, start - 1):
+            for first, last, shape in found:
+                yield Candidate(start + first, start + last, shape)
 
 
 def _place(data: bytearray, token: bytes, at: int) -> int:
@@ -131,6 +140,8 @@ def _values_in(token: str) -> tuple[Candidate, ...]:
         return tuple(
             Candidate(*part.span(), kind) for part in parts if (kind := _shape(part[0])) in ("random", "digest")
         )
+    if token.isalnum():
+        return (Candidate(0, len(token), shape),) if (shape := _shape(token)) else ()
     value = _JOINED.fullmatch(token)
     return (Candidate(*value.span(1), shape),) if value and (shape := _shape(value[1])) else ()
 

@@ -5,14 +5,15 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tracemill.redaction.buffer import Span
+from tracemill.redaction.buffer import Buffer, Span
 from tracemill.redaction.candidates import Candidate
 from tracemill.redaction.cues import names_a_secret
 
-# Spares most lines the closer look.
-_MAY_BE_HEAD = re.compile(rb"p(?:ass|w|sk|in\b)|secret|token|key|cred|auth|[\xd0\xe3-\xeb]")
+# Spares most texts and lines the closer look. In small letters, or in a script that has none.
+_HEAD_WORD = re.compile(r"p(?:ass|w|sk|in(?:[^a-z0-9_]|$))|secret|token|key|cred|auth|[\u0400-\u043f\u3000-\ubfff]")
 _CODE = re.compile(
     r"[={]|: |[,:(]\s*$|\w\(|\b(?:import|return|raise) |^ {4,}[^|│]+, |^\s+# |\.\s*$|^\s+(?:for|if|with) "
+    r"|[0-9a-f]{16}"
 )
 _CODE_ROW = re.compile(r" = |^ {4,}\w+, ")
 _BARE_WORDS = re.compile(r"(?:\W*\d+[\t→:]|[+>-])?\w[\w\s-]*")
@@ -30,14 +31,20 @@ class _Head(NamedTuple):
     columns: set[int]
 
 
+def first_head(buffer: Buffer, texts: list[int]) -> dict[int, int]:
+    """For those of the texts that may hold a table of secrets, where it starts."""
+    heads: dict[int, int] = {}
+    for start, end in buffer.places(f"\n[^\n]*(?:{_HEAD_WORD.pattern})[^\n]*", "lower", texts):
+        text = buffer.text_at(start + 1)
+        if text not in heads and _head(buffer.plain[start + 1 : end + 1][:_LONGEST_LINE].decode(errors="ignore")):
+            heads[text] = start + 1
+    return heads
+
+
 def in_secret_columns(text: bytearray, offset: int, found: Sequence[Candidate]) -> Iterator[Span]:
-    starts, lower = [candidate.start - offset for candidate in found], text.lower()
+    starts = [candidate.start - offset for candidate in found]
     head, at = None, 0
-    while at <= starts[-1]:
-        if not head:
-            if not (word := _MAY_BE_HEAD.search(lower, at, starts[-1])):
-                return
-            at = text.rfind(b"\n", 0, word.start()) + 1
+    while starts and at <= starts[-1]:
         end = text.find(b"\n", at) + 1 or len(text)
         line = text[at : min(end, at + _LONGEST_LINE)].decode(errors="ignore")
         inside, at = found[bisect_left(starts, at) : bisect_left(starts, end)], end
@@ -49,7 +56,7 @@ def in_secret_columns(text: bytearray, offset: int, found: Sequence[Candidate]) 
                 if is_sure and text[first - offset : last - offset].decode() in named:
                     yield Span(first, last, "secret", "in-column")
         else:
-            head = None if inside else _head(line)
+            head = None if inside or not _HEAD_WORD.search(line.lower()) else _head(line)
 
 
 def _divided(line: str) -> list[list[str]]:

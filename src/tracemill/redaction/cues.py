@@ -1,7 +1,7 @@
 """The words that tell what a value is. This file is data; `nearby.py` has the rule."""
 
 import re
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tracemill.redaction.policy import PLACEHOLDER
@@ -72,6 +72,17 @@ HARMLESS_KINDS = frozenset(
     "public pub host cache primary foreign partition sort row object task group dedup idempotency gpg recv page "
     "next continuation cursor socket ws".split()
 )
+
+
+@cache
+def any_cue(shape: str) -> str:
+    """An expression for Polars that matches at least wherever a cue for this shape stands."""
+    words = "|".join(words for words, reach in _CUES.items() if getattr(reach, shape)).replace(" ", "|")
+    others = "|".join(same for word, same in _SAME_AS.items() if getattr(reach_of(word), shape))
+    # It knows no look-around. A word may start anywhere, as in camel case.
+    words = re.sub(r"(?<![^|(])\\w[*+]", "", words).replace(r"\w", "[a-z]")
+    others = re.sub(r"\(\?<?![^)]*\)", "", others).replace("[ ", r"[\s").replace(" ", r"\s")
+    return rf"(?i-u:{words})(?:[^a-z]|$)|{others}"
 
 
 @lru_cache(1 << 12)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tracemill.redaction.buffer import Buffer
-from tracemill.redaction.candidates import Shape, candidates, oddness
+from tracemill.redaction.candidates import Shape, candidates, oddness, tokens
 from tracemill.redaction.cues import is_harmless, reach_of, words_of
 from tracemill.redaction.json_strings import Text, as_string, strings_in
 from tracemill.redaction.patterns import MEDIA
@@ -26,7 +26,7 @@ class Leftover(NamedTuple):
 def leftovers_in(texts: Iterable[Text | None]) -> Iterator[Leftover]:
     for lot in lots(piece for text in filter(None, texts) for piece in _labelled("", text)):
         buffer = Buffer([as_string(text).encode(errors="replace") for text in lot])
-        for start, end, shape in candidates(buffer):
+        for start, end, shape in candidates(buffer.plain, tokens(buffer)):
             first, _ = buffer.bounds(buffer.text_at(start))
             value = buffer.raw[start:end].decode()
             before = buffer.plain[max(first, start - 200) : start].decode(errors="ignore")

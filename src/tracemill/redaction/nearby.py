@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, groupby
+from itertools import chain
+
+import numpy as np
 
 from tracemill.redaction.buffer import Buffer, Span
-from tracemill.redaction.candidates import Shape, candidates, is_made_of_words
-from tracemill.redaction.columns import in_secret_columns
+from tracemill.redaction.candidates import Candidate, Shape, candidates, is_made_of_words, tokens
+from tracemill.redaction.columns import first_head, in_secret_columns
 from tracemill.redaction.cues import is_harmless, reach_of, words_of
+from tracemill.redaction.sieve import worth_judging
 
 _BYTES_BEFORE, _BYTES_AFTER, _LINES_BEFORE = 400, 120, 4
 _QUOTES = r"""[\\"'`:, ]*\Z"""
@@ -44,28 +47,33 @@ _OPEN_END = re.compile(r"""[:：=>|(\[{"'`]\s*\Z""")
 
 
 def nearby_secrets(buffer: Buffer) -> Iterator[Span]:
-    data = buffer.plain
-    for text, found in groupby(candidates(buffer), lambda candidate: buffer.text_at(candidate.start)):
-        first, last = buffer.bounds(text)
-        undecided = []
-        for candidate in found:
-            start, end, shape = candidate
-            if shape != "digest" and end - start < 24 and _USED.match(data, end):
-                continue
-            if shape == "chosen" and _QUOTED.fullmatch(data, start - 1, end + 1):
-                shape = "random"
-            before = data[max(first, start - (60 if shape == "plain" else _BYTES_BEFORE)) : start].decode(
-                errors="ignore"
-            )
-            after = data[end : min(last, end + _BYTES_AFTER)].partition(b"\n")[0].decode(errors="ignore")
-            # What is left of a placeholder that the window cuts would read as a cue.
-            before, after = _CUT_START.sub("", before), _CUT_END.sub("", after)
-            if rule := _rule(data[start:end].decode(), shape, before.split("\n"), after):
-                yield Span(*_whole(data, start, end), "secret", rule)
-            else:
-                undecided.append(candidate)
-        if undecided:
-            yield from in_secret_columns(data[first:last], first, undecided)
+    data, places = buffer.plain, tokens(buffer)
+    is_near = worth_judging(buffer, places, 2 * _LINES_BEFORE)
+    taken, undecided = set(), set(buffer.texts_at(places[~is_near, 0]).tolist())
+    for start, end, shape in _values(data, places[is_near]):
+        first, last = buffer.bounds(text := buffer.text_at(start))
+        if shape == "chosen" and _QUOTED.fullmatch(data, start - 1, end + 1):
+            shape = "random"
+        before = data[max(first, start - (60 if shape == "plain" else _BYTES_BEFORE)) : start].decode(errors="ignore")
+        after = data[end : min(last, end + _BYTES_AFTER)].partition(b"\n")[0].decode(errors="ignore")
+        # What is left of a placeholder that the window cuts would read as a cue.
+        lines, after = _CUT_START.sub("", before).split("\n"), _CUT_END.sub("", after)
+        if rule := _rule(data[start:end].decode(), shape, lines, after):
+            taken.add(start)
+            yield Span(*_whole(data, start, end), "secret", rule)
+        elif " = " not in f"{lines[-1]}_{after}":  # Such a line is no row of a table.
+            undecided.add(text)
+    for text, first in first_head(buffer, sorted(undecided)).items():
+        last = buffer.bounds(text)[1]
+        below = _values(data, places[slice(*np.searchsorted(places[:, 0], [first, last]))])
+        yield from in_secret_columns(data[first:last], first, [value for value in below if value.start not in taken])
+
+
+def _values(data: bytearray, places: np.ndarray) -> Iterator[Candidate]:
+    """Less the names in code."""
+    for value in candidates(data, places):
+        if value.shape == "digest" or value.end - value.start >= 24 or not _USED.match(data, value.end):
+            yield value
 
 
 def _rule(value: str, shape: Shape, lines: list[str], after: str) -> str | None:

@@ -59,16 +59,23 @@ def redact_batch(batch: pa.RecordBatch, redactor: Redactor, as_built: bool = Fal
     old, new = (pa.array(texts, pa.string()) for texts in (list(changes), [change.text for change in changes.values()]))
     for name in text_columns(batch.schema):
         for texts, rows in _leaves(batch[name], np.arange(len(batch))):
-            which = pc.index_in(texts, old).fill_null(-1).to_numpy()
+            which = _index_in(texts, old).fill_null(-1).to_numpy()
             for row, change in zip(rows[which >= 0].tolist(), which[which >= 0].tolist(), strict=True):
                 cells.setdefault((row, name), []).extend(findings[change])
-        redacted = _changed(batch[name], lambda texts: pc.coalesce(new.take(pc.index_in(texts, old)), texts))
+    for name in {name for _, name in cells}:
+        redacted = _changed(batch[name], lambda texts: pc.coalesce(new.take(_index_in(texts, old)), texts))
         batch = with_column(batch, name, redacted)
     return batch, cells
 
 
 def with_column(batch: pa.RecordBatch, name: str, values: pa.Array) -> pa.RecordBatch:
     return batch.set_column(batch.schema.get_field_index(name), batch.schema.field(name), values)
+
+
+def _index_in(texts: pa.Array, among: pa.Array) -> pa.Array:
+    """Hashes only the texts of a length that could match."""
+    fits = pc.is_in(pc.binary_length(texts), pc.binary_length(among))
+    return pc.replace_with_mask(pa.nulls(len(texts), pa.int32()), fits, pc.index_in(texts.filter(fits), among))
 
 
 def _leaves(array: pa.Array, rows: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
