@@ -84,7 +84,7 @@ def main():
         megabytes = write_logs(home / "logs.jsonl") * arguments.copies / 1e6
         for out, options in ((old, {}), (new, {"min_reward": 0.1, "split": "train=0.9,test=0.1"})):
             if not out.exists():
-                tracemill.build(home / "logs.jsonl", out, workers=1, **options)
+                tracemill.build(home / "logs.jsonl", out, workers=1, tools="infer", **options)
                 repeat_shards(out, arguments.copies)
         print(f"{TRACES * arguments.copies:,} traces, {megabytes:,.0f} MB of text")
         for command in (

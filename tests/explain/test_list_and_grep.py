@@ -1,3 +1,4 @@
+import json
 import subprocess
 
 import pytest
@@ -5,7 +6,7 @@ from asking import ask, build_chats, call, chat, objects, on_terminal, result
 from builds import PART_MB, episodes
 from conversations import built, names
 from rich.cells import cell_len
-from support import ROOT, SCRIPTS, episode, manifest, table
+from support import ROOT, SCRIPTS, episode, manifest, run, table
 
 import tracemill
 from tracemill.errors import UsageError
@@ -82,6 +83,42 @@ def test_grep_sees_text_reasoning_and_arguments_as_they_were_meant(tmp_path, pat
     assert [(line["node"], line["field"], line["match"]) for line in objects("grep", out, pattern, *flags)] == found
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [' {"a": "say \\"hi\\"\\n\\u00e9"}', '{\r\n\t"a": "say \\"hi\\"\\n\\u00e9"\r\n}', '["say \\"hi\\"\\né"]'],
+)
+def test_escapes_are_undone_however_the_arguments_are_laid_out(tmp_path, arguments):
+    out = build_chats(tmp_path, "out", [chat("q", call(arguments))])
+    assert [line["match"] for line in objects("grep", out, 'say "hi"\né')] == ['say "hi"\né']
+
+
+def test_a_match_belongs_to_its_trace_wherever_the_chosen_ones_lie(tmp_path):
+    chats = [chat(f"q{n}", *[f"mark {n}"] * (1 + n % 3), reward=n) for n in range(12)]
+    out = build_chats(tmp_path, "out", chats)
+    found = objects("grep", out, r"mark \d+", "--where", "reward IN (4, 6, 8)")
+    assert [(line["reward"], line["match"]) for line in found] == [(n, f"mark {n}") for n in (4, 4, 6, 8, 8, 8)]
+
+
+def test_json_holds_no_raw_control_character_or_line_end(tmp_path):
+    text = "a\x1b\x7f\x85\x9b\u2028\u202eé"
+    out = build_chats(tmp_path, "out", [chat(text, "b")])
+    for question in (["list", out], ["grep", out, "a.*"]):
+        shown = ask(*question, "--json").stdout.removesuffix("\n")
+        assert shown.isprintable() and text in json.loads(shown).values()
+
+
+def test_columns_widen_for_large_numbers(tmp_path):
+    out = build_chats(tmp_path, "out", [chat("word", "a", reward=reward) for reward in (1, -1234567.8)])
+    for shown in (on_terminal(160, "list", out), on_terminal(160, "grep", out, "word")):
+        assert shown[1].index("word") == shown[2].index("word") > shown[0].index("reward")
+
+
+def test_a_damaged_file_is_not_called_a_fault_of_ours(tmp_path):
+    out = built(tmp_path, [episode("a")])
+    (out / "tables/messages/part-000000.parquet").write_text("cut")
+    assert "is damaged" in run("tracemill", "grep", out, "a", status=1).stderr
+
+
 def at_step(step, name, reply, reward=1.0):
     return episode(name, "q", reply, reward=reward) | {"run": {"id": "r", "work": {"type": "train", "step": step}}}
 
@@ -128,7 +165,8 @@ def test_a_wrong_question_is_explained(tmp_path, arguments, message):
 def test_a_folder_of_the_first_release_is_listed_and_searched():
     folder = ROOT / "tests/stored/v1/built"
     assert len(objects("list", folder)) == tracemill.open(folder).manifest["tables"]["traces"]
-    assert objects("grep", folder, ".")
+    assert [line["match"] for line in objects("grep", folder, r"Use \d")] == ["Use 1", "Use 2"]
+    assert "Rebuild it" in ask("list", folder, "--where", "failed_calls > 0").stderr
 
 
 @pytest.mark.parametrize("arguments", [["list"], ["grep", "word", "--json"]])

@@ -5,10 +5,12 @@ from asking import ask, build_chats, call, chat, on_terminal, result
 from conversations import built, conversation, tangled
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import episode, run, table, write_jsonl
+from support import ROOT, episode, run, table, write_jsonl
 
-from tracemill.errors import UsageError
+from tracemill.errors import TracemillError, UsageError
 from tracemill.views.readable import fold
+
+STORED = ROOT / "tests/stored/v1"
 
 
 def marked(shown):
@@ -70,6 +72,21 @@ def test_a_long_result_is_folded_unless_asked_not_to(tmp_path):
     out = build_chats(tmp_path, "out", [chat("q", call({}), result("\n".join(map(str, range(100)))), "a")])
     assert "  3\n  [94 more lines; see --full]\n  98\n  99\n" in first_shown(out)
     assert "  49\n  50\n" in first_shown(out, "--full")
+
+
+def test_an_argument_of_several_lines_reads_as_text(tmp_path):
+    out = build_chats(tmp_path, "out", [chat("q", call({"path": "a.py", "code": 'if a:\n    print("b")\n'}))])
+    assert '> (call) run {"path":"a.py"}\n> code:\n>   if a:\n>       print("b")\n' in first_shown(out)
+
+
+def test_folders_of_the_first_release_are_shown():
+    assert "Rebuild this folder" in ask("show", STORED / "built", "trace-1").stdout
+    for folder in ("built", "released"):
+        assert "sft: 2 rows\n" in ask("show", STORED / folder, "470e", "--view", "sft").stdout
+    with pytest.raises(TracemillError, match="Add --view"):
+        ask("show", STORED / "released", "470e")
+    with pytest.raises(TracemillError, match="no trace in the view rl"):
+        ask("show", STORED / "released", "470e", "--view", "rl")
 
 
 @given(st.text("ab\n", max_size=200), st.integers(3, 12), st.integers(3, 60))

@@ -29,14 +29,16 @@ def test_any_mix_of_local_and_s3_gives_the_same_folder(prefix, upload, tmp_path)
     assert published == {"manifest.json", *contents(tmp_path / "local")}
 
 
-def test_the_commands_and_open_read_from_s3(prefix, logs, upload):
+def test_the_commands_and_open_read_from_s3(prefix, logs, upload, tmp_path):
     out = f"{prefix}/out"
     run("build-dataset", upload(logs), "-o", out, "--part-mb", PART_MB, "--workers", 2)
     assert "is whole" in run("tracemill", "verify", out).stdout
     assert "question 7" in run("tracemill", "show", out, "trace-7").stdout
     assert run("tracemill", "list", out, "--view", "sft", "--where", "reward = 2").stdout.count("\n") == 36
     assert run("tracemill", "grep", out, "question 7$").stdout.startswith("trace-7\t")
-    assert "sft: no change in 108 traces" in run("tracemill", "diff", out, out).stdout
+    assert "sft: 1 row in train" in run("tracemill", "show", out, "trace-7", "--view", "sft").stdout
+    rebuild(logs, tmp_path / "local", min_reward=2)
+    assert "now: --min-reward" in run("tracemill", "diff", out, tmp_path / "local").stdout
     run("tracemill", "export", out, "chat", "-o", f"{prefix}/chat.jsonl")
     assert storage.read_bytes(f"{prefix}/chat.jsonl").count(b"\n") == 108
     assert tracemill.open(out).traces.select("trace_id").collect().n_unique() == 108

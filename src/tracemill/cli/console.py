@@ -72,6 +72,8 @@ def _fail(error: Exception) -> NoReturn:
         cause = os.strerror(error.errno) if error.errno in _REMEDIES and error.errno else error.strerror or str(error)
         place = f"{error.filename}: " if error.filename else ""
         message = f"{place}{cause}. {_REMEDIES.get(error.errno or 0, '')}".strip()
+    elif type(error).__module__.startswith("polars") and str(error).startswith("parquet: "):
+        message = f"a file is damaged ({str(error).splitlines()[0]}). `tracemill verify` names it."
     else:
         message = f"{type(error).__name__}: {error}. This is a fault in tracemill; TRACEMILL_DEBUG=1 shows where."
     say(f"error: {message}")

@@ -67,6 +67,7 @@ def list_traces(
         last = f"[{'reason' if left_out else 'signals'}] opening words"
         _print(dataset, shown, {name: len(name) for name in numbers}, last, _opening)
     console.say(f"{total:,} of {counted(dataset.manifest['tables']['traces'], 'trace')}")
+    _warn_if_older(dataset)
 
 
 def grep(
@@ -93,17 +94,26 @@ def grep(
             raise unknown_name("role", role, get_args(Role))
     dataset.table("messages")
     search = Search(pattern, roles or [], ignore_case, literal)
-    frames = (found for chosen in chosen_traces(dataset, TRACE_COLUMNS, where) for found in search.matches(*chosen))
+    frames = (search.matches(*chosen) for chosen in chosen_traces(dataset, TRACE_COLUMNS, where))
     place = pl.col("field").replace_strict({"tool_calls": "call", "reasoning": "reasoning"}, default=pl.col("role"))
     marked = pl.format("{}«{}»{}", "before", "match", "after")
     text = pl.col("before", "match", "after") if lines.terminal_width() else marked
-    shown = (found.select("trace_id", "reward", "node", place.alias("in"), text) for found in frames)
+    shown = (
+        found.select("trace_id", "reward", pl.col("node").alias("turn"), place.alias("in"), text) for found in frames
+    )
     with lines.until_closed():
         if as_json:
             lines.print_json(frames)
         else:
             _print(dataset, shown, {"reward": 6, "turn": 4, "in": -9}, "text", _around_match)
     console.say("\n".join(_shares(search)))
+    _warn_if_older(dataset)
+
+
+def _warn_if_older(dataset: "Dataset") -> None:
+    """Else a condition on a signal would seem to hold for no trace."""
+    if dataset.traces.select("format").head(1).collect()["format"].has_nulls():
+        console.warn(["this folder was built before signals and steps were recorded. Rebuild it to get them."])
 
 
 def _print(
@@ -120,7 +130,9 @@ def _print(
         frame = frame.with_columns(trace_id=ids)
         if frame.height and not all_widths:
             usual = frame["trace_id"].str.len_chars().quantile(0.9, "higher")
-            all_widths = [-max(int(usual or 0), len("trace")), *widths.values()]
+            all_widths = [-max(int(usual or 0), len("trace"))]
+            for name, width in widths.items():
+                all_widths.append(width if width < 0 else max(width, *(len(cell(n)) for n in frame[name].unique())))
             typer.secho(f"{lines.aligned(['trace', *widths], all_widths)}  {last}", bold=True, err=True)
         for row in frame.iter_rows():
             start = lines.aligned(list(map(cell, row[: len(all_widths)])), all_widths) + "  "

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from tracemill.text.escaping import for_terminal
+from tracemill.text.escaping import for_terminal, json_for_terminal
 
 if TYPE_CHECKING:
     import polars as pl
@@ -32,7 +32,7 @@ def terminal_width() -> int | None:
 
 def print_json(frames: Iterable["pl.DataFrame"]) -> None:
     for frame in frames:
-        sys.stdout.buffer.write(frame.write_ndjson().encode())
+        sys.stdout.buffer.write(json_for_terminal(frame.write_ndjson()).encode())
 
 
 def print_with_tabs(frames: Iterable["pl.DataFrame"]) -> None:

@@ -11,7 +11,7 @@ from typer import Argument
 from tracemill.cli import console, lines
 from tracemill.cli.flags import value
 from tracemill.cli.folder import Folder, open_dataset
-from tracemill.errors import UsageError
+from tracemill.errors import TracemillError, UsageError
 from tracemill.folder.manifest import Manifest, files_of
 from tracemill.text.numbers import counted
 
@@ -87,7 +87,8 @@ def _show_conversation(dataset: "Dataset", trace_id: str, wanted: slice, printer
     from tracemill.views.trainer_json import message_dict
     from tracemill.views.transcript import find_trace, transcript
 
-    dataset.table("traces")
+    if "traces" not in dataset.tables:
+        raise TracemillError(f"{dataset.folder} is a release without the table traces. Add --view NAME for its rows.")
     files = files_of(dataset.folder, dataset.manifest)
     found = transcript(dataset.manifest, files, *find_trace(files, trace_id))
     trace = found.trace

@@ -1,25 +1,23 @@
-"""Search the text, reasoning and tool calls of messages, a few row groups at a time."""
-
-from collections.abc import Iterator
-from itertools import accumulate, groupby, pairwise
+"""Search the text, reasoning and tool calls of messages, a shard at a time."""
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
-import pyarrow.compute as pc
 from polars import col
 
 from tracemill.errors import UsageError
 from tracemill.folder import shards
+from tracemill.folder.scans import scan
 from tracemill.folder.shards import Shard
+from tracemill.schema.tables import TABLES
 
 # What a search needs of each trace.
 TRACE_COLUMNS = ("trace_id", "content_id", "reward", "phase", "step")
 _CONTEXT_CHARACTERS = 120
 _MOST_STEPS = 20
-_BATCH_BYTES = 32 << 20
-_MESSAGE_COLUMNS = ["node", "role", "content", "reasoning", "tool_calls"]
-_ESCAPES = {"\\\\": "\\", '\\"': '"', "\\/": "/", "\\n": "\n", "\\r": "\r", "\\t": "\t"}
+_FIELDS = "content", "tool_calls", "reasoning"
+_MATCH_COLUMNS = "trace_id content_id node role field reward step before match after".split()
+_ESCAPES = {"\\\\": "\\", '\\"': '"', "\\/": "/", "\\b": "\b", "\\f": "\f", "\\n": "\n", "\\r": "\r", "\\t": "\t"}
+_AS_ONE_STRING = {"\\\\": "\\\\", '\\"': '\\"', '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
 class Search:
@@ -35,21 +33,20 @@ class Search:
             cause = next((line[7:] for line in str(error).splitlines() if line.startswith("error: ")), error)
             raise UsageError(f"{pattern!r} is no regular expression: {cause}. To find it as typed, add -F.") from None
 
-    def matches(self, shard: Shard, traces: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    def matches(self, shard: Shard, traces: pl.DataFrame) -> pl.DataFrame:
         """One row for each matching message of these traces. `row` gives their places in the shard."""
-        matched = []
-        for messages, owners, chosen in _messages(shard, traces["row"].to_numpy()):
-            if self._roles:
-                chosen = chosen & pc.is_in(messages["role"], pa.array(self._roles)).to_numpy()
-            if (found := self._first_matches(messages, chosen)).height:
-                at = found["at"].to_numpy()
-                places = pl.DataFrame(messages.select(["node", "role"]).take(at))
-                found = found.with_columns(*places, row=owners[at])
-                matched.append(found["row"].unique())
-                yield self._in_context(found.join(traces, on="row", maintain_order="left"))
-        has_match = col("row").is_in(pl.concat([traces["row"].clear(), *matched]).implode())
+        sizes = shards.read(shard, "traces", ["nodes"])["nodes"].to_numpy()
+        ends, first, last = np.cumsum(sizes), traces["row"][0], traces["row"][-1]
+        start = int(ends[first] - sizes[first])
+        messages = scan([shard["messages"]] if "messages" in shard else [], TABLES["messages"])
+        messages = messages.slice(start, int(ends[last]) - start).with_row_index("at", start)
+        found = self._in_context(self._first_matches(messages)).collect(engine="streaming")
+        owners = np.searchsorted(ends, found["at"].to_numpy(), side="right").astype(np.uint32)
+        found = found.with_columns(row=owners).join(traces, on="row", maintain_order="left")
+        has_match = col("row").is_in(found["row"].implode())
         tally = traces.group_by("phase", "step", matched=has_match)
         self._tallies.append(tally.agg(traces=pl.len(), scored=col("reward").count(), reward=col("reward").sum()))
+        return found.select(_MATCH_COLUMNS)
 
     def shares(self, by_step: bool) -> pl.DataFrame:
         """How many traces matched, and the mean reward of those and of the rest. Many steps are taken in ranges."""
@@ -65,61 +62,39 @@ class Search:
         ranges = in_ranges.group_by("phase", "range").agg(*_SHARES, first=col("step").min(), last=col("step").max())
         return ranges.sort("phase", "first", descending=[True, False])
 
-    def _first_matches(self, messages: pa.Table, chosen: np.ndarray) -> pl.DataFrame:
-        """For each chosen message that matches, its position, the first field that does, and that field's text."""
-        calls, everywhere = messages["tool_calls"], np.arange(messages.num_rows)
-        fields = {
-            "content": (everywhere, pl.Series(messages["content"])),
-            "tool_calls": (pc.list_parent_indices(calls).to_numpy(), _call_texts(pl.Series(pc.list_flatten(calls)))),
-            "reasoning": (everywhere, pl.Series(messages["reasoning"])),
-        }
-        found = []
-        for field, (at, texts) in fields.items():
-            hits = texts.str.contains(self._pattern).fill_null(False).to_numpy() & chosen[at]
-            if hits.any():
-                found.append(pl.DataFrame({"at": at[hits], "field": field, "text": texts.filter(hits)}))
-        return pl.concat(found).unique("at", keep="first").sort("at") if found else pl.DataFrame()
+    def _first_matches(self, messages: pl.LazyFrame) -> pl.LazyFrame:
+        """The messages that match, each with the first field that does and that field's text."""
+        if self._roles:
+            messages = messages.filter(col("role").is_in(self._roles))
+        call, holds = _call_text(pl.element()), pl.element().str.contains(self._pattern)
+        in_calls = col("tool_calls").list.eval(call.str.contains(self._pattern)).list.any()
+        found = messages.filter(pl.any_horizontal(col("content", "reasoning").str.contains(self._pattern), in_calls))
+        found = found.with_columns(col("tool_calls").list.eval(call).list.filter(holds).list.first())
+        fields = {name: pl.when(col(name).str.contains(self._pattern)) for name in _FIELDS}
+        return found.select(
+            *("at", "node", "role"),
+            field=pl.coalesce(matches.then(pl.lit(name)) for name, matches in fields.items()),
+            text=pl.coalesce(matches.then(name) for name, matches in fields.items()),
+        )
 
-    def _in_context(self, found: pl.DataFrame) -> pl.DataFrame:
+    def _in_context(self, found: pl.LazyFrame) -> pl.LazyFrame:
         text = col("text").str
         found = found.with_columns(start=text.find(self._pattern).cast(pl.Int64), match=text.extract(self._pattern, 0))
         shown = col("start").clip(upper_bound=_CONTEXT_CHARACTERS)
-        return found.select(
-            *("trace_id", "content_id", "node", "role", "field", "reward", "step"),
+        return found.with_columns(
             before=text.slice(col("start") - shown, shown),
-            match="match",
             after=text.slice(col("start") + col("match").str.len_chars(), _CONTEXT_CHARACTERS),
-        )
+        ).drop("text")
 
 
-def _messages(shard: Shard, rows: np.ndarray) -> Iterator[tuple[pa.Table, np.ndarray, np.ndarray]]:
-    """The row groups that hold some of these traces, with each message's trace and whether it is one of them."""
-    if "messages" not in shard:
-        return
-    sizes = shards.read(shard, "traces", ["nodes"])["nodes"].to_numpy()
-    owners = np.repeat(np.arange(len(sizes), dtype=np.uint32), sizes)
-    chosen = np.repeat(np.bincount(rows, minlength=len(sizes)) > 0, sizes)
-    with shards.open_parquet(shard["messages"]) as file:
-        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
-        places = [slice(*ends) for ends in pairwise(accumulate((group.num_rows for group in groups), initial=0))]
-        # Small row groups are read together, since each batch has a cost of its own.
-        batch_of = np.cumsum([group.total_byte_size for group in groups]) // _BATCH_BYTES
-        wanted = (number for number, place in enumerate(places) if chosen[place].any())
-        for _, together in groupby(wanted, batch_of.__getitem__):
-            numbers = list(together)
-            own = np.r_[tuple(places[number] for number in numbers)]
-            yield file.read_row_groups(numbers, _MESSAGE_COLUMNS), owners[own], chosen[own]
-
-
-def _call_texts(calls: pl.Series) -> pl.Series:
+def _call_text(call: pl.Expr) -> pl.Expr:
     """Arguments are JSON, where `print("é")` may be spelled `print(\\"\\u00e9\\")`. Free text stays as it is."""
-    logged = calls.struct.field("arguments")
-    texts = logged.str.replace_many(_ESCAPES).zip_with(logged.str.starts_with("{"), logged)
-    if len(rare := logged.str.contains(r"\\u").arg_true()):
-        # Only a parser knows these, and it takes the whole as one string once the quotes are escaped.
-        quoted = '"' + logged[rare].str.replace_many(["\\\\", '\\"', '"', "\n"], ["\\\\", '\\"', '\\"', "\\n"]) + '"'
-        texts = texts.scatter(rare, quoted.str.json_path_match("$").fill_null(texts[rare]))
-    return calls.struct.field("name") + " " + texts
+    logged = call.struct.field("arguments")
+    escaped = pl.when(logged.str.contains(r'^\s*[{\["]')).then(logged)
+    # Only a parser knows `\u`, and it takes the whole as one string once the quotes and layout are escaped.
+    rare = pl.when(logged.str.contains(r"\\u")).then(escaped)
+    parsed = ('"' + rare.str.replace_many(_AS_ONE_STRING) + '"').str.json_path_match("$")
+    return call.struct.field("name") + " " + pl.coalesce(parsed, escaped.str.replace_many(_ESCAPES), logged)
 
 
 def _mean_reward(which: pl.Expr) -> pl.Expr:

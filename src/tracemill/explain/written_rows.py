@@ -1,6 +1,7 @@
 """The rows that a view wrote for one trace, cut into passages to read."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from polars import col
 
 from tracemill.dataset import Dataset
+from tracemill.errors import TracemillError
 from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.options import VIEWS, Options
 from tracemill.options.parsing import parse_options
@@ -16,7 +18,6 @@ from tracemill.text.jsontext import loads
 from tracemill.views.labels import IGNORED
 from tracemill.views.readable import Piece, pieces
 from tracemill.views.tokenizer import load_tokenizer
-from tracemill.views.transcript import unclear_id
 
 
 class Passage(NamedTuple):
@@ -38,7 +39,8 @@ def id_in_view(dataset: Dataset, view: str, start: str) -> str:
     """For a release that has no table of traces."""
     ids = dataset.view(view).select("trace_id").filter(col("trace_id").str.starts_with(start)).unique().collect()
     if start not in ids["trace_id"] and ids.height != 1:
-        raise unclear_id(start, ids.height)
+        how_many = "more than one trace" if ids.height else "no trace"
+        raise TracemillError(f"{how_many} in the view {view} has an id that starts with {start!r}.")
     return start if ids.height > 1 else str(ids.item())
 
 
@@ -48,7 +50,7 @@ def written_rows(dataset: Dataset, view: str, trace_id: str) -> list[WrittenRow]
     schema, decode = schema_of(VIEW_ROWS[view]), _as_numbers
     # Recorded ids are of a tokenizer that the build does not know.
     if found.height and VIEWS[view].on_release == "retokenize":
-        decode = load_tokenizer(parse_options(Options, dataset.manifest["options"])).decode
+        decode = _decoder(dataset)
     conversations = [field.name for field in schema if field.type == JSON_LIST and field.name != "tools"]
     return [
         WrittenRow(
@@ -58,6 +60,15 @@ def written_rows(dataset: Dataset, view: str, trace_id: str) -> list[WrittenRow]
         )
         for row in found.iter_rows(named=True)
     ]
+
+
+def _decoder(dataset: Dataset) -> Callable[[list[int]], str]:
+    options = parse_options(Options, {"tokenizer": dataset.manifest["options"]["tokenizer"]})
+    try:
+        return partial(load_tokenizer(options).decode, clean_up_tokenization_spaces=False)
+    except TracemillError as error:
+        where = "A relative path is taken from the current folder, so run this where the build ran."
+        raise TracemillError(f"the rows are decoded with the build's tokenizer. {where}\n{error}") from None
 
 
 def _messages(row: dict[str, Any], columns: list[str]) -> Iterator[Passage]:

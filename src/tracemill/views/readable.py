@@ -1,5 +1,6 @@
 """What a message says, as pieces of text for a person to read. Attachments are named and never printed."""
 
+import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -27,7 +28,15 @@ def pieces(message: Mapping[str, Any]) -> Iterator[Piece]:
             yield Piece("attachment", _attachment(part)) if text is None else Piece("text", text)
     for call in message.get("tool_calls", ()):
         name, arguments = call["function"]["name"], call["function"]["arguments"]
-        yield Piece("call", f"{name} {arguments if isinstance(arguments, str) else dumps(arguments)}")
+        yield Piece("call", f"{name} {arguments}" if isinstance(arguments, str) else _call(name, arguments))
+
+
+def _call(name: str, arguments: Mapping[str, Any]) -> str:
+    """An argument of several lines, such as a file or a script, is hard to read as JSON, so it follows as text."""
+    long = {key: value for key, value in arguments.items() if isinstance(value, str) and "\n" in value.strip()}
+    short = {key: value for key, value in arguments.items() if key not in long}
+    heading = f"{name} {dumps(short)}" if short or not long else name
+    return "\n".join([heading, *(f"{key}:\n{textwrap.indent(text.rstrip(), '  ')}" for key, text in long.items())])
 
 
 def _attachment(part: Mapping[str, Any]) -> str:

@@ -65,7 +65,8 @@ def find_trace(files: Mapping[str, Blob], trace_id: str) -> tuple[int, int]:
         if (row := pc.index(shards.read(shard, "traces", ["content_id"])["content_id"], trace_id).as_py()) >= 0:
             return number, row
     if len(found) != 1:
-        raise unclear_id(trace_id, len(found))
+        how_many = "more than one trace" if found else "no trace"
+        raise TracemillError(f"{how_many} has an id that starts with {trace_id!r}. `tracemill list` gives the ids.")
     return found[0]
 
 
@@ -73,11 +74,6 @@ def _may_be(ids: pa.Array, shortened: str) -> pa.Array:
     """`shortened` is the start of an id, or `START..END`."""
     start, _, end = shortened.partition("..")
     return pc.or_(pc.starts_with(ids, shortened), pc.and_(pc.starts_with(ids, start), pc.ends_with(ids, end)))
-
-
-def unclear_id(trace_id: str, matches: int) -> TracemillError:
-    how_many = "more than one trace" if matches else "no trace"
-    return TracemillError(f"{how_many} has an id that starts with {trace_id!r}. `tracemill list` gives the ids.")
 
 
 def decisions_on(files: Mapping[str, Blob], trace_id: str) -> dict[str, Decision]:
