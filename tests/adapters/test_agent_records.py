@@ -207,6 +207,13 @@ def test_hermes_trains_no_copy_that_a_compaction_made(built):
     assert trained(built("session.json", session)) == ["New."]
 
 
+def test_hermes_trains_no_text_of_its_own(built):
+    session = jsonl(FIXTURES / "hermes/sessions.jsonl")[0]
+    replies = ["(empty)", "Operation interrupted: waiting for model response (3.2s elapsed).", "Mine."]
+    session["messages"] = [turn for reply in replies for turn in (said("user", "Go."), said("assistant", reply))]
+    assert trained(built("session.json", session)) == ["Mine."]
+
+
 def test_dataclaw_puts_replies_together_and_calls_in_their_order(tmp_path):
     out = build(FIXTURES / "dataclaw", tmp_path / "out")
     claude, codex = (row["completion"] for row in view(out, "sft"))

@@ -4,7 +4,19 @@ import json
 
 import pytest
 from coding_logs import ClaudeLog, CodexLog
-from provider_logs import anthropic, assistant, chat, function, incomplete, responses, text, trained, user
+from provider_logs import (
+    anthropic,
+    assistant,
+    chat,
+    function,
+    incomplete,
+    responses,
+    said,
+    streamed,
+    text,
+    trained,
+    user,
+)
 from support import build, episode, manifest, node, table, view, write_jsonl
 
 from tracemill.errors import TracemillError
@@ -57,7 +69,15 @@ def test_a_key_that_looks_like_calls_a_prompt_or_a_mask_is_named(built):
 def test_placeholders(built):
     shortened = "def main(... (litellm_truncated skipped 4000 chars. Truncation is a DB storage safeguard.) ...pass"
     whole = ["How do I use the <video> tag?", "<audio> elements do not play", "Fix:\n<video>\n</video>", "x[image] = 1"]
-    marked = ["<image>\nWho is this?", "What is shown?\n\n[image]", "Transcribe: <audio>", shortened, " "]
+    marked = [
+        "<image>\nWho is this?",
+        "What is shown?\n\n[image]",
+        "Transcribe: <audio>",
+        "[image] what is it?",
+        "<image> describe it",
+        shortened,
+        " ",
+    ]
     out = built(
         *({"messages": [user(asked), assistant("no")]} for asked in marked),
         {"messages": [user("Compare <video> with mine"), assistant("no")], "videos": ["1.mp4"]},
@@ -137,3 +157,102 @@ def test_a_git_lfs_pointer_is_called_that(tmp_path):
     assert "train.parquet is a Git LFS pointer" in manifest(build(logs, tmp_path / "out"))["warnings"][0]
     with pytest.raises(TracemillError, match="Git LFS pointer"):
         build(logs, tmp_path / "out", rewards=logs / "train.parquet")
+
+
+def test_media_and_context_that_the_log_lacks(built):
+    def shown(part):
+        return [user([text("What is this?"), part])]
+
+    cleared = {"applied_edits": [{"type": "clear_tool_uses_20250919", "cleared_tool_uses": 2}]}
+    thinking = {"applied_edits": [{"type": "clear_thinking_20251015", "cleared_thinking_turns": 2}]}
+    out = built(
+        responses(shown({"type": "input_image", "file_id": "file-1"}), "no"),
+        chat(shown({"type": "image_url", "image_url": "data:image/png;base64,[base64_data truncated: 2MB]"}), "no"),
+        chat([{"role": "system", "content": "Be brief."}, user("")], "no"),
+        chat("q", "no", request={"extra_body": {"cached_content": "cachedContents/1"}}),
+        chat("q", assistant("no", tool_calls=[function("web_search", "{}", "srvtoolu_1")])),
+        chat("q", assistant("no", executed_tools=[{"type": "python", "output": "42"}])),
+        anthropic("q", "no", context_management=cleared),
+        *(
+            {"request": {"model": "m", "prompt": "def f(", **setting}, "response": {"choices": [{"text": "no"}]}}
+            for setting in ({"echo": True}, {"suffix": "return x"})
+        ),
+        anthropic("r", "yes", context_management=thinking),
+        chat([{"role": "system", "content": "Write a poem."}], "yes"),
+        chat(shown({"type": "image_url", "image_url": "data:image/png;base64,AAAA"}), "yes"),
+    )
+    assert trained(out) == ["yes"] * 3 and len(table(out, "traces")) == 12
+
+
+def test_media_that_a_row_lists_and_never_marks(built):
+    rows = [("no", {"images": ["a.png"]}), ("no", {"audio": {"bytes": "AA"}}), ("yes", {"image": "python:3.12"})]
+    assert trained(built(*({"messages": [user("q"), assistant(reply)], **beside} for reply, beside in rows))) == ["yes"]
+
+
+def test_endings_that_a_normal_stop_reason_hides(built):
+    half = said("half") | {"status": "incomplete"}
+    out = built(
+        chat("a", "half", choice={"native_finish_reason": "SAFETY"}),
+        chat("b", "half", choice={"error": {"code": 502}}),
+        responses("c", half),
+        responses("d", half, status="incomplete", incomplete_details={"reason": "max_output_tokens"}),
+        chat("e", "whole", choice={"native_finish_reason": "a word of the provider"}),
+    )
+    assert incomplete(out) == [why.FILTERED, why.ABORTED, why.ABORTED, None, None]
+
+
+@pytest.mark.parametrize("copies", [1, 100])
+def test_stop_reasons_in_a_chat_file(built, copies):
+    def row(*replies, **beside):
+        return {"messages": [turn for reply in replies for turn in (user("q"), reply)], **beside}
+
+    out = built(
+        row(assistant("a", finish_reason="content_filter"), assistant("b", stop_reason="pause_turn")),
+        row(assistant(None, tool_calls=[function("f", "{}")], finish_reason="length")),
+        row(assistant("a", finish_reason="stop", stop_reason="</s>"), assistant("b"), finish_reason="task_done"),
+        *[row(assistant("a"), finish_reason="abort")] * copies,
+        row(assistant("a"), finish_reason="length"),
+    )
+    assert incomplete(out) == [why.FILTERED, why.PAUSED, why.CUT_CALL, None, None, *[why.ABORTED] * copies, None]
+    assert table(out, "traces")[-1]["truncated"]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "wanted"),
+    [
+        ([("", "f", '{"x":1}'), ("", "f", '{"x":2}')], [("f", '{"x":1}'), ("f", '{"x":2}')]),
+        ([("c", "f", '{"x":1}'), ("c", "g", ""), ("c", None, "{}")], [("f", '{"x":1}'), ("g", "{}")]),
+        ([("c", "f", '{"x":'), ("d", "f", '{"y":1}'), ("e", "f", "}")], [("f", '{"x":{"y":1}}')]),
+        ([("c", "f", '{"x":1}'), ("c", "f", "")], [("f", '{"x":1}')]),
+    ],
+)
+def test_streamed_calls_are_told_apart_without_ids(built, pieces, wanted):
+    deltas = [{"tool_calls": [function(name, arguments, call) | {"index": 0}]} for call, name, arguments in pieces]
+    calls = table(built(streamed("q", *deltas)), "messages")[1]["tool_calls"]
+    assert [(call["name"], call["arguments"]) for call in calls] == wanted
+
+
+def test_pieces_of_one_text_are_joined_as_they_stand(built):
+    cited = {"type": "output_text", "text": "is blue.", "annotations": [{"type": "url_citation"}]}
+    item = said("The sky ")
+    item["content"].append(cited)
+    out = built(
+        responses("a", item),
+        anthropic("b", text("The sky ", citations=None), text("is blue.", citations=[])),
+        chat("c", assistant([{"type": "thinking", "thinking": [text("Look up.")]}, text("The sky is blue.")])),
+    )
+    assert trained(out) == ["The sky is blue."] * 3 and table(out, "messages")[-1]["reasoning"] == "Look up."
+
+
+def test_context_in_other_keys_of_gemini_and_alpaca(built):
+    contents = [
+        {"role": "user", "parts": [{"text": "q"}]},
+        {"role": "model", "parts": [{"text": "Hel"}, {"text": "lo"}]},
+    ]
+    out = built(
+        {"contents": contents, "config": {"system_instruction": "Greet."}},
+        {"contents": contents, "cachedContent": "cachedContents/1"},
+        {"instruction": "Sum up.", "context": "A passage.", "output": "Done."},
+    )
+    assert [row["prompt"][0]["content"] for row in view(out, "sft")] == ["Greet.", "Sum up.\nA passage."]
+    assert trained(out) == ["Hello", "Done."]

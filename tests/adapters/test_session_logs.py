@@ -384,3 +384,78 @@ def test_a_message_in_an_entry_of_an_unknown_type_is_not_passed_over(built):
     odd = said("user", "r", entry={"type": "whisper"})
     out = built(pi(said("user", "q"), said("assistant", "a"), odd, said("assistant", "b")))
     assert trained(out).keys() == {"a"} and "'whisper'" in table(out, "rejects")[0]["reason"]
+
+
+def test_pi_follows_its_system_messages(built):
+    def system(**fields):
+        return {"type": "message", "message": {"role": "system", "content": "", **fields}}
+
+    out = built(
+        pi(
+            system(sections={"role": "You code.", "cwd": "/a"}, toolsAdded=[{"name": "read"}, {"name": "bash"}]),
+            said("user", "q"),
+            said("assistant", "a"),
+            system(sections={"role": "ABANDONED"}),
+            system(sections={"cwd": "/b"}, toolsRemoved=[{"name": "bash"}]) | {"parentId": "e2"},
+            said("user", "r"),
+            said("assistant", "b"),
+        )
+    )
+    assert trained(out) == {"a": ["You code.\n\n/a", "q"], "b": ["You code.\n\n/b", "q", "a", "r"]}
+    assert [[tool["function"]["name"] for tool in row["tools"]] for row in view(out, "sft")] == [
+        ["read", "bash"],
+        ["read"],
+    ]
+
+
+def test_pi_edits_its_context_and_doubts_a_call_at_the_limit(built):
+    out = built(
+        pi(
+            said("user", "q"),
+            said("assistant", "a", "c1", stop="toolUse"),
+            said("toolResult", "long", toolCallId="c1"),
+            said("assistant", "cut", "c2", stop="length"),
+            {"type": "context_edit", "targetId": "e3", "replacement": None},
+            {"type": "context_edit", "targetId": "e2", "replacement": {"content": "short"}},
+            said("assistant", "b"),
+        )
+    )
+    assert trained(out) == {"a": ["q"], "b": ["q", "a", "short"]}
+
+
+def test_opencode_reads_a_logged_system_prompt_and_no_text_of_its_own(built):
+    own = {"type": "text", "text": "Reminder", "synthetic": True}
+    out = built(
+        {
+            "old.json": opencode(asks("q"), answers("a", system=["One.", "Two."]), asks("r"), answers("b", own)),
+            "clean.json": opencode(asks("[redacted:text:prt_1]"), answers("[redacted:text:prt_2]"), session="ses_b"),
+        }
+    )
+    assert trained(out) == {"a": ["One.\nTwo.", "q"]}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_gemini_reads_an_ending_from_its_notice(built, order):
+    stopped = [turn("gemini", "half"), turn("info", "⚠️  Response stopped due to safety reasons.")][::order]
+    cut = [turn("gemini", "long"), turn("info", "⚠️  Response truncated due to token limits.")][::order]
+    out = built([GEMINI, turn("user", "q"), turn("gemini", "a"), turn("user", "r"), *stopped, turn("user", "s"), *cut])
+    assert trained(out).keys() == {"a", "long"} and signals(out, "truncated") == [(True,)]
+
+
+def test_a_reply_to_a_result_that_is_not_logged_is_not_trained(built):
+    call = turn("gemini", "a", toolCalls=[ran("c", "", result=None)])
+    assert trained(built([GEMINI, turn("user", "q"), call, turn("gemini", "It has two files.")])) == {"a": ["q"]}
+
+
+def test_openhands_adds_what_it_recalled_and_counts_an_event_once(built):
+    recall = {"observation": "recall", "content": "", "extras": {"microagent_knowledge": [{"content": "Use tabs."}]}}
+    listed = events(message("q"), recall, message("a", "agent"))
+    assert trained(built([*listed, listed[-1]])) == {"a": ["q", "<EXTRA_INFO>\nUse tabs.\n</EXTRA_INFO>"]}
+
+
+def test_an_error_between_the_calls_of_an_sdk_reply_does_not_split_it(built):
+    _, asked, first, second, seen, *_ = (event for (event,) in sdk_events().values())
+    error = {"id": "e", "source": "agent", "kind": "AgentErrorEvent", "tool_call_id": "c1", "error": "no such tool"}
+    out = built([asked, first, error, second | {"thought": []}, seen | {"tool_call_id": "c2"}])
+    ((reply, *_),) = (row["completion"] for row in view(out, "sft"))
+    assert [call["id"] for call in reply["tool_calls"]] == ["c1", "c2"] and signals(out, "replies") == [(1,)]

@@ -313,3 +313,43 @@ def test_a_call_is_linked_before_other_spans_crowd_out_its_wrapper(built, monkey
     call = genai([ASK], ANSWER) | {"gen_ai.operation.name": "generate_text"}
     others = [span(f"http{at}", 2, {}) for at in range(50)]
     assert len(table(built([span("1", 1, call, "0"), span("0", 0, call), *others], workers=1), "calls")) == 1
+
+
+TOO_LARGE = "<truncated due to size exceeding limit>"
+HELD_IMAGE = {"type": "image_url", "image_url": {"url": "@@@langfuseMedia:type=image/png|id=a|source=bytes@@@"}}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        (TOO_LARGE, ANSWER),
+        ([ASK], TOO_LARGE),
+        ([ASK], "<generator object reply at 0x7f3a>"),
+        ([ASK | {"content": "[Scrubbed due to 'password']"}], ANSWER),
+        ([ASK | {"content": [HELD_IMAGE]}], ANSWER),
+        ([ASK | {"content": [{"type": "image"}]}], ANSWER),
+        ({"input": "And Wick?", "chat_history": [ASK]}, ANSWER),
+        ({"input": "And Wick?", "conversation": "conv_1"}, ANSWER),
+        ({"input": "And Wick?", "prompt": {"id": "pmpt_1"}}, ANSWER),
+        ([ASK], {"generations": [[{"text": "At", "generation_info": {"finish_reason": "content_filter"}}]]}),
+        ([ASK], {"content": {"role": "model", "parts": [{"text": "At"}]}, "partial": True}),
+    ],
+)
+def test_a_call_that_is_not_logged_whole_is_stored_and_not_trained(built, call):
+    out = built(downloaded(call))
+    assert view(out, "sft") == [] and len(table(out, "calls")) == 1
+
+
+def test_what_a_span_says_beside_its_messages(built):
+    def with_settings(**settings):
+        return openinference([ASK], ANSWER) | {"llm.invocation_parameters": json.dumps(settings)}
+
+    attributes = [
+        with_settings(system="Be brief."),
+        with_settings(previous_response_id="resp_0"),
+        genai([ASK], ANSWER) | {"error.type": "CancelledError"},
+        genai([ASK], ANSWER) | {"gen_ai.system_instructions": '[{"type": "text", "content": "Be br'},
+    ]
+    out = built([span(f"s{at}", at, each, trace=f"t{at}") for at, each in enumerate(attributes)])
+    assert [row["prompt"][0]["content"] for row in view(out, "sft")] == ["Be brief."]
+    assert (len(table(out, "traces")), len(table(out, "rejects"))) == (3, 1)

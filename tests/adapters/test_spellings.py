@@ -38,15 +38,31 @@ def test_masks(built):
     records = [
         record({"loss_scale": "0.0"}, {"loss_scale": 2}),
         record({"trainable": False}, {"trainable": True}),
-        record({"turn_mask": 0}, {"loss_mask": [1, 1]}),
+        record({"turn_mask": True}, {"turn_mask": False}),
+        record({"loss_mask": 0}, {"loss_mask": [1, 1]}),
+        record({"label": False}, {"label": True}),
         record({"train_detail": [span(0, 1, False)]}, {"train_detail": [span(0, 2, True)]}),
-        record(turn_mask=[0, 0, 0, 1]),
-        record(turn_mask=[False, True]),
+        record(loss_mask=[0, 0, 0, 1]),
+        record(trainable=[False, True]),
+        {"prompt": "q", "completion": record()["messages"][1:], "loss_mask": [0, 1]},
         record({"train_detail": [span(0, 0, False), span(1, 1, True)]}),
         record({"content": [text("n", train=False), text("o")]}),
     ]
-    out = built(*records, record(trainable=False), record(turn_mask=[1, 1, 1]))
+    out = built(*records, record(trainable=False), record(weight=0), record(loss_mask=[1, 1, 1]))
     assert trained(out) == ["yes"] * len(records) and incomplete(out).count(UNREAD_MASK) == 4
+
+
+def test_masks_that_could_mean_either(built):
+    marks = [{"train": "no"}, {"weight": -1}, {"should_train": False}, {"isTrainable": False}, {"lossWeight": 0}]
+    call = {"role": "function_call", "content": '{"name": "f"}', "loss": True}
+    out = built(
+        *({"messages": [user("q"), assistant("a", **mark)]} for mark in marks),
+        {"messages": [user("q"), assistant("a")], "turn_mask": [0, 1]},
+        {"messages": [user("q"), assistant("a")], "loss_scale": "last_round"},
+        {"messages": [user("q"), assistant("a", loss=False), call]},
+        {"messages": [user("q"), assistant("yes")], "loss_scale": "default", "train": False},
+    )
+    assert incomplete(out) == [UNREAD_MASK] * 8 + [None] and trained(out) == ["yes"]
 
 
 def test_pairs(built):

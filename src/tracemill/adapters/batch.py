@@ -99,15 +99,8 @@ def _read_results(
             exchange = read_exchange(
                 open_envelope({"id": name, "request": loads(scratch.read(request.size))} | _result(line))
             )
-            if exchange is None:
-                record.skip("a call that is not to a chat model")
-            elif conversations.add(
-                exchange, record.line, Source(file.path, name=[NAME, name, line.get("id"), exchange.response_id])
-            ):
-                run.model = exchange.call.model
-                sink.run(run)
-            else:
-                record.skip("another record holds the same response")
+            source = Source(file.path, name=[NAME, name, line.get("id"), exchange and exchange.response_id])
+            conversations.add_record(exchange, record, sink, source)
         conversations.close_idle()
     conversations.close_all()
 

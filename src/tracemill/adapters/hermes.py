@@ -1,5 +1,6 @@
 """Sessions as `hermes sessions export` writes them: the rows of Hermes Agent's database, one session a line."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,8 @@ from tracemill.schema.usage import token_count
 from tracemill.text.jsontext import loads
 
 _SUMMARY = ("[CONTEXT COMPACTION", "[CONTEXT SUMMARY]")
+# Hermes writes these in the assistant's name.
+_BY_CLIENT = re.compile(r"\(empty\)|Operation interrupted[.:].*")
 # Rows that are written together are this close in time, in seconds.
 _ONE_WRITE = 1.0
 _PROMPT_TOKENS = ("input_tokens", "cache_read_tokens", "cache_write_tokens")
@@ -34,6 +37,7 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
         turn |= {"content": turn.pop("api_content", None) or turn.get("content"), "name": turn.pop("tool_name", None)}
         call = Call(finish_reason=turn.pop("finish_reason")) if "finish_reason" in turn else None
         message = add_turn(trace, turn, call)
+        message.sampled = message.sampled and not _BY_CLIENT.fullmatch(message.content or "")
         if message.role == "tool":
             message.outcome = _outcome(message.content or "")
         message.withdrawn = flag(turn.get("active")) is False

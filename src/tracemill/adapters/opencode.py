@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from heapq import heappop, heappush
 from typing import Any
 
+from tracemill.adapters.kit.context_tree import Opening
 from tracemill.adapters.kit.provider_messages import split_content, to_messages
 from tracemill.adapters.kit.records import expect, identifier
 from tracemill.adapters.kit.session_files import Authors, Origin, session_adapter, texts_at
@@ -26,6 +27,7 @@ _STAND_INS = {"compaction": "What did we do so far?", "subtask": "The following 
 _CLEARED = "[Old tool result content cleared]"
 _UNFINISHED = "[Tool execution was interrupted]"
 _REFUSALS = ("The user rejected permission", "The user has specified a rule", "The user dismissed")
+_SANITIZED = re.compile(r"\[redacted:text:\w+\]")
 _BOOKKEEPING = ("step-start", "step-finish", "snapshot", "patch", "agent", "retry")
 _FACTS = ("version", "directory", "title", "parentID")
 
@@ -71,6 +73,8 @@ class _Replay:
         undone: Position | None = None
         for number, message in enumerate(messages):
             info, parts = message["info"], expect(message["parts"], list, "`parts`")
+            if any(part["type"] == "text" and _SANITIZED.fullmatch(part["text"]) for part in parts):
+                self._log.lose("text that `opencode export --sanitize` removed")
             self._numbers[info["id"]] = number
             if info["id"] == reverted:
                 undone = self._log.position
@@ -100,6 +104,9 @@ class _Replay:
         log, error = self._log, expect(info.get("error"), dict, "`error`")
         stopped, started = error.get("name") == "MessageAbortedError", _seconds(info, "created")
         self._prune(started)
+        # Older versions log the system prompt with each reply.
+        if type(info.get("system")) is list and info["system"] and not info.get("summary"):
+            log.open_with(Opening("\n".join(info["system"])))
         # Older versions keep all the calls of a turn in one message.
         steps: list[list[Part]] = [[]]
         for part in parts:
@@ -116,6 +123,8 @@ class _Replay:
                 reply.incomplete = incomplete.FOLLOWS + "a request for a summary, which is not logged"
             elif any(made.name == "invalid" for made in reply.tool_calls or ()):
                 reply.incomplete = incomplete.INVALID
+            elif any(part["type"] == "text" and (part.get("synthetic") or part.get("ignored")) for part in step):
+                reply.incomplete = incomplete.HOLDS + "text that the client wrote"
             # A command or subtask that the user ran is logged as a reply, but took no step and no tokens.
             scripted = not call.input_tokens and all(part["type"] == "tool" for part in step)
             sent_back = spoke and (not error or stopped)

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracemill.adapters.kit.containers import objects_in
+from tracemill.adapters.kit.context_tree import Opening
 from tracemill.adapters.kit.iso_times import epoch_seconds
 from tracemill.adapters.kit.outcomes import outcome_of
-from tracemill.adapters.kit.provider_messages import to_messages
+from tracemill.adapters.kit.provider_messages import split_content, to_messages, tools_text
 from tracemill.adapters.kit.records import Record, expect, identifier
 from tracemill.adapters.kit.session_files import Authors, Origin, after_losses, session_adapter
 from tracemill.adapters.kit.session_log import LOST_RECORD, Position, SessionLog, injected, total
@@ -27,7 +28,33 @@ _COMPACTED = (
 _BRANCHED = "The following is a summary of a branch that this conversation came back from:\n\n<summary>\n{}</summary>"
 _UNSENT = ("aborted", "error")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_SCHEMA = ("name", "description", "parameters")
 _FACTS = ("version", "cwd", "parentSession", "branchedFrom")
+
+
+class _Prompt(NamedTuple):
+    """What the system messages so far add up to. Each names only what it changes."""
+
+    texts: tuple[str | None, ...] = ()
+    sections: dict[str, str | None] = {}
+    tools: dict[str, Any] = {}
+
+    def changed_by(self, message: dict[str, Any]) -> "_Prompt":
+        texts, sections, tools = _Prompt() if message.get("replace") else self
+        removed = {tool["name"] for tool in message.get("toolsRemoved") or ()}
+        return _Prompt(
+            (*texts, split_content(message.get("content"))[0]),
+            sections | expect(message.get("sections"), dict, "`sections`"),
+            {name: tool for name, tool in tools.items() if name not in removed}
+            | {tool["name"]: tool for tool in message.get("toolsAdded") or ()},
+        )
+
+    def opening(self) -> Opening:
+        schemas = ({key: tool[key] for key in _SCHEMA if key in tool} for tool in self.tools.values())
+        return Opening(
+            "\n\n".join(filter(None, (*self.texts, *self.sections.values()))) or None,
+            tools_text([{"type": "function", "function": schema} for schema in schemas]),
+        )
 
 
 def origin_of(head: Head) -> Origin | None:
@@ -41,24 +68,34 @@ def origin_of(head: Head) -> Origin | None:
 def read_file(file: SourceFile, sink: Sink, authors: Authors) -> Iterator[tuple[Trace, None]]:
     trace = Trace(trace_id=stable_id("pi", file.path), agent="main", path=file.path, line=1)
     log = SessionLog(trace, authors, no_result="No result provided")
+    prompt = _Prompt()
     # By entry: its number in the file, which is also its key in the context, and where the session stood after it.
-    entries: dict[str | None, tuple[int, Position]] = {None: (0, log.position)}
+    entries: dict[str | None, tuple[int, Position, _Prompt]] = {None: (0, log.position, prompt)}
     records = objects_in(file, sink, lambda value: "parentId" in value)
     for number, (record, lost) in enumerate(after_losses(records, file, sink)):
         with record as entry:
             parent = identifier(entry.get("parentId"), "`parentId`")
             if "parentId" in entry and parent in entries:
-                log.rewind(entries[parent][1])
+                _, position, prompt = entries[parent]
+                log.rewind(position)
             elif parent or lost:
                 log.lose(LOST_RECORD)
             if entry["type"] == "compaction":
                 kept = identifier(entry.get("firstKeptEntryId"), "`firstKeptEntryId`")
                 first = entries[kept][0] if kept and kept in entries else entry.get("firstKeptEntryIndex", number)
                 _compact(log, entry, first, number)
+                if entry.get("systemMessage"):
+                    prompt = _Prompt().changed_by(entry["systemMessage"])
+                    log.open_with(prompt.opening())
+            elif entry["type"] == "context_edit":
+                _edit(log, entries.get(entry["targetId"], (None,))[0], entry["replacement"])
+            elif entry["type"] == "message" and entry["message"]["role"] == "system":
+                prompt = prompt.changed_by(entry["message"])
+                log.open_with(prompt.opening())
             else:
                 _read_entry(log, record, number)
             if name := identifier(entry.get("id"), "`id`"):
-                entries[name] = number, log.position
+                entries[name] = number, log.position, prompt
     if log.finish().messages:
         yield trace, None
 
@@ -80,7 +117,7 @@ def _read_entry(log: SessionLog, record: Record, key: int) -> None:
         log.add(key, _rows(entry | {"role": "custom"}), timestamp)
     elif kind == "branch_summary" and entry.get("summary"):
         log.add(key, [injected(_BRANCHED.format(expect(entry["summary"], str, "`summary`")))], timestamp)
-    elif type(entry.get("message")) is dict:
+    elif type(entry.get("message")) is dict or (kind != "custom" and entry.get("content")):
         raise BadRecord(f"an entry of the unknown type {kind!r:.60} holds a message")
     else:
         record.skip(f"not a message: {kind!s:.60}")
@@ -113,6 +150,19 @@ def _compact(log: SessionLog, entry: dict[str, Any], first_kept: int, key: int) 
     log.rewrite([(None, injected(_COMPACTED.format(expect(entry["summary"], str, "`summary`")))), *kept])
 
 
+def _edit(log: SessionLog, target: int | None, replacement: dict[str, Any] | None) -> None:
+    """Later requests leave an entry out, or hold other content for it."""
+    context = log.context()
+    for at in (at for at, (key, _) in enumerate(context) if target is not None and key == target):
+        old, rows = context[at][1], []
+        if replacement:
+            role = "toolResult" if old.role == "tool" else old.role
+            rows = _rows({"role": role, "toolCallId": old.tool_call_id, "toolName": old.name} | replacement)
+            rows[0].outcome, rows[0].extra = old.outcome, old.extra
+        return log.rewrite([*context[:at], *((target, row) for row in rows), *context[at + 1 :]])
+    return None
+
+
 def _rows(logged: dict[str, Any]) -> list[Message]:
     role, content = logged["role"], logged.get("content")
     if role == "bashExecution":
@@ -134,6 +184,8 @@ def _rows(logged: dict[str, Any]) -> list[Message]:
 def _block(block: dict[str, Any], role: str) -> dict[str, Any] | None:
     if block["type"] == "toolCall":
         return {"type": "tool_use", "id": block["id"], "name": block["name"], "input": block.get("arguments")}
+    if block["type"] == "thinking" and block.get("redacted"):
+        return {"type": "redacted_thinking", "data": block.get("thinkingSignature")}
     if block["type"] == "image":
         return {"type": "image_url", "image_url": f"data:{block['mimeType']};base64,{block['data']}"}
     return None if role == "assistant" and block["type"] == "text" and not block["text"].strip() else block

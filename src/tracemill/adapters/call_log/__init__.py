@@ -25,14 +25,7 @@ def read(unit: Unit, sink: Sink) -> None:
     conversations = OpenConversations(run, sink.episode)
     for record in records_in(file, sink, is_record, _LIFTER.decode):
         with record as logged:
-            exchange = read_exchange(open_envelope(logged))
-            if exchange is None:
-                record.skip("a call that is not to a chat model")
-            elif conversations.add(exchange, record.line):
-                run.model = exchange.call.model
-                sink.run(run)
-            else:
-                record.skip("another record holds the same response")
+            conversations.add_record(read_exchange(open_envelope(logged)), record, sink)
         conversations.close_idle()
     conversations.close_all()
 

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracemill.adapters.kit.incomplete import CACHED
 from tracemill.adapters.kit.provider_messages import to_conversation
 from tracemill.adapters.kit.records import expect
 from tracemill.errors import BadRecord
+from tracemill.schema import incomplete
 from tracemill.schema.arrays import INT32, vector
 from tracemill.schema.tables import Message
 
 _STORED_PROMPT = "a stored prompt that the log lacks"
+_UNSEEN = {"suffix": "a suffix to fill in before", "cached_content": CACHED, "cachedContent": CACHED}
 _WRAPPED_ID = re.compile(rb"litellm:.*;response_id:(.+)")
 
 
@@ -51,6 +54,15 @@ def stored_instructions(request: dict[str, Any], response: dict[str, Any]) -> li
     if type(request.get("prompt")) is dict and not request.get("instructions"):
         return [Message(role="system", gap=_STORED_PROMPT)]
     return None
+
+
+def doubt_about(request: dict[str, Any]) -> str | None:
+    """A value for `messages.incomplete`, where a setting makes the reply or its context other than it looks."""
+    settings = request | request["extra_body"] if type(request.get("extra_body")) is dict else request
+    if settings.get("echo") is True:
+        return incomplete.HOLDS + "an echo of its prompt"
+    unseen = next((what for key, what in _UNSEEN.items() if settings.get(key)), None)
+    return unseen and incomplete.FOLLOWS + unseen
 
 
 def followed_id(request: dict[str, Any]) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from tracemill.adapters.kit.blocks import handling_of, type_of
+from tracemill.adapters.kit.blocks import handling_of, is_cited, type_of
 from tracemill.adapters.kit.streams import SHARED_INDEX
 from tracemill.schema.tables import Message
 from tracemill.text.jsontext import loads
@@ -47,8 +47,8 @@ def as_named(value: Any) -> Any:
     for key in ("message", "content"):
         if type(value.get(key)) in (list, dict):
             named[key] = as_named(value[key])
-    if value.get("citations"):
-        named["citations"] = None
+    if is_cited(value):
+        named["citations"] = named["annotations"] = None
     if type(value.get("tool_calls")) is list:
         named["tool_calls"] = _one_for_each_index(value["tool_calls"])
     return named
@@ -60,7 +60,11 @@ def _one_for_each_index(calls: list[Any]) -> list[Any]:
         if type(call) is dict and call.get(SHARED_INDEX) and "function" in call:
             at = next(at for at, known in enumerate(merged) if known.get("index") == call.get("index"))
             arguments = "".join(str(each.get("function", {}).get("arguments", "")) for each in (merged[at], call))
-            merged[at] = call | {"function": call["function"] | {"arguments": arguments}}
+            whole = {
+                "id": call.get("id") or merged[at].get("id"),
+                "function": call["function"] | {"arguments": arguments},
+            }
+            merged[at] = call | whole
         else:
             merged.append(call | {"type": None} if type_of(call) == "custom" else call)
     return merged

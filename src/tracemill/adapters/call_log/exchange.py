@@ -2,7 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from tracemill.adapters.call_log.context import followed_id, is_prefilled, read_request, stored_instructions
+from tracemill.adapters.call_log.context import (
+    doubt_about,
+    followed_id,
+    is_prefilled,
+    read_request,
+    stored_instructions,
+)
 from tracemill.adapters.call_log.digests import as_named, ending_of
 from tracemill.adapters.call_log.envelope import SECRET_KEYS, Envelope, has_reply, span
 from tracemill.adapters.kit.groups import Grouping, grouping_in
@@ -53,6 +59,9 @@ def read_exchange(envelope: Envelope) -> Exchange | None:
     call = read_usage(response)
     limit = next(filter(None, map(request.get, _LIMIT_KEYS)), None)
     replies = [] if error else read_replies(response, call.output_tokens, limit)
+    if doubt := doubt_about(request):
+        for reply in replies:
+            reply.message.incomplete = doubt
     if not replies:
         error = error or "the response holds no reply"
     call.model = response.get("model") or request.get("model")

@@ -5,8 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from tracemill.adapters.chat.gemini import declarations
-from tracemill.adapters.kit.part_dialects import to_block
+from tracemill.adapters.kit.part_dialects import to_block, to_blocks
 from tracemill.adapters.kit.records import expect
+from tracemill.adapters.kit.unread_keys import kind_of_key
 from tracemill.errors import BadRecord
 from tracemill.text.jsontext import dumps, loads
 
@@ -20,8 +21,12 @@ _ROLES = {
     "tool-call": "assistant",
 }
 _ROLES |= {"tool-response": "user"}
+_SYSTEM_KEYS = ("system_instruction", "systemInstruction", "system_prompt")
 _SCHEMA_KEYS = ("inputSchema", "parameters_json_schema")
+_OPENS_AS_PARTS = re.compile(r'\s*\[\s*\{\s*"(type|content|text)"')
 _OPENS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_CUT_OFF = "is JSON that is cut off; raise the tracing tool's limit on the length of a value"
+_SETTINGS = ("model", "previous_response_id", "conversation", "thread", "functions", "max_tokens")
 _ITEM_TYPES = re.compile("message|reasoning|(?!tool_call$).*_call")
 # Stands for an output that may be a framework's wrapping as well as the model's JSON.
 _UNKNOWN_OUTPUT = "output of an unknown shape"
@@ -39,18 +44,19 @@ def decoded(value: Any) -> Any:
 def request_of(logged: Any) -> Body:
     value = decoded(logged)
     if type(value) is str and _OPENS_AS_JSON.match(value):
-        raise BadRecord("the input is JSON that is cut off; raise the tracing tool's limit on the length of a value")
+        raise BadRecord(f"the input {_CUT_OFF}")
     body = value if type(value) is dict and "role" not in value else {"messages": value}
     config = body.get("config") or {}
-    listed = next((body[key] for key in ("messages", "contents", "input", "prompt") if body.get(key)), None)
-    if listed is None:
+    name = next((key for key in ("messages", "contents", "input", "prompt") if body.get(key)), None)
+    if name is None:
         raise BadRecord(f"the input holds no messages; its keys are {sorted(body)!r:.200}")
     # LangChain logs a batch of one, and lists the tools as if they were results.
-    entries = listed if type(listed) is list else [listed]
+    entries = body[name] if type(body[name]) is list else [body[name]]
     entries = entries[0] if len(entries) == 1 and type(entries[0]) is list else entries
-    system = body.get("system_instruction") or body.get("systemInstruction") or config.get("system_instruction")
+    system = next(filter(None, (*map(body.get, _SYSTEM_KEYS), config.get("system_instruction"))), None)
     return {
-        **{key: body[key] for key in ("model", "instructions", "previous_response_id", "max_tokens") if key in body},
+        # Whatever else looks like a prompt goes along, to be read or reported.
+        **{key: body[key] for key in body if key != name and (key in _SETTINGS or kind_of_key(key) == "prompt")},
         "system": body.get("system") or system_text(system),
         "messages": [message_of(entry) for entry in entries if not _is_schema(entry)],
         "tools": tools_of(body.get("tools") or config.get("tools") or [e["content"] for e in entries if _is_schema(e)]),
@@ -63,7 +69,9 @@ def response_of(logged: Any) -> Body:
         return dict(value)
     if type(value) is dict and "generations" in value:
         value = [
-            each.get("message") or {"role": "assistant", "content": each["text"]} for each in value["generations"][0]
+            {"message": each.get("message") or {"role": "assistant", "content": each["text"]}}
+            | {"finish_reason": (each.get("generation_info") or {}).get("finish_reason")}
+            for each in value["generations"][0]
         ]
     elif type(value) is dict and "candidates" in value:
         value = value["candidates"]
@@ -97,7 +105,7 @@ def message_of(entry: Any) -> Body:
         message.pop(key, None)
     message["role"] = _ROLES.get(role, role)
     if type(content) is list and (role != "tool" or all(type(part) is dict and "type" in part for part in content)):
-        content = list(map(to_block, content))
+        content = to_blocks(content, role)
     elif content is not None and type(content) is not str:
         content = dumps(content)
     if role == "tool":
@@ -112,6 +120,8 @@ def message_of(entry: Any) -> Body:
 def system_text(logged: Any) -> Any:
     """Instructions, as text, parts or a message, in the form that a request's `system` takes."""
     value = decoded(logged)
+    if type(value) is str and _OPENS_AS_PARTS.match(value):
+        raise BadRecord(f"the system prompt {_CUT_OFF}")
     parts = value.get("parts") if type(value) is dict else value
     return list(map(to_block, parts)) if type(parts) is list else logged
 
@@ -150,7 +160,7 @@ def _is_choice(entry: Any) -> bool:
     if type(entry) is not dict:
         return False
     inner = entry.get("message") or entry.get("content")
-    is_wrapped = type(inner) is dict and bool(inner.keys() & {"role", "parts"})
+    is_wrapped = type(inner) is dict and bool(inner.keys() & {"role", "parts", "lc", "additional_kwargs"})
     is_bare = "tool_calls" in entry and entry.keys() <= {"content", "tool_calls"}
     speaker = str(entry.get("role") or entry.get("type")).lower()
     return is_wrapped or is_bare or "lc" in entry or _ROLES.get(speaker, speaker) == "assistant"
@@ -165,7 +175,11 @@ def _choices(entries: list[Body]) -> list[Body]:
         message = message_of({"role": "assistant"} | (inner if is_wrapped else entry))
         holders = (entry, message, message.get("response_metadata") or {})
         reasons = (holder.get(key) for holder in holders for key in ("finish_reason", "finishReason", "stop_reason"))
-        choices.append({"message": message, "finish_reason": next(filter(None, reasons), None)})
+        # Google's ADK marks a chunk of a stream, and a reply that the user cut short.
+        is_cut = entry.get("partial") or entry.get("interrupted")
+        choices.append(
+            {"message": message, "finish_reason": next(filter(None, reasons), "incomplete" if is_cut else None)}
+        )
     blocks = [_blocks(choice["message"]) for choice in choices]
     if len(choices) < 2 or all(any(block.get("type") == "text" for block in each) for each in blocks):
         return choices

@@ -8,6 +8,8 @@ from tracemill.adapters.call_log.context import provider_id
 from tracemill.adapters.call_log.conversation import Conversation
 from tracemill.adapters.call_log.digests import ending_of, prefixes_of
 from tracemill.adapters.call_log.exchange import Exchange, naming_digests
+from tracemill.adapters.kit.records import Record
+from tracemill.adapters.kit.sink import Sink
 from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Episode, Message, Run
 
@@ -78,6 +80,16 @@ class OpenConversations:
             for key in (*endings, prefixes[-1] + _PROMPT):
                 self._index((scope, key), conversation, 0)
         return conversation
+
+    def add_record(self, exchange: Exchange | None, record: Record, sink: Sink, source: Source | None = None) -> None:
+        """For a record that is one call."""
+        if exchange is None:
+            record.skip("a call that is not to a chat model")
+        elif self.add(exchange, record.line, source):
+            self._run.model = exchange.call.model
+            sink.run(self._run)
+        else:
+            record.skip("another record holds the same response")
 
     def close_idle(self) -> None:
         """The last one used stays open however large it is, since a call that follows it may not repeat it."""

@@ -1,15 +1,24 @@
 """Undo what instrumentations do to a prompt as they log it, so that it repeats the replies that it holds."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 
 from tracemill.adapters.call_log.exchange import Exchange
+from tracemill.adapters.chat.images import note_missing_media
+from tracemill.adapters.kit.incomplete import REDACTED
 from tracemill.adapters.kit.outcomes import outcome_of
 from tracemill.errors import BadRecord
 from tracemill.schema.tables import Message
 from tracemill.text.jsontext import dumps, loads
 
 _UNLOGGED_TURNS = "turns that were not logged"
+# What Langfuse, Logfire and OpenInference log in place of a value, and Python in place of a stream.
+_STAND_IN = re.compile(
+    r'"?(<truncated due to size exceeding limit>|<fully masked due to failed mask function>|__REDACTED__'
+    r"|\[Scrubbed due to '[^']*'\]|<[\w. <>]+ object( [\w.<>]+)? at 0x[0-9a-f]+>)"
+    r'"?'
+)
 
 
 def mended(exchange: Exchange, has_failed: Callable[[str | None], bool | None]) -> Exchange:
@@ -29,7 +38,10 @@ def mended(exchange: Exchange, has_failed: Callable[[str | None], bool | None]) 
             _take_ids(message, messages[at + 1 : at + 1 + len(message.tool_calls)])
         if message.role == "tool" and (failed := has_failed(message.tool_call_id)) is not None:
             message.outcome = outcome_of(message.content, failed or message.outcome == "failed")
-    for message in (*messages, *(row for reply in exchange.replies for row in reply.rows)):
+    note_missing_media(messages, {})
+    for message in (*exchange.instructions, *messages, *(row for reply in exchange.replies for row in reply.rows)):
+        if _holds_stand_in(message):
+            message.gap = message.gap or REDACTED
         if message.tool_calls:
             message.tool_calls = [call._replace(arguments=_respelled(call.arguments)) for call in message.tool_calls]
     return exchange._replace(messages=messages)
@@ -46,6 +58,14 @@ def new_turns(exchange: Exchange, response_that_made: Callable[[str | None], str
         return exchange._replace(follows=earlier, messages=turns[bool(first.tool_calls) :])
     first.gap = _UNLOGGED_TURNS
     return exchange
+
+
+def _holds_stand_in(message: Message) -> bool:
+    """A tool may well return an object's `repr`."""
+    text = message.content or ""
+    if _STAND_IN.fullmatch(text):
+        return message.role != "tool" or " at 0x" not in text
+    return any("[Scrubbed due to '" in each for each in (text, *(call.arguments for call in message.tool_calls or ())))
 
 
 def _take_ids(reply: Message, results: list[Message]) -> None:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from tracemill.adapters.chat.dialect import Dialect, adapter_for
-from tracemill.adapters.chat.endings import note_ending, unsample_exit_note
+from tracemill.adapters.chat.endings import note_ending, note_stop_reasons, unsample_exit_note
 from tracemill.adapters.chat.masks import flag
 from tracemill.adapters.chat.shapes import SHAPE_KEYS, is_record, take_conversations
 from tracemill.adapters.kit.provider_messages import chain
@@ -20,6 +20,8 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
     label = _take_label(rest)
     conversations = take_conversations(rest, last_reply_only=label is not None)
     traces = [Trace(trace_id="", preferred=label, messages=chain(messages)) for messages in conversations]
+    for trace in traces:
+        note_stop_reasons(trace, rest.get("finish_reason") if len(traces) == 1 else None)
     if "instance_id" in rest:
         unsample_exit_note(conversations[0])
         note_ending(traces[0], rest.get("exit_status"))

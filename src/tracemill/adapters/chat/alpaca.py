@@ -20,7 +20,9 @@ def to_chat(record: dict[str, Any]) -> dict[str, Any]:
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
-    asked = [rest.pop("instruction"), expect(rest.pop("input", None) or "", str, "`input`")]
+    # Dolly's name for the input.
+    context = rest.pop("context") if type(rest.get("context")) is str and not rest.get("input") else None
+    asked = [rest.pop("instruction"), expect(rest.pop("input", None) or context or "", str, "`input`")]
     turns.append({"role": "user", "content": "\n".join(filter(None, asked))})
     if "chosen" not in rest:
         turns.append({"role": "assistant", "content": str(rest.pop("output"))})

@@ -3,7 +3,11 @@
 import re
 from typing import Any
 
+from tracemill.adapters.kit.incomplete import note_call_at_limit, note_stop_reason
+from tracemill.adapters.kit.stop_reasons import hit_limit, why_unfinished
+from tracemill.schema import incomplete
 from tracemill.schema.tables import Message, Trace
+from tracemill.text.jsontext import loads
 
 _LIMIT = re.compile(
     r"(?i)exit_(cost|context)|limits?_?exceeded|max(imum)?[_ ](steps|iter)|time|(length|window)_?exceeded"
@@ -23,6 +27,21 @@ def note_ending(trace: Trace, status: Any) -> None:
     trace.submitted = status.strip().lower() in ("submit", "submitted", "agent_stop")
     trace.truncated = bool(_LIMIT.search(status.lower().replace("runtime", "")) and not _OUTAGE.search(status))
     trace.ok = trace.truncated or not _ERROR.search(status) or bool(_BY_MODEL.search(status))
+
+
+def note_stop_reasons(trace: Trace, of_record: Any) -> None:
+    """Those that a chat file kept on its replies, or beside them for the last."""
+    replies = [message for message in trace.messages if message.sampled]
+    # Beside several replies, a word that no provider uses is a harness's, and speaks of the rollout.
+    if len(replies) > 1 and why_unfinished(of_record) == incomplete.UNKNOWN_STOP:
+        of_record = None
+    for reply in replies:
+        own = loads(reply.extra) if reply.extra and '_reason"' in reply.extra else {}
+        reason = own.get("finish_reason") or own.get("stop_reason") or (of_record if reply is replies[-1] else None)
+        if type(reason) is str:
+            note_stop_reason(reply, reason)
+            note_call_at_limit(reply, reason)
+            trace.truncated = hit_limit(reason)
 
 
 def unsample_exit_note(messages: list[Message]) -> None:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tracemill.adapters.kit.part_dialects import to_block
+from tracemill.adapters.kit.part_dialects import to_blocks
 from tracemill.adapters.kit.records import expect, extra_fields
 from tracemill.text.jsontext import loads
 
@@ -15,6 +15,9 @@ def is_record(record: dict[str, Any]) -> bool:
 
 def to_chat(record: dict[str, Any]) -> dict[str, Any]:
     rest = dict(record)
+    # Google's SDK takes these in `config`.
+    config = _camel(rest["config"]) if type(rest.get("config")) is dict else {}
+    rest |= {key: config[key] for key in ("systemInstruction", "tools", "cachedContent") if key in config}
     turns = [_turn(expect(content, dict, "a content")) for content in rest.pop("contents")]
     if system := rest.pop("systemInstruction", None) or rest.pop("system_instruction", None):
         rest["system"] = system if type(system) is str else _blocks(system)
@@ -33,7 +36,9 @@ def _turn(content: dict[str, Any]) -> dict[str, Any]:
 def _blocks(content: dict[str, Any]) -> list[Any]:
     """A part that is only a signature says nothing."""
     parts = map(_camel, expect(content.get("parts"), list, "`parts`"))
-    return [to_block(part) for part in parts if not part.keys() <= {"thought", "thoughtSignature"}]
+    return to_blocks(
+        [part for part in parts if not part.keys() <= {"thought", "thoughtSignature"}], content.get("role")
+    )
 
 
 def declarations(tool: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Put a record's `images` where its messages mark them, as `<image>` or as an empty image part."""
 
+import re
 from typing import Any, cast
 
 from tracemill.adapters.kit.incomplete import NO_MEDIA, has_media_mark
@@ -8,6 +9,9 @@ from tracemill.text.jsontext import dumps, loads
 
 _MARK = "<image>"
 MEDIA_KEYS = frozenset("image images audio audios video videos".split())
+_MEDIA_FILE = re.compile(
+    r"(?i)\Adata:|\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp[34]|flac|ogg|m4a|mov|avi|mkv|webm)(\Z|\?)"
+)
 _SLOT = {"type": "image"}
 # How each kind of image begins in base64.
 _MEDIA_TYPES = {"iVBOR": "image/png", "/9j/": "image/jpeg", "R0lGOD": "image/gif", "UklGR": "image/webp"}
@@ -26,11 +30,21 @@ def place_images(messages: list[Message], images: list[Any]) -> bool:
 
 
 def note_missing_media(messages: list[Message], rest: dict[str, Any]) -> None:
-    """Where a record lists media that were not placed, any mark stands for one, wherever it is."""
+    """Where a record lists media that were not placed, any mark stands for one. With no mark, they come first."""
     is_listed = not MEDIA_KEYS.isdisjoint(rest) and any(rest.get(key) for key in MEDIA_KEYS)
+    is_unmarked = is_listed and not any(message.parts or has_media_mark(message) for message in messages)
+    if is_unmarked and any(_holds_media(rest.get(key)) for key in MEDIA_KEYS):
+        messages[0].gap = NO_MEDIA
     for message in messages:
         if (is_listed and has_media_mark(message)) or (message.parts and any(map(_is_slot, loads(message.parts)))):
             message.gap = message.gap or NO_MEDIA
+
+
+def _holds_media(listed: Any) -> bool:
+    """`image` may also name a container."""
+    if type(listed) is list:
+        return any(map(_holds_media, listed))
+    return "bytes" in listed if type(listed) is dict else type(listed) is str and bool(_MEDIA_FILE.search(listed))
 
 
 def _is_slot(part: dict[str, Any]) -> bool:

@@ -6,14 +6,21 @@ from typing import Any
 from tracemill.adapters.kit.incomplete import note_unknown
 from tracemill.schema import incomplete
 from tracemill.schema.tables import Message
+from tracemill.text.jsontext import finite
 
 # Each is false or 0 on a turn that is not trained.
 _TRAINS = frozenset(
-    "weight loss_weight loss loss_scale loss_mask step_loss_mask turn_mask train trained training trainable".split()
+    "weight loss_weight loss loss_scale loss_mask step_loss_mask train trained training trainable".split()
 )
+# Each is true on such a turn. `turn_mask` is SWE-Lego's.
+_HIDES = ("masked", "is_demo", "turn_mask")
+# Beside a conversation, each says the same of all of it. There, `train` may name a split and `loss` a measurement.
+_OF_RECORD = ("trainable", "weight", "loss_weight", "loss_scale")
+_TOKEN_IDS = frozenset(("input_ids", "prompt_ids", "completion_ids", "token_ids"))
 _SPANS = ("train_detail", "training_detail")
 _LOOKS_LIKE_MASK = re.compile(
-    r"(?i)(?<!attention_)mask(s|ed)?$|(^|_)loss$|^loss_(?!value)|^train_?on|(^|_)(is|no|do)_train"
+    r"(?i)(?<!attention_)mask(s|ed)?$|(^|_)loss$|^loss(_(?!value)|weight|scale)|^train_?on|^(learn|ignore)$"
+    r"|(^|_)(is|no|do|should|skip)_?train"
 )
 _FLAGS = dict.fromkeys(("0", "0.0", "false"), False) | dict.fromkeys(("1", "1.0", "true"), True)
 
@@ -44,9 +51,12 @@ def note_mask(replies: list[Message], key: str) -> None:
 def take_record_masks(rest: dict[str, Any], messages: list[Message]) -> None:
     """A list has an entry for each message or for each reply. Beside token ids, a mask is the tokens'."""
     replies = [message for message in messages if message.role == "assistant"]
-    for key, value in list(rest.items()) if "input_ids" not in rest else ():
-        if key == "trainable" and flag(value) is False:
+    for key, value in list(rest.items()) if _TOKEN_IDS.isdisjoint(rest) else ():
+        if key in _OF_RECORD and flag(value) is False:
             value = [False] * len(messages)
+        elif key == "loss_scale" and type(value) is str and value != "default" and finite(value) is None:
+            # ms-swift's name for a rule, such as `last_round`.
+            note_mask(replies, key)
         if type(value) is not list or not value or not is_mask_key(key):
             continue
         marked = messages if len(value) == len(messages) else replies
@@ -65,9 +75,12 @@ def is_mask_key(key: str) -> bool:
 def _marks(key: str, value: Any, content: Any) -> set[bool | None]:
     """What a key says of the pieces of its turn. None is a piece of which it says something else."""
     if key in _TRAINS:
-        return {flag(each) is not False for each in (value if type(value) is list else [value])}
-    if key in ("masked", "is_demo"):
-        return {flag(value) is not True}
+        weights = value if type(value) is list else [value]
+        return {True if (finite(each) or 0) > 0 else flag(each) for each in weights}
+    if key in _HIDES:
+        return {None if flag(value) is None else not flag(value)}
+    if key == "label" and type(value) is bool:
+        return {value}
     if key in _SPANS and type(value) is list and all(type(span) is dict for span in value):
         marks: set[bool | None] = {flag(span.get("train")) is True for span in value}
         # Axolotl's offsets include the end, and what no span covers is not trained.

@@ -81,7 +81,9 @@ def take_conversations(rest: dict[str, Any], last_reply_only: bool) -> list[list
     elif has_rejected_beside(rest):
         conversations = _take_with_rejected(rest)
     elif "completion" in rest and any(key in rest for key in _PROMPT_KEYS):
-        conversations = [_take_prompt(rest) + _messages(rest.pop("completion"), "assistant", "completion")]
+        prompt, completion = _take_prompt(rest), _messages(rest.pop("completion"), "assistant", "completion")
+        take_record_masks(rest, completion)
+        conversations = [prompt + completion]
     else:
         conversations = [_take_whole(rest, last_reply_only)]
     if not all(conversations):

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from tracemill.adapters.chat.converse import typed_block
-from tracemill.adapters.chat.masks import mask_of, note_mask
+from tracemill.adapters.chat.masks import is_mask_key, mask_of, note_mask
 from tracemill.adapters.kit.provider_messages import to_conversation
 from tracemill.adapters.kit.records import expect, type_name
 from tracemill.errors import BadRecord
@@ -75,7 +75,8 @@ def _in_openai_shape(logged: list[Any], first_number: int) -> list[dict[str, Any
         # A reply's text and each of its calls may be written as turns of their own.
         if role == _CALL and turns and turns[-1].get("role") == "assistant" and "type" not in turns[-1]:
             turn["tool_calls"][:0] = expect(turns[-1].get("tool_calls"), list, "`tool_calls`")
-            turns[-1] |= turn
+            masks = (key for key in turn.keys() & turns[-1].keys() if is_mask_key(key) and turn[key] != turns[-1][key])
+            turns[-1] |= turn | {key: [turns[-1][key], turn[key]] for key in masks}
         else:
             turns.append(turn)
     return turns

@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from tracemill.adapters.kit.iso_times import epoch_seconds
-from tracemill.adapters.kit.part_dialects import to_block
+from tracemill.adapters.kit.part_dialects import to_blocks
 from tracemill.adapters.kit.provider_messages import to_messages, to_tool_call
 from tracemill.adapters.kit.records import expect, identifier
 from tracemill.adapters.kit.session_log import total
@@ -80,4 +80,4 @@ def _results(call: Logged, siblings: list[Logged]) -> list[Message]:
 
 def _rows(role: str, content: Any) -> list[Message]:
     parts = content if type(content) is list else [content]
-    return to_messages({"role": role, "content": list(map(to_block, parts))}) if content else []
+    return to_messages({"role": role, "content": to_blocks(parts, role)}) if content else []

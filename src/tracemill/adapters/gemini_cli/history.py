@@ -7,7 +7,16 @@ from tracemill.adapters.gemini_cli.entries import Entry, Logged, entry_of
 from tracemill.adapters.kit.message_tree import identity
 from tracemill.adapters.kit.records import Record, expect, identifier
 from tracemill.adapters.kit.session_log import LOST_RECORD, Keyed, Position, SessionLog
-from tracemill.schema.tables import Message
+from tracemill.adapters.kit.stop_reasons import hit_limit
+from tracemill.schema.tables import Call, Message
+
+_ENDINGS = {
+    "Response truncated due to token limits": "max_tokens",
+    "Response stopped due to malformed": "malformed_function_call",
+    "Response stopped due to unexpected tool": "malformed_function_call",
+    "Response stopped due to": "safety",
+    "Response stopped for other reasons": "aborted",
+}
 
 
 class Chat:
@@ -60,9 +69,21 @@ def replay(chat: Chat, log: SessionLog) -> None:
     before: dict[str, Position] = {}
     # A slash command is not sent. But a prompt may begin with a path, which shows when a reply follows.
     held: tuple[str, Entry] | None = None
+    # The notice of a reply's ending is logged just after it, or just before.
+    last: Call | None = None
+    ending: str | None = None
     for change, value in chat.changes:
         if change == "message":
             entry, before[value] = chat.entries[value], log.position
+            if entry.logged["type"] == "user":
+                last = ending = None
+            elif entry.call:
+                entry.call.finish_reason, ending = ending, None
+                last = None if entry.rows[0].tool_calls else entry.call
+            elif (reason := _stop_reason(entry)) and last:
+                last.finish_reason, log.trace.truncated = reason, hit_limit(reason)
+            else:
+                ending = reason or ending
             if held and entry.call:
                 _add(log, *held)
             is_command = entry.logged["type"] == "user" and entry.rows and entry.rows[0].role == "user"
@@ -75,6 +96,11 @@ def replay(chat: Chat, log: SessionLog) -> None:
             log.lose(LOST_RECORD)
         else:
             _adopt(log, change, value)
+
+
+def _stop_reason(notice: Entry) -> str | None:
+    text = str(notice.logged.get("content"))
+    return next((reason for words, reason in _ENDINGS.items() if words in text), None)
 
 
 def _add(log: SessionLog, key: str, entry: Entry) -> None:

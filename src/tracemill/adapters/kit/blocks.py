@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, cast
 
+from tracemill.adapters.kit.incomplete import note_held_media
 from tracemill.adapters.kit.outcomes import outcome_of
 from tracemill.adapters.kit.records import expect, identifier
 from tracemill.errors import BadRecord
@@ -79,8 +80,12 @@ def split_content(content: Any) -> tuple[str | None, str | None]:
     parts = [_part(part) for part in content]
     texts = [part["text"] for part in parts if part.get("type") == "text"]
     # Citations cut a text in mid-sentence.
-    cited = len(texts) > 1 and any(type(part) is dict and part.get("citations") for part in content)
+    cited = len(texts) > 1 and any(map(is_cited, content))
     return ("" if cited else "\n").join(texts) if texts else None, dumps(parts) if len(texts) < len(parts) else None
+
+
+def is_cited(part: Any) -> bool:
+    return type(part) is dict and (part.get("citations") is not None or bool(part.get("annotations")))
 
 
 def to_tool_call(logged: Any) -> ToolCall:
@@ -112,7 +117,7 @@ def to_result(block: dict[str, Any]) -> Message:
         is_error, status = _verdict(result, is_error)
         result = _readable(block, result, extra)
     content, parts = split_content(dumps(result) if type(result) is dict else result)
-    return Message(
+    message = Message(
         role="tool",
         content=content or "",
         parts=parts,
@@ -120,6 +125,8 @@ def to_result(block: dict[str, Any]) -> Message:
         outcome="refused" if block.get("approve") is False else outcome_of(content, is_error, status),
         extra=dumps({"is_error": True} | extra if is_error else extra) if is_error or extra else None,
     )
+    note_held_media(message)
+    return message
 
 
 def _first(block: dict[str, Any], keys: tuple[str, ...]) -> Any:

@@ -10,15 +10,16 @@ An adapter has three ways to voice a doubt, and the sink does the rest when it s
 import re
 
 from tracemill.adapters.kit.outcomes import is_interruption
-from tracemill.adapters.kit.stop_reasons import why_unfinished
+from tracemill.adapters.kit.stop_reasons import hit_limit, why_unfinished
 from tracemill.schema import incomplete
 from tracemill.schema.tables import Message, Trace
 
 UNKNOWN_BLOCK = "a block of an unknown kind"
 UNREAD_KEY = "a key that is not understood"
 NO_MEDIA = "a placeholder for missing media"
+CACHED = "content that only the server's cache holds"
 ENCRYPTED = "encrypted text"
-_REDACTED = "text that a proxy redacted or shortened"
+REDACTED = "text that a proxy redacted or shortened"
 _EMPTY_PROMPT = "an empty prompt"
 
 _BY_LITELLM = re.compile(
@@ -26,7 +27,13 @@ _BY_LITELLM = re.compile(
 )
 _MEDIA_MARKS = re.compile(r"<image>|<audio>|<video>|\[image\]|\[audio\]")
 # In the middle of a sentence, such a mark is more likely the name of an HTML tag.
-_PLACED_MARK = re.compile(rf"^({_MEDIA_MARKS.pattern})(?! [a-z])|(?<![a-z] )({_MEDIA_MARKS.pattern})$|\[image\]$", re.M)
+_PLACED_MARK = re.compile(
+    rf"\A({_MEDIA_MARKS.pattern})(?! (tag|element))|^({_MEDIA_MARKS.pattern})(?! [a-z])"
+    rf"|(?<![a-z] )({_MEDIA_MARKS.pattern})$|^\[image\](?![(:])|\[image\]$",
+    re.M,
+)
+# What stands in `parts` for media that a provider, LiteLLM or Langfuse kept to itself.
+_HELD_MEDIA = ('"file_id":"', "[base64_data truncated", "(litellm_truncated", "@@@langfuseMedia:")
 # Every text that is a placeholder has a match.
 PLACEHOLDER_HINTS = f"litellm|{_MEDIA_MARKS.pattern}"
 _CLOSING_TAG = re.compile("</(image|audio|video)>")
@@ -47,6 +54,17 @@ def note_stop_reason(reply: Message, reason: object) -> None:
     reply.incomplete = reply.incomplete or why
 
 
+def note_call_at_limit(reply: Message, reason: object) -> None:
+    """Clients and servers close the arguments of a call that the limit ended, so it looks whole."""
+    if reply.tool_calls and hit_limit(reason):
+        reply.incomplete = reply.incomplete or incomplete.CUT_CALL
+
+
+def note_held_media(message: Message) -> None:
+    if message.parts and any(mark in message.parts for mark in _HELD_MEDIA):
+        message.gap = message.gap or NO_MEDIA
+
+
 def has_media_mark(message: Message) -> bool:
     return message.parts is None and bool(_MEDIA_MARKS.search(message.content or ""))
 
@@ -57,6 +75,7 @@ def mark_incomplete(trace: Trace) -> None:
     for call in trace.calls:
         if call.node is not None and call.finish_reason:
             note_stop_reason(trace.messages[call.node], call.finish_reason)
+            note_call_at_limit(trace.messages[call.node], call.finish_reason)
             ended.add(call.node)
     # For each node, the first gap on its path, and whether anything has been said on it.
     paths: list[tuple[str | None, bool]] = []
@@ -73,7 +92,9 @@ def mark_incomplete(trace: Trace) -> None:
             message.incomplete = f"{incomplete.FOLLOWS}{gap}" if gap else f"{incomplete.HOLDS}{own}"
         elif not speaks and not message.incomplete:
             message.incomplete = incomplete.ONLY_REASONING if message.reasoning else incomplete.EMPTY
-        paths.append((gap or own, said or speaks))
+        # A system prompt does not make up for a question that is blank.
+        is_first = message.parent == 0 and trace.messages[0].role == "system"
+        paths.append((gap or own, speaks or (said and not (is_first and message.role == "user"))))
         cut = message.parent if message.interruption and is_interruption(message) else None
         # A turn goes on only after a call, so a reply without one was still being written.
         if cut is not None and cut not in ended and (reply := trace.messages[cut]).sampled and not reply.tool_calls:
@@ -87,14 +108,14 @@ def _has_media(message: Message) -> bool:
 
 def _placeholder(message: Message, text: str) -> str | None:
     if "litellm" in text and _BY_LITELLM.search(text):
-        return _REDACTED
+        return REDACTED
     for call in message.tool_calls or ():
         if "litellm" in call.arguments and _BY_LITELLM.search(call.arguments):
-            return _REDACTED
+            return REDACTED
     if type(message.reasoning) is str and "litellm" in message.reasoning and _BY_LITELLM.search(message.reasoning):
-        return _REDACTED
+        return REDACTED
     if message.role == "user" and ("<" in text or "[" in text) and _MEDIA_MARKS.search(text):
         return (
             NO_MEDIA if _PLACED_MARK.search(text) and not (_has_media(message) or _CLOSING_TAG.search(text)) else None
         )
-    return NO_MEDIA if message.role == "tool" and text == "[image]" else None
+    return NO_MEDIA if message.role == "tool" and (text == "[image]" or text.endswith("\n[image]")) else None

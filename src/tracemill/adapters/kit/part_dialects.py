@@ -1,5 +1,6 @@
 """The content parts of OpenTelemetry GenAI, the Vercel AI SDK and Gemini, as the blocks that `to_messages` reads."""
 
+from itertools import groupby
 from typing import Any
 
 from tracemill.text.jsontext import dumps
@@ -24,6 +25,21 @@ def to_block(part: Any) -> Any:
         url = _first(part, "uri", "url") or (part.get("content") and f"data:{media};base64,{part['content']}")
         return {"type": "image_url", "image_url": url} if url and media.startswith("image") else part
     return part if kind else _gemini(part)
+
+
+def to_blocks(parts: list[Any], role: Any) -> list[Any]:
+    """Gemini cuts a reply's text into parts wherever a chunk of its stream ended, so those are joined as they stand."""
+    blocks: list[Any] = []
+    pairs = zip(parts, map(to_block, parts), strict=True)
+    for kind, run in groupby(pairs, lambda pair: role in ("model", "assistant") and _cut_text(*pair)):
+        found = [block for _, block in run]
+        blocks += [{"type": kind, "text": "".join(block["text"] for block in found)}] if kind else found
+    return blocks
+
+
+def _cut_text(part: Any, block: Any) -> str | None:
+    is_gemini = type(part) is dict and "type" not in part
+    return block["type"] if is_gemini and block.get("type") in ("text", "thinking") else None
 
 
 def _gemini(part: dict[str, Any]) -> dict[str, Any]:

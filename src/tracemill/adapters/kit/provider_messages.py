@@ -4,7 +4,7 @@ import re
 from typing import Any, cast
 
 from tracemill.adapters.kit.blocks import GAPS, handling_of, split_content, to_result, to_tool_call, type_of
-from tracemill.adapters.kit.incomplete import UNKNOWN_BLOCK, UNREAD_KEY, note_unknown
+from tracemill.adapters.kit.incomplete import UNKNOWN_BLOCK, UNREAD_KEY, note_held_media, note_unknown
 from tracemill.adapters.kit.outcomes import outcome_of
 from tracemill.adapters.kit.records import expect, extra_fields, identifier
 from tracemill.errors import BadRecord
@@ -27,7 +27,7 @@ __all__ = [
     "tools_text",
 ]
 
-LOOKS_LIKE_CALLS = re.compile(r"(?i)(tool|function)_?(call|use|invocation|request)s?(_?json|_?list)?$")
+LOOKS_LIKE_CALLS = re.compile(r"(?i)(tool|function)_?(call|use|invocation|request)s?(_?json|_?list)?$|executed_tools$")
 
 _ROLES = {"developer": "system", "function": "tool"} | {role: role for role in ("system", "user", "assistant", "tool")}
 _MESSAGE_KEYS = frozenset(
@@ -159,6 +159,8 @@ def _message(role: Role, content: Any, logged: dict[str, Any]) -> Message:
     if type(content) is list and role != "tool":
         content = _take_blocks(content, message, extra)
     message.content, message.parts = split_content(content)
+    if message.parts:
+        note_held_media(message)
     if not _PLAIN_KEYS.issuperset(logged):
         extra = extra_fields(logged, _MESSAGE_KEYS) | extra
         _take_other_keys(logged, message, extra)
@@ -175,6 +177,9 @@ def _take_other_keys(logged: dict[str, Any], message: Message, extra: dict[str, 
         extra["reasoning"] = reasoning
     calls = expect(logged.get("tool_calls"), list, "`tool_calls`") or [logged.get("function_call")]
     message.tool_calls = [*(message.tool_calls or ()), *(to_tool_call(call) for call in calls if call)] or None
+    # LiteLLM lists the calls that Anthropic ran as if they were the client's, after all the text.
+    if any(type(call) is dict and str(call.get("id")).startswith("srvtoolu_") for call in calls):
+        message.incomplete = incomplete.HOLDS + "a server-side call without its result"
     if message.role == "tool" and extra:
         flag = extra.get("is_error", {"error": True, "success": False}.get(str(extra.get("status"))))
         message.outcome = outcome_of(message.content, None if flag is None else bool(flag), extra.get("exit_code"))
@@ -196,6 +201,8 @@ def _take_blocks(blocks: list[Any], message: Message, extra: dict[str, Any]) -> 
             content.append(block)
         elif handling == "message":
             waiting += reversed(block["content"]) if type(block["content"]) is list else [block["content"]]
+            if block.get("status") == "incomplete":
+                message.incomplete = incomplete.ABORTED
         elif handling in ("call", "hosted"):
             calls.append(call := to_tool_call(block))
             if block.get("namespace"):
@@ -204,6 +211,8 @@ def _take_blocks(blocks: list[Any], message: Message, extra: dict[str, Any]) -> 
                 message.incomplete = incomplete.CUT_CALL
         elif handling == "reasoning":
             pieces = block.get("content") or block.get("summary") or [block]
+            if type(block.get("thinking")) is list:
+                pieces = block["thinking"]
             thoughts += [text for piece in pieces if (text := piece.get("thinking") or piece.get("text"))]
             if opaque := extra_fields(block, _REASONING_KEYS):
                 extra.setdefault("reasoning_state", []).append({"type": block["type"], **opaque})

@@ -8,7 +8,7 @@ import numpy as np
 from tracemill.adapters.kit.incomplete import note_stop_reason
 from tracemill.adapters.kit.provider_messages import last_reply, to_reply
 from tracemill.adapters.kit.records import expect
-from tracemill.adapters.kit.stop_reasons import hit_limit
+from tracemill.adapters.kit.stop_reasons import hit_limit, why_unfinished
 from tracemill.adapters.kit.token_logprobs import keep_logprobs
 from tracemill.errors import BadRecord
 from tracemill.schema import incomplete
@@ -50,7 +50,12 @@ def read_replies(response: dict[str, Any], output_tokens: int | None, max_tokens
     at_limit = len(replies) == 1 and type(max_tokens) is int and (output_tokens or 0) >= max_tokens > 0
     for reply in replies:
         last = reply.message
+        # An item only says that it is incomplete. The response says why.
+        if last.incomplete == incomplete.ABORTED and "output" in response and response.get("incomplete_details"):
+            last.incomplete = None
         note_stop_reason(last, reply.finish_reason)
+        if _has_cleared_results(response):
+            reply.rows[0].incomplete = last.incomplete = incomplete.FOLLOWS + "results that the server cleared"
         # Servers report `tool_calls` for whatever their parser found, even where the limit ended it.
         call = last.tool_calls[-1] if last.tool_calls and last is reply.rows[-1] else None
         is_cut = call and (at_limit or hit_limit(reply.finish_reason) or is_cut_off(call.arguments))
@@ -73,6 +78,12 @@ def side_calls(response: dict[str, Any]) -> list[Call]:
             call.model = expect(iteration.get("model") or response.get("model") or "", str, "`model`") or None
             call.extra = dumps({"source": iteration["type"]})
     return calls
+
+
+def _has_cleared_results(response: dict[str, Any]) -> bool:
+    """By Anthropic's context editing. The request still holds them."""
+    edits = expect(response.get("context_management"), dict, "`context_management`") if "content" in response else {}
+    return any(edit.get("cleared_tool_uses") for edit in edits.get("applied_edits") or ())
 
 
 def _replies(response: dict[str, Any], output_tokens: int | None) -> list[Reply]:
@@ -111,6 +122,10 @@ def _choice(choice: dict[str, Any], response: dict[str, Any]) -> Reply:
     prompt_ids, completion_ids = _ids(holders, "prompt_token_ids"), _ids(holders, "token_ids", "response_token_ids")
     if type(reason := choice.get("finish_reason")) not in (str, type(None)):
         raise BadRecord(f"`finish_reason` is {reason!r:.40}, which is not text")
+    # OpenRouter keeps the provider's own word, and an error in mid-reply, beside a reason that hides them.
+    why = incomplete.ABORTED if choice.get("error") else why_unfinished(choice.get("native_finish_reason"))
+    if why and why != incomplete.UNKNOWN_STOP:
+        last_reply(rows).incomplete = why
     return Reply(rows, reason, prompt_ids, completion_ids)
 
 

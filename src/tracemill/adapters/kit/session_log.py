@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tracemill.adapters.kit.context_tree import Context, ContextTree, Opening
 from tracemill.adapters.kit.message_tree import identity
@@ -16,11 +16,11 @@ from tracemill.schema.tables import Call, Message, Trace
 LOST_RECORD = "a record that is missing or was rejected"
 
 _NO_PROMPT = "a prompt that is not logged"
+_NO_RESULT = "a tool call whose result is not logged"
 _NO_CALL = "a result whose call is not logged"
 
 # A message of the context, with the name that the log has for the entry that it came from.
 Keyed = tuple[Hashable, Message]
-_Replaced = tuple["_Turn | None", "_Replaced"] | None
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -33,10 +33,11 @@ class Position(NamedTuple):
     """A moment of the session, to which it can be rewound."""
 
     tip: _Turn | None = None
-    # The contexts that led here and were then rewritten. Their replies still count.
-    replaced: _Replaced = None
+    # The last of the contexts that led here and were then rewritten. Their replies still count.
+    replaced: "Position | None" = None
     # Why the context is no longer all that the model saw.
     gap: str | None = None
+    opening: Opening = Opening()
 
 
 class SessionLog:
@@ -46,10 +47,10 @@ class SessionLog:
         `no_result` is what the client sends for a call without a result. By default it leaves out that reply.
         """
         self.trace, self.position = trace, Position()
-        self.tools: str | None = None
         self._authors, self._no_result = authors, no_result
         # What goes into the tree, in order: a reply with its call, or a context that was left.
-        self._steps: list[tuple[_Turn | None, Call | None]] = []
+        self._steps: list[tuple[Position, Call | None]] = []
+        self._rewritten: _Turn | None = None
         # What the client sends for the last reply if it leaves that out.
         self.stand_in: Message | None = None
 
@@ -70,7 +71,7 @@ class SessionLog:
         if not self._is_copy(message):
             if self.position.gap:
                 message.incomplete = incomplete.FOLLOWS + self.position.gap
-            self._steps.append((turn, call))
+            self._steps.append((self.position._replace(tip=turn), call))
             self.trace.calls.append(call)
             self.trace.stop_condition = call.finish_reason
             self.trace.truncated = hit_limit(call.finish_reason)
@@ -90,13 +91,21 @@ class SessionLog:
         """For a log that keeps nothing of a stopped reply. An empty turn marks the place, unless a turn had ended."""
         tip = self.position.tip
         if tip and (tip.message.role != "assistant" or tip.message.tool_calls):
-            self._steps.append((_Turn(tip, Message(role="assistant", interruption=True), None), None))
+            mark = _Turn(tip, Message(role="assistant", interruption=True), None)
+            self._steps.append((self.position._replace(tip=mark), None))
 
     def rewind(self, position: Position) -> None:
         """Replies that do not lead to the last position are withdrawn."""
         if position.tip is not self.position.tip:
-            self._steps.append((self.position.tip, None))
+            self._steps.append((self.position, None))
         self.position = position
+
+    def open_with(self, opening: Opening) -> None:
+        """Go on under another system prompt or other tools. The replies so far keep theirs."""
+        if opening != self.position.opening:
+            if self._steps:
+                self._leave(self.position.tip)
+            self.position = self.position._replace(opening=opening)
 
     def context(self) -> list[Keyed]:
         found, turn = [], self.position.tip
@@ -108,22 +117,27 @@ class SessionLog:
     def rewrite(self, context: Sequence[Keyed]) -> None:
         """Go on from another context, as after a compaction. The replies so far are kept."""
         rows = checked(copy(message) for _, message in context)
-        self._leave(None)
+        # Of several changes in a row, no request held any but the last.
+        if self.position.tip is self._rewritten:
+            self.position = self.position._replace(tip=None)
+        else:
+            self._leave(None)
         for row in rows:
             row.interruption = None
         self._extend(zip((key for key, _ in context), rows, strict=True))
+        self._rewritten = self.position.tip
 
     def finish(self) -> Trace:
-        tree, opening, trace = ContextTree(), Opening(tools=self.tools), self.trace
-        for turn, call in self._steps:
-            if turn and call:
-                call.node = tree.add_reply(turn, opening)
+        tree, trace = ContextTree(), self.trace
+        for step, call in self._steps:
+            if step.tip and call:
+                call.node = tree.add_reply(step.tip, step.opening)
             else:
-                tree.add_context(turn, opening)
-        live, replaced = [tree.add_context(self.position.tip, opening)], self.position.replaced
-        while replaced:
-            live.append(tree.add_context(replaced[0], opening))
-            replaced = replaced[1]
+                tree.add_context(step.tip, step.opening)
+        live, kept = [], cast(Position | None, self.position)
+        while kept:
+            live.append(tree.add_context(kept.tip, kept.opening))
+            kept = kept.replaced
         tree.finish(trace, live)
         for message in trace.messages:
             message.interruption = bool(message.interruption)
@@ -138,9 +152,8 @@ class SessionLog:
         self.position = self.position._replace(tip=tip)
 
     def _leave(self, back_to: _Turn | None) -> None:
-        tip, replaced, gap = self.position
-        self._steps.append((tip, None))
-        self.position = Position(back_to, (tip, replaced), gap)
+        self._steps.append((self.position, None))
+        self.position = self.position._replace(tip=back_to, replaced=self.position)
 
     def _is_copy(self, reply: Message) -> bool:
         if self._authors is None or reply.timestamp is None:
@@ -168,6 +181,9 @@ class SessionLog:
             if results_first:
                 return None
             self.position = self.position._replace(tip=last)
+        elif self._no_result is None and not others and not self.stand_in:
+            # Nobody spoke, so the agent went on by itself, which it does only once it has the results.
+            return self.lose(_NO_RESULT)
         elif self._no_result is None:
             self._leave(last.before)
             results = {None: (last.key, self.stand_in)} if self.stand_in else {}

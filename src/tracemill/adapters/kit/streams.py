@@ -4,7 +4,7 @@ import re
 from typing import Any, cast
 
 from tracemill.adapters.kit.records import expect
-from tracemill.text.jsontext import loads
+from tracemill.text.jsontext import is_cut_off, loads
 
 # On a call that came under the index of the one before it.
 SHARED_INDEX = "shares_index"
@@ -84,12 +84,21 @@ def _merge(whole: dict[str, Any], piece: dict[str, Any]) -> None:
 
 
 def _continued(entries: list[dict[str, Any]], piece: dict[str, Any]) -> dict[str, Any]:
-    """Some servers give every call the index 0, so a new id with a name starts a call. Others vary the id alone."""
+    """Some servers give every call the index 0, and some of those no id either. Others vary the id within a call."""
     alike = [known for known in entries if known.get("index") == piece.get("index")]
-    if own := [known for known in alike if piece.get("id") and known.get("id") == piece["id"]]:
-        return own[0]
-    named = (piece.get("function") or piece.get("custom") or {}).get("name")
-    if not alike or (named and piece.get("id") and alike[-1].get("id")):
+    candidates = [known for known in alike if piece.get("id") and known.get("id") == piece["id"]] or alike
+    if not candidates or _starts_call(piece, candidates[-1]):
         entries.append({SHARED_INDEX: True} if alike else {})
         return entries[-1]
-    return alike[-1]
+    return candidates[-1]
+
+
+def _starts_call(piece: dict[str, Any], last: dict[str, Any]) -> bool:
+    new, old = (call.get("function") or call.get("custom") or {} for call in (piece, last))
+    if not new.get("name"):
+        return False
+    arguments, so_far = (str(call.get("arguments") or "").strip() for call in (new, old))
+    opens, is_renamed = arguments.startswith("{"), new["name"] != old.get("name")
+    if piece.get("id") and last.get("id") and piece["id"] != last["id"]:
+        return is_renamed or not arguments or (opens and not is_cut_off(so_far)) or not so_far.startswith("{")
+    return (opens or is_renamed) and so_far.endswith("}") and not is_cut_off(so_far)

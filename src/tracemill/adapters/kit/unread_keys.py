@@ -10,7 +10,8 @@ from tracemill.adapters.kit.provider_messages import LOOKS_LIKE_CALLS
 from tracemill.schema.tables import Message
 
 _LOOKS_LIKE_PROMPT = re.compile(
-    r"(?i)((system|sys|developer)_?(prompt|message|msg|instruction)s?|prompt|instructions?|preamble|(chat_?)?history)"
+    r"(?i)((system|sys|developer)_?(prompt|message|msg|instruction)s?|prompt|instructions?|preamble|(chat_?)?history"
+    r"|cached_?content)"
 )
 # Enough of a text to find it again.
 _PROBE = 100
@@ -20,7 +21,11 @@ def note_unread_keys(rest: Mapping[str, Any], messages: Sequence[Message]) -> No
     """`rest` is what is left of a record. A key that only repeats the conversation does no harm."""
     for key, value in rest.items():
         kind = kind_of_key(key)
-        if kind is None or not messages or not (texts := [text for text in _texts(value) if text not in ("", "[]")]):
+        if (
+            kind in (None, "ending")
+            or not messages
+            or not (texts := [text for text in _texts(value) if text not in ("", "[]")])
+        ):
             continue
         if kind == "prompt":
             is_repeated = any(_overlap(text, message, key) for message in messages for text in texts)
@@ -32,6 +37,8 @@ def note_unread_keys(rest: Mapping[str, Any], messages: Sequence[Message]) -> No
 
 @lru_cache(1024)
 def kind_of_key(key: str) -> str | None:
+    if key == "finish_reason":
+        return "ending"
     return "prompt" if _LOOKS_LIKE_PROMPT.fullmatch(key) else "calls" if LOOKS_LIKE_CALLS.match(key) else None
 
 

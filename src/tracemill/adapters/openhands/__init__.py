@@ -122,6 +122,10 @@ def _read_row(row: dict[str, Any], record: Record, file: SourceFile, sink: Sink)
 
 def _read_event(session: Session, event: Event) -> str | None:
     """Why the event is no part of the conversation, if it is not."""
+    if event.get("id") is not None and event.get("timestamp"):
+        if (digest := stable_id(event)) in session.seen:
+            return "an event that was logged twice"
+        session.seen.add(digest)
     session.first = session.first or [event.get("id"), event.get("timestamp")]
     return sdk.read_event(session, event) if "kind" in event else version0.read_event(session, event)
 

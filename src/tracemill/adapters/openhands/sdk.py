@@ -29,13 +29,14 @@ def _read(session: Session, event: Event, key: str | None) -> str | None:
     if kind == "SystemPromptEvent":
         tools = expect(event.get("tools"), list, "`tools`")
         # Newer versions log a tool's class in place of its schema.
-        log.tools = log.tools or (tools_text(tools) if all("function" in tool for tool in tools) else None)
+        session.declare(tools_text(tools) if all("function" in tool for tool in tools) else None)
         text = split_content(_blocks([event["system_prompt"], event.get("dynamic_context")]))[0]
         log.add(key, [Message(role="system", content=text)], timestamp)
     elif kind == "MessageEvent":
         logged = event["llm_message"]
         content = _blocks([*logged["content"], *(event.get("extended_content") or ())])
-        (message,) = checked(to_messages({"role": logged["role"], "content": content}), timestamp)
+        said = {"role": logged["role"], "content": content, "tool_calls": logged.get("tool_calls")}
+        (message,) = checked(to_messages(said), timestamp)
         if message.role == "assistant" and event["source"] == "agent":
             _add_reply(session, event, key, message, logged)
         else:
@@ -43,7 +44,8 @@ def _read(session: Session, event: Event, key: str | None) -> str | None:
             log.add(key, [message])
     elif kind == "ActionEvent":
         call, tip = to_tool_call(event["tool_call"]), log.position.tip
-        if tip and tip.message is session.reply and event["llm_response_id"] == session.response:
+        is_open = tip and tip is session.open_at and (tip.message is session.reply or not event.get("thought"))
+        if is_open and event["llm_response_id"] == session.response:
             session.reply.tool_calls = [*(session.reply.tool_calls or ()), call]
             log.trace.submitted = log.trace.submitted or call.name == "finish"
         else:
@@ -51,7 +53,10 @@ def _read(session: Session, event: Event, key: str | None) -> str | None:
             reply = Message(role="assistant", content=text, parts=parts, tool_calls=[call], timestamp=timestamp)
             _add_reply(session, event, key, reply, event)
     elif kind in _RESULTS:
+        # A call that is not valid gets its error at once, ahead of the reply's other calls.
+        stays_open = kind == "AgentErrorEvent" and log.position.tip is session.open_at
         log.add(key, [_result(event)], timestamp)
+        session.open_at = log.position.tip if stays_open else None
     elif kind == "Condensation":
         session.condense(set(event.get("forgotten_event_ids") or ()), event.get("summary"))
     elif kind == "ConversationStateUpdateEvent" and event.get("key") == "stats" and not session.usages:

@@ -3,6 +3,7 @@
 from collections.abc import Container, Hashable
 from typing import Any
 
+from tracemill.adapters.kit.context_tree import Opening
 from tracemill.adapters.kit.message_tree import identity
 from tracemill.adapters.kit.records import expect
 from tracemill.adapters.kit.session_log import Keyed, Position, SessionLog, injected
@@ -25,12 +26,19 @@ class Session:
         # The last reply, and the id of its response. Each of its calls is an event.
         self.reply = Message(role="assistant")
         self.response: object = None
+        # Where the context ends while more calls of that reply may come.
+        self.open_at: object = None
+        self.seen: set[str] = set()
         self.delegating = False
         # The SDK logs usage apart: by response, or as running totals whose last step awaits its reply.
         self.usages: dict[Hashable, Call] = {}
         self.totals: dict[str, list[int]] = {}
         self.unclaimed: Call | None = None
         self.positions: dict[str, Position] = {}
+
+    def declare(self, tools: str | None) -> None:
+        if not self.log.position.opening.tools:
+            self.log.open_with(Opening(tools=tools))
 
     def add_usages(self, metrics: dict[str, Any]) -> None:
         for usage in expect(metrics.get("token_usages"), list, "`token_usages`"):
@@ -40,7 +48,7 @@ class Session:
 
     def add_reply(self, key: Hashable, reply: Message, call: Call, response: object) -> None:
         self.log.reply(key, reply, call)
-        self.reply, self.response = reply, response
+        self.reply, self.response, self.open_at = reply, response, self.log.position.tip
         self.log.trace.submitted = any(made.name == "finish" for made in reply.tool_calls or ())
 
     def condense(self, forgotten: Container[Any], summary: str | None) -> None:

@@ -27,6 +27,9 @@ def read_event(session: Session, event: Event) -> str | None:
     if session.delegating and event.get("observation") != "delegate":
         return "an event of a delegate, whose prompts are not logged"
     session.delegating = event.get("action") == "delegate"
+    if event.get("observation") == "recall" and (text := _recalled(body)):
+        session.log.add(whole(event.get("id")), [injected(text)], epoch_seconds(event.get("timestamp")))
+        return None
     if kind is None or kind in _UNSENT or body.get("hidden"):
         if (
             kind == "change_agent_state"
@@ -43,7 +46,7 @@ def read_event(session: Session, event: Event) -> str | None:
         ids = (at for at, _ in session.log.context() if type(at) is int and last and (first or 0) <= at <= last)
         session.condense(set(map(whole, body.get("forgotten_event_ids") or ids)), body.get("summary"))
     elif kind == "system":
-        session.log.tools = session.log.tools or tools_text(body.get("tools"))
+        session.declare(tools_text(body.get("tools")))
         session.log.add(key, [Message(role="system", content=body["content"])], timestamp)
     elif event.get("tool_call_metadata"):
         _read_response(session, event, timestamp)
@@ -68,6 +71,14 @@ def read_event(session: Session, event: Event) -> str | None:
         session.log.lose(_PARSED)
         session.add_reply(key, Message(role="assistant", content=body.get("thought"), tool_calls=[call]), Call(), key)
     return None
+
+
+def _recalled(extras: Event) -> str:
+    """The instructions that a recall adds to the prompt, in the tags that OpenHands puts around them."""
+    texts = [("REPOSITORY_INSTRUCTIONS", extras.get("repo_instructions"))]
+    texts += [("CONVERSATION_INSTRUCTIONS", extras.get("conversation_instructions"))]
+    texts += [("EXTRA_INFO", each.get("content")) for each in extras.get("microagent_knowledge") or ()]
+    return "\n\n".join(f"<{tag}>\n{text}\n</{tag}>" for tag, text in texts if text)
 
 
 def _read_response(session: Session, event: Event, timestamp: float | None) -> None:

@@ -39,7 +39,12 @@ def read_spans(record: Logged) -> Iterator[Span]:
             span.end = span.start + logged["duration"] / 1e6
         status = logged["status"] if type(logged.get("status")) is dict else logged
         code = first(status, "code", "status_code", "status") or attributes.get("otel.status_code")
-        if code == 2 or str(code).upper().endswith("ERROR") or attributes.get("error") is True:
+        if (
+            code == 2
+            or str(code).upper().endswith("ERROR")
+            or attributes.get("error") is True
+            or attributes.get("error.type")
+        ):
             span.error = str(first(status, "message", "description", "status_message") or "the span failed")
         span.call_id = first(attributes, "gen_ai.tool.call.id", "tool_call.id", "tool.id")
         if span.kind == "model" and has_messages(attributes):

@@ -19,6 +19,7 @@ _KINDS |= dict.fromkeys(
     "other",
 )
 _KIND_KEYS = ("openinference.span.kind", "gen_ai.operation.name", "llm.request.type", "traceloop.span.kind")
+_SETTINGS = ("system", "tools", "previous_response_id", "conversation", "max_tokens")
 _HIDDEN = "__REDACTED__"
 _DROPPED = "the span lacks some of its messages; raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"
 _USAGE = {
@@ -111,7 +112,17 @@ def _openinference(attributes: Attributes, dropped: bool) -> Bodies:
         return request_of(sent), response_of(received)
     prompt = [_inference_message(each["message"]) for each in _listed(attributes, "llm.input_messages", dropped)]
     replies = [_inference_message(each["message"]) for each in _listed(attributes, "llm.output_messages")]
-    return request_of(prompt or sent), response_of(replies) if replies else {}
+    request, response = request_of(prompt or sent), response_of(replies) if replies else {}
+    settings = decoded(attributes.get("llm.invocation_parameters"))
+    for key in _SETTINGS if type(settings) is dict else ():
+        is_listed = key == "system" and request["messages"][0].get("role") in ("system", "developer")
+        if settings.get(key) and not request.get(key) and not is_listed:
+            request[key] = tools_of(settings[key]) if key == "tools" else settings[key]
+    # LangChain's stop reasons are only in its own output.
+    if type(received) is dict and received.get("generations"):
+        for choice, own in zip(response.get("choices", ()), received["generations"][0], strict=False):
+            choice["finish_reason"] = (own.get("generation_info") or {}).get("finish_reason")
+    return request, response
 
 
 def _inference_message(logged: Body) -> Body:
