@@ -13,16 +13,20 @@ from typing import NamedTuple
 import pyarrow.parquet as pq
 import workloads
 from measure import SCRIPTS, Measure, measure
+from peers import TOKENIZER
 
 HERE = Path(__file__).resolve().parent
 CONVERTERS = ("polars", "pyarrow", "duckdb")
-TABLES, DEFAULT = "tracemill, tables", "tracemill, default"
+TABLES, DEFAULT = "tracemill, tables", "tracemill, views"
 
 
 class Workload(NamedTuple):
     generate: Callable[[Path, float, int], workloads.Counts]
     # For each peer, the table that has as many rows as its output should.
     peers: dict[str, str]
+    # The views that get a row for each episode, and the flags of the build that makes views.
+    views: tuple[str, ...] = ("sft", "rl")
+    flags: tuple[str, ...] = ()
 
 
 WORKLOADS = {
@@ -31,6 +35,16 @@ WORKLOADS = {
     "sessions": Workload(workloads.sessions, dict.fromkeys(CONVERTERS, "events") | {"arbor": "ideas"}),
     "long": Workload(workloads.long_session, dict.fromkeys(CONVERTERS, "calls")),
     "tiny": Workload(workloads.tiny, dict.fromkeys(CONVERTERS, "episodes")),
+    "chat": Workload(workloads.chat, dict.fromkeys((*CONVERTERS, "datasets"), "episodes"), ("sft",)),
+    "claude-code": Workload(
+        workloads.claude_code, {"polars": "lines", "duckdb": "lines", "teich": "episodes"}, ("sft",)
+    ),
+    "sft-tokens": Workload(
+        workloads.long_chat,
+        {"transformers": "episodes"},
+        ("sft-tokens",),
+        ("--view", "sft-tokens", "--tokenizer", TOKENIZER),
+    ),
 }
 
 
@@ -47,11 +61,13 @@ def check(what: str, found: int, wanted: int) -> None:
         raise SystemExit(f"{what} has {found} rows, not {wanted}")
 
 
-def ours(logs: Path, out: Path, counts: workloads.Counts, *flags: str) -> Measure:
+def ours(
+    logs: Path, out: Path, counts: workloads.Counts, views: tuple[str, ...] = ("sft", "rl"), *flags: str
+) -> Measure:
     taken = measure(SCRIPTS / "build-dataset", logs, "-o", out, "--strict", *flags)
-    for table, rows in counts.items():
-        check(f"our table {table}", rows_in(out / "tables" / table), rows)
-    for view in ("sft", "rl") if "episodes" in counts and not flags else ():
+    for table in counts.keys() - {"lines"}:
+        check(f"our table {table}", rows_in(out / "tables" / table), counts[table])
+    for view in views if "episodes" in counts else ():
         check(f"our view {view}", rows_in(out / "data" / view), counts["episodes"])
     return taken
 
@@ -71,7 +87,10 @@ def typical(runs: list[Measure]) -> Measure:
 def compare(name: str, scratch: Path, arguments: argparse.Namespace) -> None:
     workload, logs, out = WORKLOADS[name], scratch / "logs", scratch / "out"
     counts = workload.generate(logs, arguments.scale, arguments.seed)
-    ways = {TABLES: partial(ours, logs, out, counts, "--view", "none"), DEFAULT: partial(ours, logs, out, counts)}
+    ways = {
+        TABLES: partial(ours, logs, out, counts, (), "--view", "none"),
+        DEFAULT: partial(ours, logs, out, counts, workload.views, *workload.flags),
+    }
     ways |= {each: partial(peer, each, logs, out, counts[table]) for each, table in workload.peers.items()}
     runs: dict[str, list[Measure]] = {way: [] for way in ways}
     sizes, failures = {}, {}
@@ -87,7 +106,7 @@ def compare(name: str, scratch: Path, arguments: argparse.Namespace) -> None:
             sizes[way] = megabytes(out, "*.parquet")
     found = {way: typical(taken) for way, taken in runs.items() if way not in failures}
     print(f"\n{name}: {megabytes(logs):.0f} MB, {counts}\n")
-    print("| Way | Wall (s) | Over our tables | Over our default | Peak (MB) | Output (MB) |\n" + "|---" * 6 + "|")
+    print("| Way | Wall (s) | Over our tables | Over our views | Peak (MB) | Output (MB) |\n" + "|---" * 6 + "|")
     for way, (seconds, _, peak) in found.items():
         ratios = " | ".join(f"{seconds / found[base].seconds:.2f}x" for base in (TABLES, DEFAULT))
         print(f"| {way} | {seconds:.2f} | {ratios} | {peak:.0f} | {sizes[way]:.1f} |")
@@ -125,6 +144,19 @@ def growth(scratch: Path, arguments: argparse.Namespace) -> None:
     print(f"time {large.seconds / small.seconds:.1f}x, memory {large.peak_mb / small.peak_mb:.2f}x")
 
 
+def session(scratch: Path, arguments: argparse.Namespace) -> None:
+    """What one process holds beyond its start-up, for one long Claude Code session."""
+    found = []
+    for calls in (10, round(30_000 * arguments.scale)):
+        (logs := scratch / f"logs-{calls}").mkdir()
+        counts = workloads.claude_code(logs, 1e-9, arguments.seed, (calls, calls))
+        found.append(
+            (megabytes(logs), ours(logs, scratch / f"out-{calls}", counts, ("sft",), "--workers", "1").peak_mb)
+        )
+    (_, idle), (size, peak) = found
+    print(f"\nsession\n\n{size:.0f} MB: {peak:.0f} MB at peak, {(peak - idle) / size:.1f}x beyond start-up")
+
+
 def startup(scratch: Path, arguments: argparse.Namespace) -> None:
     print("\nstartup\n")
     samples = [HERE.parent / "data-samples", "-o", scratch / "out", "--fresh"]
@@ -133,7 +165,9 @@ def startup(scratch: Path, arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    suites = {name: partial(compare, name) for name in WORKLOADS} | {f.__name__: f for f in (rebuild, growth, startup)}
+    suites = {name: partial(compare, name) for name in WORKLOADS} | {
+        f.__name__: f for f in (rebuild, growth, session, startup)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites)}; default: all")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the size of every input")

@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def _logs(folder: Path) -> list[str]:
     return sorted(str(path) for pattern in ("*.jsonl", "*/events.jsonl") for path in folder.glob(pattern))
@@ -36,6 +38,25 @@ def datasets(folder: Path, out: Path) -> None:
     from datasets import Dataset
 
     Dataset.from_json(_logs(folder), cache_dir=str(out.parent / "cache")).to_parquet(out)
+
+
+def teich(folder: Path, out: Path) -> None:
+    """With teich installed, `datasets` makes one conversation of each Claude Code file."""
+    datasets(folder, out)
+
+
+def transformers(folder: Path, out: Path) -> None:
+    """Token ids, with no labels."""
+    import json
+
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    chats = [json.loads(line)["messages"] for log in _logs(folder) for line in Path(log).read_bytes().splitlines()]
+    ids = tokenizer(tokenizer.apply_chat_template(chats, tokenize=False), add_special_tokens=False)["input_ids"]
+    pq.write_table(pa.table({"input_ids": ids}), out, compression="zstd")
 
 
 def verifiers(folder: Path, out: Path) -> None:

@@ -151,3 +151,53 @@ def long_session(folder: Path, scale: float, seed: int) -> Counts:
             result = {"type": "tool_result", "tool_use_id": call["id"], "content": _passage(rng, 100, 900)[0]}
             history += [{"role": "assistant", "content": output}, {"role": "user", "content": [result]}]
     return {"calls": calls, "messages": 2 * calls}
+
+
+def chat(folder: Path, scale: float, seed: int, turns: tuple[int, int] = (1, 3), size: float = 3e8) -> Counts:
+    rng, counts = random.Random(seed), {"episodes": 0, "messages": 0}
+    lengths = {"user": (10, 80), "assistant": (30, 240)}
+    with (folder / "chat.jsonl").open("wb") as file:
+        while file.tell() < size * scale:
+            roles = list(lengths) * rng.randint(*turns)
+            messages = [{"role": role, "content": f"See {_passage(rng, *lengths[role])[0]}"} for role in roles]
+            file.write(msgspec.json.encode({"id": rng.randbytes(16).hex(), "messages": messages}) + b"\n")
+            counts["episodes"] += 1
+            counts["messages"] += len(messages)
+    return counts
+
+
+def long_chat(folder: Path, scale: float, seed: int) -> Counts:
+    return chat(folder, scale, seed, (200, 200), 2e7)
+
+
+def claude_code(folder: Path, scale: float, seed: int, calls: tuple[int, int] = (40, 240)) -> Counts:
+    """One session to a file. As in the real logs, a reply has a line for each block, and a result is there twice."""
+    rng, size, counts = random.Random(seed), 0, {"episodes": 0, "messages": 0, "lines": 0}
+    while size < 5e8 * scale:
+        session, parent, count = rng.randbytes(16).hex(), None, rng.randint(*calls)
+        shared = {"sessionId": session, "isSidechain": False, "cwd": "/project", "version": "2.1.0"}
+        with (folder / f"{session}.jsonl").open("wb") as file:
+            for message, rest in _session_lines(rng, count):
+                place = {"parentUuid": parent, "uuid": (parent := rng.randbytes(16).hex()), "type": message["role"]}
+                line = place | shared | {"timestamp": "2026-01-01T00:00:00.000Z", "message": message} | rest
+                size += file.write(msgspec.json.encode(line) + b"\n")
+                counts["lines"] += 1
+        counts["episodes"] += 1
+        counts["messages"] += 1 + 2 * count
+    return counts
+
+
+def _session_lines(rng: random.Random, calls: int) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    yield {"role": "user", "content": f"See {_passage(rng, 20, 80)[0]}"}, {}
+    for number in range(calls):
+        name, output = rng.randbytes(12).hex(), _passage(rng, 100, 1600)[0]
+        usage = {"input_tokens": 3, "cache_read_input_tokens": 900 * number, "output_tokens": rng.randrange(400)}
+        reply = {"role": "assistant", "id": f"msg_{name}", "model": "m", "stop_reason": "tool_use", "usage": usage}
+        blocks = [
+            {"type": "thinking", "thinking": _passage(rng, 20, 140)[0], "signature": rng.randbytes(200).hex()},
+            {"type": "text", "text": _passage(rng, 10, 60)[0]},
+            {"type": "tool_use", "id": name, "name": "Bash", "input": {"command": _passage(rng, 5, 40)[0]}},
+        ]
+        yield from ((reply | {"content": [block]}, {}) for block in blocks[rng.randrange(3) :])
+        result = {"type": "tool_result", "tool_use_id": name, "content": output}
+        yield {"role": "user", "content": [result]}, {"toolUseResult": {"stdout": output, "stderr": ""}}

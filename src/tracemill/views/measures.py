@@ -125,4 +125,4 @@ def _mixed(numbers: np.ndarray) -> np.ndarray:
     """Spreads each bit over all, so that a sum of the results is a good hash. 0 stays 0."""
     for _ in range(2):
         numbers = (numbers ^ (numbers >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
-    return numbers ^ (numbers >> np.uint64(32))
+    return np.asarray(numbers ^ (numbers >> np.uint64(32)))
