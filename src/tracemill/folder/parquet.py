@@ -11,6 +11,8 @@ from tracemill.storage.blobs import Blob, BlobStore
 
 ROW_GROUP_BYTES = 64 << 20
 SHARD_BYTES = 256 << 20
+# From here on, a copy of one trace counts beside what a process needs anyway.
+LARGE_BYTES = 24 << 20
 
 # Short values that repeat and that people filter on. Everything else is quicker without dictionary and statistics.
 _KEY_COLUMNS = frozenset(
@@ -47,6 +49,12 @@ class ParquetFile:
     def finish(self) -> Blob:
         self._writer.close()
         return self._store.put(self._path, self.rows)
+
+
+def release_freed(size: int) -> None:
+    """Large buffers cannot reuse the room that many small objects left, so that is given back to the system."""
+    if size >= LARGE_BYTES:
+        pa.system_memory_pool().release_unused()
 
 
 def interim_file(store: BlobStore, schema: pa.Schema) -> ParquetFile:

@@ -1,25 +1,28 @@
 """Check rows and turn them into Arrow tables, without touching single tokens."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from itertools import chain, repeat
+from io import BytesIO
+from itertools import chain, compress, repeat
 from operator import is_
 from types import GenericAlias
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from tracemill.errors import BadRecord
-from tracemill.schema.columns import BOOLS, FLOATS, INTS, JSON_LIST, Row, python_types, schema_of
+from tracemill.schema.columns import BOOLS, FLOATS, INTS, JSON_LIST, TEXT, Row, python_types, schema_of
 from tracemill.schema.nesting import Nesting
 
 Values = tuple[Any, ...]
 # By name, a list of values or an Arrow array.
 Columns = dict[str, Any]
 
+# The size of a column is judged from every so many of its texts.
+_STEP, _LARGE_TEXT = 7, 4 << 20
 _NUMPY = {INTS: np.int32, BOOLS: np.bool_, FLOATS: np.float32}
 
 
@@ -97,10 +100,15 @@ def _defaults(row_type: type[Row]) -> dict[str, Any]:
 
 
 def to_column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-    if values and values[0] is None and kind != JSON_LIST and _all_none(values, kind):
-        return pa.nulls(len(values), kind)
     if kind == JSON_LIST:
-        return pa.array(values, pa.list_(pa.string())).cast(JSON_LIST)
+        sizes = _sizes(values)
+        return (
+            Nesting(sizes.clip(0)).lists(_texts(list(chain.from_iterable(filter(None, values)))), sizes < 0).cast(kind)
+        )
+    if values and values[0] is None and _all_none(values, kind):
+        return pa.nulls(len(values), kind)
+    if kind == TEXT and sum(map(len, filter(None, values[::_STEP]))) * _STEP > _LARGE_TEXT:
+        return _texts(values)
     if kind in _NUMPY:
         return _number_lists(values, kind)
     if pa.types.is_struct(kind):
@@ -111,6 +119,15 @@ def to_column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
         sizes = _sizes(values)
         return Nesting(sizes.clip(0)).lists(items, sizes < 0)
     return pa.array(values, kind)
+
+
+def _texts(values: Sequence[str | None]) -> pa.Array:
+    """`pa.array` copies its buffer each time that it grows, and leaves a UTF-8 copy in each string that is not ASCII."""
+    data, sizes, present = BytesIO(), np.zeros(len(values), np.int64), flags(_missing(values)) == 0
+    sizes[present] = list(map(data.write, map(str.encode, cast(Iterable[str], compress(values, present.tolist())))))
+    offsets = pa.array(Nesting(sizes).offsets, pa.int32())
+    buffers = [bits(present).buffers()[1], offsets.buffers()[1], pa.py_buffer(data.getbuffer())]
+    return pa.Array.from_buffers(TEXT, len(values), buffers)
 
 
 def _all_none(values: Sequence[Any], kind: pa.DataType) -> bool:

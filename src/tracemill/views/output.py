@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tracemill.folder.parquet import SHARD_BYTES, ParquetFile
+from tracemill.folder.parquet import SHARD_BYTES, ParquetFile, release_freed
 from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.schema.arrow import Values, to_table
 from tracemill.schema.columns import JSON_LIST, Row, schema_of
@@ -48,11 +48,11 @@ class ViewOutput:
         self._held += table.nbytes
 
     def add(self, trace: int, row: Row) -> None:
+        self.flush_if_full(trace)
         self._values.append(values := msgspec.structs.astuple(row))
         self._owners.append(trace)
         characters = sum([len(text) for column in self._text_columns for text in getattr(row, column) or ()])
         self._held += 500 + (characters or _array_bytes(values))
-        self.flush_if_full(trace)
 
     def flush_if_full(self, last_trace: int) -> None:
         """No row of a trace before this one is still to come."""
@@ -67,9 +67,11 @@ class ViewOutput:
         return {f"{self._view}/{s}/{n}": blob for s, blobs in self._finished.items() for n, blob in enumerate(blobs)}
 
     def _flush(self, last_trace: int) -> None:
+        release_freed(size := self._held)
         if self._values:
             self._tables.append((np.array(self._owners), to_table(self._row_type, self._values)))
         held, self._tables, self._values, self._owners, self._held = self._tables, [], [], [], 0
+        release_freed(size)
         if not held:
             return
         traces, table = np.concatenate([own for own, _ in held]), pa.concat_tables(part for _, part in held)

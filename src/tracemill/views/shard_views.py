@@ -109,15 +109,20 @@ def _fill(job: ShardJob, store: BlobStore | None, edits: EditsWriter | None) -> 
     context.rejected = preference.load_rejected(plan, job.rejected_shards, context)
     for row, side in sorted(context.rejected.items()):
         views["preference"].decisions.add_pair(row, side.trace)
-    is_as_logged = not (options.rewrites or options.no_reasoning or options.max_tokens or "ideas" in job.shard)
     for batch in trace_batches(job.shard, TRACE_COLUMNS):
-        chains, as_columns = Chains(batch, plan, context), is_as_logged and len(batch.traces) >= _FEWEST_TRACES
-        waiting = {view: view.add_chains(chains, as_columns) for view in views.values()}
-        for tree in batch.trees(np.flatnonzero(np.any(list(waiting.values()), axis=0))):
-            item = ViewInput(tree, plan.selection(tree.row), context)
-            for view, marks in waiting.items():
-                if marks[tree.row - batch.span.start]:
-                    view.add_trace(item)
-        for view in waiting:
-            view.output.flush_if_full(batch.span.stop - 1)
+        # Only now, when the messages that the rows were made from are gone.
+        for view in views.values():
+            view.output.flush_if_full(batch.span.start - 1)
+        _add_batch(Chains(batch, plan, context), list(views.values()))
     return views
+
+
+def _add_batch(chains: Chains, views: list[_ShardView]) -> None:
+    batch, context, options = chains.batch, chains.context, chains.context.options
+    is_as_logged = not (options.rewrites or options.no_reasoning or options.max_tokens or "ideas" in context.shard)
+    waiting = [view.add_chains(chains, is_as_logged and len(batch.traces) >= _FEWEST_TRACES) for view in views]
+    for tree in batch.trees(np.flatnonzero(np.any(waiting, axis=0))):
+        item = ViewInput(tree, chains.plan.selection(tree.row), context)
+        for view, marks in zip(views, waiting, strict=True):
+            if marks[tree.row - batch.span.start]:
+                view.add_trace(item)

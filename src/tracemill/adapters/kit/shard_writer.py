@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from tracemill.folder.parquet import SHARD_BYTES, ParquetFile
+from tracemill.folder.parquet import SHARD_BYTES, ParquetFile, release_freed
 from tracemill.folder.shards import ROW_TYPES, Shard
 from tracemill.schema.arrow import Values, to_table
 from tracemill.schema.columns import schema_of
@@ -77,10 +77,13 @@ class ShardWriter:
         self._counts.clear()
 
     def _flush(self) -> None:
-        self._held = 0
+        held, self._held = self._held, 0
+        release_freed(held)
         attempts = self._rows.pop("attempts", [])
         if self._rows.get("traces") or self._tables.get("traces"):
-            traces, messages = add_signals(self._take("traces"), self._take("messages"))
+            traces, messages = self._take("traces"), self._take("messages")
+            release_freed(held)
+            traces, messages = add_signals(traces, messages)
             self._write("traces", traces)
             self._write("messages", messages)
             del traces, messages

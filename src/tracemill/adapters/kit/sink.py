@@ -10,6 +10,7 @@ from tracemill.adapters.kit.batches import Batch, complete_batch
 from tracemill.adapters.kit.episodes import complete
 from tracemill.adapters.kit.records import FileCounts, Record, type_name
 from tracemill.adapters.kit.shard_writer import ShardWriter
+from tracemill.folder.parquet import LARGE_BYTES
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
@@ -71,6 +72,7 @@ class Sink:
 
     def episode(self, episode: Episode) -> None:
         """Store an episode with its traces and their messages, calls and timings."""
+        self._settle()
         sizes = complete(episode)
         traces = episode.traces
         for trace in traces:
@@ -94,7 +96,9 @@ class Sink:
         writer.add("episodes", rows.pop("episodes"), len(episode.task or "") + len(episode.extra or ""))
         for table, values in rows.items():
             writer.add(table, values)
-        self._settle()
+        # A large one is written once the adapter has let go of it, so that its text is not held twice over.
+        if sum(size.payload for size in sizes) < LARGE_BYTES:
+            self._settle()
 
     def batch(self, batch: Batch) -> None:
         """Store many episodes. It takes milliseconds, so it pays from about 100 on.
