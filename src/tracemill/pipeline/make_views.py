@@ -18,16 +18,17 @@ from tracemill.options import Options
 from tracemill.pipeline.curation_warnings import curation_warnings
 from tracemill.pipeline.screen import Screen
 from tracemill.pipeline.training_warnings import evaluation_warnings
+from tracemill.pipeline.view_tasks import measure_task, views_task
 from tracemill.schema.ids import stable_id
 from tracemill.screening.overlap import Benchmarks
 from tracemill.selection import filters, sampling
 from tracemill.selection.listed import exclude_listed, read_ids
 from tracemill.selection.plans import add_reasons, plans
-from tracemill.storage.blobs import Blob, BlobStore
+from tracemill.storage.blobs import Blob
 from tracemill.views.counts import ViewCounts, manifest_entry
 from tracemill.views.edits.supply import read_supplies
 from tracemill.views.repetition import repetition
-from tracemill.views.shard_views import ShardJob, measure_shard, shard_views
+from tracemill.views.shard_views import ShardJob
 from tracemill.views.tokenizer import tokenizer_fingerprint
 
 _TOKENIZING = 30
@@ -126,14 +127,6 @@ def _tasks(
         job = ShardJob(shard, plan, rejected, options, supplies)
         tasks[number] = Task(function, (job,), f"shard {number}", weight, key)
     return tasks
-
-
-def views_task(store: BlobStore, job: ShardJob) -> Result:
-    return Result(*shard_views(store, job))
-
-
-def measure_task(store: BlobStore, job: ShardJob) -> Result:
-    return Result({"tokens": measure_shard(store, job)})
 
 
 def _warnings(entries: Mapping[str, Mapping[str, Any]], options: Options) -> list[str]:

@@ -122,7 +122,7 @@ def to_column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
 
 
 def _texts(values: Sequence[str | None]) -> pa.Array:
-    """`pa.array` copies its buffer each time that it grows, and leaves a UTF-8 copy in each string that is not ASCII."""
+    """`pa.array` copies its buffer whenever it grows, and leaves a UTF-8 copy in each string that is not ASCII."""
     data, sizes, present = BytesIO(), np.zeros(len(values), np.int64), flags(_missing(values)) == 0
     sizes[present] = list(map(data.write, map(str.encode, cast(Iterable[str], compress(values, present.tolist())))))
     offsets = pa.array(Nesting(sizes).offsets, pa.int32())
