@@ -198,3 +198,17 @@ def test_hooks_run_on_the_cluster_and_scores_stay_on_s3(prefix, logs, tmp_path):
     assert (tmp_path / "asked").read_text().split() == asked and str(os.getppid()) not in asked
     rebuild(logs, tmp_path / "local", **hooks, token_budget="1k")
     assert contents(f"{prefix}/out") == contents(tmp_path / "local")
+
+
+def test_a_function_reaches_the_cluster_and_a_failure_there_names_its_line(logs, tmp_path):
+    def away(conversation):
+        return conversation if os.getpid() != driver else None
+
+    driver, out, ray = os.getpid(), tmp_path / "out", os.environ["RAY_ADDRESS"]
+    assert rebuild(logs, out, ray=ray, transform=away).manifest["views"]["sft"]["traces_kept"] == 108
+    before = contents(out)
+    (tmp_path / "hooks.py").write_text("def broken(conversation):\n    return 1 / 0\n")
+    for flag in (["--transform", f"{tmp_path}/hooks.py:broken"], ["--score", f"x={tmp_path}/hooks.py:broken"]):
+        message = run("build-dataset", *arguments(logs, out, *flag), status=1, timeout=300).stderr
+        assert "hooks.py, line 2: ZeroDivisionError" in message and ".jsonl, line" in message
+    assert contents(out) == before

@@ -149,6 +149,7 @@ def test_a_transform_may_rebuild_mask_and_drop(tmp_path):
         (lambda m: {"messages": [*m, say("assistant", "x")]}, 'needs "train"'),
         (lambda m: {"messages": [m[0] | {"contnet": "x"}, *m[1:]]}, "unknown field `contnet`"),
         (lambda m: {"messages": [m[0] | {"content": "\ud800"}, *m[1:]]}, "surrogate"),
+        (lambda m: {"messages": m, "tools": [{"type": "function", "function": {"nmae": "run"}}]}, "needs a name"),
         (lambda m: {"messages": [m[0], *m[2:]]}, "the call a is parted"),
         (lambda m: {"messages": [*m[:2], m[3]]}, "the call a is parted"),
     ],

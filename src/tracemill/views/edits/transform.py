@@ -11,6 +11,8 @@ from tracemill.folder.trees import Node
 from tracemill.hooks.hook import Hook
 from tracemill.text.jsontext import dumps
 from tracemill.views.edits.conversation import Conversation, new_message
+from tracemill.views.fitting import function_of
+from tracemill.views.trainer_json import tool_dicts
 
 
 class _Function(msgspec.Struct, forbid_unknown_fields=True):
@@ -82,11 +84,18 @@ def transformed(
         tools = conversation.tools
         if returned.tools is not UNSET and (returned.tools or None) != before["tools"]:
             tools = dumps(returned.tools) if returned.tools else None
+            if not all(map(_is_tool, tool_dicts(tools) or ())):
+                raise ValueError('a tool needs a name, as in {"type": "function", "function": {"name": ...}}')
         if parted := _parted(nodes) - _parted(conversation.nodes) - _pending(conversation.nodes):
             raise ValueError(f"the call {min(parted)} is parted from its result. Remove both or neither")
     except (ValueError, TypeError, msgspec.MsgspecError) as error:
         raise hook.bad_result(error, trace) from None
     return Conversation(conversation.branch, list(nodes), nodes, frozenset(trained), tools)
+
+
+def _is_tool(tool: dict[str, Any]) -> bool:
+    """One that the provider runs has only a type."""
+    return bool(function_of(tool).get("name")) or tool.get("type") not in (None, "function")
 
 
 def _as_text(arguments: dict[str, Any] | str) -> str:
