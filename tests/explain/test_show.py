@@ -25,7 +25,7 @@ def test_the_marks_are_on_what_the_loss_covers(tmp_path):
         "tracemill", "show", built(tmp_path, [tangled()], no_reasoning=True, max_tokens=160), "trace-tan"
     ).stdout
     assert sorted(marked(shown)) == [f"REPLY{n}" for n in (1, 2, 4, 6, 7)]
-    assert "[14] assistant (left out of sft: --max-tokens)" in shown
+    assert "[14] assistant (left out of sft: --max-tokens)" in shown and "1 row left out: --max-tokens 160" in shown
 
 
 def test_logged_text_cannot_pass_for_a_mark_or_drive_the_terminal(tmp_path):

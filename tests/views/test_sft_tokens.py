@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 
@@ -176,6 +177,17 @@ def test_a_bad_tokenizer_or_template_fails_with_its_cause(tokenized, tmp_path):
         tokenized([episode("x")], tmp_path / "missing.jinja")
     with pytest.raises(TracemillError, match="cannot load the tokenizer"):
         built(tmp_path, [episode("x")], views="sft-tokens", tokenizer=tmp_path / "logs")
+
+
+def test_show_needs_the_tokenizer_but_not_the_template(tmp_path, tokenizer):
+    copy, template = shutil.copytree(tokenizer, tmp_path / "copy"), tmp_path / "plain.jinja"
+    template.write_text(PLAIN)
+    out = built(tmp_path, [episode("x", "q", "REPLY")], views="sft-tokens", tokenizer=copy, chat_template=template)
+    template.unlink()
+    assert "> REPLY" in ask("show", out, "trace-x", "--view", "sft-tokens").stdout
+    shutil.rmtree(copy)
+    with pytest.raises(TracemillError, match="decoded with the build's tokenizer"):
+        ask("show", out, "trace-x", "--view", "sft-tokens")
 
 
 def test_show_decodes_the_rows(tokenized):

@@ -47,10 +47,9 @@ def id_in_view(dataset: Dataset, view: str, start: str) -> str:
 def written_rows(dataset: Dataset, view: str, trace_id: str) -> list[WrittenRow]:
     rows, own = dataset.view(view), col("trace_id") == trace_id
     found = rows.filter(own | (col("rejected_trace_id") == trace_id) if view == "preference" else own).collect()
-    schema, decode = schema_of(VIEW_ROWS[view]), _as_numbers
+    schema = schema_of(VIEW_ROWS[view])
     # Recorded ids are of a tokenizer that the build does not know.
-    if found.height and VIEWS[view].on_release == "retokenize":
-        decode = _decoder(dataset)
+    decode = _decoder(dataset) if found.height and VIEWS[view].on_release == "retokenize" else _as_numbers
     conversations = [field.name for field in schema if field.type == JSON_LIST and field.name != "tools"]
     return [
         WrittenRow(

@@ -102,7 +102,8 @@ def verdict(decision: Decision, options: Mapping[str, Any]) -> str:
         ]
     else:
         facts = [f"the rejected side of a row in {decision.split}"]
-    facts += [f"{n:,} left out: {with_value(why)}" for why, n in Counter(decision.rows_left_out or ()).items()]
+    rows_lost = Counter(decision.rows_left_out or ())
+    facts += [f"{counted(n, 'row')} left out: {with_value(why)}" for why, n in rows_lost.items()]
     losses = (
         loss
         for loss in decision.tokens_lost or ()
