@@ -459,3 +459,12 @@ def test_an_error_between_the_calls_of_an_sdk_reply_does_not_split_it(built):
     out = built([asked, first, error, second | {"thought": []}, seen | {"tool_call_id": "c2"}])
     ((reply, *_),) = (row["completion"] for row in view(out, "sft"))
     assert [call["id"] for call in reply["tool_calls"]] == ["c1", "c2"] and signals(out, "replies") == [(1,)]
+
+
+def test_a_session_that_ends_on_a_rewind_is_one_row(built):
+    def undone(n):
+        kept = [turn("user", f"q{n}"), turn("gemini", f"a{n}")]
+        return [*kept, turn("user", f"r{n}"), turn("gemini", f"b{n}"), {"$rewindTo": f"r{n}"}]
+
+    (row,) = view(built([GEMINI, *undone(0), *undone(1), *undone(2)]), "sft")
+    assert [each["content"] for each in row["completion"]] == ["a0", "q1", "a1", "q2", "a2"]

@@ -88,7 +88,10 @@ def read_file(file: SourceFile, sink: Sink, authors: Authors) -> Iterator[tuple[
                     prompt = _Prompt().changed_by(entry["systemMessage"])
                     log.open_with(prompt.opening())
             elif entry["type"] == "context_edit":
-                _edit(log, entries.get(entry["targetId"], (None,))[0], entry["replacement"])
+                target, after, _ = entries.get(entry["targetId"], entries[None])
+                # A failed reply is edited out before each retry, though it was never sent.
+                if after.tip and after.tip.key == target:
+                    _edit(log, target, entry["replacement"])
             elif entry["type"] == "message" and entry["message"]["role"] == "system":
                 prompt = prompt.changed_by(entry["message"])
                 log.open_with(prompt.opening())
@@ -150,10 +153,10 @@ def _compact(log: SessionLog, entry: dict[str, Any], first_kept: int, key: int) 
     log.rewrite([(None, injected(_COMPACTED.format(expect(entry["summary"], str, "`summary`")))), *kept])
 
 
-def _edit(log: SessionLog, target: int | None, replacement: dict[str, Any] | None) -> None:
+def _edit(log: SessionLog, target: int, replacement: dict[str, Any] | None) -> None:
     """Later requests leave an entry out, or hold other content for it."""
     context = log.context()
-    for at in (at for at, (key, _) in enumerate(context) if target is not None and key == target):
+    for at in (at for at, (key, _) in enumerate(context) if key == target):
         old, rows = context[at][1], []
         if replacement:
             role = "toolResult" if old.role == "tool" else old.role

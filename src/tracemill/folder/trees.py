@@ -162,14 +162,21 @@ def branches(
 ) -> list[Branch]:
     """The root-to-leaf paths that have a reply left to train, each reply in the first that holds it.
 
-    A path that ends in withdrawn turns comes last and loses them, so it trains only what no live path does.
+    A path that ends in withdrawn turns comes last and loses them. It is left out if another goes on from there.
     """
     waiting = {n for n in range(len(parents)) if sampled[n] and not withdrawn[n] and (picked is None or n in picked)}
+    ends = list(enumerate(leaves(parents)))
+    if any(withdrawn):
+        # For each node, the last on its path that was not withdrawn.
+        last: dict[int | None, int | None] = {None: None}
+        for node, parent in enumerate(parents):
+            last[node] = last[parent] if withdrawn[node] else node
+        passed = {last[parent] for node, parent in enumerate(parents) if not withdrawn[node]}
+        ends.sort(key=lambda numbered: withdrawn[numbered[1]])
+        ends = [(number, end) for number, leaf in ends if (end := last[leaf]) is not None and end not in passed]
     found = []
-    for number, leaf in sorted(enumerate(leaves(parents)), key=lambda numbered: withdrawn[numbered[1]]):
-        path = path_to(parents, leaf)
-        while path and withdrawn[path[-1]]:
-            path.pop()
+    for number, end in ends:
+        path = path_to(parents, end)
         if trained := frozenset(waiting.intersection(path)):
             waiting -= trained
             found.append(Branch(number, path, trained))
