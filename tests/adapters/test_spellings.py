@@ -73,12 +73,14 @@ def test_pairs(built):
         {"messages": [user("s"), assistant("good")], "rejected_response": [assistant("bad")]},
         {"chosen_messages": [user("t"), assistant("good")], "rejected_messages": [user("t"), assistant("bad")]},
         {"instruction": "u", "chosen_response": "good", "rejected_response": "bad"},
+        {"query": "w", "response": "good", "rejected_response": "bad"},
+        {"prompt": "x", "completion": "good", "rejected_response": "bad"},
         {"messages": [user("v"), assistant("good")], "rejected_response": None},
         views=["sft", "preference"],
     )
     rows = [(len(row["prompt"]), row["chosen"], row["rejected"]) for row in view(out, "preference")]
-    assert rows == [(size, [assistant("good")], [assistant("bad")]) for size in (3, 1, 1, 1)]
-    assert trained(out) == ["good"] * 5
+    assert rows == [(size, [assistant("good")], [assistant("bad")]) for size in (3, 1, 1, 1, 1, 1)]
+    assert trained(out) == ["good"] * 7
     chosen = table(out, "traces")[0]
     assert (chosen["trace_id"], chosen["logged_id"]) == (stable_id("logs/log.jsonl", 1, beside), "p")
 

@@ -27,6 +27,7 @@ SHAPE_KEYS = _OTHER_KEYS | {
     "preferred_output",
     "chosen_messages",
     "chosen_response",
+    "rejected_response",
 }
 
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
@@ -81,9 +82,7 @@ def take_conversations(rest: dict[str, Any], last_reply_only: bool) -> list[list
     elif has_rejected_beside(rest):
         conversations = _take_with_rejected(rest)
     elif "completion" in rest and any(key in rest for key in _PROMPT_KEYS):
-        prompt, completion = _take_prompt(rest), _messages(rest.pop("completion"), "assistant", "completion")
-        take_record_masks(rest, completion)
-        conversations = [prompt + completion]
+        conversations = [_take_completed(rest)]
     else:
         conversations = [_take_whole(rest, last_reply_only)]
     if not all(conversations):
@@ -131,6 +130,12 @@ def _take_prompt(rest: dict[str, Any]) -> list[Message]:
     return _as_context(_messages(rest.pop(key), "user", key)) if key else []
 
 
+def _take_completed(rest: dict[str, Any]) -> list[Message]:
+    prompt, completion = _take_prompt(rest), _messages(rest.pop("completion"), "assistant", "completion")
+    take_record_masks(rest, completion)
+    return prompt + completion
+
+
 def _take_pair(rest: dict[str, Any]) -> list[list[Message]]:
     """What the sides share is their prompt, and is trained in neither."""
     sides = [_messages(rest.pop(key), "assistant", key) for key in ("chosen", "rejected")]
@@ -145,11 +150,14 @@ def _take_pair(rest: dict[str, Any]) -> list[list[Message]]:
 
 def has_rejected_beside(record: dict[str, Any]) -> bool:
     """ms-swift's pairs: a whole conversation, and what could have stood in place of its end."""
-    return any(record.get(key) for key in REJECTED_KEYS) and any(holds_turns(record.get(key)) for key in WHOLE_KEYS)
+    return any(record.get(key) for key in REJECTED_KEYS) and (
+        record.keys() >= {"prompt", "completion"} or any(holds_turns(record.get(key)) for key in WHOLE_KEYS)
+    )
 
 
 def _take_with_rejected(rest: dict[str, Any]) -> list[list[Message]]:
-    chosen, key = _take_whole(rest, False), next(key for key in REJECTED_KEYS if rest.get(key))
+    chosen = _take_completed(rest) if rest.keys().isdisjoint(WHOLE_KEYS) else _take_whole(rest, False)
+    key = next(key for key in REJECTED_KEYS if rest.get(key))
     if own := next((own for own in ("chosen_messages", "chosen_response") if rest.get(own)), None):
         ending = _messages(rest.pop(own), "assistant", own)
         chosen = _after_last_question(chosen, ending)
@@ -224,6 +232,13 @@ def _without_wrapper(record: dict[str, Any]) -> dict[str, Any]:
             names = {f"chosen{suffix}": "chosen", f"rejected{suffix}": "rejected"}
             names |= {} if any(key in record for key in _PROMPT_KEYS) else {"instruction": "prompt"}
             return {names.get(key, key): value for key, value in record.items()}
+    if "rejected_response" in record and "response" in record and "completion" not in record:
+        names = {"response": "completion"} | ({} if "prompt" in record else {"query": "prompt"})
+        return (
+            {names.get(key, key): value for key, value in record.items()}
+            if record.keys().isdisjoint(WHOLE_KEYS)
+            else record
+        )
     if type(record.get("input")) is not dict or "preferred_output" not in record:
         return record
     names = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
