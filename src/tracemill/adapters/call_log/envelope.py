@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tracemill.adapters.kit.iso_times import seconds_of
-from tracemill.adapters.kit.records import expect, extra_fields
+from tracemill.adapters.kit.records import expect, extra_fields, first_of
 from tracemill.adapters.kit.responses import id_holders_in
 from tracemill.adapters.kit.streams import is_stream, joined
 from tracemill.errors import BadRecord
@@ -51,7 +51,7 @@ def has_reply(response: dict[str, Any]) -> bool:
 
 def open_envelope(record: dict[str, Any]) -> Envelope:
     rest = extra_fields(record, ENVELOPE_KEYS | SECRET_KEYS)
-    request = body_of(_first(record, _REQUEST_KEYS))
+    request = body_of(first_of(record, *_REQUEST_KEYS))
     if request is None and "messages" in rest:
         # LiteLLM spreads the request over the record.
         settings = expect(rest.pop("model_parameters", None), dict, "`model_parameters`")
@@ -62,7 +62,7 @@ def open_envelope(record: dict[str, Any]) -> Envelope:
     response, error = body_of(logged), rest.pop("error", None) or rest.pop("error_str", None)
     if is_stream(response):
         response = joined(response)
-    statuses = [_first(holder, ("status_code", "status")) for holder in (logged, record) if type(holder) is dict]
+    statuses = [first_of(holder, "status_code", "status") for holder in (logged, record) if type(holder) is dict]
     failure = next((f"HTTP status {status}" for status in statuses if type(status) is int and status >= 400), None)
     if type(response) is str and (error or failure):
         response, error = None, error or f"{failure}: {response}"
@@ -72,7 +72,7 @@ def open_envelope(record: dict[str, Any]) -> Envelope:
 
 
 def logged_response(record: dict[str, Any]) -> Any:
-    return _first(record, _RESPONSE_KEYS)
+    return first_of(record, *_RESPONSE_KEYS)
 
 
 def id_holders(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -92,14 +92,10 @@ def body_of(logged: Any) -> Any:
 def span(envelope: Envelope) -> tuple[float | None, float | None]:
     """When the call started and how long it took. The response's own time is in whole seconds, so it comes last."""
     rest = envelope.rest
-    start, end = seconds_of(_first(rest, _STARTS)), seconds_of(_first(rest, _ENDS))
+    start, end = seconds_of(first_of(rest, *_STARTS)), seconds_of(first_of(rest, *_ENDS))
     durations = [value / unit for key, unit in _DURATIONS.items() if (value := finite(rest.get(key))) is not None]
     if start is not None and end is not None:
         durations.append(end - start)
     if start is None:
-        start = seconds_of(_first(envelope.response, ("created", "created_at")))
+        start = seconds_of(first_of(envelope.response, "created", "created_at"))
     return start, next((duration for duration in durations if duration >= 0), None)
-
-
-def _first(holder: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((holder[key] for key in keys if holder.get(key) is not None), None)

@@ -4,7 +4,7 @@ from typing import Any, Literal, cast
 
 from tracemill.adapters.kit.incomplete import note_held_media
 from tracemill.adapters.kit.outcomes import outcome_of
-from tracemill.adapters.kit.records import expect, identifier
+from tracemill.adapters.kit.records import expect, first_of, identifier
 from tracemill.errors import BadRecord
 from tracemill.schema.columns import ToolCall
 from tracemill.schema.tables import Message
@@ -108,7 +108,7 @@ def to_tool_call(logged: Any) -> ToolCall:
 def to_result(block: dict[str, Any]) -> Message:
     """The tool message for a result, or for the result inside a hosted call."""
     kind, extra = block["type"], dict[str, Any]()
-    result = _first(block, _RESULT_KEYS)
+    result = first_of(block, *_RESULT_KEYS)
     flagged = block.get("is_error") or block.get("error") or block.get("status") == "failed"
     # Anthropic's results are flagged if they failed. OpenAI's have no flag.
     is_error = True if flagged else False if kind.endswith("tool_result") or kind not in _CLIENT_RESULTS else None
@@ -121,19 +121,12 @@ def to_result(block: dict[str, Any]) -> Message:
         role="tool",
         content=content or "",
         parts=parts,
-        tool_call_id=identifier(_first(block, _RESULT_IDS), "a tool result's id"),
+        tool_call_id=identifier(first_of(block, *_RESULT_IDS), "a tool result's id"),
         outcome="refused" if block.get("approve") is False else outcome_of(content, is_error, status),
         extra=dumps({"is_error": True} | extra if is_error else extra) if is_error or extra else None,
     )
     note_held_media(message)
     return message
-
-
-def _first(block: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    for key in keys:
-        if block.get(key) is not None:
-            return block[key]
-    return None
 
 
 def _part(part: Any) -> dict[str, Any]:

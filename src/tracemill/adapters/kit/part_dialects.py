@@ -3,6 +3,7 @@
 from itertools import groupby
 from typing import Any
 
+from tracemill.adapters.kit.records import first_of
 from tracemill.text.jsontext import dumps
 
 
@@ -14,15 +15,15 @@ def to_block(part: Any) -> Any:
     if kind in ("text", "reasoning", "thinking") and type(text := part.get("content", part.get("text"))) is str:
         return {"type": kind, "text": text}
     if kind in ("tool_call_response", "tool-result"):
-        result = _first(part, "response", "result", "output")
+        result = first_of(part, "response", "result", "output")
         is_wrapped = kind == "tool-result" and type(result) is dict and result.keys() == {"type", "value"}
-        block = _result(_first(part, "toolCallId", "id"), result["value"] if is_wrapped else result)
+        block = _result(first_of(part, "toolCallId", "id"), result["value"] if is_wrapped else result)
         return block | {"is_error": True} if is_wrapped and result["type"].startswith("error") else block
     if kind in ("tool_call", "tool-call") or "toolCallId" in part:
-        return _call(_first(part, "toolCallId", "id"), _first(part, "toolName", "name"), part)
+        return _call(first_of(part, "toolCallId", "id"), first_of(part, "toolName", "name"), part)
     if kind in ("blob", "uri", "binary", "image-url"):
-        media = _first(part, "mime_type", "media_type", "modality") or kind
-        url = _first(part, "uri", "url") or (part.get("content") and f"data:{media};base64,{part['content']}")
+        media = first_of(part, "mime_type", "media_type", "modality") or kind
+        url = first_of(part, "uri", "url") or (part.get("content") and f"data:{media};base64,{part['content']}")
         return {"type": "image_url", "image_url": url} if url and media.startswith("image") else part
     return part if kind else _gemini(part)
 
@@ -43,17 +44,17 @@ def _cut_text(part: Any, block: Any) -> str | None:
 
 
 def _gemini(part: dict[str, Any]) -> dict[str, Any]:
-    if call := _first(part, "functionCall", "function_call"):
+    if call := first_of(part, "functionCall", "function_call"):
         return _call(call.get("id"), call["name"], call)
-    if answer := _first(part, "functionResponse", "function_response"):
+    if answer := first_of(part, "functionResponse", "function_response"):
         response = answer.get("response")
-        only_text = type(response) is dict and len(response) == 1 and _first(response, "output", "error")
+        only_text = type(response) is dict and len(response) == 1 and first_of(response, "output", "error")
         block = _result(answer.get("id"), only_text if type(only_text) is str else response)
         block |= {"is_error": True} if type(response) is dict and response.get("error") else {}
         return block | {"output": [block["output"], *map(to_block, answer.get("parts") or ())]}
-    data = _first(part, "inlineData", "inline_data", "fileData", "file_data") or {}
-    if (media := _first(data, "mimeType", "mime_type") or "").startswith("image/"):
-        url = _first(data, "fileUri", "file_uri") or f"data:{media};base64,{data['data']}"
+    data = first_of(part, "inlineData", "inline_data", "fileData", "file_data") or {}
+    if (media := first_of(data, "mimeType", "mime_type") or "").startswith("image/"):
+        url = first_of(data, "fileUri", "file_uri") or f"data:{media};base64,{data['data']}"
         return {"type": "image_url", "image_url": url}
     if part.get("text") is not None:
         return {"type": "thinking" if part.get("thought") else "text", "text": part["text"]}
@@ -61,13 +62,9 @@ def _gemini(part: dict[str, Any]) -> dict[str, Any]:
 
 
 def _call(call_id: Any, name: Any, holder: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "tool_use", "id": call_id, "name": name, "input": _first(holder, "arguments", "input", "args")}
+    return {"type": "tool_use", "id": call_id, "name": name, "input": first_of(holder, "arguments", "input", "args")}
 
 
 def _result(call_id: Any, result: Any) -> dict[str, Any]:
     text = "" if result is None else result if type(result) is str else dumps(result)
     return {"type": "function_call_output", "call_id": call_id, "output": text}
-
-
-def _first(holder: dict[str, Any], *keys: str) -> Any:
-    return next((holder[key] for key in keys if holder.get(key) is not None), None)

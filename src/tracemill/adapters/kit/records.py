@@ -121,3 +121,11 @@ def identifier(value: Any, name: str) -> str | None:
 def extra_fields(values: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
     """What is left for `extra` once the known keys and the nulls are taken out."""
     return {key: value for key, value in values.items() if key not in known and value is not None}
+
+
+def first_of(holder: dict[str, Any], *keys: str) -> Any:
+    """The value of the first of these keys that is there and not null."""
+    for key in keys:
+        if holder.get(key) is not None:
+            return holder[key]
+    return None
