@@ -69,13 +69,18 @@ def test_a_key_goes_and_its_surroundings_stay():
         '{"username": "ann", "key": "§"}',
         "ID  TOKEN  EXPIRES\n1  aaa  never\n2  §  never",
         "the token for this build is §",
+        "jwt.sign({ id: user.id }, '§')",
         "访问密钥如下：\n\n```\n§\n```",
     ]
     assert_replaced(contexts, (KEY, DIGEST))
+    assert_replaced(["auth:token\n§"], ["2d953caf-4d75-" + "4860-9890-96e64f805439"])
 
 
 def test_weak_passwords_go_where_the_place_leaves_no_doubt():
     assert_replaced(["password §", "http -a bob:§ host", "user,password\nann,§"], ["hunter" + "22"])
+    assert_replaced(
+        ["Try § as the password", "log in with admin / §", 'expect "assword:"\nsend "§"'], ["sunshine" + "19"]
+    )
     assert_replaced(["密码是§。", "The PIN is §."], ["481516"])
     assert_replaced(["login('ann', '§')"], [f"a({KEY[:14]};b"])
 
@@ -93,6 +98,15 @@ def test_hashes_ids_and_names_near_a_cue_stay():
         "Saved the key to /tmp/tmpx8k2m_9q/key.pem",
         "The token limit of Llama3-70B is 8192",
         "mkdir -p Build2024",
+        'ask("Password:"),log2.show("x"); my $pwd = Win32::GetCwd();',
+        "{client_secret:e.client_secret??null}; if(e.key&&!(ONt&&e.altKey))",
+        '{key:"a"},{d:"M4 16c-1.1 0-2-.9-2-2V4c0-1.1.9-2 2"}',
+        "get useLongestToken(){return!1}",
+        "{credentials: kEnumerableProperty, mode: x}",
+        "#define SECRET_MASK 0x7fc00000U /* auth, see %NL80211_CMD_CONNECT and U+E000-U+F8FF */",
+        "typedef struct key {\n\tint key;\n} XkbKeyRec, *XkbSymMapPtr;",
+        "FunctionPass *createX86LowerAMXTypePass(); use Auth::Myconst2perl;",
+        'the key has the type "datetime64", and the password field timedelta64',
         "is_password: FilterOrBool, flags to pass to the fortran77 compiler",
         "The key result is Recall@10, and pass@128",
         json.dumps({"task": {"key": DIGEST}}),

@@ -27,11 +27,13 @@ _HUMP = (
     "[A-Z]{1,5}[a-z]{3,12}|[A-Z]{6,7}[a-z]{4,12}|[A-Z][aeiouy][a-z]|[A-Z][hlr]y|[AEIOU][a-z]{2}"
     "|Is|In|If|Id|Of|On|Or|To|By|My|At|As|No|Up|Db|V[0-9]|SHA[0-9]+|AES[0-9]+|MD5"
 )
-_CAMEL = f"(?:[A-Za-z][a-z]{{1,12}})?(?:{_HUMP})+[A-Z]*|[A-Z][a-z]{{3,12}}[A-Z]+"
+_SHORT_HUMPS = "[A-Za-z][a-z]{2,12}(?:[A-Z][a-z]{2,12}){2,}"
+_CAMEL = f"(?:[A-Za-z][a-z]{{1,12}})?(?:{_HUMP})+[A-Z]*|[A-Z][a-z]{{3,12}}[A-Z]+|{_SHORT_HUMPS}"
 _NAME_PART = (
     f"(?:[a-z]{{1,14}}(?:[0-9]{{1,4}}[a-z]{{0,8}})?|[A-Z]{{1,14}}v?[0-9]{{0,4}}|[0-9]{{1,4}}|(?:{_CAMEL})[0-9]{{0,3}})"
 )
-_NAME = f"^[._*@-]*(?:{_CAMEL}|{_NAME_PART}(?:[._]+{_NAME_PART})+)[._=]*$"
+_CONSTANT = "[A-Z][A-Z0-9]*(?:_[A-Z0-9]+){2,}(?:[+-][0-9]+)?"
+_NAME = f"^[._*&%@-]*(?:{_CAMEL}|{_CONSTANT}|{_NAME_PART}(?:[._]+{_NAME_PART})+)[._=]*$"
 _ESCAPE = re.compile(rb"\\[uUx][0-9a-fA-F]{2}")
 
 # After each letter, those that follow it in 97% of the pairs in English words and names in code.
@@ -56,16 +58,17 @@ _RUN = re.compile("[A-Za-z0-9]+")
 _PIECE = re.compile("[A-Z][a-z]{2,}|[a-z]{3,}|(?<![A-Za-z0-9])[A-Z]{4,}(?![A-Za-z])")
 _GROUPED = re.compile("(?:[A-Za-z0-9]{4,6}-){3,}[A-Za-z0-9]{4,6}")
 _DIGEST = re.compile(r"(?i)(?:^|[\W_])(?:[0-9a-f]{16,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})=*$")
-# Numbers, variables, formats, tests, public keys, and the ids that model APIs give.
+# Numbers, variables, formats, tests, public keys, code points, and the ids that model APIs give.
 _HARMLESS_START = re.compile(
-    r"\W*(?:0[xX][0-9a-fA-F_.]{1,19}(?:L|p.*)?|[\d.]+e[+-]?\d+j?)$|\$[A-Z_0-9]+$|%\w+%$|%[a-z]\W?%"
-    r"|Test[A-Z]\w+[a-z]\d$|AAAA[BCE]|GHSA-|"
+    r"\W*(?:0[xX][0-9a-fA-F_.]{1,19}(?:[uUlL]+|p.*)?|[\d.]+e[+-]?\d+j?)$|\$[A-Z_0-9]+$|%\w+%$|%[a-z]\W?%"
+    r"|Test[A-Z]\w+[a-z]\d$|AAAA[BCE]|GHSA-|\W*U\+[0-9A-F]{4}|"
     r"(?:token|user|username|key|secret)\d+$|(?:call|toolu|srvtoolu|msg|req|resp|rs|fc|run|file|chatcmpl|sha\d+)[_-]"
 )
-# Alphabets, stand-ins, sums, times and file names. In small letters.
+# Alphabets, stand-ins, sums, times, file names, conditions, patterns and drawn paths. In small letters.
 _HARMLESS_PART = re.compile(
-    r"a-z|0-9|abcdefg|0123456789|9876543210|%0[ad]%|xxxxxx|\*{4}|example|your[_-]|change[_-]?me|placeholder|dummy|redacted|/%s|\*\*\w{1,3}$|-\d\dt\d\d"
+    r"a-z|(?<![0-9a-f]{3})0-9|abcdefg|0123456789|9876543210|%0[ad]%|xxxxxx|\*{4}|example|your[_-]|change[_-]?me|placeholder|dummy|redacted|/%s|\*\*\w{1,3}$|-\d\dt\d\d"
     r"|\.(?:py|js|ts|json|txt|md|pem|key|crt|log|ya?ml|html|css|png|zip|gz|so|whl|sh)$"
+    r"|\.[a-z_]{3,}(?:&&|\?[a-z?.])|&&[a-z]+\.[a-z]{3}|^/\^|^(?=.*\.\d)\d[\d.-]*(?:[achlmqstvz][\d.-]+)+$"
 )
 _PATH = re.compile(r"^(?:\.\.?|~)/|^//[\w.-]+\.[a-z]|(?:^|/)[a-z_.-]{3,}/(?:.*/)?[a-z_.-]{3,}(?:/|$)|^/[a-z]{3,}/")
 # What is joined to a value: a flag, a user's name or emphasis before it, and a host, a parameter or a stop after it.
@@ -75,12 +78,14 @@ _JOINED = re.compile(
 )
 _CHOSEN = re.compile(r"(?=.*[A-Za-z]{2})(?=.*\d)(?:[A-Za-z0-9!#$%&*+?@^]+|(?:[A-Z][a-z]+\d*[._-])+\w*\d[!#$%&*?@]*)")
 _WORDS_AND_DIGITS = re.compile(r"(?=[A-Z]|.*\d\d)(?:[A-Z]?[a-z]++\d*+[._-]?)+\d*(?<=\d)|(?:[A-Z][a-z]+\d+)+[A-Z][a-z]+")
+# Long enough to leave out most numbered names, such as `issue1234`. `datetime64` ends in a width.
+_SMALL_WORDS_AND_DIGITS = re.compile(r"[a-z]{8,}(?!(?:16|32|64|128|256|512)$)\d{2,4}")
 _MARKED = re.compile(r"[a-z\d][!#$%&*?@^]+$|^[A-Z][a-z]*\d*[!#$%&*?@^]")
 # Names that hold a number, and scores such as `Recall@10`.
 _TERM = re.compile(
     r"sha\d|md[245]|utf\d|base(?:32|58|64|85)|b64|x509|oauth\d|int\d|(?:float|win|crc|amd|arm)\d\d|ipv[46]|pkcs|"
     r"(?:aes|rsa|rfc|iso|pep|http|kdf|argon|blake|sqlite|python|boto|urllib|psycopg|log4|socks|krb|pop|ec)\d|25519|"
-    r"i18n|k8s|^2fa|system32|&#|auth0|(?<![a-z])v\d|^s3|^\d+[a-z]+$|@(?:\d|[125]0+|16|32|64|128|256)$"
+    r"i18n|k8s|^2fa|^[a-z]+![01]$|system32|&#|auth0|(?<![a-z])v\d|^s3|^\d+[a-z]+$|@(?:\d|[125]0+|16|32|64|128|256)$"
 )
 
 
@@ -162,7 +167,8 @@ def _as_chosen(value: str) -> Shape | None:
         return None
     if _MARKED.search(value):
         return "random"
-    if (_WORDS_AND_DIGITS.fullmatch(value) and not value.islower()) or re.search("[!#$*@^]", value):
+    words = _SMALL_WORDS_AND_DIGITS if value.islower() else _WORDS_AND_DIGITS
+    if words.fullmatch(value) or re.search("[!#$*@^]", value):
         return "chosen"
     return None if re.search("[a-z][A-Z][a-z]{2}", value) else "plain"
 

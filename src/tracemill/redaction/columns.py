@@ -10,12 +10,14 @@ from tracemill.redaction.candidates import Candidate
 from tracemill.redaction.cues import names_a_secret
 
 # Spares most texts and lines the closer look. In small letters, or in a script that has none.
-_HEAD_WORD = re.compile(r"p(?:ass|w|sk|in(?:[^a-z0-9_]|$))|secret|token|key|cred|auth|[\u0400-\u043f\u3000-\ubfff]")
+_HEAD_WORD = re.compile(
+    r"assw|p(?:ass|w|sk|in(?:[^a-z0-9_]|$))|secret|token|key|cred|auth|[\u0400-\u043f\u3000-\ubfff]"
+)
 _CODE = re.compile(
     r"[={]|: |[,:(]\s*$|\w\(|\b(?:import|return|raise) |^ {4,}[^|│]+, |^\s+# |\.\s*$|^\s+(?:for|if|with) "
-    r"|[0-9a-f]{16}"
+    r"|^#define |[0-9a-f]{16}"
 )
-_CODE_ROW = re.compile(r" = |^ {4,}\w+, ")
+_CODE_ROW = re.compile(r" = |^ {4,}\w+, |\s\*?\w+;\s*$")
 _BARE_WORDS = re.compile(r"(?:\W*\d+[\t→:]|[+>-])?\w[\w\s-]*")
 _MARKUP = re.compile(r"</?t[dhr]\b[^<>]*>|(?i:insert into \S+ ?\(|\) *values\b)")
 # Separators or wide gaps divide a row, or else single spaces do.

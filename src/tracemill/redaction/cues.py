@@ -24,7 +24,7 @@ _PROGRAMS = (
     "lftp xfreerdp rdesktop rclone plink cmdkey unrar unzip cryptsetup keytool keygen bcrypt requirepass masterauth"
 )
 _CUES = {
-    r"\w*(passw(or)?d|passphrase|passcode)\w* \w*pwd (db|root|admin|user|new|bind|my)?pw psk creds? credentials? "
+    r"\w*(assw(or)?d|passphrase|passcode)\w* \w*pwd (db|root|admin|user|new|bind|my)?pw psk creds? credentials? "
     r"(db|store|key|ssh|smtp|ftp|mail|user|admin|root|pg|my|new|\w+store)pass pass(in|out) identified": PASSWORD,
     r"\w*secrets? \w*token (api|access|auth|app|license|master|private|secret|preshared)keys? appid bearer pat "
     r"o?auth authori[sz]ation authenticat(e|ion|or) jwt hmac totp otp unseal": SECRET,
@@ -65,7 +65,7 @@ _FILLERS = frozenset(
 HARMLESS = frozenset(
     "id ids uuid guid sha md hash digest checksum commit revision rev version fingerprint thumbprint etag integrity "
     "build trace request nonce signature file path dir image container branch serial pubkey certificate arn index "
-    "tree parent model class def import h".split()
+    "tree parent model class def define typedef struct void import h".split()
 )
 # Before `key` or `token`, these make it harmless.
 HARMLESS_KINDS = frozenset(

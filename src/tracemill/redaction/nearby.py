@@ -36,11 +36,14 @@ _LINK = re.compile(r"""[\\"'`”*);,. ]*(?:[|>#(←]|//|<-|--? |(?:is|as|was|for
 _LINE_END = re.compile(r"\W*(?:</.*|#.*|//.*)?")
 # What makes the value a name in code.
 _USED = re.compile(rb"""[(\[]|(?<==)["']?\w|(?<!=) ?= """)
+_IN_A_NAMESPACE = re.compile(rb"[a-z]::")
 # Two words and a number could be a name in code, but hardly in quotes.
-_QUOTED = re.compile(rb"""["'][A-Za-z\d]+\d\d["']""")
+_QUOTED = re.compile(rb"""["'](?=[a-z\d]*[A-Z])[A-Za-z\d]+\d\d["']""")
 # A string literal that goes on in the next line. Once its first line is redacted, the next is judged.
 _WRAPPED = re.compile(r"""[A-Za-z0-9+/%]{8} ?["']\s*\Z""")
 _CUT_START, _CUT_END = re.compile(r"\A[A-Z]+_[0-9a-f]{12}\]"), re.compile(r"\[[A-Z]+_?[0-9a-f]*\Z")
+# The word before a call's first argument, or at the end of an object, is no label of the value.
+_UNLABELLED = re.compile(r"""(?:\(|\}, ?)["']\Z""")
 _BARE_KEY = re.compile(r'(?:^|")key\\*": ?\\*"\Z')
 # What leads on to the next line.
 _OPEN_END = re.compile(r"""[:：=>|(\[{"'`]\s*\Z""")
@@ -72,14 +75,16 @@ def nearby_secrets(buffer: Buffer) -> Iterator[Span]:
 def _values(data: bytearray, places: np.ndarray) -> Iterator[Candidate]:
     """Less the names in code."""
     for value in candidates(data, places):
-        if value.shape == "digest" or value.end - value.start >= 24 or not _USED.match(data, value.end):
+        start, end, shape = value
+        is_name = end - start < 24 and (_USED.match(data, end) or _IN_A_NAMESPACE.match(data, start - 3))
+        if shape == "digest" or not (is_name or data.startswith(b"()", end)):
             yield value
 
 
 def _rule(value: str, shape: Shape, lines: list[str], after: str) -> str | None:
     """The name of the first rule that takes the value. `lines` end where it starts."""
     *lines, line = lines
-    if is_harmless(own := words_of(line)) and not line.endswith(("('", '("')):
+    if is_harmless(own := words_of(line)) and not _UNLABELLED.search(line[-8:]):
         return None
     # In JSON, a digest that is only called `key` identifies its record, unless that is an account.
     if shape == "digest" and _BARE_KEY.search(line) and "user" not in "".join([*lines[-2:], line]):

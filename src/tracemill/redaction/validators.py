@@ -20,10 +20,13 @@ _STAND_IN = re.compile(
 )
 _WORDS = re.compile(r"[_./~-]*(?:(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+|[A-Za-z](?![A-Za-z0-9]))\d{0,4}+[_./:-]*+)+")
 _VARIABLE = re.compile(r"[A-Za-z_]+\d?(?:[._][A-Za-z_]+\d*)+|(?i:pass(?:word|wd)?|pwd?)\d")
+_WITH_FALLBACK = re.compile(r"[A-Za-z_]+(?:\??\.[A-Za-z_]+)+(?:\?\?|\|\|).*")
+# The code from the end of a label, as in `ask("Password:"),show("...")`, to the next string.
+_BETWEEN_STRINGS = re.compile(r"[),].*\w\(")
 _NOT_A_PASSWORD = re.compile(r"(?i)[a-z_.-]*(?:pass|pwd|secret)[a-z_.-]*|none|null|true|false|string|required|[~.]?/.*")
 # A header or a class, as in `X-Access-Token` and `GcpTokenProvider`.
 _NAMES_ITSELF = re.compile(r"(?=.*(?:Token|Secret|Key|Credential))(?:X-|_)?(?:[A-Z]+[a-z]{2,}\d*-?)+(?<!\d)(?:Id)?")
-_TYPE = re.compile("(?=.*[a-z]{4})(?:[A-Z][a-z]+){2,}")
+_TYPE = re.compile("(?=.*[a-z]{4})[a-z]?(?:[A-Z][a-z]+){2,}")
 _DOTTED_NAME = re.compile(r"[a-z]+(?:\.[A-Za-z]{0,12}+[a-z]*+\d?)+(?:[/-][a-z]+(?:Id|\d)?)*")
 _PATH = re.compile(r"[~.]*/[a-z.]+/.*|.*\.(?:json|pem|key|txt|ya?ml)")
 _CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|\d+")
@@ -75,7 +78,9 @@ def is_assigned_secret(hit: Hit) -> bool:
         return False
     if not quoted and not key.isupper() and _TYPE.fullmatch(value):
         return False
-    if not quoted and hit.after[:1] in (b"(", b"[") and re.fullmatch(r"[\w.]+", value):
+    if not quoted and hit.after[:1] in (b"(", b"[") and re.fullmatch(r"=*[\w.]+(?:(?:::|[?=])[\w.]+)*", value):
+        return False
+    if (_BETWEEN_STRINGS if quoted else _WITH_FALLBACK).fullmatch(value):
         return False
     if not quoted and _VARIABLE.fullmatch(value) and not key.isupper():
         return len(value) >= 20 and "." not in value and looks_random(value)

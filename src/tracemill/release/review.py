@@ -39,7 +39,12 @@ class Ledger:
 
     def note(self, findings: Iterable[Finding], published: bool = True, **place: Any) -> None:
         lines = []
-        for kind, rule, value, placeholder in {finding.placeholder: finding for finding in findings}.values():
+        distinct: dict[str, Finding] = {}
+        for finding in findings:
+            # The rule that knew a value says more than that it came again.
+            if finding.rule != "seen-elsewhere" or finding.placeholder not in distinct:
+                distinct[finding.placeholder] = finding
+        for kind, rule, value, placeholder in distinct.values():
             entry = {"kind": kind, "rule": rule, "masked": _masked(value), "placeholder": placeholder, **place}
             lines.append(msgspec.json.encode(entry | {"outcome": self._outcome if published else "not published"}))
             if published:

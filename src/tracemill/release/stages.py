@@ -32,6 +32,7 @@ from tracemill.release.rewrite.exports import release_exports, tables_behind
 from tracemill.release.rewrite.packing import pack, plan_files
 from tracemill.release.rewrite.shard import redact_shard
 from tracemill.storage.blobs import Blob
+from tracemill.text.numbers import counted
 from tracemill.version import __version__
 from tracemill.views.tokenizer import load_tokenizer
 
@@ -138,6 +139,6 @@ def _advice(policy: Policy) -> list[str]:
     if not (plain := sum(not is_distinctive(user) and user.lower() not in listed for user in policy.users)):
         return []
     return [
-        f"{plain:,} user names could be ordinary words, so they were replaced only in home paths and where they name "
-        "an account. To replace one everywhere, add --redact NAME."
+        f"{counted(plain, 'user name')} could also be a word. Such a name is replaced only in home paths and where "
+        "it names an account. To replace one everywhere, add --redact NAME."
     ]
