@@ -1,5 +1,6 @@
 """`tracemill release`, which `build-dataset --release` also runs."""
 
+import os
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -27,6 +28,8 @@ def release(
     **given: Any,
 ) -> None:
     """Write a redacted copy of a built folder, ready to publish."""
+    # A release makes thousands of short calls, and a second thread would only spin between them.
+    os.environ.setdefault("POLARS_MAX_THREADS", "1")
     release_and_report(out, public, parse_options(ReleaseOptions, given))
 
 

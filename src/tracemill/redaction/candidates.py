@@ -100,7 +100,8 @@ def tokens(buffer: Buffer) -> np.ndarray:
     found = buffer.texts("plain").str.extract_all(_TOKEN).to_frame("token").with_row_index("text").explode("token")
     token = pl.col("token").str
     found = found.filter(token.len_bytes().is_between(_SHORTEST, _LONGEST)).filter(~token.contains(_NAME))
-    data, places, end = buffer.plain, [], 0
+    places: list[int] = []
+    data, end = buffer.plain, 0
     for first, spelled in zip(
         buffer.starts[found["text"].to_numpy()].tolist(), found["token"].cast(pl.Binary).to_list(), strict=True
     ):

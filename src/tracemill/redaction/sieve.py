@@ -3,6 +3,8 @@
 Each expression here matches at least wherever the rule that it stands for can. A new rule needs its place here too.
 """
 
+from typing import cast
+
 import numpy as np
 import polars as pl
 
@@ -28,7 +30,7 @@ _OPAQUE = "[0-9][A-Za-z0-9+/]{19,}"
 def worth_judging(buffer: Buffer, places: np.ndarray, lines_before: int) -> np.ndarray:
     """One truth value for each row of `places`."""
     texts = buffer.texts_at(places[:, 0])
-    worth = 1000 * np.bincount(texts)[texts] < _DENSE * np.diff(buffer.starts)[texts]
+    worth: np.ndarray = 1000 * np.bincount(texts)[texts] < _DENSE * np.diff(buffer.starts)[texts]
     if (asked := np.flatnonzero(~worth)).size:
         numbers, among = np.unique(texts[asked], return_inverse=True)
         dense = Buffer([bytes(buffer.plain[slice(*buffer.bounds(text))]) for text in numbers])
@@ -45,7 +47,7 @@ def _is_near_a_cue(buffer: Buffer, places: np.ndarray, lines_before: int) -> np.
     data, (starts, ends) = buffer.raw, places.T
     is_digest = _holds(cut(data, places.ravel())[::2], _DIGEST)
     breaks = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
-    line = breaks.searchsorted(starts) - 1
+    line = np.searchsorted(breaks, places[:, 0]) - 1
     top = np.maximum(line - lines_before, breaks.searchsorted(buffer.starts[buffer.texts_at(starts)] - 1))
     # A digest belongs to the lines above it only if it ends its own.
     top = np.where(is_digest & ~_holds(cut(data, np.append(ends, len(data))), _ENDS_ITS_LINE), line, top)
@@ -63,7 +65,7 @@ def _has_cue(data: bytes, breaks: np.ndarray, first: np.ndarray, last: np.ndarra
     lines = cut(data, breaks).gather(needed)
     readable = lines if shape == "digest" else lines.str.replace_all(_OPAQUE, "0")
     cued = needed[_holds(readable, f"{any_cue(shape)}|{_FLAG_OR_URL_USER}")]
-    return cued.searchsorted(last, "right") > cued.searchsorted(first)
+    return cast(np.ndarray, cued.searchsorted(last, "right") > cued.searchsorted(first))
 
 
 def _holds(texts: pl.Series, expression: str) -> np.ndarray:

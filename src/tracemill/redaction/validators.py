@@ -26,7 +26,8 @@ _BETWEEN_STRINGS = re.compile(r"[),].*\w\(")
 _NOT_A_PASSWORD = re.compile(r"(?i)[a-z_.-]*(?:pass|pwd|secret)[a-z_.-]*|none|null|true|false|string|required|[~.]?/.*")
 # A header or a class, as in `X-Access-Token` and `GcpTokenProvider`.
 _NAMES_ITSELF = re.compile(r"(?=.*(?:Token|Secret|Key|Credential))(?:X-|_)?(?:[A-Z]+[a-z]{2,}\d*-?)+(?<!\d)(?:Id)?")
-_TYPE = re.compile("(?=.*[a-z]{4})[a-z]?(?:[A-Z][a-z]+){2,}")
+_TYPE = re.compile(r"(?=.*[a-z]{4})[a-z]?(?:[A-Z][a-z]+){2,}")
+_QUALIFIED_TYPE = re.compile(r"[\w.]+P(?:rivate|ublic)Key[A-Za-z]*|_\w+\.[A-Z][A-Za-z]+")
 _DOTTED_NAME = re.compile(r"[a-z]+(?:\.[A-Za-z]{0,12}+[a-z]*+\d?)+(?:[/-][a-z]+(?:Id|\d)?)*")
 _PATH = re.compile(r"[~.]*/[a-z.]+/.*|.*\.(?:json|pem|key|txt|ya?ml)")
 _CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|\d+")
@@ -74,7 +75,7 @@ def is_assigned_secret(hit: Hit) -> bool:
     key, value, quoted = hit.match["key"], hit.value, hit.match["bare"] is None
     if is_stand_in(value) or "://" in value or (" " in value and key.lower() != "passphrase"):
         return False
-    if _NAMES_ITSELF.fullmatch(value) or (not quoted and re.fullmatch(r"[\w.]+PrivateKey[A-Za-z]*", value)):
+    if _NAMES_ITSELF.fullmatch(value) or (not quoted and _QUALIFIED_TYPE.fullmatch(value)):
         return False
     if not quoted and not key.isupper() and _TYPE.fullmatch(value):
         return False
