@@ -1,15 +1,17 @@
 """Recall, false findings, speed and memory of `tracemill release`.
 
-python benchmarks/redaction.py [--mb 1000] [--repeats 10] [--workers N] [--runs 5]
+python benchmarks/redaction.py [--mb 1000] [--repeats 10] [--workers N] [--runs 5] [--hashes]
 """
 
 import argparse
+import base64
 import json
 import random
 import shutil
 import statistics
 import sysconfig
 import tempfile
+import uuid
 from collections import Counter
 from itertools import cycle, islice
 from pathlib import Path
@@ -82,6 +84,31 @@ def clean_code(packages=()):
     return [code[at : at + ROW_CHARACTERS] for at in range(0, len(code), ROW_CHARACTERS)]
 
 
+def hash_lists():
+    """Rows of commit lists, checksums, lock files and logs, around the first lines and names of real modules."""
+    chance, folder = random.Random(2), Path(sysconfig.get_path("stdlib"))
+    modules = [(path.stem, path.read_text(errors="replace")) for path in sorted(folder.glob("*.py"))]
+    modules = [(name, text.partition("\n")[0].strip('"# ')) for name, text in modules]
+    forms = (
+        "{hex:.40} {title}\n",
+        "{hex}  lib/{name}.py\n",
+        '  {{ url = "https://files.example.org/{hex:.60}/{name}-1.2-py3-none-any.whl", hash = "sha256:{hex}" }},\n',
+        '  "node_modules/{name}": {{\n    "version": "1.2.0",\n    "integrity": "sha512-{base64}"\n  }},\n',
+        "2026-01-02 03:04:05 INFO {name}: job {uuid} done\n",
+    )
+    for form in cycle(forms):
+        row = ""
+        while len(row) < ROW_CHARACTERS:
+            (name, title), raw = chance.choice(modules), chance.randbytes(64)
+            spelled = {
+                "hex": raw[:32].hex(),
+                "base64": base64.b64encode(raw).decode(),
+                "uuid": uuid.UUID(bytes=raw[:16]),
+            }
+            row += form.format(name=name, title=title, **spelled)
+        yield row
+
+
 def shape_plants(repeats):
     chance = random.Random(0)
     return {
@@ -129,13 +156,13 @@ def print_false_findings(folder, source, rows, settings):
 
 def print_speed(folder, rows, megabytes, workers, runs):
     """No two messages are the same, so nothing is saved by a cache. One conversation in 20 has something to redact."""
-    code, chance, size = cycle(rows), random.Random(1), 0
+    chance, size = random.Random(1), 0
 
     def records():
         nonlocal size
         number = 0
         while size < megabytes * 1e6:
-            texts = {field: f"# {number}\n{row}" for field, row in zip(FIELDS[:5], islice(code, 5), strict=False)}
+            texts = {field: f"# {number}\n{row}" for field, row in zip(FIELDS[:5], islice(rows, 5), strict=False)}
             if number % 20 == 0:
                 _, plant = chance.choice(list(secret_shapes(chance).values()))
                 texts["content"] += f"\n{plant}\nSee /home/dev{number % 7}x/run.log, or ask ops{number}@corp.internal"
@@ -165,7 +192,9 @@ def main():
     parser.add_argument("--repeats", type=int, default=10, help="plants of each shape in each field")
     parser.add_argument("--workers", help="default: usable cores")
     parser.add_argument("--runs", type=int, default=5, help="timed releases")
+    parser.add_argument("--hashes", action="store_true", help="time lock files and lists of hashes in place of code")
     arguments, rows = parser.parse_args(), clean_code()
+    timed = hash_lists() if arguments.hashes else cycle(rows)
     with tempfile.TemporaryDirectory() as scratch:
         settings = {"license": "mit", "key_file": Path(scratch, "key")}
         print_recall(Path(scratch, "shapes"), "known shapes", shape_plants(arguments.repeats), settings)
@@ -173,7 +202,7 @@ def main():
         print_recall(Path(scratch, "held-out"), "the held-out contexts", context_plants(HELD_OUT), settings)
         print_false_findings(Path(scratch, "clean"), "standard library", rows, settings)
         print_false_findings(Path(scratch, "unseen"), "unseen package", clean_code(UNSEEN), settings)
-        print_speed(Path(scratch, "speed"), rows, arguments.mb, arguments.workers, arguments.runs)
+        print_speed(Path(scratch, "speed"), timed, arguments.mb, arguments.workers, arguments.runs)
 
 
 if __name__ == "__main__":
