@@ -206,3 +206,8 @@ def test_the_sieve_changes_no_finding(monkeypatch):
 def test_a_list_of_checksums_stays():
     text = "".join(f"auth/key_in_use_{at}.py,sha256=-p{KEY},{at}\n" for at in range(20))
     assert outlines([text]) == [text]
+
+
+def test_a_redacted_line_heads_no_column():
+    text = f"[SECRET_0123456789ab] Add Token, copy\n{DIGEST} \n{DIGEST[::-1]}, Fix it\n"
+    assert DIGEST[::-1] in outlines([text])[0]

@@ -13,9 +13,10 @@ from tracemill.redaction.cues import names_a_secret
 _HEAD_WORD = re.compile(
     r"assw|p(?:ass|w|sk|in(?:[^a-z0-9_]|$))|secret|token|key|cred|auth|[\u0400-\u043f\u3000-\ubfff]"
 )
+# No head holds these: marks of code, a hash or a placeholder.
 _CODE = re.compile(
     r"[={]|: |[,:(]\s*$|\w\(|\b(?:import|return|raise) |^ {4,}[^|│]+, |^\s+# |\.\s*$|^\s+(?:for|if|with) "
-    r"|^#define |[0-9a-f]{16}"
+    r"|^#define |[0-9a-f]{12}"
 )
 _CODE_ROW = re.compile(r" = |^ {4,}\w+, |\s\*?\w+;\s*$")
 _BARE_WORDS = re.compile(r"(?:\W*\d+[\t→:]|[+>-])?\w[\w\s-]*")
