@@ -174,3 +174,9 @@ def test_the_copy_of_a_prompt_in_its_task_is_edited_too(tmp_path):
     (row,) = view(out, "prompts")
     assert (json.loads(row["task"]), row["answer"]) == ({"prompt": "2+2?", "answer": 4}, "4")
     assert "PRIVATE" not in (out / "exports/prompts.jsonl").read_text()
+
+
+def test_a_message_that_was_said_many_times_is_no_repetition_by_the_view(tmp_path):
+    turns = [say("user", "Go on. " * 50), say("assistant", "Still working. " * 50)] * 10
+    source = write_jsonl(tmp_path / "chat.jsonl", [{"messages": turns}])
+    assert manifest(build(source, tmp_path / "out", mask=["failed"]))["warnings"] == []

@@ -48,13 +48,13 @@ class RowMaker:
             if conversation is None or not conversation.trained:
                 yield LeftOut(next(iter(lost.values())))
                 continue
-            texts = set[str]()
+            texts = Counter[str]()
             for piece in self._fitted(EditedInput(item, conversation)):
                 for row in [piece] if isinstance(piece, LeftOut) else self._noting(piece, self._marked(piece)):
                     if self._view.name == "sft" and not isinstance(row, LeftOut):
                         self._note_text(row, texts)
                     yield row
-            self.remarks[DISTINCT] += sum(map(len, texts))
+            self.remarks[DISTINCT] += sum(map(len, texts.elements()))
         yield from self._noting(item, item.incomplete_replies(), made_rows=False)
 
     def _fitted(self, whole: EditedInput) -> Iterator[EditedInput | LeftOut]:
@@ -135,10 +135,12 @@ class RowMaker:
             self._is_undeclared = any(undeclared((nodes[n] for n in b.path), tools(b.path)) for b in item.branches)
             self.remarks[UNDECLARED] += self._is_undeclared
 
-    def _note_text(self, row: Any, seen: set[str]) -> None:
+    def _note_text(self, row: Any, seen: Counter[str]) -> None:
+        """A text that one row holds twice was said twice, and is no repetition."""
         texts = [*row.prompt, *row.completion, *(row.tools or ())]
         self.remarks[WRITTEN] += sum(map(len, texts))
-        seen.update(texts)
+        for text, count in Counter(texts).items():
+            seen[text] = max(seen[text], count)
 
     def _within_limit(self, row: Any) -> Row | LeftOut:
         """The two sides of a pair are separate sequences, so only the longer one counts."""

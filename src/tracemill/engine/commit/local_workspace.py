@@ -72,7 +72,7 @@ def _remove_folder(folder: Path) -> None:
 
 class LocalWorkspace:
     def __init__(self, target: Path, work: Path) -> None:
-        self._target, self._work = target, work
+        self._target = target
         self._stage, self._aside, self._journal = work / "stage", work / "old", work / "journal"
         self.store = BlobStore(str(work / "blobs"))
         self._remove_scraps()
