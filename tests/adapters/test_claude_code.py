@@ -339,3 +339,23 @@ def test_sessions_that_open_with_one_prompt_share_a_split(read):
     out = read(*sessions, split="train=0.5,test=0.5")
     train, test = ({row["prompt"][-1]["content"] for row in view(out, "sft", split)} for split in ("train", "test"))
     assert train and test and not train & test
+
+
+def test_the_clients_stand_in_for_an_empty_block_is_not_trained(read):
+    log = ClaudeLog()
+    log.user("q")
+    log.reply("(no content)", id="m")
+    log.reply(tool_use("a"), id="m")
+    log.result("a", "A")
+    log.reply("(no content)")
+    (row,) = view(read(log), "sft")
+    assert [(message["content"], len(message["tool_calls"])) for message in row["completion"]] == [("", 1)]
+
+
+def test_a_reply_behind_results_that_the_server_cleared_is_not_trained(read):
+    log = ClaudeLog()
+    log.talk("q", "first", "r", "second")
+    log.lines[1]["message"]["context_management"] = {"applied_edits": []}
+    log.lines[3]["message"]["context_management"] = {"applied_edits": [{"cleared_tool_uses": 2}]}
+    (row,) = view(read(log), "sft")
+    assert [message["content"] for message in row["completion"]] == ["first"]

@@ -231,6 +231,13 @@ NAMED = [
 ]
 
 
+@pytest.mark.parametrize("names", [("get_", "time"), ("get_time", "get_time"), ("get_", "get_time")])
+def test_a_streamed_name_may_come_in_pieces(names):
+    deltas = piece("", "c", names[0]), piece("", None, names[1]), piece("{}")
+    (call,) = joined(streamed("q", *deltas)["response"])["choices"][0]["message"]["tool_calls"]
+    assert call["function"] == {"name": "get_time", "arguments": "{}"}
+
+
 def test_trace_ids_do_not_depend_on_how_a_reply_is_read(built):
     """These are the ids that the first release gave."""
     ids = [trace["trace_id"][:8] for trace in table(built(*NAMED), "traces")]

@@ -247,3 +247,12 @@ def test_a_file_cut_into_pieces_keeps_its_lines_and_its_bytes(tmp_path):
         assert table(cut, name) == table(whole, name)
     assert table(cut, "rejects")[0]["line"] == 22 and view(cut, "rl") == view(whole, "rl")
     assert digest(build(source, tmp_path / "parallel", part_mb=0.02, workers=3)) == digest(cut)
+
+
+def test_v0_turns_keep_their_masks_and_stop_reasons(tmp_path):
+    marks = {"whole": {"finish_reason": "stop"}, "masked": {"weight": 0}, "cut": {"finish_reason": "content_filter"}}
+    completions = ([{"role": "assistant", "content": text, **mark}] for text, mark in marks.items())
+    rows = [{"example_id": 0, "prompt": "q", "completion": completion, "reward": 1.0} for completion in completions]
+    out = build(write_jsonl(tmp_path / "results.jsonl", rows), tmp_path / "out")
+    assert [trace["format"] for trace in table(out, "traces")] == ["verifiers"] * 3
+    assert [row["completion"][0]["content"] for row in view(out, "sft")] == ["whole"]

@@ -176,7 +176,7 @@ def test_benchmark_formats(tmp_path, name, content, lines):
         ("missing.txt", None, "missing.txt: no such file"),
         ("b.jsonl", LINES + '{"question": ', "b.jsonl, line 3: not valid JSON"),
         ("b.json", "[\n1,\nx]", "b.json: not valid JSON: .* line 3"),
-        ("b.csv", 'id,question\n1,"never closed\n', "b.csv, line 2: not valid CSV"),
+        ("b.csv", 'id,question\n1,"never closed\n', "b.csv, line 2: a cell is wrongly quoted"),
         ("b.parquet", "text", "b.parquet: not a readable Parquet file"),
         ("b.xlsx", "PK\x03\x04\0", "b.xlsx, line 1: this is not text"),
         ("b.txt", "\n", "b.txt: it holds no items"),

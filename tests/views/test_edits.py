@@ -4,7 +4,7 @@ import json
 
 import pytest
 from conversations import built, call, chat, say, step, texts, trained
-from support import SAMPLES, build, digest, episode, jsonl, manifest, needs_module, table, view
+from support import SAMPLES, build, digest, episode, jsonl, manifest, needs_module, table, view, write_jsonl
 
 import tracemill.release
 from tracemill.errors import TracemillError

@@ -32,6 +32,7 @@ def test_shards_and_row_groups_are_bounded_by_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "ROW_GROUP_BYTES", 10_000)
     monkeypatch.setattr(shard_writer, "SHARD_BYTES", 400_000)
     monkeypatch.setattr(shard_writer, "_BUFFER_BYTES", 50_000)
+    monkeypatch.setattr("tracemill.adapters.verifiers._BATCH_BYTES", 50_000)
     small = build(source, tmp_path / "small", workers=1)
     files = [pq.ParquetFile(path) for path in small.glob("tables/messages/*")]
     groups = [file.read_row_group(n) for file in files for n in range(file.num_row_groups)]

@@ -1,6 +1,7 @@
 """The dialects of a turn: OpenAI's `{role, content}`, ShareGPT's `{from, value}` and their mixtures."""
 
 import re
+from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
@@ -40,8 +41,13 @@ def is_turn(logged: Any) -> bool:
 
 def read_turns(logged: list[Any], first_number: int = 1) -> list[Message]:
     """Rows with no parents yet. Every assistant turn is sampled unless it is marked as context."""
+    return masked_turns(_in_openai_shape(logged, first_number))
+
+
+def masked_turns(logged: Iterable[dict[str, Any]]) -> list[Message]:
+    """As `read_turns`, for turns that have a provider's shape already."""
     messages = []
-    for mask, turns in groupby(_in_openai_shape(logged, first_number), mask_of):
+    for mask, turns in groupby(logged, mask_of):
         rows = to_conversation(list(turns))
         for message in rows:
             message.sampled = bool(mask) and message.role == "assistant"

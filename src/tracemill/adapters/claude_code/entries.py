@@ -7,13 +7,16 @@ from tracemill.adapters.kit.context_tree import Opening
 from tracemill.adapters.kit.iso_times import epoch_seconds
 from tracemill.adapters.kit.provider_messages import to_messages, to_reply
 from tracemill.adapters.kit.records import Record, expect, extra_fields, identifier
-from tracemill.adapters.kit.responses import side_calls
+from tracemill.adapters.kit.responses import CLEARED, has_cleared_results, side_calls
 from tracemill.adapters.kit.sessions import INJECTED, checked
 from tracemill.schema.arrow import checker
+from tracemill.schema.incomplete import ABORTED
 from tracemill.schema.tables import Call, Message
 from tracemill.schema.usage import usage_of
 from tracemill.text.jsontext import dumps_or_none
 
+# What the client logs in place of an empty block.
+_NO_CONTENT = "(no content)"
 _OF_CALL = ("id", "model", "stop_reason", "usage")
 _CLIENT_TEXT = ("<command-", "<local-command-", "<bash-", "<task-notification>", "[Request interrupted")
 
@@ -28,7 +31,8 @@ class Piece(NamedTuple):
     call: Call | None
     side_calls: list[Call]
     request: str | None
-    aborted: bool
+    # Why the reply is not to be trained, if this line tells.
+    incomplete: str | None
 
 
 class Compaction(NamedTuple):
@@ -124,10 +128,15 @@ def _piece(line: dict[str, Any], timestamp: float | None, calls: CallReader) -> 
     logged = expect(line["message"], dict, "`message`")
     content = logged["content"]
     blocks = [content] if type(content) is str else expect(content, list, "`content`")
+    if len(blocks) == 1 and type(blocks[0]) is dict and blocks[0].get("text") == _NO_CONTENT:
+        blocks = []
     rows = checked(to_reply({"content": blocks}), timestamp)
     reply_id = identifier(logged.get("id"), "the message's `id`") or line["uuid"]
     request = identifier(line.get("requestRef"), "`requestRef`")
-    return Piece(reply_id, blocks, rows, *calls.read(logged), request, bool(line.get("isAbortedMidStream")))
+    cleared = CLEARED if "context_management" in logged and has_cleared_results(logged) else None
+    return Piece(
+        reply_id, blocks, rows, *calls.read(logged), request, ABORTED if line.get("isAbortedMidStream") else cleared
+    )
 
 
 def sent_rows(message: Any) -> list[Message]:

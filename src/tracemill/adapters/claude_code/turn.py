@@ -30,8 +30,9 @@ class Turn:
         rows = self.pieces[0].rows if len(self.pieces) == 1 else to_reply({"content": _blocks(self.pieces)})
         for row in rows:
             row.timestamp = self.timestamp
-        if self.interleaved or any(piece.aborted for piece in self.pieces):
-            last_reply(rows).incomplete = incomplete.INTERLEAVED if self.interleaved else incomplete.ABORTED
+        for piece in self.pieces:
+            if self.interleaved or piece.incomplete:
+                last_reply(rows).incomplete = incomplete.INTERLEAVED if self.interleaved else piece.incomplete
         return rows
 
     def add(self, piece: Piece) -> set[str | None]:

@@ -22,6 +22,8 @@ ID_ARRAYS = {"prompt_token_ids": INT32, "token_ids": INT32, "response_token_ids"
 # What servers write where they have no logprob.
 _NO_LOGPROB = -9999.0
 
+CLEARED = f"{incomplete.FOLLOWS}results that the server cleared"
+
 
 class Reply(NamedTuple):
     # One message, unless a server-side tool ran. `MessageTree.add_reply` takes them.
@@ -54,8 +56,8 @@ def read_replies(response: dict[str, Any], output_tokens: int | None, max_tokens
         if last.incomplete == incomplete.ABORTED and "output" in response and response.get("incomplete_details"):
             last.incomplete = None
         note_stop_reason(last, reply.finish_reason)
-        if _has_cleared_results(response):
-            reply.rows[0].incomplete = last.incomplete = incomplete.FOLLOWS + "results that the server cleared"
+        if has_cleared_results(response):
+            reply.rows[0].incomplete = last.incomplete = CLEARED
         # Servers report `tool_calls` for whatever their parser found, even where the limit ended it.
         call = last.tool_calls[-1] if last.tool_calls and last is reply.rows[-1] else None
         is_cut = call and (at_limit or hit_limit(reply.finish_reason) or is_cut_off(call.arguments))
@@ -80,7 +82,7 @@ def side_calls(response: dict[str, Any]) -> list[Call]:
     return calls
 
 
-def _has_cleared_results(response: dict[str, Any]) -> bool:
+def has_cleared_results(response: dict[str, Any]) -> bool:
     """By Anthropic's context editing. The request still holds them."""
     edits = expect(response.get("context_management"), dict, "`context_management`") if "content" in response else {}
     return any(edit.get("cleared_tool_uses") for edit in edits.get("applied_edits") or ())

@@ -79,6 +79,9 @@ def _merge(whole: dict[str, Any], piece: dict[str, Any]) -> None:
         elif key in _GROWING and type(value) in (str, list):
             whole.setdefault(key, type(value)())
             whole[key] += value
+        elif key == "name" and not whole.get("arguments") and not str(value).startswith(whole.get(key, "")):
+            # Most servers send a name once, or repeat it. Some send it in pieces.
+            whole[key] += value
         else:
             whole[key] = value
 

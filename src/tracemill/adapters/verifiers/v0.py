@@ -3,6 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
+from tracemill.adapters.chat.endings import note_stop_reasons
+from tracemill.adapters.chat.turns import masked_turns
 from tracemill.adapters.kit.base import Unit
 from tracemill.adapters.kit.groups import grouping_in
 from tracemill.adapters.kit.message_tree import MessageTree
@@ -64,7 +66,6 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
         advantage=finite(row.get("advantage")),
         metrics=dumps_or_none(metrics),
         ok=not row.get("error"),
-        truncated=row.get("is_truncated"),
         stop_condition=row.get("stop_condition"),
         tools=dumps_or_none(expect(loads(tools) if type(tools) is str else tools, list, "`tool_defs`")),
         arrays=arrays or None,
@@ -73,6 +74,8 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
         calls=calls,
         timings=phases(row.get("timing"), None, unit.context["step"]),
     )
+    note_stop_reasons(trace, None)
+    trace.truncated = trace.truncated if row.get("is_truncated") is None else row["is_truncated"]
     # The older `id` counts rows as if the rollouts of a prompt were adjacent, and they are not.
     example = identifier(row.get("example_id"), "`example_id`")
     logged = grouping_in(row)
@@ -98,16 +101,18 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
     sink.run(Run(run_id=run_id, format="verifiers", name=name, path=folder, model=model, task=metadata.get("env_id")))
 
 
-def _messages(logged: Any, role: str) -> list[Message]:
+def _listed(logged: Any, role: str) -> list[dict[str, Any]]:
     if type(logged) is str:
-        logged = [{"role": role, "content": logged}] if logged else []
-    return to_conversation(logged)
+        return [{"role": role, "content": logged}] if logged else []
+    return [expect(turn, dict, "a message") for turn in expect(logged, list, "the messages") if turn is not None]
+
+
+def _messages(logged: Any, role: str) -> list[Message]:
+    return to_conversation(_listed(logged, role))
 
 
 def _from_completion(row: dict[str, Any]) -> tuple[list[Message], list[Call]]:
-    completion = _messages(row["completion"], "assistant")
-    for message in completion:
-        message.sampled = message.role == "assistant"
+    completion = masked_turns(_listed(row["completion"], "assistant"))
     messages = chain(_messages(row["prompt"], "user") + completion)
     return messages, [Call(node=node) for node, message in enumerate(messages) if message.sampled]
 
