@@ -13,6 +13,9 @@ from tracemill.redaction.cues import names_a_secret
 _HEAD_WORD = re.compile(
     r"assw|p(?:ass|w|sk|in(?:[^a-z0-9_]|$))|secret|token|key|cred|auth|[\u0400-\u043f\u3000-\ubfff]"
 )
+_MAY_BE_HEAD = (
+    rf"(?m)\n(?:[^\n={{]*(?:{_HEAD_WORD.pattern})[^\n={{]*$|[^\n]*(?:</?t[dhr]|insert into|\) *values)[^\n]*)"
+)
 # No head holds these: marks of code, a hash or a placeholder.
 _CODE = re.compile(
     r"[={]|: |[,:(]\s*$|\w\(|\b(?:import|return|raise) |^ {4,}[^|│]+, |^\s+# |\.\s*$|^\s+(?:for|if|with) "
@@ -37,7 +40,7 @@ class _Head(NamedTuple):
 def first_head(buffer: Buffer, texts: list[int]) -> dict[int, int]:
     """For those of the texts that may hold a table of secrets, where it starts."""
     heads: dict[int, int] = {}
-    for start, end in buffer.places(f"\n[^\n]*(?:{_HEAD_WORD.pattern})[^\n]*", "lower", texts):
+    for start, end in buffer.places(_MAY_BE_HEAD, "lower", texts):
         text = buffer.text_at(start + 1)
         if text not in heads and _head(buffer.plain[start + 1 : end + 1][:_LONGEST_LINE].decode(errors="ignore")):
             heads[text] = start + 1

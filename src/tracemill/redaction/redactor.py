@@ -25,7 +25,7 @@ _STRUCTURE = frozenset(
 _LONGER_THAN_STRUCTURE = 1 + max(map(len, _STRUCTURE))
 _LONGEST_WITH_KEY = 400
 # Each search has a fixed cost of some milliseconds, and holds several copies of its texts.
-_LOT_BYTES = 8 << 20
+_LOT_BYTES = 16 << 20
 _REMEMBERED = 400_000
 _ROUNDS = 32
 

@@ -12,9 +12,9 @@ from tracemill.redaction.buffer import Buffer, cut
 from tracemill.redaction.cues import any_cue
 
 # Where a text has fewer tokens to the kilobyte, as code has, judging them all is quicker.
-_DENSE = 4
+_DENSE = 5
 # Setting up the search for cues takes as long as judging this many.
-_MANY = 1000
+_MANY = 2500
 _DIGEST = r"(?i)^(?:[0-9a-f]{16,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})\.?$"
 # The end of the text before a token: the name of a hash, which keeps it, or a setting, an argument or an account.
 _CHECKSUM = r"""[^A-Za-z](?:sha[0-9]+|md5|h1|integrity|checksum)"? ?[:=] ?"?$"""

@@ -13,7 +13,7 @@ from tracemill.redaction.redactor import Finding, Redactor
 from tracemill.schema.columns import JSON_LIST
 from tracemill.storage.blobs import Blob
 
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES = 32 << 20
 _SHORT = 200
 
 # The findings of a batch, by row and column.
