@@ -196,6 +196,7 @@ def test_the_sieve_changes_no_finding(monkeypatch):
     ]
     judged = []
     monkeypatch.setattr(nearby, "_rule", lambda *given, rule=nearby._rule: judged.append(1) or rule(*given))
+    monkeypatch.setattr(sieve, "_MANY", 1)
     sifted = outlines(texts)
     assert len(judged) < 5 * len(texts)
     monkeypatch.setattr(sieve, "_MANY", 10**9)
