@@ -98,6 +98,7 @@ def test_hashes_ids_and_names_near_a_cue_stay():
         "Saved the key to /tmp/tmpx8k2m_9q/key.pem",
         "The token limit of Llama3-70B is 8192",
         "mkdir -p Build2024",
+        "Cookie: theme=dark; who=[EMAIL_5d41402abc4b]",
         "SEARCH_KEY: _win32typing.PyIID",
         'ask("Password:"),log2.show("x"); my $pwd = Win32::GetCwd();',
         "{client_secret:e.client_secret??null}; if(e.key&&!(ONt&&e.altKey))",

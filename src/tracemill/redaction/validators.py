@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from tracemill.redaction.policy import PLACEHOLDER
+
 
 class Hit(NamedTuple):
     match: re.Match[str]
@@ -111,7 +113,8 @@ def is_given_password(hit: Hit) -> bool:
 
 
 def is_cookie(hit: Hit) -> bool:
-    return any(len(part) >= 16 and looks_random(part) for part in re.findall(r"=([^\s;]+)", hit.value))
+    parts = re.findall(r"=([^\s;]+)", re.sub(PLACEHOLDER, "", hit.value))
+    return any(len(part) >= 16 and looks_random(part) for part in parts)
 
 
 def is_email(hit: Hit) -> bool:
