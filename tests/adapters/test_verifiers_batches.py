@@ -32,7 +32,12 @@ def test_batches_agree_with_rows(tmp_path, monkeypatch, seed, batch_rows, damage
     source = write_jsonl(tmp_path / "traces.jsonl", logs)
     taken, store = [], Sink.batch
     monkeypatch.setattr(Sink, "batch", lambda sink, batch: (store(sink, batch), taken.extend(batch.episodes["line"])))
-    for name, value in {"_FEWEST_IN_BATCH": 1, "_MOST_IN_BATCH": batch_rows, "_SHORT_LINE": short_line}.items():
+    for name, value in {
+        "_FEWEST_IN_BATCH": 1,
+        "_AT_ONCE": 7,
+        "_MOST_IN_BATCH": batch_rows,
+        "_SHORT_LINE": short_line,
+    }.items():
         monkeypatch.setattr(verifiers, name, value)
     quick = build(source, tmp_path / "quick", views=["none"], workers=1)
     assert len(taken) > len(logs) / 3

@@ -82,7 +82,7 @@ def _column_types(row_type: type[Row]) -> dict[str, tuple[Any, pa.DataType]]:
 
 def table_of(row_type: type[Row], arrays: Columns) -> pa.Table:
     """A column that is not among `arrays` holds its field's default."""
-    schema, size, defaults = schema_of(row_type), len(next(iter(arrays.values()), ())), _defaults(row_type)
+    schema, size, defaults = schema_of(row_type), len(next(iter(arrays.values()), ())), defaults_of(row_type)
 
     def column(field: pa.Field) -> pa.Array:
         if field.name in arrays:
@@ -95,7 +95,7 @@ def table_of(row_type: type[Row], arrays: Columns) -> pa.Table:
 
 
 @cache
-def _defaults(row_type: type[Row]) -> dict[str, Any]:
+def defaults_of(row_type: type[Row]) -> dict[str, Any]:
     return {field.name: field.default for field in msgspec.structs.fields(row_type) if not field.required}
 
 

@@ -3,9 +3,9 @@
 `complete_batch` gives the tables that `episodes.complete` and the row checks would give for the same episodes.
 """
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +17,13 @@ from tracemill.adapters.kit.incomplete import PLACEHOLDER_HINTS, mark_incomplete
 from tracemill.adapters.kit.outcomes import OUTCOME_HINTS, fill_outcomes
 from tracemill.adapters.kit.stop_reasons import why_unfinished
 from tracemill.errors import BadRecord
-from tracemill.schema.arrow import Columns, checked_columns, flags, table_of
+from tracemill.schema.arrow import Columns, checked_columns, defaults_of, flags, table_of
+from tracemill.schema.columns import Row
 from tracemill.schema.nesting import Nesting
 from tracemill.schema.tables import Call, Episode, Message, Timing, Trace
 from tracemill.schema.working import Placement
 
+_ROW_TYPES = (Episode, Trace, Message, Call, Timing)
 # What `fill_outcomes` and `mark_incomplete` set, and what else they read.
 _SETTLED = ("outcome", "interruption", "incomplete")
 _READ = ("parent", "role", "content", "parts", "reasoning", "tool_calls", "sampled", "withdrawn", "gap", "unknown")
@@ -43,6 +45,31 @@ class Batch(NamedTuple):
     calls_per_trace: Sequence[int] | int = 0
     timings_per_trace: Sequence[int] | int = 0
     replaceable: bool = False
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    """A column is a list in all of them that have it, or an Arrow array in all."""
+    tables = (_joined_columns(row_type, parts) for row_type, *parts in zip(_ROW_TYPES, *batches, strict=False))
+    owners = [(len(batch.episodes["episode_id"]), *[len(batch.traces["trace_id"])] * 2) for batch in batches]
+    sizes = (
+        np.concatenate([np.broadcast_to(getattr(b, name), own[at]) for b, own in zip(batches, owners, strict=True)])
+        for at, name in enumerate(("traces_per_episode", "calls_per_trace", "timings_per_trace"))
+    )
+    return Batch._make([*tables, *sizes, batches[0].replaceable])
+
+
+def _joined_columns(row_type: type[Row], parts: Sequence[Columns]) -> Columns:
+    counts, columns = [len(next(iter(part.values()), ())) for part in parts], {}
+    for name, example in ChainMap(*parts).items():
+        own = [(part.get(name), count) for part, count in zip(parts, counts, strict=True)]
+        if isinstance(example, pa.Array):
+            columns[name] = pa.concat_arrays(
+                [pa.nulls(n, example.type) if found is None else found for found, n in own]
+            )
+        else:
+            default = defaults_of(row_type).get(name)
+            columns[name] = list(chain.from_iterable([default] * n if found is None else found for found, n in own))
+    return columns
 
 
 class Completed(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 from tracemill.adapters.kit.base import Adapter, Skip, Unit
+from tracemill.adapters.kit.batches import Batch, joined
 from tracemill.adapters.kit.faults import is_bad_data
 from tracemill.adapters.kit.records import FileCounts, Record
 from tracemill.adapters.kit.sink import Sink
@@ -20,6 +21,7 @@ from tracemill.reading.glued_lines import split_glued
 from tracemill.reading.head import Head
 from tracemill.reading.listing import Listing
 from tracemill.reading.token_json import Decoded, TokenArrayDecoder, decode_frame
+from tracemill.schema.tables import Run
 
 _SKIPPED = {
     "deltas": "a delta stream of unfinished traces; finished ones are logged whole",
@@ -35,7 +37,9 @@ _PHASE = re.compile(r"/step_\d+/(train|eval)[/_]")
 _EPISODE_OPENING = re.compile(rb'\{"id": ?"[^"]{1,200}", ?"(env|task)":')
 _NOT_ONE_PER_LINE = re.compile(rb"\s*(\[|\{\r?\n)")
 _V1 = ("episode", "trace")
-_BATCH_BYTES, _FEWEST_IN_BATCH, _MOST_IN_BATCH = 4 << 20, 32, 1024
+_BATCH_BYTES, _FEWEST_IN_BATCH, _MOST_IN_BATCH = 4 << 20, 32, 2048
+# So few decoded rows stay in the processor's cache, which makes them twice as quick to take apart.
+_AT_ONCE = 128
 # Below this, a batch gets its token arrays sooner from the plain parser's lists than by cutting them out.
 _SHORT_LINE = 4096
 
@@ -138,28 +142,33 @@ def read(unit: Unit, sink: Sink) -> None:
 
 
 def _not_stored_in_batches(frames: Iterable[Frame], unit: Unit, sink: Sink) -> Iterator[Decoded]:
-    """Store the v1 rows among these lines many at a time, and give the rest."""
+    """Store stretches of v1 rows many at a time, and give the other lines."""
     for some in framing.batched(frames, _BATCH_BYTES, _MOST_IN_BATCH):
-        are_short = len(some) >= _FEWEST_IN_BATCH and sum(len(frame.raw) for frame in some) < _SHORT_LINE * len(some)
-        decoded = list(split_glued(map(decode_frame, some) if are_short else _LIFTER.decode(some), _EPISODE_OPENING))
-        shapes = [shape_of(row.keys()) if type(row) is dict else None for _, row, _ in decoded]
-        rows = [each for each, shape in zip(decoded, shapes, strict=True) if shape in _V1]
-        if len(rows) >= _FEWEST_IN_BATCH and "v0" not in shapes and _store_batch(rows, unit, sink):
-            decoded = [each for each, shape in zip(decoded, shapes, strict=True) if shape not in _V1]
-        yield from decoded
+        if len(some) < _FEWEST_IN_BATCH or not _store_batch(some, unit, sink):
+            yield from split_glued(_LIFTER.decode(some), _EPISODE_OPENING)
 
 
-def _store_batch(decoded: list[Decoded], unit: Unit, sink: Sink) -> bool:
-    """False if some row is bad. Reading them one by one then finds it, and the cause."""
-    frames, rows, surrogates = zip(*decoded, strict=True)
+def _store_batch(frames: list[Frame], unit: Unit, sink: Sink) -> bool:
+    """False if some row is bad or of another shape. Reading them one by one then finds it, and the cause."""
+    counts, runs = FileCounts(records=len(frames)), list[Run]()
+
+    def read(some: list[Frame]) -> Batch:
+        are_short = sum(len(frame.raw) for frame in some) < _SHORT_LINE * len(some)
+        _, rows, surrogates = zip(*(map(decode_frame, some) if are_short else _LIFTER.decode(some)), strict=True)
+        if not all(type(row) is dict and shape_of(row.keys()) in _V1 for row in rows):
+            raise BadRecord("not a v1 row")
+        batch, own_runs = to_batch(list(rows), [frame.line for frame in some], unit)
+        counts.lone_surrogates += sum(surrogates)
+        runs.extend(own_runs)
+        return batch
+
     try:
-        batch, runs = to_batch(list(rows), [frame.line for frame in frames], unit)
-        sink.batch(batch)
+        sink.batch(joined([read(frames[at : at + _AT_ONCE]) for at in range(0, len(frames), _AT_ONCE)]))
     except Exception as error:
         if is_bad_data(error):
             return False
         raise
-    sink.counts[unit.file.path].add(FileCounts(records=len(rows), lone_surrogates=sum(surrogates)))
+    sink.counts[unit.file.path].add(counts)
     for run in runs:
         sink.run(run)
     return True
