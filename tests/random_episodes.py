@@ -95,3 +95,14 @@ def _node_fields(rng, at, logged):
         "tools": [TOOLS],
         "timestamp": [1.5, "2"],
     }
+
+
+WRONG = [None, True, -1, 2**70, 0.5, "", "text", [], [None], ["text"], [2**40], {}, {"a": 1}]
+
+
+def damage(rng, value):
+    """Put a wrong value in some place within."""
+    key = rng.choice(list(value) if type(value) is dict else range(len(value)))
+    goes_deeper = type(value[key]) in (dict, list) and value[key] and rng.random() < 0.85
+    value[key] = damage(rng, value[key].copy()) if goes_deeper else rng.choice(WRONG)
+    return value

@@ -3,22 +3,12 @@
 import random
 
 import pytest
-from random_episodes import random_episodes
+from random_episodes import damage, random_episodes
 from support import build, manifest, table, write_jsonl
 
 from tracemill.adapters import verifiers
 from tracemill.adapters.kit.sink import Sink
 from tracemill.schema.tables import TABLES
-
-WRONG = [None, True, -1, 2**70, 0.5, "", "text", [], [None], ["text"], [2**40], {}, {"a": 1}]
-
-
-def damage(rng, value):
-    """Put a wrong value in some place within."""
-    key = rng.choice(list(value) if type(value) is dict else range(len(value)))
-    goes_deeper = type(value[key]) in (dict, list) and value[key] and rng.random() < 0.85
-    value[key] = damage(rng, value[key].copy()) if goes_deeper else rng.choice(WRONG)
-    return value
 
 
 @pytest.mark.parametrize(

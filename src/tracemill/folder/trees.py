@@ -108,7 +108,9 @@ class MessageBatch:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return list(map(Node, *(column.to_pylist() for column in self.table(Node.__struct_fields__).columns)))
+        """It keeps no column that it reads, so that the text is held once."""
+        fields = (self._columns[n] if n in self._columns else self.table([n])[0] for n in Node.__struct_fields__)
+        return list(map(Node, *(column.to_pylist() for column in fields)))
 
 
 class Tree:

@@ -91,6 +91,8 @@ class Chains:
 
     def texts(self, messages: np.ndarray) -> pa.Array:
         """The JSON of these messages, which are plain text."""
+        if not messages.any():
+            return pa.array([], pa.string())
         columns = self["role"], self["content"].fill_null(""), self["reasoning"]
         said = map(_Text, *(column.filter(messages).to_numpy(zero_copy_only=False) for column in columns))
         return pa.array(list(map(msgspec.json.Encoder().encode, said)), pa.binary()).view(pa.string())

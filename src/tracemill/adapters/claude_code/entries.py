@@ -17,6 +17,8 @@ from tracemill.text.jsontext import dumps_or_none
 
 # What the client logs in place of an empty block.
 _NO_CONTENT = "(no content)"
+# Of its first line, a trace keeps these.
+FACTS = ("version", "cwd", "gitBranch")
 _OF_CALL = ("id", "model", "stop_reason", "usage")
 _CLIENT_TEXT = ("<command-", "<local-command-", "<bash-", "<task-notification>", "[Request interrupted")
 
@@ -97,7 +99,7 @@ def fill(entry: Entry, record: Record, calls: CallReader) -> None:
     elif kind == "assistant":
         entry.piece = _piece(line, timestamp, calls)
     elif kind == "user":
-        entry.rows = _user_rows(line, timestamp)
+        entry.rows = user_rows(line, timestamp)
         entry.takes_over = bool(line.get("isCompactSummary"))
         for row in entry.rows:
             entry.takes_over |= (row.content or "").startswith("<command-name>/clear<")
@@ -124,12 +126,15 @@ def to_call(model: Any, response: dict[str, Any]) -> Call:
     return call
 
 
+def blocks_of(message: dict[str, Any]) -> list[Any]:
+    content = message["content"]
+    blocks = [content] if type(content) is str else expect(content, list, "`content`")
+    return [] if len(blocks) == 1 and type(blocks[0]) is dict and blocks[0].get("text") == _NO_CONTENT else blocks
+
+
 def _piece(line: dict[str, Any], timestamp: float | None, calls: CallReader) -> Piece:
     logged = expect(line["message"], dict, "`message`")
-    content = logged["content"]
-    blocks = [content] if type(content) is str else expect(content, list, "`content`")
-    if len(blocks) == 1 and type(blocks[0]) is dict and blocks[0].get("text") == _NO_CONTENT:
-        blocks = []
+    blocks = blocks_of(logged)
     rows = checked(to_reply({"content": blocks}), timestamp)
     reply_id = identifier(logged.get("id"), "the message's `id`") or line["uuid"]
     request = identifier(line.get("requestRef"), "`requestRef`")
@@ -152,7 +157,7 @@ def _as_user(content: Any) -> list[Message]:
     return sent_rows({"role": "user", "content": content})
 
 
-def _user_rows(line: dict[str, Any], timestamp: float | None) -> list[Message]:
+def user_rows(line: dict[str, Any], timestamp: float | None) -> list[Message]:
     rows = checked(_as_user(expect(line["message"], dict, "`message`")["content"]), timestamp)
     flagged = line.get("isMeta") or line.get("isCompactSummary")
     for row in rows:

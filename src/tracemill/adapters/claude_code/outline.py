@@ -3,14 +3,15 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from io import BufferedReader, BytesIO
+from itertools import islice
+from typing import Any, cast
 
 import msgspec
 
 from tracemill.adapters.kit.iso_times import epoch_seconds
 from tracemill.errors import BadRecord
-from tracemill.reading import framing
-from tracemill.reading.files import SourceFile
+from tracemill.reading.files import BLOCK, SourceFile
 from tracemill.reading.head import Head
 from tracemill.schema.ids import stable_id
 from tracemill.text.jsontext import loads
@@ -74,16 +75,19 @@ def _scan(file: SourceFile) -> Outline:
     """Passes over the whole file, but decodes only its two ends and its compactions."""
     outline = Outline(session=stable_id(NAME, file.path))
     first: dict[str, Any] = {}
+    roots: list[dict[str, Any]] = []
     last_lines: deque[bytes] = deque(maxlen=_LAST_LINES_KEPT)
-    for _, raw, _ in framing.lines(file, _LINE_LIMIT):
-        if b'"parentUuid"' in raw:
-            last_lines.append(raw)
-        if not first or b"compact_boundary" in raw:
-            for line in _objects([raw]):
-                outline.began = outline.began or epoch_seconds(line.get("timestamp")) or 0.0
-                if _text(line, "uuid") and (not first or line.get("subtype") == "compact_boundary"):
-                    outline.roots.append(_text(line.get("forkedFrom"), "messageUuid") or line["uuid"])
-                    first = first or line
+    for block in _blocks(file):
+        last_lines += reversed(list(islice(_lines_with(b'"parentUuid"', block), _LAST_LINES_KEPT)))
+        opening = BytesIO(block)
+        for line in () if first else _objects(opening):
+            outline.began = outline.began or epoch_seconds(line.get("timestamp")) or 0.0
+            if _text(line, "uuid"):
+                roots.append(first := line)
+                break
+        later = _objects(reversed(list(_lines_with(b"compact_boundary", block, opening.tell()))))
+        roots += (line for line in later if _text(line, "uuid") and line.get("subtype") == "compact_boundary")
+    outline.roots = [_text(line.get("forkedFrom"), "messageUuid") or line["uuid"] for line in roots]
     last = next((line for line in _objects(reversed(last_lines)) if _text(line, "sessionId")), first)
     # Some versions leave the parent's id on the lines that a fork copied.
     outline.session = _text(last, "sessionId") or outline.session
@@ -93,6 +97,21 @@ def _scan(file: SourceFile) -> Outline:
     if first.get("isSidechain") or file.name.startswith("agent-"):
         outline.agent = _text(last, "agentId")
     return outline
+
+
+def _blocks(file: SourceFile) -> Iterator[bytes]:
+    """Whole lines, many at a time."""
+    with suppress(BadRecord), file.open() as stream:
+        while block := cast(BufferedReader, stream).read1(BLOCK):
+            yield block if block.endswith(b"\n") else block + stream.readline(_LINE_LIMIT)
+
+
+def _lines_with(mark: bytes, block: bytes, start: int = 0) -> Iterator[bytes]:
+    """The last one first."""
+    end = len(block)
+    while (at := block.rfind(mark, start, end)) >= 0:
+        end = block.rfind(b"\n", 0, at) + 1
+        yield block[end : block.find(b"\n", at) + 1 or None]
 
 
 def _objects(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:

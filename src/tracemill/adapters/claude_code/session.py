@@ -6,6 +6,7 @@ from typing import Any
 
 from tracemill.adapters.claude_code import requests
 from tracemill.adapters.claude_code.entries import to_call
+from tracemill.adapters.claude_code.linear import Linear
 from tracemill.adapters.claude_code.outline import outline_of
 from tracemill.adapters.claude_code.queue import is_queue_line
 from tracemill.adapters.claude_code.thread import Thread
@@ -40,8 +41,13 @@ def read_sessions(files: Sequence[SourceFile], sink: Sink) -> Iterator[tuple[str
         sampled: set[str] = set()
         for session_id, own_files in by_session.items():
             session = _Session(session_id, own_files[0].path)
-            for file in own_files:
-                session.read(file, outlines[file.path].agent, metas.pop((file.folder, meta_name(file)), None), sink)
+            agents = [outlines[file.path].agent for file in own_files]
+            if not session.take_linear(own_files, agents, sampled, sink):
+                for file, agent in zip(own_files, agents, strict=True):
+                    session.read(file, agent, sink)
+            for file, agent in zip(own_files, agents, strict=True):
+                if meta := metas.pop((file.folder, meta_name(file)), None):
+                    session.read_meta(meta, agent, sink)
             traces = [thread.finish(sampled) for thread in session.threads.values()]
             if traces := [trace for trace in traces if trace.messages or trace.calls]:
                 family = family or prompt_key(traces[0].task) or session_id
@@ -60,7 +66,21 @@ class _Session:
         self._latest_agent: str | None = None
         self._side_call: dict[str, Any] = {}
 
-    def read(self, file: SourceFile, agent: str | None, meta: SourceFile | None, sink: Sink) -> None:
+    def take_linear(self, files: list[SourceFile], agents: list[str | None], sampled: set[str], sink: Sink) -> bool:
+        """Read all the files the quick way, or none. Each must hold an agent, and replies, of its own."""
+        read, replies = [Linear(agent is not None) for agent in agents], set(sampled)
+        if len(set(agents)) < len(agents) or _SIDE_CALLS in agents:
+            return False
+        for file, whole in zip(files, read, strict=True):
+            if not whole.read(file, sink.record_limit) or not replies.isdisjoint(whole.reply_ids):
+                return False
+            replies |= whole.reply_ids
+        for file, agent, whole in zip(files, agents, read, strict=True):
+            sink.counts[file.path].add(whole.counts)
+            self._thread(agent).take(file.path, whole)
+        return True
+
+    def read(self, file: SourceFile, agent: str | None, sink: Sink) -> None:
         for record in sink.records(file):
             with record as line:
                 kind = line["type"]
@@ -72,7 +92,9 @@ class _Session:
                     self._thread(agent or self._agent_of(line)).read(record)
                 else:
                     record.skip(f"not a message: {kind!s:.60}")
-        for record in sink.document(meta) if meta else ():
+
+    def read_meta(self, meta: SourceFile, agent: str | None, sink: Sink) -> None:
+        for record in sink.document(meta):
             with record as logged:
                 dumps(logged)
                 self._thread(agent).extra |= logged

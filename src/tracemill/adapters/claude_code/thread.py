@@ -1,12 +1,14 @@
 """One agent's lines, and the trace that they make."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
 
 from tracemill.adapters.claude_code import requests
 from tracemill.adapters.claude_code.chain import Chain, Link
-from tracemill.adapters.claude_code.entries import CallReader, Entry, Snapshot, fill
+from tracemill.adapters.claude_code.entries import FACTS, CallReader, Entry, Snapshot, fill
+from tracemill.adapters.claude_code.linear import Linear
 from tracemill.adapters.claude_code.queue import Queue
 from tracemill.adapters.claude_code.turn import Turn
 from tracemill.adapters.kit.context_tree import Context, ContextTree, Opening, extended
@@ -14,10 +16,8 @@ from tracemill.adapters.kit.outcomes import is_interruption
 from tracemill.adapters.kit.records import Record, expect, identifier
 from tracemill.adapters.kit.sessions import INJECTED, task_of
 from tracemill.adapters.kit.stop_reasons import hit_limit
-from tracemill.schema.tables import Call, Trace
+from tracemill.schema.tables import Call, Message, Trace
 from tracemill.text.jsontext import dumps_or_none
-
-_FACTS = ("version", "cwd", "gitBranch")
 
 
 class Thread:
@@ -28,6 +28,7 @@ class Thread:
         self.side_calls: dict[str, Call] = {}
         self.queue = Queue()
         self._entries: list[Entry] = []
+        self._linear: Linear | None = None
         self._reply_id: str | None = None
         self._requests = requests.Requests()
         self._snapshot, self._calls = Snapshot(), CallReader()
@@ -45,8 +46,7 @@ class Thread:
             # Written again below a compaction, as are the lines that follow it.
             self._moved.add(uuid)
         if not self._entries:
-            self.trace.path, self.trace.line = record.path, record.line
-            self.extra |= {name: line[name] for name in _FACTS if type(line.get(name)) is str}
+            self._begin(record.path, record.line, line)
         self._parents[uuid] = parent
         self._entries.append(entry := Entry(uuid, parent, self._snapshot))
         if line["type"] == "attachment" and line["attachment"]["type"] == "prompt_snapshot":
@@ -61,8 +61,23 @@ class Thread:
                 self._entries.append(Entry(entry.parent, parent, self._snapshot, rows))
             self._entries.append(entry)
 
+    def take(self, path: str, whole: Linear) -> None:
+        """In place of all its lines."""
+        self._linear = whole
+        if whole.first:
+            self._begin(path, *whole.first)
+
+    def _begin(self, path: str, number: int, line: dict[str, Any]) -> None:
+        self.trace.path, self.trace.line = path, number
+        self.extra |= {name: line[name] for name in FACTS if type(line.get(name)) is str}
+
     def finish(self, sampled: set[str]) -> Trace:
         """`sampled` holds the ids of the replies that related traces already have, and gains this one's."""
+        if whole := self._linear:
+            sampled |= whole.reply_ids
+            self.trace.messages = whole.messages
+            self.trace.truncated = hit_limit(whole.calls[-1].finish_reason) if whole.calls else self.trace.truncated
+            return self._described(whole.calls, whole.messages)
         chain, tree, trace = Chain(self._entries), ContextTree(), self.trace
         live = chain.live()
         live_replies = {link.turn.id for link in live if link.turn}
@@ -92,13 +107,17 @@ class Thread:
             if link in live:
                 live_nodes.append(end)
         tree.finish(trace, live_nodes)
-        for message in trace.messages:
-            message.interruption = is_interruption(message)
-        trace.calls = [*calls, *self.side_calls.values()]
-        trace.model = next((call.model for call in trace.calls if call.model), None)
-        trace.task = task_of(_first_prompt([link for link in chain.links if link in live]))
         if chain.missing_parents:
             self.extra["missing_parents"] = chain.missing_parents
+        return self._described(calls, (row for link in chain.links if link in live for row in link.rows))
+
+    def _described(self, calls: list[Call], live_rows: Iterable[Message]) -> Trace:
+        trace = self.trace
+        for message in trace.messages:
+            message.interruption = message.role == "user" and is_interruption(message)
+        trace.calls = [*calls, *self.side_calls.values()]
+        trace.model = next((call.model for call in trace.calls if call.model), None)
+        trace.task = task_of(next((r.content for r in live_rows if r.role == "user" and r.extra != INJECTED), None))
         trace.extra = dumps_or_none(self.extra)
         return trace
 
@@ -124,8 +143,3 @@ def _loose_ends(links: list[Link]) -> list[Link]:
         if link in covered and link.parent:
             covered.add(link.parent)
     return ends[::-1]
-
-
-def _first_prompt(links: list[Link]) -> str | None:
-    rows = (row for link in links for row in link.rows)
-    return next((row.content for row in rows if row.role == "user" and row.extra != INJECTED), None)

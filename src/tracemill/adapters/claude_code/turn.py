@@ -27,7 +27,8 @@ class Turn:
 
     @cached_property
     def rows(self) -> list[Message]:
-        rows = self.pieces[0].rows if len(self.pieces) == 1 else to_reply({"content": _blocks(self.pieces)})
+        pieces = [piece.blocks for piece in self.pieces]
+        rows = self.pieces[0].rows if len(pieces) == 1 else to_reply({"content": joined_blocks(pieces)})
         for row in rows:
             row.timestamp = self.timestamp
         for piece in self.pieces:
@@ -48,9 +49,9 @@ class Turn:
         return any(known.blocks == piece.blocks for known in self.pieces)
 
 
-def _blocks(pieces: list[Piece]) -> list[Any]:
+def joined_blocks(pieces: list[list[Any]]) -> list[Any]:
     """A line may repeat a block of an earlier line, or hold it as it had grown by then."""
-    blocks = [block for piece in pieces for block in piece.blocks]
+    blocks = [block for piece in pieces for block in piece]
     if len({type_of(block) for block in blocks}) == len(blocks):
         return blocks
     # Around citations and a server's results, a model does write the same short text twice.
@@ -58,7 +59,7 @@ def _blocks(pieces: list[Piece]) -> list[Any]:
     blocks = []
     for piece in pieces:
         earlier = len(blocks)
-        for block in piece.blocks:
+        for block in piece:
             at = next((at for at in range(earlier) if _repeats(block, blocks[at], may_recur)), len(blocks))
             blocks[at : at + 1] = [block]
     return blocks
