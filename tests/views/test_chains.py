@@ -29,11 +29,12 @@ def test_columns_agree_with_rows(tmp_path, monkeypatch, seed):
     # So that row groups end within traces, and rows are written in the middle of a batch.
     monkeypatch.setattr(parquet, "ROW_GROUP_BYTES", 200_000)
     monkeypatch.setattr(output, "_BUFFER_BYTES", 30_000)
+    monkeypatch.setattr(shard_views, "_FEWEST_MESSAGES", 1)
     made, sft = [], chains.sft
     monkeypatch.setattr(chains, "sft", lambda *given: (made.append(sft(*given)), made[-1])[1])
     quick = build(source, tmp_path / "quick", workers=1, **OPTIONS[seed])
     assert sum(len(table) for _, table in made) > len(view(quick, "sft")) / 3 > 20
-    monkeypatch.setattr(shard_views, "_FEWEST_TRACES", 10**6)
+    monkeypatch.setattr(shard_views, "_FEWEST_MESSAGES", 10**6)
     full = build(source, tmp_path / "full", workers=1, **OPTIONS[seed])
     for ours, theirs in zip(stored(quick), stored(full), strict=True):
         assert ours == theirs

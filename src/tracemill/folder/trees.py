@@ -70,6 +70,11 @@ class MessageBatch:
         self._columns: dict[str, pa.Array] = {}
         self._numbers: dict[str, NumberLists] = {}
 
+    @property
+    def size(self) -> int:
+        """In bytes, before compression."""
+        return sum(self._file.metadata.row_group(group).total_byte_size for group in self._groups)
+
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:
         return self._file.read_row_groups(self._groups, columns, use_threads=False)
 

@@ -11,17 +11,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.folder.trees import TraceBatch
-from tracemill.schema.arrow import bits, flags, table_of
+from tracemill.folder.trees import Node, TraceBatch
+from tracemill.schema.arrow import bits, flags, table_of, to_column
 from tracemill.schema.columns import JSON_LIST
 from tracemill.schema.nesting import Nesting
 from tracemill.schema.views import Rl, Sft
 from tracemill.selection.trace_selection import Plan
+from tracemill.signals.malformed import declared_tools
 from tracemill.views.measures import estimated_tokens
 from tracemill.views.rl import STREAMS
+from tracemill.views.trainer_json import message_json, tools_json
 from tracemill.views.view_input import ShardContext
 
-_BEYOND_TEXT = ("parts", "tool_calls", "tool_call_id", "name", "tools")
+_OPTIONAL = ("reasoning", "tool_call_id", "name")
 _RARER_STREAMS = ("advantages", "routed_experts", "sampling_mask", "top_logprobs")
 
 
@@ -29,6 +31,8 @@ class _Text(msgspec.Struct, omit_defaults=True, gc=False):
     role: str
     content: str
     reasoning_content: str | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
 
 
 class Chains:
@@ -63,11 +67,6 @@ class Chains:
         return np.asarray(self.has_replies & ~self.with_any(strays | flags(self["withdrawn"])))
 
     @cached_property
-    def is_plain_text(self) -> np.ndarray:
-        has_more = self.holding(*_BEYOND_TEXT) | self.with_any(flags(pc.equal(self["reasoning"], "")))
-        return np.asarray(self.is_chain & ~has_more & flags(self.batch.traces["tools"].combine_chunks().is_null()))
-
-    @cached_property
     def of_message(self) -> Nesting:
         """For the tokens."""
         return Nesting.of(self["mask"])
@@ -90,12 +89,31 @@ class Chains:
         return found
 
     def texts(self, messages: np.ndarray) -> pa.Array:
-        """The JSON of these messages, which are plain text."""
+        """As `message_json`, which only those with calls or media need."""
         if not messages.any():
             return pa.array([], pa.string())
-        columns = self["role"], self["content"].fill_null(""), self["reasoning"]
+        extras = (pc.if_else(pc.equal(self[name], ""), None, self[name]) for name in _OPTIONAL)
+        columns = self["role"], self["content"].fill_null(""), *extras
         said = map(_Text, *(column.filter(messages).to_numpy(zero_copy_only=False) for column in columns))
-        return pa.array(list(map(msgspec.json.Encoder().encode, said)), pa.binary()).view(pa.string())
+        texts = list(map(msgspec.json.Encoder().encode, said))
+        holds_more = messages & (flags(self["tool_calls"].is_valid()) | flags(self["parts"].is_valid()))
+        if holds_more.any():
+            nodes = map(Node, *(self[name].filter(holds_more).to_pylist() for name in Node.__struct_fields__))
+            for at, node in zip(np.flatnonzero(holds_more[messages]).tolist(), nodes, strict=True):
+                texts[at] = message_json(node).encode()
+        return pa.array(texts, pa.binary()).view(pa.string())
+
+    def count_undeclared(self, traces: np.ndarray) -> int:
+        """How many of these call a tool that they do not declare."""
+        calling = np.flatnonzero(traces & (self.batch.traces["tool_calls"].fill_null(0).to_numpy() > 0))
+        if not len(calling):
+            return 0
+        names = self["tool_calls"].flatten().field("name").to_pylist()
+        of_trace = Nesting(self.of_trace.total(Nesting.of(self["tool_calls"]).sizes))
+        declared = map(declared_tools, self.batch.traces["tools"].take(calling).to_pylist())
+        return sum(
+            not own.keys() >= set(names[of_trace.rows(at)]) for at, own in zip(calling.tolist(), declared, strict=True)
+        )
 
     def reply_tokens(self, traces: np.ndarray) -> np.ndarray:
         replies = self.sampled & traces[self.of_trace.owner]
@@ -109,7 +127,9 @@ def sft(chains: Chains, wanted: np.ndarray) -> tuple[np.ndarray, pa.Table]:
     in_prompt = (earlier == 0) & ~sampled
     in_completion = ~in_prompt & (earlier < replies[owner])
     splits_row = in_completion & ~sampled & flags(pc.equal(chains["role"], "assistant"))
-    made = wanted & chains.is_plain_text & chains.with_any(in_prompt) & ~chains.with_any(splits_row)
+    made = (
+        wanted & chains.is_chain & chains.with_any(in_prompt) & ~chains.with_any(splits_row) & ~chains.holding("tools")
+    )
     if not chains.context.options.train_incomplete:
         made &= ~chains.holding("incomplete")
 
@@ -122,6 +142,8 @@ def sft(chains: Chains, wanted: np.ndarray) -> tuple[np.ndarray, pa.Table]:
         "prompt": listed(in_prompt, chains.texts(in_prompt)).cast(JSON_LIST),
         "completion": listed(in_completion, chains.texts(in_completion)).cast(JSON_LIST),
     }
+    if (tools := chains.batch.traces["tools"].filter(made)).null_count < len(tools):
+        columns["tools"] = to_column(list(map(tools_json, tools.to_pylist())), JSON_LIST)
     columns["num_tokens"] = _recorded_lengths(chains, made, in_prompt | in_completion, columns["trace_id"])
     return made, table_of(Sft, columns)
 

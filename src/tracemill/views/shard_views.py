@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracemill.folder import shards
-from tracemill.folder.parquet import write_table
+from tracemill.folder.parquet import LARGE_BYTES, write_table
 from tracemill.folder.paths import DECISIONS, EDITS
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import trace_batches
@@ -22,11 +22,11 @@ from tracemill.views.decisions import OF_TRACE, Decisions, write_decisions
 from tracemill.views.edits.stored import EditsWriter
 from tracemill.views.edits.supply import Supplies
 from tracemill.views.output import ViewOutput
-from tracemill.views.trace_rows import RowMaker
+from tracemill.views.trace_rows import UNDECLARED, RowMaker
 from tracemill.views.view_input import TRACE_COLUMNS, LeftOut, ShardContext, ViewInput
 
-# Columns have a fixed cost, which fewer traces do not repay.
-_FEWEST_TRACES = 16
+# Columns have a fixed cost, which fewer messages do not repay. They also hold more copies of a large trace.
+_FEWEST_MESSAGES = 128
 
 
 class ShardJob(NamedTuple):
@@ -77,11 +77,12 @@ class _ShardView:
         if self._view.name == "rl" and chains.has_replies.any():
             decisions.reply_tokens[span] = chains.of_trace.total(chains.sampled_tokens) * chains.has_replies
         if as_columns and lost.any() and not chains.context.ruler.is_exact:
-            decisions.reply_tokens[span] = chains.reply_tokens(plain := lost & chains.is_plain_text)
+            decisions.reply_tokens[span] = chains.reply_tokens(plain := lost & chains.is_chain)
             lost &= ~plain
         if as_columns and (taken & chains.has_replies).any() and self._view.chain_maker:
             made, table = load(self._view.chain_maker)(chains, taken)
             self.output.add_table(span.start + np.flatnonzero(made), table)
+            self.maker.remarks[UNDECLARED] += chains.count_undeclared(made) if self._view.by_branch else 0
             taken &= ~made
         return np.asarray(taken | lost)
 
@@ -120,7 +121,8 @@ def _fill(job: ShardJob, store: BlobStore | None, edits: EditsWriter | None) -> 
 def _add_batch(chains: Chains, views: list[_ShardView]) -> None:
     batch, context, options = chains.batch, chains.context, chains.context.options
     is_as_logged = not (options.rewrites or options.no_reasoning or options.max_tokens or "ideas" in context.shard)
-    waiting = [view.add_chains(chains, is_as_logged and len(batch.traces) >= _FEWEST_TRACES) for view in views]
+    as_columns = is_as_logged and chains.of_trace.offsets[-1] >= _FEWEST_MESSAGES and batch.messages.size < LARGE_BYTES
+    waiting = [view.add_chains(chains, bool(as_columns)) for view in views]
     for tree in batch.trees(np.flatnonzero(np.any(waiting, axis=0))):
         item = ViewInput(tree, chains.plan.selection(tree.row), context)
         for view, marks in zip(views, waiting, strict=True):
