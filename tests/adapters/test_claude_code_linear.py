@@ -1,6 +1,7 @@
 """A session whose lines follow one another is read a quicker way. That must give what the full reader gives."""
 
 import ast
+import itertools
 import json
 import random
 
@@ -34,6 +35,8 @@ def session(rng, name, **envelope):
         calls, places = [f"{kind}{turn}" for kind in "ab"[: rng.randrange(3)]], []
         for block in [THOUGHT] * rng.randrange(2) + [text("so")] * (not calls or rng.randrange(2)):
             log.reply(block, id=f"{name}{envelope}{turn}", output=1)
+            if rng.random() < 0.03:
+                log.user("typed meanwhile")
         for call in calls:
             places.append(log.reply(tool_use(call), id=f"{name}{envelope}{turn}"))
         for call, place in zip(calls, places, strict=True):
@@ -74,6 +77,21 @@ def disturb(rng, lines):
     )()
 
 
+def read_both_ways(source, monkeypatch):
+    """Compares the two builds, and returns how many files took the quick way."""
+    taken, take = [], _Session.take_linear
+    monkeypatch.setattr(_Session, "take_linear", lambda *given: (taken.append(take(*given)), taken[-1])[1])
+    quick = build(source, source.parent / "quick", views=["none"], workers=1)
+    monkeypatch.setattr(_Session, "take_linear", lambda *_: False)
+    full = build(source, source.parent / "full", views=["none"], workers=1)
+    for name in TABLES:
+        for ours, theirs in zip(table(quick, name), table(full, name), strict=True):
+            assert ours == theirs
+    for key in ("inputs", "warnings"):
+        assert manifest(quick)[key] == manifest(full)[key]
+    return sum(taken)
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_the_quick_way_agrees_with_the_full_reader(tmp_path, monkeypatch, seed):
     rng, source, count = random.Random(seed), tmp_path / "logs", 900
@@ -90,14 +108,19 @@ def test_the_quick_way_agrees_with_the_full_reader(tmp_path, monkeypatch, seed):
                 disturb(rng, lines)
             content = "".join(json.dumps(line) + "\n" for line in lines).encode()
             (source / f"{name}.jsonl").write_bytes(content.replace(b"NOT UTF-8", b"\xff"))
-    taken, take = [], _Session.take_linear
-    monkeypatch.setattr(_Session, "take_linear", lambda *given: (taken.append(take(*given)), taken[-1])[1])
-    quick = build(source, tmp_path / "quick", views=["none"], workers=1)
-    assert count / 2 < sum(taken) < count * 0.9
-    monkeypatch.setattr(_Session, "take_linear", lambda *_: False)
-    full = build(source, tmp_path / "full", views=["none"], workers=1)
-    for name in TABLES:
-        for ours, theirs in zip(table(quick, name), table(full, name), strict=True):
-            assert ours == theirs
-    for key in ("inputs", "warnings"):
-        assert manifest(quick)[key] == manifest(full)[key]
+    assert count / 2 < read_both_ways(source, monkeypatch) < count * 0.9
+
+
+def test_the_quick_way_passes_over_no_key_that_the_full_reader_heeds(tmp_path, monkeypatch):
+    source = tmp_path / "logs"
+    source.mkdir()
+    for number, (word, at) in enumerate(itertools.product(WORDS, range(4))):
+        log = ClaudeLog(f"s{number}", cwd="/w")
+        log.user("q")
+        log.reply(tool_use("a"), id=f"m{number}")
+        log.user([{"type": "tool_result", "tool_use_id": "a", "content": "r"}])
+        log.add("attachment", attachment={"type": "todo"}, rendered=[{"content": "note"}])
+        log.reply(text("done"), id=f"n{number}")
+        log.lines[at].setdefault(word, "x")
+        (source / f"s{number}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in log.lines))
+    assert read_both_ways(source, monkeypatch) > 3 * len(WORDS)
