@@ -13,7 +13,7 @@ test: $(VENV)/.test  ## Every test that needs no server
 	$(BIN)/pytest -n auto --ignore=tests/services --ignore=tests/trainers
 
 test-services: $(VENV)/.test $(VENV)/.peers  ## The S3 and Ray tests; see docs/scale.md
-	PATH="$(abspath $(BIN)):$$PATH" scripts/with-services pytest tests/services
+	PATH="$(abspath $(BIN)):$$PATH" scripts/with-services pytest -n 4 --dist loadgroup tests/services
 
 test-trainers: $(VENV)/.test $(VENV)/.peers $(TRAINERS)  ## Our files in other trainers' own loaders
 	TRACEMILL_TRAINERS=$(VENV)/trainers $(BIN)/pytest -n auto tests/trainers

@@ -3,7 +3,6 @@
 import os
 import tempfile
 import uuid
-from pathlib import Path
 
 import pytest
 from builds import write_log
@@ -12,14 +11,23 @@ from s3_proxy import Proxy
 from tracemill.storage import s3
 
 
+@pytest.fixture
+def scratch(tmp_path_factory, monkeypatch):
+    """The test's own TMPDIR, since others run beside it."""
+    folder = tmp_path_factory.mktemp("tmp")
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def prefix():
+def prefix(scratch):
     """An empty place in the test bucket. No test may leave a scratch file behind, even of a killed process."""
     if not (bucket := os.environ.get("TRACEMILL_TEST_BUCKET")):
         pytest.skip("run it as: scripts/with-services pytest tests/services")
-    before = set(Path(tempfile.gettempdir()).glob("tracemill-*.tmp"))
+    before = set(scratch.glob("tracemill-*.tmp"))
     yield f"s3://{bucket}/{uuid.uuid4().hex}"
-    assert set(Path(tempfile.gettempdir()).glob("tracemill-*.tmp")) <= before
+    assert set(scratch.glob("tracemill-*.tmp")) <= before
 
 
 @pytest.fixture

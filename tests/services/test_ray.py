@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +16,15 @@ from support import SCRIPTS, needs_module, run
 
 import tracemill
 from tracemill.storage import s3
+
+# One at a time, since some kill the cluster's workers.
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+@pytest.fixture
+def scratch():
+    """That of the cluster's workers."""
+    return Path(tempfile.gettempdir())
 
 
 def arguments(source, out, *more):
