@@ -1,6 +1,8 @@
 """The nodes of many traces as columns. A node with a rarer field is read by `nodes.py`, all but its token streams."""
 
+from functools import reduce
 from itertools import chain, compress, repeat
+from operator import iconcat
 from typing import Any
 
 import numpy as np
@@ -88,7 +90,7 @@ def _joined(streams: list[Any], dtype: np.dtype, name: str) -> tuple[np.ndarray,
     if not (are_lists := kinds <= {list, type(None)}):
         streams = list(map(vector, streams, repeat(dtype), repeat(name)))
     present = [stream for stream in streams if stream is not None]
-    flat = vector(list(chain.from_iterable(present)), dtype, name) if are_lists else np.concatenate(present)
+    flat = vector(reduce(iconcat, present, []), dtype, name) if are_lists else np.concatenate(present)
     sizes = [-1 if stream is None else len(stream) for stream in streams]
     return flat, np.fromiter(sizes, np.int64, len(sizes))
 
