@@ -118,7 +118,7 @@ def test_a_second_build_is_refused(prefix, logs):
 
 
 def test_the_lease_of_another_machine_runs_out(prefix, logs, monkeypatch):
-    monkeypatch.setattr(s3_lease, "LIFETIME_SECONDS", 2)
+    monkeypatch.setattr(s3_lease, "LIFETIME_SECONDS", 6)
     s3.write_bytes(f"{prefix}/{s3_lease.LEASES}/elsewhere-1-a", b"lease")
     refusals = []
 
