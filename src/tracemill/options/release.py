@@ -9,10 +9,18 @@ from tracemill.errors import UsageError, unknown_name
 from tracemill.options.building import RELEASE, RUN, Names
 from tracemill.options.flag import Count, Flag
 
-# What `--no-redact` takes, and the kind of finding that each switches off.
-SWITCHES = {"secrets": "secret", "emails": "email", "users": "user"}
-# The same for `--also-redact`.
-EXTRAS = {"phones": "phone", "ips": "ip", "financial": "financial", "names": "name"}
+# What `--no-redact` and `--also-redact` take, and the kind of finding that each stands for.
+SWITCHES = {
+    "secrets": "secret",
+    "emails": "email",
+    "users": "user",
+    "phones": "phone",
+    "ips": "ip",
+    "financial": "financial",
+    "names": "name",
+}
+# These need a model, so they are sought only with `--also-redact`.
+_ON_REQUEST = ("names",)
 PUBLISHABLE_TABLES = ("runs", "ideas", "episodes", "traces", "messages", "calls", "timings")
 
 
@@ -26,12 +34,12 @@ class ReleaseOptions(msgspec.Struct, frozen=True, kw_only=True):
     redact: Option[Names, Flag(RELEASE, "TEXT", "Also redact this text, in any case.")] = ()
     redact_file: Option[Names, Flag(RELEASE, "FILE", "As --redact, for each line of the file.", path=True)] = ()
     secrets_from: Option[Names, Flag(RELEASE, "FILE", "Redact the values of this .env file wherever they stand.", path=True)] = ()
-    also_redact: Option[Names, Flag(RELEASE, "KIND", f"Also redact this kind: {', '.join(EXTRAS)}.")] = ()
+    also_redact: Option[Names, Flag(RELEASE, "KIND", "Also redact this kind: names, of people, which a local model finds.")] = ()
     names_model: Option[str, Flag(RELEASE, "NAME_OR_FOLDER", "The model that finds names.")] = "dslim/bert-base-NER"
     allow: Option[Names, Flag(RELEASE, "TEXT", "Do not redact a finding that is exactly this.")] = ()
-    no_redact: Option[Names, Flag(RELEASE, "|".join(SWITCHES), "Do not redact this kind.")] = ()
+    no_redact: Option[Names, Flag(RELEASE, "KIND", f"Do not redact this kind: {', '.join(SWITCHES)}. With tokens, token ids are judged by the logged text alone.")] = ()
     review: Option[str | None, Flag(RELEASE, "FILE", "The private list of findings. Default: PUBLIC.review.jsonl.", path=True)] = None
-    key_file: Option[str | None, Flag(RELEASE, "FILE", "The private key of the placeholders. Default: ~/.config/tracemill/release.key.", path=True)] = None
+    key_file: Option[str | None, Flag(RELEASE, "FILE", "The private key of the stand-ins and placeholders. Default: ~/.config/tracemill/release.key.", path=True)] = None
     dry_run: Option[bool, Flag(RELEASE, "", "Sum up what would be redacted and what would not, and write only the review file.")] = False
     tokenizer: Option[str | None, Flag(RELEASE, "NAME_OR_FOLDER", "The build's tokenizer, if it has moved.")] = None
     chat_template: Option[str | None, Flag(RELEASE, "FILE", "The build's template, if it has moved.", path=True)] = None
@@ -49,12 +57,18 @@ class ReleaseOptions(msgspec.Struct, frozen=True, kw_only=True):
                 raise UsageError(f"--table {table}: raw events and rejects are never published")
             if table not in PUBLISHABLE_TABLES:
                 raise unknown_name("table", table, PUBLISHABLE_TABLES)
-        for given, known in ((self.no_redact, SWITCHES), (self.also_redact, EXTRAS)):
+        for given, known in ((self.no_redact, [*SWITCHES, "tokens"]), (self.also_redact, [*SWITCHES])):
             for switch in given:
                 if switch not in known:
                     raise unknown_name("kind", switch, known)
 
     @property
     def kinds(self) -> frozenset[str]:
-        usual = (kind for switch, kind in SWITCHES.items() if switch not in self.no_redact)
-        return frozenset([*usual, *(EXTRAS[switch] for switch in self.also_redact)])
+        """Returns the kinds of finding to seek."""
+        wanted = (SWITCHES.keys() - _ON_REQUEST).union(self.also_redact).difference(self.no_redact)
+        return frozenset(SWITCHES[switch] for switch in wanted)
+
+    @property
+    def decodes_tokens(self) -> bool:
+        """Says whether recorded token ids must be decoded and searched before they are published."""
+        return "tokens" not in self.no_redact
