@@ -15,7 +15,7 @@ from tracemill.analysis.steps import by_step, scores_by_step
 from tracemill.analysis.tasks import PASS_THRESHOLD, USUAL_K, by_task
 from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.folder import shards, verification
-from tracemill.folder.manifest import Manifest, files_of, read_manifest
+from tracemill.folder.manifest import Manifest, files_of, made_views, read_manifest
 from tracemill.folder.node_arrays import node_arrays
 from tracemill.folder.scans import decision_files, scan
 from tracemill.folder.trees import Tree, leaves, trees
@@ -62,7 +62,7 @@ class Dataset:
 
     @property
     def views(self) -> list[str]:
-        """The views that were built, even those with no rows."""
+        """The views that have rows or were asked for by name."""
         return list(self.manifest["views"])
 
     @property
@@ -103,7 +103,7 @@ class Dataset:
         """The rows of one split, or of all. Each message and tool is a string of JSON."""
         if name not in VIEW_ROWS:
             raise unknown_name("view", name, VIEW_ROWS)
-        if name not in self.views:
+        if name not in made_views(self.manifest):
             raise TracemillError(
                 f"{self.folder} has no view {name}; it has {', '.join(self.views) or 'none'}. "
                 f"Build it with --view {name}."

@@ -100,7 +100,8 @@ def test_a_second_release_keeps_the_users_files_and_drops_its_own_old_ones(out, 
 
 
 @pytest.mark.parametrize("damaged", ["data/sft/*", "tables/messages/*", "exports/trajectory.jsonl"])
-def test_a_damaged_build_is_not_released(out, tmp_path, damaged):
+def test_a_damaged_build_is_not_released(logs, tmp_path, damaged):
+    out = build(logs, tmp_path / "out", exports=["trajectory"])
     with open(next(out.glob(damaged)), "ab") as file:
         file.write(b"\n")
     with pytest.raises(tracemill.TracemillError, match="differs from the manifest"):

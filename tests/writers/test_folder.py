@@ -56,7 +56,7 @@ def rewrite(out, name, change):
     ("damage", "fault"),
     [
         (lambda out: next(out.glob("data/sft/*")).unlink(), "missing"),
-        (lambda out: (out / "exports/trajectory.jsonl").write_text("x"), "checksum"),
+        (lambda out: (out / "summary.md").write_text("x"), "checksum"),
         (lambda out: (out / "tables/runs/mine.parquet").touch(), "not in the manifest"),
         (lambda out: rewrite(out, "calls", lambda t: t.drop_columns("model")), "columns"),
         (lambda out: rewrite(out, "episodes", lambda t: pa.concat_tables([t, t])), "not unique"),

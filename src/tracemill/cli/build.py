@@ -10,8 +10,7 @@ from tracemill.cli.console import progress_bar, say, warn
 from tracemill.cli.flags import value, with_flags
 from tracemill.cli.release import release_and_report
 from tracemill.engine.executors.worker import keep_pandas_out
-from tracemill.options import EXPORTS
-from tracemill.options.building import DEFAULT_EXPORTS, WRITE
+from tracemill.options.building import WRITE
 from tracemill.request import BUILD_OPTIONS, read_request
 from tracemill.text.numbers import counted
 from tracemill.version import __version__
@@ -68,12 +67,10 @@ def _closing_summary(outcome: "Outcome", folder: str, seconds: float) -> str:
         f"Tables   {listed({table: rows for table, rows in manifest['tables'].items() if rows})}",
         f"Views    {listed({view: sum(entry['rows'].values()) for view, entry in manifest['views'].items()})}",
     ]
-    # A default export is empty for most logs, as a matter of course.
-    unasked = {EXPORTS[name].path() for name in DEFAULT_EXPORTS if name not in manifest["options"]["exports"]}
-    if exports := {
-        path: entry["rows"] for path, entry in manifest["exports"].items() if entry["rows"] or path not in unasked
-    }:
-        lines.append(f"Exports  {listed({path.removeprefix('exports/'): rows for path, rows in exports.items()})}")
+    if not manifest["views"] and manifest["empty_views"]:
+        lines[-1] += ": the logs hold no replies"
+    if exports := {path.removeprefix("exports/"): entry["rows"] for path, entry in manifest["exports"].items()}:
+        lines.append(f"Exports  {listed(exports)}")
     if unknown := manifest["unrecognised"]:
         lines.insert(
             1, f"Ignored  {counted(len(unknown), 'unrecognised file')}: {unknown[0]}{', ...' if unknown[1:] else ''}"

@@ -57,6 +57,8 @@ def _view_table(old: "Dataset", new: "Dataset", view: str) -> Iterator[str]:
     from tracemill.explain.comparison import CHANGES, changes
 
     def size(dataset: "Dataset") -> str:
+        if view in dataset.manifest.get("empty_views", ()):
+            return counted(0, "trace")
         entry = dataset.manifest["views"].get(view)
         return counted(entry["traces_kept"], "trace") if entry else "not built"
 

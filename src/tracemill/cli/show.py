@@ -59,8 +59,8 @@ def _summary(manifest: Manifest) -> Iterator[str]:
     if "records" in (counts := manifest["counts"]):
         yield f"Records: {counts['records']:,} read, {counts['stored']:,} stored, {counts['rejected']:,} rejected"
     yield "Tables:"
-    yield from (f"  {table:<12}{rows:>12,}" for table, rows in manifest["tables"].items())
-    yield "Views:"
+    yield from (f"  {table:<12}{rows:>12,}" for table, rows in manifest["tables"].items() if rows)
+    yield "Views:" if manifest["views"] else "Views: none"
     for view, entry in manifest["views"].items():
         splits = ", ".join(f"{split} {rows:,}" for split, rows in entry["rows"].items()) or "empty"
         yield f"  {view:<12}{sum(entry['rows'].values()):>12,}  ({splits})"

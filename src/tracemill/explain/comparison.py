@@ -8,6 +8,7 @@ import polars as pl
 from polars import col
 
 from tracemill.dataset import Dataset
+from tracemill.folder.manifest import made_views
 from tracemill.folder.scans import scan
 from tracemill.options import Options
 from tracemill.options.flag import declared
@@ -30,7 +31,7 @@ def changed_options(old: Dataset, new: Dataset) -> Iterator[tuple[str, Any, Any]
 def changes(old: Dataset, new: Dataset, view: str) -> Iterator[pl.DataFrame]:
     """One row for each trace that the view does not hold alike in both."""
     parts = max(dataset.manifest["tables"].get("traces", 0) for dataset in (old, new)) // TRACES_AT_ONCE + 1
-    absent = ["not in the logs" if view in dataset.views else "the view was not built" for dataset in (old, new)]
+    absent = ["not in the logs" if view in made_views(d.manifest) else "the view was not built" for d in (old, new)]
     entries = [dataset.manifest["views"].get(view) for dataset in (old, new)]
     for part in range(parts if any(entry and entry["traces_kept"] for entry in entries) else 0):
         before, after = (_decisions(dataset, view, part, parts) for dataset in (old, new))
@@ -38,7 +39,7 @@ def changes(old: Dataset, new: Dataset, view: str) -> Iterator[pl.DataFrame]:
 
 
 def _decisions(dataset: Dataset, view: str, part: int, parts: int) -> pl.DataFrame:
-    decisions = dataset.decisions if view in dataset.views else scan([], Decision)
+    decisions = dataset.decisions if view in made_views(dataset.manifest) else scan([], Decision)
     content = col("content_id").hash()
     decisions = decisions.filter(view=view).filter(content % parts == part if parts > 1 else True)
     return (

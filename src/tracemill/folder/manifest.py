@@ -43,6 +43,8 @@ class Manifest(TypedDict, total=False):
     counts: dict[str, Any]
     tables: dict[str, int]
     views: dict[str, ViewEntry]
+    # The default views that had no rows. They have decisions, but no entry in `views`.
+    empty_views: list[str]
     exports: dict[str, dict[str, Any]]
     warnings: list[str]
     files: dict[str, dict[str, Any]]
@@ -116,6 +118,11 @@ def files_of(folder: str, manifest: Manifest) -> dict[str, Blob]:
         path: Blob(entry["sha256"], entry["bytes"], entry.get("rows"), f"{folder}/{cached.get(path, path)}")
         for path, entry in manifest["files"].items()
     }
+
+
+def made_views(manifest: Manifest) -> list[str]:
+    """Returns every view that the build made, also the default ones that it passed over for having no rows."""
+    return [*manifest["views"], *manifest.get("empty_views", ())]
 
 
 def pending_of(manifest: Manifest) -> Pending:

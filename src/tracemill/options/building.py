@@ -42,8 +42,8 @@ GROUPS = WRITE, READ, REWARDS, CHOOSE, ROWS, RELEASE, RUN = (
 
 # fmt: off
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    views: Option[Names, Flag(WRITE, "NAME", f"One of {', '.join(VIEWS)}, or none. Default: sft and rl.", "plan", alias="view")] = ()
-    exports: Option[Names, Flag(WRITE, "NAME", f"One of {', '.join(EXPORTS)}. Adds to trajectory and walltime, which none drops.", "plan", alias="export")] = ()
+    views: Option[Names, Flag(WRITE, "NAME", f"One of {', '.join(VIEWS)}, or none. Default: those of sft, rl and, with --tokenizer, sft-tokens that have rows.", "plan", alias="view")] = ()
+    exports: Option[Names, Flag(WRITE, "NAME", f"One of {', '.join(EXPORTS)}. Adds to trajectory and walltime, which are written if they have rows; none drops those.", "plan", alias="export")] = ()
     split: Option[dict[str, float], Flag(WRITE, "SHARES", "As in train=0.9,test=0.1; by a stable hash of the task.", "plan", parse=shares)] = msgspec.field(default_factory=lambda: {"train": 1.0})
 
     format: Option[str | None, Flag(READ, "NAME", "Read every file with this adapter.", "plan")] = None
@@ -88,7 +88,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     transform: Option[tuple[Hook, ...], Flag(ROWS, Hook.form, "Your function that edits a conversation, or returns None to leave it out.", "views", path=True)] = ()
     no_reasoning: Option[bool, Flag(ROWS, "", "Leave reasoning out of the text views and sft-tokens.", "views")] = False
     preference_scope: Option[Literal["reply", "continuation"], Flag(ROWS, "reply|continuation", "Each side is the first reply that differs, or all that follows.", "views")] = "reply"
-    tokenizer: Option[str | None, Flag(ROWS, "NAME_OR_FOLDER", "For sft-tokens, and to count tokens exactly.", "views")] = None
+    tokenizer: Option[str | None, Flag(ROWS, "NAME_OR_FOLDER", "Counts tokens exactly, and adds sft-tokens to the default views.", "views")] = None
     chat_template: Option[str | None, Flag(ROWS, "FILE", "A Jinja template in place of the tokenizer's own.", "views", path=True)] = None
 
     workers: Option[Count | None, Flag(RUN, "N", "Default: the usable cores.", "run")] = None
@@ -158,7 +158,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def view_names(self) -> Names:
-        wanted = {*self.named_views, *(() if self.views else DEFAULT_VIEWS)}
+        defaults = (*DEFAULT_VIEWS, "sft-tokens") if self.tokenizer else DEFAULT_VIEWS
+        wanted = {*self.named_views, *(() if self.views else defaults)}
         return tuple(name for name in VIEWS if name in wanted)
 
     @property

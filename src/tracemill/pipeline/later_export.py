@@ -12,7 +12,7 @@ from tracemill import storage
 from tracemill.engine.executors.local_executor import LocalExecutor
 from tracemill.engine.runner import Runner
 from tracemill.errors import TracemillError, UsageError, unknown_name
-from tracemill.folder.manifest import NAME, files_of, read_manifest
+from tracemill.folder.manifest import NAME, files_of, made_views, read_manifest
 from tracemill.folder.shards import shards_in
 from tracemill.options import EXPORTS, Options
 from tracemill.options.outputs import load
@@ -44,13 +44,13 @@ def export_from(
         raise UsageError(f"the export {name} is of whole tables and has no splits. Leave out --split.")
     if split is not None and split not in splits:
         raise unknown_name("split", split, splits)
-    if manifest["kind"] != "build" and view not in manifest["views"]:
+    if manifest["kind"] != "build" and view not in made_views(manifest):
         raise TracemillError(f"{folder} is a release and lacks the data for {name}. Export from the built folder.")
     if forecast := EXPORTS[name].forecast:
         for warning in load(forecast)(files):
             warn(warning)
     with tempfile.TemporaryDirectory() as scratch:
-        if view is not None and view not in manifest["views"]:
+        if view is not None and view not in made_views(manifest):
             options = msgspec.structs.replace(parse_options(Options, manifest["options"]), views=(view,), exports=())
             if options.transform:
                 # A folder may come from anyone, so the code that its manifest names is never run.

@@ -25,14 +25,13 @@ from tracemill.selection import filters, sampling
 from tracemill.selection.listed import exclude_listed, read_ids
 from tracemill.selection.plans import add_reasons, plans
 from tracemill.storage.blobs import Blob
-from tracemill.views.counts import ViewCounts, manifest_entry
+from tracemill.views.counts import ViewCounts, faults_among, listed_reasons, manifest_entry
 from tracemill.views.edits.supply import read_supplies
 from tracemill.views.repetition import repetition
 from tracemill.views.shard_views import ShardJob
 from tracemill.views.tokenizer import tokenizer_fingerprint
 
 _TOKENIZING = 30
-_SURPRISING = {filters.REWRITTEN, "--max-tokens", "--min-kept", "--transform", "--token-budget", "--mix"}
 
 
 class Views(NamedTuple):
@@ -130,22 +129,14 @@ def _tasks(
 
 
 def _warnings(entries: Mapping[str, Mapping[str, Any]], options: Options) -> list[str]:
-    def listed(counts: Mapping[str, int]) -> str:
-        return "; ".join(f"{reason} ({n})" for reason, n in sorted(counts.items(), key=lambda item: -item[1]))
-
+    """Warns of what the views with rows lack. `empty_outputs` speaks of the others."""
     warnings = []
     for view, entry in entries.items():
-        # Logs with no conversations leave a default view empty as a matter of course. Rewritten ones seem to hold some.
-        is_expected = view in options.named_views or (view == "sft" and _SURPRISING & entry["traces_left_out"].keys())
-        if not entry["rows"] and is_expected:
-            causes = listed(entry["traces_left_out"]) or "the logs hold no traces"
-            warnings.append(f"the view {view} is empty. Traces left out: {causes}")
-        elif entry["rows"] and (empty := [split for split in options.split if split not in entry["rows"]]):
+        if not entry["rows"]:
+            continue
+        if empty := [split for split in options.split if split not in entry["rows"]]:
             warnings.append(f"the view {view} has no rows in split {', '.join(empty)}: too few tasks hash into it")
-        for unit in ("traces", "rows") if entry["rows"] else ():
-            faults = {
-                r: n for r, n in entry[f"{unit}_left_out"].items() if r.startswith(("the template", "its arrays"))
-            }
-            if faults:
-                warnings.append(f"the view {view} left out {unit}: {listed(faults)}")
+        for unit in ("traces", "rows"):
+            if faults := faults_among(entry[f"{unit}_left_out"]):
+                warnings.append(f"the view {view} left out {unit}: {listed_reasons(faults)}")
     return warnings

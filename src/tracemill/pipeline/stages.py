@@ -19,6 +19,7 @@ from tracemill.folder.parquet import write_table
 from tracemill.folder.paths import table_path
 from tracemill.folder.shards import Shard
 from tracemill.options import Options
+from tracemill.pipeline.empty_outputs import shown_views, without_empty_exports
 from tracemill.pipeline.make_exports import make_exports
 from tracemill.pipeline.make_scores import make_scores
 from tracemill.pipeline.make_views import make_views
@@ -84,7 +85,9 @@ def run_stages(
     views = make_views(tables.shards, options, runner, benchmarks)
     files |= views.files
     exports = make_exports(files, options.export_names, options.split, runner)
+    exports = without_empty_exports(exports, options)
     files |= exports.files
+    shown = shown_views(views.entries, exports, options)
 
     manifest: Manifest = {
         "version": __version__,
@@ -92,9 +95,10 @@ def run_stages(
         "options": options.recorded(),
         "counts": _count_entry(_total(counts)) | tables.metadata | views.metadata,
         "tables": {table: sum(s[table].rows or 0 for s in tables.shards.values() if table in s) for table in TABLES},
-        "views": views.entries,
+        "views": shown.entries,
+        "empty_views": shown.empty,
         "exports": exports.entries,
-        "warnings": warnings + tables.warnings + views.warnings + exports.warnings,
+        "warnings": warnings + tables.warnings + shown.warnings + views.warnings + exports.warnings,
     }
     manifest |= _input_entries(inputs, listing, counts)
     files["summary.md"] = runner.store.put_bytes(summary(manifest, tables.shards).encode())

@@ -88,6 +88,7 @@ def run_stages(
         | {"redactions": redaction_counts(results), "traces_without_tokens": stripped},
         "tables": {table: built["tables"][table] for table in published},
         "views": views,
+        "empty_views": built.get("empty_views", []),
         "exports": exports.entries,
         "warnings": provenance.loss_warnings(built, views, stripped),
     }

@@ -1,5 +1,6 @@
 """Gather the sections of the report and fill in its template."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jinja2
@@ -38,6 +39,7 @@ def report_html(dataset: Dataset) -> str:
         token_tables=zip((KEPT, LOST), token_rows(dataset.manifest["views"]), strict=True),
         runs=runs.head(_RUNS_LISTED).to_dicts(),
         run_count=runs.height,
+        run_figures=_run_figures(runs),
         training=training_charts(dataset, runs),
         idea_runs=[idea_charts(dataset, run) for run in with_ideas],
         idea_run_count=runs.filter(col("ideas") > 0).height,
@@ -51,6 +53,27 @@ def report_html(dataset: Dataset) -> str:
 
 def _largest(runs: pl.DataFrame, *sizes: str) -> list[dict[str, Any]]:
     return runs.sort(sizes, descending=True, maintain_order=True).head(_RUNS_PLOTTED).to_dicts()
+
+
+def _run_figures(runs: pl.DataFrame) -> list[tuple[str, str, Callable[[float | None], str]]]:
+    """Returns the title, column and format of each figure that some run has."""
+    figures: list[tuple[str, str, Callable[[float | None], str]]] = [
+        ("Traces", "traces", _whole),
+        ("Usable", "usable", _whole),
+        ("Scored", "scored", _whole),
+        ("Mean reward", "mean_reward", _figure),
+        ("Ideas", "ideas", _whole),
+        ("Best gain", "best_gain", _figure),
+        ("Tokens out", "output_tokens", _whole),
+        ("Elapsed", "elapsed", duration),
+        ("Summed time", "seconds", duration),
+    ]
+
+    def is_known(values: pl.Series) -> bool:
+        # A count is 0 where there is nothing to count, while a measured figure is null.
+        return bool(values.sum() if values.dtype.is_integer() else values.count())
+
+    return [(title, name, spell) for title, name, spell in figures if is_known(runs[name])]
 
 
 def _first_rejects(dataset: Dataset) -> list[dict[str, Any]]:

@@ -20,6 +20,7 @@ from tracemill.selection.where import TASK_COLUMNS, score_columns, where_conditi
 
 _COLUMNS = "run_id episode_id group_id task_key family agent reward advantage preferred rewritten".split()
 _NO_TASK = {name: pl.lit(None, kind) for name, kind in TASK_COLUMNS.items()}
+NO_REPLY = "it has no sampled reply"
 REWRITTEN = "its log holds other text than the model saw and wrote"
 
 
@@ -35,7 +36,7 @@ UNUSABLE = pl.coalesce(
     because(~col("trainable"), "its agent is not trainable"),
     because(col("dropped").is_not_null(), "its producer dropped it"),
     because((col("replies") == 0) & col("rewritten"), REWRITTEN),
-    because(col("replies") == 0, "it has no sampled reply"),
+    because(col("replies") == 0, NO_REPLY),
 )
 
 

@@ -96,6 +96,16 @@ def manifest_entry(parts: Sequence[ViewCounts]) -> ViewEntry:
     return cast(ViewEntry, {"traces_kept": kept, **counts, **lengths} | ({"sources": sources} if sources else {}))
 
 
+def faults_among(reasons: Mapping[str, int]) -> dict[str, int]:
+    """Returns the reasons that come from a chat template or from broken arrays, which no user expects."""
+    return {reason: count for reason, count in reasons.items() if reason.startswith(("the template", "its arrays"))}
+
+
+def listed_reasons(reasons: Mapping[str, int]) -> str:
+    """Spells out the reasons with their counts, the commonest first."""
+    return "; ".join(f"{reason} ({count})" for reason, count in sorted(reasons.items(), key=lambda item: -item[1]))
+
+
 def _percentiles(histogram: Counter[int]) -> dict[str, int] | None:
     if not histogram:
         return None

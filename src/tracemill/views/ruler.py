@@ -38,6 +38,8 @@ class Ruler:
 
     def labelled(self, reply: str) -> int:
         """The tokens that `sft-tokens` would train of a reply, which include the template's own."""
+        if not (self.tokenizer and self.tokenizer.chat_template):
+            return self.count(text_only(reply))
         template, messages = fitted(self.tokenizer, [{"role": "user", "content": "?"}, loads(text_only(reply))], [])
         turn = template.turn(messages)
         return self.count(turn.full[len(turn.prompt) :] if isinstance(turn, Turn) else text_only(reply))

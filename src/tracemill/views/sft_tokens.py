@@ -17,9 +17,14 @@ from tracemill.views.trainer_json import message_dict, tool_dicts
 from tracemill.views.view_input import LeftOut, ViewInput
 
 _NOT_TEXT = "it holds images or other parts that a text tokenizer cannot render"
+_NO_TEMPLATE = "the template is missing: the tokenizer has none, and --chat-template gives none"
 
 
 def sft_tokens(item: ViewInput) -> Iterator[SftTokens | LeftOut]:
+    if not item.context.tokenizer.chat_template:
+        # As a default view it must not fail a build that wants the tokenizer only for counting.
+        yield LeftOut(_NO_TEMPLATE)
+        return
     for branch in item.branches:
         yield from _branch_rows(item, branch)
     yield from item.incomplete_replies()

@@ -38,7 +38,7 @@ def load_tokenizer(options: Options) -> Any:
     name = options.tokenizer or ""
     changes = tuple(sorted((f.name, f.stat().st_mtime_ns) for f in os.scandir(name))) if os.path.isdir(name) else ()
     tokenizer = _load(name, template, changes)
-    if not tokenizer.chat_template and options.tokenizes:
+    if not tokenizer.chat_template and "sft-tokens" in options.named_views:
         raise TracemillError(f"the tokenizer {name} has no chat template. Give one with --chat-template FILE")
     if options.chat_template:
         _check_syntax(tokenizer, options.chat_template)

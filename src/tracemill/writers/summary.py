@@ -17,18 +17,32 @@ from tracemill.transforms.walltime import ELAPSED_SECONDS, TOTAL_SECONDS, run_ti
 from tracemill.writers.token_table import token_sections
 
 _LISTED = 100
+# A column is shown if any run has a value for it.
+_RUN_COLUMNS = {
+    "name": "Run",
+    "format": "Format",
+    "model": "Model",
+    "traces": "Traces",
+    "scored": "Scored",
+    "mean": "Mean reward",
+    "ideas": "Ideas",
+    "best": "Best gain",
+    "tokens_in": "Tokens in",
+    "tokens_out": "Tokens out",
+}
 
 
 def summary(manifest: Manifest, all_shards: Mapping[int, Shard]) -> str:
     sections = [
         "# Build summary",
         *_inputs(manifest),
-        *_runs(all_shards),
         *view_sections(manifest),
         *token_sections(manifest["views"]),
+        *_runs(all_shards),
         *_screening(manifest),
         *_wall_time(all_shards),
         *_rejects(manifest, all_shards.values()),
+        *_skipped(manifest),
     ]
     if manifest["warnings"]:
         sections += ["## Warnings", "\n".join(f"- {for_markdown(warning)}" for warning in manifest["warnings"])]
@@ -74,19 +88,32 @@ def _found_traces(found: Mapping[str, Any], what: str, header: list[str]) -> lis
 
 def _inputs(manifest: Manifest) -> list[str]:
     counts = manifest["counts"]
-    skipped_files = Counter(file["reason"] for file in manifest["skipped_files"])
     rows = [
         ("Files read", len(manifest["inputs"])),
-        *((f"Files skipped: {reason}", count) for reason, count in skipped_files.items()),
+        ("Files skipped", len(manifest["skipped_files"])),
         ("Files not recognised", len(manifest["unrecognised"])),
         ("Records read", counts["records"]),
         ("Records stored", counts["stored"]),
         ("Records rejected", counts["rejected"]),
-        *((f"Records skipped: {reason}", count) for reason, count in counts["skipped"].items()),
+        ("Records skipped", sum(counts["skipped"].values())),
         ("Lone surrogates replaced", counts["lone_surrogates"]),
     ]
-    tables = markdown_table(["Table", "Rows"], manifest["tables"].items())
-    return ["## Inputs", markdown_table(["What", "Count"], rows), tables]
+    return [
+        "## Inputs",
+        markdown_table(["What", "Count"], [(what, count) for what, count in rows if count]),
+        markdown_table(["Table", "Rows"], [(table, count) for table, count in manifest["tables"].items() if count]),
+    ]
+
+
+def _skipped(manifest: Manifest) -> list[str]:
+    files = Counter(file["reason"] for file in manifest["skipped_files"])
+    records = Counter(manifest["counts"]["skipped"])
+    tables = [
+        markdown_table([f"{unit} skipped because", "Count"], reasons.most_common())
+        for unit, reasons in (("Files", files), ("Records", records))
+        if reasons
+    ]
+    return ["## Skipped", *tables] if tables else []
 
 
 def _runs(all_shards: Mapping[int, Shard]) -> list[str]:
@@ -121,20 +148,10 @@ def _runs(all_shards: Mapping[int, Shard]) -> list[str]:
     )
     for figures in (traces, ideas):
         listed = listed.join(figures, on="run_id", how="left", maintain_order="left")
-    shown = listed.select(
-        "name",
-        "format",
-        "model",
-        "traces",
-        "scored",
-        "mean",
-        col("ideas").fill_null(0),
-        "best",
-        "tokens_in",
-        "tokens_out",
-    )
-    header = "Run,Format,Model,Traces,Scored,Mean reward,Ideas,Best gain,Tokens in,Tokens out".split(",")
-    return ["## Runs", markdown_table(header, shown.rows()), *_more(runs.height, "runs")]
+    has_figures = {name: col(name).is_not_null().any() for name in _RUN_COLUMNS} | {"scored": col("scored").sum() > 0}
+    shown = [name for name, holds in listed.select(**has_figures).row(0, named=True).items() if holds]
+    table = markdown_table([_RUN_COLUMNS[name] for name in shown], listed.select(shown).rows())
+    return ["## Runs", table, *_more(runs.height, "runs")]
 
 
 def _known_sum(column: str) -> pl.Expr:
@@ -167,7 +184,7 @@ def _wall_time(all_shards: Mapping[int, Shard]) -> list[str]:
         spans = [(s, n, t, "yes" if nested else "no") for s, nested, n, t in scopes.sort("scope", "nested").iter_rows()]
         sections.append(markdown_table(["Scope, all runs", "Spans", "Summed (s)", "Inside another"], spans[:_LISTED]))
         sections += _elapsed(all_shards)
-    return sections if len(sections) > 1 else [*sections, "No timings were logged."]
+    return sections if len(sections) > 1 else []
 
 
 def _elapsed(all_shards: Mapping[int, Shard]) -> list[str]:
@@ -196,7 +213,7 @@ def first_rejects(all_shards: Iterable[Shard], count: int) -> list[tuple[str, in
 
 def _rejects(manifest: Manifest, all_shards: Iterable[Shard]) -> list[str]:
     if not (total := manifest["tables"]["rejects"]):
-        return ["## Rejects", "None."]
+        return []
     table = markdown_table(["File", "Line", "Cause"], first_rejects(all_shards, _LISTED))
     return ["## Rejects", table, *_more(total, "rejects")]
 

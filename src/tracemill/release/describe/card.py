@@ -104,7 +104,7 @@ def _redaction(manifest: Manifest) -> list[str]:
 
 
 def _other_files(manifest: Manifest) -> list[str]:
-    rows = [(f"tables/{table}", count) for table, count in manifest["tables"].items()]
+    rows = [(f"tables/{table}", count) for table, count in manifest["tables"].items() if count]
     rows += [(path, entry["rows"]) for path, entry in manifest["exports"].items()]
     return [
         "## Other files",
