@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracemill.errors import TracemillError, UsageError
-from tracemill.options.building import INFER, RELEASE, WRITE, Options
+from tracemill.options.building import RELEASE, TOOL_WORDS, WRITE, Options
 from tracemill.options.flag import Flag, Option, declared
 from tracemill.options.parsing import normalised, parse_options
 from tracemill.options.release import ReleaseOptions
@@ -58,7 +58,7 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
         if type(value) is not str:
             raise UsageError(f"{path}: `{name}` must be a path in quotes, not {value!r:.60}")
         label = value[: value.find("=") + 1] if name == "score" else ""
-        if "://" in value or (name, value) == ("tools", INFER):
+        if "://" in value or (name == "tools" and value in TOOL_WORDS):
             return value
         return label + str(Path(path).parent / Path(value.removeprefix(label)).expanduser())
 

@@ -189,6 +189,9 @@ def _block(block: dict[str, Any], role: str) -> dict[str, Any] | None:
         return {"type": "tool_use", "id": block["id"], "name": block["name"], "input": block.get("arguments")}
     if block["type"] == "thinking" and block.get("redacted"):
         return {"type": "redacted_thinking", "data": block.get("thinkingSignature")}
+    if block["type"] == "thinking" and '"summary_text"' in str(block.get("thinkingSignature")):
+        # The signature is OpenAI's own reasoning item.
+        return block | {"summary": [{"text": block.get("thinking")}]}
     if block["type"] == "image":
         return {"type": "image_url", "image_url": f"data:{block['mimeType']};base64,{block['data']}"}
     return None if role == "assistant" and block["type"] == "text" and not block["text"].strip() else block

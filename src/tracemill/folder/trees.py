@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
@@ -33,6 +34,7 @@ class Node(msgspec.Struct, gc=False):
     withdrawn: bool
     tools: str | None
     incomplete: str | None = None
+    summarised: bool | None = None
 
 
 class Branch(NamedTuple):
@@ -142,6 +144,11 @@ class Tree:
         """For each reply that is not known to be whole, why."""
         reasons = self.column("incomplete")
         return {node: why for node, why in enumerate(reasons) if why} if any(reasons) else {}
+
+    def hide_summaries(self) -> None:
+        """Takes the reasoning that is only a summary out of `nodes`. The model never wrote or saw that text."""
+        if any(self.column("summarised")):
+            self.nodes = [replace(node, reasoning=None) if node.summarised else node for node in self.nodes]
 
     def tools_for(self, path: Sequence[int]) -> str | None:
         """A trace in which roots have their own tools gives none to a root without."""

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from typing import Annotated as Option
 from typing import Any, Literal, get_args
 
@@ -19,9 +20,11 @@ DEFAULT_EXPORTS = ("trajectory", "walltime")
 # Rewards are sums, so two that differ by no more than this share are equal: 0.1 + 0.2 ties with 0.3.
 ROUNDING = 1e-14
 
-INFER = "infer"
+# What `--tools` takes besides a file.
+TOOL_WORDS = ("infer", "none")
 Fault = Literal["failed", "refused", "nonzero", "malformed", "repeated"]
 FAULTS: tuple[str, ...] = get_args(Fault)
+DEFAULT_MASK = frozenset(("refused", "malformed"))
 
 MAP_FIELDS = ("messages", "prompt", "completion", "system", "tools", "reward", "id", "task", "group", "step")
 
@@ -38,6 +41,11 @@ GROUPS = WRITE, READ, REWARDS, CHOOSE, ROWS, RELEASE, RUN = (
     "Release",
     "Running",
 )
+
+
+def masked_kinds(given: Collection[str]) -> frozenset[str]:
+    """Returns the kinds of call that are masked, from the values of `--mask`."""
+    return frozenset(given) - {"none"} if "none" in given else DEFAULT_MASK.union(given)
 
 
 # fmt: off
@@ -64,7 +72,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     best_of_group: Option[Count | None, Flag(CHOOSE, "K", "Keep the K best of each group, or of sibling ideas.", "views")] = None
     where: Option[str | None, Flag(CHOOSE, "SQL", "Keep traces for which this condition on their columns holds.", "plan")] = None
     drop_truncated: Option[bool, Flag(CHOOSE, "", "Leave out traces that a limit cut short.", "plan")] = False
-    train_incomplete: Option[bool, Flag(CHOOSE, "", "Also train replies whose text or context is not whole, such as aborted ones.", "views")] = False
+    train_incomplete: Option[bool, Flag(CHOOSE, "", "Also train replies whose text or context is not whole, such as aborted ones or those cut at a token limit.", "views")] = False
+    train_summaries: Option[bool, Flag(CHOOSE, "", "Also train reasoning that the log labels as a summary.", "views")] = False
     drop_zero_advantage: Option[bool, Flag(CHOOSE, "", "Leave such rows out of rl.", "views")] = False
     min_margin: Option[float, Meta(ge=0), Flag(CHOOSE, "X", "The least difference in reward for a preference pair.", "views")] = 0
     dedup: Option[Literal["exact", "near"] | None, Flag(CHOOSE, "exact|near", "Keep one copy of each conversation in the text views.", "plan")] = None
@@ -77,14 +86,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     mix: Option[dict[str, float] | None, Flag(CHOOSE, "SOURCE=SHARE,...", "Each source's share of the trained tokens.", "plan", parse=shares)] = None
     seed: Option[int, Meta(ge=0, le=2**63 - 1), Flag(CHOOSE, "N", "Varies the hash of the last three options. Splits do not move.", "plan")] = 0
 
-    mask: Option[tuple[Fault, ...], Flag(ROWS, "KIND", f"Do not train a reply with such a call: {', '.join(FAULTS)}.", "views")] = ()
+    mask: Option[tuple[Literal[Fault, "none"], ...], Flag(ROWS, "KIND", f"Do not train a reply with such a call: {', '.join(FAULTS)}. Adds to refused and malformed, which none drops.", "views")] = ()
     max_tokens: Option[Count | None, Flag(ROWS, "N", "The longest row, as in 16k.", "views", parse=tokens)] = None
     overflow: Option[Literal["drop", "cut", "window"], Flag(ROWS, "drop|cut|window", "Leave a longer row out, keep its start, or go on in more rows.", "views")] = "drop"
     min_kept: Option[float, Meta(ge=0, le=1), Flag(ROWS, "SHARE", "With cut: leave out a row that keeps a smaller share of its replies.", "views")] = 0
     max_tool_output: Option[Count | None, Flag(ROWS, "N", "A result of more tokens keeps its head and tail.", "views", parse=tokens)] = None
     strip: Option[tuple[Literal["ansi", "reminders", "attachments"], ...], Flag(ROWS, "KIND", "Remove ansi, reminders or attachments.", "views")] = ()
     system: Option[str | None, Flag(ROWS, "FILE", "The system prompt, for conversations that lack one.", "views", path=True)] = None
-    tools: Option[str | None, Flag(ROWS, "FILE|infer", "The tools, for conversations that lack them. infer goes by the calls made.", "views", path=True)] = None
+    tools: Option[str | None, Flag(ROWS, "FILE|infer|none", "The tools, for conversations that lack them. Default: infer, which goes by the calls made.", "views", path=True)] = None
     transform: Option[tuple[Hook, ...], Flag(ROWS, Hook.form, "Your function that edits a conversation, or returns None to leave it out.", "views", path=True)] = ()
     no_reasoning: Option[bool, Flag(ROWS, "", "Leave reasoning out of the text views and sft-tokens.", "views")] = False
     preference_scope: Option[Literal["reply", "continuation"], Flag(ROWS, "reply|continuation", "Each side is the first reply that differs, or all that follows.", "views")] = "reply"
@@ -128,9 +137,26 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             raise UsageError("--score gives a name twice")
 
     @property
+    def masked_kinds(self) -> frozenset[str]:
+        return masked_kinds(self.mask)
+
+    @property
+    def masks_more(self) -> bool:
+        """Whether a kind of call is masked that is not by default."""
+        return not self.masked_kinds <= DEFAULT_MASK
+
+    @property
+    def adds_tools(self) -> bool:
+        return self.tools != "none"
+
+    @property
+    def tools_file(self) -> str | None:
+        return None if self.tools in TOOL_WORDS else self.tools
+
+    @property
     def rewrites(self) -> bool:
-        """Whether a row may hold other text, or train other replies, than the tables say."""
-        edits = self.mask, self.strip, self.max_tool_output, self.system, self.tools, self.transform
+        """Whether edits were asked for beyond the default masks and inferred tools."""
+        edits = self.masks_more, self.strip, self.max_tool_output, self.system, self.tools_file, self.transform
         return any(edits) or self.overflow == "window"
 
     @property
@@ -175,7 +201,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     def paths(self, stage: Stage | None = None) -> list[str]:
         """The files that those options name."""
         given = (value.file if isinstance(value, Hook) else value for value in self._given(stage))
-        return [path for path in given if path and (path != INFER or self.tools != INFER)]
+        return [path for path in given if path and (path not in TOOL_WORDS or path != self.tools)]
 
     def hook_versions(self, stage: Stage | None = None) -> list[str]:
         """Of the functions that those options name."""

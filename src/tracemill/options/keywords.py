@@ -53,6 +53,7 @@ class BuildOptions(ReleaseKeywords, total=False):
     where: str | None
     drop_truncated: bool | None
     train_incomplete: bool | None
+    train_summaries: bool | None
     drop_zero_advantage: bool | None
     min_margin: float | None
     dedup: Literal["exact", "near"] | None
@@ -64,7 +65,7 @@ class BuildOptions(ReleaseKeywords, total=False):
     token_budget: int | str | None
     mix: dict[str, float] | str | None
     seed: int | None
-    mask: Literal["failed", "refused", "nonzero", "malformed", "repeated"] | Iterable[Literal["failed", "refused", "nonzero", "malformed", "repeated"]] | None
+    mask: Literal["failed", "refused", "nonzero", "malformed", "repeated", "none"] | Iterable[Literal["failed", "refused", "nonzero", "malformed", "repeated", "none"]] | None
     max_tokens: int | str | None
     overflow: Literal["drop", "cut", "window"] | None
     min_kept: float | None

@@ -27,6 +27,8 @@ class View(NamedTuple):
     by_branch: bool = False
     # A quicker way to the same rows, for the traces that are a single chain.
     chain_maker: str | None = None
+    # Its branches go on past an image. In the other views, `content` is always a string.
+    keeps_media: bool = False
 
 
 class Export(NamedTuple):
@@ -36,6 +38,8 @@ class Export(NamedTuple):
     # `write again` is from the redacted view or tables. The others redact the built file, so it must hold no tokens.
     on_release: Literal["write again", "redact lines", "redact csv"]
     view: str | None = None
+    # The view that it reads in place of that one where the logs hold images, since it can keep them.
+    media_view: str | None = None
     # What it reads if not a view, and a table without which a shard is of no use to it.
     tables: tuple[str, ...] = ()
     needs: str | None = None
@@ -61,7 +65,7 @@ _BY_ROLE = "Do not give it to a loader that joins `prompt` and `completion` and 
 # fmt: off
 _VIEWS = [
     View("sft", "schema.views:Sft", "views.text:sft", "selection.exclusions:demonstrations", "redact text", f"{_SFT} Without the flag, tool results are trained. {_BY_ROLE}", by_branch=True, chain_maker="views.chains:sft"),
-    View("chat", "schema.views:Chat", "views.text:chat", "selection.exclusions:demonstrations", "redact text", f"{_SFT} This trains every assistant turn, also masked, few-shot and shared ones, and those that an earlier window trained; `trained` says which are meant. Prefer `sft`.", by_branch=True),
+    View("chat", "schema.views:Chat", "views.text:chat", "selection.exclusions:demonstrations", "redact text", f"{_SFT} This trains every assistant turn, also masked, few-shot and shared ones, and those that an earlier window trained; `trained` says which are meant. Prefer `sft`.", by_branch=True, keeps_media=True),
     View("sft-tokens", "schema.views:SftTokens", "views.sft_tokens:sft_tokens", "selection.exclusions:demonstrations", "retokenize", "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask. Axolotl: `datasets: [{{path: FOLDER, name: sft-tokens, split: train, type: null}}]`.", by_branch=True),
     View("rl", "schema.views:Rl", "views.rl:rl", "selection.exclusions:rl", "drop tainted rows", "For RL trainers. TRL's `SFTTrainer` ignores `loss_mask`.", chain_maker="views.chains:rl"),
     View("preference", "schema.views:Preference", "views.preference:preference", "selection.exclusions:preference", "redact text", "`DPOConfig(max_length={length})` or `RewardConfig(max_length={length})`."),
@@ -78,7 +82,7 @@ _EXPORTS = [
     Export("walltime", "writers.exports.walltime:write_summary", "redact csv", tables=("runs", "timings"), needs="runs", file="walltime_summary.csv"),
     Export("tokens", "writers.exports.arbor:write_tokens", "write again", tables=("calls", "traces", "messages"), needs="calls", forecast="writers.exports.arbor:tokens_forecast"),
     Export("traces", "writers.exports.verifiers:write_traces", "write again", tables=("episodes", "calls", "traces", "messages")),
-    Export("openai", "writers.exports.openai:write_openai", "write again", view="sft", trainer="OpenAI: upload it as it is. Axolotl: `datasets: [{{path: {path}, type: chat_template, message_field_training: weight}}]`. ms-swift and torchtune ignore `weight`, and would train the masked turns."),
+    Export("openai", "writers.exports.openai:write_openai", "write again", view="sft", media_view="chat", trainer="OpenAI: upload it as it is. Axolotl: `datasets: [{{path: {path}, type: chat_template, message_field_training: weight}}]`. ms-swift and torchtune ignore `weight`, and would train the masked turns."),
     Export("sharegpt", "writers.exports.sharegpt:write_sharegpt", "write again", view="sft", side_files="writers.exports.sharegpt:registration", trainer="LLaMA-Factory: `dataset_dir: FOLDER/exports`, `dataset: sharegpt` and `cutoff_len: {length}`."),
     Export("swift", "writers.exports.swift:write_swift", "write again", view="sft", trainer="ms-swift: `swift sft --dataset {path} --max_length {length}`."),
     Export("verl", "writers.exports.verl:write_prompts", "write again", view="prompts", file="verl.parquet", trainer="verl RL: `data.train_files={path} data.max_prompt_length={length}`, and a reward function of yours."),

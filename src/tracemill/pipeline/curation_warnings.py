@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from tracemill.options import Options
-from tracemill.options.building import INFER
 from tracemill.views.counts import ViewCounts
 from tracemill.views.trace_rows import DISTINCT, UNDECLARED, WRITTEN
 
@@ -14,14 +13,13 @@ _MULTIPLIED = 1.5
 def curation_warnings(counts: Mapping[str, list[ViewCounts]], options: Options) -> Iterator[str]:
     totals = {view: sum((Counter(part.remarks) for part in parts), Counter[str]()) for view, parts in counts.items()}
     if view := next((view for view in totals if totals[view][UNDECLARED]), None):
-        remedy = "Give their schemas with --tools FILE, or derive them from the calls with --tools infer."
-        if options.tools not in (None, INFER):
-            remedy = "The file of --tools lacks their schemas. Add them there, or use --tools infer."
+        remedy = "The file of --tools lacks their schemas. Add them there, or leave out --tools to have them inferred."
         yield (
             f"in the view {view}, {totals[view][UNDECLARED]:,} of {sum(part.traces_kept for part in counts[view]):,} "
             f"traces call tools that they do not declare, which teaches a model to invent tools. {remedy}"
         )
-    sft, masks, windows = totals.get("sft", Counter()), options.mask or options.transform, options.overflow == "window"
+    sft, windows = totals.get("sft", Counter()), options.overflow == "window"
+    masks = options.masks_more or options.transform
     if (masks or windows) and sft[WRITTEN] > _MULTIPLIED * sft[DISTINCT]:
         sentences = [
             f"the rows of sft hold {sft[WRITTEN] / sft[DISTINCT]:.1f} times the tokens of their conversations."

@@ -12,15 +12,16 @@ from tracemill import storage
 from tracemill.engine.executors.local_executor import LocalExecutor
 from tracemill.engine.runner import Runner
 from tracemill.errors import TracemillError, UsageError, unknown_name
-from tracemill.folder.manifest import NAME, files_of, made_views, read_manifest
+from tracemill.folder.manifest import NAME, Manifest, files_of, made_views, read_manifest
 from tracemill.folder.shards import shards_in
 from tracemill.options import EXPORTS, Options
-from tracemill.options.outputs import load
+from tracemill.options.outputs import Export, load
 from tracemill.options.parsing import parse_options
 from tracemill.pipeline.make_views import make_views
 from tracemill.pipeline.screen import CONTAMINATED_FILE
 from tracemill.selection.splits import main_split
 from tracemill.storage.blobs import BlobStore
+from tracemill.views.view_input import BEHIND_MEDIA
 from tracemill.writers.exports.target import ExportTarget
 
 
@@ -50,15 +51,24 @@ def export_from(
         for warning in load(forecast)(files):
             warn(warning)
     with tempfile.TemporaryDirectory() as scratch:
-        if view is not None and view not in made_views(manifest):
-            options = msgspec.structs.replace(parse_options(Options, manifest["options"]), views=(view,), exports=())
+        if view is not None and (view not in made_views(manifest) or _lacks_images(manifest, EXPORTS[name])):
+            options = parse_options(Options, manifest["options"])
+            options = msgspec.structs.replace(options, views=(view,), exports=(name,))
             if options.transform:
                 # A folder may come from anyone, so the code that its manifest names is never run.
                 raise TracemillError(
-                    f"{folder} lacks the view {view}, which needs --transform. Build with --export {name}."
+                    f"{folder} lacks the rows for {name}, which need --transform. Build with --export {name}."
                 )
             with closing(LocalExecutor(None, options.part_bytes)) as executor:
                 runner = Runner(executor, BlobStore(scratch))
                 files |= make_views(shards_in(files), options, runner, files.get(CONTAMINATED_FILE)).files
         (target := ExportTarget(EXPORTS[name], files, stream, split or main_split(splits))).fill()
     return target
+
+
+def _lacks_images(manifest: Manifest, export: Export) -> bool:
+    """Whether the export would keep replies behind images that no view of this built folder holds."""
+    if manifest["kind"] != "build" or export.media_view is None or export.media_view in manifest["views"]:
+        return False
+    entry = manifest["views"].get(export.view or "")
+    return entry is None or BEHIND_MEDIA in (*entry["traces_left_out"], *entry["rows_left_out"])

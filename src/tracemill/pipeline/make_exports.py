@@ -57,7 +57,8 @@ def make_exports(
 
 def _needed(files: Mapping[str, Blob], export: Export, split: str | None) -> dict[str, Blob]:
     if export.view:
-        return view_files(files, export.view, split)
+        with_media = view_files(files, export.media_view, split) if export.media_view else {}
+        return view_files(files, export.view, split) | with_media
     return {
         table_path(table, number): blob
         for number, shard in shards_in(files).items()

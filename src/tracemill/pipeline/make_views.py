@@ -14,7 +14,7 @@ from tracemill.engine.tasks import Result, Task
 from tracemill.folder.manifest import ViewEntry
 from tracemill.folder.paths import DECISIONS, EDITS, decisions_path, edits_path, view_path
 from tracemill.folder.shards import Shard, content_of, row_groups, view_files, weight_of
-from tracemill.options import Options
+from tracemill.options import EXPORTS, Options
 from tracemill.pipeline.curation_warnings import curation_warnings
 from tracemill.pipeline.screen import Screen
 from tracemill.pipeline.training_warnings import evaluation_warnings
@@ -30,6 +30,7 @@ from tracemill.views.edits.supply import read_supplies
 from tracemill.views.repetition import repetition
 from tracemill.views.shard_views import ShardJob
 from tracemill.views.tokenizer import tokenizer_fingerprint
+from tracemill.views.trainer_json import holds_media
 
 _TOKENIZING = 30
 
@@ -48,6 +49,7 @@ def make_views(
     """`benchmarks` may instead be the list of matches that an earlier build of these shards wrote."""
     if not (options.view_names or options.dedup or benchmarks):
         return Views({}, {}, {}, [])
+    options = _with_media_views(options, shards)
     traces = filters.add_credit(filters.load_traces(shards, options), options)
     screen = Screen(shards, options, runner)
     if isinstance(benchmarks, Blob):
@@ -102,6 +104,15 @@ def make_views(
 
         views.warnings.extend(repetition_warnings(view_files(views.files, "sft-tokens").values()))
     return views
+
+
+def _with_media_views(options: Options, shards: Mapping[int, Shard]) -> Options:
+    """Adds the views from which exports take their images, if the logs hold any."""
+    missing = {view for name in options.export_names if (view := EXPORTS[name].media_view)} - {*options.view_names}
+    groups = (group for shard in shards.values() for group in row_groups(shard.get("messages"), ["parts"]))
+    if missing and any(holds_media(parts) for group in groups for parts in group["parts"].drop_null().to_pylist()):
+        return msgspec.structs.replace(options, views=(*options.view_names, *sorted(missing)))
+    return options
 
 
 def _forecasts(traces: pl.DataFrame, shards: Mapping[int, Shard], options: Options) -> list[str]:

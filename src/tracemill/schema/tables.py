@@ -109,6 +109,7 @@ class Message(Row, kw_only=True):
     content: Column[str | None, TEXT, "The text."] = None
     parts: Column[str | None, TEXT, "JSON list: the content in order, where it is more than one text."] = None
     reasoning: Column[str | None, TEXT, "The reasoning text, or its summary where only that was given."] = None
+    summarised: Column[bool | None, BOOL, "True where the log labels `reasoning` as a summary."] = None
     tool_calls: Column[list[ToolCall] | None, TOOL_CALLS, "The calls made; `arguments` is text."] = None
     tool_call_id: Column[str | None, TEXT, "The call that a tool message answers."] = None
     name: Column[str | None, TEXT, "The tool or participant that wrote the message."] = None

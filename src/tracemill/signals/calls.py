@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from tracemill.schema.arrow import flags
 from tracemill.signals.forest import NO_ROW, Forest, joined
-from tracemill.signals.malformed import is_malformed
+from tracemill.signals.malformed import REPORTED, is_malformed
 
 OUTCOMES = ("failed", "refused", "nonzero")
 
@@ -28,7 +28,7 @@ class Calls:
         """For each kind, whether each call is a sampled one of that kind."""
         answered = self.result != NO_ROW
         found = {kind: answered & self._forest.equals("outcome", kind)[self.result] for kind in OUTCOMES}
-        found |= {"malformed": self._malformed(), "repeated": self._repeated()}
+        found |= {"malformed": self._malformed() | self._reported_malformed(), "repeated": self._repeated()}
         return {kind: marked & self.sampled for kind, marked in found.items()}
 
     def _results(self) -> np.ndarray:
@@ -80,6 +80,15 @@ class Calls:
         repeated = np.zeros(len(codes), bool)
         repeated[alike] = flags(pc.equal(own, other))
         return repeated
+
+    def _reported_malformed(self) -> np.ndarray:
+        """Returns which calls the harness itself turned down as unusable. Most sessions log no schema to check."""
+        forest, reported = self._forest, np.zeros(len(self.result), bool)
+        # The same words in a result that is known to be sound are a file's or a command's.
+        in_doubt = forest.equals("outcome", "failed") | flags(forest["outcome"].is_null())
+        calls = np.flatnonzero((self.result != NO_ROW) & in_doubt[self.result])
+        reported[calls] = flags(pc.match_substring_regex(forest["content"].take(self.result[calls]), REPORTED))
+        return reported
 
     def _malformed(self) -> np.ndarray:
         forest = self._forest

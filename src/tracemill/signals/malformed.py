@@ -17,6 +17,21 @@ _FREE_TEXT_TOOLS = ("apply_patch", "exec", "js_repl")
 _SERVERS = frozenset(("mcp", "mcp_toolset", "tool_search"))
 # A call to `computer_use_preview` is named `computer`.
 _RELEASE = re.compile(r"(_use)?(_preview)?(_\d[\d_]*)?$")
+# How a result starts where the harness could not run the call: it names no tool, or its arguments do not fit.
+REPORTED = (
+    r"^\s*(<tool_use_error>)?(Error: )?("
+    # Claude Code, Codex and MCP servers
+    r"InputValidationError|No such tool available|failed to parse function arguments|unsupported (custom tool )?call"
+    r"|MCP error -32602|Input validation error"
+    # Gemini CLI, pi and OpenCode
+    r"|params(/\S+)? must (have|be|NOT) |Invalid parameters provided|Tool \S+ (not found|does not exist)"
+    r"|Validation failed for tool |The \S+ tool was called with invalid arguments"
+    r"|The arguments provided to the tool are invalid|Model tried to call unavailable tool"
+    # OpenHands, Inspect, LangGraph, Pydantic AI and OpenAI's Agents SDK
+    r"|Error validating (args|tool)|Found \d+ validation errors? parsing tool|Error parsing the following tool call"
+    r"|\S+ is not a valid tool, try|Unknown tool( name)?[: ]"
+    r"|An error occurred while running the tool[^\n]*Invalid JSON input)"
+)
 # The required arguments of a tool. None for one that takes free text or is the provider's own.
 Required = frozenset[str] | None
 

@@ -4,7 +4,10 @@ Each maker takes a mask of traces. It gives a mask of those that it could do, an
 rows would give each.
 """
 
+from collections.abc import Iterable
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 
 import msgspec
 import numpy as np
@@ -17,13 +20,12 @@ from tracemill.schema.columns import JSON_LIST
 from tracemill.schema.nesting import Nesting
 from tracemill.schema.views import Rl, Sft
 from tracemill.selection.trace_selection import Plan
-from tracemill.signals.malformed import declared_tools
+from tracemill.views.edits.supply import completed_tools
 from tracemill.views.measures import estimated_tokens
 from tracemill.views.rl import STREAMS
-from tracemill.views.trainer_json import message_json, tools_json
+from tracemill.views.trainer_json import holds_media, message_json, tools_json
 from tracemill.views.view_input import ShardContext
 
-_OPTIONAL = ("reasoning", "tool_call_id", "name")
 _RARER_STREAMS = ("advantages", "routed_experts", "sampling_mask", "top_logprobs")
 
 
@@ -88,32 +90,57 @@ class Chains:
         found[found] = ~self.mask[of_trace.starts[found]]
         return found
 
+    @cached_property
+    def reasoning(self) -> pa.Array:
+        """The column as the views show it."""
+        if self.context.options.train_summaries or not self["summarised"].true_count:
+            return self["reasoning"]
+        return pc.if_else(flags(self["summarised"]), None, self["reasoning"])
+
+    @cached_property
+    def rich(self) -> dict[int, Node]:
+        """The messages that have calls or parts, by their place in the batch."""
+        marked = flags(self["tool_calls"].is_valid()) | flags(self["parts"].is_valid())
+        if not marked.any():
+            return {}
+        columns = (self.reasoning if name == "reasoning" else self[name] for name in Node.__struct_fields__)
+        nodes = map(Node, *(column.filter(marked).to_pylist() for column in columns))
+        return dict(zip(np.flatnonzero(marked).tolist(), nodes, strict=True))
+
+    def with_faults(self, kinds: Iterable[str]) -> np.ndarray:
+        """Returns which traces have a call of one of these kinds."""
+        found = flags(pc.is_in(self["faults"].flatten(), pa.array(sorted(kinds), pa.string())))
+        return self.with_any(Nesting.of(self["faults"]).total(found))
+
+    def with_media(self) -> np.ndarray:
+        found = np.zeros(len(self.sampled), bool)
+        found[[at for at, node in self.rich.items() if holds_media(node.parts)]] = True
+        return self.with_any(found)
+
     def texts(self, messages: np.ndarray) -> pa.Array:
         """As `message_json`, which only those with calls or media need."""
         if not messages.any():
             return pa.array([], pa.string())
-        extras = (pc.if_else(pc.equal(self[name], ""), None, self[name]) for name in _OPTIONAL)
+        optional = self.reasoning, self["tool_call_id"], self["name"]
+        extras = (pc.if_else(pc.equal(column, ""), None, column) for column in optional)
         columns = self["role"], self["content"].fill_null(""), *extras
         said = map(_Text, *(column.filter(messages).to_numpy(zero_copy_only=False) for column in columns))
         texts = list(map(msgspec.json.Encoder().encode, said))
-        holds_more = messages & (flags(self["tool_calls"].is_valid()) | flags(self["parts"].is_valid()))
-        if holds_more.any():
-            nodes = map(Node, *(self[name].filter(holds_more).to_pylist() for name in Node.__struct_fields__))
-            for at, node in zip(np.flatnonzero(holds_more[messages]).tolist(), nodes, strict=True):
-                texts[at] = message_json(node).encode()
+        for at, place in enumerate(np.flatnonzero(messages).tolist() if self.rich else ()):
+            if place in self.rich:
+                texts[at] = message_json(self.rich[place]).encode()
         return pa.array(texts, pa.binary()).view(pa.string())
 
-    def count_undeclared(self, traces: np.ndarray) -> int:
-        """How many of these call a tool that they do not declare."""
-        calling = np.flatnonzero(traces & (self.batch.traces["tool_calls"].fill_null(0).to_numpy() > 0))
-        if not len(calling):
-            return 0
-        names = self["tool_calls"].flatten().field("name").to_pylist()
-        of_trace = Nesting(self.of_trace.total(Nesting.of(self["tool_calls"]).sizes))
-        declared = map(declared_tools, self.batch.traces["tools"].take(calling).to_pylist())
-        return sum(
-            not own.keys() >= set(names[of_trace.rows(at)]) for at, own in zip(calling.tolist(), declared, strict=True)
-        )
+    def tools(self, traces: np.ndarray) -> list[str | None]:
+        """Returns the tools of these traces, with those that are inferred from their calls."""
+        tools: list[str | None] = self.batch.traces["tools"].filter(traces).to_pylist()
+        if self.context.options.adds_tools and self.rich:
+            owners = self.of_trace.owner[list(self.rich)]
+            rows = np.where(traces, np.cumsum(traces) - 1, -1)[owners].tolist()
+            for row, own in groupby(zip(rows, self.rich.values(), strict=True), itemgetter(0)):
+                if row >= 0:
+                    tools[row] = completed_tools(tools[row], None, [node for _, node in own])
+        return tools
 
     def reply_tokens(self, traces: np.ndarray) -> np.ndarray:
         replies = self.sampled & traces[self.of_trace.owner]
@@ -132,6 +159,8 @@ def sft(chains: Chains, wanted: np.ndarray) -> tuple[np.ndarray, pa.Table]:
     )
     if not chains.context.options.train_incomplete:
         made &= ~chains.holding("incomplete")
+    # A malformed call is no example for an inferred tool, even where it is not masked.
+    made &= ~chains.with_faults({"malformed", *chains.context.options.masked_kinds}) & ~chains.with_media()
 
     def listed(messages: np.ndarray, items: pa.Array) -> pa.Array:
         return Nesting(of_trace.total(messages)[made]).lists(items)
@@ -142,8 +171,8 @@ def sft(chains: Chains, wanted: np.ndarray) -> tuple[np.ndarray, pa.Table]:
         "prompt": listed(in_prompt, chains.texts(in_prompt)).cast(JSON_LIST),
         "completion": listed(in_completion, chains.texts(in_completion)).cast(JSON_LIST),
     }
-    if (tools := chains.batch.traces["tools"].filter(made)).null_count < len(tools):
-        columns["tools"] = to_column(list(map(tools_json, tools.to_pylist())), JSON_LIST)
+    if any(tools := chains.tools(made)):
+        columns["tools"] = to_column(list(map(tools_json, tools)), JSON_LIST)
     columns["num_tokens"] = _recorded_lengths(chains, made, in_prompt | in_completion, columns["trace_id"])
     return made, table_of(Sft, columns)
 

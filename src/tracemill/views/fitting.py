@@ -10,12 +10,17 @@ Tools = list[dict[str, Any]]
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
+def is_text_part(part: Any) -> bool:
+    return type(part) is str or (type(part) is dict and part.get("type") in ("text", "tool_reference"))
+
+
 def references_as_text(message: Message) -> Message:
     """Anthropic's tool search answers with parts that only name a tool. They become their JSON."""
     parts = message["content"]
-    if type(parts) is str or not all(type(p) is dict and p.get("type") in ("text", "tool_reference") for p in parts):
+    if type(parts) is str or not all(map(is_text_part, parts)):
         return message
-    return message | {"content": "\n".join(as_text(p.get("text", "") if p["type"] == "text" else p) for p in parts)}
+    texts = (part.get("text", "") if type(part) is dict and part["type"] == "text" else part for part in parts)
+    return message | {"content": "\n".join(map(as_text, texts))}
 
 
 def one_system_message(messages: list[Message]) -> list[Message]:

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Node, trees, without_replies
 from tracemill.options import Options
+from tracemill.schema.incomplete import AT_LIMIT
 from tracemill.schema.views import Preference
 from tracemill.selection.trace_selection import Plan
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.editor import Editor
-from tracemill.views.edits.supply import with_tools
+from tracemill.views.edits.supply import completed_tools, with_tools
 from tracemill.views.ideas import sibling_pairs
 from tracemill.views.trainer_json import message_dict, message_json
-from tracemill.views.view_input import TRACE_COLUMNS, EditedInput, LeftOut, ShardContext, ViewInput
+from tracemill.views.view_input import BEHIND_MEDIA, TRACE_COLUMNS, EditedInput, LeftOut, ShardContext, ViewInput
 
 
 class RejectedSide(NamedTuple):
@@ -35,13 +36,27 @@ def load_rejected(plan: Plan, other_shards: Mapping[int, Shard], context: ShardC
     for number, rows in wanted.items():
         editor = Editor(other_shards[number], context.options, context.supplies, context.ruler)
         for tree in trees(other_shards[number], TRACE_COLUMNS, sorted(rows)):
+            if not context.options.train_summaries:
+                tree.hide_summaries()
+            # Running into the limit, like a bad call, is what makes this side the worse one. So there is no mask.
             unfit = {} if context.options.train_incomplete else tree.incomplete()
-            # No mask: a bad call is what makes this side the worse one.
+            unfit = {node: why for node, why in unfit.items() if why != AT_LIMIT}
             edited = [editor.edit(tree, branch, masks=False) for branch in without_replies(tree.branches(), unfit)]
-            branches = [(conversation, conversation.intact(tree)) for conversation, _ in edited if conversation]
-            reasons = [*unfit.values(), *(reason for _, lost in edited for reason in lost.values())]
-            sides[rows[tree.row]] = RejectedSide(tree.trace, branches, reasons)
+            conversations, reasons = _as_text(edited)
+            branches = [(conversation, conversation.intact(tree)) for conversation in conversations]
+            sides[rows[tree.row]] = RejectedSide(tree.trace, branches, [*unfit.values(), *reasons])
     return sides
+
+
+def _as_text(edited: list[tuple[Conversation | None, dict[int, str]]]) -> tuple[list[Conversation], list[str]]:
+    """Returns each edited branch up to its first attachment, and the reasons why replies were lost."""
+    conversations, reasons = [], []
+    for whole, lost in edited:
+        reasons += lost.values()
+        if whole:
+            conversations.append(start := whole.before_media())
+            reasons += [BEHIND_MEDIA] if start.trained != whole.trained else []
+    return conversations, reasons
 
 
 def preference(item: ViewInput) -> Iterator[Preference | LeftOut]:
@@ -51,7 +66,8 @@ def preference(item: ViewInput) -> Iterator[Preference | LeftOut]:
         return
     other: RejectedSide = item.context.rejected[item.tree.row]
     cause = "the best and worst rollouts give the same replies"
-    for better in (conversation for conversation, _ in item.edited if conversation):
+    conversations, lost = _as_text(item.edited)
+    for better in conversations:
         for worse, intact in other.branches:
             at = _first_difference(list(better.nodes.values()), list(worse.nodes.values()), item.options)
             if at is None:
@@ -61,14 +77,16 @@ def preference(item: ViewInput) -> Iterator[Preference | LeftOut]:
                 continue
             yield _pair(item, better, worse, at, intact)
             return
-    lost = (reason for _, lost in item.edited for reason in lost.values())
     yield LeftOut(next(iter([*item.incomplete.values(), *lost, *other.reasons]), cause))
 
 
 def _pair(item: ViewInput, better: Conversation, worse: Conversation, at: int, worse_intact: int) -> Preference:
     options, other = item.options, item.context.rejected[item.tree.row].trace
-    if options.tools:
-        better = with_tools(better, item.context.supplies.tools, worse.nodes.values())
+    if options.adds_tools:
+        supplied = item.context.supplies.tools
+        is_unedited = better.tools_inferred or better.tools == item.tree.tools_for(_logged_path(item, better))
+        tools = completed_tools(better.tools, supplied, list(worse.nodes.values()))
+        better = with_tools(better, tools, is_unedited and not supplied)
     if options.no_reasoning:
         worse_intact = min(worse_intact, worse.first_reasoning())
     shown, chosen, rejected = EditedInput(item, better), _side(better, at, options), _side(worse, at, options)
@@ -84,6 +102,10 @@ def _pair(item: ViewInput, better: Conversation, worse: Conversation, at: int, w
         tools=shown.tools(better.path),
         edited=at + len(chosen) > shown.unedited or at + len(rejected) > worse_intact,
     )
+
+
+def _logged_path(item: ViewInput, conversation: Conversation) -> list[int]:
+    return next(branch.path for branch in item.branches if branch.number == conversation.branch)
 
 
 def _side(conversation: Conversation, at: int, options: Options) -> list[int]:

@@ -16,7 +16,6 @@ from tracemill.views.text import NO_PROMPT
 from tracemill.views.trainer_json import message_dict, tool_dicts
 from tracemill.views.view_input import LeftOut, ViewInput
 
-_NOT_TEXT = "it holds images or other parts that a text tokenizer cannot render"
 _NO_TEMPLATE = "the template is missing: the tokenizer has none, and --chat-template gives none"
 
 
@@ -33,8 +32,7 @@ def sft_tokens(item: ViewInput) -> Iterator[SftTokens | LeftOut]:
 def _branch_rows(item: ViewInput, branch: Branch) -> Iterator[SftTokens | LeftOut]:
     nodes, tokenizer = item.tree.nodes, item.context.tokenizer
     logged = [references_as_text(message_dict(nodes[node], not item.options.no_reasoning)) for node in branch.path]
-    end = next((at for at, message in enumerate(logged) if type(message["content"]) is not str), len(logged))
-    template, messages = fitted(tokenizer, logged[:end], tool_dicts(item.tree.tools_for(branch.path)) or [])
+    template, messages = fitted(tokenizer, logged, tool_dicts(item.tree.tools_for(branch.path)) or [])
     places = (at for at, message in enumerate(messages) if message["role"] == "assistant")
     node_at = dict(zip(places, (node for node in branch.path if nodes[node].role == "assistant"), strict=False))
     if node_at.get(0) in branch.trained:
@@ -58,7 +56,6 @@ def _branch_rows(item: ViewInput, branch: Branch) -> Iterator[SftTokens | LeftOu
             repeated_tokens=min(before, int(np.argmax(labels != IGNORED))),
         )
         before = len(ids)
-    yield from (LeftOut(_NOT_TEXT) for node in branch.path[end:] if node in branch.trained)
 
 
 def repetition_warnings(files: Iterable[Blob]) -> list[str]:

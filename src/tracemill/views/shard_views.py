@@ -22,7 +22,7 @@ from tracemill.views.decisions import OF_TRACE, Decisions, write_decisions
 from tracemill.views.edits.stored import EditsWriter
 from tracemill.views.edits.supply import Supplies
 from tracemill.views.output import ViewOutput
-from tracemill.views.trace_rows import UNDECLARED, RowMaker
+from tracemill.views.trace_rows import RowMaker
 from tracemill.views.view_input import TRACE_COLUMNS, LeftOut, ShardContext, ViewInput
 
 # Columns have a fixed cost, which fewer messages do not repay. They also hold more copies of a large trace.
@@ -82,7 +82,6 @@ class _ShardView:
         if as_columns and (taken & chains.has_replies).any() and self._view.chain_maker:
             made, table = load(self._view.chain_maker)(chains, taken)
             self.output.add_table(span.start + np.flatnonzero(made), table)
-            self.maker.remarks[UNDECLARED] += chains.count_undeclared(made) if self._view.by_branch else 0
             taken &= ~made
         return np.asarray(taken | lost)
 
@@ -124,6 +123,8 @@ def _add_batch(chains: Chains, views: list[_ShardView]) -> None:
     as_columns = is_as_logged and chains.of_trace.offsets[-1] >= _FEWEST_MESSAGES and batch.messages.size < LARGE_BYTES
     waiting = [view.add_chains(chains, bool(as_columns)) for view in views]
     for tree in batch.trees(np.flatnonzero(np.any(waiting, axis=0))):
+        if not options.train_summaries:
+            tree.hide_summaries()
         item = ViewInput(tree, chains.plan.selection(tree.row), context)
         for view, marks in zip(views, waiting, strict=True):
             if marks[tree.row - batch.span.start]:

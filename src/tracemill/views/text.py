@@ -9,7 +9,8 @@ from tracemill.schema.views import Chat, Kto, Prompts, Sft
 from tracemill.text.jsontext import dumps, loads
 from tracemill.views.answers import answer_of
 from tracemill.views.edits.editor import TRANSFORM
-from tracemill.views.view_input import TOO_LONG, EditedInput, LeftOut, ViewInput
+from tracemill.views.trainer_json import holds_media
+from tracemill.views.view_input import BEHIND_MEDIA, TOO_LONG, EditedInput, LeftOut, ViewInput
 
 NO_PROMPT = "a reply has nothing before it"
 
@@ -127,12 +128,15 @@ def prompts(item: ViewInput) -> Iterator[Prompts | LeftOut]:
         yield LeftOut(why)
         return
     edited, asked = False, _asked(item, path)
-    if item.options.rewrites or item.options.no_reasoning:
+    if item.needs_edits:
         if (opening := _edited_opening(item, path)) is None:
             yield LeftOut(TRANSFORM)
             return
         item, path = opening
         edited = len(path) - 1 > item.unedited
+    if any(holds_media(item.tree.nodes[node].parts) for node in path[:-1]):
+        yield LeftOut(BEHIND_MEDIA)
+        return
     task = item.context.tasks[item.tree.row].as_py()
     if task and type(logged := loads(task)) is dict and logged.keys() >= {"type", "data"}:
         task = dumps(logged["data"])

@@ -14,7 +14,7 @@ from tracemill.views.edits.stored import EditsWriter, row_key
 from tracemill.views.edits.supply import undeclared
 from tracemill.views.ruler import Ruler
 from tracemill.views.trainer_json import message_json
-from tracemill.views.view_input import TOO_LONG, EditedInput, LeftOut, ShardContext, ViewInput
+from tracemill.views.view_input import BEHIND_MEDIA, TOO_LONG, EditedInput, LeftOut, ShardContext, ViewInput
 
 Rows = Iterable[Row | LeftOut]
 # What a build may warn of: traces that call tools which they do not declare, and the characters of rows and of the
@@ -29,8 +29,9 @@ class RowMaker:
         self._view, self._options, self._ruler = view, context.options, context.ruler
         self._maker: Callable[[ViewInput], Rows] = load(view.maker)
         self._has_tokens = view.on_release == "retokenize"
-        self._edits = edits if self._has_tokens and self._options.rewrites else None
-        self._edits_first = self._options.rewrites or self._options.no_reasoning or self._options.max_tokens
+        self._edits = edits if self._has_tokens else None
+        # Only what a user asked for is warned of: the defaults leave nothing to do about it.
+        self._notes_text = view.name == "sft" and self._options.rewrites
         self.remarks = Counter[str]()
         # Of the last trace: for each reply that no row trains, why.
         self.lost: dict[int, str] = {}
@@ -40,7 +41,9 @@ class RowMaker:
         self.lost, self._is_undeclared = {}, False
         if not self._view.by_branch:
             return map(self._within_limit, self._maker(item)) if self._options.max_tokens else self._maker(item)
-        return self._edited(item) if self._edits_first else self._noting(item, self._maker(item))
+        if self._options.max_tokens or item.needs_edits:
+            return self._edited(item)
+        return self._noting(item, self._maker(item))
 
     def _edited(self, item: ViewInput) -> Iterator[Row | LeftOut]:
         for conversation, lost in item.edited:
@@ -48,10 +51,17 @@ class RowMaker:
             if conversation is None or not conversation.trained:
                 yield LeftOut(next(iter(lost.values())))
                 continue
+            if not self._view.keeps_media:
+                whole, conversation = conversation, conversation.before_media()
+                behind = whole.trained - conversation.trained
+                self.lost |= dict.fromkeys(behind, BEHIND_MEDIA)
+                yield from [LeftOut(BEHIND_MEDIA)] * len(behind)
+                if not conversation.trained:
+                    continue
             texts = Counter[str]()
             for piece in self._fitted(EditedInput(item, conversation)):
                 for row in [piece] if isinstance(piece, LeftOut) else self._noting(piece, self._marked(piece)):
-                    if self._view.name == "sft" and not isinstance(row, LeftOut):
+                    if self._notes_text and not isinstance(row, LeftOut):
                         self._note_text(row, texts)
                     yield row
             self.remarks[DISTINCT] += sum(map(len, texts.elements()))
@@ -116,7 +126,11 @@ class RowMaker:
         path = conversation.path
         end = len(path) if hasattr(row, "messages") else path.index(_replies(row, piece)[-1]) + 1
         row.edited = end > piece.unedited
-        return [row_key(row.input_ids, row.nodes)] if self._edits and row.edited else []
+        if not self._edits:
+            return []
+        # A release cannot render any of these again from the tables alone.
+        differs = row.edited or conversation.tools_inferred or any(n.summarised for n in conversation.nodes.values())
+        return [row_key(row.input_ids, row.nodes)] if differs else []
 
     def _noting(self, item: ViewInput, rows: Rows, made_rows: bool = True) -> Iterator[Row | LeftOut]:
         trained, reason = set[int](), None
@@ -130,7 +144,7 @@ class RowMaker:
             for branch in item.token_branches:
                 missing = branch.trained - trained if made_rows else branch.trained & item.incomplete.keys()
                 self.lost |= {node: item.incomplete.get(node, reason) for node in missing}
-        if trained and item.trace["tool_calls"] and not self._is_undeclared:
+        if trained and self._options.tools_file and item.trace["tool_calls"] and not self._is_undeclared:
             nodes, tools = item.tree.nodes, item.tree.tools_for
             self._is_undeclared = any(undeclared((nodes[n] for n in b.path), tools(b.path)) for b in item.branches)
             self.remarks[UNDECLARED] += self._is_undeclared

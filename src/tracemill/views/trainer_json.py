@@ -14,6 +14,7 @@ from tracemill.errors import BadRecord
 from tracemill.folder.trees import Node
 from tracemill.schema.columns import CONNECTION_KEYS
 from tracemill.text.jsontext import dumps, is_free_text, loads
+from tracemill.views.fitting import is_text_part, references_as_text
 
 # `datasets` reads JSON columns with pandas' parser, which takes this many decimals and multiplies by 10^-n.
 _DECIMALS_READ = 15
@@ -44,8 +45,13 @@ def message_dict(node: Node, reasoning: bool = True) -> dict[str, Any]:
     return message
 
 
+def holds_media(parts: str | None) -> bool:
+    """Whether a message's `parts` have an image or anything else that cannot be written as text."""
+    return bool(parts) and not all(map(is_text_part, loads(parts or "[]")))
+
+
 def message_json(node: Node, reasoning: bool = True) -> str:
-    message = message_dict(node, reasoning)
+    message = references_as_text(message_dict(node, reasoning))
     may_hold_numbers = bool(node.parts)
     for call in message.get("tool_calls", ()):
         arguments = call["function"]["arguments"]

@@ -15,11 +15,12 @@ from tracemill.folder.manifest import Manifest
 from tracemill.folder.scans import decision_files, scan
 from tracemill.folder.trees import Node, leaves, path_to, trees
 from tracemill.folder.view_rows import VIEW_ROWS
+from tracemill.options.building import masked_kinds
 from tracemill.schema.decisions import Decision, Loss
 from tracemill.selection.filters import UNUSABLE
 from tracemill.storage.blobs import Blob
 from tracemill.text.numbers import counted
-from tracemill.views.edits.editor import TRANSFORM
+from tracemill.views.edits.editor import MASK, TRANSFORM
 from tracemill.views.trainer_json import text_of
 from tracemill.views.view_input import TOO_LONG
 
@@ -89,6 +90,7 @@ def decisions_on(files: Mapping[str, Blob], trace_id: str) -> dict[str, Decision
 def verdict(decision: Decision, options: Mapping[str, Any]) -> str:
     def with_value(reason: str) -> str:
         value = options.get(reason.removeprefix("--").replace("-", "_")) if reason.startswith("--") else None
+        value = sorted(masked_kinds(options.get("mask", ()))) if reason == MASK else value
         value = [f"{name}={share}" for name, share in value.items()] if type(value) is dict else value
         values = value if type(value) is list else [] if value is None or type(value) is bool else [value]
         return " ".join([reason, *map(str, values)])
@@ -125,6 +127,9 @@ def transcript(manifest: Manifest, files: Mapping[str, Blob], shard: int, row: i
     options, decisions = manifest["options"], decisions_on(files, trace["trace_id"])
     if options.get("no_reasoning"):
         nodes = [msgspec.structs.replace(node, content=text_of(node, False), reasoning=None) for node in nodes]
+    summarised = set() if options.get("train_summaries") else {n for n, node in enumerate(nodes) if node.summarised}
+    for number in summarised:
+        nodes[number] = msgspec.structs.replace(nodes[number], reasoning=None)
     view = next((view for view in _NAMING_VIEWS if view in manifest["views"]), None)
     home = {node: branch.number for branch in candidates for node in branch.trained}
     unusable = pl.DataFrame([{name: trace[name] for name in UNUSABLE.meta.root_names()}]).select(UNUSABLE).item()
@@ -148,6 +153,7 @@ def transcript(manifest: Manifest, files: Mapping[str, Blob], shard: int, row: i
         went_wrong = [f"{kind} call" for kind in marks["faults"][number] or () if not (note or "").startswith("masked")]
         went_wrong += [outcome] if (outcome := marks["outcome"][number]) not in (None, "ok") else []
         went_wrong += ["interruption"] if marks["interruption"][number] else []
+        went_wrong += ["its reasoning is only a summary, and is left out"] if number in summarised else []
         return Turn(number, node, is_trained, note, went_wrong)
 
     parents = [node.parent for node in nodes]
@@ -160,7 +166,7 @@ def _held_back(node: int, marks: Mapping[str, list[Any]], options: Mapping[str, 
     """Why this one reply stays out of the loss, whatever becomes of its trace."""
     if (why := marks["incomplete"][node]) and not options.get("train_incomplete"):
         return f"incomplete: {why}"
-    masked = [kind for kind in marks["faults"][node] or () if kind in options.get("mask", ())]
+    masked = [kind for kind in marks["faults"][node] or () if kind in masked_kinds(options.get("mask", ()))]
     return f"masked: {', '.join(masked)} call" if masked else None
 
 

@@ -34,6 +34,7 @@ TRACE_COLUMNS = (
     "tool_calls",
 )
 TOO_LONG = "--max-tokens"
+BEHIND_MEDIA = "a reply follows an image or another attachment"
 
 
 class LeftOut(NamedTuple):
@@ -102,6 +103,13 @@ class ViewInput:
     @cached_property
     def branches(self) -> list[Branch]:
         return without_replies(self.token_branches, self.incomplete)
+
+    @cached_property
+    def needs_edits(self) -> bool:
+        """Whether its rows may differ from its logged messages. By default that holds for none that is plain text."""
+        if self.options.rewrites or self.options.no_reasoning:
+            return True
+        return any(node.tool_calls or node.parts or node.summarised for node in self.tree.nodes)
 
     @cached_property
     def edited(self) -> list[tuple[Conversation | None, dict[int, str]]]:

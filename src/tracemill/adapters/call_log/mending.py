@@ -30,6 +30,7 @@ def mended(exchange: Exchange, has_failed: Callable[[str | None], bool | None]) 
         if last and last.role == message.role == "assistant" and (message.tool_calls or not last.content):
             last.content = "\n".join(filter(None, (last.content, message.content))) or None
             last.tool_calls = [*(last.tool_calls or ()), *(message.tool_calls or ())] or None
+            last.summarised = last.summarised if last.reasoning else message.summarised
             last.reasoning, last.gap = last.reasoning or message.reasoning, last.gap or message.gap
         else:
             messages.append(message)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tracemill.adapters.kit.incomplete import note_call_at_limit, note_stop_reason
+from tracemill.adapters.kit.incomplete import note_stop_reason
 from tracemill.adapters.kit.stop_reasons import hit_limit, why_unfinished
 from tracemill.schema import incomplete
 from tracemill.schema.tables import Message, Trace
@@ -40,7 +40,6 @@ def note_stop_reasons(trace: Trace, of_record: Any) -> None:
         reason = own.get("finish_reason") or own.get("stop_reason") or (of_record if reply is replies[-1] else None)
         if type(reason) is str:
             note_stop_reason(reply, reason)
-            note_call_at_limit(reply, reason)
             trace.truncated = hit_limit(reason)
 
 

@@ -1,12 +1,14 @@
 """Trainers' ways to say that a reply is context only: on the turn, on its parts, or in a list beside the turns."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from tracemill.adapters.kit.incomplete import note_unknown
+from tracemill.errors import BadRecord
 from tracemill.schema import incomplete
 from tracemill.schema.tables import Message
-from tracemill.text.jsontext import finite
+from tracemill.text.jsontext import finite, loads
 
 # Each is false or 0 on a turn that is not trained.
 _TRAINS = frozenset(
@@ -22,6 +24,8 @@ _LOOKS_LIKE_MASK = re.compile(
     r"(?i)(?<!attention_)mask(s|ed)?$|(^|_)loss$|^loss(_(?!value)|weight|scale)|^train_?on|^(learn|ignore)$"
     r"|(^|_)(is|no|do|should|skip)_?train"
 )
+# A mask may also lie one level down, under any of these.
+HOLDERS = frozenset(("metadata", "meta", "extra", "extra_info", "info", "additional_kwargs"))
 _FLAGS = dict.fromkeys(("0", "0.0", "false"), False) | dict.fromkeys(("1", "1.0", "true"), True)
 
 
@@ -36,9 +40,33 @@ def mask_of(turn: dict[str, Any]) -> bool | str:
     if len(turn) == 2 and type(content) is not list:
         return True
     marks = {key: _marks(key, value, content) for key, value in turn.items() if value is not None}
+    for holder in (key for key in turn if key in HOLDERS):
+        marks |= {f"{holder}.{key}": _marks(key, value, content) for key, value in masks_under(turn[holder]).items()}
     if {False} in marks.values():
         return False
     return next((key for key, found in marks.items() if found - {True}), True)
+
+
+def masks_under(holder: Any) -> dict[str, Any]:
+    """Returns the entries of a `metadata` or the like that may be masks. A Parquet file keeps it as JSON text."""
+    if type(holder) is str and holder.startswith("{"):
+        try:
+            holder = loads(holder)
+        except BadRecord:
+            return {}
+    if type(holder) is not dict or not _TOKEN_IDS.isdisjoint(holder):
+        return {}
+    return {
+        key: value
+        for key, value in holder.items()
+        # A fraction under a name such as `eval_loss` is a measurement.
+        if value is not None and (key in _TRAINS or (_may_be_mask(key) and (finite(value) or 0) in (0, 1)))
+    }
+
+
+@lru_cache(1024)
+def _may_be_mask(key: str) -> bool:
+    return key in _HIDES or key in _SPANS or is_mask_key(key)
 
 
 def note_mask(replies: list[Message], key: str) -> None:
@@ -50,8 +78,15 @@ def note_mask(replies: list[Message], key: str) -> None:
 
 def take_record_masks(rest: dict[str, Any], messages: list[Message]) -> None:
     """A list has an entry for each message or for each reply. Beside token ids, a mask is the tokens'."""
+    if _TOKEN_IDS.isdisjoint(rest):
+        _take_masks(rest, messages)
+        for holder in (key for key in rest if key in HOLDERS):
+            _take_masks(masks_under(rest[holder]), messages)
+
+
+def _take_masks(rest: dict[str, Any], messages: list[Message]) -> None:
     replies = [message for message in messages if message.role == "assistant"]
-    for key, value in list(rest.items()) if _TOKEN_IDS.isdisjoint(rest) else ():
+    for key, value in list(rest.items()):
         if key in _OF_RECORD and flag(value) is False:
             value = [False] * len(messages)
         elif key == "loss_scale" and type(value) is str and value != "default" and finite(value) is None:

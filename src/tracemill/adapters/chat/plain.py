@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from tracemill.adapters.chat import episodes, shapes
 from tracemill.adapters.chat.images import MEDIA_KEYS
-from tracemill.adapters.chat.masks import is_mask_key
+from tracemill.adapters.chat.masks import HOLDERS, is_mask_key, masks_under
 from tracemill.adapters.chat.turns import ROLES
 from tracemill.adapters.kit.batches import Batch
 from tracemill.adapters.kit.groups import GROUPING_KEYS, NO_GROUPING, grouping_in
@@ -69,6 +69,7 @@ class _Layout(NamedTuple):
     models: tuple[str, ...]
     task: tuple[str, ...]
     scores: tuple[str, ...]
+    holders: tuple[str, ...]
 
 
 def store_plain(records: Iterable[Record], run: Run, sink: Sink) -> Iterator[Record]:
@@ -128,7 +129,7 @@ def _layout(keys: tuple[str, ...]) -> _Layout | None:
     others = set(keys) - {turns or "", "prompt"}
     if turns is None or any(key in _DECLINED or is_mask_key(key) or kind_of_key(key) for key in others):
         return None
-    known = episodes.ID_KEYS, episodes.MODEL_KEYS, episodes.TASK_KEYS, episodes.SCORE_KEYS
+    known = episodes.ID_KEYS, episodes.MODEL_KEYS, episodes.TASK_KEYS, episodes.SCORE_KEYS, HOLDERS
     return _Layout(turns, *(tuple(key for key in group if key in others) for group in known))
 
 
@@ -157,6 +158,7 @@ def _read(record: Record, rest: dict[str, Any], layout: _Layout) -> TextChat | N
         or any(map(str.isspace, texts))
         or ("prompt" in rest and rest["prompt"] not in texts)
         or ("metadata" in rest and grouping_in(rest["metadata"]) is not NO_GROUPING)
+        or any(masks_under(rest[key]) for key in layout.holders)
     ):
         return None
     model = episodes.take_first(rest, layout.models, (str,)) if layout.models else None

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from tracemill.adapters.chat.converse import typed_block
-from tracemill.adapters.chat.masks import is_mask_key, mask_of, note_mask
+from tracemill.adapters.chat.masks import HOLDERS, is_mask_key, mask_of, masks_under, note_mask
 from tracemill.adapters.kit.provider_messages import to_conversation
 from tracemill.adapters.kit.records import expect, type_name
 from tracemill.errors import BadRecord
@@ -82,7 +82,9 @@ def _in_openai_shape(logged: list[Any], first_number: int) -> list[dict[str, Any
         if role == _CALL and turns and turns[-1].get("role") == "assistant" and "type" not in turns[-1]:
             turn["tool_calls"][:0] = expect(turns[-1].get("tool_calls"), list, "`tool_calls`")
             masks = (key for key in turn.keys() & turns[-1].keys() if is_mask_key(key) and turn[key] != turns[-1][key])
-            turns[-1] |= turn | {key: [turns[-1][key], turn[key]] for key in masks}
+            held = {key: value for key, value in turns[-1].items() if key in HOLDERS and masks_under(value)}
+            kept = held if mask_of(turn) is True else {}
+            turns[-1] |= turn | kept | {key: [turns[-1][key], turn[key]] for key in masks}
         else:
             turns.append(turn)
     return turns

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracemill.adapters.kit.blocks import type_of
+from tracemill.adapters.kit.incomplete import WITHHELD
 from tracemill.adapters.kit.outcomes import outcome_of
 from tracemill.adapters.kit.provider_messages import note_other_parts, role_of, split_content, to_tool_call
 from tracemill.adapters.kit.records import expect, extra_fields, identifier
@@ -106,6 +107,8 @@ def _to_message(logged: dict[str, Any]) -> Message:
         parts = [expect(part, dict, "a content part") for part in content]
         thoughts = [part for part in parts if part.get("type") == "reasoning"]
         message.reasoning = "\n".join(filter(None, map(_readable, thoughts))) or None
+        if any(part.get("summary") and _readable(part) == part["summary"] for part in thoughts):
+            message.summarised = True
         if opaque := [part for part in thoughts if part.get("redacted") or part.get("signature")]:
             extra["reasoning_state"] = opaque
         content = [_part(part) for part in parts if part.get("type") != "reasoning"]
@@ -122,7 +125,10 @@ def _to_message(logged: dict[str, Any]) -> Message:
 def _server_result(part: dict[str, Any]) -> Message:
     error, call_id = part.get("error"), identifier(part.get("id"), "a tool call's id")
     content = error or part.get("result") or ""
-    return Message(role="tool", content=content, tool_call_id=call_id, outcome="failed" if error else "ok")
+    result = Message(role="tool", content=content, tool_call_id=call_id, outcome="failed" if error else "ok")
+    if part.get("tool_type") == "web_search" and not error and (not content or "encrypted_content" in content):
+        result.gap = WITHHELD
+    return result
 
 
 def _readable(thought: dict[str, Any]) -> str | None:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, cast
 
-from tracemill.adapters.kit.incomplete import note_held_media
+from tracemill.adapters.kit.incomplete import WITHHELD, note_held_media
 from tracemill.adapters.kit.outcomes import outcome_of
 from tracemill.adapters.kit.records import expect, first_of, identifier
 from tracemill.errors import BadRecord
@@ -125,8 +125,17 @@ def to_result(block: dict[str, Any]) -> Message:
         outcome="refused" if block.get("approve") is False else outcome_of(content, is_error, status),
         extra=dumps({"is_error": True} | extra if is_error else extra) if is_error or extra else None,
     )
+    if not is_error and _withholds_results(block, extra):
+        message.gap = WITHHELD
     note_held_media(message)
     return message
+
+
+def _withholds_results(block: dict[str, Any], encrypted: dict[str, Any]) -> bool:
+    """Whether the model read more of a search than is logged. Titles and addresses do not stand for the pages."""
+    if block["type"] in ("web_search_call", "file_search_call"):
+        return block.get("results") is None
+    return block["type"] == "web_search_tool_result" and bool(encrypted)
 
 
 def _part(part: Any) -> dict[str, Any]:

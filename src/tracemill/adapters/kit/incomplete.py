@@ -10,7 +10,7 @@ An adapter has three ways to voice a doubt, and the sink does the rest when it s
 import re
 
 from tracemill.adapters.kit.outcomes import is_interruption
-from tracemill.adapters.kit.stop_reasons import hit_limit, why_unfinished
+from tracemill.adapters.kit.stop_reasons import why_unfinished
 from tracemill.schema import incomplete
 from tracemill.schema.tables import Message, Trace
 
@@ -20,6 +20,7 @@ NO_MEDIA = "a placeholder for missing media"
 CACHED = "content that only the server's cache holds"
 ENCRYPTED = "encrypted text"
 REDACTED = "text that a proxy redacted or shortened"
+WITHHELD = "search results that the log withholds"
 _EMPTY_PROMPT = "an empty prompt"
 
 _BY_LITELLM = re.compile(
@@ -34,8 +35,10 @@ _PLACED_MARK = re.compile(
 )
 # What stands in `parts` for media that a provider, LiteLLM or Langfuse kept to itself.
 _HELD_MEDIA = ('"file_id":"', "[base64_data truncated", "(litellm_truncated", "@@@langfuseMedia:")
+# What Claude Code and Codex write for a pasted image. In backticks it is only being talked about.
+_PASTED_IMAGE = re.compile(r"(?<!`)\[Image #\d+\]")
 # Every text that is a placeholder has a match.
-PLACEHOLDER_HINTS = f"litellm|{_MEDIA_MARKS.pattern}"
+PLACEHOLDER_HINTS = rf"litellm|\[Image #|{_MEDIA_MARKS.pattern}"
 _CLOSING_TAG = re.compile("</(image|audio|video)>")
 
 
@@ -51,13 +54,11 @@ def note_stop_reason(reply: Message, reason: object) -> None:
     if why == incomplete.UNKNOWN_STOP and reply.incomplete != why:
         note_unknown(reply, "stop reason", reason)
         reply.incomplete = why
-    reply.incomplete = reply.incomplete or why
-
-
-def note_call_at_limit(reply: Message, reason: object) -> None:
-    """Clients and servers close the arguments of a call that the limit ended, so it looks whole."""
-    if reply.tool_calls and hit_limit(reason):
-        reply.incomplete = reply.incomplete or incomplete.CUT_CALL
+    elif why == incomplete.AT_LIMIT and reply.tool_calls:
+        # Clients and servers close the arguments of a call that the limit ended, so it only looks whole.
+        why = incomplete.CUT_CALL
+    if reply.incomplete in (None, incomplete.AT_LIMIT):
+        reply.incomplete = why or reply.incomplete
 
 
 def note_held_media(message: Message) -> None:
@@ -75,10 +76,10 @@ def mark_incomplete(trace: Trace) -> None:
     for call in trace.calls:
         if call.node is not None and call.finish_reason:
             note_stop_reason(trace.messages[call.node], call.finish_reason)
-            note_call_at_limit(trace.messages[call.node], call.finish_reason)
             ended.add(call.node)
     # For each node, the first gap on its path, and whether anything has been said on it.
     paths: list[tuple[str | None, bool]] = []
+    pasted: set[str] = set()
     for message in trace.messages:
         gap, said = (None, False) if message.parent is None else paths[message.parent]
         text = message.content if type(message.content) is str else ""
@@ -86,11 +87,16 @@ def mark_incomplete(trace: Trace) -> None:
         if message.sampled and not said and message.parent is not None:
             gap = gap or _EMPTY_PROMPT
         own = None if gap else message.gap or _placeholder(message, text)
+        if message.role == "user" and "[Image #" in text:
+            # A later message may point back to an image that an earlier one holds.
+            marks = _PASTED_IMAGE.findall(text)
+            pasted.update(marks if _has_media(message) else ())
+            own = own or (None if pasted.issuperset(marks) else NO_MEDIA)
         if not message.sampled:
             message.incomplete = None
         elif gap or own:
             message.incomplete = f"{incomplete.FOLLOWS}{gap}" if gap else f"{incomplete.HOLDS}{own}"
-        elif not speaks and not message.incomplete:
+        elif not speaks and message.incomplete in (None, incomplete.AT_LIMIT):
             message.incomplete = incomplete.ONLY_REASONING if message.reasoning else incomplete.EMPTY
         # A system prompt does not make up for a question that is blank.
         is_first = message.parent == 0 and trace.messages[0].role == "system"

@@ -4,7 +4,7 @@ import re
 from typing import Any, cast
 
 from tracemill.adapters.kit.blocks import GAPS, handling_of, split_content, to_result, to_tool_call, type_of
-from tracemill.adapters.kit.incomplete import UNKNOWN_BLOCK, UNREAD_KEY, note_held_media, note_unknown
+from tracemill.adapters.kit.incomplete import UNKNOWN_BLOCK, UNREAD_KEY, WITHHELD, note_held_media, note_unknown
 from tracemill.adapters.kit.outcomes import outcome_of
 from tracemill.adapters.kit.records import expect, extra_fields, identifier
 from tracemill.errors import BadRecord
@@ -175,6 +175,11 @@ def _take_other_keys(logged: dict[str, Any], message: Message, extra: dict[str, 
         message.reasoning = reasoning
     elif reasoning:
         extra["reasoning"] = reasoning
+    if message.reasoning and _lists_summary(extra):
+        message.summarised = True
+    # OpenAI's search models cite pages that the response does not hold.
+    if type(cited := extra.get("annotations")) is list and "url_citation" in map(type_of, cited):
+        message.incomplete = incomplete.FOLLOWS + WITHHELD
     calls = expect(logged.get("tool_calls"), list, "`tool_calls`") or [logged.get("function_call")]
     message.tool_calls = [*(message.tool_calls or ()), *(to_tool_call(call) for call in calls if call)] or None
     # LiteLLM lists the calls that Anthropic ran as if they were the client's, after all the text.
@@ -189,6 +194,13 @@ def _take_other_keys(logged: dict[str, Any], message: Message, extra: dict[str, 
         for key, value in extra.items():
             if type(value) in (list, dict, str) and value not in ([], {}, "", "[]") and LOOKS_LIKE_CALLS.search(key):
                 note_unknown(message, "key", key, UNREAD_KEY)
+
+
+def _lists_summary(extra: dict[str, Any]) -> bool:
+    """Whether the list that OpenRouter or LiteLLM gives beside the reasoning says that it is a summary."""
+    lists = (extra.get(key) for key in ("reasoning_details", "reasoning_items"))
+    entries = [entry for listed in lists if type(listed) is list for entry in listed if type(entry) is dict]
+    return any(entry.get("summary") and not (entry.get("text") or entry.get("content")) for entry in entries)
 
 
 def _take_blocks(blocks: list[Any], message: Message, extra: dict[str, Any]) -> list[Any]:
@@ -214,6 +226,8 @@ def _take_blocks(blocks: list[Any], message: Message, extra: dict[str, Any]) -> 
             if type(block.get("thinking")) is list:
                 pieces = block["thinking"]
             thoughts += [text for piece in pieces if (text := piece.get("thinking") or piece.get("text"))]
+            if pieces is block.get("summary"):
+                message.summarised = True
             if opaque := extra_fields(block, _REASONING_KEYS):
                 extra.setdefault("reasoning_state", []).append({"type": block["type"], **opaque})
         elif handling is None and message.role != "assistant":

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tracemill.adapters.kit.incomplete import note_stop_reason
+from tracemill.adapters.kit.incomplete import WITHHELD, note_stop_reason
 from tracemill.adapters.kit.provider_messages import last_reply, to_reply
 from tracemill.adapters.kit.records import expect
 from tracemill.adapters.kit.stop_reasons import hit_limit, why_unfinished
@@ -63,6 +63,11 @@ def read_replies(response: dict[str, Any], output_tokens: int | None, max_tokens
         is_cut = call and (at_limit or hit_limit(reply.finish_reason) or is_cut_off(call.arguments))
         if is_cut or response.get("incomplete_content"):
             last.incomplete = last.incomplete or incomplete.CUT_CALL
+        elif at_limit and not reply.finish_reason:
+            last.incomplete = last.incomplete or incomplete.AT_LIMIT
+        # Perplexity searches before it answers, and names only its sources.
+        if response.get("citations") or response.get("search_results"):
+            last.incomplete = incomplete.FOLLOWS + WITHHELD
     return replies
 
 
@@ -126,7 +131,9 @@ def _choice(choice: dict[str, Any], response: dict[str, Any]) -> Reply:
         raise BadRecord(f"`finish_reason` is {reason!r:.40}, which is not text")
     # OpenRouter keeps the provider's own word, and an error in mid-reply, beside a reason that hides them.
     why = incomplete.ABORTED if choice.get("error") else why_unfinished(choice.get("native_finish_reason"))
-    if why and why != incomplete.UNKNOWN_STOP:
+    if why == incomplete.AT_LIMIT:
+        note_stop_reason(last_reply(rows), choice["native_finish_reason"])
+    elif why and why != incomplete.UNKNOWN_STOP:
         last_reply(rows).incomplete = why
     return Reply(rows, reason, prompt_ids, completion_ids)
 

@@ -5,12 +5,13 @@ from functools import lru_cache
 
 from tracemill.schema import incomplete
 
-# A limit that the caller chose. Such a reply is trained unless `--drop-truncated` is given.
+# A limit that the caller chose.
 _TOKEN_LIMITS = "length max_tokens max_output_tokens max_new_tokens max_length token_limit"
 _CONTEXT_LIMITS = "model_length model_context_window_exceeded context_length_exceeded context_length"
 _SPELLINGS = {
     None: "stop end_turn stop_sequence stop_token stopped eos eos_token end done complete completed finished success "
-    f"tool_use tool_call tool_calls function_call unknown unspecified none null {_TOKEN_LIMITS}",
+    "tool_use tool_call tool_calls function_call unknown unspecified none null",
+    incomplete.AT_LIMIT: _TOKEN_LIMITS,
     incomplete.OUT_OF_CONTEXT: _CONTEXT_LIMITS,
     incomplete.ABORTED: "abort aborted cancelled canceled interrupted error failed incomplete in_progress queued "
     "timeout server_timeout network_error insufficient_system_resource repetition",

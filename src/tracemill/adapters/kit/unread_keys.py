@@ -13,6 +13,11 @@ _LOOKS_LIKE_PROMPT = re.compile(
     r"(?i)((system|sys|developer)_?(prompt|message|msg|instruction)s?|prompt|instructions?|preamble|(chat_?)?history"
     r"|cached_?content)"
 )
+_LOOKS_LIKE_CONTEXT = re.compile(r"(?i)inputs?|input_text|(retrieved_?)?(contexts?|documents?|docs|passages?|chunks)")
+# A `context` such as "support" or an id is a label, and no text that the model read.
+_LABEL = re.compile(r"[!-~]{0,64}")
+# A shorter text beside a longer one may be a title or an id, which a prompt need not show.
+_SHORTEST_PASSAGE = 40
 # Enough of a text to find it again.
 _PROBE = 100
 
@@ -29,6 +34,8 @@ def note_unread_keys(rest: Mapping[str, Any], messages: Sequence[Message]) -> No
             continue
         if kind == "prompt":
             is_repeated = any(_overlap(text, message, key) for message in messages for text in texts)
+        elif kind == "context":
+            is_repeated = _is_shown(key, texts, messages)
         else:
             is_repeated = texts[0].isdigit() or any(message.tool_calls for message in messages)
         if not is_repeated:
@@ -39,7 +46,20 @@ def note_unread_keys(rest: Mapping[str, Any], messages: Sequence[Message]) -> No
 def kind_of_key(key: str) -> str | None:
     if key == "finish_reason":
         return "ending"
+    if _LOOKS_LIKE_CONTEXT.fullmatch(key):
+        return "context"
     return "prompt" if _LOOKS_LIKE_PROMPT.fullmatch(key) else "calls" if LOOKS_LIKE_CALLS.match(key) else None
+
+
+def _is_shown(key: str, texts: list[str], messages: Sequence[Message]) -> bool:
+    """Whether the prompts hold each passage of a value. A reply that quotes one does not show it to the model."""
+    if key == "context" and all(map(_LABEL.fullmatch, texts)):
+        return True
+    # An `input` may repeat the whole history, earlier replies included.
+    shown = [message for message in messages if not message.sampled or (key == "input" and message is not messages[-1])]
+    said = " ".join(word for message in shown if type(message.content) is str for word in message.content.split())
+    passages = [text for text in texts if len(text) >= _SHORTEST_PASSAGE] or [max(texts, key=len)]
+    return all(" ".join(passage.split())[:_PROBE] in said for passage in passages)
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -76,6 +76,8 @@ def _add_reply(session: Session, event: Event, key: str | None, reply: Message, 
     reasoning = holder.get("reasoning_content") or "\n".join(filter(None, [*thoughts, *summary]))
     # Some servers give the reasoning and also leave it in the text.
     reply.reasoning = reasoning if reasoning and f"<think>{reasoning}" not in (reply.content or "") else None
+    if reply.reasoning and any(text and text in reply.reasoning for text in summary):
+        reply.summarised = True
     response = identifier(event.get("llm_response_id"), "`llm_response_id`")
     call = session.usages.pop(response, None) or session.unclaimed or Call()
     session.add_reply(key, reply, call, response)

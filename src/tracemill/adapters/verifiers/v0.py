@@ -75,6 +75,9 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
         timings=phases(row.get("timing"), None, unit.context["step"]),
     )
     note_stop_reasons(trace, None)
+    if row.get("is_truncated") and trace.truncated is None and not any(call.finish_reason for call in calls):
+        # Only a token limit sets this flag. With no reason on any reply, it speaks of the last.
+        note_stop_reasons(trace, "length")
     trace.truncated = trace.truncated if row.get("is_truncated") is None else row["is_truncated"]
     # The older `id` counts rows as if the rollouts of a prompt were adjacent, and they are not.
     example = identifier(row.get("example_id"), "`example_id`")

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from tracemill.folder.trees import Branch, Node, Tree
-from tracemill.views.trainer_json import message_dict, text_of, tool_dicts
+from tracemill.views.trainer_json import holds_media, message_dict, text_of, tool_dicts
 
 
 class Conversation(msgspec.Struct, frozen=True):
@@ -16,6 +16,8 @@ class Conversation(msgspec.Struct, frozen=True):
     nodes: dict[int, Node]
     trained: frozenset[int]
     tools: str | None
+    # Whether `tools` differ from the logged ones only by those inferred from the calls, which counts as no edit.
+    tools_inferred: bool = False
 
     @classmethod
     def of(cls, tree: Tree, branch: Branch) -> "Conversation":
@@ -24,7 +26,12 @@ class Conversation(msgspec.Struct, frozen=True):
 
     def holding(self, nodes: dict[int, Node]) -> "Conversation":
         """With these messages, in this order."""
-        return Conversation(self.branch, list(nodes), nodes, self.trained.intersection(nodes), self.tools)
+        return msgspec.structs.replace(self, path=list(nodes), nodes=nodes, trained=self.trained.intersection(nodes))
+
+    def before_media(self) -> "Conversation":
+        """Returns the start that is all text. Chat templates for text render a message with parts as nothing."""
+        end = next((at for at, node in enumerate(self.path) if holds_media(self.nodes[node].parts)), None)
+        return self if end is None else self.holding({node: self.nodes[node] for node in self.path[:end]})
 
     def intact(self, tree: Tree) -> int:
         """How many of its first messages are as the model saw them."""
@@ -32,7 +39,7 @@ class Conversation(msgspec.Struct, frozen=True):
         for at, node in enumerate(self.path):
             if node >= len(logged) or self.nodes[node] is not logged[node] or logged[node].parent != parent:
                 return at
-            if at == 0 and self.tools != tree.tools_for(self.path):
+            if at == 0 and not self.tools_inferred and self.tools != tree.tools_for(self.path):
                 return 0
             parent = node
         return len(self.path)

@@ -13,7 +13,7 @@ from tracemill.folder.trees import Branch, Node, Tree
 from tracemill.options import Options
 from tracemill.views.edits import strip
 from tracemill.views.edits.conversation import Conversation
-from tracemill.views.edits.supply import Supplies, with_system, with_tools
+from tracemill.views.edits.supply import Supplies, completed_tools, with_system, with_tools
 from tracemill.views.edits.transform import transformed
 from tracemill.views.ruler import Ruler
 
@@ -33,8 +33,8 @@ class Editor:
     def edit(self, tree: Tree, branch: Branch, masks: bool = True) -> tuple[Conversation | None, dict[int, str]]:
         """The conversation, unless a transform leaves it out, and for each reply that left the loss, why."""
         options, conversation, lost = self._options, Conversation.of(tree, branch), {}
-        if options.mask and masks:
-            faults, kinds = tree.column("faults"), set[str](options.mask)
+        if masks and (kinds := options.masked_kinds):
+            faults = tree.column("faults")
             lost = {node: MASK for node in sorted(branch.trained) if kinds.intersection(faults[node] or ())}
             conversation = replace(conversation, trained=branch.trained.difference(lost))
         if tree is not self._tree:
@@ -44,17 +44,24 @@ class Editor:
         numbers = count(tree.size)
         if self.supplies.system:
             conversation = with_system(conversation, self.supplies.system, next(numbers))
-        if options.tools:
-            if conversation.tools not in self._tools:
-                self._tools[conversation.tools] = with_tools(conversation, self.supplies.tools, tree.nodes).tools
-            conversation = replace(conversation, tools=self._tools[conversation.tools])
+        if options.adds_tools:
+            conversation = with_tools(conversation, self._completed(tree, conversation.tools), not self.supplies.tools)
         for hook in options.transform:
             after = transformed(conversation, hook, self._row(tree), not options.no_reasoning, numbers)
             gone = branch.trained - (after.trained if after else frozenset())
             if after is None:
                 return None, dict.fromkeys(sorted(gone), TRANSFORM)
+            after = replace(after, tools_inferred=conversation.tools_inferred and after.tools == conversation.tools)
             conversation, lost = after, {node: lost.get(node, TRANSFORM) for node in sorted(gone)}
         return conversation, lost
+
+    def _completed(self, tree: Tree, tools: str | None) -> str | None:
+        if tools not in self._tools:
+            # A malformed call would teach the schema its own mistake.
+            faults = zip(tree.nodes, tree.column("faults"), strict=True)
+            sound = [node for node, kinds in faults if node.tool_calls and "malformed" not in (kinds or ())]
+            self._tools[tools] = completed_tools(tools, self.supplies.tools, tree.nodes, sound)
+        return self._tools[tools]
 
     def _strip(self, conversation: Conversation) -> Conversation:
         kinds, logged = set[str](self._options.strip), conversation.nodes

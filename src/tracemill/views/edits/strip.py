@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tracemill.folder.trees import Node
 from tracemill.text.jsontext import dumps, loads
 from tracemill.views.ruler import Ruler
+from tracemill.views.trainer_json import holds_media
 
 _ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~]?)")
 # What Claude Code and Codex put around their own notes. Summaries and slash commands are no such notes.
@@ -31,8 +32,8 @@ def stripped(node: Node, kinds: Container[str], result_limit: int | None, ruler:
         return node
     if "ansi" in kinds:
         node = _with_text(node, lambda text: _ANSI.sub("", text))
-    if "attachments" in kinds and not all(map(_is_text, parts := loads(node.parts or "[]"))):
-        text = "\n".join(part.get("text") or "" for part in filter(_is_text, parts))
+    if "attachments" in kinds and holds_media(node.parts):
+        text = "\n".join(part.get("text") or "" for part in filter(_is_text, loads(node.parts or "[]")))
         node = replace(node, content=text if text.strip() else _NO_ATTACHMENT, parts=None)
     if "reminders" in kinds:
         node = _with_text(node, reminders_removed)

@@ -1,14 +1,14 @@
 """`--system` and `--tools`: give a conversation what its log left out."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from tracemill.errors import BadRecord
 from tracemill.folder.trees import Node
-from tracemill.options.building import INFER, Options
+from tracemill.options.building import Options
 from tracemill.reading.side_files import SideFile
 from tracemill.signals.malformed import declared_tools
 from tracemill.text.jsontext import dumps, loads
@@ -31,8 +31,8 @@ def read_supplies(options: Options) -> Supplies:
         file = SideFile(options.system, "--system")
         if not (system := "".join(file.lines()).strip()):
             raise file.bad(None, "it is empty")
-    if options.tools and options.tools != INFER:
-        tools = _read_tools(SideFile(options.tools, "--tools"))
+    if options.tools_file:
+        tools = _read_tools(SideFile(options.tools_file, "--tools"))
     return Supplies(system, tools)
 
 
@@ -65,26 +65,39 @@ def with_system(conversation: Conversation, text: str, number: int) -> Conversat
     return conversation.holding(nodes | {conversation.path[0]: replace(first, content=text)})
 
 
-def with_tools(conversation: Conversation, supplied: str | None, calling: Iterable[Node]) -> Conversation:
-    """None infers them. A conversation that has tools gets only those that it calls and does not declare."""
-    own, calling = tool_dicts(conversation.tools) or [], list(calling)
-    missing = undeclared(calling, conversation.tools)
+def completed_tools(
+    tools: str | None, supplied: str | None, calling: Sequence[Node], examples: Sequence[Node] | None = None
+) -> str | None:
+    """Returns `tools` and those that the messages call and lack. Where there are none, it gives all of `supplied`.
+
+    With none supplied, their schemas are inferred from the calls in `examples`, which are by default all the calls.
+    """
+    missing = undeclared(calling, tools)
+    if supplied is None and not missing:
+        return tools
+    own = tool_dicts(tools) or []
     if supplied is None:
-        added = _inferred(calling, missing)
+        added = _inferred(calling if examples is None else examples, missing)
     else:
         added = [tool for tool in loads(supplied) if not own or tool["function"]["name"] in missing]
-    return replace(conversation, tools=dumps([*own, *added])) if added else conversation
+    return dumps([*own, *added]) if added else tools
+
+
+def with_tools(conversation: Conversation, tools: str | None, inferred: bool) -> Conversation:
+    if tools == conversation.tools:
+        return conversation
+    return replace(conversation, tools=tools, tools_inferred=inferred)
 
 
 def undeclared(nodes: Iterable[Node], tools: str | None) -> set[str]:
     return {call["name"] for node in nodes for call in node.tool_calls or ()} - declared_tools(tools).keys()
 
 
-def _inferred(nodes: list[Node], names: set[str]) -> list[dict[str, Any]]:
+def _inferred(nodes: Sequence[Node], names: set[str]) -> list[dict[str, Any]]:
     """In the order of their names, so that the list does not give away which call comes first."""
     calls = defaultdict(list)
     for call in (call["function"] for node in nodes if node.tool_calls for call in message_dict(node)["tool_calls"]):
-        if type(call["arguments"]) is dict:
+        if call["name"] in names and type(call["arguments"]) is dict:
             calls[call["name"]].append(call["arguments"])
     return [
         {"type": "function", "function": {"name": name, "description": "", "parameters": _object_schema(calls[name])}}

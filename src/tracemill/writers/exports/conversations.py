@@ -22,8 +22,8 @@ class Conversation(NamedTuple):
     tools: Tools
 
 
-def view_rows(target: ExportTarget) -> Iterator[dict[str, Any]]:
-    for blob in shards.view_files(target.files, target.view, target.split).values():
+def view_rows(target: ExportTarget, view: str | None = None) -> Iterator[dict[str, Any]]:
+    for blob in shards.view_files(target.files, view or target.view, target.split).values():
         for group in shards.row_groups(blob):
             for part in group.to_batches(256):
                 yield from part.to_pylist()
@@ -31,6 +31,12 @@ def view_rows(target: ExportTarget) -> Iterator[dict[str, Any]]:
 
 def conversations(target: ExportTarget) -> Iterator[Conversation]:
     """`sft` starts a row after each masked turn. Here a row that continues the one before is joined to it."""
+    if (view := target.export.media_view) and any(map(_holds_media, view_rows(target, view))):
+        for row in view_rows(target, view):
+            # As in `sft`, a reply with nothing before it is not trained.
+            marked = {at for at, is_trained in enumerate(row["trained"]) if is_trained and at}
+            yield _conversation(row["messages"], marked, row["tools"])
+        return
     for _, rows in groupby(view_rows(target), lambda row: (row["trace_id"], row["branch"], row["tools"])):
         texts: list[str] = []
         trained: set[int] = set()
@@ -99,6 +105,10 @@ def with_reasoning(message: Message) -> str:
     """The text, for a format that has no field for reasoning."""
     thought = message.get("reasoning_content", "").strip("\n")
     return (f"<think>\n{thought}\n</think>\n\n" if thought else "") + str(message["content"])
+
+
+def _holds_media(row: dict[str, Any]) -> bool:
+    return any('"content":[' in text[:32] for text in row["messages"])
 
 
 def _conversation(texts: list[str], trained: set[int], tools: list[str] | None) -> Conversation:
