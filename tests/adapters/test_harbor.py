@@ -228,7 +228,7 @@ def test_a_trial_that_ran_into_a_limit_is_truncated_and_any_other_exception_fail
 
 
 def test_rewards_come_from_the_result_or_else_the_verifiers_files(logs, out):
-    trial(logs / "t__1", verifier_result={"rewards": {"pass": 0.5, "style": None}})
+    trial(logs / "t__1", verifier_result={"rewards": {"pass": 0.5}})
     trial(logs / "t__2", verifier_result=None)
     for name in ("t__3", "t__4", "t__5"):
         write(logs / name / "agent/trajectory.json", trajectory(user("go"), agent(name)))

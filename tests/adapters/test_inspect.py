@@ -81,7 +81,7 @@ def test_public_logs_give_their_expected_figures(name, out):
     for trace in policy.values():
         scores = {scorer: entry["score"] for scorer, entry in json.loads(trace["rewards"] or "{}").items()}
         assert (scores or None) == want["reward"][trace["logged_id"]]
-        assert trace["reward"] == next(iter(scores.values()), None)
+        assert trace["reward"] == (next(iter(scores.values())) if len(scores) == 1 else None)
         assert trace["ok"] == (trace["logged_id"] not in want["errored"])
     assert len({trace["group_id"] for trace in policy.values()}) == len({key.split("/")[0] for key in want["reward"]})
     assert table(out, "rejects") == []
@@ -103,7 +103,7 @@ def test_verifiers_loads_the_traces_export(out):
 
 @pytest.mark.parametrize("name", ["capitals.eval", "capitals-chunked.eval"])
 def test_agent_subagent_and_grader_each_have_a_trace(name, out):
-    build(LOGS / name, out, views=["sft", "preference"])
+    build(LOGS / name, out, views=["sft", "preference"], reward="includes")
     traces = [(t["agent"], t["trainable"], t["reward"], t["replies"], t["input_tokens"]) for t in table(out, "traces")]
     helpers = [("transfer_to_librarian", True, None, 3, 90), ("scorer", False, None, 1, 30)]
     assert traces == [("agent", True, 1, 2, 60), *helpers, ("agent", True, 0, 2, 60), *helpers]
@@ -126,7 +126,9 @@ def test_scores_of_every_type_become_rewards(log, out):
     header = {"eval": HEADER["eval"] | {"scorers": [{"name": "pack/first"}, {"name": "second"}]}}
     write_json(log, *samples, sample(id="late", scores={"second": {"value": 9}}), header=header)
     traces = table(build(log, out), "traces")
-    assert [trace["reward"] for trace in traces] == [1, 0.5, 0, 0, 1, 0.25, 1, 3, None, None, 0.5, 1, None]
+    assert {trace["reward"] for trace in traces} == {None}
+    first = [trace["reward"] for trace in table(build(log, out, reward="first"), "traces")]
+    assert first == [1, 0.5, 0, 0, 1, 0.25, 1, 3, None, None, None, None, None]
     assert list(json.loads(traces[-2]["rewards"])) == ["first/a", "first/b", "second"]
     assert {trace["reward"] for trace in table(build(log, out, reward="second"), "traces")} == {9}
 

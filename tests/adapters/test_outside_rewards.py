@@ -30,8 +30,8 @@ def test_scores_join_by_trace_or_episode_and_reach_the_views(tmp_path):
     log = write_jsonl(tmp_path / "logs/traces.jsonl", [episode(n, "q", n, reward=5.0, task="t") for n in "abc"])
     (scores := tmp_path / "scores.csv").write_text("id,reward\nepisode-a,9\ntrace-a,1\nepisode-b,0\nnobody,1\n")
     done = run("build-dataset", log, "-o", out := tmp_path / "out", "--rewards", scores)
-    assert rewards(out) == [1, 0, 5]
-    assert [row["advantage"] for row in view(out, "rl")] == [-1, -2, 3]
+    assert rewards(out) == [1, 0, None]
+    assert [row["advantage"] for row in view(out, "rl")] == [0.5, -0.5]
     assert json.loads(table(out, "traces")[0]["rewards"]) == {
         "r": {"score": 5, "weight": 0},
         "outside": {"score": 1, "weight": 1},
@@ -118,7 +118,7 @@ def test_reward_picks_a_score_in_the_runs_that_have_it(tmp_path):
     logs, out = tmp_path / "logs", tmp_path / "out"
     write_jsonl(logs / "a.jsonl", [chat("x", scores={"style": 1, "truth": 2}), chat("y", scores={"style": 3})])
     write_jsonl(logs / "b.jsonl", [chat("z", reward=4)])
-    assert rewards(build(logs, out)) == [1, 3, 4]
+    assert rewards(build(logs, out)) == [None, None, 4]
     assert rewards(build(logs, out, reward="truth")) == [2, None, 4]
     assert json.loads(table(out, "traces")[0]["rewards"]) == {
         "style": {"score": 1, "weight": 0},

@@ -165,11 +165,35 @@ def test_the_rejected_side_of_a_logged_pair_displaces_no_copy(tmp_path):
     assert [row["rejected"] for row in view(out, "preference")] == [pair["rejected"]]
 
 
-def test_many_unlike_questions_in_one_template_get_a_warning_and_exact_copies_do_not(tmp_path):
-    def warnings(questions):
-        logs = [episode(str(n), f"{prose(0)} {question}", "positive") for n, question in enumerate(questions)]
-        return manifest(built(tmp_path, logs, dedup="near"))["warnings"]
+@pytest.mark.parametrize("reply", ["positive", prose(1)], ids=["label", "stock answer"])
+@pytest.mark.parametrize("place", ["before", "inside", "after", "system"])
+@pytest.mark.parametrize("inputs", [["Great battery life", "Works really well"], ["cat", "dog", "owl", "eel", "ant"]])
+def test_different_inputs_under_one_template_are_not_copies(tmp_path, inputs, place, reply):
+    def turns(text):
+        if place == "system":
+            return ("system", f"{prose(0)} {text}"), ("user", "Judge it.")
+        layout = {"before": "{0} {1} {2}", "inside": "{1} {0} {2}", "after": "{1} {2} {0}"}[place]
+        return (("user", layout.format(text, prose(0), prose(2))),)
 
-    (warning,) = warnings(prose(n, 8) for n in range(1, 31))
-    assert "kept only trace-0 of 30 traces" in warning
-    assert not warnings(["the same"] * 30)
+    logs = [conversation(text, *turns(text), ("assistant", reply)) for text in inputs]
+    logs.append(conversation("copy", *turns(inputs[0].upper()), ("assistant", reply)))
+    assert names(built(tmp_path, logs, dedup="near", views="sft")) == inputs
+
+
+def test_a_copy_is_found_among_many_inputs_of_its_template(tmp_path):
+    logs = [episode(str(n), f"{prose(0)} {prose(n % 50 + 1, 4)}" + " " * (n // 50), "positive") for n in range(100)]
+    for log in logs[50:]:
+        log["traces"][0]["nodes"][1]["message"]["content"] = "Positive"
+    assert names(built(tmp_path, logs, dedup="near", views="sft")) == [str(n) for n in range(50)]
+
+
+def test_a_long_reply_excuses_a_changed_word_but_not_a_changed_number(tmp_path):
+    endings = {"first": "refund order 17", "polite": "refund order 17 please", "other": "refund order 18"}
+    logs = [episode(name, f"{prose(0)} {ending}", prose(1)) for name, ending in endings.items()]
+    assert names(built(tmp_path, logs, dedup="near")) == ["first", "other"]
+
+
+def test_the_date_in_a_system_prompt_makes_no_other_input(tmp_path):
+    days = ["Friday, 9 May 2025", "Monday, 2 June 2025"]
+    logs = [conversation(day, ("system", f"{prose(0)} {day}"), ("user", "q"), ("assistant", "a")) for day in days]
+    assert names(built(tmp_path, logs, dedup="near")) == days[:1]

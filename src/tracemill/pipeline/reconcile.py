@@ -19,7 +19,7 @@ from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import TABLES
 from tracemill.storage.blobs import BlobStore
 from tracemill.transforms.amend import Amendment, amend
-from tracemill.transforms.outside_rewards import join_scores, pick_named
+from tracemill.transforms.outside_rewards import doubtful_rewards, join_scores, pick_named
 from tracemill.transforms.repeats import find_repeats
 
 _LISTED = 1000
@@ -54,8 +54,7 @@ def reconcile(
         shards, amendments = add_scores(_amended(shards, amendments, runner, done.warnings)), defaultdict(Amendment)
     _plan_rewards(shards, scores, options, amendments, done)
     done.shards.update(_amended(shards, amendments, runner, done.warnings))
-    if not options.reward:
-        done.warnings.extend(unchosen_score_warnings(done.shards))
+    done.warnings.extend(unchosen_score_warnings(done.shards))
     return done
 
 
@@ -116,7 +115,9 @@ def _plan_rewards(
     done: Reconciled,
 ) -> None:
     """Outside scores come last, and so win over a picked one."""
-    frames = [pick_named(shards, options.reward)] if options.reward else []
+    frames = [doubtful_rewards(shards)]
+    if options.reward:
+        frames.append(pick_named(shards, options.reward))
     if scores is not None:
         rewards, unmatched = join_scores(shards, scores)
         frames.append(rewards)

@@ -5,7 +5,6 @@ from itertools import chain, islice
 from typing import Any
 
 import msgspec
-import numpy as np
 import polars as pl
 from polars import col
 
@@ -28,7 +27,6 @@ CONTAMINATED_FILE = "screening/contaminated.jsonl"
 DUPLICATES_FILE = "screening/duplicates.jsonl"
 _CONTAMINATED = "--decontaminate"
 _IN_MANIFEST = 100
-_SUSPECT_COPIES = 20
 
 
 class Screen:
@@ -85,10 +83,7 @@ class Screen:
         threshold = self._options.dedup_threshold if self._options.dedup == "near" else None
         settings = threshold, not self._options.no_reasoning
         files = self._scan("dedup", _fingerprint_task, settings, settings)
-        ranked = filters.best_first(traces)
-        originals = find_originals(files, ranked, threshold)
-        if threshold is not None and np.bincount(originals).max(initial=0) > _SUSPECT_COPIES:
-            self._warn_of_template(originals[np.unique(find_originals(files, ranked, None))])
+        originals = find_originals(files, filters.best_first(traces), threshold)
         traces = filters.add_copies(traces, pl.Series(originals))
         ids = self._trace_ids()
         traces = traces.with_columns(copy_of=pl.when(col("duplicate").is_not_null()).then(ids.gather(originals)))
@@ -96,15 +91,6 @@ class Screen:
         first = self._write(DUPLICATES_FILE, listed.iter_rows(named=True))
         self.metadata["duplicates"] = {"traces": listed.height, "file": DUPLICATES_FILE, "first": first}
         return traces
-
-    def _warn_of_template(self, originals_of_distinct: np.ndarray) -> None:
-        """Different questions in one long template, with one short answer, are as alike as true copies."""
-        sizes = np.bincount(originals_of_distinct)
-        if (most := int(sizes.max())) > _SUSPECT_COPIES:
-            self.warnings.append(
-                f"--dedup near kept only {self._trace_ids()[int(sizes.argmax())]} of {most} traces that are alike but "
-                f"not the same. If they share just a template, use --dedup exact; {DUPLICATES_FILE} lists them"
-            )
 
     def _scan(self, stage: str, function: Any, arguments: tuple[Any, ...], settings: object) -> list[Blob]:
         tasks = [

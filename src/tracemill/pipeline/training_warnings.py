@@ -1,15 +1,17 @@
 """What the owner of a training run's logs should know before training on the views."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from polars import col
 
 from tracemill.folder import shards
-from tracemill.folder.frames import gather, shard_frame
+from tracemill.folder.frames import shard_frame
 from tracemill.folder.paths import decisions_path
 from tracemill.folder.shards import Shard
 from tracemill.storage.blobs import Blob
 from tracemill.text.jsontext import loads
+from tracemill.transforms.outside_rewards import IS_UNCHOSEN
 
 _DECIDED = ["trace_id", "view", "reason"]
 
@@ -36,17 +38,20 @@ def evaluation_warnings(all_shards: Mapping[int, Shard], view_files: Mapping[str
 
 
 def unchosen_score_warnings(all_shards: Mapping[int, Shard]) -> list[str]:
-    """TRL logs each reward function's score, but not which numbers are scores, nor their weights."""
-    names: dict[str, None] = {}
-    if "trl" in gather(all_shards, "runs", ["format"])["format"]:
-        for number, shard in all_shards.items():
-            traces = shard_frame(number, shard, "traces", ["run_id", "format", "reward", "rewards"]).filter(
-                format="trl"
-            )
-            unscored = traces.filter(col("reward").count().over("run_id") == 0).drop_nulls("rewards")
-            for entries in map(loads, unscored.unique("run_id", keep="first", maintain_order=True)["rewards"]):
-                names |= dict.fromkeys(entries)
-    advice = f"Choose one with --reward NAME: {', '.join(names)}"
-    return (
-        [f"the log does not say which of its columns are rewards, so its rollouts have none. {advice}"] if names else []
-    )
+    """Lists the scores of the runs that have no reward because the log does not say which score is one."""
+    names: dict[str, set[str]] = defaultdict(set)
+    rewarded: set[str] = set()
+    for number, shard in all_shards.items():
+        traces = shard_frame(number, shard, "traces", ["run_id", "reward", "rewards"])
+        rewarded.update(traces.drop_nulls("reward")["run_id"].unique())
+        unchosen = traces.filter(col("reward").is_null() & IS_UNCHOSEN)
+        # Without their values, the entries of a run are few.
+        layouts = unchosen.select("run_id", col("rewards").str.replace_all(r'"score":[-+.\deE]+', '"score":0')).unique()
+        for run_id, entries in layouts.iter_rows():
+            names[run_id].update(loads(entries))
+    runs = [own for run_id, own in names.items() if run_id not in rewarded and "reward" not in own]
+    if not runs:
+        return []
+    subject = "1 run has" if len(runs) == 1 else f"{len(runs):,} runs have"
+    listed = ", ".join(sorted(set().union(*runs)))
+    return [f"{subject} no reward, as the log does not say which score is one. Choose it with --reward NAME: {listed}"]

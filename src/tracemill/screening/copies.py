@@ -4,17 +4,20 @@ Traces are taken best first, and each is compared only with traces that stay. So
 very trace that stays for it, and a chain of small changes never joins unlike texts.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
 from tracemill.folder import shards
+from tracemill.screening.inputs import FINGERPRINT, is_same_input
 from tracemill.screening.sketches import BANDS, BINS, SKETCH_BYTES, Layer, similarity
 from tracemill.storage.blobs import Blob
 
 # How many traces a band's bucket remembers, which bounds the comparisons for each trace.
 _BUCKET_SIZE = 8
+# More wordings than this with one reply are no slips of the pen: they are short inputs that got a stock answer.
+_MOST_WORDINGS = 3
 
 
 def find_originals(files: Sequence[Blob], ranked: np.ndarray, threshold: float | None) -> np.ndarray:
@@ -30,8 +33,14 @@ def find_originals(files: Sequence[Blob], ranked: np.ndarray, threshold: float |
     has_company = buckets.any(axis=1)
     candidates, buckets = distinct[has_company], buckets[has_company]
     sketches = _read(files, "sketch", SKETCH_BYTES, candidates).reshape(-1, len(Layer), BINS)
-    for copy, original in _near_copies(buckets, sketches, threshold):
-        originals[candidates[copy]] = candidates[original]
+    inputs = _read(files, "input", FINGERPRINT.itemsize, candidates).view(FINGERPRINT).ravel()
+    stays = _near_originals(buckets, sketches, inputs, threshold, exact_input=False)
+    sets = pl.DataFrame({"stays": stays, "wording": inputs["wording"].copy()})
+    wordings = sets.select(pl.col("wording").n_unique().over("stays")).to_series().to_numpy()
+    if len(again := np.flatnonzero(wordings > _MOST_WORDINGS)):
+        parted = _near_originals(buckets[again], sketches[again], inputs[again], threshold, exact_input=True)
+        stays[again] = again[parted]
+    originals[candidates] = candidates[stays]
     # An exact copy follows its original, which may just have become a near copy.
     return originals[originals]
 
@@ -59,8 +68,11 @@ def _shared_buckets(keys: np.ndarray) -> np.ndarray:
     return keys
 
 
-def _near_copies(buckets: np.ndarray, sketches: np.ndarray, threshold: float) -> Iterator[tuple[int, int]]:
-    """Each copy with the best trace that it is like, both as positions."""
+def _near_originals(
+    buckets: np.ndarray, sketches: np.ndarray, inputs: np.ndarray, threshold: float, *, exact_input: bool
+) -> np.ndarray:
+    """Returns for each trace the position of the best one that it is like, which may be its own."""
+    stays = np.arange(len(buckets))
     members = np.full((int(buckets.max(initial=0)) + 1, _BUCKET_SIZE), -1, np.int32)
     sizes = np.zeros(len(members), np.uint8)
     # Bucket 0 stands for none, so it takes no members.
@@ -69,9 +81,11 @@ def _near_copies(buckets: np.ndarray, sketches: np.ndarray, threshold: float) ->
         met = members[own]
         if rivals := sorted(set(met[met >= 0].tolist())):
             alike = similarity(sketches[at], sketches[rivals]) >= threshold
+            alike &= is_same_input(inputs[at], inputs[rivals], exact_input)
             if alike[best := alike.argmax()]:
-                yield at, rivals[best]
+                stays[at] = rivals[best]
                 continue
         with_room = own[sizes[own] < _BUCKET_SIZE]
         members[with_room, sizes[with_room]] = at
         sizes[with_room] += 1
+    return stays

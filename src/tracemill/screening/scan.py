@@ -13,7 +13,7 @@ from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Tree, trees
 from tracemill.ideas.run_ideas import RunIdeas, load_run_ideas
 from tracemill.options import Options
-from tracemill.screening import sketches, texts
+from tracemill.screening import inputs, sketches, texts
 from tracemill.screening.overlap import Index
 from tracemill.storage.blobs import Blob, BlobStore
 
@@ -22,7 +22,14 @@ Tag = TypeVar("Tag")
 
 MATCHES = pa.schema([("row", pa.uint32()), ("item", pa.uint32()), ("place", pa.string())])
 _EXACT = pa.schema([("identity", pa.binary(16))])
-_NEAR = pa.schema([*_EXACT, ("bands", pa.binary(4 * sketches.BANDS)), ("sketch", pa.binary(sketches.SKETCH_BYTES))])
+_NEAR = pa.schema(
+    [
+        *_EXACT,
+        ("bands", pa.binary(4 * sketches.BANDS)),
+        ("sketch", pa.binary(sketches.SKETCH_BYTES)),
+        ("input", pa.binary(inputs.FINGERPRINT.itemsize)),
+    ]
+)
 # Small enough for the arrays made from a batch to stay in the processor's cache.
 _BATCH_CHARACTERS = 1 << 18
 _TRACE_CHARACTERS = 500
@@ -30,23 +37,28 @@ _ROWS_PER_GROUP = 8192
 
 
 def fingerprints(store: BlobStore, shard: Shard, threshold: float | None, reasoning: bool) -> Blob:
-    """A row for each trace: its `identity` and, given a threshold for near copies, its `bands` and `sketch`."""
+    """A row for each trace: its `identity` and, given a threshold for near copies, `bands`, `sketch` and `input`."""
     schema = _EXACT if threshold is None else _NEAR
 
-    def read(tree: Tree, run: RunIdeas | None) -> tuple[tuple[bytes, int], Iterable[tuple[int, str]]]:
+    def read(
+        tree: Tree, run: RunIdeas | None
+    ) -> tuple[tuple[bytes, int, inputs.Input | None], Iterable[tuple[int, str]]]:
         identity = texts.identity(tree, run, reasoning)
         if threshold is None:
-            return (identity, 0), ()
-        return (identity, texts.media_hash(tree)), texts.layered_texts(tree, run, reasoning)
+            return (identity, 0, None), ()
+        facts = identity, texts.media_hash(tree), inputs.input_of(tree, reasoning)
+        return facts, texts.layered_texts(tree, run, reasoning)
 
     file, held = ParquetFile(store, schema), []
     for traces, owners, layers, batch in _batches(shard, "tools", read):
-        identities, salts = zip(*traces, strict=True)
+        identities, media, given = zip(*traces, strict=True)
         columns = [b"".join(identities)]
         if threshold is not None:
             least = sketches.least_hashes(batch, owners, layers, len(traces))
-            bands = sketches.band_keys(least, np.array(salts, np.uint64), threshold)
-            columns += [bands.tobytes(), sketches.sketches_of(least).tobytes()]
+            input_prints = inputs.fingerprints_of(given)
+            salts = np.array(media, np.uint64) + inputs.salts_of(given, input_prints)
+            bands = sketches.band_keys(least, salts, threshold)
+            columns += [bands.tobytes(), sketches.sketches_of(least).tobytes(), input_prints.tobytes()]
         arrays = [
             pa.Array.from_buffers(t, len(traces), [None, pa.py_buffer(c)])
             for t, c in zip(schema.types, columns, strict=True)

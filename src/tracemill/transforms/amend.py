@@ -12,7 +12,7 @@ from tracemill.folder.parquet import ParquetFile
 from tracemill.folder.shards import ROW_TYPES, Shard
 from tracemill.schema.columns import schema_of
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.text.jsontext import dumps, loads
+from tracemill.text.jsontext import dumps_or_none, loads
 from tracemill.transforms.annotate import (
     Annotations,
     annotate_messages,
@@ -29,8 +29,8 @@ class Amendment(msgspec.Struct):
     repeated_episodes: list[int] = []
     repeated_traces: list[int] = []
     annotations: list[Blob] = []
-    # For a trace's row: the name of the score that becomes its reward, and its value.
-    rewards: list[tuple[int, str, float | None]] = []
+    # For a trace's row: the name of the score that becomes its reward, and its value. With no name, it has none.
+    rewards: list[tuple[int, str | None, float | None]] = []
 
 
 def amend(store: BlobStore, shard: Shard, amendment: Amendment) -> tuple[Shard, int]:
@@ -100,11 +100,13 @@ def _rows_of_traces(shard: Shard, traces: list[int]) -> dict[str, list[int]]:
     }
 
 
-def _with_rewards(traces: pa.Table, rewards: list[tuple[int, str, float | None]]) -> pa.Table:
+def _with_rewards(traces: pa.Table, rewards: list[tuple[int, str | None, float | None]]) -> pa.Table:
     """The other scores stay, with weight 0, so that `reward` is still their weighted sum."""
     totals, entries = traces["reward"].to_pylist(), traces["rewards"].to_pylist()
     for row, name, reward in rewards:
         logged = {key: entry and entry | {"weight": 0.0} for key, entry in loads(entries[row] or "{}").items()}
         totals[row] = reward
-        entries[row] = dumps(logged | {name: None if reward is None else {"score": reward, "weight": 1.0}})
+        if name is not None:
+            logged[name] = None if reward is None else {"score": reward, "weight": 1.0}
+        entries[row] = dumps_or_none(logged)
     return with_columns(traces, reward=totals, rewards=entries)

@@ -1,4 +1,4 @@
-"""`--rewards FILE` and `--reward NAME`: scores that take the place of a trace's own reward."""
+"""What takes the place of a trace's own reward: `--rewards FILE`, `--reward NAME`, or none where it is in doubt."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,6 +15,15 @@ from tracemill.text.jsontext import finite, loads
 OUTSIDE = "outside"
 # From the id that wins to the one that yields.
 _IDS = ("trace_id", "episode_id", "logged_id")
+# These formats log a weight with each score, so their reward is never in doubt.
+_WEIGHTED_FORMATS = ("verifiers", "rollouts")
+# A score of such a name judges the whole trace.
+_VERDICTS = ("reward", "score", "label", "preferred", "resolved")
+_ONLY_SCORE = r'^\{"((?:[^"\\]|\\.)*)":\{"score":[^,]*,"weight":1\.0\}\}$'
+# Whether a trace has scores, of which none was made its reward.
+IS_UNCHOSEN = col("rewards").str.contains('"weight":0.0', literal=True) & ~col("rewards").str.contains(
+    '"weight":1.0', literal=True
+)
 
 
 class Joined(NamedTuple):
@@ -30,7 +39,8 @@ def read_scores(location: str) -> pl.DataFrame:
 
 
 def join_scores(shards: Mapping[int, Shard], scores: pl.DataFrame) -> Joined:
-    traces = gather(shards, "traces", [*_IDS, "path", "agent", "trainable", "reward"])
+    """Gives each score to its traces. The rest of their runs and groups lose their reward, as its scale differs."""
+    traces = gather(shards, "traces", [*_IDS, "run_id", "group_id", "path", "agent", "trainable", "reward"])
     scores = scores.with_row_index("score")
     in_its_file = col("file").is_null() | ("/" + col("path")).str.ends_with("/" + col("file"))
     unused, found = scores, []
@@ -41,7 +51,30 @@ def join_scores(shards: Mapping[int, Shard], scores: pl.DataFrame) -> Joined:
         unused = unused.join(found[-1], on="score", how="anti", maintain_order="left")
     _refuse_ambiguous(found[-1])
     rewards = pl.concat(found).unique(["shard", "row"], keep="first", maintain_order=True)
-    return Joined(rewards.select("shard", "row", name=pl.lit(OUTSIDE), reward="reward"), unused["id"].to_list())
+    joined = traces.drop("reward").join(rewards.select("shard", "row", "reward"), on=["shard", "row"], how="left")
+    is_scored = col("reward").is_not_null()
+    affected = joined.filter(is_scored.any().over("run_id") | is_scored.any().over("group_id"))
+    name = pl.when(is_scored).then(pl.lit(OUTSIDE))
+    return Joined(affected.select("shard", "row", name=name, reward="reward"), unused["id"].to_list())
+
+
+def doubtful_rewards(shards: Mapping[int, Shard]) -> pl.DataFrame:
+    """Takes the reward from each trace whose only score is one of several that its run logs.
+
+    An adapter sees one record at a time, so it takes `toxicity` for the reward where `correct` is missing.
+    """
+    frames = []
+    for number, shard in shards.items():
+        frame = shard_frame(number, shard, "traces", ["run_id", "group_id", "format", "rewards"])
+        frame = frame.filter(~col("format").is_in(_WEIGHTED_FORMATS)).with_columns(
+            only=col("rewards").str.extract(_ONLY_SCORE),
+            several=IS_UNCHOSEN & ~col("rewards").str.contains('"reward":', literal=True),
+        )
+        frames.append(frame.filter(col("several") | ~col("only").is_in(_VERDICTS)).drop("format", "rewards"))
+    traces = pl.concat(frames)
+    in_doubt = col("several").any().over("run_id") | (col("only").drop_nulls().n_unique().over("group_id") > 1)
+    doubtful = traces.filter(col("only").is_not_null() & in_doubt)
+    return doubtful.select("shard", "row").with_columns(name=pl.lit(None, pl.String), reward=pl.lit(None, pl.Float64))
 
 
 def pick_named(shards: Mapping[int, Shard], name: str) -> pl.DataFrame:

@@ -57,7 +57,9 @@ def episode_of(record: Record, run: Run, rest: dict[str, Any], mapped: dict[str,
         scores = take_scores(rest, first.preferred)
         if "reward" in mapped:
             scores["reward"] = mapped["reward"]
-        first.reward, first.rewards = main_reward(scores)
+        # A KTO label is the record's own verdict, whatever else was measured.
+        is_labelled = first.preferred is not None and "reward" not in scores
+        first.reward, first.rewards = main_reward(scores, "label" if is_labelled else None)
     for trace in traces:
         trace.model, trace.tools, trace.extra = model, tools, dumps_or_none(rest)
     return episode

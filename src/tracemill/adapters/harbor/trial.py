@@ -14,7 +14,7 @@ from tracemill.adapters.harbor.outcome import Outcome, Result, read_result, read
 from tracemill.adapters.harbor.steps import Step
 from tracemill.adapters.harbor.trajectory import read_documents
 from tracemill.adapters.kit.base import Unit
-from tracemill.adapters.kit.scores import main_reward
+from tracemill.adapters.kit.scores import main_name, main_reward
 from tracemill.adapters.kit.sink import Sink
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
@@ -145,7 +145,8 @@ def _credit(traces: list[Trace], outcome: Outcome, result: Result) -> None:
     """Only the agent's own trace is scored, so that a trial counts once in its group however many helpers it had."""
     main = traces[0]
     main.agent, main.model = result.agent or main.agent, main.model or result.model
-    main.reward, main.rewards = main_reward(outcome.scores)
+    own_scores = [name for name in outcome.scores if not name.startswith("trial/")]
+    main.reward, main.rewards = main_reward(outcome.scores, main_name(own_scores))
     main.ok, main.truncated = outcome.ok, outcome.hit_limit if result.trial_id else None
     main.stop_condition = outcome.errors[0]["type"] if outcome.errors else None
     for timing in (timing for trace in traces for timing in trace.timings):

@@ -108,9 +108,9 @@ class Log:
     def _credit(self, trace: Trace, sample: dict[str, Any], transcript: Transcript) -> None:
         logged = transcript.resolved(expect(sample.get("scores"), dict, "`scores`"), stored=True)
         scores = dict(each for name, score in logged.items() for each in _scores(name, score["value"]))
-        if scores and len(logged) < len(self._scorers) and self._scorers[0] not in logged:
-            # The first scorer gave nothing. The second must not stand in for it, as it does not in other samples.
-            scores = {self._scorers[0]: None} | scores
+        if scores and len(logged) < len(self._scorers):
+            # A scorer gave nothing. That does not make another the only one, which would be the reward.
+            scores |= {name: None for name in self._scorers if name not in logged}
         trace.reward, trace.rewards = main_reward(scores)
         trace.extra = dumps({"scores": logged}) if logged else None
         trace.ok = not sample.get("error")

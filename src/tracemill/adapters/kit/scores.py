@@ -1,7 +1,7 @@
 """The `reward` and `rewards` columns."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tracemill.adapters.kit.records import expect
@@ -30,9 +30,22 @@ def weighted_entries(logged: Any) -> tuple[float | None, dict[str, Any]]:
     return finite(sum(terms)) if terms else None, entries
 
 
-def main_reward(scores: Mapping[str, float | None]) -> tuple[float | None, str | None]:
-    """From scores without weights: the one named `reward`, or else the first. It gets weight 1 and the others 0."""
-    main = "reward" if "reward" in scores else next(iter(scores), None)
+def main_name(names: Collection[str]) -> str | None:
+    """Returns which of some scores without weights is the reward: the one named `reward`, or the only one.
+
+    Of several others none is, since for some scores, such as toxicity, high is bad.
+    """
+    if "reward" in names:
+        return "reward"
+    return next(iter(names)) if len(names) == 1 else None
+
+
+def main_reward(scores: Mapping[str, float | None], main: str | None = None) -> tuple[float | None, str | None]:
+    """Returns `reward` and `rewards` for scores without weights. The main one gets weight 1 and the others 0.
+
+    `main` is given where the format says which that is. Otherwise `main_name` decides.
+    """
+    main = main or main_name(scores)
     entries = {
         name: None if score is None else {"score": score, "weight": float(name == main)}
         for name, score in scores.items()

@@ -10,6 +10,7 @@ from tracemill.adapters.kit.groups import grouping_in
 from tracemill.adapters.kit.opening_prompt import opening_task
 from tracemill.adapters.kit.provider_messages import chain, tools_text
 from tracemill.adapters.kit.records import Record, identifier
+from tracemill.adapters.kit.scores import main_name
 from tracemill.adapters.rl.pickles import skipping_pickles
 from tracemill.adapters.rl.rendered import looks_rendered, set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, number_in, rollout_adapter, set_scores, task_json
@@ -57,7 +58,7 @@ def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
     tokens.attach(trace)
     named = rest.pop("rewards") if type(rest.get("rewards")) is dict else {}
     scores = {key: rest.pop(key) for key in ("reward", "score") if key in rest} | named
-    set_scores(trace, scores, "reward" if "reward" in scores else next(iter(scores), None))
+    set_scores(trace, scores, main_name(scores))
     trace.logged_id = identifier(rest.pop("id", None), "`id`")
     trace.tools = tools_text(rest.pop("tools", None))
     trace.model, trace.truncated = rest.pop("model", None), rest.pop("truncated", None)
