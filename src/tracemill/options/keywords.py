@@ -21,6 +21,7 @@ class ReleaseKeywords(TypedDict, total=False):
     names_model: str | None
     allow: str | Iterable[str] | None
     no_redact: str | Iterable[str] | None
+    keep_images: bool | None
     review: StrPath | None
     key_file: StrPath | None
     dry_run: bool | None

@@ -38,10 +38,11 @@ class ReleaseOptions(msgspec.Struct, frozen=True, kw_only=True):
     names_model: Option[str, Flag(RELEASE, "NAME_OR_FOLDER", "The model that finds names.")] = "dslim/bert-base-NER"
     allow: Option[Names, Flag(RELEASE, "TEXT", "Do not redact a finding that is exactly this.")] = ()
     no_redact: Option[Names, Flag(RELEASE, "KIND", f"Do not redact this kind: {', '.join(SWITCHES)}. With tokens, token ids are judged by the logged text alone.")] = ()
+    keep_images: Option[bool, Flag(RELEASE, "", "Publish the pixels of images, which nothing searches, and the replies behind them.")] = False
     review: Option[str | None, Flag(RELEASE, "FILE", "The private list of findings. Default: PUBLIC.review.jsonl.", path=True)] = None
     key_file: Option[str | None, Flag(RELEASE, "FILE", "The private key of the stand-ins and placeholders. Default: ~/.config/tracemill/release.key.", path=True)] = None
     dry_run: Option[bool, Flag(RELEASE, "", "Sum up what would be redacted and what would not, and write only the review file.")] = False
-    tokenizer: Option[str | None, Flag(RELEASE, "NAME_OR_FOLDER", "The build's tokenizer, if it has moved.")] = None
+    tokenizer: Option[str | None, Flag(RELEASE, "NAME_OR_FOLDER", "The tokenizer that decodes recorded token ids, so that they can be searched and published. Default: the build's.")] = None
     chat_template: Option[str | None, Flag(RELEASE, "FILE", "The build's template, if it has moved.", path=True)] = None
     workers: Option[Count | None, Flag(RUN, "N", "Default: the usable cores.")] = None
     ray: Option[str | None, Flag(RUN, "ADDRESS", "Run the tasks on this existing Ray cluster.")] = None

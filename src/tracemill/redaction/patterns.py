@@ -150,4 +150,4 @@ PATTERNS = (
 )
 
 # Images, sound and video, as a data URL or by the first bytes of PNG, JPEG, GIF and WebP.
-MEDIA = r"(?:data:(?:image|audio|video)/[\w.+-]+;base64,|iVBORw0KGgo|/9j/[0-9]|R0lGOD[dl]h|UklGR)[A-Za-z0-9+/]{16,}=*"
+MEDIA = r"(?:data:[\w.+-]+/[\w.+-]+;base64,|iVBORw0KGgo|/9j/[0-9]|R0lGOD[dl]h|UklGR)[A-Za-z0-9+/]{16,}=*"

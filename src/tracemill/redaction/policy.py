@@ -20,3 +20,5 @@ class Policy(msgspec.Struct, frozen=True):
     names: tuple[str, ...] = ()
     # The values of `--secrets-from`.
     given: tuple[str, ...] = ()
+    # Whether images are published, less their metadata.
+    keep_images: bool = False

@@ -12,6 +12,7 @@ from tracemill.errors import TracemillError
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
 from tracemill.options.release import PUBLISHABLE_TABLES
+from tracemill.redaction.attachments import with_attached_texts
 from tracemill.redaction.candidates import is_made_of_words, oddness
 from tracemill.redaction.json_strings import Text
 from tracemill.redaction.names import names_in
@@ -24,12 +25,11 @@ from tracemill.schema.tables import TABLES
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 from tracemill.text.folding import folded
 
-_NOTED = ("secret", "user", "name", "listed", "model")
+_NOTED = ("secret", "user", "name", "listed")
 
 
 class Survey(NamedTuple):
     policy: Policy
-    models: list[str]
     # The listed strings that occur, folded.
     matched: frozenset[str]
     # For each shard, what the rules found in each text, so that they need not run again.
@@ -45,7 +45,7 @@ def survey(all_shards: Mapping[int, Shard], policy: Policy, names_model: str, ru
     screened = {number: result.files["screened"] for number, result in zip(all_shards, results, strict=True)}
     found = {key: tuple(sorted({value for result in results for value in result.metadata[key]})) for key in _NOTED}
     policy = msgspec.structs.replace(policy, secrets=found["secret"], users=found["user"], names=found["name"])
-    return Survey(policy, list(found["model"]), frozenset(found["listed"]), screened)
+    return Survey(policy, frozenset(found["listed"]), screened)
 
 
 def read_screening(blob: Blob) -> SpanCache:
@@ -60,29 +60,26 @@ def check_whole(blob: Blob) -> None:
 def _survey_shard(store: BlobStore, shard: Shard, policy: Policy, names_model: str) -> Result:
     redactor = Redactor(msgspec.structs.replace(policy, given=()))
     found: dict[str, set[str]] = {key: set() for key in _NOTED}
-    for kind, value in redactor.values_in(_texts(shard, found["model"])):
+    for kind, value in redactor.values_in(_texts(shard)):
         if kind == "listed":
             found[kind].add(folded(value))
         elif _is_unmistakable(value) if kind == "secret" else kind == "user" and len(value) >= 3:
             found[kind].add(value)
     if "name" in policy.kinds:
         published = {table: blob for table, blob in shard.items() if table in PUBLISHABLE_TABLES}
-        found["name"].update(names_in(_texts(published, set()), names_model))
+        found["name"].update(names_in(_texts(published), names_model))
     screened = store.put_bytes(msgspec.msgpack.encode(redactor.screening))
     return Result({"screened": screened}, {key: sorted(values) for key, values in found.items()})
 
 
-def _texts(shard: Shard, models: set[str]) -> Iterator[Text | None]:
-    """Adds to `models` on the way."""
+def _texts(shard: Shard) -> Iterator[Text | None]:
     for table, blob in shard.items():
         if table == "rejects":
             continue
         check_whole(blob)
         columns = [name for name in text_columns(schema_of(TABLES[table])) if name not in ("arrays", "opening")]
         for batch in batches(blob, columns):
-            yield from texts_of(batch)
-            if "model" in columns:
-                models.update(batch["model"].drop_null().unique().to_pylist())
+            yield from with_attached_texts(texts_of(batch))
 
 
 def _is_unmistakable(secret: str) -> bool:

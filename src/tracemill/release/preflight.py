@@ -36,6 +36,8 @@ def prepare(out: str, public: str | None, options: ReleaseOptions) -> Plan:
     for kind, module in {"secret": "kingfisher_sdk", "phone": "phonenumbers", "financial": "stdnum"}.items():
         if kind in options.kinds:
             require_extra(module, "release", "a release")
+    if options.keep_images:
+        require_extra("PIL", "release", "--keep-images")
     beside = _resolved(public or out)
     if storage.is_remote(beside):
         beside = beside.rpartition("/")[2]
@@ -54,16 +56,6 @@ def prepare(out: str, public: str | None, options: ReleaseOptions) -> Plan:
     if "name" in options.kinds:
         name_model(options.names_model)
     return Plan(review, _key(Path(key_file)), listed, given, warnings + licence_warnings(options.license))
-
-
-def foreign_files(public: str) -> list[str]:
-    """The names at the top of the folder under which lies something that no release wrote."""
-    folder = _resolved(public)
-    if not manifest.is_built(folder):
-        return []
-    ours = {manifest.NAME, *manifest.read_manifest(folder)["files"]}
-    found = storage.backend(folder).walk(folder, lambda *_: False)
-    return sorted({path.partition("/")[0] for path, _ in found if path not in ours} - {manifest.CACHE_FOLDER})
 
 
 def _resolved(location: str) -> str:

@@ -10,8 +10,8 @@ from tracemill import storage
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
+from tracemill.redaction.attachments import FullRedactor
 from tracemill.redaction.policy import Policy
-from tracemill.redaction.redactor import Redactor
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch, text_columns
 from tracemill.release.rewrite.exports import line_batches
@@ -69,19 +69,19 @@ def _covering(origins: Sequence[Origin], start: int, end: int) -> Iterator[Blob]
 def _scan_group(
     store: BlobStore, path: str, blob: Blob, group: int, first_row: int, cleared: Sequence[Blob], policy: Policy
 ) -> Result:
-    redactor = Redactor(policy, cleared=set[int]().union(*map(_read_hashes, cleared)))
+    redactor = FullRedactor(policy, cleared=set[int]().union(*map(_read_hashes, cleared)))
     ledger = Ledger(store, _OUTCOME)
     with shards.open_parquet(blob) as file:
         columns = text_columns(file.schema_arrow)
     for batch in batches(blob, columns, [group]):
         redacted, cells = redact_batch(batch, redactor)
-        ledger.note_cells(cells, path, first_row, redacted, published=True)
+        ledger.note_cells(cells, path, range(first_row, first_row + len(batch)), redacted, published=True)
         first_row += len(batch)
     return ledger.result({}, file=path)
 
 
 def _scan_lines(store: BlobStore, path: str, blob: Blob, policy: Policy) -> Result:
-    redactor, ledger, first = Redactor(policy), Ledger(store, _OUTCOME), 1
+    redactor, ledger, first = FullRedactor(policy), Ledger(store, _OUTCOME), 1
     for lines in line_batches(blob):
         changes = redactor.redact(lines)
         for number, line in enumerate(lines, first):

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from tracemill import storage
 from tracemill.engine.tasks import Result
+from tracemill.redaction.attachments import ATTACHMENT, METADATA
 from tracemill.redaction.policy import KINDS
 from tracemill.redaction.redactor import Finding
 from tracemill.release.rewrite.columns import Cells
@@ -55,12 +56,15 @@ class Ledger:
                 file.write(b"\n".join(lines) + b"\n")
             self._lines += len(lines)
 
-    def note_cells(self, cells: Cells, file: str, first_row: int, redacted: pa.RecordBatch, published: bool) -> None:
+    def note_cells(
+        self, cells: Cells, file: str, rows: Sequence[int], redacted: pa.RecordBatch, published: bool
+    ) -> None:
+        """`rows` gives the place in `file` of each row of the batch."""
         names = [name for name in ("trace_id", "run_id") if cells and name in redacted.schema.names][:1]
         ids = {name: redacted[name].to_pylist() for name in names}
         for (row, column), findings in sorted(cells.items()):
             owner = {name: values[row] for name, values in ids.items()}
-            self.note(findings, published, file=file, row=first_row + row, column=column, **owner)
+            self.note(findings, published, file=file, row=rows[row], column=column, **owner)
 
     def result(self, files: dict[str, Blob], **metadata: Any) -> Result:
         review = {"review": self._store.put(self._path, self._lines)} if self._lines else {}
@@ -99,7 +103,9 @@ def count_by_rule(review: str) -> list[RuleCount]:
             values[rule][entry["placeholder"]] = entry["masked"]
     return [
         RuleCount(*rule, len(values[rule]), places[rule], list(dict.fromkeys(values[rule].values()))[:_EXAMPLES])
-        for rule in sorted(places, key=lambda rule: (KINDS.index(rule[0]), -places[rule], rule))
+        for rule in sorted(
+            places, key=lambda rule: ((*KINDS, ATTACHMENT, METADATA).index(rule[0]), -places[rule], rule)
+        )
     ]
 
 

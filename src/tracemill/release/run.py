@@ -16,7 +16,7 @@ from tracemill.options import Options
 from tracemill.options.release import ReleaseOptions
 from tracemill.pipeline.build import open_executor
 from tracemill.redaction.leftovers import Leftover
-from tracemill.release.preflight import foreign_files, prepare
+from tracemill.release.preflight import prepare
 from tracemill.text.folding import folded
 
 
@@ -41,6 +41,7 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
         raise TracemillError(f"{out} is already a release. Release from the built folder.")
     plan = prepare(out, public, options)
     _check_split_names(built, [entry.text for entry in plan.listed] + plan.given)
+    from tracemill.release.foreign_files import refusal
     from tracemill.release.review import write_review
     from tracemill.release.stages import run_stages
 
@@ -51,8 +52,11 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
         workspace.discard()
         with closing(open_executor(running, [f"{folder}/{NAME}"])) as executor:
             runner = Runner(executor, workspace.store, progress=progress)
-            draft = run_stages(built, files_of(folder, built), name, options, plan, runner)
-        findings = write_review(plan.review, draft.remaining + draft.redacted)
+            draft = run_stages(built, files_of(folder, built), public, name, options, plan, runner)
+        findings = write_review(plan.review, draft.foreign + draft.remaining + draft.redacted)
+        faults = [refusal(str(public), draft.foreign, plan.review)] if draft.foreign else []
+        if faults and not options.dry_run:
+            raise TracemillError(f"{faults[0]} Nothing was written.")
         if draft.remaining:
             raise TracemillError(
                 f"the second scan still found something in {draft.remaining[0].metadata['file']}, so {public} was not "
@@ -60,9 +64,7 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
             )
         if not options.dry_run:
             workspace.commit(draft.files, encode_manifest(draft.manifest), None)
-    warnings = draft.manifest["warnings"] + draft.advice + workspace.warnings
-    if public and not options.dry_run and (foreign := foreign_files(public)):
-        warnings.append(f"{public} also holds files of yours, which were kept and not scanned: {', '.join(foreign)}")
+    warnings = draft.manifest["warnings"] + draft.advice + faults + workspace.warnings
     outcome = Outcome(draft.manifest, plan.review, findings, warnings)
     outcome.leftovers = draft.leftovers
     return outcome

@@ -1,4 +1,4 @@
-"""The stages of a release in order: survey, redact, pack, export, describe and scan again."""
+"""The stages of a release in order: survey, select, redact, pack, export, describe and scan again."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,9 +20,11 @@ from tracemill.redaction.leftovers import Leftover
 from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor
 from tracemill.release.collect_secrets import Survey, survey
-from tracemill.release.describe import provenance
+from tracemill.release.describe import omissions, provenance
 from tracemill.release.describe.card import release_card
 from tracemill.release.describe.croissant import croissant
+from tracemill.release.foreign_files import search_foreign_files
+from tracemill.release.left_out import Selection, find_left_out
 from tracemill.release.leftovers import find_leftovers
 from tracemill.release.lists import idle_warnings
 from tracemill.release.preflight import Plan
@@ -30,7 +32,7 @@ from tracemill.release.rescan import Origin, rescan
 from tracemill.release.review import redaction_counts
 from tracemill.release.rewrite.exports import release_exports, tables_behind
 from tracemill.release.rewrite.packing import pack, plan_files
-from tracemill.release.rewrite.shard import redact_shard
+from tracemill.release.rewrite.shard import ShardRelease, redact_shard
 from tracemill.storage.blobs import Blob
 from tracemill.text.numbers import counted
 from tracemill.version import __version__
@@ -43,30 +45,50 @@ class Draft(NamedTuple):
     # The tasks that redacted, and those of the second scan that still found something.
     redacted: list[Result]
     remaining: list[Result]
+    # The tasks that found fault with a file that the user put into the public folder.
+    foreign: list[Result]
     # For the one who releases, not for the manifest.
     advice: list[str]
     leftovers: list[Leftover]
 
 
 def run_stages(
-    built: Manifest, built_files: Mapping[str, Blob], name: str, options: ReleaseOptions, plan: Plan, runner: Runner
+    built: Manifest,
+    built_files: Mapping[str, Blob],
+    public_folder: str | None,
+    name: str,
+    options: ReleaseOptions,
+    plan: Plan,
+    runner: Runner,
 ) -> Draft:
     rendering = _rendering_options(built, options)
     if "secret" in options.kinds:
         scanner()  # The first use compiles the rules into a cache, which the workers then share.
     listed = tuple(sorted({entry.text for entry in plan.listed}))
-    policy = Policy(plan.key, options.kinds, listed, frozenset(options.allow), given=tuple(plan.given))
+    policy = Policy(
+        plan.key,
+        options.kinds,
+        listed,
+        frozenset(options.allow),
+        given=tuple(plan.given),
+        keep_images=options.keep_images,
+    )
     surveyed = survey(shards.shards_in(built_files), policy, options.names_model, runner)
     policy = surveyed.policy
     advice = plan.warnings + idle_warnings(plan.listed, surveyed.matched) + _advice(policy)
+    foreign = search_foreign_files(public_folder, policy, runner) if public_folder else []
+    if foreign and not options.dry_run:
+        return Draft({}, {}, [], [], foreign, advice, [])
+    selection = find_left_out(built_files, rendering, runner)
 
     published = [table for table in PUBLISHABLE_TABLES if table in options.tables]
     tables = {table: table in published for table in sorted({*published, *tables_behind(built)})}
-    results = runner.run("redact", _shard_tasks(built_files, tables, surveyed, rendering))
+    tasks = _shard_tasks(built_files, tables, selection, surveyed, rendering, options.decodes_tokens)
+    results = runner.run("redact", tasks)
     sizes = {path: size for result in results for path, size in result.metadata["sizes"].items()}
     redacted = {path: result.files[path] for result in results for path in result.metadata["sizes"]}
     public = {path: blob for path, blob in redacted.items() if path.startswith("data/") or tables[path.split("/")[1]]}
-    exports = release_exports(built, built_files, redacted, policy, runner)
+    exports = release_exports(built, built_files, selection.by_shard, redacted, policy, runner)
     packing = {} if options.dry_run else plan_files(list(public), sizes, published)
     files = pack(packing, public, runner) | exports.files
     cleared = {path: result.files["cleared"] for result in results for path in result.metadata["sizes"]}
@@ -74,7 +96,8 @@ def run_stages(
 
     clean = provenance.Cleaner(built, Redactor(policy))
     views = provenance.view_entries(built, results, clean)
-    stripped = sum(result.metadata["stripped_traces"] for result in results)
+    models = sorted({model for result in results for model in result.metadata["models"]})
+    omitted = omissions.count(selection, results, views)
     results += exports.results
     manifest: Manifest = {
         "version": __version__,
@@ -83,22 +106,27 @@ def run_stages(
         "license": options.license,
         "options": provenance.build_options(built, clean),
         "redaction": provenance.redaction_entry(options, policy),
-        "provenance": provenance.provenance(built, surveyed.models, clean),
+        "provenance": provenance.provenance(built, models, clean),
         "counts": {key: built["counts"][key] for key in ("records", "stored", "rejected")}
-        | {"redactions": redaction_counts(results), "traces_without_tokens": stripped},
-        "tables": {table: built["tables"][table] for table in published},
+        | {"redactions": redaction_counts(results), **omitted.manifest_counts()},
+        "tables": {table: _rows_in(public, table) for table in published},
         "views": views,
         "empty_views": built.get("empty_views", []),
         "exports": exports.entries,
-        "warnings": provenance.loss_warnings(built, views, stripped),
+        "warnings": provenance.loss_warnings(built, views) + omitted.warnings(),
     }
+    advice += omitted.advice(options)
     if options.dry_run:
-        return Draft(manifest, {}, results, [], advice, find_leftovers(public | exports.files, policy, runner))
+        return Draft(manifest, {}, results, [], foreign, advice, find_leftovers(public | exports.files, policy, runner))
     files["README.md"] = runner.store.put_bytes(release_card(manifest, files).encode())
     files["croissant.json"] = runner.store.put_bytes(croissant(manifest))
     manifest["files"] = file_entries(files)
     remaining = rescan(files | {NAME: runner.store.put_bytes(encode_manifest(manifest))}, origins, policy, runner)
-    return Draft(manifest, files, results, remaining, advice, [])
+    return Draft(manifest, files, results, remaining, [], advice, [])
+
+
+def _rows_in(files: Mapping[str, Blob], table: str) -> int:
+    return sum(blob.rows or 0 for path, blob in files.items() if path.startswith(f"tables/{table}/"))
 
 
 def _rendering_options(built: Manifest, options: ReleaseOptions) -> Options:
@@ -109,13 +137,19 @@ def _rendering_options(built: Manifest, options: ReleaseOptions) -> Options:
         tokenizer=options.tokenizer or rendering.tokenizer,
         chat_template=options.chat_template or rendering.chat_template,
     )
-    if any(entry["rows"] and VIEWS[view].on_release == "retokenize" for view, entry in built["views"].items()):
+    handlings = {VIEWS[view].on_release for view, entry in built["views"].items() if entry["rows"]}
+    if options.tokenizer or "retokenize" in handlings:
         load_tokenizer(rendering)
     return rendering
 
 
 def _shard_tasks(
-    files: Mapping[str, Blob], tables: Mapping[str, bool], surveyed: Survey, options: Options
+    files: Mapping[str, Blob],
+    tables: Mapping[str, bool],
+    selection: Selection,
+    surveyed: Survey,
+    options: Options,
+    decodes_tokens: bool,
 ) -> list[Task]:
     views: dict[int | None, dict[str, Blob]] = defaultdict(dict)
     for path, place in shard_paths(sorted(files)).items():
@@ -124,15 +158,22 @@ def _shard_tasks(
     for number, own in views.items():
         if number is not None and (path := edits_path(number)) in files:
             own[path] = files[path]
-    return [
-        Task(
-            redact_shard,
-            (number, shard, views[number], tables, surveyed.policy, surveyed.screened[number], options),
-            f"shard {number}",
-            shards.weight_of(shard) + shards.weight_of(views[number]),
+    tasks = []
+    for number, shard in shards.shards_in(files).items():
+        given = ShardRelease(
+            number=number,
+            shard=shard,
+            views=views[number],
+            tables=tables,
+            left_out=selection.by_shard[number],
+            policy=surveyed.policy,
+            screened=surveyed.screened[number],
+            options=options,
+            decodes_tokens=decodes_tokens,
         )
-        for number, shard in shards.shards_in(files).items()
-    ]
+        weight = shards.weight_of(shard) + shards.weight_of(views[number])
+        tasks.append(Task(redact_shard, (given,), f"shard {number}", weight))
+    return tasks
 
 
 def _advice(policy: Policy) -> list[str]:

@@ -7,6 +7,7 @@ from tracemill.options.building import READ, Options
 from tracemill.options.flag import declared
 from tracemill.storage.blobs import Blob
 from tracemill.text.escaping import for_markdown, markdown_table
+from tracemill.text.numbers import counted
 from tracemill.writers.card import front_matter, usage_sections
 from tracemill.writers.token_table import token_sections
 
@@ -25,9 +26,6 @@ _MODELS_SHOWN = 30
 _LIMITS = """\
 - Redaction can miss values of every kind that it sought, above all a secret that has no known shape and no telling \
 context. It did not look for postal addresses, private code, or the kinds marked "not sought" above.
-- Images and other binary data were not examined.
-- Recorded token ids were judged by the text logged with them, not decoded. Rows with recorded tokens whose text \
-needed redaction are missing, and the advantages of the others still count them.
 - A model trained on this data may learn to write the placeholders.
 - The logs may hold material under other terms than this licence, such as a model provider's."""
 
@@ -38,6 +36,7 @@ def release_card(manifest: Manifest, files: Mapping[str, Blob]) -> str:
     sources = [(kind, n["files"], n["records"], n["bytes"]) for kind, n in origin["sources"].items()]
     models = [for_markdown(model) for model in origin["models"][:_MODELS_SHOWN]]
     more = " and others" if len(origin["models"]) > _MODELS_SHOWN else ""
+    warnings = map(for_markdown, manifest["warnings"])
     sections = [
         front_matter(manifest, files, metadata),
         f"# {for_markdown(name)}",
@@ -51,9 +50,30 @@ def release_card(manifest: Manifest, files: Mapping[str, Blob]) -> str:
         *_redaction(manifest),
         *_other_files(manifest),
         "## Limits",
-        "\n".join([_LIMITS, *(f"- In this release, {for_markdown(warning)}" for warning in manifest["warnings"])]),
+        "\n".join([_LIMITS, *_unsearched(manifest), *(f"- In this release, {warning}" for warning in warnings)]),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _unsearched(manifest: Manifest) -> list[str]:
+    """Returns the lines that say what became of attachments and of recorded token ids."""
+    settings = manifest["redaction"]
+    attachments = (
+        "Images are published without their metadata. **Nobody searched their pixels**, which may show secrets or "
+        "people. Other binary attachments were left out, with the replies behind them."
+        if settings["keeps_images"]
+        else "Images, sound and other binary attachments were left out, with the replies behind them."
+    )
+    tokens = (
+        "Recorded token ids are published only where they were decoded and searched."
+        if settings["decodes_tokens"]
+        else "Recorded token ids were judged by the text logged with them. **Nobody decoded them**, and they may "
+        "spell more."
+    )
+    return [
+        f"- {attachments} Text attachments were searched.",
+        f"- {tokens} Rows whose tokens could spell a finding are missing, and the others' advantages still count them.",
+    ]
 
 
 def _filters(manifest: Manifest) -> list[str]:
@@ -69,10 +89,13 @@ def _filters(manifest: Manifest) -> list[str]:
         for unit, counts in (("traces", entry["traces_left_out"]), ("rows", entry["rows_left_out"]))
         for reason, count in counts.items()
     ]
+    traces, runs = (manifest["counts"][f"{unit}_not_selected"] for unit in ("traces", "runs"))
+    dropped = f"{counted(traces, 'trace')} and {counted(runs, 'whole run')}"
     return [
         "## Splits and filters",
         markdown_table(["Option", "Value"], chosen) if chosen else "There is one split, and no filter was set.",
         markdown_table(["View", "Left out", "Unit", "Reason"], left_out) if left_out else "No view left anything out.",
+        *([f"No table or export holds what the filters left out: {dropped}."] if traces or runs else []),
     ]
 
 

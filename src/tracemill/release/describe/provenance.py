@@ -68,8 +68,9 @@ def view_entries(built: Manifest, results: Sequence[Result], clean: Cleaner) -> 
             rows_left_out=clean.reasons(entry["rows_left_out"]),
         )
         parts = [result.metadata["views"][view] for result in results if view in result.metadata["views"]]
-        entries[view] = manifest_entry([earlier, *(msgspec.convert(part, ViewCounts, str_keys=True) for part in parts)])
-        if "sources" in entry and entries[view]["rows"] == entry["rows"]:
+        changes = [msgspec.convert(part, ViewCounts, str_keys=True) for part in parts]
+        entries[view] = manifest_entry([earlier, *changes])
+        if "sources" in entry and not any(part.traces_left_out or part.rows_left_out for part in changes):
             # As they were built, and summed, since the name of a source is a local path.
             total = summed(entry["sources"].values())
             entries[view]["sources"] = {"all": total | {"tokens_lost": clean.reasons(total["tokens_lost"])}}
@@ -97,17 +98,19 @@ def redaction_entry(options: ReleaseOptions, policy: Policy) -> dict[str, Any]:
         "names_model": _model_name(options.names_model) if "name" in options.kinds else None,
         "listed_strings": len(policy.listed),
         "allowed_strings": len(options.allow),
+        "keeps_images": options.keep_images,
+        "decodes_tokens": options.decodes_tokens,
     }
 
 
-def loss_warnings(built: Manifest, views: Mapping[str, Mapping[str, Any]], stripped_traces: int) -> list[str]:
+def loss_warnings(built: Manifest, views: Mapping[str, Mapping[str, Any]]) -> list[str]:
     warnings = []
     for view, entry in views.items():
         before = sum(built["views"][view]["rows"].values())
         if (lost := before - sum(entry["rows"].values())) > _MUCH * before:
             warnings.append(
-                f"the view {view} lost {lost:,} of its {before:,} rows ({lost / before:.0%}), whose tokens "
-                "could spell what was redacted. What is left may be a biased sample."
+                f"the view {view} lost {lost:,} of its {before:,} rows ({lost / before:.0%}), which could "
+                "not be searched or redacted." + (" What is left may be a biased sample." if lost < before else "")
             )
         longest = entry["tokens"]["max"] if entry["tokens"] and VIEWS[view].on_release == "retokenize" else 0
         if (limit := built["options"].get("max_tokens")) and longest > length_bucket(limit):
@@ -115,10 +118,6 @@ def loss_warnings(built: Manifest, views: Mapping[str, Mapping[str, Any]], strip
                 f"placeholders made rows of {view} longer than --max-tokens {limit:,}: the longest has about "
                 f"{longest:,} tokens. Allow for that in the trainer, or build with a lower limit."
             )
-    if stripped_traces:
-        warnings.append(
-            f"tables and exports hold no tokens of traces in which they could spell a finding ({stripped_traces:,})"
-        )
     return warnings
 
 

@@ -1,4 +1,4 @@
-"""The exports of a release. Most are written again from redacted Parquet, and all are then redacted once more."""
+"""The exports of a release. All are written again, most from redacted Parquet, and are then redacted line by line."""
 
 import csv
 import io
@@ -12,12 +12,14 @@ from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
 from tracemill.folder.manifest import Manifest
+from tracemill.folder.parquet import interim_file
+from tracemill.folder.paths import schema_for, table_path
 from tracemill.options import EXPORTS
 from tracemill.options.outputs import Export
 from tracemill.pipeline.make_exports import make_exports
+from tracemill.redaction.attachments import FullRedactor
 from tracemill.redaction.policy import Policy
-from tracemill.redaction.redactor import Redactor
-from tracemill.release.collect_secrets import check_whole
+from tracemill.release.left_out import LeftOut
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch
 from tracemill.release.rewrite.packing import public_file
@@ -44,14 +46,19 @@ def tables_behind(built: Manifest) -> set[str]:
 
 
 def release_exports(
-    built: Manifest, built_files: Mapping[str, Blob], redacted: Mapping[str, Blob], policy: Policy, runner: Runner
+    built: Manifest,
+    built_files: Mapping[str, Blob],
+    left_out: Mapping[int, LeftOut],
+    redacted: Mapping[str, Blob],
+    policy: Policy,
+    runner: Runner,
 ) -> Exports:
-    again = [export.name for export in _built_exports(built, "write again")]
-    made = make_exports(redacted, again, built["options"]["split"], runner)
-    files, entries = made.files, made.entries
-    for path in (export.path() for export in _built_exports(built, "redact lines", "redact csv")):
-        check_whole(built_files[path])
-        files[path], entries[path] = built_files[path], built["exports"][path]
+    splits = built["options"]["split"]
+    from_redacted = make_exports(redacted, [each.name for each in _built_exports(built, "write again")], splits, runner)
+    others = _built_exports(built, "redact lines", "redact csv")
+    selected = _selected_tables(others, built_files, left_out, runner)
+    from_selected = make_exports(selected, [export.name for export in others], splits, runner)
+    files, entries = from_redacted.files | from_selected.files, from_redacted.entries | from_selected.entries
     run_ids = {export.path(): _run_ids(built_files) for export in _built_exports(built, "redact csv")}
     tasks = [
         Task(_redact_parquet, (path, blob, policy), path, 4 * blob.size)
@@ -61,6 +68,27 @@ def release_exports(
     ]
     results = runner.run("redact exports", tasks)
     return Exports({path: result.files[path] for path, result in zip(files, results, strict=True)}, entries, results)
+
+
+def _selected_tables(
+    exports: Sequence[Export], files: Mapping[str, Blob], left_out: Mapping[int, LeftOut], runner: Runner
+) -> dict[str, Blob]:
+    """Returns the tables that these exports read, not yet redacted, without the rows that the selection left out."""
+    selected, tasks = {}, []
+    for number, shard in shards.shards_in(files).items():
+        needed = {table for export in exports if export.needs in (None, *shard) for table in export.tables}
+        for table in sorted(needed.intersection(shard)):
+            selected[path := table_path(table, number)] = shard[table]
+            if any(left_out[number]):
+                tasks.append(Task(_select_rows, (path, table, shard[table], left_out[number]), path, shard[table].size))
+    return selected | {path: blob for result in runner.run("select", tasks) for path, blob in result.files.items()}
+
+
+def _select_rows(store: BlobStore, path: str, table: str, blob: Blob, left_out: LeftOut) -> Result:
+    file = interim_file(store, schema_for(path))
+    for batch in batches(blob):
+        file.write(pa.Table.from_batches([batch.filter(pa.array(left_out.keeps(table, batch)))]))
+    return Result({path: file.finish()})
 
 
 def line_batches(blob: Blob) -> Iterator[list[str]]:
@@ -77,7 +105,7 @@ def _run_ids(files: Mapping[str, Blob]) -> dict[str, str]:
 
 
 def _redact_file(store: BlobStore, path: str, blob: Blob, policy: Policy, run_ids: Mapping[str, str] | None) -> Result:
-    redactor, ledger, number = Redactor(policy), Ledger(store), 0
+    redactor, ledger, number = FullRedactor(policy), Ledger(store), 0
     with open(scratch := store.scratch_path(), "wb") as file:
         for lines in line_batches(blob) if run_ids is None else [_without_paths(blob, run_ids)]:
             changes = redactor.redact(lines)
@@ -90,12 +118,12 @@ def _redact_file(store: BlobStore, path: str, blob: Blob, policy: Policy, run_id
 
 
 def _redact_parquet(store: BlobStore, path: str, blob: Blob, policy: Policy) -> Result:
-    redactor, ledger = Redactor(policy), Ledger(store)
+    redactor, ledger = FullRedactor(policy), Ledger(store)
     with shards.open_parquet(blob) as written:
         file = public_file(store, written.schema_arrow)
     for batch in batches(blob):
         redacted, cells = redact_batch(batch, redactor)
-        ledger.note_cells(cells, path, file.rows, redacted, published=True)
+        ledger.note_cells(cells, path, range(file.rows, file.rows + len(batch)), redacted, published=True)
         file.write(pa.Table.from_batches([redacted]))
     return ledger.result({path: file.finish()})
 

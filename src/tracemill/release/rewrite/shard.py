@@ -1,8 +1,9 @@
 """The second pass: redact one shard's views, and those of its tables that are needed."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -15,117 +16,225 @@ from tracemill.folder.paths import edits_path, schema_for, table_path
 from tracemill.folder.shards import Shard, view_files
 from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.options import VIEWS, Options
+from tracemill.redaction.attachments import FullRedactor
 from tracemill.redaction.policy import Policy
-from tracemill.redaction.redactor import Redactor
 from tracemill.release.collect_secrets import check_whole, read_screening
+from tracemill.release.left_out import LeftOut
 from tracemill.release.rescan import write_hashes
 from tracemill.release.review import Ledger
+from tracemill.release.rewrite import recorded_tokens, unseen
 from tracemill.release.rewrite.columns import batches, redact_batch
-from tracemill.release.rewrite.tables import publishable, traces_with_tokens
-from tracemill.release.rewrite.tokens import Retokenizer, Taint, without_tainted_branches
+from tracemill.release.rewrite.recorded_tokens import NOT_DECODED, SPELLS_A_FINDING, Withheld
+from tracemill.release.rewrite.tables import publishable, traces_with_tokens, without_ids_in_task
+from tracemill.release.rewrite.tokens import EVERY_BRANCH, Retokenizer, Taint
+from tracemill.release.rewrite.unseen import BEHIND_AN_ATTACHMENT
 from tracemill.schema.columns import JSON_LIST
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, length_bucket
+from tracemill.views.tokenizer import load_tokenizer
 
-_SPELLS_A_FINDING = "its tokens spell text that needed redaction"
-_UNCHECKED = "its tokens spell text that was not logged, and so cannot be checked"
-
-Step = Callable[[pa.RecordBatch], pa.RecordBatch]
+_REFUSED_BY_HOOK = "--transform"
 
 
-def redact_shard(
-    store: BlobStore,
-    number: int,
-    shard: Shard,
-    views: Mapping[str, Blob],
-    tables: Mapping[str, bool],
-    policy: Policy,
-    screened: Blob,
-    options: Options,
-) -> Result:
-    """`tables` says of each table to redact whether it is published, or only feeds an export."""
-    redactor = Redactor(policy, read_screening(screened))
-    job = _Job(store, number, shard, tables, redactor)
-    for table in (name for name in tables if name in shard):
+class ShardRelease(NamedTuple):
+    """What the task for one shard is given."""
+
+    number: int
+    shard: Shard
+    views: Mapping[str, Blob]
+    # Of each table to redact, whether it is published or only feeds an export.
+    tables: Mapping[str, bool]
+    left_out: LeftOut
+    policy: Policy
+    screened: Blob
+    # The build's, with the release's tokenizer.
+    options: Options
+    # False if recorded token ids are judged by the logged text alone.
+    decodes_tokens: bool
+
+
+class _Rows(NamedTuple):
+    batch: pa.RecordBatch
+    # Each row's place in its file of the built folder, for the review.
+    places: Sequence[int]
+
+    def where(self, kept: np.ndarray) -> "_Rows":
+        if kept.all():
+            return self
+        return _Rows(self.batch.filter(pa.array(kept)), np.asarray(self.places)[kept].tolist())
+
+    def replaced(self, new: Mapping[int, pa.RecordBatch | None]) -> "_Rows":
+        """Puts in these rows, and takes out those that are None."""
+        if not new:
+            return self
+        rows = [new[at] if at in new else self.batch.slice(at, 1) for at in range(len(self.batch))]
+        places = [place for place, row in zip(self.places, rows, strict=True) if row is not None]
+        return _Rows(pa.concat_batches([self.batch.slice(0, 0), *(row for row in rows if row is not None)]), places)
+
+
+def redact_shard(store: BlobStore, given: ShardRelease) -> Result:
+    job = _Job(store, given)
+    for table in (name for name in given.tables if name in given.shard):
         job.redact_table(table)
-    if edits := views.get(edits_path(number)):
+    if edits := given.views.get(edits_path(given.number)):
         check_whole(edits)
-    counts = {
-        view: job.redact_view(view, own, options, edits) for view in VIEW_ROWS if (own := view_files(views, view))
-    }
-    files = job.files | {"cleared": write_hashes(store, redactor.clean_texts)}
-    return job.ledger.result(files, views=counts, sizes=job.sizes, stripped_traces=len(job.stripped))
+    counts = {view: job.redact_view(view, own, edits) for view in VIEW_ROWS if (own := view_files(given.views, view))}
+    return job.ledger.result(
+        job.files | {"cleared": write_hashes(store, job.redactor.clean_texts)},
+        views=counts,
+        sizes=job.sizes,
+        stripped=dict(Counter(job.stripped.values())),
+        shortened=len(job.ends),
+        models=_models(given.shard, given.left_out),
+    )
+
+
+def _models(shard: Shard, left_out: LeftOut) -> list[str]:
+    """Returns the models of the traces that are kept. A run's model is the first that any of its traces names."""
+    models = set()
+    for table in shard.keys() & ({"traces", "calls"} if left_out.traces else {"runs", "traces", "calls"}):
+        for batch in batches(shard[table], ["run_id" if table == "runs" else "trace_id", "model"]):
+            kept = batch["model"].filter(pa.array(left_out.keeps(table, batch)))
+            models.update(kept.drop_null().unique().to_pylist())
+    return sorted(models)
 
 
 class _Job:
-    def __init__(
-        self, store: BlobStore, number: int, shard: Shard, tables: Mapping[str, bool], redactor: Redactor
-    ) -> None:
-        self._store, self._number, self._shard, self._tables = store, number, shard, tables
-        self._redactor, self.ledger = redactor, Ledger(store)
+    def __init__(self, store: BlobStore, given: ShardRelease) -> None:
+        self._store, self._given = store, given
+        self.redactor, self.ledger = FullRedactor(given.policy, read_screening(given.screened)), Ledger(store)
         self.files: dict[str, Blob] = {}
         # What each file takes in memory.
         self.sizes: dict[str, int] = {}
-        # The traces whose messages lost their tokens.
-        self.stripped: set[str] = set()
+        # The traces whose messages lost their tokens, and why.
+        self.stripped: dict[str, str] = {}
+        # How many messages the tables keep of each trace that loses an attachment.
+        self.ends: dict[str, int] = {}
+        if given.tables.keys() & {"traces", "messages", "calls"}:
+            ends = unseen.trace_ends(given.shard, self.redactor)
+            self.ends = {trace: end for trace, end in ends.items() if trace not in given.left_out.traces}
+        self._taint: Taint | None = None
+
+    def taint(self, ledger: Ledger | None) -> Taint:
+        self._taint = self._taint or Taint(self._given.number, self._given.shard, self.redactor, ledger)
+        return self._taint
 
     @cached_property
-    def taint(self) -> Taint:
+    def withheld(self) -> Withheld:
+        given, withheld = self._given, Withheld(self._given.shard)
+        to_decode = recorded_tokens.traces_with_ids(given.shard) if given.decodes_tokens else set()
+        to_decode.difference_update(given.left_out.traces)
+        if given.decodes_tokens and not given.options.tokenizer:
+            for trace_id in to_decode:
+                withheld.add(trace_id, [EVERY_BRANCH], NOT_DECODED)
+            if "messages" not in given.tables:
+                return withheld
+        elif to_decode:
+            tokenizer = load_tokenizer(given.options)
+            recorded_tokens.judge_by_decoding(
+                withheld, given.number, given.shard, to_decode, tokenizer, self.redactor, self.ledger
+            )
         # Where the messages are redacted anyway, that notes their findings.
-        return Taint(self._number, self._shard, self._redactor, None if "messages" in self._tables else self.ledger)
+        taint = self.taint(None if "messages" in given.tables else self.ledger)
+        recorded_tokens.judge_by_logged_text(withheld, taint, to_decode)
+        return withheld
 
     def redact_table(self, table: str) -> None:
-        tainted: Collection[str] = self.taint.nodes if table == "messages" else ()
+        left_out, withheld = self._given.left_out, self.withheld.reasons if table == "messages" else {}
 
-        def step(batch: pa.RecordBatch) -> pa.RecordBatch:
-            if tainted:
-                self.stripped.update(trace for trace in traces_with_tokens(batch) if trace in tainted)
-            return publishable(batch, tainted)
+        def step(rows: _Rows) -> _Rows:
+            rows = rows.where(left_out.keeps(table, rows.batch))
+            if self.ends and table in ("messages", "calls"):
+                rows = rows.where(unseen.is_before_end(rows.batch, self.ends))
+            batch = left_out.without_shared_text(table, rows.batch)
+            if self.ends and table == "traces":
+                batch = unseen.shortened_traces(batch, self.ends)
+            for trace in withheld.keys() & traces_with_tokens(batch) if withheld else ():
+                self.stripped[trace] = next(iter(withheld[trace].values()))
+            return _Rows(publishable(batch, withheld), rows.places)
 
-        self._rewrite(table_path(table, self._number), self._shard[table], step)
+        self._rewrite(table_path(table, self._given.number), self._given.shard[table], step)
 
-    def redact_view(self, view: str, files: Mapping[str, Blob], options: Options, edits: Blob | None) -> ViewCounts:
-        """The rows and lengths of what is kept, and only those omissions that the release adds."""
-        tally = _Tally()
-        drops = VIEWS[view].on_release == "drop tainted rows"
-        remakes = VIEWS[view].on_release == "retokenize"
-        retokenize = Retokenizer(VIEWS[view], self.taint, self._redactor, options, edits) if remakes else None
+    def redact_view(self, view: str, files: Mapping[str, Blob], edits: Blob | None) -> ViewCounts:
+        """Returns the rows and lengths of what is kept, and only those omissions that the release adds."""
+        tally, handling, retokenizer = _Tally(), VIEWS[view].on_release, None
+        if handling == "retokenize":
+            retokenizer = Retokenizer(VIEWS[view], self.taint(None), self.redactor, self._given.options, edits)
 
-        def step(batch: pa.RecordBatch) -> pa.RecordBatch:
-            kept = without_tainted_branches(batch, self.taint) if drops else batch
-            kept = retokenize(kept) if retokenize else kept
-            tally.before.update(batch["trace_id"].to_pylist())
-            tally.after.update(kept["trace_id"].to_pylist())
-            return kept
+        def step(rows: _Rows) -> _Rows:
+            refused = ~self._given.left_out.keeps(view, rows.batch)
+            rows = tally.without(rows, [_REFUSED_BY_HOOK if each else None for each in refused])
+            if retokenizer:
+                return self._retokenized(rows, path, retokenizer, tally)
+            if handling == "drop tainted rows":
+                return tally.without(rows, self.withheld.why_not(rows.batch))
+            shortened = unseen.rows_before_attachments(rows.batch, self.redactor)
+            for row in shortened:
+                tally.lost[rows.batch["trace_id"][row].as_py()].append(BEHIND_AN_ATTACHMENT)
+            return rows.replaced(shortened)
 
         for path, blob in files.items():
             check_whole(blob)
-            if rows := self._rewrite(path, blob, step, tally.measure):
-                tally.rows[path.rpartition("/")[2].partition("-")[0]] += rows
-        return tally.counts(self.taint.unchecked if drops else ())
+            if written := self._rewrite(path, blob, step, tally.measure):
+                tally.rows[path.rpartition("/")[2].partition("-")[0]] += written
+        return tally.counts()
 
-    def _rewrite(self, path: str, blob: Blob, step: Step, note: Callable[[pa.RecordBatch], None] | None = None) -> int:
+    def _retokenized(self, rows: _Rows, path: str, retokenizer: Retokenizer, tally: "_Tally") -> _Rows:
+        remade = retokenizer(rows.batch)
+        for made, place, trace_id in zip(remade, rows.places, rows.batch["trace_id"].to_pylist(), strict=True):
+            if made is None:
+                tally.lost[trace_id].append(SPELLS_A_FINDING)
+            else:
+                self.ledger.note(made.findings, file=path, row=place, column="input_ids", trace_id=trace_id)
+        return rows.replaced({at: None if made is None else made.row for at, made in enumerate(remade)})
+
+    def _rewrite(
+        self,
+        path: str,
+        blob: Blob,
+        step: Callable[[_Rows], _Rows],
+        note: Callable[[pa.RecordBatch], None] | None = None,
+    ) -> int:
         file, first_row = interim_file(self._store, schema_for(path)), 0
-        for batch in batches(blob):
-            redacted, cells = redact_batch(step(batch), self._redactor, as_built=True)
-            self.ledger.note_cells(cells, path, first_row, redacted, self._tables.get(path.split("/")[1], True))
+        for built in batches(blob):
+            batch, places = step(_Rows(built, range(first_row, first_row + len(built))))
+            batch = without_ids_in_task(batch) if self._given.decodes_tokens else batch
+            redacted, cells = redact_batch(batch, self.redactor, as_built=True)
+            self.ledger.note_cells(cells, path, places, redacted, self._given.tables.get(path.split("/")[1], True))
             if note:
-                note(redacted)
+                note(batch if redacted is batch else _with_built_ids(redacted, batch))
             file.write(pa.Table.from_batches([redacted]))
-            first_row += len(batch)
+            first_row += len(built)
         finished = file.finish()
         if file.rows:
             self.files[path], self.sizes[path] = finished, file.size
         return file.rows
 
 
+def _with_built_ids(redacted: pa.RecordBatch, built: pa.RecordBatch) -> pa.RecordBatch:
+    """A trace's id may itself be redacted, and the tally knows it by the one that it had."""
+    return redacted.set_column(redacted.schema.get_field_index("trace_id"), "trace_id", built["trace_id"])
+
+
 class _Tally:
     def __init__(self) -> None:
-        # Rows by trace, by split and by length.
-        self.before, self.after, self.rows = Counter[str](), Counter[str](), Counter[str]()
-        self._tokens, self._characters = Counter[int](), Counter[int]()
+        # By trace, the reason for each row that was left out or ends early.
+        self.lost: dict[str, list[str]] = defaultdict(list)
+        self._kept: set[str] = set()
+        # Rows by split and by length.
+        self.rows, self._tokens, self._characters = Counter[str](), Counter[int](), Counter[int]()
+
+    def without(self, rows: _Rows, reasons: Sequence[str | None]) -> _Rows:
+        """Takes out the rows that have a reason, and counts them."""
+        if not any(reasons):
+            return rows
+        for trace_id, reason in zip(rows.batch["trace_id"].to_pylist(), reasons, strict=True):
+            if reason:
+                self.lost[trace_id].append(reason)
+        return rows.where(np.array([reason is None for reason in reasons]))
 
     def measure(self, batch: pa.RecordBatch) -> None:
+        self._kept.update(batch["trace_id"].to_pylist())
         if "num_tokens" in batch.schema.names:
             self._tokens.update(map(length_bucket, batch["num_tokens"].drop_null().to_pylist()))
         characters = np.zeros(len(batch), np.int64)
@@ -134,15 +243,14 @@ class _Tally:
             np.add.at(characters, rows, pl.Series(column.flatten().storage).str.len_chars().to_numpy())
         self._characters.update(map(length_bucket, characters[characters > 0].tolist()))
 
-    def counts(self, unchecked: Collection[str]) -> ViewCounts:
-        lost = self.before - self.after
-        traces = Counter(_UNCHECKED if t in unchecked else _SPELLS_A_FINDING for t in lost if t not in self.after)
-        rows = sum(count for trace, count in lost.items() if trace in self.after)
+    def counts(self) -> ViewCounts:
+        traces = Counter(reasons[0] for trace, reasons in self.lost.items() if trace not in self._kept)
+        rows = Counter(reason for trace, reasons in self.lost.items() if trace in self._kept for reason in reasons)
         return ViewCounts(
             traces_kept=-traces.total(),
             traces_left_out=dict(traces),
             rows=dict(self.rows),
-            rows_left_out={_SPELLS_A_FINDING: rows} if rows else {},
+            rows_left_out=dict(rows),
             tokens=dict(self._tokens),
             characters=dict(self._characters),
         )

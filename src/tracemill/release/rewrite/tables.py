@@ -1,6 +1,7 @@
 """Take out of a table what redaction cannot reach: local paths, raw bytes and the tokens of changed text."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 from typing import cast
 
 import pyarrow as pa
@@ -9,6 +10,9 @@ import pyarrow.compute as pc
 from tracemill.release.rewrite.columns import with_column
 
 _PER_TOKEN = "token_ids mask logprobs advantages token_bytes routed_experts sampling_mask top_logprobs arrays".split()
+ID_COLUMNS = ("token_ids", "sampling_mask", "top_logprobs")
+# An image or a sound, as a processor hands it to the model.
+_MEDIA_ARRAY = re.compile(r"(?i)pixel|image|audio|video|input_features|multi_?modal|(?<![a-z])mm_")
 _REST_OF_STRING = r'(?:[^"\\]|\\.)*"'
 _PATH_IN_JSON = (
     r'(?i)("\w*(?:path|dir|directory|cwd|file|folder|root|workspace|worktree|uri)":)"(?:~?/|\w:\\|file:)'
@@ -20,6 +24,8 @@ _TOKENS_IN_JSON = (
     rf'|("\w*(?:tokens|top_logprobs)":)\[(?:[^\[\]"]|"{_REST_OF_STRING})*\]'
     r"|\[-?\d+(?:,-?\d+){7,}\]"
 )
+# A task's other lists of numbers are its data, so here only the name counts.
+_IDS_IN_TASK = r'(?i)("\w*(?:(?:token|input|output|prompt|completion|response)_?ids|tokens)":)\[[-\d,\[\]]*\]'
 _TOKEN_TEXT_IN_JSON = rf'("(?:decoded_)?token":)"{_REST_OF_STRING}'
 
 
@@ -42,9 +48,22 @@ def publishable(batch: pa.RecordBatch, tainted_traces: Collection[str]) -> pa.Re
     return batch
 
 
+def without_ids_in_task(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Empties the lists of token ids in task data, which no logged reply vouches for."""
+    if "task" not in batch.schema.names:
+        return batch
+    return with_column(batch, "task", pc.replace_substring_regex(batch["task"], _IDS_IN_TASK, r"\1[]"))
+
+
 def traces_with_tokens(messages: pa.RecordBatch) -> list[str]:
-    ids, logprobs = (pc.list_value_length(messages[name]).fill_null(0) for name in ("token_ids", "logprobs"))
-    return cast(list[str], messages["trace_id"].filter(pc.greater(pc.add(ids, logprobs), 0)).to_pylist())
+    return cast(list[str], messages["trace_id"].filter(has_values(messages, [*ID_COLUMNS, "logprobs"])).to_pylist())
+
+
+def has_values(messages: pa.RecordBatch, names: Sequence[str]) -> pa.Array:
+    """Returns, for each message, whether one of these columns holds a list that is not empty."""
+    columns = (messages[name] for name in names)
+    lists = (pc.struct_field(column, "ids") if pa.types.is_struct(column.type) else column for column in columns)
+    return pa.array(sum(pc.list_value_length(each).fill_null(0).to_numpy() for each in lists) > 0)
 
 
 def _without_paths_and_tokens(extra: pa.Array) -> pa.Array:
@@ -57,4 +76,5 @@ def _without_paths_and_tokens(extra: pa.Array) -> pa.Array:
 
 def _measurements(entries: list[dict[str, str]] | None) -> list[dict[str, str]] | None:
     """Integers and bytes under a name that we do not know may spell anything."""
-    return [entry for entry in entries or () if entry["dtype"].startswith(("float", "bfloat", "bool"))] or None
+    numbers = (entry for entry in entries or () if entry["dtype"].startswith(("float", "bfloat", "bool")))
+    return [entry for entry in numbers if not _MEDIA_ARRAY.search(entry["name"])] or None

@@ -1,0 +1,198 @@
+"""Work out which traces the build's selection left out, and take their rows out of the tables."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+from polars import col
+
+from tracemill import storage
+from tracemill.engine.runner import Runner
+from tracemill.folder import shards
+from tracemill.folder.frames import gather
+from tracemill.folder.paths import DECISIONS, shard_paths
+from tracemill.folder.shards import Shard
+from tracemill.ideas.run_ideas import load_run_ideas
+from tracemill.options import VIEWS, Options
+from tracemill.pipeline.screen import CONTAMINATED_FILE, DUPLICATES_FILE, Screen
+from tracemill.release.collect_secrets import check_whole
+from tracemill.release.rewrite.columns import with_column
+from tracemill.selection import filters, sampling
+from tracemill.selection.listed import exclude_listed, read_ids
+from tracemill.storage.blobs import Blob
+
+_FILTERS = (
+    "where drop_truncated min_reward best_of_group dedup decontaminate exclude max_per_task token_budget mix".split()
+)
+# What an episode or a run says of its traces together, such as the first prompt of a session.
+_SHARED_TEXT = ("task", "errors", "extra", "arrays")
+
+
+class LeftOut(NamedTuple):
+    """The ids that one shard must not publish."""
+
+    traces: Collection[str] = ()
+    episodes: Collection[str] = ()
+    runs: Collection[str] = ()
+    # As a run's id and a node's.
+    ideas: Collection[tuple[str, str]] = ()
+    # The episodes that lose only some of their traces, and their runs.
+    parted_episodes: Collection[str] = ()
+    parted_runs: Collection[str] = ()
+
+    def keeps(self, table: str, batch: pa.RecordBatch) -> np.ndarray:
+        """Returns, for each row of a table, whether it may be published."""
+        kept = np.ones(len(batch), np.bool_)
+        for key, ids in (("trace_id", self.traces), ("episode_id", self.episodes), ("run_id", self.runs)):
+            if ids and key in batch.schema.names:
+                kept &= ~is_among(batch[key], ids)
+        if self.ideas and table in ("ideas", "timings"):
+            pairs = zip(batch["run_id"].to_pylist(), batch["node_id"].to_pylist(), strict=True)
+            kept &= np.array([pair not in self.ideas for pair in pairs], np.bool_)
+        return kept
+
+    def without_shared_text(self, table: str, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Empties the cells of an episode or run that may quote a trace which it lost."""
+        if table not in ("episodes", "runs") or not (self.parted_episodes or self.parted_runs):
+            return batch
+        key, ids = ("episode_id", self.parted_episodes) if table == "episodes" else ("run_id", self.parted_runs)
+        rows = pa.array(np.arange(len(batch)), mask=is_among(batch[key], ids))
+        for name in set(_SHARED_TEXT).intersection(batch.schema.names):
+            batch = with_column(batch, name, batch[name].take(rows))
+        return batch
+
+
+class Selection(NamedTuple):
+    by_shard: dict[int, LeftOut]
+    # How many traces and runs are left out.
+    traces: int
+    runs: int
+
+
+def is_among(column: pa.Array, ids: Collection[str]) -> np.ndarray:
+    found: np.ndarray = pc.is_in(column, pa.array(list(ids), pa.string())).to_numpy(zero_copy_only=False)
+    return found
+
+
+def find_left_out(files: Mapping[str, Blob], options: Options, runner: Runner) -> Selection:
+    """Finds the traces that a filter removed and no view holds, and the episodes and runs that go with them."""
+    all_shards = shards.shards_in(files)
+    is_filtered = any(getattr(options, name) != getattr(Options(), name) for name in _FILTERS)
+    decided = _decided_by_flags(files)
+    if not (is_filtered or options.transform or decided.height):
+        return Selection(dict.fromkeys(all_shards, LeftOut()), 0, 0)
+    ideas, runs_without_ideas = _filtered_ideas(all_shards, options)
+    traces = gather(all_shards, "traces", ["trace_id", "episode_id", "run_id"])
+    in_a_view = traces["trace_id"].is_in(_traces_in_views(files).implode())
+    filtered = (
+        _filtered(files, options, runner, in_a_view)
+        | traces["trace_id"].is_in(decided["trace_id"].implode())
+        | traces["run_id"].is_in(runs_without_ideas)
+    )
+    # `rl` does not go through the hook, so it may hold a conversation that the user's own code refused.
+    by_branch = [name for name, view in VIEWS.items() if view.by_branch]
+    refused = decided.filter(col("view").is_in(by_branch), reason="--transform")["trace_id"]
+    traces = traces.with_columns(gone=(filtered & ~in_a_view) | col("trace_id").is_in(refused.implode()))
+
+    def gone_with_traces(table: str, key: str) -> pl.DataFrame:
+        """One that never had a trace, such as a wall-time run, cannot pass a filter."""
+        lost = traces.group_by(key).agg(gone=col("gone").all(), parted=col("gone").any() & ~col("gone").all())
+        rows = gather(all_shards, table, list({key, "run_id"})).join(lost, on=key, how="left")
+        return rows.with_columns(col("gone").fill_null(is_filtered), col("parted").fill_null(False))
+
+    episodes, runs = gone_with_traces("episodes", "episode_id"), gone_with_traces("runs", "run_id")
+    gone_runs, parted_runs = set(runs.filter("gone")["run_id"]), set(episodes.filter("parted")["run_id"])
+    gone_traces = _ids_by_shard(traces.filter("gone"), "trace_id")
+    gone_episodes, parted = (_ids_by_shard(episodes.filter(mark), "episode_id") for mark in ("gone", "parted"))
+    by_shard = {}
+    for number, shard in all_shards.items():
+        own_runs = _runs_in(shard)
+        by_shard[number] = LeftOut(
+            traces=gone_traces.get(number, set()),
+            episodes=gone_episodes.get(number, set()),
+            runs=own_runs & gone_runs,
+            ideas=ideas.get(number, set()),
+            parted_episodes=parted.get(number, set()),
+            parted_runs=own_runs & parted_runs,
+        )
+    return Selection(by_shard, int(traces["gone"].sum()), len(gone_runs))
+
+
+def _filtered(files: Mapping[str, Blob], options: Options, runner: Runner, in_a_view: pl.Series) -> pl.Series:
+    """Applies the build's filters again.
+
+    Its decisions are not enough. They give only a trace's first reason, such as that it failed, and a build with no
+    view has none.
+    """
+    all_shards = shards.shards_in(files)
+    traces = filters.add_credit(filters.load_traces(all_shards, options), options)
+    screen = Screen(all_shards, options, runner)
+    for path in (CONTAMINATED_FILE, DUPLICATES_FILE):
+        if path in files:
+            check_whole(files[path])
+    if CONTAMINATED_FILE in files:
+        traces = screen.decontaminate_as_listed(traces, files[CONTAMINATED_FILE])
+    if options.exclude and options.view_names:
+        # The list may have changed since, so what no view took cannot be cleared.
+        traces = filters.exclude(traces, ~in_a_view, "--exclude")
+    elif options.exclude:
+        traces, _ = exclude_listed(traces, all_shards, read_ids(options.exclude))
+    traces = filters.add_reward_filters(traces, options)
+    if DUPLICATES_FILE in files and files[DUPLICATES_FILE].rows:
+        copies = pl.read_ndjson(storage.read_bytes(files[DUPLICATES_FILE].location))["trace_id"]
+        is_copy = gather(all_shards, "traces", ["trace_id"])["trace_id"].is_in(copies.implode())
+        traces = filters.exclude(traces, is_copy, "--dedup")
+    if options.max_per_task:
+        traces = sampling.cap_tasks(sampling.add_lots(traces, all_shards, options.seed), options.max_per_task)
+    # These options judge only what a view takes, so nothing else has passed them.
+    unpicked = pl.lit(bool(options.token_budget or options.mix))
+    unseen = col("unusable").is_not_null() & ~col("has_ideas") & bool(options.transform)
+    has_reason = pl.coalesce("excluded", "reward_exclusion").is_not_null()
+    return traces.select(has_reason | ((unpicked | unseen) & bool(options.view_names))).to_series()
+
+
+def _decided_by_flags(files: Mapping[str, Blob]) -> pl.DataFrame:
+    """Returns the decisions to leave a trace out that name an option. A mask only says which replies to train."""
+    found = [pl.DataFrame(schema=dict.fromkeys(["trace_id", "view", "reason"], pl.String))]
+    by_flag = col("reason").str.starts_with("--") & ~col("reason").str.starts_with("--mask")
+    for path, blob in files.items():
+        if path.startswith(f"{DECISIONS}/"):
+            check_whole(blob)
+            found += [pl.DataFrame(group).filter(by_flag) for group in shards.row_groups(blob, found[0].columns)]
+    return pl.concat(found)
+
+
+def _traces_in_views(files: Mapping[str, Blob]) -> pl.Series:
+    found = [pl.Series(dtype=pl.String)]
+    for path, place in shard_paths(files).items():
+        if not place.is_table:
+            columns = ["trace_id", "rejected_trace_id"] if place.name == "preference" else ["trace_id"]
+            groups = shards.row_groups(files[path], columns)
+            found += [pl.Series(column.unique()) for group in groups for column in group.columns]
+    return pl.concat(found)
+
+
+def _filtered_ideas(
+    all_shards: Mapping[int, Shard], options: Options
+) -> tuple[dict[int, set[tuple[str, str]]], list[str]]:
+    """Returns each shard's ideas that a reward filter removed, and the runs that have none left."""
+    ideas, emptied = {}, []
+    if options.min_reward is not None or options.best_of_group is not None:
+        for number, shard in all_shards.items():
+            runs = load_run_ideas(shard, options) if "ideas" in shard else {}
+            ideas[number] = {(run_id, node_id) for run_id, run in runs.items() for node_id in run.filtered}
+            emptied += [run_id for run_id, run in runs.items() if len(run.filtered) == len(run.ideas)]
+    return ideas, emptied
+
+
+def _ids_by_shard(rows: pl.DataFrame, key: str) -> dict[int, set[str]]:
+    return {number: set(ids) for number, ids in rows.group_by("shard").agg(key).iter_rows()}
+
+
+def _runs_in(shard: Shard) -> set[str]:
+    """A run's rows may lie in other shards than its own row does."""
+    tables = ("runs", "ideas", "events", "timings", "episodes")
+    return {run for table in tables for run in shards.read(shard, table, ["run_id"])["run_id"].unique().to_pylist()}

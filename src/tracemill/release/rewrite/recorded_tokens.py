@@ -1,0 +1,144 @@
+"""Decide which recorded token ids may be published. They can spell more than the text that was logged with them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tracemill.folder.paths import table_path
+from tracemill.folder.shards import Shard, read, row_groups
+from tracemill.folder.trees import Node, Tree, leaves, trace_batches, trees
+from tracemill.redaction.redactor import Redactor
+from tracemill.release.review import Ledger
+from tracemill.release.rewrite.tables import ID_COLUMNS, has_values
+from tracemill.release.rewrite.tokens import EVERY_BRANCH, Taint
+from tracemill.release.rewrite.unseen import BEHIND_AN_ATTACHMENT
+
+SPELLS_A_FINDING = "its tokens spell text that needed redaction"
+UNCHECKED = "its tokens spell text that was not logged, and so cannot be checked"
+NOT_DECODED = "its token ids were not decoded, so nothing searched them"
+OTHER_TEXT = "the tokenizer does not decode its token ids to the logged reply"
+
+# White space, the pieces of a character that was cut, and a template's marks, such as <|im_end|> and <think>.
+_FORM = re.compile(r"<[^<>\s]{1,40}>|[\s\ufffd]")
+# A shorter text may turn up by chance in what a wrong tokenizer makes of the ids.
+_TELLING_LENGTH = 12
+
+
+class Withheld:
+    """The nodes of one shard whose tokens stay private, and why."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self.reasons: dict[str, dict[int, str]] = defaultdict(dict)
+
+    def add(self, trace_id: str, nodes: Collection[int], reason: str) -> None:
+        for node in sorted(nodes):
+            self.reasons[trace_id].setdefault(node, reason)
+
+    def why_not(self, batch: pa.RecordBatch) -> list[str | None]:
+        """Returns why each row of a view with `trace_id` and `branch` is withheld, or None."""
+        ids = batch["trace_id"].to_pylist()
+        whole = {trace: self.reasons[trace].get(EVERY_BRANCH) for trace in self.reasons.keys() & ids}
+        by_branch = {}
+        if partly := {trace for trace, reason in whole.items() if reason is None}:
+            names = read(self._shard, "traces", ["trace_id"])["trace_id"].to_pylist()
+            for tree in trees(self._shard, ["trace_id"], [row for row, name in enumerate(names) if name in partly]):
+                own = self.reasons[trace := tree.trace["trace_id"]]
+                for branch in tree.branches():
+                    by_branch[trace, branch.number] = next(filter(None, map(own.get, branch.path)), None)
+        rows = zip(ids, batch["branch"].to_pylist(), strict=True)
+        return [whole[row[0]] or by_branch.get(row, SPELLS_A_FINDING) if row[0] in whole else None for row in rows]
+
+
+def traces_with_ids(shard: Shard) -> set[str]:
+    groups = row_groups(shard.get("messages"), ["trace_id", *ID_COLUMNS])
+    batches = (batch for group in groups for batch in group.to_batches())
+    return {trace for batch in batches for trace in batch["trace_id"].filter(has_values(batch, ID_COLUMNS)).to_pylist()}
+
+
+def judge_by_logged_text(withheld: Withheld, taint: Taint, decoded: Collection[str]) -> None:
+    """Withholds the tokens of text that needs redaction. `decoded` are the traces whose ids are searched as well."""
+    for trace_id in taint.unchecked.difference(decoded):
+        withheld.add(trace_id, [EVERY_BRANCH], UNCHECKED)
+    for trace_id, nodes in taint.attachments.items():
+        withheld.add(trace_id, nodes, BEHIND_AN_ATTACHMENT)
+    for trace_id, nodes in taint.nodes.items():
+        withheld.add(trace_id, nodes, SPELLS_A_FINDING)
+
+
+def judge_by_decoding(
+    withheld: Withheld,
+    number: int,
+    shard: Shard,
+    among: Collection[str],
+    tokenizer: Any,
+    redactor: Redactor,
+    ledger: Ledger,
+) -> None:
+    """Withholds the ids of these traces unless they decode to the logged replies, and to text with no finding."""
+    vocabulary, first_row = len(tokenizer), 0
+    for batch in trace_batches(shard, ["trace_id"]):
+        ids, paths = batch.traces["trace_id"].to_pylist(), []
+        for tree in batch.trees(np.flatnonzero([trace in among for trace in ids])):
+            texts = _decoded_nodes(tree, tokenizer.backend_tokenizer, vocabulary)
+            if texts is None:
+                withheld.add(tree.trace["trace_id"], [EVERY_BRANCH], OTHER_TEXT)
+            else:
+                row = first_row + tree.first - int(batch.starts[0])
+                paths += [(tree, path[-1], row, "".join(texts[node] for node in path)) for path in _paths(tree)]
+        changes = redactor.redact(text for *_, text in paths)
+        for tree, end, row, text in paths:
+            if text in changes:
+                withheld.add(trace := tree.trace["trace_id"], [end], SPELLS_A_FINDING)
+                place = {"file": table_path("messages", number), "row": row + end, "column": "token_ids"}
+                ledger.note(changes[text].findings, published=False, **place, trace_id=trace)
+        first_row += int(batch.starts[-1] - batch.starts[0])
+
+
+def _paths(tree: Tree) -> Iterator[list[int]]:
+    """A branch that ends in withdrawn turns is published without them, so it is searched both ways."""
+    ends = {*leaves(tree.column("parent")), *(branch.path[-1] for branch in tree.branches())}
+    return map(tree.path_to, sorted(ends))
+
+
+def _decoded_nodes(tree: Tree, decoder: Any, vocabulary: int) -> list[str] | None:
+    """Returns the text of each node's ids. None unless the replies show that these are this tokenizer's ids."""
+    token_ids, masks = tree.batch.numbers("token_ids"), tree.batch.numbers("mask")
+    texts, is_proven = [], False
+    for row, node in enumerate(tree.nodes, tree.first):
+        ids, mask = token_ids.at(row), masks.at(row)
+        # The decoder would pass over an id that it does not know.
+        if len(ids) and (ids.min() < 0 or ids.max() >= vocabulary):
+            return None
+        texts.append(decoder.decode(ids.tolist(), skip_special_tokens=False))
+        sampled = ids[mask] if len(mask) == len(ids) else ids
+        if node.sampled and len(sampled):
+            is_whole = len(sampled) == len(ids)
+            spelled = texts[-1] if is_whole else decoder.decode(sampled.tolist(), skip_special_tokens=False)
+            if (proof := _proof(node, spelled)) is None:
+                return None
+            is_proven |= proof
+    return texts if is_proven else None
+
+
+def _proof(reply: Node, spelled: str) -> bool | None:
+    """Says whether the decoded text surely is the reply. None if it lacks some of it.
+
+    A template puts its own words around reasoning and calls, and a log may hold only a summary of the reasoning.
+    """
+    bare = _FORM.sub("", spelled)
+    lines = [_FORM.sub("", line) for line in (reply.content or "").splitlines()]
+    names = [call["name"] for call in reply.tool_calls or ()]
+    at = 0
+    for line in lines:
+        if (at := bare.find(line, at)) < 0:
+            return None
+    if not all(re.search(rf"(?<![A-Za-z]){re.escape(name)}(?![A-Za-z])", spelled) for name in names):
+        return None
+    reasoning = _FORM.sub("", reply.reasoning or "")
+    matched = sum(map(len, lines)) + (len(reasoning) if reasoning in bare else 0)
+    return bool(names) or matched >= _TELLING_LENGTH or 0 < matched == len(bare)
