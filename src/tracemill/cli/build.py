@@ -31,7 +31,8 @@ VersionFlag = Annotated[bool, Option("--version", callback=_print_version, is_ea
 @with_flags(BUILD_OPTIONS)
 def build(
     sources: Annotated[
-        list[str] | None, Argument(metavar="SOURCE...", help="Files, folders, globs or s3:// URLs.", show_default=False)
+        list[str] | None,
+        Argument(metavar="SOURCE...", help="Files, folders, globs, s3:// URLs or built folders.", show_default=False),
     ] = None,
     out: Annotated[str | None, value("--out -o", "OUT", "The folder to build.", WRITE)] = None,
     config: Annotated[
@@ -74,6 +75,10 @@ def _closing_summary(outcome: "Outcome", folder: str, seconds: float) -> str:
     if unknown := manifest["unrecognised"]:
         lines.insert(
             1, f"Ignored  {counted(len(unknown), 'unrecognised file')}: {unknown[0]}{', ...' if unknown[1:] else ''}"
+        )
+    if kept := [file["path"] for file in manifest["inputs"] if file.get("missing")]:
+        lines.insert(
+            1, f"Kept     the rows of {counted(len(kept), 'deleted file')}: {kept[0]}{', ...' if kept[1:] else ''}"
         )
     if not outcome.work:
         return "\n".join([*lines, f"{folder} is up to date."])

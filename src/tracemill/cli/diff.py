@@ -1,18 +1,21 @@
 """`tracemill diff`."""
 
 import json
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument
 
 from tracemill.cli import console, lines
 from tracemill.cli.folder import AsJson, open_dataset
 from tracemill.cli.lines import cell
+from tracemill.folder.rebuilt import from_one_build, one_build
 from tracemill.text.numbers import counted
 
 if TYPE_CHECKING:
     from tracemill.dataset import Dataset
+
+T = TypeVar("T")
 
 _HEADINGS = {"change": "<", "traces": ">", "rows": ">", "trained tokens": ">", "reason": "<"}
 
@@ -27,7 +30,12 @@ def diff(
     from tracemill.explain.comparison import changed_options, changes
 
     # A folder without decisions is refused before anything is printed.
-    _ = before.decisions, after.decisions
+    with one_build(before.folder, before.manifest), one_build(after.folder, after.manifest):
+        _ = before.decisions, after.decisions
+
+    def checked(items: Iterable[T]) -> Iterator[T]:
+        return from_one_build(before.folder, before.manifest, from_one_build(after.folder, after.manifest, items))
+
     views = list(dict.fromkeys([*after.views, *before.views]))
     settings = [f"  {flag}: {_spelled(a)} -> {_spelled(b)}" for flag, a, b in changed_options(before, after)]
     if before.manifest["version"] != after.manifest["version"]:
@@ -36,11 +44,11 @@ def diff(
     with lines.until_closed():
         if as_json:
             console.say(options)
-            lines.print_json(found for view in views for found in changes(before, after, view))
+            lines.print_json(checked(found for view in views for found in changes(before, after, view)))
             return
         console.show(options)
-        for view in views:
-            console.show("\n".join(["", *_view_table(before, after, view)]))
+        for table in checked("\n".join(["", *_view_table(before, after, view)]) for view in views):
+            console.show(table)
 
 
 def _spelled(value: Any) -> str:

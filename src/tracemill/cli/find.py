@@ -11,6 +11,7 @@ from tracemill.cli.flags import value
 from tracemill.cli.folder import AsJson, Folder, open_dataset
 from tracemill.cli.lines import cell, cut, one_line, width_of
 from tracemill.errors import UsageError, unknown_name
+from tracemill.folder.rebuilt import from_one_build, one_build
 from tracemill.text.numbers import counted
 
 if TYPE_CHECKING:
@@ -48,11 +49,12 @@ def list_traces(
                 f"--left-out needs --view NAME. The views of {out} are: {', '.join(dataset.views) or 'none'}"
             )
         (view,) = dataset.views
-    total = 0
+    total, warnings = 0, _older_warnings(dataset)
 
     def frames() -> Iterator[pl.DataFrame]:
         nonlocal total
-        for _, traces in chosen_traces(dataset, [*_LISTED, *SIGNALS, "opening"], where, view, not left_out):
+        chosen = chosen_traces(dataset, [*_LISTED, *SIGNALS, "opening"], where, view, not left_out)
+        for _, traces in from_one_build(dataset.folder, dataset.manifest, chosen):
             total += traces.height
             yield traces.drop("row")
 
@@ -67,7 +69,7 @@ def list_traces(
         last = f"[{'reason' if left_out else 'signals'}] opening words"
         _print(dataset, shown, {name: len(name) for name in numbers}, last, _opening)
     console.say(f"{total:,} of {counted(dataset.manifest['tables']['traces'], 'trace')}")
-    _warn_if_older(dataset)
+    console.warn(warnings)
 
 
 def grep(
@@ -94,7 +96,9 @@ def grep(
             raise unknown_name("role", role, get_args(Role))
     dataset.table("messages")
     search = Search(pattern, roles or [], ignore_case, literal)
-    frames = (search.matches(*chosen) for chosen in chosen_traces(dataset, TRACE_COLUMNS, where))
+    warnings = _older_warnings(dataset)
+    matches = (search.matches(*chosen) for chosen in chosen_traces(dataset, TRACE_COLUMNS, where))
+    frames = from_one_build(dataset.folder, dataset.manifest, matches)
     place = pl.col("field").replace_strict({"tool_calls": "call", "reasoning": "reasoning"}, default=pl.col("role"))
     marked = pl.format("{}«{}»{}", "before", "match", "after")
     text = pl.col("before", "match", "after") if lines.terminal_width() else marked
@@ -107,13 +111,14 @@ def grep(
         else:
             _print(dataset, shown, {"reward": 6, "turn": 4, "in": -9}, "text", _around_match)
     console.say("\n".join(_shares(search)))
-    _warn_if_older(dataset)
+    console.warn(warnings)
 
 
-def _warn_if_older(dataset: "Dataset") -> None:
+def _older_warnings(dataset: "Dataset") -> list[str]:
     """Else a condition on a signal would seem to hold for no trace."""
-    if dataset.traces.select("format").head(1).collect()["format"].has_nulls():
-        console.warn(["this folder was built before signals and steps were recorded. Rebuild it to get them."])
+    with one_build(dataset.folder, dataset.manifest):
+        is_older = dataset.traces.select("format").head(1).collect()["format"].has_nulls()
+    return ["this folder was built before signals and steps were recorded. Rebuild it to get them."] if is_older else []
 
 
 def _print(
@@ -125,7 +130,8 @@ def _print(
     if (room := lines.terminal_width()) is None:
         lines.print_with_tabs(frames)
         return
-    ids, all_widths = short_ids(dataset, _SHORT_ID if room < _WIDE else _LONG_ID), list[int]()
+    with one_build(dataset.folder, dataset.manifest):
+        ids, all_widths = short_ids(dataset, _SHORT_ID if room < _WIDE else _LONG_ID), list[int]()
     for frame in frames:
         frame = frame.with_columns(trace_id=ids)
         if frame.height and not all_widths:

@@ -7,6 +7,7 @@ from tracemill.cli.flags import value
 from tracemill.cli.folder import Folder, output_file
 from tracemill.engine.executors.worker import keep_pandas_out
 from tracemill.errors import require_extra
+from tracemill.folder.rebuilt import one_build
 
 
 def report(
@@ -20,7 +21,9 @@ def report(
     from tracemill.report.page import report_html
 
     dataset = Dataset(out)
+    with one_build(dataset.folder, dataset.manifest):
+        page = report_html(dataset)
     with output_file(file) as stream:
-        stream.write(report_html(dataset).encode())
+        stream.write(page.encode())
     if file != "-":
         console.say(f"Wrote {file}")

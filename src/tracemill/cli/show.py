@@ -13,6 +13,7 @@ from tracemill.cli.flags import value
 from tracemill.cli.folder import Folder, open_dataset
 from tracemill.errors import TracemillError, UsageError
 from tracemill.folder.manifest import Manifest, files_of
+from tracemill.folder.rebuilt import one_build
 from tracemill.text.numbers import counted
 
 if TYPE_CHECKING:
@@ -37,7 +38,9 @@ def show(
 
     with lines.until_closed():
         if trace_id is None:
-            console.show("\n".join([*_summary(dataset.manifest), *_next_steps(dataset, out)]))
+            with one_build(dataset.folder, dataset.manifest):
+                steps = list(_next_steps(dataset, out))
+            console.show("\n".join([*_summary(dataset.manifest), *steps]))
         elif view is None:
             _show_conversation(dataset, trace_id, wanted, TurnPrinter(full))
         else:
@@ -90,11 +93,13 @@ def _show_conversation(dataset: "Dataset", trace_id: str, wanted: slice, printer
     if "traces" not in dataset.tables:
         raise TracemillError(f"{dataset.folder} is a release without the table traces. Add --view NAME for its rows.")
     files = files_of(dataset.folder, dataset.manifest)
-    found = transcript(dataset.manifest, files, *find_trace(files, trace_id))
+    with one_build(dataset.folder, dataset.manifest):
+        found = transcript(dataset.manifest, files, *find_trace(files, trace_id))
+        of_signals = dataset.traces.select(SIGNALS).collect_schema()
     trace = found.trace
     if not (numbers := range(trace["nodes"])[wanted]) and trace["nodes"]:
         raise UsageError(f"--turns picks none of this trace's turns, which are 0 to {trace['nodes'] - 1}.")
-    signals = pl.DataFrame([{name: trace[name] for name in SIGNALS}], dataset.traces.select(SIGNALS).collect_schema())
+    signals = pl.DataFrame([{name: trace[name] for name in SIGNALS}], of_signals)
     printer.line(f"trace {trace['trace_id']}")
     for names in (("path", "line"), ("agent", "model", "reward", "step", "dropped")):
         printer.line(_facts({name: trace[name] for name in names}))
@@ -125,12 +130,13 @@ def _show_rows(dataset: "Dataset", trace_id: str, view: str, wanted: slice, prin
     from tracemill.views.transcript import decisions_on, find_trace, verdict
 
     files = files_of(dataset.folder, dataset.manifest)
-    if "traces" in dataset.tables:
-        shard, at = find_trace(files, trace_id)
-        trace_id = shards.read(shards.shards_in(files)[shard], "traces", ["trace_id"])["trace_id"][at].as_py()
-    else:
-        trace_id = id_in_view(dataset, view, trace_id)
-    rows, decision = written_rows(dataset, view, trace_id), decisions_on(files, trace_id).get(view)
+    with one_build(dataset.folder, dataset.manifest):
+        if "traces" in dataset.tables:
+            shard, at = find_trace(files, trace_id)
+            trace_id = shards.read(shards.shards_in(files)[shard], "traces", ["trace_id"])["trace_id"][at].as_py()
+        else:
+            trace_id = id_in_view(dataset, view, trace_id)
+        rows, decision = written_rows(dataset, view, trace_id), decisions_on(files, trace_id).get(view)
     printer.line(f"trace {trace_id}")
     printer.line(verdict(decision, dataset.manifest["options"]) if decision else f"{view}: {counted(len(rows), 'row')}")
     for number, row in enumerate(rows, 1):

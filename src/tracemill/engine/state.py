@@ -7,6 +7,7 @@ from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -40,6 +41,13 @@ class Survey(msgspec.Struct, array_like=True):
     pieces: list[Piece] = []
 
 
+class Place(NamedTuple):
+    """Where a log lay: its file, or else the built folder that held its rows and the path that it had there."""
+
+    location: str
+    stored_as: str = ""
+
+
 class State(msgspec.Struct):
     code: str = ""
     # Of the options and of every source file's size and times. Empty if a file was too fresh to vouch for.
@@ -49,6 +57,12 @@ class State(msgspec.Struct):
     results: dict[str, Result] = {}
     # For each file of the folder: its hash, and a mark that changes when it is written to.
     files: dict[str, tuple[str, str]] = {}
+    # By the paths of the manifest's `inputs`, which hold nothing absolute.
+    places: dict[str, Place] = {}
+
+    def without_work(self) -> "State":
+        """Returns what still holds for other code."""
+        return State(places=self.places)
 
 
 def load_state(folder: str) -> State:
@@ -57,7 +71,7 @@ def load_state(folder: str) -> State:
     except (OSError, msgspec.DecodeError, ValueError):
         return State()
     inside = all(not path.startswith("/") and ".." not in path.split("/") for path in state.files)
-    return state if state.code == code_version() and inside else State()
+    return state if state.code == code_version() and inside else state.without_work()
 
 
 def journal_line(key: str, result: Result) -> bytes:

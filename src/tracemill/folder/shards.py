@@ -55,6 +55,18 @@ def row_groups(blob: Blob | None, columns: Sequence[str] | None = None) -> Itera
                 yield file.read_row_group(group, columns, use_threads=False)
 
 
+def whole_trees(shard: Shard) -> Iterator[pa.Table]:
+    """Yields the row groups of `messages`, joined where one ends inside a trace."""
+    held: list[pa.Table] = []
+    for group in row_groups(shard.get("messages")):
+        if held and group["node"][0].as_py() == 0:
+            yield pa.concat_tables(held)
+            held = []
+        held.append(group)
+    if held:
+        yield pa.concat_tables(held)
+
+
 def read(shard: Shard, table: str, columns: Sequence[str] | None = None) -> pa.Table:
     if groups := list(row_groups(shard.get(table), columns)):
         return pa.concat_tables(groups)

@@ -15,6 +15,7 @@ from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.manifest import Manifest, files_of, pending_of, read_manifest
 from tracemill.folder.older_files import is_same_or_older
 from tracemill.folder.paths import parse_path, table_path
+from tracemill.folder.rebuilt import one_build
 from tracemill.folder.shards import Shard
 from tracemill.schema.columns import schema_of
 from tracemill.storage.blobs import Blob, sha256_of
@@ -28,6 +29,11 @@ def verify(folder: str) -> list[str]:
     """Every fault found, each naming its file or table."""
     folder = storage.absolute(folder)
     manifest = read_manifest(folder)
+    with one_build(folder, manifest):
+        return _faults(folder, manifest)
+
+
+def _faults(folder: str, manifest: Manifest) -> list[str]:
     files = files_of(folder, manifest)
     check = partial(_file_fault, other_version=manifest.get("version") != __version__)
     with ThreadPoolExecutor(4) as threads:

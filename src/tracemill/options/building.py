@@ -57,6 +57,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     format: Option[str | None, Flag(READ, "NAME", "Read every file with this adapter.", "plan")] = None
     map: Option[dict[str, str], Flag(READ, "FIELD=PATH,...", f"Where records of another shape keep these: {', '.join(MAP_FIELDS)}.", "read", parse=field_paths)] = msgspec.field(default_factory=dict)
     ignore: Option[Names, Flag(READ, "GLOB", "Pass over the source files and folders that match.", "plan")] = ()
+    missing: Option[Literal["keep", "drop"] | None, Flag(READ, "keep|drop", "What becomes of OUT's rows from logs that were deleted. Default: the build is refused.", "run")] = None
     strict: Option[bool, Flag(READ, "", "Fail, and write nothing, if any record is rejected.", "plan")] = False
     max_record_mb: Option[Size, Flag(READ, "MIB", "Reject larger records.", "read")] = 256
     part_mb: Option[Size, Flag(READ, "MIB", "Input per task and per shard.", "plan")] = 16

@@ -1,5 +1,6 @@
 """A build from end to end. Nothing heavy is imported until it is known that there is work to do."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -7,13 +8,14 @@ from typing import NamedTuple
 import xxhash
 
 from tracemill import storage
+from tracemill.engine.commit.privacy import closed_bits
 from tracemill.engine.commit.workspace import Workspace, open_workspace
 from tracemill.engine.executors.local_executor import LocalExecutor
 from tracemill.engine.runner import Runner
 from tracemill.engine.state import State, code_version
 from tracemill.engine.tasks import Executor, Progress
 from tracemill.errors import TracemillError, UsageError
-from tracemill.folder.manifest import Manifest, encode_manifest, is_built, read_manifest
+from tracemill.folder.manifest import NAME, Manifest, encode_manifest, is_built, read_manifest
 from tracemill.options import Options
 from tracemill.reading.listing import Listing
 
@@ -36,9 +38,10 @@ def run_build(
     """`warn` gets the warnings that cannot wait. The outcome has the others."""
     if not sources:
         raise UsageError("no source given. Name a file, a folder or a glob, or set `sources` in the recipe.")
-    if is_built(folder := storage.absolute(out)) and read_manifest(folder)["kind"] == "release":
+    folder = storage.absolute(out)
+    if (replaces := is_built(folder)) and read_manifest(folder)["kind"] == "release":
         raise TracemillError(f"{out} is a release, which a build would replace with unredacted data. Give -o another.")
-    listing = Listing(sources, options.ignore)
+    listing = Listing(sources, options.ignore, folder if replaces else None)
     signature = _signature(listing, options)
     with open_workspace(out) as workspace:
         if not options.fresh and _is_up_to_date(workspace, signature):
@@ -46,17 +49,22 @@ def run_build(
             manifest = read_manifest(folder)
             return Outcome(manifest, manifest["warnings"], {})
         earlier = State() if options.fresh else workspace.state
+        # Until it is known which files are logs, each counts as one.
+        closed = closed_bits([*(file.location for file in listing.files), *_manifests(listing)], folder)
+        workspace.restrict(closed)
         with closing(open_executor(options, _one_file_per_source(listing))) as executor:
             executor.expect(sum(file.size for file in listing.files if file.path not in earlier.surveys))
             if before_work:
                 before_work()
+            from tracemill.pipeline.missing import LastBuild
             from tracemill.pipeline.stages import BadInput, run_stages
 
+            last = LastBuild(folder, read_manifest(folder), workspace.state.places) if is_built(folder) else None
             known = {} if options.fresh else workspace.known_results()
             runner = Runner(executor, workspace.store, known, workspace.remember, progress, warn)
             try:
-                manifest, files, surveys = run_stages(
-                    sources, listing, options, runner, earlier.surveys, workspace.score_folders
+                manifest, files, surveys, places = run_stages(
+                    sources, listing, options, runner, earlier.surveys, workspace.score_folders, last
                 )
             except (BadInput, UsageError):
                 workspace.discard()
@@ -65,6 +73,11 @@ def run_build(
         state = State(
             code_version(), signature if stamps_reliable else "", dict(listing.looked_for), surveys, runner.results
         )
+        # JSON cannot hold a name that is not UTF-8. Without its place, a log is looked for among the sources.
+        state.places = {path: place for path, place in places.items() if not re.search("[\ud800-\udfff]", place[0])}
+        if closed:
+            logs = {place.location for place in places.values() if not place.stored_as}
+            workspace.restrict(closed_bits([*logs, *_manifests(listing)], folder))
         workspace.commit(files, encode_manifest(manifest), state)
         untold = [warning for warning in manifest["warnings"] if warning not in runner.warned]
         return Outcome(manifest, untold + workspace.warnings, runner.work)
@@ -80,18 +93,24 @@ def open_executor(options: Options, inputs: Sequence[str] = ()) -> Executor:
 
 
 def _one_file_per_source(listing: Listing) -> list[str]:
-    return list({file.path.partition("/")[0]: file.location for file in listing.files}.values())
+    return list({file.path.partition("/")[0]: file.location for file in listing.files}.values()) + _manifests(listing)
+
+
+def _manifests(listing: Listing) -> list[str]:
+    return [f"{folder}/{NAME}" for folder in listing.built_sources]
 
 
 def _signature(listing: Listing, options: Options) -> str:
     """Empty where sizes and times cannot show that nothing has changed."""
-    named = [storage.stat(storage.absolute(path)) for path in options.paths()]
+    named = [storage.stat(storage.absolute(path)) for path in (*options.paths(), *_manifests(listing))]
     stats = [(file.size, file.stamp) for file in listing.files] + [stat or (0, "") for stat in named]
     if options.tokenizer or not all(stamp for _, stamp in stats):
         return ""
     places = [(file.path, file.location) for file in listing.files]
+    # Rows that were kept stay only in a build that asks for them.
+    others = options.missing == "keep", listing.built_sources, listing.absent
     return xxhash.xxh3_128_hexdigest(
-        ascii((options.recorded(), options.hook_versions(), places, stats, listing.ignored)).encode()
+        ascii((options.recorded(), options.hook_versions(), places, stats, listing.ignored, others)).encode()
     )
 
 

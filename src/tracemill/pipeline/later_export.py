@@ -1,10 +1,11 @@
 """Write one export from a folder that is already built."""
 
+import io
 import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import closing
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -13,16 +14,38 @@ from tracemill.engine.executors.local_executor import LocalExecutor
 from tracemill.engine.runner import Runner
 from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.folder.manifest import NAME, Manifest, files_of, made_views, read_manifest
+from tracemill.folder.rebuilt import one_build
 from tracemill.folder.shards import shards_in
 from tracemill.options import EXPORTS, Options
 from tracemill.options.outputs import Export, load
 from tracemill.options.parsing import parse_options
 from tracemill.pipeline.make_views import make_views
 from tracemill.pipeline.screen import CONTAMINATED_FILE
+from tracemill.pipeline.side_copies import with_copies
 from tracemill.selection.splits import main_split
 from tracemill.storage.blobs import BlobStore
 from tracemill.views.view_input import BEHIND_MEDIA
 from tracemill.writers.exports.target import ExportTarget
+
+_CHECKED_BYTES = 4 << 20
+
+
+class _Checked(io.RawIOBase):
+    """Passes bytes on only while the folder is still the build that was opened, since a pipe cannot take them back."""
+
+    def __init__(self, stream: BinaryIO, check: Callable[[], None]) -> None:
+        self._stream, self._check, self._written = stream, check, 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._written
+
+    def write(self, data: Any) -> int:
+        self._check()
+        self._written += (count := self._stream.write(data))
+        return count
 
 
 def check_target(folder: str, file: str) -> None:
@@ -47,10 +70,10 @@ def export_from(
         raise unknown_name("split", split, splits)
     if manifest["kind"] != "build" and view not in made_views(manifest):
         raise TracemillError(f"{folder} is a release and lacks the data for {name}. Export from the built folder.")
-    if forecast := EXPORTS[name].forecast:
-        for warning in load(forecast)(files):
-            warn(warning)
-    with tempfile.TemporaryDirectory() as scratch:
+    with one_build(folder, manifest) as check, tempfile.TemporaryDirectory() as scratch:
+        if forecast := EXPORTS[name].forecast:
+            for warning in load(forecast)(files):
+                warn(warning)
         if view is not None and (view not in made_views(manifest) or _lacks_images(manifest, EXPORTS[name])):
             options = parse_options(Options, manifest["options"])
             options = msgspec.structs.replace(options, views=(view,), exports=(name,))
@@ -59,10 +82,13 @@ def export_from(
                 raise TracemillError(
                     f"{folder} lacks the rows for {name}, which need --transform. Build with --export {name}."
                 )
+            remedy = f"Build {folder} again with --export {name}."
+            options = with_copies(options, files, scratch, remedy)
             with closing(LocalExecutor(None, options.part_bytes)) as executor:
                 runner = Runner(executor, BlobStore(scratch))
                 files |= make_views(shards_in(files), options, runner, files.get(CONTAMINATED_FILE)).files
-        (target := ExportTarget(EXPORTS[name], files, stream, split or main_split(splits))).fill()
+        with io.BufferedWriter(_Checked(stream, check), _CHECKED_BYTES) as checked:
+            (target := ExportTarget(EXPORTS[name], files, checked, split or main_split(splits))).fill()
     return target
 
 

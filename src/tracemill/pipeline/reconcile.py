@@ -35,6 +35,7 @@ class Reconciled(NamedTuple):
 def reconcile(
     shards: Mapping[int, Shard],
     counts: Mapping[str, FileCounts],
+    origins: Mapping[int, int],
     scores: pl.DataFrame | None,
     options: Options,
     runner: Runner,
@@ -42,7 +43,7 @@ def reconcile(
 ) -> Reconciled:
     """Records that turn out to add nothing are moved from stored to skipped in `counts`."""
     amendments: dict[int, Amendment] = defaultdict(Amendment)
-    repeats = find_repeats(shards)
+    repeats = find_repeats(shards, origins)
     for table, frame in repeats._asdict().items():
         for number, part in rows_by_shard(frame).items():
             setattr(amendments[number], f"repeated_{table}", part["row"].to_list())

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -11,7 +11,7 @@ from tracemill.adapters.chat.suggestion import suggestions
 from tracemill.adapters.kit.records import FileCounts
 from tracemill.adapters.registry import adapters
 from tracemill.engine.runner import Runner
-from tracemill.engine.state import Survey
+from tracemill.engine.state import Place, Survey
 from tracemill.errors import TracemillError
 from tracemill.folder import shards as shard_files
 from tracemill.folder.manifest import Manifest, file_entries
@@ -23,9 +23,12 @@ from tracemill.pipeline.empty_outputs import shown_views, without_empty_exports
 from tracemill.pipeline.make_exports import make_exports
 from tracemill.pipeline.make_scores import make_scores
 from tracemill.pipeline.make_views import make_views
+from tracemill.pipeline.missing import LastBuild
 from tracemill.pipeline.parse import parse
 from tracemill.pipeline.plan_inputs import Inputs, survey
 from tracemill.pipeline.reconcile import reconcile
+from tracemill.pipeline.side_copies import copy_side_files
+from tracemill.pipeline.stored_inputs import Gathered, gather_inputs, stored_inputs
 from tracemill.reading.listing import Listing
 from tracemill.schema.tables import TABLES
 from tracemill.screening.overlap import read_benchmarks
@@ -49,6 +52,14 @@ class BadInput(TracemillError):
     """The sources cannot give a dataset, so nothing of this build is worth keeping."""
 
 
+class Built(NamedTuple):
+    manifest: Manifest
+    files: dict[str, Blob]
+    # For the next build.
+    surveys: dict[str, Survey]
+    places: dict[str, Place]
+
+
 def run_stages(
     sources: Sequence[str],
     listing: Listing,
@@ -56,7 +67,8 @@ def run_stages(
     runner: Runner,
     earlier: dict[str, Survey],
     score_folders: Sequence[str],
-) -> tuple[Manifest, dict[str, Blob], dict[str, Survey]]:
+    last: LastBuild | None,
+) -> Built:
     # Faults in the options show before the long work, not after it.
     where_condition(options)
     read_ids(options.exclude)
@@ -67,12 +79,17 @@ def run_stages(
     benchmarks = read_benchmarks(options.decontaminate, options.ngram) if options.decontaminate else None
     if options.tokenizer:
         load_tokenizer(options)
+    side_files = copy_side_files(options, runner.store)
 
     inputs = survey(listing, options, runner, earlier)
-    if not inputs.parts:
+    stored = stored_inputs(listing, inputs, options, last)
+    if not inputs.parts and not stored:
         raise BadInput(_nothing_recognised(sources, listing, inputs, options))
-    parsed, counts = parse(inputs, options, runner)
+    gathered = gather_inputs(*parse(inputs, options, runner), inputs, stored, listing, runner)
+    parsed, counts = gathered.shards, gathered.counts
     warnings = _check_records(sources, parsed, counts, options)
+    for absent in listing.absent:
+        runner.warn(absent)
     warnings += [f"--ignore {pattern!r} matches no source file" for pattern in listing.idle_patterns]
     if pointers := [skip.file.path for skip in inputs.skipped if skip.reason == LFS_POINTER]:
         others = f". So are {len(pointers) - 1} more files" if pointers[1:] else ""
@@ -80,8 +97,8 @@ def run_stages(
     if options.mix:
         check_sources(parsed, options.mix)
     add_scores = partial(make_scores, options=options, runner=runner, folders=score_folders) if options.score else None
-    tables = reconcile(parsed, counts, scores, options, runner, add_scores)
-    files = _table_files(tables.shards, runner.store)
+    tables = reconcile(parsed, counts, gathered.origins, scores, options, runner, add_scores)
+    files = _table_files(tables.shards, runner.store) | side_files
     views = make_views(tables.shards, options, runner, benchmarks)
     files |= views.files
     exports = make_exports(files, options.export_names, options.split, runner)
@@ -100,10 +117,10 @@ def run_stages(
         "exports": exports.entries,
         "warnings": warnings + tables.warnings + shown.warnings + views.warnings + exports.warnings,
     }
-    manifest |= _input_entries(inputs, listing, counts)
+    manifest |= _input_entries(inputs, listing, gathered)
     files["summary.md"] = runner.store.put_bytes(summary(manifest, tables.shards).encode())
     files["README.md"] = runner.store.put_bytes(card(manifest, files).encode())
-    return manifest | {"files": file_entries(files)}, files, inputs.surveys
+    return Built(manifest | {"files": file_entries(files)}, files, inputs.surveys, gathered.places)
 
 
 def _nothing_recognised(sources: Sequence[str], listing: Listing, inputs: Inputs, options: Options) -> str:
@@ -116,7 +133,8 @@ def _nothing_recognised(sources: Sequence[str], listing: Listing, inputs: Inputs
     elif listing.files:
         cause = f"no file is in a known format ({len(listing.files)} looked at, such as {listing.files[0].path})"
     else:
-        cause = "it holds only what tracemill built" if listing.built_folders else "it holds no files"
+        cause = "it holds only what tracemill built, which is read only if it is named itself"
+        cause = cause if listing.built_folders else "it holds no files"
     formats = ", ".join(adapters())
     remedy = f"Name logs in one of these formats, or set --format: {formats}"
     hints = (
@@ -186,13 +204,13 @@ def _count_entry(counts: FileCounts) -> dict[str, Any]:
     return entry | {"unknown": dict(sorted(unknown.items()))} if (unknown := entry.pop("unknown")) else entry
 
 
-def _input_entries(inputs: Inputs, listing: Listing, counts: Mapping[str, FileCounts]) -> Manifest:
+def _input_entries(inputs: Inputs, listing: Listing, gathered: Gathered) -> Manifest:
     return {
         "inputs": [
-            {"path": file.path, "format": name, "bytes": file.size, **_count_entry(counts.get(file.path, FileCounts()))}
-            for file, name in inputs.read
+            entry | _count_entry(gathered.counts.get(path, FileCounts())) for path, entry in gathered.entries.items()
         ],
         "skipped_files": [{"path": skip.file.path, "reason": skip.reason} for skip in inputs.skipped]
-        + [{"path": path, "reason": "matched by --ignore"} for path in listing.ignored],
+        + [{"path": path, "reason": "matched by --ignore"} for path in listing.ignored]
+        + gathered.skipped,
         "unrecognised": [file.path for file in inputs.unrecognised],
     }

@@ -55,7 +55,7 @@ class SourceFile(msgspec.Struct):
     @property
     def name(self) -> str:
         """The file's name without a compression suffix."""
-        return re.sub(r"\.(gz|zst|zstd)$", "", self.path.rpartition("/")[2])
+        return without_compression(self.path.rpartition("/")[2])
 
     @property
     def folder(self) -> str:
@@ -68,6 +68,10 @@ class SourceFile(msgspec.Struct):
             file.seek(self.start)
             stream = io.BufferedReader(_Stretch(file, self.size), min(max(self.size, 16), BLOCK // 4))
             yield _decoded(stream) if self.start == 0 else stream
+
+
+def without_compression(path: str) -> str:
+    return re.sub(r"\.(gz|zst|zstd)$", "", path)
 
 
 def is_plain(first_bytes: bytes) -> bool:

@@ -28,17 +28,26 @@ class _Source(NamedTuple):
 
 
 class Listing:
-    """The files of all sources, in natural order, so that `step_2` comes before `step_10`."""
+    """The files of all sources, in natural order, so that `step_2` comes before `step_10`.
 
-    def __init__(self, sources: Sequence[str], ignore: Sequence[str] = ()) -> None:
+    `replaced` is the output folder, if it holds a build. A source may then be absent, since its logs may be in there.
+    """
+
+    def __init__(self, sources: Sequence[str], ignore: Sequence[str] = (), replaced: str | None = None) -> None:
+        # Those met within a source, which are passed over.
         self.built_folders: list[str] = []
-        self._ignore = IgnorePatterns(ignore)
+        # What to say of each source that does not exist.
+        self.absent: list[str] = []
+        self._replaced, self._patterns, self._ignore = replaced, ignore, IgnorePatterns(ignore)
+        self._named_builds: dict[str, str] = {}
         # For each location that was passed over, the root below which it was met.
         self._ignored: dict[str, str] = {}
         # What `find` met outside the listed files. A rebuild must look there again.
         self.looked_for: dict[str, storage.Stat | None] = {}
         self._by_path: dict[str, SourceFile] = {}
-        found = _without_aliases([_from_session_folder(self._expand(source)) for source in sources])
+        found = _without_aliases([_from_session_folder(each) for each in map(self._expand, sources) if each])
+        # The built folders that are sources themselves, each with a name that tells it from the others.
+        self.built_sources = dict(sorted(_labels(set(self._named_builds.values())).items(), key=lambda item: item[1]))
         found.sort(key=lambda source: source.root)
         outermost = _outermost_roots(found)
         labels = _labels(set(outermost.values()))
@@ -59,14 +68,30 @@ class Listing:
             for place, root in self._ignored.items()
             if root in outermost
         )
-        self.idle_patterns = [pattern for pattern in ignore if pattern not in self._ignore.used]
+
+    @property
+    def idle_patterns(self) -> list[str]:
+        return [pattern for pattern in self._patterns if pattern not in self._ignore.used]
+
+    def is_output(self, folder: str) -> bool:
+        return self._replaced is not None and _real(folder) == _real(self._replaced)
+
+    def locate(self, path: str) -> str:
+        """Returns where a file with this path would lie among the sources, or nothing if no source has that name."""
+        label = self._label_of(path)
+        return "" if label is None else self._roots[label] + path[len(label) :]
+
+    def ignores_stored(self, path: str) -> bool:
+        """Tells whether `ignore` matches a log that only a built folder holds."""
+        label, _, relative = path.partition("/")
+        return self._ignore.match(label, relative)
 
     def find(self, folder: str, relative: str) -> SourceFile | None:
         """A file that belongs with another, such as a log's metadata, even if only the log was named as a source.
 
         It may be compressed. The result never lies outside its source folder, whatever `relative` says.
         """
-        label = next((label for label in self._roots if f"{folder}/".startswith(f"{label}/")), None)
+        label = self._label_of(folder)
         path = posixpath.normpath(posixpath.join(folder, relative))
         if label is None or not path.startswith(f"{label}/") or "\0" in path:
             return None
@@ -99,25 +124,46 @@ class Listing:
     def _sorted_paths(self) -> list[str]:
         return sorted(file.path for file in self.files)
 
-    def _expand(self, source: str) -> _Source:
+    def _label_of(self, path: str) -> str | None:
+        return next((label for label in self._roots if f"{path}/".startswith(f"{label}/")), None)
+
+    def _expand(self, source: str) -> _Source | None:
+        """Returns None for a built folder, and for a source that is absent."""
         location = storage.absolute(source)
         backend = storage.backend(location)
         if stat := backend.stat(location):
             root, _, name = location.rpartition("/")
             return _Source(root, [] if self._ignores(root, name) else [(name, stat)], whole=False, is_file=True)
+        if source and manifest.is_built(location):
+            if not self._take_build(location):
+                raise TracemillError(f"{source} is a release, whose rows are not whole. Name the built folder.")
+            return None
         if source and backend.is_folder(location):
             return _Source(location, self._walk(location), whole=True)
         if magic := _MAGIC.search(location, max(0, len(location) - len(source))):
             root = location[: location.rindex("/", 0, magic.start())]
             pattern = location[len(root) + 1 :].split("/")
+            met = len(self.built_folders)
             files = self._walk(root, pattern) if backend.is_folder(root) else ()
             matched = [file for file in files if matches(file[0].split("/"), pattern)]
-            if matched or root in self._ignored.values():
+            named = [folder for folder in self.built_folders[met:] if folder.count("/") == location.count("/")]
+            builds = [folder for folder in named if "**" not in pattern and self._take_build(folder)]
+            if matched or builds or root in self._ignored.values():
                 return _Source(root, matched, whole=False)
-            raise TracemillError(f"{source}: the pattern matches no file. Check it, or name a folder to search.")
-        if os.path.exists(source):
+            self.absent.append(f"{source}: the pattern matches no file. Check it, or name a folder to search.")
+        elif os.path.exists(source):
             raise TracemillError(f"{source}: not a regular file or a folder. Save the stream to a file first.")
-        raise TracemillError(f"{source}: no such file or folder. Check the path.")
+        else:
+            self.absent.append(f"{source}: no such file or folder. Check the path.")
+        if self._replaced is None:
+            raise TracemillError(self.absent[0])
+        return None
+
+    def _take_build(self, folder: str) -> bool:
+        """Makes a folder of ours a source, unless it is a release."""
+        if is_build := manifest.read_manifest(folder)["kind"] == "build":
+            self._named_builds.setdefault(_real(folder), folder)
+        return is_build
 
     def _walk(self, root: str, pattern: Sequence[str] = ()) -> list[tuple[str, storage.Stat]]:
         def ignores(relative: str) -> bool:
@@ -160,7 +206,7 @@ def _without_aliases(sources: list[_Source]) -> list[_Source]:
     """`runs/*` may name a run twice, once through a link such as `latest`. The name that is no link stays."""
     if len(sources) == 1:
         return sources
-    real = {root: root if storage.is_remote(root) else os.path.realpath(root) for root in {s.root for s in sources}}
+    real = {root: _real(root) for root in {s.root for s in sources}}
     seen, kept = set[str](), []
     for source in sorted(
         sources, key=lambda each: (real[each.root] != each.root, os.path.islink(each.root), each.root)
@@ -201,6 +247,10 @@ def _labels(roots: set[str]) -> dict[str, str]:
             return labels
         for root in unclear:
             depth[root] += 1
+
+
+def _real(location: str) -> str:
+    return location if storage.is_remote(location) else os.path.realpath(location)
 
 
 def _printable(path: str) -> str:

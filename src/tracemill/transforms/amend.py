@@ -1,6 +1,6 @@
 """Rewrite the files of a shard that depend on other shards. Files that need no change are left alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 
 import msgspec
@@ -28,6 +28,10 @@ class Amendment(msgspec.Struct):
     repeated_runs: list[int] = []
     repeated_episodes: list[int] = []
     repeated_traces: list[int] = []
+    repeated_events: list[int] = []
+    repeated_ideas: list[int] = []
+    # Only those of a run. A trace takes its own along.
+    repeated_timings: list[int] = []
     annotations: list[Blob] = []
     # For a trace's row: the name of the score that becomes its reward, and its value. With no name, it has none.
     rewards: list[tuple[int, str | None, float | None]] = []
@@ -37,6 +41,8 @@ def amend(store: BlobStore, shard: Shard, amendment: Amendment) -> tuple[Shard, 
     """The new shard, and the number of annotated streams that fit no branch."""
     gone = {"runs": amendment.repeated_runs, "episodes": amendment.repeated_episodes}
     gone |= _rows_of_traces(shard, amendment.repeated_traces)
+    gone |= {"events": amendment.repeated_events, "ideas": amendment.repeated_ideas}
+    gone["timings"] = gone.get("timings", []) + amendment.repeated_timings
     annotations: Annotations = {}
     if amendment.annotations:
         trace_ids = shards.read(shard, "traces", ["trace_id"])["trace_id"].to_pylist()
@@ -73,18 +79,11 @@ def amend(store: BlobStore, shard: Shard, amendment: Amendment) -> tuple[Shard, 
     return amended, misfits
 
 
-def _parts(shard: Shard, table: str) -> Iterator[pa.Table]:
-    """All of `traces` at once; other tables by row groups, joined where one ends inside a trace."""
+def _parts(shard: Shard, table: str) -> Iterable[pa.Table]:
+    """Returns all of `traces` at once, and other tables by row groups that end where a trace does."""
     if table == "traces":
-        yield shards.read(shard, table)
-        return
-    held: list[pa.Table] = []
-    for group in shards.row_groups(shard[table]):
-        if held and (table != "messages" or group["node"][0].as_py() == 0):
-            yield pa.concat_tables(held)
-            held = []
-        held.append(group)
-    yield pa.concat_tables(held)
+        return [shards.read(shard, table)]
+    return shards.whole_trees(shard) if table == "messages" else shards.row_groups(shard[table])
 
 
 def _rows_of_traces(shard: Shard, traces: list[int]) -> dict[str, list[int]]:

@@ -22,6 +22,7 @@ from tracemill.schema.columns import Row
 from tracemill.schema.nesting import Nesting
 from tracemill.schema.tables import Call, Episode, Message, Timing, Trace
 from tracemill.schema.working import Placement
+from tracemill.signals.richness import richness
 
 _ROW_TYPES = (Episode, Trace, Message, Call, Timing)
 # What `fill_outcomes` and `mark_incomplete` set, and what else they read.
@@ -109,7 +110,7 @@ def complete_batch(batch: Batch, stored: dict[str, int]) -> Completed:
         "calls": of_calls.sizes,
         "first_timing": stored["timings"] + of_timings.starts,
         "timings": of_timings.sizes,
-        "richness": (of_messages.sizes << 32) + _arrays_recorded(traces, messages, of_messages),
+        "richness": richness(traces, messages, of_messages),
         "replaceable": np.full(count, batch.replaceable),
     }
     tables = {
@@ -166,17 +167,6 @@ def _complete_messages(traces: Columns, messages: Columns, of_messages: Nesting)
 def _check_nodes(nodes: pa.Array | None, limits: np.ndarray, complaint: str) -> None:
     if nodes is not None and (flags(pc.less(nodes, 0)) | flags(pc.greater_equal(nodes, limits))).any():
         raise BadRecord(complaint)
-
-
-def _arrays_recorded(traces: Columns, messages: Columns, of_messages: Nesting) -> np.ndarray:
-    found = np.zeros(len(of_messages.owner), np.int64)
-    for name in messages.keys() & {"token_ids", "logprobs", "arrays"}:
-        lengths = pc.list_value_length(messages[name]).fill_null(0).to_numpy()
-        found += lengths if name == "arrays" else lengths > 0
-    for name in messages.keys() & {"advantages", "routed_experts", "sampling_mask", "top_logprobs"}:
-        found += flags(messages[name].is_valid())
-    scored = [flags(traces[name].is_valid()) for name in traces.keys() & {"advantage", "reward"}]
-    return sum(scored, of_messages.total(found))
 
 
 def _settle_doubts(

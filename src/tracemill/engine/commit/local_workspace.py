@@ -15,6 +15,7 @@ import msgspec
 from tracemill.engine.commit import swap
 from tracemill.engine.commit.carry_over import carry_over, mirror, try_link
 from tracemill.engine.commit.folder_lock import locked
+from tracemill.engine.commit.privacy import close_to
 from tracemill.engine.commit.workspace import cache_files
 from tracemill.engine.score_cache import SCORES_FOLDER
 from tracemill.engine.state import STATE_PATH, State, journal_line, load_state, read_journal, relocated
@@ -72,7 +73,7 @@ def _remove_folder(folder: Path) -> None:
 
 class LocalWorkspace:
     def __init__(self, target: Path, work: Path) -> None:
-        self._target = target
+        self._target, self._work, self._closed_bits = target, work, 0
         self._stage, self._aside, self._journal = work / "stage", work / "old", work / "journal"
         self.store = BlobStore(str(work / "blobs"))
         self._remove_scraps()
@@ -112,6 +113,11 @@ class LocalWorkspace:
         for blob in result.files.values():
             self._flushes[blob.location] = self._flusher.submit(swap.sync, blob.location)
 
+    def restrict(self, bits: int) -> None:
+        self._closed_bits = bits
+        # The work may hold the rows of the last build, and is no more open than that.
+        close_to(self._work, bits | (~self._target.stat().st_mode & 0o077 if self._target.exists() else 0))
+
     def commit(self, files: Mapping[str, Blob], manifest_bytes: bytes, state: State | None) -> None:
         _check_replaceable(self._target, str(self._target))
         placed = {**files, **cache_files(files, state)}
@@ -144,6 +150,7 @@ class LocalWorkspace:
         if self._target.exists():
             shutil.copymode(self._target, self._stage)
             self.warnings += carry_over(self._target, self._stage, self._old_files)
+        close_to(self._stage, self._closed_bits)
         for folder_name, _, _ in os.walk(self._stage):
             swap.sync(folder_name)
         stands_inside = False
@@ -154,6 +161,7 @@ class LocalWorkspace:
         if stands_inside:
             # The user's shell holds the old folder, so that one gets the new content and its place back.
             with suppress(OSError):
+                close_to(self._stage, self._closed_bits)
                 mirror(self._target, self._stage)
                 swap.replace_folder(str(self._stage), str(self._target), str(self._aside))
         swap.sync(str(self._target.parent))

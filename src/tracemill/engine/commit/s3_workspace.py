@@ -88,6 +88,9 @@ class S3Workspace:
         self._unwritten.append(journal_line(key, result))
         self._journalist.submit(self._write_journal)
 
+    def restrict(self, bits: int) -> None:
+        """The bucket's policy decides who may read."""
+
     def commit(self, files: Mapping[str, Blob], manifest_bytes: bytes, state: State | None) -> None:
         out = self._out
         self._journalist.shutdown()

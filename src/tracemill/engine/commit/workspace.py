@@ -31,6 +31,9 @@ class Workspace(Protocol):
     def remember(self, key: str, result: Result) -> None:
         """Keep a result for the next run, should this one be interrupted."""
 
+    def restrict(self, bits: int) -> None:
+        """Take these mode bits from the work, and have the commit take them from the output, where there are modes."""
+
     def commit(self, files: Mapping[str, Blob], manifest: bytes, state: State | None) -> None:
         """Replace the output with these files. Without a state, nothing is kept for a later build."""
 

@@ -1,0 +1,16 @@
+"""The tasks of `stored_inputs`. They stand apart so that a worker need not import Polars."""
+
+from collections.abc import Mapping
+
+from tracemill.engine.tasks import Result
+from tracemill.folder.shards import Shard
+from tracemill.storage.blobs import BlobStore
+from tracemill.transforms.carry import Cut, Upgrade, carry, renamed
+
+
+def carry_task(store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None) -> Result:
+    return Result(carry(store, shard, cut, upgrade))
+
+
+def rename_task(store: BlobStore, shard: Shard, ids: Mapping[str, str], paths: Mapping[str, str]) -> Result:
+    return Result(renamed(store, shard, ids, paths))
