@@ -40,6 +40,7 @@ class BuildOptions(ReleaseKeywords, total=False):
     format: str | None
     map: dict[str, str] | str | None
     ignore: str | Iterable[str] | None
+    missing: Literal["keep", "drop"] | None
     strict: bool | None
     max_record_mb: float | None
     part_mb: float | None

@@ -12,6 +12,7 @@ from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Progress
 from tracemill.errors import TracemillError
 from tracemill.folder.manifest import NAME, Manifest, encode_manifest, files_of, read_manifest
+from tracemill.folder.rebuilt import one_build
 from tracemill.options import Options
 from tracemill.options.release import ReleaseOptions
 from tracemill.pipeline.build import open_executor
@@ -50,7 +51,7 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
     with _workspace(None if options.dry_run and not options.ray else public) as workspace:
         # Nothing of a release is kept for the next, however it ends.
         workspace.discard()
-        with closing(open_executor(running, [f"{folder}/{NAME}"])) as executor:
+        with one_build(folder, built), closing(open_executor(running, [f"{folder}/{NAME}"])) as executor:
             runner = Runner(executor, workspace.store, progress=progress)
             draft = run_stages(built, files_of(folder, built), public, name, options, plan, runner)
         findings = write_review(plan.review, draft.foreign + draft.remaining + draft.redacted)

@@ -14,6 +14,8 @@ from tracemill.transforms.carry import ID_COLUMNS, Cut
 from tracemill.transforms.repeats import rows_of_runs
 
 _OF_EPISODE = ["run_id", "episode_id", "path"]
+# What tells one row of a run from another.
+_MARKS = {"events": ["seq", "ts", "type"], "ideas": ["node_id", "hypothesis"], "timings": ["scope", "wall_seconds"]}
 # What `stable_id` gives.
 _DERIVED = "^[0-9a-f]{32}$"
 
@@ -68,6 +70,8 @@ def find_namesakes(own: Mapping[int, Shard], others: Mapping[int, Shard], paths:
     doubted = {*runs.filter(in_doubt)["run_id"], *ours.filter(in_doubt)["run_id"]}
     is_evidence = _among("run_id", doubted) & (in_doubt | ~in_doubt.any().over("run_id"))
     same = _runs_in_both(ours.filter(is_evidence), theirs.filter(is_evidence))
+    known = doubted.intersection(gather(others, "runs", ["run_id"])["run_id"])
+    same |= _alike_without_traces(own, others, known - {*ours["run_id"].unique(), *theirs["run_id"].unique()})
     is_same, is_apart = _among("run_id", same), _among("run_id", doubted - same)
 
     shared = {*runs.filter(is_same)["path"], *ours.filter(is_same)["path"]}
@@ -92,6 +96,21 @@ def _runs_in_both(ours: pl.DataFrame, theirs: pl.DataFrame) -> set[str]:
     shared = ours.join(theirs, on=["run_id", "trace_id"]).group_by("run_id").agg(agrees=agrees.all(), shared=pl.len())
     is_most = 2 * col("shared") > pl.min_horizontal("len", "len_right")
     return set(shared.join(sizes, on="run_id").filter("agrees", is_most)["run_id"])
+
+
+def _alike_without_traces(own: Mapping[int, Shard], others: Mapping[int, Shard], runs: set[str]) -> set[str]:
+    """Returns those of these runs of which one side has every event, idea and timing that the other has."""
+
+    def marks(shards: Mapping[int, Shard]) -> dict[str, set[tuple[object, ...]]]:
+        found = defaultdict(set)
+        for table, columns in _MARKS.items() if runs else ():
+            rows = gather(shards, table, ["run_id", *columns]).filter(_among("run_id", runs))
+            for run_id, *mark in rows.select("run_id", *columns).iter_rows():
+                found[run_id].add(tuple(mark))
+        return found
+
+    ours, theirs = marks(own), marks(others)
+    return {run for run in runs if ours[run] <= theirs[run] or theirs[run] <= ours[run]}
 
 
 def _among(column: str | pl.Expr, values: Iterable[str] | pl.Series) -> pl.Expr:
