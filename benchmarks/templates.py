@@ -27,7 +27,9 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def branches(logs, no_reasoning):
     with tempfile.TemporaryDirectory() as scratch:
-        tracemill.build(logs, out := Path(scratch, "out"), views="chat", no_reasoning=no_reasoning, workers=1)
+        # The templates are given every reply as it was logged, so that all losses are theirs.
+        as_logged = {"mask": "none", "tools": "none", "train_summaries": True, "no_reasoning": no_reasoning}
+        tracemill.build(logs, out := Path(scratch, "out"), views="chat", workers=1, **as_logged)
         return pq.read_table(out / "data/chat").to_pylist()
 
 

@@ -46,6 +46,8 @@ def entry_of(logged: Logged) -> Entry:
     reply.reasoning = (
         "\n\n".join(f"**{title}** {text}" if title else text for title, text in thoughts) or reply.reasoning
     )
+    # The CLI logs the summaries that Gemini gives of its thoughts.
+    reply.summarised = True if reply.reasoning else None
     reply.tool_calls = [to_tool_call(call | {"input": call.get("args")}) for call in calls] or reply.tool_calls
     times = [time for call in calls if (time := epoch_seconds(call.get("timestamp")))]
     if times and max(times) - min(times) > _SECONDS_APART:
