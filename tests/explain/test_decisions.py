@@ -37,7 +37,7 @@ def test_trained_tokens_leave_out_the_context(tmp_path):
 
 
 def test_a_kept_trace_lists_the_rows_that_it_lost(tmp_path):
-    found = decisions(built(tmp_path, [tangled()], no_reasoning=True, max_tokens=160))["tangled"]
+    found = decisions(built(tmp_path, [tangled()], no_reasoning=True, max_tokens=400))["tangled"]
     assert (found["reason"], found["rows"], found["rows_left_out"]) == (None, 2, ["--max-tokens"])
 
 

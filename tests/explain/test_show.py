@@ -22,10 +22,10 @@ def test_the_marks_are_on_what_the_loss_covers(tmp_path):
     assert sorted(marked(shown)) == [f"REPLY{n}" for n in range(1, 9)]
     assert "[12] assistant (not sampled here)\n  STUB" in shown and "branch 1, sharing nodes 0-6" in shown
     shown = run(
-        "tracemill", "show", built(tmp_path, [tangled()], no_reasoning=True, max_tokens=160), "trace-tan"
+        "tracemill", "show", built(tmp_path, [tangled()], no_reasoning=True, max_tokens=400), "trace-tan"
     ).stdout
     assert sorted(marked(shown)) == [f"REPLY{n}" for n in (1, 2, 4, 6, 7)]
-    assert "[14] assistant (left out of sft: --max-tokens)" in shown and "1 row left out: --max-tokens 160" in shown
+    assert "[14] assistant (left out of sft: --max-tokens)" in shown and "1 row left out: --max-tokens 400" in shown
 
 
 def test_logged_text_cannot_pass_for_a_mark_or_drive_the_terminal(tmp_path):

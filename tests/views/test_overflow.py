@@ -10,6 +10,7 @@ from conversations import built, call, chat, conversation, left_out, say, source
 from support import episode, manifest, needs_module, view
 
 from tracemill.errors import UsageError
+from tracemill.views.ruler import Ruler
 
 
 def session(seed, turns=30):
@@ -31,22 +32,22 @@ def session(seed, turns=30):
 
 
 def estimate(row):
-    compact = {"separators": (",", ":")}
-    return (
-        sum(len(json.dumps(each, **compact)) for each in row["prompt"] + row["completion"] + (row["tools"] or [])) / 4
-    )
+    def texts(values):
+        return [json.dumps(each, separators=(",", ":")) for each in values or []]
+
+    return Ruler(None).estimate(texts(row["prompt"] + row["completion"]), texts(row["tools"]))
 
 
 def test_windows_train_each_reply_once_behind_what_it_answers(tmp_path):
     logs = [session(seed) for seed in range(25)]
-    out = built(tmp_path, logs, max_tokens=900, overflow="window", views=["sft", "chat"], tools="infer")
+    out = built(tmp_path, logs, max_tokens=1300, overflow="window", views=["sft", "chat"], tools="infer")
     assert trained(out) == [f"{seed}:{n}" for seed in range(25) for n in range(30)]
     assert len(view(out, "sft")) == len(view(out, "chat")) > 75
     for row in view(out, "sft"):
         shown = row["prompt"] + row["completion"]
         logged = logs[int(shown[1]["content"].split()[1])]["messages"]
         at = [message["content"] for message in logged].index(row["completion"][0]["content"])
-        assert estimate(row) <= 900 and shown[0]["content"] == "SYSTEM"
+        assert estimate(row) <= 1300 and shown[0]["content"] == "SYSTEM"
         assert row["prompt"][-1]["content"] == logged[at - 1]["content"]
         assert [m for m in logged[:at] if m["role"] == "user"][-1] in row["prompt"]
         made = {each["id"] for message in shown for each in message.get("tool_calls", [])}
@@ -76,7 +77,7 @@ def test_cut_keeps_the_longest_start_and_counts_the_rest(tmp_path):
     log = [session(1)]
     whole = source_entry(built(tmp_path, log))["trained_tokens"]
     (row,) = view(out := built(tmp_path, log, max_tokens=600, overflow="cut"), "sft")
-    entry, kept, length = source_entry(out), len(row["nodes"]), -int(-estimate(row) // 1)
+    entry, kept, length = source_entry(out), len(row["nodes"]), estimate(row)
     assert not row["edited"] and abs(entry["trained_tokens"] + entry["tokens_lost"]["--max-tokens"] - whole) <= 1
     assert [len(trained(built(tmp_path, log, max_tokens=length - n, overflow="cut"))) for n in (0, 1)] == [
         kept,
@@ -88,9 +89,9 @@ def test_cut_keeps_the_longest_start_and_counts_the_rest(tmp_path):
 
 def test_a_reply_is_not_trained_without_the_result_that_it_answers(tmp_path):
     log = [chat("q", *step("a", "ok"), *step("b", "word " * 2000), *step("c", "ok"), say("assistant", "d"))]
-    out = built(tmp_path, log, max_tokens=300, overflow="window")
+    out = built(tmp_path, log, max_tokens=450, overflow="window")
     assert trained(out) == ["a", "b", "d"] and left_out(out, unit="rows") == {"--max-tokens": 1}
-    assert trained(built(tmp_path, log, max_tokens=300, overflow="window", max_tool_output=50)) == ["a", "b", "c", "d"]
+    assert trained(built(tmp_path, log, max_tokens=450, overflow="window", max_tool_output=50)) == ["a", "b", "c", "d"]
 
 
 def test_a_result_that_comes_very_late_costs_only_the_reply_to_it(tmp_path):
@@ -122,7 +123,7 @@ def test_the_work_of_windows_is_linear(tmp_path, monkeypatch, shape):
         return len(seen)
 
     seen = []
-    for name in ("ruler.text_only", "view_input.message_json", "edits.strip._shortened"):
+    for name in ("ruler.Ruler.cost", "view_input.message_json", "edits.strip._shortened"):
         real = pkgutil.resolve_name(f"tracemill.views.{name}")
         monkeypatch.setattr(f"tracemill.views.{name}", lambda *given, real=real: seen.append(1) or real(*given))
     assert 0 < work(1000) < 14 * work(100)
@@ -144,7 +145,7 @@ def test_a_row_is_measured_by_its_own_text(tmp_path):
     out = built(tmp_path, logs, max_tokens="0.1k", views=["sft", "chat", "kto"])
     assert [left_out(out, name) for name in ("sft", "chat", "kto")] == [{"--max-tokens": 1}] * 3
     assert trained(out) == ["hello"]
-    assert trained(built(tmp_path, [chat(say("user", picture), "a cat")], max_tokens=100)) == ["a cat"]
+    assert view(built(tmp_path, [chat(say("user", picture), "a cat")], max_tokens=100, views=["chat"]), "chat")
 
 
 def test_a_result_is_cut_between_words_and_outside_keys(tmp_path):

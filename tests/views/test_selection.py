@@ -11,7 +11,7 @@ ADVANTAGES = {"a0": -2, "a1": -1, "a5": 3, "b2": 0, "b3": 0}
 
 def groups():
     logs = [
-        episode(name, "q", name * 10 if name == "a1" else "a", reward=r, task=name[0]) for name, r in REWARDS.items()
+        episode(name, "q", name * 40 if name == "a1" else "a", reward=r, task=name[0]) for name, r in REWARDS.items()
     ]
     logs[0]["traces"][0]["stop_condition"] = "max_turns"
     return [*logs, episode("failed", reward=100.0, task="a", ok=False)]
@@ -24,7 +24,7 @@ def groups():
         ({"best_of_group": 1}, "a5 b2"),
         ({"best_of_group": 2}, "a1 a5 b2 b3"),
         ({"where": "reward < 2 or task_key in ('c', 'd')"}, "a0 a1 c"),
-        ({"max_tokens": 20}, "a0 a5 b2 b3 c"),
+        ({"max_tokens": 70}, "a0 a5 b2 b3 c"),
         ({"drop_truncated": True}, "a1 a5 b2 b3 c"),
     ],
     ids=str,
@@ -67,9 +67,12 @@ def test_a_bad_condition_is_wrong_usage(tmp_path, where, message):
 
 def test_max_tokens_estimates_where_no_length_was_recorded(tmp_path, tokenizer):
     bare = {"token_ids": [], "mask": [], "logprobs": []}
-    logs = [conversation(str(size), ("user", "q", bare), ("assistant", "x" * size, bare)) for size in (10, 200, 900)]
-    assert names(built(tmp_path, logs, max_tokens=100)) == ["10", "200"]
-    assert names(built(tmp_path, logs, max_tokens=100, tokenizer=tokenizer)) == ["10"]
+    logs = [
+        conversation(str(size), ("user", "q", bare), ("assistant", "word " * (size // 5), bare))
+        for size in (10, 200, 900)
+    ]
+    assert names(built(tmp_path, logs, max_tokens=150)) == ["10", "200"]
+    assert names(built(tmp_path, logs, max_tokens=150, tokenizer=tokenizer)) == ["10"]
 
 
 def test_zscore_and_dropping_zero_advantages(tmp_path):
@@ -142,10 +145,10 @@ def test_the_card_loads_each_view_and_omits_an_empty_split(tmp_path):
 
 
 def test_the_card_gives_lengths_and_flags_and_changes_with_the_rows(tmp_path):
-    logs = [episode(str(n), "q", "x" * (30 * n - 1)) for n in range(1, 101)]
+    logs = [episode(str(n), "q", "7" * (30 * n - 1)) for n in range(1, 101)]
     card = (built(tmp_path, logs) / "README.md").read_text()
     assert "not redacted" in card and "Rows: 100 in `train`" in card
-    assert "| tokens | 100 | 1500 | 2700 | 2970 | 3000 |" in card
+    assert "| tokens | 1500 | 2700 | 2970 | 3000 |" in card and "| tokens, estimated | 1550 |" in card
     assert "assistant_only_loss=True, max_length=3072" in card
-    rebuilt = (built(tmp_path, [episode("1", "q", "y" * 29), *logs[1:]]) / "README.md").read_text()
+    rebuilt = (built(tmp_path, [episode("1", "q", "8" * 29), *logs[1:]]) / "README.md").read_text()
     assert card.split("---\n")[1] != rebuilt.split("---\n")[1]

@@ -25,9 +25,9 @@ class ViewEntry(TypedDict):
     rows_left_out: dict[str, int]
     # By split.
     rows: dict[str, int]
-    # Percentiles of the rows' lengths.
+    # Percentiles of the rows' lengths: as recorded or tokenized, and as estimated from their text.
     tokens: dict[str, int] | None
-    characters: dict[str, int] | None
+    estimated_tokens: NotRequired[dict[str, int] | None]
     # A release has only their sum, and only for a view that kept all its rows.
     sources: NotRequired[dict[str, SourceEntry]]
 

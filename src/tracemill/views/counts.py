@@ -23,7 +23,7 @@ class ViewCounts(msgspec.Struct):
     rows_left_out: dict[str, int] = {}
     # How many rows have each length.
     tokens: dict[int, int] = {}
-    characters: dict[int, int] = {}
+    estimated_tokens: dict[int, int] = {}
     # For warnings, not for the manifest.
     remarks: dict[str, int] = {}
     sources: dict[str, SourceEntry] = {}
@@ -89,7 +89,7 @@ def manifest_entry(parts: Sequence[ViewCounts]) -> ViewEntry:
         kept += part.traces_kept
         for name, total in totals.items():
             total.update(getattr(part, name))
-    lengths = {name: _percentiles(totals.pop(name)) for name in ("tokens", "characters")}
+    lengths = {name: _percentiles(totals.pop(name)) for name in ("tokens", "estimated_tokens")}
     counts = {name: dict(sorted(total.items())) for name, total in totals.items()}
     listed = (item for part in parts for item in part.sources.items())
     sources = _by_source((name, s["rows"], s["trained_tokens"], s["tokens_lost"].items()) for name, s in listed)

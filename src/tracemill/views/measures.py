@@ -1,4 +1,4 @@
-"""Measure a view's rows, many at a time: their text, the tokens that they train, and a hash."""
+"""Measure a view's rows, many at a time: their length, the tokens that they train, and a hash."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -15,11 +15,14 @@ from tracemill.schema.arrow import flags
 from tracemill.schema.columns import JSON_LIST
 from tracemill.schema.nesting import Nesting
 from tracemill.text.jsontext import loads
+from tracemill.views import estimate
 from tracemill.views.labels import IGNORED
-from tracemill.views.ruler import CHARACTERS_PER_TOKEN, Ruler
+from tracemill.views.ruler import Ruler, row_tokens, text_only
 
 _TEXTS = pa.list_(pa.string())
 _REPLY = '{"role":"assistant","content":'
+# Trained tokens weigh sources against each other and bound no row, so they are counted at a typical rate.
+_CHARACTERS_PER_TOKEN = 4
 # These may follow from where a log lies, so they change when it moves.
 _IDS = frozenset({"trace_id", "run_id", "group_id", "task_key", "rejected_trace_id"})
 
@@ -27,7 +30,20 @@ _IDS = frozenset({"trace_id", "run_id", "group_id", "task_key", "rejected_trace_
 class _Messages:
     def __init__(self, column: pa.Array) -> None:
         self.of_row, self.texts = Nesting.of(column), column.view(_TEXTS).flatten()
-        self.lengths = pc.utf8_length(self.texts).to_numpy()
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.asarray(pc.utf8_length(self.texts).to_numpy())
+
+    def costs(self) -> np.ndarray:
+        """Returns the estimated cost of each row's texts, in which images and other media count as nothing."""
+        if not len(self.texts):
+            return np.zeros(len(self.of_row.sizes), np.int64)
+        costs = estimate.costs(*_bytes(self.texts))
+        openings = pc.binary_slice(self.texts.view(pa.binary()), 0, 32)
+        for at in np.flatnonzero(flags(pc.match_substring(openings, '"content":['))):
+            costs[at] = estimate.cost(text_only(self.texts[at].as_py()))
+        return self.of_row.total(costs)
 
 
 class Measures:
@@ -40,9 +56,12 @@ class Measures:
     def _messages(self) -> dict[str, _Messages]:
         return {field.name: _Messages(self._rows[field.name]) for field in self._rows.schema if field.type == JSON_LIST}
 
-    def characters(self) -> np.ndarray:
-        none = np.zeros(len(self._rows), np.int64)
-        return sum((each.of_row.total(each.lengths) for each in self._messages.values()), none)
+    def estimated_lengths(self) -> np.ndarray:
+        """As `Ruler.estimate`, but empty for a view without messages. Of a pair, the longer side counts."""
+        if not (costs := {name: each.costs() for name, each in self._messages.items()}):
+            return np.zeros(0, np.int64)
+        tools, side = costs.pop("tools", 0), np.maximum(costs.pop("chosen", 0), costs.pop("rejected", 0))
+        return np.asarray(row_tokens(sum(costs.values()) + side, tools))
 
     def trained_tokens(self, ruler: Ruler) -> np.ndarray:
         """Exact for rows of tokens. For text, the template's own tokens are not known."""
@@ -79,7 +98,7 @@ def estimated_tokens(replies: pa.Array, of_owner: Nesting) -> np.ndarray:
 
 
 def _tokens(characters: Any) -> Any:
-    return -(-characters // CHARACTERS_PER_TOKEN)
+    return -(-characters // _CHARACTERS_PER_TOKEN)
 
 
 def _written(reply: dict[str, Any]) -> Iterator[str]:

@@ -90,7 +90,7 @@ class ViewOutput:
             np.add.at(self.rows, own, 1)
             np.add.at(self.trained_tokens, own, measures.trained_tokens(self._ruler))
             np.add.at(self.hashes, own, measures.hashes())
-            add_lengths(self.counts.characters, (characters := measures.characters())[characters > 0])
+            add_lengths(self.counts.estimated_tokens, measures.estimated_lengths())
             if "num_tokens" in self._schema.names:
                 add_lengths(self.counts.tokens, rows["num_tokens"].drop_null().to_numpy())
 

@@ -1,14 +1,20 @@
-"""Measure a row by its own text: as the chat template renders it, or at four characters a token."""
+"""Measure a row by its own text: as the chat template renders it, or by an estimate that errs on the long side."""
 
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from tracemill.text.jsontext import dumps, loads
+from tracemill.views import estimate
 from tracemill.views.chat_template import Template, Turn, fitted
 
-CHARACTERS_PER_TOKEN = 4
+# The tokens that a template adds of its own: a default system prompt, and instructions on how to call tools. The keys
+# of a message's JSON stand in for what it puts around each turn.
+_AROUND_ROW, _AROUND_TOOLS = 24, 88
+_CACHED_CHARACTERS = 1 << 24
 # What a template puts around a thought, at most.
 _AROUND_REASONING = 20
 _MARK = re.compile(r"tracemillthought(\d+)x")
@@ -20,9 +26,20 @@ class Ruler:
     def __init__(self, tokenizer: Any | None, counts_hidden: bool = True) -> None:
         self.tokenizer, self._counts_hidden = tokenizer, counts_hidden
         self.is_exact = tokenizer is not None
+        self._costs: dict[str, int] = {}
+        self._cached_characters = 0
 
     def estimate(self, messages: Sequence[str], tools: Sequence[str] | None) -> int:
-        return -(-(sum(map(len, map(text_only, messages))) + sum(map(len, tools or ()))) // CHARACTERS_PER_TOKEN)
+        return int(row_tokens(sum(map(self.cost, messages)), sum(map(self.cost, tools or ()))))
+
+    def cost(self, text: str) -> int:
+        """Returns the cost of a message or tool. A search for what fits asks for the same ones many times."""
+        if (known := self._costs.get(text)) is None:
+            if self._cached_characters > _CACHED_CHARACTERS:
+                self._costs, self._cached_characters = {}, 0
+            known = self._costs[text] = estimate.cost(text_only(text))
+            self._cached_characters += len(text) + 100
+        return known
 
     def length(self, messages: Sequence[str], tools: Sequence[str] | None) -> int:
         if self.tokenizer is None:
@@ -59,14 +76,19 @@ class Ruler:
 
     def count(self, text: str) -> int:
         if self.tokenizer is None:
-            return -(-len(text) // CHARACTERS_PER_TOKEN)
+            return -(-estimate.cost(text) // estimate.TOKEN)
         return len(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def token_starts(self, text: str) -> Sequence[int]:
+    def token_starts(self, text: str) -> Sequence[int] | np.ndarray:
         if self.tokenizer is None:
-            return range(0, len(text), CHARACTERS_PER_TOKEN)
+            return estimate.token_starts(text)
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return [start for start, _ in encoded["offset_mapping"]]
+
+
+def row_tokens(messages: Any, tools: Any) -> Any:
+    """Returns the estimated length of a row from the cost of its messages and of its tools, as numbers or arrays."""
+    return -(-(messages + tools) // estimate.TOKEN) + _AROUND_ROW + _AROUND_TOOLS * (tools > 0)
 
 
 def text_only(message: str) -> str:

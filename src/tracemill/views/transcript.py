@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from tracemill.errors import TracemillError
 from tracemill.folder import shards
-from tracemill.folder.manifest import Manifest
+from tracemill.folder.manifest import Manifest, made_views
 from tracemill.folder.scans import decision_files, scan
 from tracemill.folder.trees import Node, leaves, path_to, trees
 from tracemill.folder.view_rows import VIEW_ROWS
@@ -130,7 +130,7 @@ def transcript(manifest: Manifest, files: Mapping[str, Blob], shard: int, row: i
     summarised = set() if options.get("train_summaries") else {n for n, node in enumerate(nodes) if node.summarised}
     for number in summarised:
         nodes[number] = msgspec.structs.replace(nodes[number], reasoning=None)
-    view = next((view for view in _NAMING_VIEWS if view in manifest["views"]), None)
+    view = next((view for view in _NAMING_VIEWS if view in made_views(manifest)), None)
     home = {node: branch.number for branch in candidates for node in branch.trained}
     unusable = pl.DataFrame([{name: trace[name] for name in UNUSABLE.meta.root_names()}]).select(UNUSABLE).item()
     held_back = {node: why for node in home if (why := _held_back(node, marks, options))}

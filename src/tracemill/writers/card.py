@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tracemill.folder.manifest import Manifest
+from tracemill.folder.manifest import Manifest, ViewEntry
 from tracemill.folder.shards import view_files
 from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.options import EXPORTS, VIEWS
@@ -14,9 +14,6 @@ from tracemill.schema.ids import stable_id
 from tracemill.storage.blobs import Blob
 from tracemill.text.escaping import markdown_table
 from tracemill.writers.token_table import token_sections
-
-# Fewer than most text has, so that the suggested limit errs on the long side.
-_CHARACTERS_PER_TOKEN = 3
 
 
 def card(manifest: Manifest, files: Mapping[str, Blob]) -> str:
@@ -69,15 +66,16 @@ def usage_sections(manifest: Manifest, files: Mapping[str, Blob]) -> list[str]:
     for view, entry in views.items():
         rows = ", ".join(f"{count} in `{name}`" for name, count in entry["rows"].items())
         sections += [f"## {view}", f"{description_of(VIEW_ROWS[view])} Rows: {rows}."]
-        if lengths := [(unit, *found.values()) for unit in ("tokens", "characters") if (found := entry[unit])]:
-            sections.append(markdown_table(["Length in", "Rows measured", "p50", "p90", "p99", "Longest"], lengths))
+        unit, lengths = _lengths(entry)
+        if lengths:
+            figures = [lengths[name] for name in ("p50", "p90", "p99", "max")]
+            sections.append(markdown_table(["Length in", "p50", "p90", "p99", "Longest"], [(unit, *figures)]))
         if trainer := VIEWS[view].trainer:
             sections.append(trainer.format(length=_suggested_length(manifest, view)))
         sections += _export_lines(manifest, view)
     sections.append(
         "TRL's `max_length` defaults to 1024 and drops longer prompts without a warning. The values above cover the "
-        "longest row. For text views they are estimates, since the trainer's template and tokenizer decide. "
-        "Lengths are rounded up to three digits."
+        "longest row. Estimates err on the long side, and count images as nothing."
     )
     return sections
 
@@ -91,13 +89,16 @@ def _export_lines(manifest: Manifest, view: str) -> list[str]:
     return lines
 
 
+def _lengths(entry: ViewEntry) -> tuple[str, dict[str, int] | None]:
+    """Text goes by its estimate: the length that a run recorded counts prompts and images that the row may not hold."""
+    if estimated := entry.get("estimated_tokens"):
+        return "tokens, estimated", estimated
+    return "tokens", entry["tokens"]
+
+
 def _suggested_length(manifest: Manifest, view: str) -> int:
-    """Rows that a tokenizer measured are within `--max-tokens`, until a release puts in its placeholders."""
-    entry, options = manifest["views"][view], manifest["options"]
-    longest = max(
-        entry["tokens"]["max"] if entry["tokens"] else 0,
-        entry["characters"]["max"] // _CHARACTERS_PER_TOKEN if entry["characters"] else 0,
-    )
-    length: int = -(-(longest + 1) // 1024) * 1024
-    is_bounded = options.get("tokenizer") and options.get("max_tokens") and manifest["kind"] != "release"
-    return min(length, options["max_tokens"]) if is_bounded else length
+    """Rows are within `--max-tokens`, until a release puts in its placeholders."""
+    _, lengths = _lengths(manifest["views"][view])
+    length = -(-((lengths["max"] if lengths else 0) + 1) // 1024) * 1024
+    limit: int | None = manifest["options"].get("max_tokens")
+    return min(length, limit) if limit and manifest["kind"] != "release" else length

@@ -6,9 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tracemill.engine.tasks import Result
 from tracemill.folder.parquet import interim_file
@@ -28,9 +26,9 @@ from tracemill.release.rewrite.recorded_tokens import NOT_DECODED, SPELLS_A_FIND
 from tracemill.release.rewrite.tables import publishable, traces_with_tokens, without_ids_in_task
 from tracemill.release.rewrite.tokens import EVERY_BRANCH, Retokenizer, Taint
 from tracemill.release.rewrite.unseen import BEHIND_AN_ATTACHMENT
-from tracemill.schema.columns import JSON_LIST
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, length_bucket
+from tracemill.views.measures import Measures
 from tracemill.views.tokenizer import load_tokenizer
 
 _REFUSED_BY_HOOK = "--transform"
@@ -222,7 +220,7 @@ class _Tally:
         self.lost: dict[str, list[str]] = defaultdict(list)
         self._kept: set[str] = set()
         # Rows by split and by length.
-        self.rows, self._tokens, self._characters = Counter[str](), Counter[int](), Counter[int]()
+        self.rows, self._tokens, self._estimates = Counter[str](), Counter[int](), Counter[int]()
 
     def without(self, rows: _Rows, reasons: Sequence[str | None]) -> _Rows:
         """Takes out the rows that have a reason, and counts them."""
@@ -237,11 +235,7 @@ class _Tally:
         self._kept.update(batch["trace_id"].to_pylist())
         if "num_tokens" in batch.schema.names:
             self._tokens.update(map(length_bucket, batch["num_tokens"].drop_null().to_pylist()))
-        characters = np.zeros(len(batch), np.int64)
-        for column in (column for column in batch.columns if column.type == JSON_LIST):
-            rows = np.repeat(np.arange(len(batch)), pc.list_value_length(column).fill_null(0).to_numpy())
-            np.add.at(characters, rows, pl.Series(column.flatten().storage).str.len_chars().to_numpy())
-        self._characters.update(map(length_bucket, characters[characters > 0].tolist()))
+        self._estimates.update(map(length_bucket, Measures(batch).estimated_lengths().tolist()))
 
     def counts(self) -> ViewCounts:
         traces = Counter(reasons[0] for trace, reasons in self.lost.items() if trace not in self._kept)
@@ -252,5 +246,5 @@ class _Tally:
             rows=dict(self.rows),
             rows_left_out=dict(rows),
             tokens=dict(self._tokens),
-            characters=dict(self._characters),
+            estimated_tokens=dict(self._estimates),
         )

@@ -7,7 +7,8 @@ from itertools import accumulate
 
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.strip import reminders_removed
-from tracemill.views.ruler import CHARACTERS_PER_TOKEN, Ruler
+from tracemill.views.estimate import TOKEN
+from tracemill.views.ruler import Ruler
 from tracemill.views.trainer_json import tools_json
 
 
@@ -103,7 +104,6 @@ class Fitting:
     @cached_property
     def _starts(self) -> list[int]:
         """Where an exchange or a user's turn begins, with no call waiting for a result that a row could hold too."""
-        sizes = [0, *accumulate(map(len, self._messages))]
         waiting, callers, reply = [0] * (len(self._nodes) + 1), dict[str | None, int](), 0
         for at, node in enumerate(self._nodes):
             if node.role == "assistant":
@@ -111,10 +111,7 @@ class Fitting:
                 callers.update((call["id"], at) for call in node.tool_calls or () if call["id"])
             elif node.role == "tool":
                 caller = callers.get(node.tool_call_id, reply)
-                if (
-                    caller < reply
-                    and self._scale * (sizes[at + 1] - sizes[caller]) > CHARACTERS_PER_TOKEN * self._limit
-                ):
+                if caller < reply and self._scale * (self._costs[at + 1] - self._costs[caller]) > TOKEN * self._limit:
                     self._stranded[at] = caller
                 else:
                     waiting[caller + 1] += 1
@@ -122,6 +119,11 @@ class Fitting:
         roles = [node.role for node in self._nodes]
         free = [at for at, calls in enumerate(accumulate(waiting[:-1])) if at and not calls]
         return [0, *(at for at in free if "assistant" in roles[at - 1 : at + 1] or roles[at - 1] == "tool")]
+
+    @cached_property
+    def _costs(self) -> list[int]:
+        """The cost of all messages before each place."""
+        return [0, *accumulate(map(self._ruler.cost, self._messages))]
 
     def _answered(self, reply: int) -> int:
         """The start of what a reply reacts to. It is never trained without that."""
