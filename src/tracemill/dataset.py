@@ -18,6 +18,7 @@ from tracemill.folder import shards, verification
 from tracemill.folder.manifest import Manifest, files_of, made_views, read_manifest
 from tracemill.folder.node_arrays import node_arrays
 from tracemill.folder.scans import decision_files, scan
+from tracemill.folder.splits import held_out_splits, view_splits
 from tracemill.folder.trees import Tree, leaves, trees
 from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.pipeline.later_export import check_target, export_from
@@ -108,7 +109,8 @@ class Dataset:
                 f"{self.folder} has no view {name}; it has {', '.join(self.views) or 'none'}. "
                 f"Build it with --view {name}."
             )
-        if split is not None and split not in (splits := self.manifest["options"]["split"]):
+        splits = view_splits(self._files, name, self.manifest["options"]["split"])
+        if split is not None and split not in splits and split not in held_out_splits(self._files):
             raise unknown_name("split", split, splits)
         return scan(shards.view_files(self._files, name, split).values(), VIEW_ROWS[name])
 

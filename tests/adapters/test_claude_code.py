@@ -51,7 +51,7 @@ def test_a_session_is_an_episode_with_its_subagents_and_a_fork_is_another(exampl
     main, subagent, fork = table(example, "traces")
     assert main["trace_id"] == main["episode_id"] == subagent["episode_id"] == SESSION != fork["episode_id"]
     assert (subagent["trace_id"], json.loads(subagent["extra"])["toolUseId"]) == (f"{SESSION}:a1b2c3", "delegate")
-    assert main["family"] == subagent["family"] == fork["family"]
+    assert main["family"] == fork["family"] and subagent["family"] is None
     assert [trace["replies"] for trace in (main, subagent, fork)] == [6, 1, 1]
     assert texts(example, "withdrawn") == ["Delete the test.", "Deleted."]
 
@@ -313,7 +313,7 @@ def test_the_public_project_gives_what_the_server_answered_and_saw(tmp_path):
     out = build(folder, tmp_path / "out", views=["chat"])
     assert expected.items() <= totals(out).items() and manifest(out)["unrecognised"] == []
     first, subagent, rewound, fork = table(out, "traces")
-    assert first["family"] == subagent["family"] != rewound["family"] == fork["family"]
+    assert first["family"] != rewound["family"] == fork["family"] and subagent["family"] is None
     (live,) = conversations(out, rewound["trace_id"])
     assert [each.splitlines()[-1] for each in live[1:]] == ["Two plus two?", "*Four.", "And times two?", "*Eight."]
     assert [each for each in conversations(out, fork["trace_id"])[0] if each.startswith("*")] == ["*Nine."]

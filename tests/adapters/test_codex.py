@@ -43,7 +43,8 @@ def test_a_compaction_replaces_the_context_and_its_summary_is_not_trained(exampl
 
 def test_forks_and_subagents_see_the_history_but_count_only_their_own(example):
     family = next(trace["family"] for trace in table(example, "traces") if trace["trace_id"] == f"{THREAD}a")
-    main, subagent, fork = (trace for trace in table(example, "traces") if trace["family"] == family)
+    main, fork = (trace for trace in table(example, "traces") if trace["family"] == family)
+    (subagent,) = (trace for trace in table(example, "traces") if trace["agent"] == "subagent")
     assert main["trace_id"] == main["episode_id"] == subagent["episode_id"] != fork["episode_id"]
     assert [trace["input_tokens"] for trace in (main, subagent, fork)] == [430, 140, 130]
     assert conversations(example, fork["trace_id"])[0][-3:] == [
@@ -228,7 +229,7 @@ def test_the_public_sessions_give_what_the_server_answered(tmp_path):
     out = build(folder, tmp_path / "out", views=["chat"])
     assert expected.items() <= totals(out).items()
     compacted, parent, subagent, fork = table(out, "traces")
-    assert compacted["family"] != parent["family"] == subagent["family"] == fork["family"]
+    assert compacted["family"] != parent["family"] == fork["family"] and subagent["family"] is None
     assert texts(out, "withdrawn") == ["Summary: two files, notes has two lines."]
     assert conversations(out, fork["trace_id"])[0][-3:] == ["Delegated.", "Plus one?", "*Five."]
 

@@ -13,6 +13,7 @@ from tracemill.adapters.kit.sink import Sink
 ADAPTERS = ROOT / "src/tracemill/adapters"
 READERS = [
     *sorted((ADAPTERS / "chat").glob("*.py")),
+    ADAPTERS.parent / "reading/held_out.py",
     *(ADAPTERS / f"kit/{name}.py" for name in ("groups", "incomplete", "outcomes", "unread_keys", "provider_messages")),
 ]
 # Every string in the readers' source, so that a key or a mark which they learn is tried here too.
@@ -25,11 +26,22 @@ STRINGS = sorted(
     }
 )
 KEYS = sorted({word for text in STRINGS for word in text.split() if word.isidentifier()} | {"history", "my_mask"})
-USUAL_KEYS = "id uuid source model model_name system prompt metadata reward score scores resolved answer".split()
+USUAL_KEYS = "id uuid source model model_name system prompt metadata reward score scores resolved answer split".split()
 TEXTS = ["", " \n", "\u2003", "<image>", "see\n[image]", "a <video> tag", "redacted-by-litellm", "\ud800", "é\0", "hi"]
 TURNS = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
 VALUES = [None, True, False, 0, 1, 2**70, 10**400, 0.5, float("nan"), "", " ", "1", "false", "hi", "eval", "ValueError"]
-VALUES += [[], [0, 1], ["a.png"], TURNS, {}, {"a": 1}, {"step": 3}, {"tools": []}, json.loads("[" * 250 + "]" * 250)]
+VALUES += [
+    [],
+    [0, 1],
+    ["a.png"],
+    TURNS,
+    {},
+    {"a": 1},
+    {"step": 3},
+    {"split": "test"},
+    {"tools": []},
+    json.loads("[" * 250 + "]" * 250),
+]
 
 
 def odd_record(rng):

@@ -195,7 +195,8 @@ def test_opencode_forks_and_subagents(built):
     out = built(files)
     assert trained(out) == {"a": ["q"], "b": ["q", "a", "r"], "found": ["look"]}
     assert signals(out, "episode_id", "agent") == [("ses_a", "main"), ("ses_a", "subagent"), ("ses_f", "main")]
-    assert len(set(signals(out, "family"))) == 1
+    main, subagent, fork = (trace["family"] for trace in table(out, "traces"))
+    assert main == fork is not None and subagent is None
 
 
 GEMINI = {"sessionId": "s", "projectHash": "p", "startTime": "2026-01-01T00:00:00Z"}

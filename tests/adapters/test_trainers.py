@@ -107,8 +107,7 @@ def test_skyrl_sums_token_rewards_and_takes_the_step_from_its_folder(tmp_path):
     out = build(FIXTURES / "skyrl", tmp_path / "out")
     found = columns(table(out, "traces"), "phase", "step", "reward", "truncated")
     assert found == [("eval", 10, 1, False), ("eval", 10, 0, True)] and group_sizes(out) == [2]
-    assert "sft took 1 of a training run's evaluation rollouts." in warnings(out)
-    assert "--where \"phase = 'train'\"" in warnings(out)
+    assert "the view sft has only held-out rows, in split eval" in warnings(out)
 
 
 def test_the_advised_condition_leaves_out_evaluations_and_nothing_else(tmp_path):

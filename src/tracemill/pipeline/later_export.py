@@ -16,6 +16,7 @@ from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.folder.manifest import NAME, Manifest, files_of, made_views, read_manifest
 from tracemill.folder.rebuilt import one_build
 from tracemill.folder.shards import shards_in
+from tracemill.folder.splits import held_out_splits, view_splits
 from tracemill.options import EXPORTS, Options
 from tracemill.options.outputs import Export, load
 from tracemill.options.parsing import parse_options
@@ -64,10 +65,15 @@ def export_from(
     folder = storage.absolute(folder)
     manifest = read_manifest(folder)
     files, view, splits = files_of(folder, manifest), EXPORTS[name].view, manifest["options"]["split"]
-    if split is not None and view is None:
+    if split is not None and view is None and "traces" not in EXPORTS[name].tables:
         raise UsageError(f"the export {name} is of whole tables and has no splits. Leave out --split.")
-    if split is not None and split not in splits:
-        raise unknown_name("split", split, splits)
+    if split is not None:
+        known = list(dict.fromkeys([*(view_splits(files, view, splits) if view else ()), *held_out_splits(files)]))
+        if split not in known and view is None:
+            held = ", ".join(known) or "there are none"
+            raise UsageError(f"the export {name} has no splits but the held-out ones ({held}). Leave out --split.")
+        if split not in known:
+            raise unknown_name("split", split, known)
     if manifest["kind"] != "build" and view not in made_views(manifest):
         raise TracemillError(f"{folder} is a release and lacks the data for {name}. Export from the built folder.")
     with one_build(folder, manifest) as check, tempfile.TemporaryDirectory() as scratch:
@@ -87,8 +93,10 @@ def export_from(
             with closing(LocalExecutor(None, options.part_bytes)) as executor:
                 runner = Runner(executor, BlobStore(scratch))
                 files |= make_views(shards_in(files), options, runner, files.get(CONTAMINATED_FILE)).files
+        if view is not None:
+            split = split or main_split(splits)
         with io.BufferedWriter(_Checked(stream, check), _CHECKED_BYTES) as checked:
-            (target := ExportTarget(EXPORTS[name], files, checked, split or main_split(splits))).fill()
+            (target := ExportTarget(EXPORTS[name], files, checked, split)).fill()
     return target
 
 

@@ -7,6 +7,7 @@ from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder.paths import table_path
 from tracemill.folder.shards import content_of, shards_in, view_files, weight_of
+from tracemill.folder.splits import held_out_splits, view_splits
 from tracemill.options.outputs import EXPORTS, VIEWS, Export, load
 from tracemill.schema.ids import stable_id
 from tracemill.selection.splits import main_split
@@ -26,10 +27,11 @@ def make_exports(
 ) -> Exports:
     exports, tasks = Exports({}, {}, []), {}
     for export in (EXPORTS[name] for name in names):
-        own = {export.path(None if s == main_split(splits) else s): s for s in (splits if export.view else [None])}
+        main = main_split(splits) if export.view else None
+        own = {export.path(None if s == main else s): s for s in _splits_of(export, files, splits)}
         for path, split in own.items():
             needed = _needed(files, export, split)
-            for warning in load(export.forecast)(needed) if export.forecast else ():
+            for warning in load(export.forecast)(needed) if export.forecast and split == main else ():
                 runner.warn(warning)
                 exports.warnings.append(warning)
             key = stable_id("export", export.name, split, content_of(needed))
@@ -53,6 +55,13 @@ def make_exports(
     for result in results[len(tasks) :]:
         exports.files.update(result.files)
     return exports
+
+
+def _splits_of(export: Export, files: Mapping[str, Blob], shares: Mapping[str, float]) -> Sequence[str | None]:
+    """Returns a split for each of an export's files. In an export of tables, None is all that is not held out."""
+    if export.view:
+        return view_splits(files, export.view, shares)
+    return [None, *held_out_splits(files)] if "traces" in export.tables else [None]
 
 
 def _needed(files: Mapping[str, Blob], export: Export, split: str | None) -> dict[str, Blob]:

@@ -17,7 +17,7 @@ from tracemill.folder.shards import Shard, content_of, row_groups, view_files, w
 from tracemill.options import EXPORTS, Options
 from tracemill.pipeline.curation_warnings import curation_warnings
 from tracemill.pipeline.screen import Screen
-from tracemill.pipeline.training_warnings import evaluation_warnings
+from tracemill.pipeline.training_warnings import doubtful_step_warnings
 from tracemill.pipeline.view_tasks import measure_task, views_task
 from tracemill.schema.ids import stable_id
 from tracemill.screening.overlap import Benchmarks
@@ -97,7 +97,7 @@ def make_views(
             counts[view].append(msgspec.convert(found, ViewCounts, str_keys=True))
     views.entries.update((view, manifest_entry(counts[view])) for view in options.view_names)
     views.warnings.extend(_warnings(views.entries, options))
-    views.warnings.extend(evaluation_warnings(shards, views.files))
+    views.warnings.extend(doubtful_step_warnings(shards))
     views.warnings.extend(curation_warnings(counts, options))
     if options.tokenizes:
         from tracemill.views.sft_tokens import repetition_warnings
@@ -145,7 +145,9 @@ def _warnings(entries: Mapping[str, Mapping[str, Any]], options: Options) -> lis
     for view, entry in entries.items():
         if not entry["rows"]:
             continue
-        if empty := [split for split in options.split if split not in entry["rows"]]:
+        if options.split.keys().isdisjoint(entry["rows"]):
+            warnings.append(f"the view {view} has only held-out rows, in split {', '.join(entry['rows'])}")
+        elif empty := [split for split in options.split if split not in entry["rows"]]:
             warnings.append(f"the view {view} has no rows in split {', '.join(empty)}: too few tasks hash into it")
         for unit in ("traces", "rows"):
             if faults := faults_among(entry[f"{unit}_left_out"]):

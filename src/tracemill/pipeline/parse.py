@@ -50,8 +50,8 @@ def read_part(store: BlobStore, part: Sequence[Job], options: Options) -> Result
     writer = ShardWriter(store)
     sink = Sink(writer, options.record_bytes)
     sink.field_map = options.map
-    for name, unit in part:
-        sink.format, sink.source = name, unit.file.source
+    for name, unit, held_out in part:
+        sink.format, sink.source, sink.held_out = name, unit.file.source, held_out
         try:
             adapters()[name].read(unit, sink)
         except FileNotFoundError:
@@ -83,8 +83,13 @@ def _check_unchanged(file: SourceFile) -> None:
 
 def _key(part: Sequence[Job], settings: object) -> str:
     content = [
-        (name, unit.context, [(f.path, f.source, f.kind, f.start, f.first_line, f.digest) for f in unit.files])
-        for name, unit in part
+        (
+            name,
+            held_out,
+            unit.context,
+            [(f.path, f.source, f.kind, f.start, f.first_line, f.digest) for f in unit.files],
+        )
+        for name, unit, held_out in part
     ]
     return stable_id("read", settings, content)
 

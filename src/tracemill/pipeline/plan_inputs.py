@@ -21,6 +21,7 @@ from tracemill.pipeline import scanning
 from tracemill.pipeline.unpacking import unpack
 from tracemill.reading.compressed_copies import COMPRESSED_COPY, compressed_copies
 from tracemill.reading.files import SourceFile
+from tracemill.reading.held_out import held_out_files
 from tracemill.reading.listing import Listing, natural_order
 from tracemill.text.jsontext import LFS_POINTER
 
@@ -35,6 +36,8 @@ _UNPACKED_SHARE = 0.25
 class Job(NamedTuple):
     format: str
     unit: Unit
+    # The split that its file is held out in.
+    held_out: str | None = None
 
     @property
     def weight(self) -> int:
@@ -121,6 +124,8 @@ def _group(listing: Listing, inputs: Inputs, options: Options) -> list[Job]:
         take(options.format, rest)
     inputs.unrecognised = [file for file in listing.files if file.path not in taken]
     inputs.read.sort(key=lambda entry: natural_order(entry[0]))
+    held_out = held_out_files(job.unit.file.path for job in jobs)
+    jobs = [job._replace(held_out=held_out.get(job.unit.file.path)) for job in jobs]
     return sorted(jobs, key=lambda job: natural_order(job.unit.file))
 
 
@@ -231,5 +236,5 @@ def _pieces(job: Job, known: Survey) -> Iterator[Job]:
         file = msgspec.structs.replace(
             job.unit.file, start=piece.start, size=piece.size, first_line=line, digest=piece.digest, plain=True
         )
-        yield Job(job.format, replace(job.unit, files=[file, *job.unit.files[1:]]))
+        yield job._replace(unit=replace(job.unit, files=[file, *job.unit.files[1:]]))
         line += piece.records

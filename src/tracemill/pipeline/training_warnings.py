@@ -5,36 +5,32 @@ from collections.abc import Mapping
 
 from polars import col
 
-from tracemill.folder import shards
-from tracemill.folder.frames import shard_frame
-from tracemill.folder.paths import decisions_path
+from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.shards import Shard
-from tracemill.storage.blobs import Blob
 from tracemill.text.jsontext import loads
 from tracemill.transforms.outside_rewards import IS_UNCHOSEN
 
-_DECIDED = ["trace_id", "view", "reason"]
+_STEPS_SHOWN = 30
 
 
-def evaluation_warnings(all_shards: Mapping[int, Shard], view_files: Mapping[str, Blob]) -> list[str]:
-    """Training on a run's evaluation rollouts spoils that evaluation."""
-    traces, views, has_others = 0, set[str](), False
-    for number, shard in all_shards.items():
-        phases = shards.read(shard, "traces", ["phase"])["phase"]
-        has_others |= phases.null_count > 0
-        if "eval" in phases.unique().to_pylist():
-            held_out = shard_frame(number, shard, "traces", ["trace_id", "phase"]).filter(phase="eval")
-            decisions = shard_frame(number, {"decisions": view_files[decisions_path(number)]}, "decisions", _DECIDED)
-            kept = decisions.filter(col("reason").is_null()).join(held_out, on="trace_id")
-            traces += kept["trace_id"].n_unique()
-            views.update(kept["view"].unique())
-    condition = "phase IS NULL OR phase = 'train'" if has_others else "phase = 'train'"
-    advice = f'To leave them out, add --where "{condition}"'
-    return (
-        [f"{', '.join(sorted(views))} took {traces:,} of a training run's evaluation rollouts. {advice}"]
-        if traces
-        else []
-    )
+def doubtful_step_warnings(all_shards: Mapping[int, Shard]) -> list[str]:
+    """Names the steps of each TRL run whose files may hold an evaluation."""
+    runs = gather(all_shards, "runs", ["run_id", "format", "path"]).filter(format="trl")
+    if runs.is_empty():
+        return []
+    traces = gather(all_shards, "traces", ["run_id", "step", "phase", "held_out"])
+    doubtful = traces.filter(col("phase").is_null()).drop_nulls("step").join(runs, on="run_id")
+    steps = doubtful.group_by("path", held=col("held_out").is_not_null()).agg(col("step").unique().sort())
+    warnings = []
+    for path, is_held, own in steps.sort("path", "held").iter_rows():
+        listed = ", ".join(map(str, own[:_STEPS_SHOWN]))
+        listed += f" and {len(own) - _STEPS_SHOWN:,} more, up to {own[-1]}" if own[_STEPS_SHOWN:] else ""
+        fate = "They probably do, so they are held out" if is_held else "They are taken for training"
+        warnings.append(
+            f"{path}: TRL writes evaluations over its training batches, and no trainer_state.json says whether these "
+            f"steps hold one: {listed}. {fate}. Build from the whole output folder, after trainer.save_state()."
+        )
+    return warnings
 
 
 def unchosen_score_warnings(all_shards: Mapping[int, Shard]) -> list[str]:

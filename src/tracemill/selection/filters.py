@@ -14,13 +14,14 @@ from tracemill.options import Options
 from tracemill.options.building import ROUNDING
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import Trace
-from tracemill.selection.splits import split_of
+from tracemill.selection.splits import assign_splits
 from tracemill.selection.trace_selection import DUPLICATE
 from tracemill.selection.where import TASK_COLUMNS, score_columns, where_condition
 
-_COLUMNS = "run_id episode_id group_id task_key family agent reward advantage preferred rewritten".split()
+_COLUMNS = "run_id episode_id group_id task_key held_out agent reward advantage preferred rewritten".split()
 _NO_TASK = {name: pl.lit(None, kind) for name, kind in TASK_COLUMNS.items()}
 NO_REPLY = "it has no sampled reply"
+HELD_OUT_QUESTION = "its question is held out"
 REWRITTEN = "its log holds other text than the model saw and wrote"
 
 
@@ -49,15 +50,17 @@ FILTERS: dict[str, Callable[[Options], pl.Expr]] = {
 
 
 def load_traces(all_shards: Mapping[int, Shard], options: Options) -> pl.DataFrame:
-    """One row per trace, with `unusable`, and `excluded` for the filters that hold in every view."""
+    """One row per trace, with `split`, `unusable`, and `excluded` for the filters that hold in every view."""
     excluded = pl.coalesce(because(leaves_out(options), reason) for reason, leaves_out in FILTERS.items())
     columns = list(dict.fromkeys([*_COLUMNS, *UNUSABLE.meta.root_names(), *excluded.meta.root_names()]))
     numbered = {number: shard for number, shard in all_shards.items() if "traces" in shard} or {0: {}}
     try:
         read = trace_reader(all_shards, columns, options)
-        return pl.concat([_load_shard(read(n, shard), shard, excluded, options) for n, shard in numbered.items()])
+        traces = pl.concat([_load_shard(read(n, shard), shard, excluded) for n, shard in numbered.items()])
     except pl.exceptions.PolarsError as error:
         raise UsageError(f"--where {options.where!r}: {str(error).splitlines()[0]}") from None
+    splits = assign_splits(traces, all_shards, options.split)
+    return exclude(traces.with_columns(splits["split"]), splits["leaks"], HELD_OUT_QUESTION)
 
 
 def trace_reader(
@@ -85,28 +88,28 @@ def _task_columns(all_shards: Mapping[int, Shard]) -> dict[tuple[int, ...], pl.D
     return traces.partition_by("shard", as_dict=True, include_key=False)
 
 
-def _load_shard(frame: pl.DataFrame, shard: Shard, excluded: pl.Expr, options: Options) -> pl.DataFrame:
-    split = pl.lit(next(iter(options.split)))
-    if len(options.split) > 1:
-        keys = frame.select(pl.coalesce("family", "task_key", "run_id")).to_series()
-        split = pl.lit(pl.Series([split_of(key, options.split) for key in keys], dtype=pl.String))
+def _load_shard(frame: pl.DataFrame, shard: Shard, excluded: pl.Expr) -> pl.DataFrame:
     with_ideas = list(set(shards.read(shard, "ideas", ["run_id"])["run_id"].to_pylist()))
     return frame.select(
         "shard",
         "row",
         "episode_id",
-        "group_id",
+        _apart_if_held_out(col("group_id")),
         "reward",
         "preferred",
         "rewritten",
-        col("run_id", "agent").cast(pl.Categorical),
-        split=split.cast(pl.Categorical),
-        task=pl.coalesce("task_key", "episode_id"),
+        col("run_id", "agent", "held_out").cast(pl.Categorical),
+        task=_apart_if_held_out(pl.coalesce("task_key", "episode_id")),
         recorded_advantage="advantage",
         has_ideas=col("run_id").is_in(pl.Series(with_ideas, dtype=pl.String).implode()),
         unusable=UNUSABLE,
         excluded=excluded,
     )
+
+
+def _apart_if_held_out(key: pl.Expr) -> pl.Expr:
+    """Keeps held-out traces from being paired with others, ranked against them or averaged with them."""
+    return pl.concat_str(key, "held_out", separator="\x1f", ignore_nulls=True)
 
 
 def add_credit(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
@@ -167,7 +170,7 @@ def best_first(traces: pl.DataFrame) -> np.ndarray:
     """The positions of the traces that some view may show, in the order in which copies deserve to stay."""
     shown = col("excluded").is_null() & (col("unusable").is_null() | col("has_ideas"))
     unfit = col("unusable").is_not_null() | col("rewritten")
-    flaws = unfit, col("reward_exclusion").is_not_null(), ~col("preferred").fill_null(True)
+    flaws = unfit, col("reward_exclusion").is_not_null(), ~col("preferred").fill_null(True), col("held_out").is_null()
     ranked = traces.with_row_index("at").filter(shown).sort(*flaws, -col("reward"), "at", nulls_last=True)
     return ranked["at"].to_numpy()
 

@@ -9,7 +9,7 @@ from tracemill.schema.arrow import flags
 from tracemill.signals.calls import OUTCOMES, Calls
 from tracemill.signals.content import content_ids
 from tracemill.signals.forest import NO_ROW, Forest
-from tracemill.signals.opening import openings
+from tracemill.signals.opening import opening_columns
 
 
 def add_signals(traces: pa.Table, messages: pa.Table) -> tuple[pa.Table, pa.Table]:
@@ -26,7 +26,9 @@ def add_signals(traces: pa.Table, messages: pa.Table) -> tuple[pa.Table, pa.Tabl
     interruptions = pa.array(forest.count(flags(forest["interruption"])), mask=~can_tell)
     content_id = pa.array(content_ids(forest))
     traces = _with(traces, **counts, content_id=content_id, interruptions=interruptions, finished=_finished(forest))
-    return _with(traces, opening=openings(forest)), messages
+    is_evaluation = flags(pc.equal(traces["phase"].chunk(0), "eval"))
+    held_out = pc.if_else(pa.array(is_evaluation), "eval", traces["held_out"].chunk(0))
+    return _with(traces, **opening_columns(forest), held_out=held_out), messages
 
 
 def _counts(forest: Forest, calls: Calls, faults: dict[str, np.ndarray]) -> dict[str, pa.Array]:

@@ -50,7 +50,7 @@ def episode_of(record: Record, run: Run, rest: dict[str, Any], mapped: dict[str,
             # The record is that conversation, whatever stands beside it.
             first.trace_id, first.logged_id = episode_id, logged_id
     else:
-        if is_global and not any(value is not None for value in grouping):
+        if is_global and (grouping.group, grouping.step, grouping.phase) == (None, None, None):
             # The rollouts of a named task lie in many shards of a dataset, or each in a run of its own.
             episode.group_id = stable_id(run.format, task_name)
         first.trace_id, first.logged_id = episode_id, logged_id
@@ -62,6 +62,7 @@ def episode_of(record: Record, run: Run, rest: dict[str, Any], mapped: dict[str,
         first.reward, first.rewards = main_reward(scores, "label" if is_labelled else None)
     for trace in traces:
         trace.model, trace.tools, trace.extra = model, tools, dumps_or_none(rest)
+        trace.family = episode.task_key if task_name else trace.family
     return episode
 
 

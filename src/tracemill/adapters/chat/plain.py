@@ -17,13 +17,14 @@ from tracemill.adapters.chat.images import MEDIA_KEYS
 from tracemill.adapters.chat.masks import HOLDERS, is_mask_key, masks_under
 from tracemill.adapters.chat.turns import ROLES
 from tracemill.adapters.kit.batches import Batch
-from tracemill.adapters.kit.groups import GROUPING_KEYS, NO_GROUPING, grouping_in
+from tracemill.adapters.kit.groups import GROUPING_KEYS
 from tracemill.adapters.kit.opening_prompt import text_opening_task
 from tracemill.adapters.kit.records import Record
 from tracemill.adapters.kit.scores import main_reward
 from tracemill.adapters.kit.sink import Sink
 from tracemill.adapters.kit.unread_keys import kind_of_key
 from tracemill.errors import BadRecord
+from tracemill.reading.held_out import SPLIT_KEYS, logged_split
 from tracemill.schema.ids import stable_id
 from tracemill.schema.nesting import Nesting
 from tracemill.schema.tables import Run
@@ -55,6 +56,7 @@ class TextChat(NamedTuple):
     reward: float | None
     rewards: str | None
     extra: str | None
+    held_out: str | None
     task_key: str
     task: str
     roles: Sequence[str]
@@ -69,6 +71,7 @@ class _Layout(NamedTuple):
     models: tuple[str, ...]
     task: tuple[str, ...]
     scores: tuple[str, ...]
+    splits: tuple[str, ...]
     holders: tuple[str, ...]
 
 
@@ -129,7 +132,7 @@ def _layout(keys: tuple[str, ...]) -> _Layout | None:
     others = set(keys) - {turns or "", "prompt"}
     if turns is None or any(key in _DECLINED or is_mask_key(key) or kind_of_key(key) for key in others):
         return None
-    known = episodes.ID_KEYS, episodes.MODEL_KEYS, episodes.TASK_KEYS, episodes.SCORE_KEYS, HOLDERS
+    known = episodes.ID_KEYS, episodes.MODEL_KEYS, episodes.TASK_KEYS, episodes.SCORE_KEYS, SPLIT_KEYS, HOLDERS
     return _Layout(turns, *(tuple(key for key in group if key in others) for group in known))
 
 
@@ -157,7 +160,7 @@ def _read(record: Record, rest: dict[str, Any], layout: _Layout) -> TextChat | N
         not all(texts)
         or any(map(str.isspace, texts))
         or ("prompt" in rest and rest["prompt"] not in texts)
-        or ("metadata" in rest and grouping_in(rest["metadata"]) is not NO_GROUPING)
+        or (type(rest.get("metadata")) is dict and not GROUPING_KEYS.isdisjoint(rest["metadata"]))
         or any(masks_under(rest[key]) for key in layout.holders)
     ):
         return None
@@ -166,4 +169,5 @@ def _read(record: Record, rest: dict[str, Any], layout: _Layout) -> TextChat | N
     task_key, task = text_opening_task(roles, texts, {key: rest.pop(key) for key in layout.task} if layout.task else {})
     reward, rewards = main_reward(episodes.take_scores(rest, None)) if layout.scores else (None, None)
     episode_id, extra = stable_id(record.path, record.line, record.value), dumps(rest) if rest else None
-    return TextChat(episode_id, logged_id, model, reward, rewards, extra, task_key, task, roles, texts)
+    held_out = logged_split(rest, rest.get("metadata")) if layout.splits else None
+    return TextChat(episode_id, logged_id, model, reward, rewards, extra, held_out, task_key, task, roles, texts)

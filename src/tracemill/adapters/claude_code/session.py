@@ -51,8 +51,10 @@ def read_sessions(files: Sequence[SourceFile], sink: Sink) -> Iterator[tuple[str
             traces = [thread.finish(sampled) for thread in session.threads.values()]
             if traces := [trace for trace in traces if trace.messages or trace.calls]:
                 family = family or prompt_key(traces[0].task) or session_id
+                # A subagent with a file of its own may be read without its parent, so it goes by its own question.
+                apart = {f"{session_id}:{agent}" for agent in agents if agent}
                 for trace in traces:
-                    trace.family = family
+                    trace.family = None if trace.trace_id in apart else family
                 yield session_id, traces
 
 

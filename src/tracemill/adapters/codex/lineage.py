@@ -25,9 +25,13 @@ def read_sessions(files: Sequence[SourceFile], sink: Sink) -> Iterator[tuple[str
         traces: dict[str, Trace] = {}
         for header, file in members:
             trace = Rollout(header, inheritance).read(file, sink)
-            # The first thread of a family that is read names it, by its first prompt, whether copied or not.
-            root = _ancestry(header, headers)[-1]
-            trace.family = families.setdefault(root, trace.family or root)
+            if header.subagent:
+                # It may be read without its parent, so it goes by its own first question.
+                trace.family = None
+            else:
+                # The first thread of a family that is read names it, by its first prompt, whether copied or not.
+                root = _ancestry(header, headers)[-1]
+                trace.family = families.setdefault(root, trace.family or root)
             # A thread may lie in two folders, one copy older than the other.
             traces[header.thread] = max(trace, traces.get(header.thread, trace), key=_length)
         if found := [trace for trace in traces.values() if trace.messages or trace.calls]:

@@ -33,8 +33,8 @@ def _store(documents: list[Trajectory], sink: Sink) -> None:
     opening = list(takewhile(lambda message: message.role != "assistant", traces[0].messages))
     if any(message.role == "user" for message in opening):
         episode.task_key, episode.task = opening_task(opening, {})
-    for trace in traces:
-        trace.family = episode.task_key or episode_id
+    else:
+        traces[0].family = episode_id
     grouping_in(main.extra, main.extra.get("extra")).apply(episode)
     sink.episode(episode)
     sink.run(Run(run_id=run_id, format="atif", name=main.file.name, path=path, model=traces[0].model))

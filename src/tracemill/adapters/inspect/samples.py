@@ -14,6 +14,7 @@ from tracemill.adapters.kit.scores import main_reward
 from tracemill.adapters.kit.stop_reasons import hit_limit
 from tracemill.errors import BadRecord
 from tracemill.reading.files import SourceFile
+from tracemill.reading.held_out import logged_split
 from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Episode, Run, Timing, Trace
 from tracemill.text.jsontext import dumps, dumps_or_none, finite
@@ -59,7 +60,9 @@ class Log:
         traces = self._traces(sample, events, episode_id, transcript)
         traces[0].logged_id = f"{sample_id}/{sample['epoch']}"
         self._credit(traces[0], sample, transcript)
+        task_key = f"{self.run.task}/{sample_id}@{_digest(sample.get('input'), transcript)}"
         for trace in traces:
+            trace.family, trace.held_out = task_key, logged_split(sample)
             trace.dropped = "invalidated" if sample.get("invalidation") else None
         task = {key: transcript.resolved(sample[key], stored=True) for key in _TASK_KEYS if sample.get(key) is not None}
         extra = transcript.resolved(extra_fields(sample, _STORED_KEYS), stored=True)
@@ -67,7 +70,7 @@ class Log:
         return Episode(
             run_id=self.run.run_id,
             episode_id=episode_id,
-            task_key=f"{self.run.task}/{sample_id}@{_digest(sample.get('input'), transcript)}",
+            task_key=task_key,
             task=dumps({"type": "inspect", "data": {"sample_id": sample_id, **task}}),
             ok=not error,
             errors=dumps([{"type": "Error", **extra_fields(error, frozenset(["traceback_ansi"]))}]) if error else None,

@@ -40,7 +40,7 @@ def session_adapter(
 
     def read(unit: Unit, sink: Sink) -> None:
         authors: Authors = {} if len(unit.files) > 1 else None
-        found = (each for file in unit.files for each in read_file(file, sink, authors))
+        found = (_apart(*each) for file in unit.files for each in read_file(file, sink, authors))
         for traces in _sessions(found) if len(unit.files) > 1 else ([trace] for trace, _ in found):
             store_session(sink, name, traces[0].trace_id, traces)
 
@@ -59,6 +59,13 @@ def texts_at(key: str, data: bytes) -> list[str]:
     """The short values of a key in the start of a JSON file, which may be too large or too damaged to parse."""
     found = re.findall(rb'(?<!\\)"%s"\s*:\s*"?([\w.:+-]+)' % key.encode(), data)
     return [value.decode() for value in found]
+
+
+def _apart(trace: Trace, parent: str | None) -> tuple[Trace, str | None]:
+    """Takes a subagent out of any family. It may be read without its parent, so it goes by its own question."""
+    if parent:
+        trace.family = None
+    return trace, parent
 
 
 def _origin(file: SourceFile) -> Origin:
@@ -81,6 +88,5 @@ def _sessions(found: Iterable[tuple[Trace, str | None]]) -> Iterable[list[Trace]
     for trace, parent in traces.values():
         top = tops.get(parent, trace) if parent else trace
         tops[trace.logged_id] = top
-        trace.family = top.family
         sessions[top.trace_id].append(trace)
     return sessions.values()

@@ -31,6 +31,8 @@ class Sink:
         self.counts: dict[str, FileCounts] = defaultdict(FileCounts)
         # Of the unit being read.
         self.format = self.source = ""
+        # The split that its file is held out in. A record that names one of its own keeps that.
+        self.held_out: str | None = None
         # `--map`: for each field, its path.
         self.field_map: Mapping[str, str] = {}
         self._writer = writer
@@ -77,6 +79,7 @@ class Sink:
         traces = episode.traces
         for trace in traces:
             trace.format, trace.source = self.format, self.source
+            trace.held_out = trace.held_out or self.held_out
         rows = {
             "episodes": [checker(Episode)(episode)],
             "traces": list(map(checker(Trace), traces)),
@@ -107,6 +110,9 @@ class Sink:
         """
         count, writer = len(batch.traces["trace_id"]), self._writer
         origin = {"format": pa.repeat(self.format, count), "source": pa.repeat(self.source, count)}
+        if self.held_out:
+            logged = batch.traces.get("held_out", [None] * count)
+            origin["held_out"] = pa.array(logged, pa.string()).fill_null(self.held_out)
         stored = {table: writer.count(table) for table in ("episodes", "calls", "timings")}
         tables, unknown = complete_batch(batch._replace(traces=batch.traces | origin), stored)
         for (path, what), messages in unknown.items():

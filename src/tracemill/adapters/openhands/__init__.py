@@ -95,13 +95,14 @@ def _read_row(row: dict[str, Any], record: Record, file: SourceFile, sink: Sink)
     verdict = next((each["resolved"] for each in reports if type(each) is dict and "resolved" in each), None)
     if verdict in (0, 1):
         trace.reward, trace.rewards = main_reward({"resolved": float(verdict)})
-    trace.logged_id, trace.family = instance, None
+    trace.logged_id = instance
     if error:
         trace.stop_condition, trace.truncated = str(error)[:200], any(limit in str(error) for limit in _LIMITS)
         trace.ok = trace.truncated
     run = Run(run_id=stable_id(NAME, file.path), format=NAME, name=file.name, path=file.path, model=trace.model)
     # A number names a task only within its own file.
     task_key = instance if finite(instance) is None else stable_id(run.run_id, instance)
+    trace.family = task_key
     sink.episode(
         Episode(
             run_id=run.run_id,

@@ -23,6 +23,7 @@ from tracemill.adapters.verifiers.binary import decode_packed, move_arrays_out
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
+from tracemill.reading.held_out import logged_split
 from tracemill.reading.listing import Listing
 from tracemill.schema.arrays import FLOAT32, INT32, vector
 from tracemill.schema.columns import NamedArray
@@ -77,7 +78,8 @@ def _rollout(row: dict[str, Any]) -> Rollout:
     if (task := row["task"]) is None:
         return Rollout(trace, opening_task(trace.messages, {}) if turns else (None, None), row["group"])
     data = task if type(task) is dict else {"task": task}
-    return Rollout(trace, (stable_id(task, arrays), dumps({"type": "Task", "data": data})), row["group"])
+    trace.family, trace.held_out = stable_id(task, arrays), logged_split(task)
+    return Rollout(trace, (trace.family, dumps({"type": "Task", "data": data})), row["group"])
 
 
 class _Conversation:

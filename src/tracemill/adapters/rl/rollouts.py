@@ -12,6 +12,7 @@ from tracemill.errors import BadRecord
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
 from tracemill.reading.head import Head
+from tracemill.reading.held_out import logged_split
 from tracemill.reading.listing import Listing
 from tracemill.reading.token_json import Decoded
 from tracemill.schema.ids import stable_id
@@ -66,6 +67,7 @@ def rollout_adapter(
         for record in records_in(unit.file, sink, accepts, decode_lines):
             with record as row:
                 for rollout in list(rollouts_in(row, record)):
+                    rollout.trace.held_out = logged_split(row)
                     store(rollout, name, Place(**unit.context), record, sink)
 
     return Adapter(name=name, recognise=recognise, keys=keys, group=group, read=read, default_kind=UNSEEN)

@@ -85,6 +85,8 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
     step = unit.context["step"] if logged.step is None else logged.step
     trace.phase = logged.phase or unit.context["phase"]
     task_key = stable_id(row["prompt"], row.get("answer"))
+    # A game opens all its tasks with the same words, so the answer counts too. The system prompt may hold a date.
+    trace.family = stable_id(_without_system(row["prompt"]), row.get("answer"))
     episode = Episode(
         run_id=run_id,
         episode_id=rollout_id,
@@ -102,6 +104,12 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
     sink.episode(episode)
     name = folder.rpartition("/")[2]
     sink.run(Run(run_id=run_id, format="verifiers", name=name, path=folder, model=model, task=metadata.get("env_id")))
+
+
+def _without_system(prompt: Any) -> Any:
+    if type(prompt) is not list:
+        return prompt
+    return [turn for turn in prompt if type(turn) is not dict or turn.get("role") != "system"]
 
 
 def _listed(logged: Any, role: str) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from tracemill.adapters.kit.sink import Sink
 from tracemill.adapters.verifiers.binary import move_arrays_out
 from tracemill.adapters.verifiers.nodes import mark_rejected_compactions, read_nodes
 from tracemill.adapters.verifiers.timing import phases, span
+from tracemill.reading.held_out import logged_split
 from tracemill.schema.columns import NamedArray
 from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Call, Episode, Phase, Run, Trace
@@ -58,8 +59,9 @@ def store(row: dict[str, Any], record: Record, unit: Unit, sink: Sink) -> None:
         traces=[_trace(trace, (episode_id, at), step, binary) for at, trace in enumerate(logged)],
         replaceable=unit.context["stream"],
     )
+    held_out = held_out_of(row, first, task)
     for trace in episode.traces:
-        trace.phase = phase
+        trace.phase, trace.family, trace.held_out = phase, episode.task_key, held_out
     run = run_row(run_id, run_name, episode.traces[0].model if logged else None, env_of(row.get("env")), unit)
     sink.episode(episode)
     sink.run(run)
@@ -76,6 +78,11 @@ def place_of(row: dict[str, Any], first: dict[str, Any], unit: Unit) -> tuple[st
     phase = phase or (phase_of(run.get("type")) if step is not None or run.get("type") == "train" else None)
     name = expect(run.get("name") or folder.rpartition("/")[2], str, "`run.name`")
     return identifier(run.get("id"), "`run.id`") or folder_run_id(folder), name, step, phase
+
+
+def held_out_of(row: dict[str, Any], first: dict[str, Any], task: Any) -> str | None:
+    """Returns the held-out split that the episode, its first trace or its task's data names."""
+    return logged_split(row, first, task.get("data") if type(task) is dict else None)
 
 
 def run_row(run_id: str, name: str, model: str | None, env: str | None, unit: Unit) -> Run:

@@ -50,9 +50,12 @@ def to_batch(logged: list[dict[str, Any]], lines: list[int], unit: Unit) -> tupl
     owners = [(episode, at) for episode, size in enumerate(sizes) for at in range(size)]
     nodes, calls, call_columns = _nodes_and_calls(traces)
     columns = _trace_columns(traces, calls)
+    held_out = list(map(v1.held_out_of, rows.all, firsts, tasks))
     columns |= {
         "trace_id": [given or stable_id(ids[e], at) for given, (e, at) in zip(_ids(traces["id"]), owners, strict=True)],
         "phase": [phase[episode] for episode, _ in owners],
+        "family": [episodes["task_key"][episode] for episode, _ in owners],
+        "held_out": [held_out[episode] for episode, _ in owners],
         "nodes": list(map(len, nodes)),
     }
     batch = Batch(episodes, columns, node_columns(nodes), call_columns, {}, sizes, list(map(len, calls)))

@@ -39,7 +39,9 @@ def write_tokens(target: ExportTarget) -> None:
         for call in shards.rows(shard, "calls", ["trace_id", "node", "model", "input_tokens", "output_tokens"]):
             if call["node"] is not None:
                 calls[call["trace_id"]].append(call)
-        for tree in trees(shard, ["trace_id"]):
+        for tree in trees(shard, ["trace_id", "held_out"]):
+            if tree.trace["held_out"] != target.split:
+                continue
             for turn, call in enumerate(calls[tree.trace["trace_id"]], 1):
                 target.write(_token_record(tree, turn, call))
 

@@ -17,6 +17,7 @@ class ExportTarget:
     export: Export
     files: Mapping[str, Blob]
     stream: BinaryIO
+    # In an export of traces, None stands for all that are not held out.
     split: str | None = None
     rows: int = 0
     left_out: Counter[str] = field(default_factory=Counter)

@@ -29,19 +29,25 @@ def write_traces(target: ExportTarget) -> None:
         calls = _calls_by_trace(shard)
         own = set(shards.read(shard, "episodes", ["episode_id"])["episode_id"].to_pylist())
         counts: dict[str, int] = defaultdict(int)
-        for episode_id in shards.read(shard, "traces", ["episode_id"])["episode_id"].to_pylist():
-            counts[episode_id] += 1
+        held_out: dict[str, str] = {}
+        for trace in shards.rows(shard, "traces", ["episode_id", "held_out"]):
+            counts[trace["episode_id"]] += 1
+            if trace["held_out"]:
+                held_out[trace["episode_id"]] = trace["held_out"]
+        own = {episode_id for episode_id in own if held_out.get(episode_id) == target.split}
         upcoming = (tree for tree in trees(shard) if tree.trace["episode_id"] in own)
         ready: dict[str, list[dict[str, Any]]] = defaultdict(list)
         for episode in shards.rows(shard, "episodes"):
-            episode_id = episode["episode_id"]
+            if (episode_id := episode["episode_id"]) not in own:
+                continue
             while len(ready[episode_id]) < counts[episode_id]:
                 tree = next(upcoming)
                 ready[tree.trace["episode_id"]].append(_trace(tree, calls))
             traces = ready.pop(episode_id)
             for other, rows in strays.get(episode_id, ()):
                 traces += [_trace(tree, _calls_by_trace(other, tree)) for tree in trees(other, rows=rows)]
-            target.write(_episode(episode, traces))
+            # With its split named, a held-out episode is held out again by a build that reads this file.
+            target.write(_episode(episode, traces) | ({"split": target.split} if target.split else {}))
 
 
 def _strays(all_shards: Mapping[int, Shard]) -> dict[str, list[tuple[Shard, list[int]]]]:
