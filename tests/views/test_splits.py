@@ -97,6 +97,9 @@ def test_a_rebuild_follows_the_arrival_of_a_training_file(tmp_path):
     assert replies(build(tmp_path / "logs", tmp_path / "out"), "train") == ["held"]
     write_jsonl(tmp_path / "logs/train.jsonl", [chat("r", "learn")])
     assert splits_by_reply(build(tmp_path / "logs", tmp_path / "out")) == {"learn": "train", "held": "test"}
+    (tmp_path / "logs/train.jsonl").unlink()
+    out = build(tmp_path / "logs", tmp_path / "out", missing="keep")
+    assert splits_by_reply(out) == {"learn": "train", "held": "test"}
 
 
 def test_a_held_out_question_is_not_trained_from_another_record(tmp_path):

@@ -60,7 +60,10 @@ def fingerprint(file: SourceFile, options: Options) -> str:
     return file.stamp and xxhash.xxh3_128_hexdigest(repr(known).encode(errors="replace"))
 
 
-def survey(listing: Listing, options: Options, runner: Runner, earlier: dict[str, Survey]) -> Inputs:
+def survey(
+    listing: Listing, options: Options, runner: Runner, earlier: dict[str, Survey], kept_paths: Sequence[str] = ()
+) -> Inputs:
+    """`kept_paths` are logs whose rows stay even if they are gone. A `test` beside such a `train` stays held out."""
     if options.format and options.format not in adapters():
         raise unknown_name("format", options.format, adapters())
     inputs = Inputs()
@@ -69,6 +72,8 @@ def survey(listing: Listing, options: Options, runner: Runner, earlier: dict[str
             inputs.surveys[file.path] = known
     _probe(listing.files, inputs.surveys, options, runner)
     jobs = _group(listing, inputs, options)
+    held_out = held_out_files([*(job.unit.file.path for job in jobs), *kept_paths])
+    jobs = [job._replace(held_out=held_out.get(job.unit.file.path)) for job in jobs]
     if unlisted := [file for file, _ in inputs.read if file.path not in inputs.surveys]:
         _probe(unlisted, inputs.surveys, options, runner)
     _unpack_largest(jobs, inputs.surveys, options.part_bytes, runner)
@@ -124,8 +129,6 @@ def _group(listing: Listing, inputs: Inputs, options: Options) -> list[Job]:
         take(options.format, rest)
     inputs.unrecognised = [file for file in listing.files if file.path not in taken]
     inputs.read.sort(key=lambda entry: natural_order(entry[0]))
-    held_out = held_out_files(job.unit.file.path for job in jobs)
-    jobs = [job._replace(held_out=held_out.get(job.unit.file.path)) for job in jobs]
     return sorted(jobs, key=lambda job: natural_order(job.unit.file))
 
 

@@ -81,7 +81,8 @@ def run_stages(
         load_tokenizer(options)
     side_files = copy_side_files(options, runner.store)
 
-    inputs = survey(listing, options, runner, earlier)
+    kept_paths = [entry["path"] for entry in last.manifest["inputs"]] if last and options.missing == "keep" else []
+    inputs = survey(listing, options, runner, earlier, kept_paths)
     stored = stored_inputs(listing, inputs, options, last)
     if not inputs.parts and not stored:
         raise BadInput(_nothing_recognised(sources, listing, inputs, options))

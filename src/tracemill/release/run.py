@@ -73,9 +73,13 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
 
 def _check_split_names(built: Manifest, listed: list[str]) -> None:
     """A split names files and configurations, where no placeholder can stand. The usual names give nothing away."""
-    for split in sorted(built["options"]["split"].keys() - {"train", "validation", "test"}):
+    splits = set(built["options"]["split"]).union(*(entry["rows"] for entry in built["views"].values()))
+    for split in sorted(splits - {"train", "validation", "test", "eval", "val", "dev"}):
         if any(folded(text) in folded(split) for text in listed):
-            raise TracemillError(f"the split {split} would publish a listed string. Build with another --split name.")
+            remedy = (
+                "Build with another --split name" if split in built["options"]["split"] else "Rename it in the logs"
+            )
+            raise TracemillError(f"the split {split} would publish a listed string. {remedy}.")
 
 
 @contextmanager
