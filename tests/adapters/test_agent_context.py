@@ -13,10 +13,10 @@ from tracemill.schema import incomplete as why
 
 @pytest.fixture
 def read(tmp_path):
-    def read(*logs):
+    def read(*logs, **options):
         for log in logs:
             log.save(tmp_path / "logs")
-        return build(tmp_path / "logs", tmp_path / "out", views=["sft", "chat"], strict=True)
+        return build(tmp_path / "logs", tmp_path / "out", views=["sft", "chat"], strict=True, **options)
 
     return read
 
@@ -115,7 +115,7 @@ def test_outcomes_in_codex(read):
     log.item(type="custom_tool_call_output", call_id="p", output='{"output":"no","metadata":{"exit_code":1}}')
     out = read(log)
     assert results(out, "outcome") == [*outputs.values(), "failed"]
-    assert table(out, "traces")[0]["malformed_calls"] == 0
+    assert table(out, "traces")[0]["malformed_calls"] == 1
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_inspect_trains_each_reply_with_the_tools_that_it_was_offered(read, tmp_
     sample = {"id": 1, "epoch": 1, "input": "q", "events": events, "messages": messages}
     header = {"version": 2, "eval": {"run_id": "r", "created": "2026", "task": "t", "task_id": "t", "model": "m"}}
     write_jsonl(tmp_path / "logs/log.json", [header | {"samples": [sample]}])
-    out = read()
+    out = read(mask="none", tools="none")
     assert trained(out) == [["web_search"], "Paying.", "Stopped."]
     assert [[tool["function"]["name"] for tool in row["tools"]] for row in view(out, "sft")] == [
         ["pay", "web_search"],

@@ -129,8 +129,10 @@ def test_marked_replies_are_context(built):
 
 def test_images_go_to_their_marks(built):
     turns = [user("<image>Who?"), assistant("Ann."), user([{"type": "image"}]), assistant("Bo.")]
-    out = built({"messages": turns, "images": ["1.jpg", "2.jpg"]}, {"messages": turns, "images": ["1.jpg"]})
-    (placed,) = conversations(out)
+    out = built(
+        {"messages": turns, "images": ["1.jpg", "2.jpg"]}, {"messages": turns, "images": ["1.jpg"]}, views="chat"
+    )
+    (placed,) = (row["messages"] for row in view(out, "chat"))
     one, two = ({"type": "image_url", "image_url": {"url": url}} for url in ("1.jpg", "2.jpg"))
     assert (placed[0]["content"], placed[2]["content"]) == ([one, {"type": "text", "text": "Who?"}], [two])
     assert table(out, "messages")[-1]["incomplete"] == "a reply follows a placeholder for missing media"
@@ -267,7 +269,8 @@ def test_parquet_images_and_json_inside_structs(tmp_path):
     columns = {"messages": pa.ListArray.from_arrays([0, 2], turns), "images": [[{"bytes": png, "path": None}]]}
     pq.write_table(pa.table(columns), tmp_path / "chat.parquet")
     image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"}}
-    assert conversations(build(tmp_path / "chat.parquet", tmp_path / "out")) == [[user([image]), assistant("a")]]
+    (row,) = view(build(tmp_path / "chat.parquet", tmp_path / "out", views="chat"), "chat")
+    assert row["messages"] == [user([image]), assistant("a")]
 
 
 def test_damage_in_parquet_costs_only_its_row_or_row_group(tmp_path):

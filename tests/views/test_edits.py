@@ -25,8 +25,8 @@ def test_a_mask_reaches_each_view_and_is_accounted_for(tmp_path, tokenizer, trl_
     lost = manifest(out)["views"]["sft"]["sources"]["fix-rounding.jsonl"]["tokens_lost"]
     line = f"| sft | fix-rounding.jsonl | --mask | {lost['--mask']} |"
     assert lost["--mask"] > 200 and all(line in (out / name).read_text() for name in ("summary.md", "README.md"))
-    undeclared, multiplied = manifest(out)["warnings"]
-    assert "--tools infer" in undeclared and "times the tokens" in multiplied and "sft-tokens" in multiplied
+    (multiplied,) = manifest(out)["warnings"]
+    assert "times the tokens" in multiplied and "sft-tokens" in multiplied
 
 
 def test_strip(tmp_path):
@@ -98,18 +98,19 @@ def test_tools_from_a_file(tmp_path, form):
 
 
 def test_the_warning_of_undeclared_tools(tmp_path):
-    def warnings(name, logged, **options):
+    (tmp_path / "tools.json").write_text('[{"name": "write"}]')
+
+    def warnings(name, logged, tools=tmp_path / "tools.json"):
         log = chat("q", say("assistant", "", tool_calls=[call("c", name)]), tools=logged)
-        return manifest(built(tmp_path, [log], **options))["warnings"]
+        return manifest(built(tmp_path, [log], tools=tools))["warnings"]
 
     assert not warnings("web_search", [{"type": "web_search_20250305", "name": "web_search"}])
     assert not warnings("web_search", [{"type": "web_search_preview"}])
     assert not warnings("spawn", [{"type": "namespace", "name": "agents", "tools": [{"name": "spawn"}]}])
     # A template would show the server's label, but not this tool.
     server = [{"type": "mcp", "server_label": "files"}]
-    assert "1 of 1 traces" in warnings("read", server)[0] and not warnings("read", server, tools="infer")
-    (tmp_path / "tools.json").write_text('[{"name": "write"}]')
-    assert "--tools lacks their schemas" in warnings("read", None, tools=tmp_path / "tools.json")[0]
+    assert "1 of 1 traces" in warnings("read", server)[0] and not warnings("read", server, tools=None)
+    assert "--tools lacks their schemas" in warnings("read", None)[0]
 
 
 @pytest.mark.parametrize(("text", "cause"), [("[{]", "not valid JSON"), ("[3]", "tool 1 is not"), ("", "tools.json")])

@@ -102,7 +102,7 @@ def test_arguments_come_back_unchanged_from_datasets(tmp_path):
     arguments = {"numbers": numbers, "odd": [1e-12, 2.5e-7, 1e22, 5, 2**63 - 1, None, True, "2024-01-01", "42"]}
     unreadable = ['{"n": 18446744073709551616}', '{"n": NaN}', "[1]", '{"cut": "of']
     turns = [("user", "42"), ("assistant", "", calling(arguments, "", *unreadable)), ("tool", "null", answering())]
-    out = built(tmp_path, [conversation("x", *turns, ("assistant", "a\u2028b"))])
+    out = built(tmp_path, [conversation("x", *turns, ("assistant", "a\u2028b"))], mask="none")
     (row,) = needs_module("datasets").load_dataset(str(out), "sft", split="train", cache_dir=str(tmp_path / "cache"))
     loaded = [call["function"]["arguments"] for call in row["completion"][0]["tool_calls"]]
     assert json.dumps(loaded) == json.dumps([arguments, {}, *unreadable])

@@ -119,7 +119,7 @@ def test_a_row_ends_before_what_its_format_cannot_hold_and_is_counted(tmp_path, 
         *later,
         ("assistant", "LOST"),
     ]
-    out = built(tmp_path, [conversation("x", *turns, tools=TOOLS)], exports=name)
+    out = built(tmp_path, [conversation("x", *turns, tools=TOOLS)], exports=name, mask="none", tools="none")
     text = (out / f"exports/{name}.jsonl").read_text()
     ((reason, count),) = manifest(out)["exports"][f"exports/{name}.jsonl"]["rows_shortened"].items()
     assert "KEPT" in text and "LOST" not in text and cause in reason and count == 1

@@ -102,7 +102,18 @@ def read_manifest(folder: str) -> Manifest:
         raise TracemillError(
             f"{folder} has format version {version}, and this tracemill reads up to {FORMAT_VERSION}. Upgrade it."
         )
+    if "options" in manifest and "train_summaries" not in manifest["options"]:
+        manifest["options"] = _with_older_defaults(manifest["options"])
     return manifest
+
+
+def _with_older_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    """Spells out what the options of version 0.2.0 meant: no mask and no tools but those named, and all reasoning."""
+    return options | {
+        "mask": ["none", *options.get("mask", ())],
+        "tools": options.get("tools") or "none",
+        "train_summaries": True,
+    }
 
 
 def files_of(folder: str, manifest: Manifest) -> dict[str, Blob]:

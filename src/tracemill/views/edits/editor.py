@@ -1,6 +1,6 @@
 """Apply the edits that a build asks for, in their order."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from itertools import count
 from typing import Any
@@ -11,9 +11,10 @@ from tracemill.folder import shards
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Branch, Node, Tree
 from tracemill.options import Options
+from tracemill.signals.malformed import is_malformed
 from tracemill.views.edits import strip
 from tracemill.views.edits.conversation import Conversation
-from tracemill.views.edits.supply import Supplies, completed_tools, with_system, with_tools
+from tracemill.views.edits.supply import Supplies, completed_tools, undeclared, with_system, with_tools
 from tracemill.views.edits.transform import transformed
 from tracemill.views.ruler import Ruler
 
@@ -28,14 +29,13 @@ class Editor:
         # What the branches of the last trace share: its stripped messages, and its tools before and after `--tools`.
         self._tree: Tree | None = None
         self._stripped: dict[int, Node] = {}
-        self._tools: dict[str | None, str | None] = {}
+        self._tools: dict[tuple[str | None, frozenset[str]], str | None] = {}
 
     def edit(self, tree: Tree, branch: Branch, masks: bool = True) -> tuple[Conversation | None, dict[int, str]]:
         """The conversation, unless a transform leaves it out, and for each reply that left the loss, why."""
         options, conversation, lost = self._options, Conversation.of(tree, branch), {}
-        if masks and (kinds := options.masked_kinds):
-            faults = tree.column("faults")
-            lost = {node: MASK for node in sorted(branch.trained) if kinds.intersection(faults[node] or ())}
+        if masks and options.masked_kinds:
+            lost = dict.fromkeys(self._masked(tree, conversation), MASK)
             conversation = replace(conversation, trained=branch.trained.difference(lost))
         if tree is not self._tree:
             self._tree, self._stripped, self._tools = tree, {}, {}
@@ -45,7 +45,7 @@ class Editor:
         if self.supplies.system:
             conversation = with_system(conversation, self.supplies.system, next(numbers))
         if options.adds_tools:
-            conversation = with_tools(conversation, self._completed(tree, conversation.tools), not self.supplies.tools)
+            conversation = with_tools(conversation, self._completed(tree, conversation), not self.supplies.tools)
         for hook in options.transform:
             after = transformed(conversation, hook, self._row(tree), not options.no_reasoning, numbers)
             gone = branch.trained - (after.trained if after else frozenset())
@@ -55,13 +55,34 @@ class Editor:
             conversation, lost = after, {node: lost.get(node, TRANSFORM) for node in sorted(gone)}
         return conversation, lost
 
-    def _completed(self, tree: Tree, tools: str | None) -> str | None:
-        if tools not in self._tools:
+    def _masked(self, tree: Tree, conversation: Conversation) -> Iterator[int]:
+        """Yields the replies that have a call of a masked kind."""
+        faults, masked = tree.column("faults"), self._options.masked_kinds
+        for node in sorted(node for node in conversation.trained if faults[node]):
+            kinds = set(faults[node])
+            if "failed" not in kinds and self._fits_supplied_tools(conversation.nodes[node], conversation.tools):
+                kinds.discard("malformed")
+            if kinds & masked:
+                yield node
+
+    def _fits_supplied_tools(self, reply: Node, logged: str | None) -> bool:
+        """Whether a reply calls a tool that the logged list lacks, and is sound once `--tools FILE` has added it."""
+        if not (self.supplies.tools and logged and undeclared([reply], logged)):
+            return False
+        tools = completed_tools(logged, self.supplies.tools, [reply])
+        return not any(is_malformed(call["name"], call["arguments"], tools) for call in reply.tool_calls or ())
+
+    def _completed(self, tree: Tree, conversation: Conversation) -> str | None:
+        """Returns its tools and those that it lacks. A schema is inferred from the calls of the whole trace."""
+        calling = [node for node in conversation.nodes.values() if node.tool_calls]
+        key = conversation.tools, frozenset(undeclared(calling, conversation.tools))
+        if key not in self._tools:
             # A malformed call would teach the schema its own mistake.
             faults = zip(tree.nodes, tree.column("faults"), strict=True)
             sound = [node for node, kinds in faults if node.tool_calls and "malformed" not in (kinds or ())]
-            self._tools[tools] = completed_tools(tools, self.supplies.tools, tree.nodes, sound)
-        return self._tools[tools]
+            supplied = self.supplies.tools
+            self._tools[key] = completed_tools(conversation.tools, supplied, tree.nodes if supplied else calling, sound)
+        return self._tools[key]
 
     def _strip(self, conversation: Conversation) -> Conversation:
         kinds, logged = set[str](self._options.strip), conversation.nodes
