@@ -115,7 +115,7 @@ def test_replies_that_did_not_end_by_themselves(built):
         chat("i", "x", choice={"finish_reason": "length"}),
     )
     endings = [why.ABORTED, why.FILTERED, why.PAUSED, why.OUT_OF_CONTEXT, why.CUT_CALL, why.CUT_CALL]
-    assert incomplete(out) == [*endings, None, why.ONLY_REASONING, None]
+    assert incomplete(out) == [*endings, None, why.ONLY_REASONING, why.AT_LIMIT]
     assert [at for at, trace in enumerate(table(out, "traces")) if trace["truncated"]] == [3, 8]
 
 
@@ -181,7 +181,8 @@ def test_media_and_context_that_the_log_lacks(built):
         chat([{"role": "system", "content": "Write a poem."}], "yes"),
         chat(shown({"type": "image_url", "image_url": "data:image/png;base64,AAAA"}), "yes"),
     )
-    assert trained(out) == ["yes"] * 3 and len(table(out, "traces")) == 12
+    # The last reply is whole, but no text view takes it behind its image.
+    assert trained(out) == ["yes"] * 2 and incomplete(out)[-1] is None and len(table(out, "traces")) == 12
 
 
 def test_media_that_a_row_lists_and_never_marks(built):
@@ -198,7 +199,7 @@ def test_endings_that_a_normal_stop_reason_hides(built):
         responses("d", half, status="incomplete", incomplete_details={"reason": "max_output_tokens"}),
         chat("e", "whole", choice={"native_finish_reason": "a word of the provider"}),
     )
-    assert incomplete(out) == [why.FILTERED, why.ABORTED, why.ABORTED, None, None]
+    assert incomplete(out) == [why.FILTERED, why.ABORTED, why.ABORTED, why.AT_LIMIT, None]
 
 
 @pytest.mark.parametrize("copies", [1, 100])
@@ -213,7 +214,8 @@ def test_stop_reasons_in_a_chat_file(built, copies):
         *[row(assistant("a"), finish_reason="abort")] * copies,
         row(assistant("a"), finish_reason="length"),
     )
-    assert incomplete(out) == [why.FILTERED, why.PAUSED, why.CUT_CALL, None, None, *[why.ABORTED] * copies, None]
+    endings = [why.FILTERED, why.PAUSED, why.CUT_CALL, None, None, *[why.ABORTED] * copies, why.AT_LIMIT]
+    assert incomplete(out) == endings
     assert table(out, "traces")[-1]["truncated"]
 
 

@@ -80,6 +80,8 @@ def test_openais_hosted_and_built_in_tools(built):
     out = built(
         *(responses(history[:start], *history[start:end], request=tools) for start, end in turns),
         responses(history, "Stopped.", request=tools),
+        mask="none",
+        strip="attachments",
     )
     assert trained(out) == [["code_interpreter"], ["find"], ["shell"], ["computer"], ["pay"], "Stopped."]
     assert results(out, "outcome") == ["ok", "failed", "nonzero", "ok", "refused"]

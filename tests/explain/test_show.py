@@ -149,4 +149,4 @@ def test_failed_and_masked_steps_are_marked(tmp_path):
     assert headings(first_shown(build_chats(tmp_path, "plain", logs))) == expected
     shown = first_shown(build_chats(tmp_path, "masked", logs, mask="failed"))
     assert headings(shown)[1] == "[1] assistant (masked: failed call)" and marked(shown) == ["REPLY"]
-    assert re.search(r"\d+ tokens not trained: --mask failed\n", shown)
+    assert re.search(r"\d+ tokens not trained: --mask failed malformed refused\n", shown)

@@ -169,6 +169,19 @@ def test_a_release_tokenizes_the_edited_text_without_the_hook(tmp_path, tokenize
     assert str(tmp_path).encode() not in written and b"UNPUBLISHED" not in written and not (public / "edits").exists()
 
 
+def test_a_release_tokenizes_a_row_with_its_inferred_tools(tmp_path, tokenizer, trl_templates, monkeypatch):
+    needs_module("kingfisher_sdk")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "settings"))
+    log = chat("q", *step("a", "Mail ada@lovelace-labs.org"), say("assistant", "end"))
+    options = {"tokenizer": tokenizer, "chat_template": trl_templates / "qwen2_5.jinja", "views": "sft-tokens"}
+    tracemill.release.release(
+        built(tmp_path, [log], workers=1, **options), public := tmp_path / "public", license="mit"
+    )
+    (row,) = view(public, "sft-tokens")
+    text = needs_module("transformers").AutoTokenizer.from_pretrained(tokenizer).decode(row["input_ids"])
+    assert '"parameters"' in text and "lovelace" not in text and not row["edited"]
+
+
 def test_the_copy_of_a_prompt_in_its_task_is_edited_too(tmp_path):
     logs = [chat("<system-reminder>PRIVATE</system-reminder>2+2?", "a", answer=4)]
     out = built(tmp_path, logs, strip="reminders", exports=["prompts", "verl"])
