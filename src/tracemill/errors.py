@@ -20,6 +20,10 @@ class BadRecord(ValueError):
     """One input record cannot be stored. It becomes a row of `rejects` and the build goes on."""
 
 
+class Notice(str):
+    """A message that travels with the warnings, but reports no fault."""
+
+
 def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
     choices = list(known)
     hint = "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, choices, n=1))

@@ -12,6 +12,7 @@ from tracemill.options.flag import Flag, Option, declared
 from tracemill.options.parsing import normalised, parse_options
 from tracemill.options.release import ReleaseOptions
 from tracemill.release.preflight import prepare
+from tracemill.text.decoding import decode
 
 _SOURCES = Flag(WRITE, "SOURCE", "The logs.", path=True, alias="source")
 _OUT = Flag(WRITE, "OUT", "The folder to build.", path=True, alias="output")
@@ -38,6 +39,10 @@ def read_request(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any]
         raise UsageError("no output folder given. Name one with -o OUT, or as `out` in a recipe or in Python.")
     if out == "-":
         raise UsageError("-o needs a folder. To print one export, use: tracemill export OUT NAME -o -")
+    for name, value in values.items():
+        # A shell variable that is not set must not switch an option off.
+        if value == "" and name in _KEYS and _KEYS[name].flag.path:
+            raise UsageError(f"{_KEYS[name].spelling} is empty. Name a file, or leave the option out.")
     release = _take_release(values)
     options = parse_options(Options, values)
     if release:
@@ -48,11 +53,11 @@ def read_request(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any]
 def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The options in a TOML recipe, `sources` and `out` included. Its paths are relative to the recipe."""
     try:
-        values = normalised(_KEYS, tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+        values = normalised(_KEYS, tomllib.loads(decode(Path(path).read_bytes())))
     except OSError as error:
         raise TracemillError(f"{path}: cannot read the recipe: {error.strerror}. Check --config.") from None
     except ValueError as error:
-        raise UsageError(f"{path}: not a TOML recipe in UTF-8: {error}") from None
+        raise UsageError(f"{path}: not a TOML recipe: {error}") from None
 
     def anchored(name: str, value: Any) -> str:
         if type(value) is not str:

@@ -63,10 +63,18 @@ def test_an_id_that_two_files_share_needs_its_path(tmp_path):
     assert manifest(out)["counts"]["rewards"]["unmatched"] == 1
 
 
-def test_a_file_with_no_scores_changes_nothing(tmp_path):
-    (scores := tmp_path / "scores.csv").write_text("id,reward\n0,\n")
-    log = write_jsonl(tmp_path / "logs/chat.jsonl", [chat("0", reward=3)])
-    assert rewards(build(log, tmp_path / "out", rewards=scores)) == [3]
+@pytest.mark.parametrize("content", ["id,reward\n", "id,reward\n0,\n", '{"id": "a", "reward": null}'])
+def test_a_file_with_no_scores_is_refused(tmp_path, content):
+    with pytest.raises(TracemillError, match="scores: it holds no score"):
+        scores_in(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["id,reward,score\na,,0\nb,1,7\n", '{"id": "a", "reward": null, "score": 0}\n{"id": "b", "reward": 1, "score": 7}'],
+)
+def test_a_blank_reward_does_not_hide_a_score(tmp_path, content):
+    assert scores_in(tmp_path, content) == {"a": 0, "b": 1}
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_the_published_check(tmp_path):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Scope;Side;Generation;Index;Parallel Workers;Wall Seconds\ngeneration;é;0;4;2;1.234,5\n", "cp1252"),
+        ("Scope;Side;Generation;Index;Parallel Workers;Wall Seconds\ngeneration;é;0;4;2;1.234,5\n", "utf-8"),
         (HEADER.replace(",", "\t") + "\ngeneration\té\t0\t4\t2.0\t１２３４.5\n", "utf-16"),
         (f'Timings of May,,\n,,,\n{HEADER}\n"generation", "é",0,4,2,"1,234.5",\n{HEADER}\n', "utf-8-sig"),
         ("wall_seconds,parallel_workers,side,scope\r1.2345e3,2,é,Generation\r", "utf-8"),
@@ -63,3 +63,16 @@ def test_a_tie_of_worker_counts_goes_to_the_smallest_and_is_reported(tmp_path):
 def test_a_run_without_timings_gets_an_empty_row(tmp_path):
     out = build(SAMPLES / "walltime/campaign/seed-49", tmp_path / "out")
     assert (out / "exports/walltime_summary.csv").read_text().splitlines()[1].startswith("49,,,,,,N/A,0,0,")
+
+
+@pytest.mark.parametrize("row", ["Total,,,,,5", "total,,1,2,2,5.0", "Grand Total,,,,,5.000000", ",Sum:,,,,5"])
+def test_a_spreadsheets_total_is_no_timing(row, tmp_path):
+    summary_of(tmp_path, f"{HEADER}\ngeneration,total,0,1,1,2\ntotal,,,,,3.000000\n{row}\n")
+    assert [timing["wall_seconds"] for timing in table(tmp_path / "out", "timings")] == [2, 3]
+    assert table(tmp_path / "out", "rejects") == []
+
+
+def test_a_row_in_a_legacy_encoding_is_rejected(tmp_path):
+    summary_of(tmp_path, f"{HEADER}\ngeneration,жертва,0,1,1,2\ngeneration,prey,0,1,1,3\n", "cp1251")
+    (reject,) = table(tmp_path / "out", "rejects")
+    assert reject["line"] == 2 and "Save the file as UTF-8" in reject["reason"]

@@ -11,13 +11,15 @@ from tracemill.errors import BadRecord
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 from tracemill.reading.listing import Listing
-from tracemill.reading.spreadsheet import Layout, decode_line, find_layout, parse_number, spreadsheet_lines
+from tracemill.reading.spreadsheet import Layout, find_layout, parse_number, spreadsheet_lines
 from tracemill.schema.ids import stable_id
 from tracemill.schema.tables import Run, Timing
+from tracemill.text.decoding import NotUtf8, decode
 
 _REQUIRED = {"scope", "wall_seconds"}
-# An evaluation lies inside its generation, and a spreadsheet's total repeats the rows above it.
+# An evaluation lies inside its generation, and a program's `total` covers its other spans.
 _NESTED_SCOPES = ("evaluation", "total")
+_SUMMARY_LABEL = re.compile(r"(?i:((grand|sub)[ -]?)?(totals?|sum|average))\s*:?|.+ Total")
 _USUAL_NAME = "walltime.csv"
 _MARKERS = ("/champion_history.json", "/prey/lineage.csv")
 
@@ -29,7 +31,7 @@ def recognise(head: Head) -> str | None:
         return "marker"
     if not head.records and b"wall" in head.data[:4096].lower():
         lines = head.data[:4096].splitlines()
-        return "timings" if any(find_layout(decode_line(line), _REQUIRED) for line in lines) else None
+        return "timings" if any(find_layout(line.decode(errors="replace"), _REQUIRED) for line in lines) else None
     return None
 
 
@@ -56,7 +58,10 @@ def read(unit: Unit, sink: Sink) -> None:
     layout = None
     titles: list[Record] = []
     for line, raw, fault in spreadsheet_lines(unit.file, sink.record_limit):
-        text = decode_line(raw)
+        try:
+            text = "" if fault else decode(raw)
+        except NotUtf8 as error:
+            text, fault = "", str(error)
         if not fault and "wall" in text.lower() and (header := find_layout(text, _REQUIRED)):
             layout = header
         elif fault or text.strip(' \t\r\n,;|"'):
@@ -67,23 +72,39 @@ def read(unit: Unit, sink: Sink) -> None:
                 titles.append(record)
             else:
                 with record:
-                    sink.timing(_timing(run_id, text, layout))
+                    cells = _cells(text, layout)
+                    if _is_summary(cells):
+                        record.skip("a spreadsheet's total of other rows")
+                    elif layout:
+                        sink.timing(_timing(run_id, cells, layout))
     for record in titles:
         if layout:
             record.skip("a title above the header")
         else:
             with record:
-                _timing(run_id, "", None)
+                _cells("", None)
 
 
-def _timing(run_id: str, text: str, layout: Layout | None) -> Timing:
+def _cells(text: str, layout: Layout | None) -> dict[str, str]:
     if layout is None:
         raise BadRecord("no header with the columns `scope` and `wall_seconds` comes before this row")
     try:
-        cells = layout.cells(text)
+        return layout.cells(text)
     except csv.Error as error:
         raise BadRecord(f"not valid CSV: {error}") from None
 
+
+def _is_summary(cells: dict[str, str]) -> bool:
+    """Tells whether a spreadsheet added the row. Its label is in the first cell that holds anything."""
+    label = next(filter(None, cells.values()), "")
+    if cells.get("scope") not in (None, "", label):
+        return False
+    # The recorder writes six decimals, and a span that a program calls `total` was measured.
+    is_measured = label.islower() and re.fullmatch(r"\d+\.\d{6}", cells.get("wall_seconds", ""))
+    return bool(_SUMMARY_LABEL.fullmatch(label)) and not is_measured
+
+
+def _timing(run_id: str, cells: dict[str, str], layout: Layout) -> Timing:
     def whole(column: str, least: int) -> int | None:
         number = parse_number(cells.get(column, ""), layout)
         return int(number) if number is not None and number.is_integer() and least <= number < 2**31 else None

@@ -5,15 +5,16 @@ import gc
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 import typer
 
 from tracemill.engine.executors.worker import tune_own_process
 from tracemill.engine.tasks import Progress
-from tracemill.errors import TracemillError, UsageError
+from tracemill.errors import Notice, TracemillError, UsageError
 from tracemill.text.escaping import for_terminal
 
 # The status that Typer, like a shell, gives for Ctrl-C.
@@ -38,7 +39,7 @@ def show(text: str) -> None:
 
 def warn(warnings: list[str]) -> None:
     for warning in warnings:
-        say(f"warning: {warning}")
+        say(warning if isinstance(warning, Notice) else f"warning: {warning}")
 
 
 def run_app(app: typer.Typer) -> None:
@@ -54,6 +55,11 @@ def run_app(app: typer.Typer) -> None:
         if isinstance(end, SystemExit) and end.code != _INTERRUPTED:
             raise
         say("Interrupted. Run the same command to go on.")
+        if threading.active_count() > 1:
+            # Python would wait for the threads that a hung hook has started.
+            with suppress(OSError):
+                sys.stdout.flush()
+            os._exit(_INTERRUPTED)
         sys.exit(_INTERRUPTED)
     except Exception as error:
         if os.environ.get("TRACEMILL_DEBUG"):

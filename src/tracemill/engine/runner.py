@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 from tracemill.engine.tasks import Executor, Progress, Result, Task
+from tracemill.errors import Notice
+from tracemill.hooks.program import FileCheck
 from tracemill.storage.blobs import BlobStore
 
 
@@ -23,7 +25,13 @@ class Runner:
         self.executor, self.store, self._warn = executor, store, warn
         # The warnings that the caller has had already.
         self.warned: set[str] = set()
-        self._known, self._on_result, self._progress = known or {}, on_result, progress
+        check = FileCheck()
+        self._known = {key: result for key, result in (known or {}).items() if check.unchanged(result.hook_files)}
+        self._on_result, self._progress = on_result, progress
+        # The files that the hooks of this build depend on, with their digests.
+        self.hook_files: dict[str, str] = {}
+        # False if the same build would do something again, such as ask for a score that it did not get.
+        self.is_settled = True
         # Every keyed result of this build.
         self.results: dict[str, Result] = {}
         # For each stage, how many tasks ran and how many were reused.
@@ -52,7 +60,19 @@ class Runner:
                 done += task.weight + 1
                 self._report(stage, done, total)
         self.results |= {task.key: results[at] for at, task in enumerate(tasks) if task.key}
+        for result in results.values():
+            self.note_hook_files(result.hook_files)
         return [results[at] for at in range(len(tasks))]
+
+    def note_hook_files(self, files: Mapping[str, str]) -> None:
+        for path, digest in files.items():
+            # Two digests of one file mean that it changed during the build.
+            self.is_settled &= self.hook_files.setdefault(path, digest) == digest
+
+    def tell(self, text: str) -> None:
+        """Tells the caller now about work that is not a fault, but that the user may want to stop."""
+        if self._warn:
+            self._warn(Notice(text))
 
     def warn(self, warning: str) -> None:
         """Tell the caller now, while the work that it is about can still be stopped."""

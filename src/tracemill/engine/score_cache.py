@@ -1,6 +1,8 @@
-"""Scores by content and version of the code. They may be paid for, so each is written as soon as it is known.
+"""Scores by conversation and version of the hook. They may be paid for, so each is written as soon as it is known.
 
-Unlike the results of tasks, they outlast a failed build, a build without `--score` and an upgrade.
+Unlike the results of tasks, they outlast a failed build, a build without `--score` and an upgrade, and none is ever
+deleted. A file is named `VERSION-TIME-ID.jsonl`. A line is either `[key, score]` or `{path: digest}`, for the files
+beside the hook that the scores depend on. In the files of 0.2.0, the key is the `content_id` and there are no digests.
 """
 
 import os
@@ -9,50 +11,88 @@ import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
 from tracemill import storage
 from tracemill.folder.manifest import CACHE_FOLDER
+from tracemill.hooks.program import WRITTEN, FileCheck
 from tracemill.storage.blobs import BlobStore
 
 SCORES_FOLDER = f"{CACHE_FOLDER}/scores"
 Score = float | bool | None
 
-_decode = msgspec.json.Decoder(tuple[str, Score]).decode
+_decode = msgspec.json.Decoder(tuple[str, Score] | dict[str, str]).decode
 
 
-def new_file(folder: str, version: str) -> str:
-    """Names sort by time, so that a score from `--fresh` wins over the one before it."""
-    return f"{folder}/{version}-{time.time_ns()}-{uuid.uuid4().hex}.jsonl"
+class Stored(NamedTuple):
+    scores: dict[str, Score]
+    # The files that they depend on, with their digests.
+    hook_files: dict[str, str]
 
 
-def known_scores(folders: Sequence[str], version: str) -> dict[str, Score]:
-    files = {
+def new_file(folder: str, version: str, mark: str = "") -> str:
+    """Returns a new file's location. Names sort by time, so that a score from `--fresh` wins over the one before."""
+    return f"{folder}/{version}-{time.time_ns()}-{mark or uuid.uuid4().hex}.jsonl"
+
+
+def score_files(folders: Sequence[str]) -> dict[str, str]:
+    """Returns the location of each file of scores, by its name."""
+    return {
         name: f"{folder}/{name}"
         for folder in folders
         if storage.backend(folder).is_folder(folder)
         for name, _ in storage.backend(folder).walk(folder, lambda *_: False)
-        if name.startswith(f"{version}-")
     }
-    known: dict[str, Score] = {}
-    for line in (line for name in sorted(files) for line in storage.read_bytes(files[name]).splitlines()):
+
+
+def stored_scores(folders: Sequence[str], version: str, hook_folder: str) -> Stored:
+    """Returns the scores of this version whose hook's files are as they were."""
+    files = score_files(folders)
+    parts = [_read(files[name], hook_folder) for name in sorted(files) if name.startswith(f"{version}-")]
+    # A file that any call wrote is the hook's output, though the calls of another worker only read it.
+    written = {path for part in parts for path, digest in part.hook_files.items() if digest == WRITTEN}
+    found, check = Stored({}, {}), FileCheck()
+    for part in parts:
+        read = {path: digest for path, digest in part.hook_files.items() if path not in written}
+        if check.unchanged(read):
+            found.scores.update(part.scores)
+            found.hook_files.update(read)
+    return found
+
+
+def _read(location: str, hook_folder: str) -> Stored:
+    found = Stored({}, {})
+    for line in storage.read_bytes(location).splitlines():
+        # A killed build may have cut the last line off.
         with suppress(msgspec.DecodeError):
-            known.update([_decode(line)])
-    return known
+            entry = _decode(line)
+            if isinstance(entry, dict):
+                found.hook_files.update({os.path.join(hook_folder, path): digest for path, digest in entry.items()})
+            elif entry[1] is not None:
+                found.scores[entry[0]] = entry[1]
+    return found
 
 
 class ScoreFile:
-    """For the threads of one task."""
+    """Stores the scores of one task's threads. `file_log` is the hook's, and grows while it runs."""
 
-    def __init__(self, location: str, store: BlobStore) -> None:
-        self._location, self._store, self._lock = location, store, threading.Lock()
+    def __init__(self, location: str, store: BlobStore, hook_folder: str, file_log: list[tuple[str, str]]) -> None:
+        self._location, self._store, self._hook_folder, self._file_log = location, store, hook_folder, file_log
+        self._adding, self._writing = threading.Lock(), threading.Lock()
         self._lines: list[bytes] = []
-        self._written = 0
+        self._files_listed = self._written = 0
 
-    def add(self, content_id: str, score: Score) -> None:
-        self._lines.append(msgspec.json.encode((content_id, score)) + b"\n")
-        with self._lock:
+    def add(self, scores: dict[str, Score]) -> None:
+        with self._adding:
+            # The files come first, so that no score is stored without them. Relative paths let a project move.
+            if used := self._file_log[self._files_listed :]:
+                self._files_listed += len(used)
+                files = {os.path.relpath(path, self._hook_folder): digest for path, digest in used}
+                self._lines.append(msgspec.json.encode(files) + b"\n")
+            self._lines += [msgspec.json.encode(entry) + b"\n" for entry in scores.items() if entry[1] is not None]
+        with self._writing:
             if (count := len(self._lines)) > self._written:
                 self._write(count)
                 self._written = count

@@ -55,6 +55,8 @@ class State(msgspec.Struct):
     looked_for: dict[str, tuple[int, str] | None] = {}
     surveys: dict[str, Survey] = {}
     results: dict[str, Result] = {}
+    # The files that its hooks depended on, with their digests.
+    hook_files: dict[str, str] = {}
     # For each file of the folder: its hash, and a mark that changes when it is written to.
     files: dict[str, tuple[str, str]] = {}
     # By the paths of the manifest's `inputs`, which hold nothing absolute.
@@ -95,6 +97,7 @@ def relocated(results: Mapping[str, Result], locations: Mapping[str, str]) -> di
         key: Result(
             {name: msgspec.structs.replace(b, location=locations[b.sha256]) for name, b in result.files.items()},
             result.metadata,
+            result.hook_files,
         )
         for key, result in results.items()
         if all(blob.sha256 in locations for blob in result.files.values())
@@ -103,7 +106,10 @@ def relocated(results: Mapping[str, Result], locations: Mapping[str, str]) -> di
 
 def options_key(options: Options, stage: Stage) -> object:
     """What the key of a task must hold if the task is given the options: its stage's, and the files that they name."""
-    files = [path for path in map(storage.absolute, options.paths(stage)) if storage.stat(path)]
+    # A hook's version says whether a change to its file counts.
+    hooks = {hook.file for hook in (*options.transform, *options.score)}
+    named = (storage.absolute(path) for path in options.paths(stage) if path not in hooks)
+    files = [path for path in named if storage.stat(path)]
     return options.recorded(stage), list(map(sha256_of, files)), options.hook_versions(stage)
 
 

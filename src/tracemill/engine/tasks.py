@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from tracemill.errors import TracemillError
+from tracemill.hooks.hook import Hook
 from tracemill.storage.blobs import Blob, BlobStore
 
 _FOR_MEMORY = "To need less, lower --workers or --max-record-mb, or pass over the file with --ignore."
@@ -15,6 +16,8 @@ class Result(msgspec.Struct):
     files: dict[str, Blob] = {}
     # Small JSON values. Anything large goes into a file.
     metadata: Any = None
+    # The files that its hooks used, with their digests. Only running the task finds them, so no key can hold them.
+    hook_files: dict[str, str] = {}
 
 
 class Task(NamedTuple):
@@ -29,16 +32,25 @@ class Task(NamedTuple):
     key: str | None = None
     # True if it mostly waits or releases the GIL, so that a thread will do.
     light: bool = False
+    # The hooks that shape its result.
+    hooks: Sequence[Hook] = ()
 
     def run(self, store: BlobStore) -> Result:
         try:
-            return self.function(store, *self.arguments)
+            result = self.function(store, *self.arguments)
+            for hook in self.hooks:
+                result.hook_files.update(hook.file_log)
+            return result
         except (TracemillError, OSError):
             raise
         except MemoryError as error:
-            raise TracemillError(f"{self.label}: memory ran out on this input. {_FOR_MEMORY}") from error
+            raise out_of_memory(self.label) from error
         except Exception as error:
             raise TracemillError(f"{self.label}: {type(error).__name__}: {error}") from error
+
+
+def out_of_memory(label: str) -> TracemillError:
+    return TracemillError(f"{label}: memory ran out on this input. {_FOR_MEMORY}")
 
 
 def died_twice(label: str, how: str) -> TracemillError:

@@ -16,6 +16,8 @@ from tracemill.engine.state import State, code_version
 from tracemill.engine.tasks import Executor, Progress
 from tracemill.errors import TracemillError, UsageError
 from tracemill.folder.manifest import NAME, Manifest, encode_manifest, is_built, read_manifest
+from tracemill.hooks.hook import start_build
+from tracemill.hooks.program import FileCheck
 from tracemill.options import Options
 from tracemill.reading.listing import Listing
 
@@ -42,6 +44,7 @@ def run_build(
     if (replaces := is_built(folder)) and read_manifest(folder)["kind"] == "release":
         raise TracemillError(f"{out} is a release, which a build would replace with unredacted data. Give -o another.")
     listing = Listing(sources, options.ignore, folder if replaces else None)
+    start_build((*options.transform, *options.score))
     signature = _signature(listing, options)
     with open_workspace(out) as workspace:
         if not options.fresh and _is_up_to_date(workspace, signature):
@@ -70,9 +73,8 @@ def run_build(
                 workspace.discard()
                 raise
         stamps_reliable = all(stat is None or stat.stamp for stat in listing.looked_for.values())
-        state = State(
-            code_version(), signature if stamps_reliable else "", dict(listing.looked_for), surveys, runner.results
-        )
+        signature = signature if stamps_reliable and runner.is_settled else ""
+        state = State(code_version(), signature, dict(listing.looked_for), surveys, runner.results, runner.hook_files)
         # JSON cannot hold a name that is not UTF-8. Without its place, a log is looked for among the sources.
         state.places = {path: place for path, place in places.items() if not re.search("[\ud800-\udfff]", place[0])}
         if closed:
@@ -120,5 +122,6 @@ def _is_up_to_date(workspace: Workspace, signature: str) -> bool:
         bool(signature)
         and state.signature == signature
         and all(storage.stat(location) == stat for location, stat in state.looked_for.items())
+        and FileCheck().unchanged(state.hook_files)
         and workspace.is_intact()
     )

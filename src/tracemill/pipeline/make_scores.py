@@ -1,8 +1,11 @@
 """`--score`: ask the user's functions about each conversation that has no score yet, and put all scores in `traces`."""
 
 import math
-from collections.abc import Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+import queue
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -10,65 +13,103 @@ import numpy as np
 import polars as pl
 
 from tracemill.engine.runner import Runner
-from tracemill.engine.score_cache import Score, ScoreFile, known_scores, new_file
+from tracemill.engine.score_cache import Score, ScoreFile, new_file, stored_scores
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
-from tracemill.folder.frames import shard_frame
 from tracemill.folder.parquet import write_table
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Branch, Tree, trees
 from tracemill.hooks.hook import Scorer
 from tracemill.options import Options
+from tracemill.pipeline.older_scores import carry_over_scores
 from tracemill.schema.ids import stable_id
 from tracemill.selection.filters import UNUSABLE
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.text.jsontext import dumps
+from tracemill.text.numbers import counted
 from tracemill.transforms.annotate import with_columns
 from tracemill.views.edits.conversation import Conversation
 
 # A task reads a whole row group, so it must not be too small for a quick function.
 _FEWEST, _MOST, _TASKS = 16, 2048, 64
+# Where logs put what a scorer may need beside the conversation, such as the expected answer.
+_TASK_DATA = ("task_key", "task", "extra")
+
+# For each shard, the key of each trace's score. None for a trace that no view can use.
+_Keys = Mapping[int, list[str | None]]
 
 
 def make_scores(
     all_shards: Mapping[int, Shard], options: Options, runner: Runner, folders: Sequence[str]
 ) -> dict[int, Shard]:
-    """New scores go into the first of `folders`. A trace that no view can use is not scored."""
+    """Returns the shards with their scores. New scores are stored in the first of `folders`."""
     holding = {number: shard for number, shard in all_shards.items() if "traces" in shard}
-    contents = {number: _usable_contents(number, shard) for number, shard in holding.items()}
-    scores: dict[str, dict[str, Score]] = {}
+    keys = {number: _keys(shard) for number, shard in holding.items()}
+    scores = {scorer.name: {} if options.fresh else _known(scorer, keys, runner, folders) for scorer in options.score}
+    # All counts are told before the first call, while it still costs nothing to stop.
+    missing = {scorer.name: _missing_rows(scorer, keys, scores[scorer.name], runner) for scorer in options.score}
     for scorer in options.score:
-        known = scores[scorer.name] = {} if options.fresh else known_scores(folders, scorer.version)
-        missing: dict[int, list[int]] = {number: [] for number in holding}
-        for number, row, content in ((n, *found) for n in holding for found in enumerate(contents[n])):
-            if content is not None and content not in known:
-                known[content] = None
-                missing[number].append(row)
-        size = min(_MOST, max(_FEWEST, 4 * options.score_threads, sum(map(len, missing.values())) // _TASKS))
-        tasks = [
-            Task(
-                _score_task,
-                (holding[number], rows[at : at + size], scorer, new_file(folders[0], scorer.version), options),
-                f"--score {scorer.name}, shard {number}",
-                options.part_bytes,
-            )
-            for number, rows in missing.items()
-            for at in range(0, len(rows), size)
-        ]
-        for result in runner.run(f"score {scorer.name}", tasks):
-            known.update(result.metadata)
+        count = sum(map(len, missing[scorer.name].values()))
+        size = min(_MOST, max(_FEWEST, 4 * options.score_threads, count // _TASKS))
+        tasks = []
+        for number, rows in missing[scorer.name].items():
+            for at in range(0, len(rows), size):
+                location = new_file(folders[0], scorer.version) if scorer.is_reusable else None
+                arguments = holding[number], rows[at : at + size], scorer, location, options
+                label = f"--score {scorer}, shard {number}"
+                tasks.append(Task(_score_task, arguments, label, options.part_bytes, hooks=[scorer]))
+        answers = {key: score for done in runner.run(f"score {scorer.name}", tasks) for key, score in done.metadata}
+        scores[scorer.name].update(answers)
+        runner.is_settled &= None not in answers.values()
     tasks = []
     for number, shard in holding.items():
-        column = [dumps({name: scores[name].get(content or "") for name in scores}) for content in contents[number]]
+        column = [dumps({name: scores[name].get(key or "") for name in scores}) for key in keys[number]]
         key = stable_id("scores", shard["traces"].sha256, column)
         tasks.append(Task(_column_task, (shard["traces"], column), f"shard {number}", 0, key))
     scored = zip(holding, runner.run("scores", tasks), strict=True)
     return dict(all_shards) | {number: holding[number] | result.files for number, result in scored}
 
 
-def _usable_contents(number: int, shard: Shard) -> pl.Series:
-    frame = shard_frame(number, shard, "traces", ["content_id", *set(UNUSABLE.meta.root_names())])
-    return frame.select(pl.when(UNUSABLE.is_null()).then("content_id")).to_series()
+def _key(trace: Mapping[str, Any]) -> str:
+    """Returns what a trace's score is stored under. Stored scores hold this, so it must not change."""
+    return f"{trace['content_id']}:{stable_id(*(trace[name] for name in _TASK_DATA))}"
+
+
+def _keys(shard: Shard) -> list[str | None]:
+    columns = ["content_id", *_TASK_DATA]
+    keys: list[str | None] = []
+    for group in shards.row_groups(shard["traces"], sorted({*columns, *UNUSABLE.meta.root_names()})):
+        traces = pl.DataFrame(group).select(*columns, usable=UNUSABLE.is_null())
+        keys += [_key(trace) if trace["usable"] else None for trace in traces.iter_rows(named=True)]
+    return keys
+
+
+def _known(scorer: Scorer, keys: _Keys, runner: Runner, folders: Sequence[str]) -> dict[str, Score]:
+    if not scorer.is_reusable:
+        return {}
+    carry_over_scores(scorer, (key for shard in keys.values() for key in shard if key), runner, folders)
+    stored = stored_scores(folders, scorer.version, scorer.folder)
+    runner.note_hook_files(stored.hook_files)
+    return stored.scores
+
+
+def _missing_rows(scorer: Scorer, keys: _Keys, known: Mapping[str, Score], runner: Runner) -> dict[int, list[int]]:
+    """Returns the first row for each key that has no score, and tells the user how many there are."""
+    missing: dict[int, list[int]] = {number: [] for number in keys}
+    asked, reused = set[str](), set[str]()
+    for number in keys:
+        for row, key in enumerate(keys[number]):
+            if key is not None and key in known:
+                reused.add(key)
+            elif key is not None and key not in asked:
+                asked.add(key)
+                missing[number].append(row)
+    if asked:
+        stored = f"{len(reused):,} already stored"
+        if not scorer.is_reusable:
+            stored = "none is stored for the next build unless the function has a `version`"
+        runner.tell(f"--score {scorer.name}: asking for {counted(len(asked), 'score')}; {stored}")
+    return missing
 
 
 def _column_task(store: BlobStore, traces: Blob, column: list[str]) -> Result:
@@ -78,27 +119,67 @@ def _column_task(store: BlobStore, traces: Blob, column: list[str]) -> Result:
 
 
 def _score_task(
-    store: BlobStore, shard: Shard, rows: list[int], scorer: Scorer, location: str, options: Options
+    store: BlobStore, shard: Shard, rows: list[int], scorer: Scorer, location: str | None, options: Options
 ) -> Result:
-    """After a failure, the calls under way still finish and are kept."""
-    file, found = ScoreFile(location, store), dict[str, Score]()
+    """Returns each row's key and score, and stores them at `location` as they arrive."""
+    scorer.load()
+    file = ScoreFile(location, store, scorer.folder, scorer.file_log) if location else None
+    found: list[tuple[str, Score]] = []
 
     def score(conversation: dict[str, Any], trace: dict[str, Any]) -> None:
-        found[trace["content_id"]] = value = _checked(scorer(conversation), scorer, trace)
-        file.add(trace["content_id"], value)
+        key, value = _key(trace), _checked(scorer.call(conversation), scorer, trace)
+        found.append((key, value))
+        if file:
+            file.add({key: value})
 
-    scorer.load()
-    running: set[Future[None]] = set()
-    with ThreadPoolExecutor(options.score_threads) as pool:
-        for tree in trees(shard, None, rows):
-            if len(running) >= options.score_threads:
-                done, running = wait(running, return_when=FIRST_COMPLETED)
-                for call in done:
-                    call.result()
-            running.add(pool.submit(score, _last_conversation(tree).for_hook(tree.trace), tree.trace))
-    for call in running:
-        call.result()
+    calls = (partial(score, _last_conversation(t).for_hook(t.trace), t.trace) for t in trees(shard, None, rows))
+    with scorer.running():
+        _call_together(calls, min(options.score_threads, len(rows)))
     return Result(metadata=found)
+
+
+def _call_together(calls: Iterable[Callable[[], None]], threads: int) -> None:
+    """Makes the calls on that many threads. After a failure, those under way still finish; after Ctrl-C, none need.
+
+    A `ThreadPoolExecutor` would keep the process waiting for a call that hangs.
+    """
+    waiting: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+    finished: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+    failures: list[BaseException] = []
+    running = 0
+
+    def serve() -> None:
+        while call := waiting.get():
+            try:
+                call()
+            except BaseException as error:
+                finished.put(error)
+            else:
+                finished.put(None)
+
+    def wait_for_fewer_than(count: int) -> None:
+        nonlocal running
+        while running >= count:
+            # Ctrl-C may reach another thread, and Python then hears of it only between waits.
+            with suppress(queue.Empty):
+                failures.extend(filter(None, [finished.get(timeout=0.1)]))
+                running -= 1
+
+    for _ in range(threads):
+        threading.Thread(target=serve, daemon=True).start()
+    try:
+        for call in calls:
+            wait_for_fewer_than(threads)
+            if failures:
+                break
+            waiting.put(call)
+            running += 1
+        wait_for_fewer_than(1)
+    finally:
+        for _ in range(threads):
+            waiting.put(None)
+    if failures:
+        raise failures[0]
 
 
 def _last_conversation(tree: Tree) -> Conversation:

@@ -135,7 +135,8 @@ def _tasks(
         key = stable_id(function.__name__, settings, content, xxhash.xxh3_128_hexdigest(plan))
         weight = weight_of(shard) * (_TOKENIZING if options.tokenizer else 1)
         job = ShardJob(shard, plan, rejected, options, supplies)
-        tasks[number] = Task(function, (job,), f"shard {number}", weight, key)
+        label = "".join(f"--transform {hook}, " for hook in options.transform) + f"shard {number}"
+        tasks[number] = Task(function, (job,), label, weight, key, hooks=options.transform)
     return tasks
 
 

@@ -14,7 +14,7 @@ from tracemill.adapters.chat.field_map import FieldMap
 from tracemill.adapters.kit.faults import adapter_bug, is_bad_data
 from tracemill.adapters.registry import adapters, candidates
 from tracemill.engine.state import Piece
-from tracemill.engine.tasks import Result
+from tracemill.engine.tasks import Result, out_of_memory
 from tracemill.errors import TracemillError, unreadable
 from tracemill.reading.files import BLOCK, SourceFile, is_plain
 from tracemill.reading.head import Head
@@ -51,6 +51,8 @@ def probe(
             name, kind = _recognise(Head(file, limit), forced, paths)
         except OSError as error:
             raise unreadable(file.location, error) from error
+        except MemoryError as error:
+            raise out_of_memory(file.location) from error
         found.append((name, kind, file.plain, digest_of(file) if name and file.size <= part_bytes else ""))
     return Result(metadata=found)
 
@@ -67,13 +69,14 @@ def _recognise(head: Head, forced: str | None, paths: FieldMap) -> tuple[str | N
             try:
                 if kind := adapter.recognise(head):
                     return adapter.name, adapter.default_kind if kind is True else kind
-            except (TracemillError, OSError):
+            except (TracemillError, OSError, MemoryError):
                 raise
             except Exception as error:
                 # A look-alike may hold any type where an adapter expects its own.
                 if not is_bad_data(error):
                     raise adapter_bug(adapter.name, head.file.location, error) from error
-    return None, None
+    # Its columns are those of a log. Any adapter that reads Parquet will reject its rows, each with the cause.
+    return (forced or "chat", adapters()[forced or "chat"].default_kind) if head.is_oversize else (None, None)
 
 
 def hash_files(store: BlobStore, files: Sequence[SourceFile]) -> Result:

@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 from tracemill import storage
 from tracemill.errors import BadRecord, TracemillError
 from tracemill.reading.side_files import Rows, SideFile
-from tracemill.reading.spreadsheet import decode_line
 from tracemill.text.jsontext import MAX_DEPTH, TOO_DEEP, loads
 
 # The first of these that a row has is its question.
@@ -80,7 +79,7 @@ def _rows(file: SideFile) -> Rows:
     if b"\0" in first or first.startswith(b"PK\x03\x04"):
         raise file.bad(1, "this is not text. Give a benchmark as JSONL, JSON, Parquet, CSV or text")
     if suffix in ("csv", "tsv"):
-        return _csv_rows(file, "\t" if suffix == "tsv" else max(",;\t", key=decode_line(first).count))
+        return _csv_rows(file, "\t" if suffix == "tsv" else max(",;\t", key=lambda mark: first.count(mark.encode())))
     if suffix == "json":
         return _json_rows(file)
     if suffix in ("jsonl", "ndjson") or (suffix != "txt" and first.lstrip().startswith(b"{")):
@@ -94,7 +93,7 @@ def _json_rows(file: SideFile) -> Rows:
     try:
         document = loads(content)
     except BadRecord as error:
-        if "Extra data" in str(error) or content.partition(b"\n")[0].rstrip().endswith(b"}"):
+        if "Extra data" in str(error) or content.partition("\n")[0].rstrip().endswith("}"):
             return file.json_lines()
         raise file.bad(None, error) from None
     if type(document) is dict and not document.keys() & _QUESTION_KEYS:
@@ -132,5 +131,7 @@ def _parquet_rows(file: SideFile) -> Rows:
         with storage.open_read(file.file.location) as stream:
             batches = pq.ParquetFile(stream).iter_batches(1024, use_threads=False)
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    except MemoryError:
+        raise file.bad(None, "memory ran out while it was read") from None
     except (pa.ArrowException, OSError, ValueError) as error:
         raise file.bad(None, f"not a readable Parquet file ({error})") from None

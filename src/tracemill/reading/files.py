@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import sys
 import zlib
@@ -24,12 +25,6 @@ BLOCK = 1 << 20
 
 _GZIP = re.compile(rb"\x1f\x8b")
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
-_WIDE_ENCODINGS = [
-    (re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff"), "utf-32"),
-    (re.compile(rb"\xff\xfe|\xfe\xff"), "utf-16"),
-    (re.compile(rb"([\t-~]\0){2}"), "utf-16-le"),
-    (re.compile(rb"(\0[\t-~]){2}"), "utf-16-be"),
-]
 
 
 class SourceFile(msgspec.Struct):
@@ -75,7 +70,13 @@ def without_compression(path: str) -> str:
 
 
 def is_plain(first_bytes: bytes) -> bool:
-    return not any(mark.match(first_bytes) for mark in (_GZIP, _ZSTD, *(mark for mark, _ in _WIDE_ENCODINGS)))
+    return not (_GZIP.match(first_bytes) or _ZSTD.match(first_bytes) or _wide_encoding(first_bytes))
+
+
+def _wide_encoding(first_bytes: bytes) -> str | None:
+    """Returns the encoding if it is UTF-16 or UTF-32. Leading zero bytes are more likely what a crash left."""
+    encoding = json.detect_encoding(first_bytes)
+    return encoding if encoding.startswith("utf-16") or encoding == "utf-32" else None
 
 
 def seekable_zstd(raw: BinaryIO) -> BinaryIO:
@@ -134,9 +135,8 @@ def _decoded(stream: Any) -> Any:
     elif _ZSTD.match(first):
         stream = _decompressed(seekable_zstd(stream))
     first = stream.peek(4)[:4]
-    for mark, encoding in _WIDE_ENCODINGS:
-        if mark.match(first):
-            return _transcoded(stream, encoding)
+    if encoding := _wide_encoding(first):
+        return _transcoded(stream, encoding)
     if first.startswith(codecs.BOM_UTF8):
         stream.read(3)
     return stream

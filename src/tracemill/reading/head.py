@@ -44,6 +44,8 @@ class Head:
         self.file = file
         self._limit = max(limit, _BYTES_SEARCHED)
         self.data = b""
+        # Whether its first rows were wanted, and all were too large to look at.
+        self.is_oversize = False
         with suppress(BadRecord), file.open() as stream:
             # `read` would drop what came before the damage in a compressed file.
             while len(self.data) < HEAD_BYTES and (
@@ -111,12 +113,25 @@ class Head:
 
     def _read_sample(self, is_record: IsRecord) -> list[Decoded]:
         if self.container == "parquet":
-            return list(islice(parquet_rows.rows(self.file, _SAMPLE_LIMIT), _SAMPLED))
+            return self._read_parquet_sample()
         # A lone object is judged whole, so that records nested in some other format are not taken for the file's own.
         lone = self.data.lstrip().startswith(b"{")
         if lone and self.file.size > _SAMPLE_LIMIT:
             return []
         return list(islice(json_array.elements(self.file, _SAMPLE_LIMIT, is_record), 1 if lone else _SAMPLED))
+
+    def _read_parquet_sample(self) -> list[Decoded]:
+        sample, size, oversize = [], 0, framing.too_large(self._limit)
+        for row in islice(parquet_rows.rows(self.file, self._limit), _LINES_SEARCHED):
+            if (row[0].fault or "").endswith(oversize):
+                self.is_oversize = True
+                continue
+            sample.append(row)
+            size += len(row[0].raw)
+            if len(sample) == _SAMPLED or size > _SAMPLE_LIMIT:
+                break
+        self.is_oversize &= not sample
+        return sample
 
     def _read_records(self, count: int) -> list[dict[str, Any]]:
         records, size = [], 0

@@ -1,11 +1,13 @@
 """The rows of someone else's Parquet file, as the JSON objects that they stand for."""
 
 import math
+import re
 from base64 import b64encode
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tracemill import storage
@@ -19,6 +21,15 @@ MAGIC = b"PAR1"
 Converter = Callable[[Any], Any]
 
 _BATCH_ROWS = 64
+# About this much is decoded at a time, so a smaller row can be measured exactly, as JSON.
+_BATCH_BYTES = 16 << 20
+# One row cannot be passed over without decoding it. So a group of rows is refused whole if it is larger than this
+# and than twice the limit, and its rows are large and made of next to nothing.
+_GROUP_BYTES = 512 << 20
+_EXPANSION = 1000
+# A larger column is not read a second time to measure its dictionary.
+_MEASURED_BYTES = 4 << 20
+_NO_MEMORY = re.compile(r"(?i)not enough memory|out of memory|bad_alloc")
 
 
 def columns(file: SourceFile) -> set[str]:
@@ -26,7 +37,8 @@ def columns(file: SourceFile) -> set[str]:
     with storage.open_read(file.location) as stream:
         try:
             return set(pq.read_schema(stream).names)
-        except (pa.ArrowException, OSError):
+        except (pa.ArrowException, OSError) as error:
+            _raise_unless_damage(error)
             return set()
 
 
@@ -37,21 +49,90 @@ def rows(file: SourceFile, limit: int) -> Iterator[Decoded]:
             parquet = pq.ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False, arrow_extensions_enabled=True)
             schema = parquet.schema_arrow
         except (pa.ArrowException, OSError) as error:
+            _raise_unless_damage(error)
             yield _damaged(1, "the file", error)
             return
         convert, end = _converter(pa.struct(schema)), 0
         for group in range(parquet.num_row_groups):
-            done, end = end, end + parquet.metadata.row_group(group).num_rows
+            stored = parquet.metadata.row_group(group)
+            done, end = end, end + stored.num_rows
             try:
-                for batch in parquet.iter_batches(_BATCH_ROWS, [group], use_threads=False):
-                    for row in _with_times_as_text(batch).to_struct_array():
+                size = _decoded_size(stream, parquet, group, limit)
+                if fault := _refusal(size, stored, limit):
+                    yield from ((Frame(number, b"", fault), None, 0) for number in range(done + 1, end + 1))
+                    continue
+                batch_rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * stored.num_rows // max(size, 1)))
+                for batch in parquet.iter_batches(batch_rows, [group], use_threads=False):
+                    is_large = batch.nbytes > max(limit, _BATCH_BYTES)
+                    for at, row in enumerate(_with_times_as_text(batch).to_struct_array()):
                         done += 1
-                        yield _decoded(done, row, convert, limit)
+                        if is_large and batch.slice(at, 1).nbytes > max(limit, _BATCH_BYTES):
+                            yield Frame(done, b"", too_large(limit)), None, 0
+                        else:
+                            yield _decoded(done, row, convert, limit)
             except (pa.ArrowException, OSError) as error:
-                # Arrow reports bad bytes as an OSError with no number. One with a number is the disk's.
-                if getattr(error, "errno", None):
-                    raise
+                _raise_unless_damage(error)
                 yield _damaged(done + 1, f"rows {done + 1} to {end}", error)
+
+
+def _raise_unless_damage(error: Exception) -> None:
+    """Raises a fault of the machine. Taken for damage, it would be cached, and the rows lost to later builds too."""
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        raise MemoryError from error
+    # Arrow reports bad bytes as an OSError with no number. One with a number is the disk's.
+    if getattr(error, "errno", None):
+        raise error
+
+
+def _decoded_size(stream: BinaryIO, parquet: pq.ParquetFile, group: int, limit: int) -> int:
+    """Returns about how many bytes a group of rows takes in Arrow, without decoding it.
+
+    Compression, runs of one number and references to a dictionary can each make a few bytes stand for gigabytes.
+    """
+    stored, size = parquet.metadata.row_group(group), 0
+    for column in map(stored.column, range(stored.num_columns)):
+        width = {"BOOLEAN": 1, "INT64": 8, "DOUBLE": 8}.get(column.physical_type, 4)
+        size += max(column.total_uncompressed_size, column.num_values * width)
+    enough = max(limit, _BATCH_BYTES) if stored.num_rows == 1 else max(2 * limit, _GROUP_BYTES)
+    for at in range(stored.num_columns):
+        column = stored.column(at)
+        if (
+            size <= enough
+            and column.physical_type == "BYTE_ARRAY"
+            and column.has_dictionary_page
+            and column.total_compressed_size <= _MEASURED_BYTES
+            and column.num_values * column.total_uncompressed_size > max(limit, _BATCH_BYTES)
+        ):
+            size += max(0, _text_size(stream, parquet, group, at) - column.total_uncompressed_size)
+    return size
+
+
+def _text_size(stream: BinaryIO, parquet: pq.ParquetFile, group: int, column: int) -> int:
+    """Returns the bytes of a column's strings, each counted as often as it is used, or 0 if Arrow cannot tell."""
+    coded = pq.ParquetFile(stream, metadata=parquet.metadata, read_dictionary=[column], pre_buffer=False)
+    try:
+        chunks = coded.reader.read_row_group(group, column_indices=[column], use_threads=False).column(0).chunks
+    except pa.ArrowException as error:
+        # Reading the rows will report any damage.
+        _raise_unless_damage(error)
+        return 0
+    size = 0
+    for values in chunks:
+        while pa.types.is_nested(values.type):
+            values = values.field(0) if pa.types.is_struct(values.type) else values.values
+        if pa.types.is_dictionary(values.type):
+            size += pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0
+    return size
+
+
+def _refusal(size: int, stored: pq.RowGroupMetaData, limit: int) -> str | None:
+    """Returns why no row of a group of this size is decoded, if that is so."""
+    if stored.num_rows == 1:
+        return too_large(limit) if size > max(limit, _BATCH_BYTES) else None
+    on_disk = sum(stored.column(at).total_compressed_size for at in range(stored.num_columns))
+    if size > max(2 * limit, _GROUP_BYTES, _EXPANSION * on_disk, _BATCH_BYTES * stored.num_rows):
+        return f"its group of {stored.num_rows} rows expands to {size >> 20:,} MiB, far {too_large(limit)}"
+    return None
 
 
 def _damaged(number: int, what: str, error: Exception) -> Decoded:

@@ -25,6 +25,8 @@ def read_score_file(location: str) -> dict[tuple[str, str | None], float]:
             raise file.bad(line, error) from None
         if reward is not None and scores.setdefault(key, reward) != reward:
             raise file.bad(line, f"{key[0]!r:.80} already has another reward")
+    if not scores:
+        raise file.bad(None, "it holds no score")
     return scores
 
 
@@ -41,11 +43,10 @@ def _key(row: Any) -> tuple[str, str | None]:
 
 
 def _reward(row: dict[str, Any]) -> float | None:
-    logged = next(row[name] for name in _SCORE_COLUMNS if name in row)
-    word = str(logged).strip().lower()
-    if word in _NO_SCORE:
+    filled = (row[name] for name in _SCORE_COLUMNS if str(row.get(name)).strip().lower() not in _NO_SCORE)
+    if (logged := next(filled, None)) is None:
         return None
-    reward = _VERDICTS.get(word, finite(logged))
+    reward = _VERDICTS.get(str(logged).strip().lower(), finite(logged))
     if reward is None:
         raise BadRecord(f"the reward {logged!r:.40} is not a finite number written as in 1234.5")
     return reward

@@ -9,7 +9,7 @@ from tracemill import storage
 from tracemill.errors import BadRecord, TracemillError
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
-from tracemill.reading.spreadsheet import decode_line
+from tracemill.text.decoding import NotUtf8, decode
 from tracemill.text.jsontext import LFS_OPENING, LFS_POINTER, loads
 
 _LIMIT = 2**30
@@ -32,24 +32,29 @@ class SideFile:
 
     def bad(self, line: int | None, cause: object) -> TracemillError:
         place = self.file.path + (f", line {line}" if line else "")
+        if isinstance(cause, NotUtf8):
+            return TracemillError(f"{place}: {cause}, and give it to {self._flag} again.")
         return TracemillError(f"{place}: {cause}. Mend the file given to {self._flag}.")
 
-    def content(self) -> bytes:
+    def content(self) -> str:
         line, raw, fault = framing.document(self.file, _LIMIT)
         if fault:
             raise self.bad(line + raw.count(b"\n"), fault)
-        return raw
+        try:
+            return decode(raw)
+        except NotUtf8 as error:
+            raise self.bad(error.line, error) from None
 
     def lines(self) -> list[str]:
         """Each with its line end, which is always a line feed."""
-        return io.StringIO(decode_line(self.content()), newline=None).readlines()
+        return io.StringIO(self.content(), newline=None).readlines()
 
     def json_lines(self) -> Rows:
         for line, raw, fault in framing.lines(self.file, _LIMIT):
             try:
                 if fault:
                     raise BadRecord(fault)
-                yield line, loads(raw)
+                yield line, loads(decode(raw))
             except BadRecord as error:
                 raise self.bad(line, error) from None
 

@@ -38,13 +38,6 @@ def spreadsheet_lines(file: SourceFile, limit: int) -> Iterator[framing.Frame]:
         added += len(pieces) - 1
 
 
-def decode_line(raw: bytes) -> str:
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
-
-
 def find_layout(line: str, required: Set[str]) -> Layout | None:
     """The layout, if this line is a header with all the required columns."""
     for separator in ",;\t|":

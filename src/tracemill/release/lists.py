@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote
 from tracemill.errors import TracemillError, UsageError, require_extra
 from tracemill.options.release import ReleaseOptions
 from tracemill.redaction.validators import NO_VALUE
+from tracemill.text.decoding import NotUtf8, decode
 from tracemill.text.folding import folded
 
 _SHORTEST_LISTED = 3
@@ -38,7 +39,9 @@ def listed_entries(options: ReleaseOptions) -> list[Entry]:
     typed = [Entry(text) for text in options.redact]
     for path in options.redact_file:
         lines = enumerate(_read(path, "--redact-file"), 1)
-        typed += [Entry(line, path, at) for at, line in lines if folded(line).strip(" ,;")]
+        if not (listed := [Entry(line, path, at) for at, line in lines if folded(line).strip(" ,;")]):
+            raise TracemillError(f"{path} lists nothing to redact. Give each entry a line, or leave out --redact-file.")
+        typed += listed
     entries = [entry._replace(text=_unquoted(entry.text)) for entry in typed]
     for text, file, line in entries:
         if len(visible := folded(text).strip()) < _SHORTEST_LISTED and visible.isascii():
@@ -78,15 +81,13 @@ def env_secrets(paths: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _read(path: str, flag: str) -> io.StringIO:
-    """Read once, so that it may be a pipe. An unknown encoding is not guessed, since a wrong guess would publish."""
+    """Reads the file once, so that it may be a pipe."""
     try:
-        raw = Path(path).expanduser().read_bytes()
-        return io.StringIO(raw.decode(json.detect_encoding(raw)), newline=None)
+        return io.StringIO(decode(Path(path).expanduser().read_bytes()), newline=None)
     except OSError as error:
         raise TracemillError(f"{path}: cannot read it: {error.strerror}. Check {flag}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise TracemillError(f"{path}, line {line}: not UTF-8. Save the file given to {flag} as UTF-8.") from None
+    except NotUtf8 as error:
+        raise TracemillError(f"{path}, line {error.line}: {error}, and give it to {flag} again.") from None
 
 
 def _unquoted(text: str) -> str:

@@ -1,6 +1,7 @@
 """Load the tokenizer and chat template that sft-tokens renders with."""
 
 import copy
+import io
 import json
 import os
 import pickle
@@ -17,6 +18,7 @@ from typing import Any
 from tracemill.errors import TracemillError, require_extra
 from tracemill.options import Options
 from tracemill.schema.ids import stable_id
+from tracemill.text.decoding import decode
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = date(2025, 1, 1)
@@ -32,7 +34,7 @@ def load_tokenizer(options: Options) -> Any:
     template = None
     if options.chat_template:
         try:
-            template = Path(options.chat_template).read_text(encoding="utf-8-sig")
+            template = io.StringIO(decode(Path(options.chat_template).read_bytes()), newline=None).read()
         except (OSError, ValueError) as error:
             raise TracemillError(f"{options.chat_template}: cannot read the chat template: {error}") from None
     name = options.tokenizer or ""

@@ -10,6 +10,9 @@ import sys
 import threading
 import traceback
 from importlib import import_module
+
+# Bound now, since `os._exit` is replaced while a hook runs.
+from os import _exit
 from typing import BinaryIO
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -50,15 +53,18 @@ def _receive(requests: BinaryIO, inbox: "queue.SimpleQueue[bytes]") -> None:
     """The pipe closes when the driver ends, however it ends, and a worker must not outlive it."""
     while size := int.from_bytes(requests.read(8)):
         inbox.put(requests.read(size))
-    os._exit(0)
+    _exit(0)
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    # A hook, or a program that it starts, must not read the tasks.
+    requests = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_receive, args=(sys.stdin.buffer, inbox), daemon=True).start()
+    threading.Thread(target=_receive, args=(requests, inbox), daemon=True).start()
     tune_own_process()
     keep_pandas_out()
     import_module("tracemill.pipeline.parse")
@@ -75,4 +81,4 @@ def main() -> None:
             answers.write(answer)
             answers.flush()
         except BrokenPipeError:
-            os._exit(0)
+            _exit(0)

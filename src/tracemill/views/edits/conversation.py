@@ -52,6 +52,7 @@ class Conversation(msgspec.Struct, frozen=True):
     def for_hook(self, trace: Mapping[str, Any], reasoning: bool = True) -> dict[str, Any]:
         messages = [message_dict(self.nodes[node], reasoning) for node in self.path]
         for node, message in zip(self.path, messages, strict=True):
+            message["node"] = node if node < trace["nodes"] else None
             if message["role"] == "assistant":
                 message["train"] = node in self.trained
         return {"messages": messages, "tools": tool_dicts(self.tools), "trace": dict(trace)}

@@ -34,6 +34,7 @@ class _Message(msgspec.Struct, forbid_unknown_fields=True):
     tool_call_id: str | None = None
     name: str | None = None
     train: bool | None = None
+    logged_node: int | None = msgspec.field(default=None, name="node")
 
     def __post_init__(self) -> None:
         if self.role == "assistant" and self.train is None:
@@ -68,7 +69,9 @@ def transformed(
     """`numbers` are for the messages that it adds."""
     given, before = conversation.for_hook(trace, reasoning), conversation.for_hook(trace, reasoning)
     handed = list(given["messages"])
-    if (result := hook(given)) is None:
+    with hook.running():
+        result = hook.call(given)
+    if result is None:
         return None
     try:
         if not isinstance(result, dict):
@@ -103,23 +106,31 @@ def _as_text(arguments: dict[str, Any] | str) -> str:
 
 
 def _said(message: Mapping[str, Any]) -> str:
-    return dumps({key: message[key] for key in sorted(message) if key != "train"})
+    return dumps({key: message[key] for key in sorted(message) if key not in ("train", "node")})
 
 
 def _origins(returned: list[Any], handed: list[Any], before: list[Any]) -> list[int | None]:
-    """Where each message stood: it is the same object, or says the same, or has the same turn among its role's."""
+    """Returns where each message stood.
+
+    It is the same object, or has the same `node`, or says the same, or has the same turn among those of its role.
+    """
     places = {id(message): at for at, message in enumerate(handed)}
     origins = [places.pop(id(message), None) for message in returned]
-    for key in (_said, lambda message: message["role"]):
+    for by_node, by_text in ((True, True), (True, False), (False, True), (False, False)):
         old, new = defaultdict(list), defaultdict(list)
         for at in sorted(set(range(len(before))).difference(origins)):
-            old[key(before[at])].append(at)
+            old[_likeness(before[at], by_node, by_text)].append(at)
         for place in (place for place, at in enumerate(origins) if at is None):
-            new[key(returned[place])].append(place)
-        for kind in (kind for kind in new if key is _said or len(new[kind]) == len(old[kind])):
+            if not by_node or returned[place].get("node") is not None:
+                new[_likeness(returned[place], by_node, by_text)].append(place)
+        for kind in (kind for kind in new if by_node or by_text or len(new[kind]) == len(old[kind])):
             for place, at in zip(new[kind], old[kind], strict=False):
                 origins[place] = at
     return origins
+
+
+def _likeness(message: Mapping[str, Any], by_node: bool, by_text: bool) -> tuple[int | None, str]:
+    return message["node"] if by_node else None, _said(message) if by_text else message["role"]
 
 
 def _parted(nodes: Mapping[int, Node]) -> set[str]:
