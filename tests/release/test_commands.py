@@ -92,14 +92,38 @@ def test_builds_and_releases_never_replace_each_other(logs, out, tmp_path):
 
 
 def test_a_second_release_keeps_the_users_files_and_drops_its_own_old_ones(out, tmp_path):
-    release(out, public := tmp_path / "public", license="mit", tables=["messages"])
-    write_jsonl(public / ".git/HEAD", ["mine"])
-    with pytest.warns(UserWarning, match=r"kept and not scanned: \.git"):
-        release(out, public, license="mit")
-    assert jsonl(public / ".git/HEAD") == ["mine"] and not (public / "tables").exists()
+    release(out, public := tmp_path / "public", license="mit", tables=["traces"])
+    write_jsonl(public / ".git/config", [TEXT])
+    write_jsonl(public / "notes/todo.jsonl", ["mine"])
+    release(out, public, license="mit")
+    assert jsonl(public / ".git/config") == [TEXT] and jsonl(public / "notes/todo.jsonl") == ["mine"]
+    assert not (public / "tables").exists()
 
 
-@pytest.mark.parametrize("damaged", ["data/sft/*", "tables/messages/*", "exports/trajectory.jsonl"])
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("notes/a.txt", b"To do\nask ann@corp.de\n", "with findings: notes/a.txt"),
+        ("a.txt", "To do\r\nask ann@corp.de".encode("utf-16"), "with findings: a.txt"),
+        ("README.md", b"# Mine\nask ann@corp.de", "with findings: README.md"),
+        ("ann@corp.de", b"", "with findings: ann@corp.de"),
+        ("logs.zip", b"PK\x03\x04\x00\x00", "cannot be searched: logs.zip"),
+    ],
+)
+def test_a_file_left_in_the_public_folder_is_searched(out, tmp_path, name, content, message):
+    release(out, public := tmp_path / "public", license="mit", workers=1)
+    (public / name).parent.mkdir(exist_ok=True)
+    (public / name).write_bytes(content)
+    with pytest.raises(tracemill.TracemillError, match=message):
+        release(out, public, license="cc0-1.0", workers=1)
+    assert manifest(public)["license"] == "mit" and (public / name).read_bytes() == content
+    if content.isascii() and b"ask" in content:
+        assert [(each["file"], each["line"]) for each in jsonl(tmp_path / "public.review.jsonl")] == [(name, 2)]
+    with pytest.warns(UserWarning, match=message):
+        release(out, public, dry_run=True, workers=1)
+
+
+@pytest.mark.parametrize("damaged", ["data/sft/*", "tables/messages/*", "decisions/*"])
 def test_a_damaged_build_is_not_released(logs, tmp_path, damaged):
     out = build(logs, tmp_path / "out", exports=["trajectory"])
     with open(next(out.glob(damaged)), "ab") as file:

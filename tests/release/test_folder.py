@@ -18,6 +18,8 @@ from tracemill.release.rewrite import exports, packing
 
 TOKEN = "ghp_" + "".join(random.Random(1).choices(string.ascii_letters + string.digits, k=36))
 PASSWORD = "".join(random.Random(2).choices(string.ascii_letters + string.digits, k=14))
+# Some samples have an image, and their tokenizer is not at hand.
+AS_BUILT = {"keep_images": True, "no_redact": "tokens"}
 
 
 def release(out, public, **options):
@@ -58,7 +60,7 @@ def test_no_field_of_any_view_table_or_export_keeps_a_secret(tmp_path):
     bare = episode("bare", "Go", f"It was {PASSWORD}.", reward=0, task="t")
     views = ["sft", "chat", "rl", "preference", "kto", "prompts"]
     out = built(tmp_path, leaky, bare, episode("clean"), views=views, exports=list(EXPORTS))
-    outcome = release(out, public := tmp_path / "public", tables=PUBLISHABLE_TABLES)
+    outcome = release(out, public := tmp_path / "public", tables=PUBLISHABLE_TABLES, no_redact="tokens")
     private = [TOKEN, PASSWORD, "ann@corp.de", "/srv/private", "logs/traces.jsonl"]
     assert [text for text in private if text in everything_in(out)] == private
     assert [text for text in [*private, str(tmp_path)] if text in everything_in(public)] == []
@@ -87,7 +89,7 @@ def test_rl_loses_exactly_the_branches_whose_text_changed(tmp_path):
     forked = episode("forked", nodes=[node("user", "q"), thought, node("assistant", "b", 0)])
     tools = episode("tools", tools=[{"name": "t", "description": "ann@corp.de", "parameters": {}}])
     out = built(tmp_path, forked, tools, episode("clean"), no_reasoning=True)
-    outcome = release(out, public := tmp_path / "public")
+    outcome = release(out, public := tmp_path / "public", no_redact="tokens")
     assert view(public, "rl") == [
         row for row in view(out, "rl") if (row["trace_id"], row["branch"]) in {("trace-forked", 1), ("trace-clean", 0)}
     ]
@@ -109,7 +111,7 @@ def test_tokens_whose_text_was_not_logged_are_not_published(tmp_path):
     trajectory = {"schema_version": "ATIF-v1.7", "agent": {"name": "tester", "model_name": "m"}, "steps": steps}
     write_jsonl(tmp_path / "logs/a/agent/trajectory.json", [trajectory])
     out = build(tmp_path / "logs", tmp_path / "out", views=["rl"])
-    release(out, public := tmp_path / "public", tables="messages")
+    release(out, public := tmp_path / "public", tables="messages", no_redact="tokens")
     assert TOKEN in everything_in(out / "data") and TOKEN not in everything_in(public)
     assert "cannot be checked" in next(iter(manifest(public)["views"]["rl"]["traces_left_out"]))
     assert manifest(public)["counts"]["traces_without_tokens"] == 1
@@ -161,6 +163,52 @@ def test_sft_tokens_are_made_again_from_the_redacted_text(tmp_path):
         release(out, public, tokenizer=byte_tokenizer(tmp_path / "other", "!" + template))
 
 
+def test_a_release_of_sft_tokens_alone_reports_its_findings(tmp_path):
+    tokenizer = byte_tokenizer(tmp_path / "tokenizer", "{% for m in messages %}{{m.content}};{% endfor %}")
+    out = built(tmp_path, episode("clean"), episode("a", f"Use {TOKEN}", "ok"), views="sft-tokens", tokenizer=tokenizer)
+    outcome = release(out, tmp_path / "public")
+    assert outcome.manifest["counts"]["redactions"]["secret"] == {"values": 1, "places": 1}
+    (finding,) = jsonl(tmp_path / "public.review.jsonl")
+    assert [finding[key] for key in ("row", "column", "trace_id", "outcome")] == [1, "input_ids", "trace-a", "redacted"]
+
+
+def test_recorded_ids_are_published_only_once_they_were_decoded_and_searched(tmp_path):
+    def spelling(role, logged, text, parent=None, **message):
+        return node(role, text, parent, message={"content": logged, **message})
+
+    asked, call = node("user", "q"), {"id": "c", "name": "search", "arguments": "{}"}
+    logs = {
+        "clean": [asked, spelling("assistant", "4", " 4<|end|>\n", 0)],
+        "call": [asked, spelling("assistant", None, '<call>{"name": "search"}</call>', 0, tool_calls=[call])],
+        "hidden": [spelling("user", "q", f"KEY={TOKEN} q"), node("assistant", "a", 0)],
+        "forked": [asked, spelling("assistant", "The answer is four.", f"{TOKEN} The answer is four.", 0)],
+        "other": [asked, spelling("assistant", "The answer is four.", "Uif botxfs jt gpvs/", 0)],
+        "by-chance": [asked, spelling("assistant", "4", "zq4xv kkw", 0)],
+        "unknown-id": [node("user", "é"), node("assistant", "a", 0)],
+    }
+    logs["forked"].append(node("assistant", "b", 0))
+    episodes = [episode(name, nodes=nodes) for name, nodes in logs.items()]
+    episodes[0]["traces"][0]["task"]["data"] = {"prompt_token_ids": [901, 902], "numbers": list(range(9))}
+    out, public = built(tmp_path, *episodes, views=["rl", "prompts"], exports=["traces"]), tmp_path / "public"
+
+    def published(**options):
+        outcome = release(out, public, tables="messages", workers=1, **options)
+        rows = [(row["trace_id"].removeprefix("trace-"), row["branch"]) for row in view(public, "rl")]
+        with_ids = {row["trace_id"].removeprefix("trace-") for row in table(public, "messages") if row["token_ids"]}
+        return rows, with_ids, " ".join(outcome.warnings)
+
+    rows, with_ids, said = published()
+    assert (rows, with_ids) == ([], set()) and TOKEN not in everything_in(public)
+    assert "7 traces of rl" in said and "--tokenizer" in said and "--no-redact tokens" in said
+    assert json.loads(view(public, "prompts")[0]["task"]) == {"prompt_token_ids": [], "numbers": list(range(9))}
+    rows, with_ids, said = published(tokenizer=byte_tokenizer(tmp_path / "tokenizer", None))
+    assert (rows, with_ids) == ([("clean", 0), ("call", 0), ("forked", 1)], {"clean", "call"})
+    assert "does not decode them to the logged reply: 3 traces of rl" in said and TOKEN not in everything_in(public)
+    places = {(f["trace_id"], f["row"]) for f in jsonl(tmp_path / "public.review.jsonl") if f["column"] == "token_ids"}
+    assert places == {("trace-hidden", 5), ("trace-forked", 7)}
+    assert len(published(no_redact="tokens")[0]) == 8 and "Nobody decoded them" in (public / "README.md").read_text()
+
+
 @pytest.mark.parametrize(("limit", "warned"), [(30, 1), (60, 0)])
 def test_a_release_warns_if_placeholders_take_a_row_past_the_limit(tmp_path, limit, warned):
     tokenizer = byte_tokenizer(tmp_path / "tokenizer", "{% for m in messages %}{{m.content}};{% endfor %}")
@@ -198,7 +246,7 @@ def test_shards_are_joined_and_the_bytes_repeat(tmp_path, monkeypatch):
 
 
 def test_what_the_second_scan_finds_stops_the_release(tmp_path, monkeypatch):
-    out = built(tmp_path, episode("a"))
+    out = built(tmp_path, episode("a"), exports=["sft"])
     release(out, public := tmp_path / "public")
     before = digest(public)
     monkeypatch.setattr(exports, "_redact_file", _leaky_export)
@@ -225,7 +273,7 @@ def samples(tmp_path_factory):
     needs_module("kingfisher_sdk")
     folder = tmp_path_factory.mktemp("samples")
     out = build(SAMPLES, folder / "out", views=[*TEXT_VIEWS, "rl"], exports=["tokens", "openai", "sft"])
-    release(out, folder / "public", tables=PUBLISHABLE_TABLES, key_file=folder / "key")
+    release(out, folder / "public", tables=PUBLISHABLE_TABLES, key_file=folder / "key", **AS_BUILT)
     return out, folder / "public"
 
 

@@ -1,5 +1,6 @@
 """What each format version stored still opens whole. The folders beside this file are never made again."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -33,12 +34,24 @@ def test_a_folder_opens_verifies_and_exports(stored, folder, tmp_path):
 
 def test_a_built_folder_can_be_released_and_built_over(stored, tmp_path):
     out = shutil.copytree(stored / "built", tmp_path / "out")
-    tracemill.release.release(out, tmp_path / "public", license="mit", key_file=tmp_path / "key")
+    tracemill.release.release(out, tmp_path / "public", license="mit", key_file=tmp_path / "key", no_redact="tokens")
     for name in manifest(out)["views"]:
         for new, old in zip(view(tmp_path / "public", name), view(out, name), strict=True):
             # The columns that were added since are null.
             assert new == dict.fromkeys(new) | old
     assert tracemill.open(build(stored / "recording", out)).verify() == []
+
+
+def test_the_filters_of_a_built_folder_hold_in_its_release(stored, tmp_path):
+    out, public = shutil.copytree(stored / "built", tmp_path / "out"), tmp_path / "public"
+    # As it would be if its filter had let nothing into any view.
+    built = manifest(out)
+    built["options"]["where"] = "reward > 100"
+    built["files"] = {path: entry for path, entry in built["files"].items() if not path.startswith("data/")}
+    (out / "manifest.json").write_text(json.dumps(built | {"views": {}}))
+    tracemill.release.release(out, public, license="mit", key_file=tmp_path / "key", tables=["ideas", "messages"])
+    assert manifest(public)["tables"] == {"ideas": 0, "messages": 0}
+    assert {entry["rows"] for entry in manifest(public)["exports"].values()} == {0}
 
 
 def test_the_recipe_builds_the_recording_into_the_same_rows(stored, tmp_path):

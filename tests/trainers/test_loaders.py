@@ -134,7 +134,8 @@ def test_duckdb_1_1_reads_the_tokens_of_a_release(tmp_path, monkeypatch):
     needs_module("kingfisher_sdk")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     out = build(SAMPLES / "verifiers/train", tmp_path / "out", workers=1)
-    tracemill.release.release(out, public := tmp_path / "public", license="mit", tables=["messages"], workers=1)
+    settings = {"license": "mit", "tables": ["messages"], "no_redact": "tokens", "workers": 1}
+    tracemill.release.release(out, public := tmp_path / "public", **settings)
     code = "import duckdb, json, sys; print(json.dumps([duckdb.sql(query).fetchall() for query in sys.argv[1:]]))"
     queries = "select input_ids, loss_mask, logprobs from 'data/rl/*.parquet'", "from 'tables/messages/*.parquet'"
     rl, messages = json.loads(run_in("duckdb", "-c", code, queries[0], f"select token_ids {queries[1]}", cwd=public))

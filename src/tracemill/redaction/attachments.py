@@ -184,7 +184,7 @@ def _whole_files(value: Any, in_holder: bool, depth: int) -> Iterator[_File]:
         for key, item in value.items():
             has_data = key in _DATA_KEYS or (key == "content" and (says_base64 or media_type is not None))
             if isinstance(item, str) and (key in _BASE64_KEYS or (is_holder and has_data)) and _BASE64.fullmatch(item):
-                if says_base64 or key in _BASE64_KEYS or key != "content" or len(item) >= _SHORTEST_UNDECLARED:
+                if says_base64 or key in _BASE64_KEYS or len(item) >= _SHORTEST_UNDECLARED or item.endswith("="):
                     yield _File(item, media_type, _decoded(item))
             else:
                 yield from _whole_files(item, is_holder or key in _HOLDERS, depth + 1)

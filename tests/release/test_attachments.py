@@ -1,0 +1,186 @@
+"""Attachments are searched if they are text, and else left out with the replies behind them."""
+
+import base64
+import io
+import json
+import random
+import re
+
+import pyarrow.parquet as pq
+import pytest
+from conversations import built, chat, say
+from PIL import Image, PngImagePlugin
+from support import episode, jsonl, manifest, node, table, view
+
+import tracemill
+from tracemill.options.release import PUBLISHABLE_TABLES
+from tracemill.redaction.attachments import REMOVED, FullRedactor
+from tracemill.redaction.images import is_bare_image, pixels_only
+from tracemill.redaction.policy import Policy
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+PASSWORD = "q7Lm2Vx9Tb4Kc8Zr"
+OWNER = "Camera Owner"
+
+
+def b64(data):
+    return base64.b64encode(data).decode()
+
+
+def picture(form, orientation=1, **settings):
+    """Noise, with its owner in each place that the format has for one."""
+    image = Image.frombytes("RGB", (24, 16), random.Random(0).randbytes(24 * 16 * 3))
+    exif, notes = Image.Exif(), PngImagePlugin.PngInfo()
+    exif.update({315: OWNER, 274: orientation})
+    notes.add_text("Author", OWNER)
+    image.save(file := io.BytesIO(), form, exif=exif, pnginfo=notes, comment=OWNER, xmp=OWNER.encode(), **settings)
+    return file.getvalue() + OWNER.encode()
+
+
+def image_part(data, kind="png"):
+    return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{b64(data)}"}}
+
+
+def asking(*parts):
+    return say("user", [{"type": "text", "text": "Look."}, *parts])
+
+
+def released(out, **options):
+    public = out.with_name("public")
+    outcome = tracemill.release.release(out, public, license="mit", tables=PUBLISHABLE_TABLES, workers=1, **options)
+    assert tracemill.open(public).verify() == []
+    files = [path for path in public.rglob("*") if path.is_file()]
+    texts = [repr(pq.read_table(p).to_pylist()) if p.suffix == ".parquet" else p.read_text() for p in files]
+    return public, "\n".join(texts), " ".join(outcome.warnings)
+
+
+def shapes(data, media_type):
+    """The ways in which providers and logs attach a file."""
+    url = f"data:{media_type};base64,{b64(data)}"
+    return [
+        {"type": "document", "source": {"type": "base64", "media_type": media_type, "data": b64(data)}},
+        {"type": "file", "file": {"filename": "a", "file_data": url}},
+        {"type": "input_file", "file_data": b64(data)},
+        {"type": "input_audio", "input_audio": {"data": b64(data), "format": "wav"}},
+        {"inlineData": {"mimeType": media_type, "data": base64.urlsafe_b64encode(data).decode()}},
+        {"document": {"format": "txt", "source": {"bytes": b64(data)}}},
+        {"type": "resource", "resource": {"mimeType": media_type, "blob": b64(data)}},
+        {"name": "a", "encoding": "base64", "content": base64.encodebytes(data).decode()},
+        {"type": "text", "text": f"see ![it]({url}) here"},
+        {"result": json.dumps({"file": {"base64": b64(data)}})},
+    ]
+
+
+@pytest.fixture(scope="module")
+def redactor():
+    return FullRedactor(Policy(b"k" * 16, frozenset(["secret"])))
+
+
+def test_binary_data_goes_in_every_shape_and_the_rest_keeps_its_bytes(redactor):
+    data = b"\x00" + random.Random(1).randbytes(90)
+    for shape in shapes(data, "application/octet-stream"):
+        text = json.dumps({"before": 0.70, "part": shape, "after": "é"}, indent=1)
+        start, end = (new := redactor.redact_one(text)).split(REMOVED)
+        assert text.startswith(start) and text.endswith(end) and b64(data)[4:12] not in new
+
+
+def test_text_is_searched_in_every_shape(redactor):
+    for shape in shapes(f"MODE=fast\nDB_PASSWORD={PASSWORD}\n".encode(), "text/plain"):
+        new = redactor.redact_one(json.dumps(shape))
+        payload = re.search(r"TU9ERT1[\w+/]*=*", new)[0]
+        assert re.fullmatch(r"MODE=fast\nDB_PASSWORD=\[SECRET_\w+\]\n", base64.b64decode(payload).decode())
+        assert redactor.redact([new]) == {}
+    assert redactor.redact(map(json.dumps, shapes(b"Nothing to hide in here.", "text/plain"))) == {}
+
+
+def test_an_image_that_a_tool_printed_goes_with_all_its_lines(redactor):
+    printed = base64.encodebytes(picture("PNG")).decode()
+    assert redactor.redact_one(f"$ base64 a.png\n{printed}Done with it") == f"$ base64 a.png\n{REMOVED}\nDone with it"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "img.src = `data:image/png;base64,${bytes}`",
+        '{"type": "file", "data": "hello"}',
+        '{"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}',
+        '{"mimeType": "text/plain", "content": "Hello"}',
+        '{"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Supercalifragilistic"}}',
+        '{"data": "3f786850e387550fdab836ed7e6dc881de23001b", "bytes": "1024"}',
+    ],
+)
+def test_text_that_only_looks_like_an_attachment_stays(redactor, text):
+    assert redactor.redact_one(text) == text
+
+
+@pytest.mark.parametrize(
+    ("form", "settings"), [("JPEG", {}), ("JPEG", {"progressive": True}), ("PNG", {}), ("WEBP", {}), ("GIF", {})]
+)
+def test_an_image_keeps_its_pixels_and_nothing_else(form, settings):
+    media_type, bare = pixels_only(logged := picture(form, **settings))
+    before, after = (Image.open(io.BytesIO(data)) for data in (logged, bare))
+    assert (
+        after.convert("RGB").tobytes() == before.convert("RGB").tobytes() and after.get_format_mimetype() == media_type
+    )
+    assert OWNER.encode() not in bare and is_bare_image(bare) and not is_bare_image(logged)
+    assert pixels_only(bare) == (media_type, bare) and pixels_only(logged[:60]) is None
+
+
+def test_a_turned_photo_stays_upright():
+    assert Image.open(io.BytesIO(pixels_only(picture("JPEG", orientation=6))[1])).size == (16, 24)
+
+
+@pytest.fixture
+def with_photo(tmp_path):
+    photo = image_part(picture("JPEG"), "jpeg")
+    pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": b64(b"%PDF-1.4")}}
+    shown = node("user", "Look.", 1, message={"content": asking(photo)["content"]})
+    logs = [
+        episode("a", nodes=[node("user", "q"), node("assistant", "Before.", 0), shown, node("assistant", "SEEN", 2)]),
+        episode("b", nodes=[shown | {"parent": None}, node("assistant", "SEEN", 0)]),
+    ]
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/chat.jsonl").write_text(json.dumps(chat(asking(pdf), "READ")) + "\n")
+    views = ["sft", "chat", "rl", "kto", "prompts"]
+    return built(tmp_path, logs, views=views, exports=["openai", "traces", "tokens", "chat"])
+
+
+def test_no_image_is_published_nor_a_reply_behind_one(with_photo):
+    public, text, said = released(with_photo, no_redact="tokens")
+    assert [piece for piece in ("/9j/", "JVBER", "SEEN", "READ") if piece in text] == [] and view(public, "rl") == []
+    (row,) = view(public, "chat")
+    assert ([m["content"] for m in row["messages"]], row["trained"]) == (["q", "Before."], [False, True])
+    assert [m["content"] for m in table(public, "messages") if m["trace_id"] == "trace-a"] == ["q", "Before.", "Look."]
+    assert "2 traces of chat, 1 row of chat" in said and "--keep-images publishes" in said
+    assert manifest(public)["counts"]["traces_shortened"] == 3
+
+
+def test_pixels_are_published_on_request_and_the_card_says_so(with_photo):
+    public, text, said = released(with_photo, keep_images=True, no_redact="tokens")
+    assert {base64.b64decode(found) for found in re.findall(r"base64,([\w+/=]+)", text)} == {
+        pixels_only(picture("JPEG"))[1]
+    }
+    assert len(view(public, "chat")) == len(view(public, "rl")) == len(jsonl(public / "exports/openai.jsonl")) == 2
+    assert "SEEN" in text and "READ" not in text and "JVBER" not in text and "only images" in said
+    assert "Nobody searched their pixels" in (public / "README.md").read_text()
+
+
+def test_a_secret_in_an_attachment_also_goes_where_it_stands_bare(tmp_path):
+    attached = shapes(f"DB_PASSWORD={PASSWORD}".encode(), "text/plain")[0]
+    public, text, _ = released(built(tmp_path, [chat(asking(attached), f"It is {PASSWORD}.")], views="chat"))
+    question, reply = view(public, "chat")[0]["messages"]
+    placeholder = base64.b64decode(question["content"][1]["source"]["data"]).decode().removeprefix("DB_PASSWORD=")
+    assert (
+        reply["content"] == f"It is {placeholder}." and PASSWORD not in text and attached["source"]["data"] not in text
+    )
+
+
+def test_an_image_left_in_the_public_folder_must_be_bare(tmp_path):
+    out = built(tmp_path, [chat("q", "a")])
+    (logo := released(out)[0] / "logo.png").write_bytes(picture("PNG"))
+    with pytest.raises(tracemill.TracemillError, match=r"cannot be searched: logo\.png"):
+        tracemill.release.release(out, logo.parent, license="mit", keep_images=True, workers=1)
+    logo.write_bytes(pixels_only(picture("PNG"))[1])
+    tracemill.release.release(out, logo.parent, license="mit", keep_images=True, workers=1)
+    assert logo.exists()
