@@ -17,6 +17,9 @@ from tracemill.options.release import PUBLISHABLE_TABLES
 from tracemill.redaction.attachments import REMOVED, FullRedactor
 from tracemill.redaction.images import is_bare_image, pixels_only
 from tracemill.redaction.policy import Policy
+from tracemill.release.rewrite.unseen import rows_before_attachments
+from tracemill.schema.arrow import to_table
+from tracemill.schema.views import Sft
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -141,19 +144,40 @@ def with_photo(tmp_path):
         episode("b", nodes=[shown | {"parent": None}, node("assistant", "SEEN", 0)]),
     ]
     (tmp_path / "logs").mkdir()
-    (tmp_path / "logs/chat.jsonl").write_text(json.dumps(chat(asking(pdf), "READ")) + "\n")
+    (tmp_path / "logs/chat.jsonl").write_text(json.dumps(chat(asking(pdf), "SKIMMED")) + "\n")
     views = ["sft", "chat", "rl", "kto", "prompts"]
     return built(tmp_path, logs, views=views, exports=["openai", "traces", "tokens", "chat"])
 
 
 def test_no_image_is_published_nor_a_reply_behind_one(with_photo):
     public, text, said = released(with_photo, no_redact="tokens")
-    assert [piece for piece in ("/9j/", "JVBER", "SEEN", "READ") if piece in text] == [] and view(public, "rl") == []
+    assert [piece for piece in ("/9j/", "JVBER", "SEEN", "SKIMMED") if piece in text] == [] and view(public, "rl") == []
     (row,) = view(public, "chat")
     assert ([m["content"] for m in row["messages"]], row["trained"]) == (["q", "Before."], [False, True])
     assert [m["content"] for m in table(public, "messages") if m["trace_id"] == "trace-a"] == ["q", "Before.", "Look."]
     assert "2 traces of chat, 1 row of chat" in said and "--keep-images publishes" in said
     assert manifest(public)["counts"]["traces_shortened"] == 3
+
+
+def test_a_row_of_an_older_sft_view_ends_before_its_image(redactor):
+    def row(prompt, completion):
+        texts = ([json.dumps(message) for message in messages] for messages in (prompt, completion))
+        return "t", "r", None, 0, [1, 3], 9, *texts, None, False
+
+    plain, shown, reply = (
+        say("user", "q"),
+        asking({"type": "image", "image": b64(picture("PNG"))}),
+        say("assistant", "a"),
+    )
+    rows = [
+        row([plain], [reply, plain, reply]),
+        row([plain], [reply, shown, reply]),
+        row([shown], [reply, plain, reply]),
+    ]
+    left = rows_before_attachments(to_table(Sft, rows).to_batches()[0], redactor)
+    assert list(left) == [2, 1] and left[2] is None
+    (early,) = left[1].to_pylist()
+    assert (early["completion"], early["nodes"], early["num_tokens"]) == ([json.dumps(reply)], [1], None)
 
 
 def test_pixels_are_published_on_request_and_the_card_says_so(with_photo):
@@ -162,7 +186,7 @@ def test_pixels_are_published_on_request_and_the_card_says_so(with_photo):
         pixels_only(picture("JPEG"))[1]
     }
     assert len(view(public, "chat")) == len(view(public, "rl")) == len(jsonl(public / "exports/openai.jsonl")) == 2
-    assert "SEEN" in text and "READ" not in text and "JVBER" not in text and "only images" in said
+    assert "SEEN" in text and "SKIMMED" not in text and "JVBER" not in text and "only images" in said
     assert "Nobody searched their pixels" in (public / "README.md").read_text()
 
 

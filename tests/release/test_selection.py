@@ -90,7 +90,7 @@ def test_an_episode_that_loses_a_trace_does_not_quote_it(tmp_path):
 
 @pytest.fixture
 def runs(tmp_path):
-    for name in ("arbor/a_maximize_chat", "arbor/h_defaults_no_trace", "walltime/campaign"):
+    for name in ("arbor/a_maximize_chat", "arbor/f_mcp", "walltime/campaign"):
         shutil.copytree(SAMPLES / name, tmp_path / "logs" / name)
     return tmp_path / "logs"
 
@@ -100,7 +100,7 @@ def test_a_run_with_no_trace_kept_leaves_nothing(runs, tmp_path):
     assert manifest(whole)["tables"]["runs"] == manifest(tmp_path / "out")["tables"]["runs"] > 2
     public, _ = released(build(runs, tmp_path / "out", where="replies = 0", workers=1))
     (run,) = table(public, "runs")
-    assert {row["run"] for row in jsonl(public / "exports/trajectory.jsonl")} == {"h_defaults_no_trace"}
+    assert {row["run"] for row in jsonl(public / "exports/trajectory.jsonl")} == {"f_mcp"}
     assert {row["run_id"] for name in ("ideas", "timings") for row in table(public, name)} == {run["run_id"]}
     assert manifest(public)["exports"]["exports/walltime_summary.csv"]["rows"] == 0
 

@@ -174,17 +174,21 @@ def _whole_files(value: Any, in_holder: bool, depth: int) -> Iterator[_File]:
     if isinstance(value, str):
         if in_holder and (url := _DATA_URL.fullmatch(value)):
             yield _File(value, url["type"], (_decoded if url["base64"] else _unquoted)(url["payload"]))
+        elif in_holder and value.startswith(_MARKS) and _BASE64.fullmatch(value):
+            yield _File(value, None, _decoded(value))
     elif isinstance(value, list):
         for item in value:
             yield from _whole_files(item, in_holder, depth + 1)
     elif isinstance(value, dict) and (kind := str(value.get("type"))) != "text":
         media_type = next((value[key] for key in _TYPE_KEYS if isinstance(value.get(key), str)), None)
         says_base64 = "base64" in (kind, value.get("encoding"))
+        has_type = media_type is not None or "format" in value
         is_holder = in_holder or says_base64 or kind in _HOLDERS or media_type is not None
         for key, item in value.items():
             has_data = key in _DATA_KEYS or (key == "content" and (says_base64 or media_type is not None))
             if isinstance(item, str) and (key in _BASE64_KEYS or (is_holder and has_data)) and _BASE64.fullmatch(item):
-                if says_base64 or key in _BASE64_KEYS or len(item) >= _SHORTEST_UNDECLARED or item.endswith("="):
+                is_declared = says_base64 or key in _BASE64_KEYS or (key != "content" and has_type)
+                if is_declared or len(item) >= _SHORTEST_UNDECLARED or item.endswith("="):
                     yield _File(item, media_type, _decoded(item))
             else:
                 yield from _whole_files(item, is_holder or key in _HOLDERS, depth + 1)

@@ -28,7 +28,7 @@ _FILTERS = (
     "where drop_truncated min_reward best_of_group dedup decontaminate exclude max_per_task token_budget mix".split()
 )
 # What an episode or a run says of its traces together, such as the first prompt of a session.
-_SHARED_TEXT = ("task", "errors", "extra", "arrays")
+_SHARED_TEXT = ("task", "model", "errors", "extra", "arrays")
 
 
 class LeftOut(NamedTuple):
@@ -39,7 +39,7 @@ class LeftOut(NamedTuple):
     runs: Collection[str] = ()
     # As a run's id and a node's.
     ideas: Collection[tuple[str, str]] = ()
-    # The episodes that lose only some of their traces, and their runs.
+    # The episodes and runs that lose only some of their traces.
     parted_episodes: Collection[str] = ()
     parted_runs: Collection[str] = ()
 
@@ -100,11 +100,11 @@ def find_left_out(files: Mapping[str, Blob], options: Options, runner: Runner) -
     def gone_with_traces(table: str, key: str) -> pl.DataFrame:
         """One that never had a trace, such as a wall-time run, cannot pass a filter."""
         lost = traces.group_by(key).agg(gone=col("gone").all(), parted=col("gone").any() & ~col("gone").all())
-        rows = gather(all_shards, table, list({key, "run_id"})).join(lost, on=key, how="left")
+        rows = gather(all_shards, table, [key]).join(lost, on=key, how="left")
         return rows.with_columns(col("gone").fill_null(is_filtered), col("parted").fill_null(False))
 
     episodes, runs = gone_with_traces("episodes", "episode_id"), gone_with_traces("runs", "run_id")
-    gone_runs, parted_runs = set(runs.filter("gone")["run_id"]), set(episodes.filter("parted")["run_id"])
+    gone_runs, parted_runs = set(runs.filter("gone")["run_id"]), set(runs.filter("parted")["run_id"])
     gone_traces = _ids_by_shard(traces.filter("gone"), "trace_id")
     gone_episodes, parted = (_ids_by_shard(episodes.filter(mark), "episode_id") for mark in ("gone", "parted"))
     by_shard = {}
@@ -148,10 +148,10 @@ def _filtered(files: Mapping[str, Blob], options: Options, runner: Runner, in_a_
     if options.max_per_task:
         traces = sampling.cap_tasks(sampling.add_lots(traces, all_shards, options.seed), options.max_per_task)
     # These options judge only what a view takes, so nothing else has passed them.
-    unpicked = pl.lit(bool(options.token_budget or options.mix))
-    unseen = col("unusable").is_not_null() & ~col("has_ideas") & bool(options.transform)
+    unpicked = pl.lit(bool((options.token_budget or options.mix) and options.view_names))
+    unjudged = col("unusable").is_not_null() & ~col("has_ideas") & bool(options.transform or options.max_per_task)
     has_reason = pl.coalesce("excluded", "reward_exclusion").is_not_null()
-    return traces.select(has_reason | ((unpicked | unseen) & bool(options.view_names))).to_series()
+    return traces.select(has_reason | unpicked | unjudged).to_series()
 
 
 def _decided_by_flags(files: Mapping[str, Blob]) -> pl.DataFrame:
