@@ -110,6 +110,15 @@ def test_a_held_out_question_is_not_trained_from_another_record(tmp_path):
     assert replies(built(tmp_path, logs, where="held_out IS NULL"), "train") == ["leak", "learn"]
 
 
+@pytest.mark.parametrize("role", ["system", "user"])
+def test_an_instruction_that_all_records_share_is_no_held_out_question(tmp_path, role):
+    def record(n, **fields):
+        return chat(say(role, f"Document {n}"), say("user", "Summarise."), say("assistant", str(n)), **fields)
+
+    out = built(tmp_path, [*map(record, range(8)), record(7, split="test"), record(8, split="test")])
+    assert replies(out, "train") == list("0123456") and replies(out, "test") == ["7", "8"]
+
+
 def test_of_two_copies_the_held_out_one_stays(tmp_path):
     out = built(tmp_path, [chat("q", "a", phase="train"), chat("q", "a", phase="eval")], dedup="exact")
     assert manifest(out)["views"]["sft"]["rows"] == {"eval": 1}
@@ -123,6 +132,7 @@ def dated(form, number, day):
     return {
         "chat": {"messages": [*prompt, say("assistant", reply)]},
         "few-shot": {"prompt": [prompt[0], *example, prompt[1]], "completion": [say("assistant", reply)]},
+        "two turns": chat(*prompt, say("user", "Be brief."), say("assistant", reply)),
         "history": {"prompt": [*prompt, *example[::-1] * day], "completion": [say("assistant", reply)]},
         "named": {"messages": [*prompt, say("assistant", reply)], "instance_id": f"task-{number}-{day}"},
         "v0": {"prompt": prompt, "completion": [say("assistant", reply)], "reward": 1.0, "example_id": number},
@@ -134,7 +144,7 @@ def dated(form, number, day):
     }[form]
 
 
-@pytest.mark.parametrize("form", ["chat", "few-shot", "history", "named", "v0", "v1", "calls"])
+@pytest.mark.parametrize("form", ["chat", "few-shot", "two turns", "history", "named", "v0", "v1", "calls"])
 def test_a_question_lies_in_one_split_whatever_its_system_prompt(tmp_path, form):
     out = built(tmp_path, [dated(form, n, day) for day in range(3) for n in range(30)], split=HALVES, part_mb=0.01)
     train, test = ({reply.split()[0] for reply in replies(out, split)} for split in ("train", "test"))

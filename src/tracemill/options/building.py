@@ -52,7 +52,7 @@ def masked_kinds(given: Collection[str]) -> frozenset[str]:
 class Options(msgspec.Struct, frozen=True, kw_only=True):
     views: Option[Names, Flag(WRITE, "NAME", f"One of {', '.join(VIEWS)}, or none. Default: those of sft, rl and, with --tokenizer, sft-tokens that have rows.", "plan", alias="view")] = ()
     exports: Option[Names, Flag(WRITE, "NAME", f"One of {', '.join(EXPORTS)}. Adds to trajectory and walltime, which are written if they have rows; none drops those.", "plan", alias="export")] = ()
-    split: Option[dict[str, float], Flag(WRITE, "SHARES", "As in train=0.9,test=0.1; by a stable hash of the task.", "plan", parse=shares)] = msgspec.field(default_factory=lambda: {"train": 1.0})
+    split: Option[dict[str, float], Flag(WRITE, "SHARES", "As in train=0.9,test=0.1; by a hash of the task or first question. Held-out data keeps its split.", "plan", parse=shares)] = msgspec.field(default_factory=lambda: {"train": 1.0})
 
     format: Option[str | None, Flag(READ, "NAME", "Read every file with this adapter.", "plan")] = None
     map: Option[dict[str, str], Flag(READ, "FIELD=PATH,...", f"Where records of another shape keep these: {', '.join(MAP_FIELDS)}.", "read", parse=field_paths)] = msgspec.field(default_factory=dict)

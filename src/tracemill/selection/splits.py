@@ -16,6 +16,8 @@ from tracemill.folder.shards import Shard
 
 # A first question that opens more tasks than this is a greeting or a few-shot example, and ties none of them together.
 _MOST_TASKS_OF_A_QUESTION = 20
+# Words that open more tasks than this, such as "Summarise." under many system prompts, are no question to hold out.
+_MOST_TASKS_OF_A_HELD_QUESTION = 5
 _COLUMNS = "run_id episode_id task_key family question_id opening_id agent path nodes phase".split()
 
 
@@ -38,12 +40,15 @@ def assign_splits(traces: pl.DataFrame, all_shards: Mapping[int, Shard], shares:
     """
     hashed, leaks = pl.lit(next(iter(shares))), pl.lit(False)
     if traces.height and (len(shares) > 1 or traces["held_out"].count()):
-        traces = _with_keys(gather(all_shards, "traces", _COLUMNS)).hstack(traces.select("held_out", "excluded"))
+        traces = gather(all_shards, "traces", _COLUMNS).hstack(traces.select("held_out", "excluded"))
         if len(shares) > 1:
+            traces = _with_keys(traces)
             keys = traces["key"].unique()
             hashed = col("key").replace_strict(keys, [split_of(key, shares) for key in keys])
         is_held = col("held_out").is_not_null()
-        is_asked = (is_held & col("excluded").ne_missing("--where")).any().over("key", "opening_id")
+        holds = is_held & col("excluded").ne_missing("--where")
+        is_instruction = col("task_key").n_unique().over("opening_id") > _MOST_TASKS_OF_A_HELD_QUESTION
+        is_asked = holds.any().over("task_key", "opening_id") | (holds.any().over("opening_id") & ~is_instruction)
         # A run that evaluates on its training prompts has not held those out.
         leaks = is_asked & ~is_held & col("opening_id").is_not_null() & col("phase").ne_missing("train")
     split = pl.coalesce(col("held_out").cast(pl.String), hashed).cast(pl.Categorical)
@@ -55,9 +60,9 @@ def _with_keys(traces: pl.DataFrame) -> pl.DataFrame:
 
     A folder of version 0.2.0 has no `question_id`, so its traces keep the keys that they were built with.
     """
-    # The rows made of one long conversation differ in their requests too, but also in their length.
-    traces = traces.with_columns(requests=col("opening_id").n_unique().over("question_id", "nodes"))
-    is_example = col("requests").max().over("question_id") > _MOST_TASKS_OF_A_QUESTION
+    # The rows made of one long conversation differ in their openings too, but also in their length.
+    traces = traces.with_columns(openings=col("opening_id").n_unique().over("question_id", "nodes"))
+    is_example = col("openings").max().over("question_id") > _MOST_TASKS_OF_A_QUESTION
     traces = traces.with_columns(question=pl.when(is_example).then("opening_id").otherwise("question_id"))
     is_main_agent = col("episode_id").is_first_distinct() & col("agent").ne_missing("subagent")
     traces = traces.with_columns(own_key=pl.coalesce("family", "question", "task_key", "run_id"))
@@ -76,7 +81,7 @@ def _with_keys(traces: pl.DataFrame) -> pl.DataFrame:
         pl.when(is_with_leader).then(key_by("episode_id", "episode_id")),
         "own_key",
     )
-    return traces.select("opening_id", "phase", key=key)
+    return traces.with_columns(key=key)
 
 
 def _tied(leaders: pl.DataFrame) -> pl.DataFrame:

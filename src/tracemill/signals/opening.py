@@ -15,41 +15,44 @@ _INJECTED = r"(?s)\A(?:\s*<\w+[-_][\w-]+>.*?\n</\w+[-_][\w-]+>)+\s*"
 
 
 def opening_columns(forest: Forest) -> dict[str, pa.Array]:
-    """Returns `opening`, `opening_id` and `question_id`.
+    """Returns `opening`, `opening_id` and `question_id`, from the user's turns before the first sampled reply.
 
-    The request is what the first sampled reply answers. The first question is another turn only where examples or
-    history come before that.
+    The last of those is the request. The first question is the last before any assistant turn, so it is another turn
+    only where examples or history come first.
     """
-    is_sampled, is_assistant = flags(forest["sampled"]), forest.equals("role", "assistant")
-    requests = _last_asked(forest, is_sampled)
-    opening_ids = question_ids = _ids(*requests)
-    if (is_assistant & ~is_sampled).any():
-        question_ids = _ids(*_last_asked(forest, is_assistant))
-    opening = pc.utf8_slice_codeunits(requests[0], 0, _CHARACTERS)
-    return {"opening": opening, "opening_id": opening_ids, "question_id": question_ids}
-
-
-def _last_asked(forest: Forest, is_reply: np.ndarray) -> tuple[pa.Array, pa.Array]:
-    """Returns the text and parts of the last user turn with words of its own before the first reply to a user."""
     asks, starts = forest.equals("role", "user"), forest.starts[forest.trace_of]
-    rows = np.flatnonzero(asks & ~_follows(is_reply & _follows(asks, starts), starts))
+    is_after_user = _follows(asks, starts)
+    rows = np.flatnonzero(asks & ~_follows(flags(forest["sampled"]) & is_after_user, starts))
     texts = forest["content"].take(rows)
     if pc.starts_with(texts, "<").true_count:
         texts = pc.replace_substring_regex(texts, _INJECTED, "")
-    with_words = np.flatnonzero(flags(pc.not_equal(texts, "")))
-    last = np.full(len(forest.sizes), -1)
-    np.maximum.at(last, forest.trace_of[rows[with_words]], with_words)
-    chosen = pa.array(last, mask=last < 0)
-    return texts.take(chosen), forest["parts"].take(pa.array(rows).take(chosen))
+    with_words = flags(pc.not_equal(texts, ""))
+    rows, texts = rows[with_words], texts.filter(with_words)
+
+    def last_of(places: np.ndarray) -> pa.Array:
+        last = np.full(len(forest.sizes), -1)
+        np.maximum.at(last, forest.trace_of[rows[places]], places)
+        return pa.array(last, mask=last < 0)
+
+    is_later = _follows(forest.equals("role", "assistant") & is_after_user, starts)[rows]
+    questions, requests = last_of(np.flatnonzero(~is_later)), last_of(np.arange(len(rows)))
+    ids = list(map(_id_of, texts.to_pylist(), forest["parts"].take(rows).to_pylist()))
+    counts = forest.count(rows)
+    opening_ids = [
+        None if not count else ids[end - 1] if count == 1 else stable_id(ids[end - count : end])
+        for count, end in zip(counts.tolist(), np.cumsum(counts).tolist(), strict=True)
+    ]
+    return {
+        "opening": pc.utf8_slice_codeunits(texts, 0, _CHARACTERS).take(requests),
+        "opening_id": pa.array(opening_ids, pa.string()),
+        "question_id": pa.array(ids, pa.string()).take(questions),
+    }
 
 
-def _ids(texts: pa.Array, parts: pa.Array) -> pa.Array:
-    """Hashes each question. The same words about another picture are another question."""
-    ids = []
-    for text, own_parts in zip(texts.to_pylist(), parts.to_pylist(), strict=True):
-        media = [p for p in loads(own_parts) if type(p) is dict and p.get("type") != "text"] if own_parts else []
-        ids.append(None if text is None else stable_id(text.strip(), *media))
-    return pa.array(ids, pa.string())
+def _id_of(text: str, parts: str | None) -> str:
+    """Hashes a turn. The same words about another picture are another question."""
+    media = [part for part in loads(parts) if type(part) is dict and part.get("type") != "text"] if parts else []
+    return stable_id(text.strip(), *media)
 
 
 def _follows(marked: np.ndarray, starts: np.ndarray) -> np.ndarray:
