@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from conversations import built, chat, say
 from PIL import Image, PngImagePlugin
-from support import episode, jsonl, manifest, node, table, view
+from support import build, episode, jsonl, manifest, node, table, view, write_jsonl
 
 import tracemill
 from tracemill.options.release import PUBLISHABLE_TABLES
@@ -143,10 +143,12 @@ def with_photo(tmp_path):
         episode("a", nodes=[node("user", "q"), node("assistant", "Before.", 0), shown, node("assistant", "SEEN", 2)]),
         episode("b", nodes=[shown | {"parent": None}, node("assistant", "SEEN", 0)]),
     ]
-    (tmp_path / "logs").mkdir()
-    (tmp_path / "logs/chat.jsonl").write_text(json.dumps(chat(asking(pdf), "SKIMMED")) + "\n")
+    write_jsonl(tmp_path / "logs/traces.jsonl", logs)
+    write_jsonl(tmp_path / "logs/chat.jsonl", [chat(asking(pdf), "SKIMMED")])
     views = ["sft", "chat", "rl", "kto", "prompts"]
-    return built(tmp_path, logs, views=views, exports=["openai", "traces", "tokens", "chat"])
+    return build(
+        tmp_path / "logs", tmp_path / "out", workers=1, views=views, exports=["openai", "traces", "tokens", "chat"]
+    )
 
 
 def test_no_image_is_published_nor_a_reply_behind_one(with_photo):

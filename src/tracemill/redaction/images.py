@@ -14,6 +14,8 @@ _HARMLESS = re.compile(
 # Within a JPEG's compressed data, 0xFF is followed only by a zero or a restart marker.
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _END_OF_IMAGE, _COMMENT, _APPLICATION = 0xD9, 0xFE, range(0xE0, 0xF0)
+_PNG_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
+_PNG_END = b"\0\0\0\0IEND\xae\x42\x60\x82"
 _COLOUR_TRANSFORM = b"\xff\xee\x00\x0eAdobe"
 
 
@@ -22,15 +24,15 @@ _COLOUR_TRANSFORM = b"\xff\xee\x00\x0eAdobe"
 def pixels_only(data: bytes) -> tuple[str, bytes] | None:
     """Returns the media type and bytes of an image with the same pixels. None if the data is no readable image.
 
-    An upright JPEG stays one, and is not compressed again. Any other image becomes a PNG of its first frame.
+    An upright PNG or JPEG is not compressed again. Any other image becomes a PNG. Only the first frame stays.
     """
     from PIL import Image, ImageOps
 
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         image.load()
-        if image.format in ("JPEG", "MPO") and image.getexif().get(_ORIENTATION, 1) == 1:
-            return "image/jpeg", _bare_jpeg(data)
+        if image.format in ("PNG", "JPEG", "MPO") and image.getexif().get(_ORIENTATION, 1) == 1:
+            return ("image/png", _bare_png(data)) if image.format == "PNG" else ("image/jpeg", _bare_jpeg(data))
         upright = ImageOps.exif_transpose(image)
         if upright.has_transparency_data or upright.mode not in ("1", "L", "I;16", "RGB"):
             upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
@@ -51,6 +53,17 @@ def is_bare_image(data: bytes) -> bool:
     image = Image.open(io.BytesIO(data), formats=_FORMATS)
     image.load()
     return not image.getexif() and all(_HARMLESS.fullmatch(str(key)) for key in image.info)
+
+
+def _bare_png(data: bytes) -> bytes:
+    """Keeps the chunks that make the picture. Each has a length, a name, its data and a checksum."""
+    kept, at = [data[:8]], 8
+    while (name := data[at + 4 : at + 8]) not in (b"IEND", b""):
+        end = at + 12 + int.from_bytes(data[at : at + 4])
+        if name in _PNG_CHUNKS:
+            kept.append(data[at:end])
+        at = end
+    return b"".join([*kept, _PNG_END])
 
 
 def _bare_jpeg(data: bytes) -> bytes:

@@ -17,6 +17,7 @@ from tracemill.folder.paths import DECISIONS, shard_paths
 from tracemill.folder.shards import Shard
 from tracemill.ideas.run_ideas import load_run_ideas
 from tracemill.options import VIEWS, Options
+from tracemill.pipeline import side_copies
 from tracemill.pipeline.screen import CONTAMINATED_FILE, DUPLICATES_FILE, Screen
 from tracemill.release.collect_secrets import check_whole
 from tracemill.release.rewrite.columns import with_column
@@ -88,7 +89,7 @@ def find_left_out(files: Mapping[str, Blob], options: Options, runner: Runner) -
     traces = gather(all_shards, "traces", ["trace_id", "episode_id", "run_id"])
     in_a_view = traces["trace_id"].is_in(_traces_in_views(files).implode())
     filtered = (
-        _filtered(files, options, runner, in_a_view)
+        _filtered(files, options, runner)
         | traces["trace_id"].is_in(decided["trace_id"].implode())
         | traces["run_id"].is_in(runs_without_ideas)
     )
@@ -121,7 +122,7 @@ def find_left_out(files: Mapping[str, Blob], options: Options, runner: Runner) -
     return Selection(by_shard, int(traces["gone"].sum()), len(gone_runs))
 
 
-def _filtered(files: Mapping[str, Blob], options: Options, runner: Runner, in_a_view: pl.Series) -> pl.Series:
+def _filtered(files: Mapping[str, Blob], options: Options, runner: Runner) -> pl.Series:
     """Applies the build's filters again.
 
     Its decisions are not enough. They give only a trace's first reason, such as that it failed, and a build with no
@@ -135,11 +136,8 @@ def _filtered(files: Mapping[str, Blob], options: Options, runner: Runner, in_a_
             check_whole(files[path])
     if CONTAMINATED_FILE in files:
         traces = screen.decontaminate_as_listed(traces, files[CONTAMINATED_FILE])
-    if options.exclude and options.view_names:
-        # The list may have changed since, so what no view took cannot be cleared.
-        traces = filters.exclude(traces, ~in_a_view, "--exclude")
-    elif options.exclude:
-        traces, _ = exclude_listed(traces, all_shards, read_ids(options.exclude))
+    if options.exclude:
+        traces = _exclude_as_built(traces, files, options)
     traces = filters.add_reward_filters(traces, options)
     if DUPLICATES_FILE in files and files[DUPLICATES_FILE].rows:
         copies = pl.read_ndjson(storage.read_bytes(files[DUPLICATES_FILE].location))["trace_id"]
@@ -152,6 +150,18 @@ def _filtered(files: Mapping[str, Blob], options: Options, runner: Runner, in_a_
     unjudged = col("unusable").is_not_null() & ~col("has_ideas") & bool(options.transform or options.max_per_task)
     has_reason = pl.coalesce("excluded", "reward_exclusion").is_not_null()
     return traces.select(has_reason | unpicked | unjudged).to_series()
+
+
+def _exclude_as_built(traces: pl.DataFrame, files: Mapping[str, Blob], options: Options) -> pl.DataFrame:
+    """Marks the traces that `--exclude` listed when the build read it."""
+    copies = [blob for path, blob in files.items() if path.startswith(f"{side_copies.FOLDER}/exclude-")]
+    if not copies and options.view_names:
+        # A folder of 0.2.0 has no copy. Its decisions tell of every trace but those that are of no use anyway.
+        return filters.exclude(traces, traces["unusable"].is_not_null(), "--exclude")
+    for copy in copies:
+        check_whole(copy)
+    ids = read_ids([copy.location for copy in copies] or options.exclude)
+    return exclude_listed(traces, shards.shards_in(files), ids)[0]
 
 
 def _decided_by_flags(files: Mapping[str, Blob]) -> pl.DataFrame:
