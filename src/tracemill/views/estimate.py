@@ -105,7 +105,7 @@ def _pair_costs() -> np.ndarray:
     for repeated in " -=_*#.":
         set_cost(repeated, repeated, 2)
     for pairs, in_word, in_capitals in ((_JOINED_PAIRS, 0, 6), (_LOOSE_PAIRS, 11, 11)):
-        for first, second in pairs.split():
+        for first, second in map(tuple, pairs.split()):
             set_cost(first + first.upper(), second, in_word)
             set_cost(first.upper(), second.upper(), in_capitals)
 
