@@ -73,7 +73,7 @@ def _search_file(store: BlobStore, folder: str, path: str, policy: Policy) -> Re
         for lines in _line_batches(f"{folder}/{path}"):
             # A line may be JSON, and a private key or a table takes several lines.
             changes = redactor.redact([*lines, whole := "".join(lines)])
-            noted = set()
+            noted: set[str] = set()
             for number, line in enumerate(lines, first):
                 if line in changes:
                     ledger.note(changes[line].findings, file=path, line=number)
