@@ -36,8 +36,9 @@ def test_the_published_check(tmp_path):
         (HEADER.replace(",", "\t") + "\ngeneration\té\t0\t4\t2.0\t１２３４.5\n", "utf-16"),
         (f'Timings of May,,\n,,,\n{HEADER}\n"generation", "é",0,4,2,"1,234.5",\n{HEADER}\n', "utf-8-sig"),
         ("wall_seconds,parallel_workers,side,scope\r1.2345e3,2,é,Generation\r", "utf-8"),
+        (f"{HEADER}\nｇｅｎｅｒａｔｉｏｎ,e\u0301,0,4,2,1234.5\n", "utf-8"),
     ],
-    ids=["semicolons", "tabs", "title", "reordered"],
+    ids=["semicolons", "tabs", "title", "reordered", "other forms of letters"],
 )
 def test_spreadsheet_forms(text, encoding, tmp_path):
     row = summary_of(tmp_path, text, encoding, "times.txt")

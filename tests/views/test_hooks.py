@@ -177,6 +177,21 @@ def test_results_follow_the_files_that_a_hook_reads(tmp_path, how):
         assert len(asked(hooks)) == 2
 
 
+def test_files_that_only_workers_read_count_too(tmp_path):
+    (hooks := tmp_path / "hooks.py").write_text(
+        "import os, pathlib, subprocess\n"
+        "def s(c):\n"
+        f"    assert os.getpid() != {os.getpid()} and not subprocess.check_output('cat')\n"
+        "    return int(pathlib.Path(__file__).with_name('value').read_text())\n"
+        "def edit(c):\n    c['messages'][-1]['content'] = str(s(c))\n    return c\n"
+    )
+    log = write_jsonl(tmp_path / "log.jsonl", [chat(f"{n} " * 600, "a") for n in range(8)])
+    for value in 1, 2:
+        (tmp_path / "value").write_text(str(value))
+        out = build(log, tmp_path / "out", score=f"s={hooks}:s", transform=f"{hooks}:edit", workers=2, part_mb=0.002)
+        assert scores(out) == [value] * 8 and trained(out) == [str(value)] * 8
+
+
 def test_a_build_with_hooks_is_up_to_date_until_a_file_changes(tmp_path, hooks, monkeypatch):
     log = write_jsonl(tmp_path / "log.jsonl", LOGS)
     monkeypatch.setattr("time.time_ns", lambda now=time.time_ns: now() + 10**10)

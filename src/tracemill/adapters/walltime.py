@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 from tracemill.adapters.kit.base import Adapter, Skip, Unit
@@ -112,12 +113,12 @@ def _timing(run_id: str, cells: dict[str, str], layout: Layout) -> Timing:
     seconds = parse_number(cells.get("wall_seconds", ""), layout)
     if seconds is None or seconds < 0:
         raise BadRecord(f"`wall_seconds` is {cells.get('wall_seconds', '')!r:.40}; write seconds from 0, as in 1234.5")
-    if not (scope := cells.get("scope", "").lower()):
+    if not (scope := unicodedata.normalize("NFKC", cells.get("scope", "")).lower()):
         raise BadRecord("`scope` is empty")
     return Timing(
         run_id=run_id,
         scope=scope,
-        side=cells.get("side") or None,
+        side=unicodedata.normalize("NFC", cells.get("side", "")) or None,
         generation=whole("generation", 0),
         index=whole("index", 0),
         parallel_workers=whole("parallel_workers", 1),
