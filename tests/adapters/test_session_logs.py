@@ -178,7 +178,8 @@ def test_opencode_does_not_train_what_was_stopped_failed_scripted_or_reverted(bu
             asks("s"),
             answers("reverted"),
             revert={"messageID": "msg_6"},
-        )
+        ),
+        mask="none",
     )
     found = trained(out)
     assert found.keys() == {"a", "b"} and [text for text in found["a"] if text] == ["q", "stopped", "r", "ls"]
@@ -357,7 +358,8 @@ def sdk_events():
 
 def test_a_folder_of_sdk_events_is_one_session(built):
     usage = {"token_usages": [{"response_id": "r2", "prompt_tokens": 7}]}
-    out = built(sdk_events() | {"c/base_state.json": [{"id": "c", "stats": {"usage_to_metrics": {"agent": usage}}}]})
+    state = {"c/base_state.json": [{"id": "c", "stats": {"usage_to_metrics": {"agent": usage}}}]}
+    out = built(sdk_events() | state, mask="none")
     assert trained(out) == {
         "a": ["s", "q"],
         "b": ["s", "q", "a", "out\n[Command finished with exit code 0]", "Action rejected: no", "hurry"],
@@ -371,7 +373,7 @@ def test_a_damaged_sdk_event_is_rejected_and_ends_training(built, tmp_path):
     damaged = tmp_path / "logs/c/events/event-00009-x.json"
     damaged.parent.mkdir(parents=True)
     damaged.write_text(json.dumps(files.pop("c/events/event-00009-x.json")[0])[:30])
-    out = built(files)
+    out = built(files, mask="none")
     assert trained(out).keys() == {"a", "b"} and len(table(out, "rejects")) == 1
 
 
@@ -440,7 +442,7 @@ def test_gemini_reads_an_ending_from_its_notice(built, order):
     stopped = [turn("gemini", "half"), turn("info", "⚠️  Response stopped due to safety reasons.")][::order]
     cut = [turn("gemini", "long"), turn("info", "⚠️  Response truncated due to token limits.")][::order]
     out = built([GEMINI, turn("user", "q"), turn("gemini", "a"), turn("user", "r"), *stopped, turn("user", "s"), *cut])
-    assert trained(out).keys() == {"a", "long"} and signals(out, "truncated") == [(True,)]
+    assert trained(out).keys() == {"a"} and signals(out, "truncated") == [(True,)]
 
 
 def test_a_reply_to_a_result_that_is_not_logged_is_not_trained(built):

@@ -151,7 +151,7 @@ def test_a_release_tokenizes_the_edited_text_without_the_hook(tmp_path, tokenize
     steps = [message for n in range(6) for message in step(f"s{n}", f"\x1b[1mMail ada{n}@lovelace-labs.org")]
     options = {"tokenizer": tokenizer, "chat_template": trl_templates / "qwen2_5.jinja", "views": ["sft", "sft-tokens"]}
     options |= {"transform": f"{tmp_path}/hooks.py:sign", "system": tmp_path / "system.txt", "strip": "ansi"}
-    out = built(tmp_path, [chat("q", *steps, say("assistant", "end"))], max_tokens=600, overflow="window", **options)
+    out = built(tmp_path, [chat("q", *steps, say("assistant", "end"))], max_tokens=800, overflow="window", **options)
     for name in ("hooks.py", "system.txt"):
         (tmp_path / name).unlink()
     tracemill.release.release(out, public := tmp_path / "public", license="mit", tables="traces")
@@ -174,9 +174,7 @@ def test_a_release_tokenizes_a_row_with_its_inferred_tools(tmp_path, tokenizer, 
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "settings"))
     log = chat("q", *step("a", "Mail ada@lovelace-labs.org"), say("assistant", "end"))
     options = {"tokenizer": tokenizer, "chat_template": trl_templates / "qwen2_5.jinja", "views": "sft-tokens"}
-    tracemill.release.release(
-        built(tmp_path, [log], workers=1, **options), public := tmp_path / "public", license="mit"
-    )
+    tracemill.release.release(built(tmp_path, [log], **options), public := tmp_path / "public", license="mit")
     (row,) = view(public, "sft-tokens")
     text = needs_module("transformers").AutoTokenizer.from_pretrained(tokenizer).decode(row["input_ids"])
     assert '"parameters"' in text and "lovelace" not in text and not row["edited"]
