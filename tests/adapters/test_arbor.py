@@ -79,7 +79,7 @@ def test_both_routes_link_calls_to_the_same_ideas(name, tmp_path):
     def links(without):
         session = shutil.copytree(ARBOR / name, tmp_path / without / "run")
         (session / without).unlink()
-        return [call["idea_ids"] for call in table(build(session, tmp_path / "out"), "calls")]
+        return [call["idea_ids"] for call in table(build(session, tmp_path / without / "out"), "calls")]
 
     by_results = links("events.jsonl")
     assert any(by_results) and by_results == links("tokens.jsonl")

@@ -60,7 +60,7 @@ class Scene:
 
     def check_old_then_recover(self):
         assert contents(self.out) == self.old
-        rebuild(self.source, self.out)
+        rebuild(self.source, self.out, missing="drop")
         self.check_new()
 
 

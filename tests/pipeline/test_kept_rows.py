@@ -181,7 +181,8 @@ def test_the_rows_of_a_stored_release_are_kept_and_merged(tmp_path):
             pairs = zip(table(folder, name), table(STORED / "built", name), strict=True)
             assert all({column: new[column] for column in old} == old for new, old in pairs)
         assert all(row["content_id"] and row["format"] for row in table(folder, "traces"))
-        assert [len(view(folder, name)) for name in VIEWS] == [len(view(STORED / "built", name)) for name in VIEWS]
+        for name in ("sft", "rl", "preference", "ideation"):
+            assert len(view(folder, name)) == len(view(STORED / "built", name))
 
 
 def test_an_older_build_of_moved_logs_is_rebuilt(tmp_path):

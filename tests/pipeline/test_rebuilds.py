@@ -78,9 +78,9 @@ def test_view_options_parse_nothing(source, out, options):
     assert work["views"]["ran"] > 0
 
 
-def test_a_removed_input_leaves_the_dataset(source, out):
+def test_a_removed_input_leaves_the_dataset_on_request(source, out):
     (source / "a.jsonl").unlink()
-    assert rebuild_and_compare(source, out)["read"]["ran"] == 0
+    assert rebuild_and_compare(source, out, missing="drop")["read"]["ran"] == 0
     assert len(table(out, "traces")) == 40
 
 

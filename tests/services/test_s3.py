@@ -93,6 +93,22 @@ def test_rebuilds_reuse_work_and_leave_nothing_stale(prefix, logs, upload, tmp_p
     assert s3.entries(out).keys() == {str(path.relative_to(fresh)) for path in fresh.rglob("*") if path.is_file()}
 
 
+def test_rows_of_deleted_logs_are_kept_and_builds_merge(prefix, logs, upload, tmp_path):
+    source, out = upload(logs), f"{prefix}/out"
+    rebuild(source, out)
+    before = contents(out)
+    s3.remove(f"{source}/a.jsonl")
+    with pytest.raises(TracemillError, match=rf"{source}/a\.jsonl"):
+        rebuild(source, out)
+    assert contents(out) == before
+    for fresh in (False, True):
+        assert rebuild(source, out, missing="keep", fresh=fresh).manifest["tables"]["traces"] == 108
+    rebuild(write_log(tmp_path / "more/c.jsonl", 2000, 4), tmp_path / "local")
+    both = tracemill.build([out, tmp_path / "local"], f"{prefix}/both", workers=1)
+    assert both.verify() == [] and both.manifest["tables"]["traces"] == 112
+    assert rebuild(source, out, missing="drop").manifest["tables"]["traces"] == 8
+
+
 def test_user_files_stay(prefix, logs):
     rebuild(logs, prefix)
     for path in ("notes/plan.txt", "README.md", "exports/sft.jsonl"):
