@@ -172,6 +172,7 @@ def test_user_files_are_carried_over(source, out):
     (out / "tables/traces/about.txt").write_text("about")
     (out / "latest").symlink_to("notes/plan.txt")
     (out / "README.md").write_text("my card")
+    (out / "exports").mkdir(exist_ok=True)
     (out / "exports/sft.jsonl").write_text("mine")
     warnings = rebuild(source, out, exports=["sft"]).warnings
     kept = ["latest", "tables/traces/about.txt", "README.md.kept", "exports/sft.jsonl.kept"]
