@@ -187,7 +187,7 @@ def test_tokens_are_counted_from_usable_traces_of_the_run(tmp_path):
     [
         ([episode("a", reward=None)], {"views": ["none"]}, "Green turns could be trained"),
         ([episode("a", ok=False)], {}, "left out of sft: it failed"),
-        ([episode("a") | {"traces": []}], {}, "episodes 1 traces 0"),
+        ([episode("a") | {"traces": []}], {}, "The logs hold no traces"),
         ([episode("a", reward=1.7e308), episode("b", reward=-1.7e308), episode("c")], {}, "usable 3 · scored 1"),
     ],
 )
@@ -204,7 +204,7 @@ def test_ideas_without_scores_or_messages_have_a_tree(tmp_path):
 def test_a_release_without_tables_has_its_counts(views_only):
     text = text_of(report(views_only))
     assert "2 records read" in text and "2 rows in sft" in text
-    assert "Files read" not in text and "No record was rejected" not in text
+    assert "Files read" not in text and "Rejects" not in text
 
 
 def test_a_release_with_tables_has_plots_and_conversations(release_with_tables):
