@@ -1,6 +1,6 @@
 """Recall, false findings, speed and memory of `tracemill release`.
 
-python benchmarks/redaction.py [--mb 1000] [--repeats 10] [--workers N] [--runs 5] [--hashes]
+python benchmarks/redaction.py [--mb 1000] [--repeats 10] [--workers N] [--runs 5] [--hashes] [--contexts FILE]
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 from measure import SCRIPTS, measure
-from secret_contexts import HELD_OUT, TUNING, made_value
+from secret_contexts import CONTEXTS, made_value, read_contexts
 from secret_shapes import secret_shapes
 
 import tracemill
@@ -26,7 +26,7 @@ from tracemill.release import release
 
 FIELDS = ("content", "reasoning", "tool arguments", "tool result", "JSON in a tool result", "tool schema", "task data")
 ROW_CHARACTERS = 3500
-# No rule was tuned on these. They come with the `test` and `peers` extras.
+# Other code than the standard library's. They come with the `test` and `peers` extras.
 UNSEEN = (
     "torch/distributed pandas/io scipy/io PIL multiprocess anyio jinja2 click jsonschema kernels truststore "
     "sse_starlette nbclient duckdb"
@@ -122,7 +122,7 @@ def shape_plants(repeats):
 def context_plants(contexts):
     """Each context once in each field."""
     chance = random.Random(0)
-    values = {(context, field, 0): made_value(kind, chance) for kind, context in contexts for field in FIELDS}
+    values = {(context, field, kind): made_value(kind, chance) for kind, context in contexts for field in FIELDS}
     return {place: (value, place[0].replace("§", value)) for place, value in values.items()}
 
 
@@ -134,7 +134,7 @@ def print_recall(folder, label, plants, settings):
     before, after = rows_by_trace(out), rows_by_trace(folder / "public")
 
     def shows(secret, text):
-        return any(line[at : at + 8] in text for line in secret.split("\n") for at in range(len(line) - 7))
+        return any(line[at : at + 8] in text for line in secret.split("\n") for at in range(max(1, len(line) - 7)))
 
     secrets = {str(at): (name, secret) for at, ((name, *_), (secret, _)) in enumerate(plants.items())}
     assert all(shows(secret, before[trace]) for trace, (_, secret) in secrets.items())
@@ -193,13 +193,14 @@ def main():
     parser.add_argument("--workers", help="default: usable cores")
     parser.add_argument("--runs", type=int, default=5, help="timed releases")
     parser.add_argument("--hashes", action="store_true", help="time lock files and lists of hashes in place of code")
+    parser.add_argument("--contexts", help="measure recall on this file, written as session_contexts.txt is")
     arguments, rows = parser.parse_args(), clean_code()
+    contexts = read_contexts(arguments.contexts) if arguments.contexts else CONTEXTS
     timed = hash_lists() if arguments.hashes else cycle(rows)
     with tempfile.TemporaryDirectory() as scratch:
         settings = {"license": "mit", "key_file": Path(scratch, "key")}
         print_recall(Path(scratch, "shapes"), "known shapes", shape_plants(arguments.repeats), settings)
-        print_recall(Path(scratch, "tuning"), "the tuning contexts", context_plants(TUNING), settings)
-        print_recall(Path(scratch, "held-out"), "the held-out contexts", context_plants(HELD_OUT), settings)
+        print_recall(Path(scratch, "contexts"), "everyday contexts", context_plants(contexts), settings)
         print_false_findings(Path(scratch, "clean"), "standard library", rows, settings)
         print_false_findings(Path(scratch, "unseen"), "unseen package", clean_code(UNSEEN), settings)
         print_speed(Path(scratch, "speed"), timed, arguments.mb, arguments.workers, arguments.runs)

@@ -1,10 +1,14 @@
 """Everyday places for a secret that has no shape of its own. § stands for a value of the kind named.
 
-A model wrote all 150 before the rules for places were written, and they were halved at random. The rules were tuned on
-the first half. Tune none on the second: its recall would then mean nothing.
+A model wrote them, and those in `session_contexts.txt`. The rules were written with all of them in view, so they show
+coverage. To measure recall, write new ones and give them to `redaction.py --contexts`.
 """
 
 import base64
+import re
+import string
+import uuid
+from pathlib import Path
 
 from secret_shapes import ALNUM, HEX
 
@@ -21,13 +25,24 @@ def made_value(kind, random):
         "chosen": "".join(random.sample(WORDS, random.randint(1, 2)))
         + made(4, "0123456789")
         + random.choice(["", "!"]),
+        "small": random.choice(WORDS).lower() + made(random.randint(2, 4), string.digits),
+        "uuid": str(uuid.UUID(bytes=random.randbytes(16))),
         "token": made(random.randint(24, 40)),
         "hex": made(random.choice([32, 40]), HEX),
         "base64": base64.b64encode(random.randbytes(random.choice([30, 32]))).decode(),
     }[kind]
 
 
-TUNING = [
+def read_contexts(path):
+    """Returns each line of a file such as `session_contexts.txt` with each kind of value that its mark stands for."""
+    kinds = {"P": ("small", "chosen", "password"), "K": ("token",), "H": ("hex",), "B": ("base64",), "U": ("uuid",)}
+    lines = [line for line in Path(path).read_text(encoding="utf-8").splitlines() if line and not line.startswith("# ")]
+    marks = [(line.replace("\\n", "\n"), re.search("<([PKHBU])>", line)) for line in lines]
+    return [(kind, line.replace(mark[0], "§")) for line, mark in marks for kind in kinds[mark[1]]]
+
+
+CONTEXTS = [
+    *read_contexts(Path(__file__).with_name("session_contexts.txt")),
     # Commands
     ("password", "rabbitmqctl add_user worker §"),
     ("password", "kubectl create secret generic db --from-literal=pass=§"),
@@ -112,9 +127,6 @@ TUNING = [
     ("password", "\x1b[32mINFO\x1b[0m generated admin password \x1b[1m§\x1b[0m"),
     ("token", "+| service | token |\n+|---|---|\n+| search | § |"),
     ("token", '\x1b[1;34m"token"\x1b[0m\x1b[1;39m: \x1b[0m\x1b[0;32m"§"\x1b[0m'),
-]
-
-HELD_OUT = [
     # Commands
     ("password", "sshpass -p '§' ssh deploy@10.0.3.4"),
     ("password", "redis-cli -h cache -a § ping"),

@@ -144,15 +144,15 @@ def _values_in(token: str) -> tuple[Candidate, ...]:
     if "/" in token and _PATH.search(token.partition("@")[0] if token.startswith("//") else token):
         parts = re.finditer(r"(?<=/)[\w-]{20,}(?![^/?&.@])(?!\.\w)", token)
         return tuple(
-            Candidate(*part.span(), kind) for part in parts if (kind := _shape(part[0])) in ("random", "digest")
+            Candidate(*part.span(), kind) for part in parts if (kind := shape_of(part[0])) in ("random", "digest")
         )
     if token.isalnum():
-        return (Candidate(0, len(token), shape),) if (shape := _shape(token)) else ()
+        return (Candidate(0, len(token), shape),) if (shape := shape_of(token)) else ()
     value = _JOINED.fullmatch(token)
-    return (Candidate(*value.span(1), shape),) if value and (shape := _shape(value[1])) else ()
+    return (Candidate(*value.span(1), shape),) if value and (shape := shape_of(value[1])) else ()
 
 
-def _shape(value: str) -> Shape | None:
+def shape_of(value: str) -> Shape | None:
     shape: Shape | None
     if len(value) < _SHORTEST or len(set(value)) < 5:
         return None

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tracemill.redaction.buffer import Buffer, Span
@@ -47,7 +47,10 @@ def first_head(buffer: Buffer, texts: list[int]) -> dict[int, int]:
     return heads
 
 
-def in_secret_columns(text: bytearray, offset: int, found: Sequence[Candidate]) -> Iterator[Span]:
+def in_secret_columns(
+    text: bytearray, offset: int, found: Sequence[Candidate], is_named: Callable[[str], bool] = names_a_secret
+) -> Iterator[Span]:
+    """Yields those of `found` that stand under a head which `is_named` accepts."""
     starts = [candidate.start - offset for candidate in found]
     head, at = None, 0
     while starts and at <= starts[-1]:
@@ -62,7 +65,7 @@ def in_secret_columns(text: bytearray, offset: int, found: Sequence[Candidate]) 
                 if is_sure and text[first - offset : last - offset].decode() in named:
                     yield Span(first, last, "secret", "in-column")
         else:
-            head = None if inside or not _HEAD_WORD.search(line.lower()) else _head(line)
+            head = None if inside or not _HEAD_WORD.search(line.lower()) else _head(line, is_named)
 
 
 def _divided(line: str) -> list[list[str]]:
@@ -71,12 +74,12 @@ def _divided(line: str) -> list[list[str]]:
     return [[cell.strip(" \r\n\"'`()[]") for cell in cells if not _NO_CELL.fullmatch(cell)] for cells in ways]
 
 
-def _head(line: str) -> _Head | None:
+def _head(line: str, is_named: Callable[[str], bool] = names_a_secret) -> _Head | None:
     if len(line) > 400 or (_CODE.search(line) and not _MARKUP.search(line)):
         return None
     cells, words = _divided(line)
     cells = words if len(cells) == 1 and 2 < len(words) <= 6 and _BARE_WORDS.fullmatch(line) else cells
-    named = [at for at, cell in enumerate(cells) if cell.count(" ") < 4 and names_a_secret(cell)]
+    named = [at for at, cell in enumerate(cells) if cell.count(" ") < 4 and is_named(cell)]
     is_head = named and (len(cells) > 1 or line.strip() != "pass")
     return _Head(len(cells), {column for at in named for column in (at, at - len(cells))}) if is_head else None
 

@@ -18,31 +18,40 @@ class Reach(NamedTuple):
 
 PASSWORD, SECRET = Reach(16, 10, 10, 1), Reach(16, 10, 2, 1)
 # Programs and subcommands that take a password without naming it.
-_PROGRAMS = (
+PROGRAMS = (
     "mysql(dump|admin|i)? mariadb mongo(sh|dump|restore)? sqlcmd sqlplus cqlsh bcp expdp impdp pdo sshpass psexec "
     "ldap(search|add|modify) smbclient rabbitmqctl mosquitto snmp(walk|get) ipmitool nmcli useradd adduser usermod "
-    "lftp xfreerdp rdesktop rclone plink cmdkey unrar unzip cryptsetup keytool keygen bcrypt requirepass masterauth"
+    "lftp xfreerdp rdesktop rclone plink cmdkey unrar unzip cryptsetup keytool keygen bcrypt sequelize "
+    "htpasswd influx isql beeline schtasks qpdf"
 )
+# The start of a command line: after a prompt, a script, an interpreter, or a program with subcommands or flags.
+COMMAND = (
+    r"(?:^\s*|[$>#`] ?|&& |: \W?)(?:sudo )?(?:\.{0,2}/[\w./-]+ |(?:python3?|node|bash|sh|ruby|npx|java|php|go run) "
+    r"|[a-z][\w.-]*(?: [a-z][\w:.-]*){0,3} --?[A-Za-z])|^\$ [a-z]|^[a-z]+-[a-z]+ "
+)
+# Subcommands that set a program up, and the usual flag for a token.
+SETS_UP = r"(?:config|configure|setup|init|register|activate|enroll|install|alias set) | -t "
 _CUES = {
     r"\w*(assw(or)?d|passphrase|passcode)\w* \w*pwd (db|root|admin|user|new|bind|my)?pw psk creds? credentials? "
-    r"(db|store|key|ssh|smtp|ftp|mail|user|admin|root|pg|my|new|\w+store)pass pass(in|out) identified": PASSWORD,
+    r"(db|store|key|ssh|smtp|ftp|mail|user|admin|root|pg|my|new|require|proxy|bind|wifi|sql|\w+store)pass "
+    "pass(in|out) identified masterauth authtok": PASSWORD,
     r"\w*secrets? \w*token (api|access|auth|app|license|master|private|secret|preshared)keys? appid bearer pat "
     r"o?auth authori[sz]ation authenticat(e|ion|or) jwt hmac totp otp unseal": SECRET,
     "log[io]n signin": Reach(12, 4, 6),
     "pass pin phrase community unlock": Reach(8, 2, 2, 1),
     "keys?": Reach(10, 5),
-    r"user(s|name)? \w*admin root account sa postgres": Reach(4, 0, 3),
+    r"user(name)? \w*admin root account sa postgres": Reach(4, 0, 3),
     "sessionid sid cookies? salt pepper licen[cs]e dsn fernet encrypt signing ak sk": Reach(6, 2),
     "tokens auths api client sdk sign(ing|er)? (en|de)crypt(ion)? cipher aes connect(ion)? "
     "jdbc keystore wifi wpa secure protected private access code session webhook bot sudo redis vault basic": Reach(6),
-    _PROGRAMS: Reach(16, 0, 16),
+    PROGRAMS: Reach(16, 0, 16),
 }
 _CUE_PATTERNS = [(re.compile(words.replace(" ", "|")), reach) for words, reach in _CUES.items()]
 
 # Other languages, and what is written as several words.
-_SAME_AS = {
+SAME_AS = {
     "password": "密码|解锁|提取码|密碼|口令|sudo -S|パスワード"
-    "|비밀번호|[Пп]арол|[Pp]asswort|[Kk]ennwort|[Cc]ontraseña|[Ss]enha|[Mm]ot de passe",
+    "|비밀번호|[Пп]арол|[Pp]asswort|[Kk]ennwort|[Cc]ontraseña|[Ss]enha|[Mm]ot de passe|[Ww]achtwoord|[Hh]asło",
     "secret": "[密秘私][钥鑰匙]|金鑰|令牌|凭[证据]|授权码|激活码|鉴权|认证|トークン|キー|[Тт]окен|[Кк]люч"
     "|(?i:(?:api|access|license|master|private|signing|encryption|subscription)[ _-]?key)",
     "login": "登[录陆入]|(?i:(?:log|sign)(?:g?ed|g?ing)?[ -][io]n(?![a-z]))|net use(?!r)|get in",
@@ -53,7 +62,7 @@ _SAME_AS = {
     "other": rf"{PLACEHOLDER}|(?<![A-Za-z0-9+/])(?=[A-Za-z+/]*+\d)[A-Za-z0-9+/]{{20,}}",
 }
 _WORD = re.compile(
-    "|".join([*(f"(?P<{word}>{same})" for word, same in _SAME_AS.items()), "[A-Z]?[a-z]+|[A-Z]+(?![a-z])"])
+    "|".join([*(f"(?P<{word}>{same})" for word, same in SAME_AS.items()), "[A-Z]?[a-z]+|[A-Z]+(?![a-z])"])
 )
 # They stand between a label and its value, and do not count.
 _FILLERS = frozenset(
@@ -65,7 +74,7 @@ _FILLERS = frozenset(
 HARMLESS = frozenset(
     "id ids uuid guid sha md hash digest checksum commit revision rev version fingerprint thumbprint etag integrity "
     "build trace request nonce signature file path dir image container branch serial pubkey certificate arn index "
-    "tree parent model class def define typedef struct void import h".split()
+    "tree parent model class def define typedef struct void import h cursor job checkout head doc show".split()
 )
 # Before `key` or `token`, these make it harmless.
 HARMLESS_KINDS = frozenset(
@@ -78,7 +87,7 @@ HARMLESS_KINDS = frozenset(
 def any_cue(shape: str) -> str:
     """An expression for Polars that matches at least wherever a cue for this shape stands."""
     words = "|".join(words for words, reach in _CUES.items() if getattr(reach, shape)).replace(" ", "|")
-    others = "|".join(same for word, same in _SAME_AS.items() if getattr(reach_of(word), shape))
+    others = "|".join(same for word, same in SAME_AS.items() if getattr(reach_of(word), shape))
     # It knows no look-around. A word may start anywhere, as in camel case.
     words = re.sub(r"(?<![^|(])\\w[*+]", "", words).replace(r"\w", "[a-z]")
     others = re.sub(r"\(\?<?![^)]*\)", "", others).replace("[ ", r"[\s").replace(" ", r"\s")

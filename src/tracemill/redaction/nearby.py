@@ -10,6 +10,8 @@ from tracemill.redaction.buffer import Buffer, Span
 from tracemill.redaction.candidates import Candidate, Shape, candidates, is_made_of_words, tokens
 from tracemill.redaction.columns import first_head, in_secret_columns
 from tracemill.redaction.cues import is_harmless, reach_of, words_of
+from tracemill.redaction.passwords import chosen_passwords
+from tracemill.redaction.positions import generated_keys, keys_in_urls, position_of
 from tracemill.redaction.sieve import worth_judging
 
 _BYTES_BEFORE, _BYTES_AFTER, _LINES_BEFORE = 400, 120, 4
@@ -45,11 +47,18 @@ _CUT_START, _CUT_END = re.compile(r"\A[A-Z]+_[0-9a-f]{12}\]"), re.compile(r"\[[A
 # The word before a call's first argument, or at the end of an object, is no label of the value.
 _UNLABELLED = re.compile(r"""(?:\(|\}, ?)["']\Z""")
 _BARE_KEY = re.compile(r'(?:^|")key\\*": ?\\*"\Z')
+# As in `/users/ID` and `secretName: NAME`.
+_NAMES_A_RECORD = re.compile(r"""(?:/(?:users|accounts|sessions)/|\.doc\(["']|[Ss]ecret_?[Nn]ame"?: "?)\Z""")
 # What leads on to the next line.
 _OPEN_END = re.compile(r"""[:：=>|(\[{"'`]\s*\Z""")
 
 
 def nearby_secrets(buffer: Buffer) -> Iterator[Span]:
+    """Yields every secret that is known by its place."""
+    return chain(_cued_secrets(buffer), chosen_passwords(buffer), keys_in_urls(buffer), generated_keys(buffer))
+
+
+def _cued_secrets(buffer: Buffer) -> Iterator[Span]:
     data, places = buffer.plain, tokens(buffer)
     is_near = worth_judging(buffer, places, 2 * _LINES_BEFORE)
     taken, undecided = set(), set(buffer.texts_at(places[~is_near, 0]).tolist())
@@ -93,7 +102,9 @@ def _rule(value: str, shape: Shape, lines: list[str], after: str) -> str | None:
         return "after-flag"
     if shape != "plain" and line.endswith("://") and _URL_USER.match(after):
         return "in-url"
-    if shape == "plain" and line.endswith((" the ", " a ", " an ")):
+    if shape == "plain" and (line.endswith((" the ", " a ", " an ", "!= ", "== ")) or own[-1:] == ("pass",)):
+        return None
+    if _NAMES_A_RECORD.search(line[-20:]):
         return None
     if _is_cued(shape, own[::-1]):
         return "after-word"
@@ -102,13 +113,15 @@ def _rule(value: str, shape: Shape, lines: list[str], after: str) -> str | None:
     is_key = _KEY.fullmatch(value) and _HANDED_OVER.search(line[-80:])
     if is_key and (not is_made_of_words(value) if shape == "random" else _is_cued("random", own[:-3:-1])):
         return "as-setting"
+    is_wrapped = lines and line.strip() in ("'", '"') and _WRAPPED.search(lines[-1][-30:])
+    if not is_wrapped and (position := position_of(value, shape, "\n".join(lines[-3:]), line, after)):
+        return position
     if (shape == "random" or _LINK.match(after)) and _is_cued(shape, words_of(after)[:8], strong=True):
         return "before-word"
     alone = _LINE_END.fullmatch(after)
     if alone and shape in ("random", "chosen") and _ACCOUNT.fullmatch(line):
         return "after-account"
     is_bare = (shape == "random" or alone) and len(own) <= {"random": 3, "digest": 1}.get(shape, 0) and "(" not in line
-    is_wrapped = lines and line.strip() in ("'", '"') and _WRAPPED.search(lines[-1][-30:])
     return "below-word" if is_bare and not is_wrapped and _is_cued_above(shape, lines, own) else None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from tracemill.redaction.buffer import Buffer, cut
-from tracemill.redaction.cues import any_cue
+from tracemill.redaction.cues import COMMAND, SETS_UP, any_cue
 
 # Where a text has fewer tokens to the kilobyte, as code has, judging them all is quicker.
 _DENSE = 5
@@ -18,13 +18,11 @@ _MANY = 2500
 _DIGEST = r"(?i)^(?:[0-9a-f]{16,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})\.?$"
 # The end of the text before a token: the name of a hash, which keeps it, or a setting, an argument or an account.
 _CHECKSUM = r"""[^A-Za-z](?:sha[0-9]+|md5|h1|integrity|checksum)"? ?[:=] ?"?$"""
-_SETTING_OR_ACCOUNT = r"""(?:(?:^|[A-Z][A-Z0-9_]+)=["']?|[(,] ?["']|(?:^|\n[^A-Za-z\n]*[A-Za-z0-9_.@-]+):|" ")$"""
+_SETTING_OR_ACCOUNT = r"""(?:[:=] ?[bu@]?["'`]?|[({,]\s*[bu@]?\\?["'`]|(?:^|\n[^A-Za-z\n]*[A-Za-z0-9_.@-]+):|" ")$"""
 # The start of the text after a token.
 _ENDS_ITS_LINE = r"^[^A-Za-z0-9]*(?:\n|</|#|//)"
 # Anywhere in its line.
 _FLAG_OR_URL_USER = r"[^A-Za-z0-9-]-(?:[pPwWaAkKxXstuU]|-(?:proxy-)?user)|://.*@"
-# One word to `words_of`, whatever it happens to spell.
-_OPAQUE = "[0-9][A-Za-z0-9+/]{19,}"
 
 
 def worth_judging(buffer: Buffer, places: np.ndarray, lines_before: int) -> np.ndarray:
@@ -44,27 +42,26 @@ def worth_judging(buffer: Buffer, places: np.ndarray, lines_before: int) -> np.n
 
 
 def _is_near_a_cue(buffer: Buffer, places: np.ndarray, lines_before: int) -> np.ndarray:
+    """Picks the digests that have a cue, and all other values, which may need none."""
     data, (starts, ends) = buffer.raw, places.T
     is_digest = _holds(cut(data, places.ravel())[::2], _DIGEST)
     breaks = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
     line = np.searchsorted(breaks, places[:, 0]) - 1
     top = np.maximum(line - lines_before, breaks.searchsorted(buffer.starts[buffer.texts_at(starts)] - 1))
     # A digest belongs to the lines above it only if it ends its own.
-    top = np.where(is_digest & ~_holds(cut(data, np.append(ends, len(data))), _ENDS_ITS_LINE), line, top)
-    is_near = np.zeros(len(places), np.bool_)
-    for shape, fits in (("digest", is_digest), ("random", ~is_digest)):
-        if fits.any():
-            is_near[fits] = _has_cue(data, breaks, top[fits], line[fits], shape)
+    top = np.where(_holds(cut(data, np.append(ends, len(data))), _ENDS_ITS_LINE), top, line)
+    is_near = ~is_digest
+    if is_digest.any():
+        is_near[is_digest] = _has_cue(data, breaks, top[is_digest], line[is_digest])
     return is_near
 
 
-def _has_cue(data: bytes, breaks: np.ndarray, first: np.ndarray, last: np.ndarray, shape: str) -> np.ndarray:
+def _has_cue(data: bytes, breaks: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
     """For each range of lines, whether one of them may hold a cue. No other lines are read."""
     edges = np.bincount(first, minlength=len(breaks)) - np.bincount(last + 1, minlength=len(breaks))
     needed = np.flatnonzero(edges.cumsum())
     lines = cut(data, breaks).gather(needed)
-    readable = lines if shape == "digest" else lines.str.replace_all(_OPAQUE, "0")
-    cued = needed[_holds(readable, f"{any_cue(shape)}|{_FLAG_OR_URL_USER}")]
+    cued = needed[_holds(lines, f"{any_cue('digest')}|{_FLAG_OR_URL_USER}|(?m:{COMMAND})|{SETS_UP}")]
     return cast(np.ndarray, cued.searchsorted(last, "right") > cued.searchsorted(first))
 
 

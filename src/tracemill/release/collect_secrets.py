@@ -19,6 +19,7 @@ from tracemill.redaction.names import names_in
 from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor, SpanCache
 from tracemill.redaction.validators import is_stand_in, looks_random, mixes_letters_and_digits
+from tracemill.release import answers
 from tracemill.release.rewrite.columns import batches, text_columns, texts_of
 from tracemill.schema.columns import schema_of
 from tracemill.schema.tables import TABLES
@@ -65,6 +66,9 @@ def _survey_shard(store: BlobStore, shard: Shard, policy: Policy, names_model: s
             found[kind].add(folded(value))
         elif _is_unmistakable(value) if kind == "secret" else kind == "user" and len(value) >= 3:
             found[kind].add(value)
+    if "secret" in policy.kinds and "messages" in shard:
+        answered = answers.secrets_in_answers(batches(shard["messages"], answers.COLUMNS), redactor)
+        found["secret"].update(filter(_is_unmistakable, answered))
     if "name" in policy.kinds:
         published = {table: blob for table, blob in shard.items() if table in PUBLISHABLE_TABLES}
         found["name"].update(names_in(_texts(published), names_model))
