@@ -110,12 +110,10 @@ def test_skyrl_sums_token_rewards_and_takes_the_step_from_its_folder(tmp_path):
     assert "the view sft has only held-out rows, in split eval" in warnings(out)
 
 
-def test_the_advised_condition_leaves_out_evaluations_and_nothing_else(tmp_path):
-    sources = [FIXTURES / "areal", FIXTURES / "chat"]
-    before = build(sources, tmp_path / "before")
-    (advice,) = [warning for warning in manifest(before)["warnings"] if "evaluation" in warning]
-    after = build(sources, tmp_path / "after", where=advice.split('"')[1])
-    assert trained(after) == [text for text in trained(before) if text != "23"] and "evaluation" not in warnings(after)
+def test_evaluations_are_held_out_and_nothing_else(tmp_path):
+    out = build([FIXTURES / "areal", FIXTURES / "chat"], tmp_path / "out")
+    assert [row["completion"][-1]["content"] for row in view(out, "sft", "eval")] == ["23"]
+    assert manifest(out)["views"]["sft"]["rows"].keys() == {"train", "eval"} and "evaluation" not in warnings(out)
 
 
 def test_nemo_gym_branches_where_the_prompt_ids_change(tmp_path):
@@ -138,7 +136,7 @@ def test_nemo_rl_drops_padding_and_keeps_both_logprobs(tmp_path):
         ([1, 2, 11, 9, 7], [0, 0, -0.5, -0.5, 0], [0, 0, -0.75, -0.75, 0], 0.5, 4),
         ([1, 2, 12, 9, 6, 14, 9], [0, 0, -0.5, -0.5, 0, -0.5, -0.5], [0, 0, -0.75, -0.75, 0, -0.75, -0.75], -0.5, 4),
     ]
-    assert trained(out) == ["11", "23"] and group_sizes(out) == [3, 1]
+    assert trained(out) == ["23", "11"] and group_sizes(out) == [3, 1]
 
 
 def test_token_rows_keep_their_text_and_the_ids_that_chat_gives(tmp_path):

@@ -23,7 +23,13 @@ def load_with_verifiers(folder):
 def test_every_format_loads_with_its_tokens_and_rewards(source, tmp_path):
     out = build(source(), tmp_path / "out", exports=["traces"], views=["none"])
     episodes = load_with_verifiers(out / "exports")
-    assert [episode.id for episode in episodes] == [row["episode_id"] for row in table(out, "episodes")]
+    held_out = {row["episode_id"] for row in table(out, "traces") if row["held_out"]}
+    if held_out:
+        (tmp_path / "eval").mkdir()
+        shutil.copy(out / "exports/traces-eval.jsonl", tmp_path / "eval/traces.jsonl")
+        episodes = [*episodes, *load_with_verifiers(tmp_path / "eval")]
+    stored = [row["episode_id"] for row in table(out, "episodes")]
+    assert [episode.id for episode in episodes] == sorted(stored, key=held_out.__contains__)
     traces = {trace.id: trace for episode in episodes for trace in episode.traces}
     for row in table(out, "traces"):
         assert traces[row["trace_id"]].reward == pytest.approx(row["reward"] or 0)
