@@ -77,14 +77,16 @@ def test_the_values_of_an_env_file_go_but_not_its_settings(tmp_path):
 
 
 def test_an_author_goes_wherever_the_name_stands(tmp_path):
-    assert released(tmp_path, "Author: Ann Lee <a@corp.de>\nAsk Ann Lee.")[0] == "Author: USER <EMAIL>\nAsk USER."
+    text, _ = released(tmp_path, "Author: Ann Lee <a@corp.de>\nAsk Ann Lee.")
+    assert re.fullmatch(r"Author: (\w+ \w+) <\w+@example\.\w+>\nAsk \1\.", text) and "Ann Lee" not in text
 
 
 def test_the_model_finds_names_and_the_card_says_what_was_sought(tmp_path):
     needs_module("torch")
     text = "Priya Raman asked Tobias Brandt to fix the Python build in Berlin.\nowner=Priya Raman"
-    text, _ = released(tmp_path, text, also_redact=["names"], workers=1)
-    assert text == "NAME asked NAME to fix the Python build in Berlin.\nowner=NAME"
+    text, _ = released(tmp_path, text, also_redact=["names"], no_redact=["phones"], workers=1)
+    assert re.fullmatch(r"(\w+ \w+) asked \w+ \w+ to fix the Python build in Berlin.\nowner=\1", text)
+    assert "Priya" not in text and "Brandt" not in text
     card = (tmp_path / "public/README.md").read_text()
     assert "| Other names of people | 2 |" in card and "| Phone numbers | not sought |" in card
 

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import string
 
 import pytest
@@ -23,7 +22,13 @@ def outlines(texts, kinds=("secret", "email", "user")):
     redactor = Redactor(Policy(b"k", frozenset(kinds)))
     changes = redactor.redact(texts)
     assert redactor.redact(change.text for change in changes.values()) == {}
-    return [re.sub(r"\[([A-Z]+)_[0-9a-f]{12}\]", r"\1", changes[t].text) if t in changes else t for t in texts]
+    return [outline(*changes[text]) if text in changes else text for text in texts]
+
+
+def outline(text, findings):
+    for finding in findings:
+        text = text.replace(finding.placeholder, finding.kind.upper())
+    return text
 
 
 def assert_replaced(contexts, values):
@@ -144,7 +149,7 @@ def test_people_in_git_output_folders_and_urls():
         "user.name=Ann Lee\nuser = user.name=self.name": "user.name=USER\nuser = user.name=self.name",
         "GIT_AUTHOR_NAME=Ann git commit": "GIT_AUTHOR_NAME=USER git commit",
         "^3f78685 (Ann Lee 2024-01-02 03:04:05 +0100  1) x": "^3f78685 (USER 2024-01-02 03:04:05 +0100  1) x",
-        "Co-Authored-By: Claude <noreply@corp.de>": "Co-Authored-By: Claude <EMAIL>",
+        "Co-Authored-By: Claude <claude@corp.de>": "Co-Authored-By: Claude <EMAIL>",
         "-Users-ann-code": "-Users-USER-code",
         "`-home-ann`, projects\\C--Users-ann-app": "`-home-USER`, projects\\C--Users-USER-app",
         "work-from-home-policy --home-dir": "work-from-home-policy --home-dir",
@@ -154,14 +159,14 @@ def test_people_in_git_output_folders_and_urls():
     assert outlines(list(cases)) == list(cases.values())
 
 
-def test_numbers_go_only_on_request_and_only_if_they_check_out():
+def test_numbers_go_only_if_sought_and_only_if_they_check_out():
     cases = {
         "+1 415 555 0132, (415) 555-0132 or +44 20 7946 0958.": "PHONE, PHONE or PHONE.",
         "手机13812345678，Tel: 030 123456": "手机PHONE，Tel: PHONE",
         "http://93.184.216.34:80/ and [2606:2800:220:1::1946]:443": "http://IP:80/ and [IP]:443",
         "4111-1111-1111-1111, 3782 822463 10005, 4111 1111 1111 1111 123": "FINANCIAL, FINANCIAL, FINANCIAL 123",
         "DE89 3704 0044 0532 0130 00 EUR; routing number 021000021": "FINANCIAL EUR; routing number FINANCIAL",
-        json.dumps({"card": 4111111111111111}): '{"card": "FINANCIAL"}',
+        json.dumps({"card": 4111111111111111}): '{"card": FINANCIAL}',
     }
     harmless = [
         "10.0.0.1 192.168.1.1 127.0.0.1 ::1 lib==12.4.5.8 version 4.8.1.2 1.3.6.1.4.1 23:59:59",

@@ -3,7 +3,6 @@
 import base64
 import json
 import random
-import re
 import runpy
 import sys
 
@@ -29,7 +28,11 @@ def redact(text, key=b"k", **known):
 
 
 def outline(text, **known):
-    return re.sub(r"\[([A-Z]+)_[0-9a-f]{12}\]", r"\1", redact(text, **known))
+    """The redacted text, with the kind of each finding in its place."""
+    result, findings = Redactor(Policy(b"k", frozenset({"secret", "email", "user"}), **known)).redact([text])[text]
+    for finding in findings:
+        result = result.replace(finding.placeholder, finding.kind.upper())
+    return result
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -121,6 +124,7 @@ def test_harmless_text_is_untouched(text):
 def test_known_values_go_where_no_context_shows_them():
     long = SHAPES["bearer"][0]
     known = {"secrets": (long, "tr0ub4dor"), "users": ("mark", "mkeller77"), "listed": ("Müller AG",)}
+    known["ordinary_users"] = frozenset({"mark"})
     for padding in range(9):
         assert outline(f"{'é' * padding}x{long}y", **known) == f"{'é' * padding}xSECRETy"
     text = "é tr0ub4dor xtr0ub4dor mkeller77 MÜLLER AG; mark it\nmark@box\n-rw-r--r-- 1 mark mark 5 a"
@@ -135,7 +139,7 @@ def test_a_listed_string_breaks_neither_a_message_nor_a_placeholder():
     assert outline(message, listed=("user", "secret")) == '{"role": "user", "content": "a LISTED\'s LISTED: SECRET"}'
 
 
-def test_a_placeholder_depends_on_the_value_and_the_key():
+def test_a_stand_in_depends_on_the_value_and_the_key():
     first, same, other = redact("ann@corp.de Ann@Corp.de bob@corp.de").split()
     assert first == same != other
     assert redact("ann@corp.de", key=b"another") != first

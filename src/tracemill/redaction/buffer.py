@@ -19,8 +19,8 @@ _FEW = 300
 # Far below the length at which it would be too large to compile.
 _FEW_CHARACTERS = 5000
 
-# Which of a buffer's three spellings to search.
-Form = Literal["raw", "plain", "lower"]
+# Which of a buffer's spellings to search.
+Form = Literal["raw", "plain", "lower", "caseless"]
 
 
 class Span(NamedTuple):
@@ -64,6 +64,11 @@ class Buffer:
         """`plain` without ASCII capitals. Searching it is several times quicker than ignoring case."""
         return self.plain.lower()
 
+    @cached_property
+    def caseless(self) -> bytes:
+        """`raw` without ASCII capitals. Unlike `lower`, it keeps the n of `CORP\\nancy`."""
+        return self.raw.lower()
+
     def text_at(self, offset: int) -> int:
         """A separator belongs to the text before it."""
         return max(0, min(bisect_right(self._starts, offset), len(self._starts) - 1) - 1)
@@ -88,12 +93,12 @@ class Buffer:
             return self.texts(form).str.contains(expression).arg_true().to_list()
         return list(compress(among, self.texts(form).gather(among).str.contains(expression))) if among else []
 
-    def may_hold(self, values: Sequence[str], among: list[int] | None = None, followed_by: str = "") -> list[int]:
+    def may_hold(self, values: Sequence[str], among: list[int] | None = None, followed_by: str = "", form: Form = "raw") -> list[int]:
         """At least the texts that hold one of the values, with a match of `followed_by` after it."""
         if len(values) > _FEW or sum(map(len, values)) > _FEW_CHARACTERS:
             return list(range(len(self._starts) - 1)) if among is None else among
         choices = "|".join(map(pl.escape_regex, values))
-        return self.matching(f"(?:{choices}){followed_by}", "raw", among) if values else []
+        return self.matching(f"(?:{choices}){followed_by}", form, among) if values else []
 
     def places(self, expression: str, form: Form, among: list[int]) -> Iterator[tuple[int, int]]:
         """Polars gives no byte offsets, but a match that needs no context lies where its text next occurs."""
@@ -108,18 +113,18 @@ class Buffer:
                 start = data.index(spelled, end)
                 yield start, (end := start + len(spelled))
 
-    def occurrences(self, values: Sequence[str], among: list[int] | None = None) -> Iterator[tuple[int, int, str]]:
+    def occurrences(self, values: Sequence[str], among: list[int] | None = None, form: Form = "raw") -> Iterator[tuple[int, int, str]]:
         """Matches come in the order of their ends, so the search for each resumes near the end of the last."""
-        if not (among := self.may_hold(values, among)):
+        if not (among := self.may_hold(values, among, form=form)):
             return
-        texts = self.texts("raw").gather(among)
+        data, texts = getattr(self, form), self.texts(form).gather(among)
         found = texts.str.extract_many(list(values), overlapping=True)
         for at, matches in zip(among, found.to_list(), strict=True):
             end = first = self._starts[at] - 1
             earliest: dict[str, int] = {}
             for text in matches:
                 spelled = text.encode()
-                start = self.raw.index(spelled, max(earliest.get(text, first), end - len(spelled)))
+                start = data.index(spelled, max(earliest.get(text, first), end - len(spelled)))
                 end, earliest[text] = start + len(spelled), start + 1
                 yield start, end, text
 

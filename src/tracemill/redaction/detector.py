@@ -15,6 +15,7 @@ from tracemill.redaction.nearby import nearby_secrets
 from tracemill.redaction.numbers import find_numbers
 from tracemill.redaction.patterns import MEDIA, PATTERNS, Pattern
 from tracemill.redaction.policy import PLACEHOLDER, Policy
+from tracemill.redaction.stand_ins import is_made_up_name
 from tracemill.redaction.validators import NO_VALUE, Hit
 
 # As in `Bearer your_api_key_here` and `Bearer SERVICE_KEY`.
@@ -68,7 +69,8 @@ class Detector:
         for span in spans:
             first, last = buffer.bounds(at := buffer.text_at(span.start))
             value = buffer.raw[span.start : min(span.end, last)]
-            if value and value not in self._allowed and not _is_within(span, untouchable):
+            stays = value in self._allowed or (span.kind != "listed" and is_made_up_name(value))
+            if value and not stays and not _is_within(span, untouchable):
                 found[at].append(span._replace(start=span.start - first, end=span.start - first + len(value)))
         return found
 

@@ -48,7 +48,10 @@ def with_strings(text: str, old: Sequence[Keyed], new: Sequence[str]) -> str:
         if not token.lastindex:
             return token[0]
         (_, before), after = next(pairs)
-        return token[0] if after == before else json.dumps(after, ensure_ascii=token[0].isascii())
+        if after == before:
+            return token[0]
+        stays_a_number = token[2] and re.fullmatch("[1-9][0-9]*", after)
+        return after if stays_a_number else json.dumps(after, ensure_ascii=token[0].isascii())
 
     return _TOKEN.sub(replace, text)
 

@@ -11,6 +11,7 @@ from tracemill.redaction.json_strings import Text, as_string, strings_in
 from tracemill.redaction.patterns import MEDIA
 from tracemill.redaction.policy import PLACEHOLDER
 from tracemill.redaction.redactor import lots
+from tracemill.redaction.stand_ins import is_made_up_name
 
 _KEPT = 200
 _BY_SHAPE = {"random": 4, "chosen": 1, "digest": 1}
@@ -30,6 +31,8 @@ def leftovers_in(texts: Iterable[Text | None]) -> Iterator[Leftover]:
             first, _ = buffer.bounds(buffer.text_at(start))
             value = buffer.raw[start:end].decode()
             before = buffer.plain[max(first, start - 200) : start].decode(errors="ignore")
+            if is_made_up_name(buffer.raw[start:end].partition(b"@")[0]):
+                continue
             # Most chosen-looking strings are names, such as Conv2dLayer.
             if shape in _BY_SHAPE and (shape != "chosen" or re.search(r"\d\d$|[!#$*?@]", value)):
                 shown = " ".join(before.split())[-40:]

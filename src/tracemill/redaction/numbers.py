@@ -1,6 +1,6 @@
 """Tell phone numbers, public IP addresses, and card and bank numbers from other digits.
 
-Each function is given a run of text that might hold some, and the text on either side. It gives their places.
+Each rule is given a run of text that might hold some, and the text on either side. It gives their places.
 """
 
 import re
@@ -12,14 +12,28 @@ from tracemill.redaction.buffer import SEPARATOR, Buffer, Span
 
 Places = Iterator[tuple[int, int]]
 
-_PHONE_WORD = re.compile(r"(?i)(?:phone|\btel|mobile|\bcell|\bfax|\bcall|whatsapp|电话|手机|联系)\D{0,20}\Z")
+_PHONE_WORD = re.compile(r"(?i)(?:(?<!head)(?<!ear)(?<!micro)(?<!smart)(?<!\bi)phone"
+    r"|\btel(?![a-z])|mobile|\bcell\b|\bfax|\bcall(?:ed|ing)?\b|whatsapp|电话|手机|联系)\D{0,20}\Z")
 # Without a country code or a word for a telephone, only these shapes are telling enough.
 _NATIONAL = {
     "US": r"(?:1[ .-])?(?:\(\d{3}\) ?\d{3}[ .-]|\d{3}([.-])\d{3}\1)\d{4}",
     "CN": r"1[3-9]\d([ -]?)\d{4}\1\d{4}",
 }
 _REGIONS = ("US", "CN", "GB", "DE", "FR", "IN", "JP", "BR")
-_VERSION = re.compile(r"(?i)(?:version\W{0,5}|[=~<>]=|[a-z]-|\bv|(?:section|chrome|edg|oid)[ /])\Z")
+# A date, a decimal number or an IP address.
+_NO_PHONE = re.compile(r"(?:19|20)\d\d-[01]\d-[0-3]\d(?!\d).*|\(?\d+\.\d+|\(?\d{1,3}(?:\.\d{1,3}){3}")
+# A stand-in that begins with 000. Its last groups alone could pass for a number.
+_ZEROED = re.compile(r"(?:\(?\+\d{1,3}\W+|\W*[01]?\W*)(?:0\W{0,2}){3}(?:\d\W{0,2}){,9}")
+# The digits of the other stand-ins. Without their country code, they could pass for those of another country.
+_FICTIONAL = re.compile(r"1?[2-9]9\d55501\d\d|0?7700900\d{3}")
+# What stands before a version or a section's number: a word or a sign, a package that has four numbers, what pip says
+# of an installed package, or the lines above it in a list of packages.
+_VERSION = re.compile(
+    r"(?i)(?:version\W{0,5}|[=~<>]=|[a-z]\d*-|\bv|(?:section|chapter|clause|chrome|edg|oid)[ /]|(?:##|§) ?"
+    r"|\b(?:nvidia|opencv|types)[_-][\w-]+[ =:\"'(]+|(?:-packages|\(from [^()]*\)) \("
+    r"|\n[\w.-]+  +\d+\.\d+(?:\.\d+)?\n[\w.-]+  +)\Z"
+)
+_CARD_WORD = re.compile(r"(?i)(?:card|visa|\bpan\b|卡)\D{0,20}\Z")
 # Visa, Mastercard, American Express, Diners, JCB, Discover and UnionPay, whole or grouped as on the card.
 _CARD = re.compile(
     r"(?<!\d)(?=4|5[1-5]|2[2-7]|3[04-8]|6[0245])"
@@ -31,18 +45,36 @@ _ROUTING_WORD = re.compile(r"(?i)(?:routing|\baba\b)\D{0,20}\Z")
 def _phones(run: str, before: str, after: str) -> Places:
     from phonenumbers import PhoneNumberMatcher
 
-    if _is_joined(before, after):
+    if _is_joined(before, after) or _NO_PHONE.fullmatch(run) or _ZEROED.fullmatch(run):
         return
     shaped = [region for region, shape in _NATIONAL.items() if re.search(rf"(?<![\d.]){shape}(?!\.?\d)", run)]
     for region in _REGIONS if _PHONE_WORD.search(before) else [*shaped, *(["ZZ"] if "+" in run else [])]:
-        yield from ((match.start, match.end) for match in PhoneNumberMatcher(run, region))
+        for match in PhoneNumberMatcher(run, region):
+            if not _FICTIONAL.fullmatch(re.sub(r"\D", "", match.raw_string)):
+                yield match.start, match.end
+
+
+def read_phone(text: str) -> tuple[int, str] | None:
+    """Returns the country code and the national number, if the text is a valid number in a country that we try."""
+    from phonenumbers import NumberParseException, is_valid_number, national_significant_number, parse
+
+    if re.search(r"[^\d\s+().-]", text):
+        return None
+    shaped = [region for region, shape in _NATIONAL.items() if re.fullmatch(shape, text)]
+    for region in ["ZZ"] if "+" in text else [*shaped, *_REGIONS]:
+        with suppress(NumberParseException):
+            if is_valid_number(number := parse(text, region)):
+                return number.country_code or 0, national_significant_number(number)
+    return None
 
 
 def _addresses(run: str, before: str, after: str) -> Places:
-    if _is_joined(before, after) or ("." in run and _VERSION.search(before)):
+    # One that ends in two zeros is a version or a whole network.
+    if _is_joined(before, after) or run.endswith(".0.0"):
         return
     with suppress(ValueError):
-        if (address := ip_address(run)).is_global and not address.is_multicast:
+        is_public = (address := ip_address(run)).is_global and not address.is_multicast
+        if is_public and not (address.version == 4 and _VERSION.search(before)):
             yield 0, len(run)
 
 
@@ -52,10 +84,13 @@ def _cards(run: str, before: str, after: str) -> Places:
 
     if _is_joined(before, after):
         return
-    if _ROUTING_WORD.search(before) and rtn.is_valid(run[:9]):
+    if _ROUTING_WORD.search(before) and rtn.is_valid(run[:9]) and not run.startswith("99"):
         yield 0, 9
     for card in _CARD.finditer(run):
         digits = re.sub(r"\D", "", card[0])
+        # Few cards but UnionPay's have over 16 digits, and many ids and seeds do.
+        if card[0] == digits and len(digits) > 16 and not digits.startswith("62") and not _CARD_WORD.search(before):
+            continue
         if luhn.is_valid(digits):
             yield card.span()
         elif card[1] and luhn.is_valid(digits[:16]):  # The security code follows.
@@ -65,6 +100,9 @@ def _cards(run: str, before: str, after: str) -> Places:
 def _ibans(run: str, before: str, after: str) -> Places:
     from stdnum import iban
 
+    # Only a stand-in has these check digits, though they may pass the check.
+    if run[2:4] == "00":
+        return
     # The words that follow may look like further groups.
     ends = (word.end() for word in re.finditer(r"\S+", run[:45]) if word.end() >= 15)
     if end := next((end for end in ends if iban.is_valid(run[:end], check_country=False)), None):
@@ -89,6 +127,6 @@ def find_numbers(buffer: Buffer, kinds: frozenset[str]) -> Iterator[Span]:
     data = buffer.plain
     for kind, rule, expression, places in (rule for rule in _RULES if rule[0] in kinds):
         for start, end in buffer.places(expression, "plain", buffer.matching(expression, "plain")):
-            run, before = data[start:end].decode(), data[max(0, start - 60) : start].rpartition(SEPARATOR)[2]
+            run, before = data[start:end].decode(), data[max(0, start - 160) : start].rpartition(SEPARATOR)[2]
             for first, last in places(run, before.decode(errors="ignore"), data[end : end + 2].decode(errors="ignore")):
                 yield Span(start + len(run[:first].encode()), start + len(run[:last].encode()), kind, rule)

@@ -18,7 +18,11 @@ class Policy(msgspec.Struct, frozen=True):
     secrets: tuple[str, ...] = ()
     users: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
+    # Those of `users` that could also be words, and so go only where they name an account.
+    ordinary_users: frozenset[str] = frozenset()
     # The values of `--secrets-from`.
     given: tuple[str, ...] = ()
+    # For each value whose first stand-in belongs to another, the attempt that gives it one of its own.
+    attempts: dict[str, int] = {}
     # Whether images are published, less their metadata.
     keep_images: bool = False

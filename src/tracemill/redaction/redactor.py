@@ -1,4 +1,4 @@
-"""Replace findings by placeholders, in plain text and in JSON at any depth of nesting."""
+"""Replace findings by stand-ins and placeholders, in plain text and in JSON at any depth of nesting."""
 
 import hmac
 import unicodedata
@@ -13,6 +13,7 @@ from tracemill.redaction.buffer import Span
 from tracemill.redaction.detector import Detector
 from tracemill.redaction.json_strings import Text, as_string, strings_in, with_strings
 from tracemill.redaction.policy import KINDS, Policy
+from tracemill.redaction.stand_ins import StandIns
 from tracemill.schema.columns import schema_of
 
 # The words that give messages and rows their shape. Alone they say nothing, and replacing one would break the row.
@@ -34,6 +35,7 @@ class Finding(NamedTuple):
     kind: str
     rule: str
     value: str
+    # What took its place: a stand-in, or a placeholder such as `[SECRET_5d41402abc4b]`.
     placeholder: str
 
 
@@ -54,6 +56,7 @@ class Redactor:
 
     def __init__(self, policy: Policy, screened: SpanCache | None = None, cleared: Collection[int] = ()) -> None:
         self._key, self._detector = policy.key, Detector(policy)
+        self._stand_ins = StandIns(policy.key, policy.attempts)
         self._screened, self._cleared = screened or {}, cleared
         # By hash, the pieces already searched and the whole texts that hold nothing. Prompts keep coming back.
         self.screening: SpanCache = {}
@@ -135,12 +138,14 @@ class Redactor:
         parts, done = [], 0
         for start, end, kind, rule in _merged(spans):
             value = data[start:end].decode(errors="ignore")
-            same = value if kind == "secret" else unicodedata.normalize("NFC", value.lower())
-            digest = hmac.digest(self._key, same.encode(), "sha256")
-            findings.append(Finding(kind, rule, value, f"[{kind.upper()}_{digest[:6].hex()}]"))
+            findings.append(Finding(kind, rule, value, self._stand_ins.of(kind, value) or self._placeholder(kind, value)))
             parts += [data[done:start].decode(errors="ignore"), findings[-1].placeholder]
             done = end
         return "".join(parts) + data[done:].decode(errors="ignore")
+
+    def _placeholder(self, kind: str, value: str) -> str:
+        same = value if kind == "secret" else unicodedata.normalize("NFC", value.lower())
+        return f"[{kind.upper()}_{hmac.digest(self._key, same.encode(), 'sha256')[:6].hex()}]"
 
 
 def _encoded(text: Text) -> bytes:

@@ -1,4 +1,4 @@
-"""Tell a real secret, address or user name from code and prose that only match its pattern."""
+"""Tell a real secret from code and prose that only match its pattern."""
 
 import re
 from typing import NamedTuple
@@ -35,15 +35,6 @@ _PATH = re.compile(r"[~.]*/[a-z.]+/.*|.*\.(?:json|pem|key|txt|ya?ml)")
 _CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|\d+")
 _UNBROKEN = re.compile(r"[A-Za-z0-9]{16,}")
 _TOO_LONG_FOR_A_WORD = re.compile(r"[a-z]{20}|[A-Z]{20}")
-_FILE_TYPES = frozenset("png jpg jpeg gif svg webp js ts css json txt html service socket patch yaml yml".split())
-_SHARED_ACCOUNTS = frozenset(
-    "user users username name you me root admin ubuntu debian ec2-user runner node app jovyan vscode linuxbrew "
-    "shared public default guest all agent sandbox test data dev work project projects workspace model models code "
-    "src coder developer appuser azureuser docker git www pi vagrant postgres codex claude".split()
-)
-_NO_PERSON = re.compile(
-    r"(?i)^(?:your name|claude (?:code|opus|sonnet|haiku)|github|copilot|cursor|openhands)|\bbot$|\w\.\w*name$"
-)
 
 
 def looks_random(value: str) -> bool:
@@ -115,20 +106,3 @@ def is_given_password(hit: Hit) -> bool:
 def is_cookie(hit: Hit) -> bool:
     parts = re.findall(r"=([^\s;]+)", re.sub(PLACEHOLDER, "", hit.value))
     return any(len(part) >= 16 and looks_random(part) for part in parts)
-
-
-def is_email(hit: Hit) -> bool:
-    local, _, domain = re.sub("%(?:25)?40", "@", hit.value.lower()).partition("@")
-    is_code = hit.after[:1] in (b"(", b"_") or domain.startswith(("self.", "np.", "torch."))
-    is_url_password = re.search(rb"://[^\s/@]*:[^\s/@]*\Z", hit.before)
-    return not (is_code or is_url_password or local == "git" or domain.rpartition(".")[2] in _FILE_TYPES)
-
-
-def is_author(hit: Hit) -> bool:
-    return hit.value.lower() not in _SHARED_ACCOUNTS and not _NO_PERSON.search(hit.value)
-
-
-def is_user(hit: Hit) -> bool:
-    # In `example.com/home/news`, the second word is a page.
-    in_url = re.search(rb"https?://[^\s\"']*\Z", hit.before) and hit.match[0].startswith("/")
-    return not in_url and hit.value.lower() not in _SHARED_ACCOUNTS

@@ -16,6 +16,8 @@ from tracemill.release.describe.licences import licence_warnings
 from tracemill.release.lists import Entry, env_secrets, listed_entries
 
 _SHORTEST_KEY = 16
+# What each kind of finding needs of the `release` extra.
+_MODULES = {"secret": "kingfisher_sdk", "user": "spylls", "phone": "phonenumbers", "financial": "stdnum"}
 
 
 class Plan(NamedTuple):
@@ -33,7 +35,7 @@ def prepare(out: str, public: str | None, options: ReleaseOptions) -> Plan:
     """Raises if the release cannot succeed, so that a long build need not run first."""
     if not public and not options.dry_run:
         raise UsageError("no folder to write given. Use: tracemill release OUT -o PUBLIC --license ID")
-    for kind, module in {"secret": "kingfisher_sdk", "phone": "phonenumbers", "financial": "stdnum"}.items():
+    for kind, module in _MODULES.items():
         if kind in options.kinds:
             require_extra(module, "release", "a release")
     if options.keep_images:

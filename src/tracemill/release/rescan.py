@@ -41,7 +41,7 @@ def rescan(
 ) -> list[Result]:
     """The results of the tasks that found something."""
     # The card and the manifest are our own words and checksums, around values that were redacted one by one.
-    for_own_words = msgspec.structs.replace(policy, listed=(), names=(), given=())
+    for_own_words = msgspec.structs.replace(policy, listed=(), users=(), names=(), given=())
     tasks = []
     for path, blob in sorted(files.items()):
         if not path.endswith(".parquet"):

@@ -15,7 +15,6 @@ from tracemill.options import VIEWS, Options
 from tracemill.options.parsing import parse_options
 from tracemill.options.release import PUBLISHABLE_TABLES, ReleaseOptions
 from tracemill.redaction.detector import scanner
-from tracemill.redaction.known_values import is_distinctive
 from tracemill.redaction.leftovers import Leftover
 from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor
@@ -178,7 +177,7 @@ def _shard_tasks(
 
 def _advice(policy: Policy) -> list[str]:
     listed = {text.lower() for text in policy.listed}
-    if not (plain := sum(not is_distinctive(user) and user.lower() not in listed for user in policy.users)):
+    if not (plain := sum(user.lower() not in listed for user in policy.ordinary_users)):
         return []
     return [
         f"{counted(plain, 'user name')} could also be a word. Such a name is replaced only in home paths and where "

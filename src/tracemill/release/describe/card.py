@@ -26,7 +26,7 @@ _MODELS_SHOWN = 30
 _LIMITS = """\
 - Redaction can miss values of every kind that it sought, above all a secret that has no known shape and no telling \
 context. It did not look for postal addresses, private code, or the kinds marked "not sought" above.
-- A model trained on this data may learn to write the placeholders.
+- A model trained on this data may learn to write the placeholders and the stand-ins.
 - The logs may hold material under other terms than this licence, such as a model provider's."""
 
 
@@ -120,7 +120,8 @@ def _redaction(manifest: Manifest) -> list[str]:
         found_by += f" Names were found by the model {for_markdown(model)}."
     return [
         "## Redaction",
-        f"Each value became a placeholder of the form `[KIND_hash]`, the same one wherever it occurs.{found_by} "
+        "People's details became made-up values of the same shape, which belong to no one. Secrets and listed strings "
+        f"became placeholders of the form `[KIND_hash]`. A value has the same one wherever it occurs.{found_by} "
         "The finished files were scanned again.",
         markdown_table(["Kind", "Distinct values", "Places"], rows),
     ]

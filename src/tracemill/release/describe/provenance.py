@@ -115,7 +115,7 @@ def loss_warnings(built: Manifest, views: Mapping[str, Mapping[str, Any]]) -> li
         longest = entry["tokens"]["max"] if entry["tokens"] and VIEWS[view].on_release == "retokenize" else 0
         if (limit := built["options"].get("max_tokens")) and longest > length_bucket(limit):
             warnings.append(
-                f"placeholders made rows of {view} longer than --max-tokens {limit:,}: the longest has about "
+                f"redaction made rows of {view} longer than --max-tokens {limit:,}: the longest has about "
                 f"{longest:,} tokens. Allow for that in the trainer, or build with a lower limit."
             )
     return warnings
