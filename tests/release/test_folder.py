@@ -213,7 +213,11 @@ def test_recorded_ids_are_published_only_once_they_were_decoded_and_searched(tmp
 def test_a_release_warns_if_placeholders_take_a_row_past_the_limit(tmp_path, limit, warned):
     tokenizer = byte_tokenizer(tmp_path / "tokenizer", "{% for m in messages %}{{m.content}};{% endfor %}")
     logs = episode("a", "Mail Acme", "Acme")
-    release(built(tmp_path, logs, views="sft-tokens", tokenizer=tokenizer, max_tokens=limit), public := tmp_path / "p", redact="Acme")
+    release(
+        built(tmp_path, logs, views="sft-tokens", tokenizer=tokenizer, max_tokens=limit),
+        public := tmp_path / "p",
+        redact="Acme",
+    )
     assert [row["num_tokens"] for row in view(public, "sft-tokens")] == [49]
     assert sum("the longest has about 49 tokens" in text for text in manifest(public)["warnings"]) == warned
 

@@ -163,14 +163,22 @@ def test_examples_programs_and_versions_are_left_alone():
         "numpy          1.26.4\nlibfoo         4.8.1.78\nnvidia-cudnn-cu12 8.9.2.26 nvidia_cublas_cu12-12.1.3.1-py3",
         "Requirement already satisfied: a in /usr/lib/site-packages (from torch) (12.1.3.1)\n## 3.2.1.4 Limits",
         'call on 2026-01-02 03:04; the call took 21.27365000; tell me 2127365000; "Headphones": "6992792935"',
-        "seed 4539578763621486008, route 128.0.0.0/1",
+        "seed 4539578763621486008, read_bytes=18612345678, route 128.0.0.0/1",
     ]
     assert luhn.is_valid("4539578763621486008") and redactor().redact(texts) == {}
 
 
 @pytest.mark.parametrize(
     "context",
-    ["/mnt/c/Users/§", "/gpfs/fs1/home/§/a", "-I/home/§", "a\\n/home/§", "\x1b[0m/home/§", "file:///home/§", "a/home/§"],
+    [
+        "/mnt/c/Users/§",
+        "/gpfs/fs1/home/§/a",
+        "-I/home/§",
+        "a\\n/home/§",
+        "\x1b[0m/home/§",
+        "file:///home/§",
+        "a/home/§",
+    ],
 )
 def test_a_home_folder_is_found_behind_a_mount_or_a_flag(context):
     assert "mark" not in redactor().redact_one(context.replace("§", "mark"))

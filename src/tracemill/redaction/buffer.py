@@ -93,7 +93,9 @@ class Buffer:
             return self.texts(form).str.contains(expression).arg_true().to_list()
         return list(compress(among, self.texts(form).gather(among).str.contains(expression))) if among else []
 
-    def may_hold(self, values: Sequence[str], among: list[int] | None = None, followed_by: str = "", form: Form = "raw") -> list[int]:
+    def may_hold(
+        self, values: Sequence[str], among: list[int] | None = None, followed_by: str = "", form: Form = "raw"
+    ) -> list[int]:
         """At least the texts that hold one of the values, with a match of `followed_by` after it."""
         if len(values) > _FEW or sum(map(len, values)) > _FEW_CHARACTERS:
             return list(range(len(self._starts) - 1)) if among is None else among
@@ -113,7 +115,9 @@ class Buffer:
                 start = data.index(spelled, end)
                 yield start, (end := start + len(spelled))
 
-    def occurrences(self, values: Sequence[str], among: list[int] | None = None, form: Form = "raw") -> Iterator[tuple[int, int, str]]:
+    def occurrences(
+        self, values: Sequence[str], among: list[int] | None = None, form: Form = "raw"
+    ) -> Iterator[tuple[int, int, str]]:
         """Matches come in the order of their ends, so the search for each resumes near the end of the last."""
         if not (among := self.may_hold(values, among, form=form)):
             return

@@ -98,4 +98,6 @@ def _names_an_account(data: bytearray, start: int, end: int) -> bool:
     if _AFTER_ACCOUNT.match(data, end):
         return not data[start - 1 : start].isalnum()
     is_line = data[start - 1] == data[end] == ord("\n")
-    return _is_whole_word(data, start, end) and (is_line or bool(_BEFORE_ACCOUNT.search(data[max(0, start - 48) : start])))
+    return _is_whole_word(data, start, end) and (
+        is_line or bool(_BEFORE_ACCOUNT.search(data[max(0, start - 48) : start]))
+    )

@@ -12,14 +12,18 @@ from tracemill.redaction.buffer import SEPARATOR, Buffer, Span
 
 Places = Iterator[tuple[int, int]]
 
-_PHONE_WORD = re.compile(r"(?i)(?:(?<!head)(?<!ear)(?<!micro)(?<!smart)(?<!\bi)phone"
-    r"|\btel(?![a-z])|mobile|\bcell\b|\bfax|\bcall(?:ed|ing)?\b|whatsapp|电话|手机|联系)\D{0,20}\Z")
+_PHONE_WORD = re.compile(
+    r"(?i)(?:(?<!head)(?<!ear)(?<!micro)(?<!smart)(?<!\bi)phone"
+    r"|\btel(?![a-z])|mobile|\bcell\b|\bfax|\bcall(?:ed|ing)?\b|whatsapp|电话|手机|联系)\D{0,20}\Z"
+)
 # Without a country code or a word for a telephone, only these shapes are telling enough.
 _NATIONAL = {
     "US": r"(?:1[ .-])?(?:\(\d{3}\) ?\d{3}[ .-]|\d{3}([.-])\d{3}\1)\d{4}",
     "CN": r"1[3-9]\d([ -]?)\d{4}\1\d{4}",
 }
 _REGIONS = ("US", "CN", "GB", "DE", "FR", "IN", "JP", "BR")
+# After one of these, eleven digits are a quantity or an id, and no Chinese mobile.
+_QUANTITY_WORD = re.compile(r"(?i)(?:bytes|size|length|count|total|memory|offset|seed|time|(?<![a-z])id)\W{1,4}\Z")
 # A date, a decimal number or an IP address.
 _NO_PHONE = re.compile(r"(?:19|20)\d\d-[01]\d-[0-3]\d(?!\d).*|\(?\d+\.\d+|\(?\d{1,3}(?:\.\d{1,3}){3}")
 # A stand-in that begins with 000. Its last groups alone could pass for a number.
@@ -29,7 +33,7 @@ _FICTIONAL = re.compile(r"1?[2-9]9\d55501\d\d|0?7700900\d{3}")
 # What stands before a version or a section's number: a word or a sign, a package that has four numbers, what pip says
 # of an installed package, or the lines above it in a list of packages.
 _VERSION = re.compile(
-    r"(?i)(?:version\W{0,5}|[=~<>]=|[a-z]\d*-|\bv|(?:section|chapter|clause|chrome|edg|oid)[ /]|(?:##|§) ?"
+    r"(?i)(?:version\W{0,5}|[=~<>]=|[a-z]\d*-|\bv|(?:sections?|chapter|clause|chrome|edg|oid)[ /]|(?:##|§) ?"
     r"|\b(?:nvidia|opencv|types)[_-][\w-]+[ =:\"'(]+|(?:-packages|\(from [^()]*\)) \("
     r"|\n[\w.-]+  +\d+\.\d+(?:\.\d+)?\n[\w.-]+  +)\Z"
 )
@@ -46,6 +50,8 @@ def _phones(run: str, before: str, after: str) -> Places:
     from phonenumbers import PhoneNumberMatcher
 
     if _is_joined(before, after) or _NO_PHONE.fullmatch(run) or _ZEROED.fullmatch(run):
+        return
+    if run.isdigit() and _QUANTITY_WORD.search(before):
         return
     shaped = [region for region, shape in _NATIONAL.items() if re.search(rf"(?<![\d.]){shape}(?!\.?\d)", run)]
     for region in _REGIONS if _PHONE_WORD.search(before) else [*shaped, *(["ZZ"] if "+" in run else [])]:

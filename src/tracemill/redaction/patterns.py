@@ -107,10 +107,7 @@ PATTERNS = (
         lambda hit: True,
     ),
     _pattern(
-        "email",
-        "email",
-        r"([A-Za-z0-9À-ɏ][A-Za-z0-9À-ɏ._%+-]*@(?:[A-Za-z0-9À-ɏ-]+\.)+[A-Za-z]{2,24})",
-        people.is_email,
+        "email", "email", r"([A-Za-z0-9À-ɏ][A-Za-z0-9À-ɏ._%+-]*@(?:[A-Za-z0-9À-ɏ-]+\.)+[A-Za-z]{2,24})", people.is_email
     ),
     _pattern(
         "email-in-url",

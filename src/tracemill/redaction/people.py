@@ -21,11 +21,15 @@ _SHARED_ACCOUNTS = (
     "hadoop ray python django nginx redis mysql usuario utilisateur benutzer 用户 用户名 管理员"
 ).split()
 _SHARED = re.compile("(?i)(?:{0})(?:[ ._-]?(?:{0}))?[0-9]{{0,2}}".format("|".join(_SHARED_ACCOUNTS)))
-_NO_PERSON = re.compile(r"(?i)^(?:claude (?:code|opus|sonnet|haiku)|github|copilot|cursor|openhands)|\bbot$|\w\.\w*name$")
+_NO_PERSON = re.compile(
+    r"(?i)^(?:claude (?:code|opus|sonnet|haiku)|github|copilot|cursor|openhands)|\bbot$|\w\.\w*name$"
+)
 
 # After `/home/`, these are the pages of a site.
 _PAGES = frozenset("index about login logout settings profile dashboard account search contact feed components".split())
-_SOURCE_FILE = re.compile(r"(?i)\.(?:[jt]sx?|vue|svelte|s?css|(?:cs)?html?|py|rb|php|go|java|kt|cs|dart|json|md|png|svg)$")
+_SOURCE_FILE = re.compile(
+    r"(?i)\.(?:[jt]sx?|vue|svelte|s?css|(?:cs)?html?|py|rb|php|go|java|kt|cs|dart|json|md|png|svg)$"
+)
 _PATH_BEFORE = re.compile(r"(?a)(?:[\w.@~/-]|\[\w+\]|\(\w+\))*\Z")
 # A flag as in `-I/home`, the letter of an escape, the end of a colour code, or the side of a diff.
 _BEFORE_ROOT = re.compile(r"|-\w+|[A-Za-z]|\d+m")

@@ -138,7 +138,9 @@ class Redactor:
         parts, done = [], 0
         for start, end, kind, rule in _merged(spans):
             value = data[start:end].decode(errors="ignore")
-            findings.append(Finding(kind, rule, value, self._stand_ins.of(kind, value) or self._placeholder(kind, value)))
+            findings.append(
+                Finding(kind, rule, value, self._stand_ins.of(kind, value) or self._placeholder(kind, value))
+            )
             parts += [data[done:start].decode(errors="ignore"), findings[-1].placeholder]
             done = end
         return "".join(parts) + data[done:].decode(errors="ignore")
