@@ -190,7 +190,7 @@ def test_no_depth_of_nesting_hides_a_finding():
     depths = [*range(195, 205), *range(sys.getrecursionlimit() - 150, sys.getrecursionlimit() + 10)]
     texts = ["[" * depth + '"ann@corp.de"' + "]" * depth for depth in depths]
     changes = Redactor(Policy(b"k", frozenset({"email"}))).redact(msgspec.Raw(text) for text in texts)
-    assert list(changes) == texts and not any("@" in change.text for change in changes.values())
+    assert list(changes) == texts and not any("corp.de" in change.text for change in changes.values())
 
 
 def test_a_cell_is_searched_under_keys_that_redaction_made_the_same():

@@ -35,7 +35,7 @@ _FICTIONAL = re.compile(r"1?[2-9]9\d55501\d\d|0?7700900\d{3}")
 _VERSION = re.compile(
     r"(?i)(?:version\W{0,5}|[=~<>]=|[a-z]\d*-|\bv|(?:sections?|chapter|clause|chrome|edg|oid)[ /]|(?:##|§) ?"
     r"|\b(?:nvidia|opencv|types)[_-][\w-]+[ =:\"'(]+|(?:-packages|\(from [^()]*\)) \("
-    r"|\n[\w.-]+  +\d+\.\d+(?:\.\d+)?\n[\w.-]+  +)\Z"
+    r"|(?:^|\n)[\w.-]+  +\d+\.\d+(?:\.\d+)?\n[\w.-]+  +)\Z"
 )
 _CARD_WORD = re.compile(r"(?i)(?:card|visa|\bpan\b|卡)\D{0,20}\Z")
 # Visa, Mastercard, American Express, Diners, JCB, Discover and UnionPay, whole or grouped as on the card.

@@ -24,7 +24,9 @@ _STARTS = (
     "mor nal nev orl pel pren quel ral ren sel sor tal tev tor ul val ven wel yor zel"
 ).split()
 _MIDDLES = "ba bo da di du fa fi ga go ka ko mi mu pa po su ta va vo zi".split()
-_ENDS = "beth dor dric fen geth lek lith lorn meth mir nek neth nor quin reth rix thel thor vek ven vix wen wick wyn".split()
+_ENDS = (
+    "beth dor dric fen geth lek lith lorn meth mir nek neth nor quin reth rix thel thor vek ven vix wen wick wyn"
+).split()
 _WORD = f"(?:{'|'.join(_STARTS)})(?:{'|'.join(_MIDDLES)})+(?:{'|'.join(_ENDS)})"
 _MADE_UP_NAME = re.compile(f"(?i){_WORD}(?:[ ._-]{_WORD})*[0-9]{{0,4}}".encode())
 _GAP = re.compile(r"[ ._-]+")
