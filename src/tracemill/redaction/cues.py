@@ -55,7 +55,7 @@ SAME_AS = {
     "secret": "[密秘私][钥鑰匙]|金鑰|令牌|凭[证据]|授权码|激活码|鉴权|认证|トークン|キー|[Тт]окен|[Кк]люч"
     "|(?i:(?:api|access|license|master|private|signing|encryption|subscription)[ _-]?key)",
     "login": "登[录陆入]|(?i:(?:log|sign)(?:g?ed|g?ing)?[ -][io]n(?![a-z]))|net use(?!r)|get in",
-    "user": r"[账帐][号户]|用户名?|管理员|\[EMAIL_\w+\]|(?<!\S)-[uU] ",
+    "user": r"[账帐][号户]|用户名?|管理员|@example\.(?:com|org|net)|(?<!\S)-[uU] ",
     "wifi": "Wi-?Fi",
     "id": "编号|哈希|提交|版本|公钥",
     # Another value counts as one word, before and after it is redacted.

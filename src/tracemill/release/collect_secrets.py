@@ -16,8 +16,10 @@ from tracemill.redaction.attachments import with_attached_texts
 from tracemill.redaction.candidates import is_made_of_words, oddness
 from tracemill.redaction.json_strings import Text
 from tracemill.redaction.names import names_in
+from tracemill.redaction.people import is_ordinary
 from tracemill.redaction.policy import Policy
 from tracemill.redaction.redactor import Redactor, SpanCache
+from tracemill.redaction.stand_ins import PERSONAL, avoid_clashes
 from tracemill.redaction.validators import is_stand_in, looks_random, mixes_letters_and_digits
 from tracemill.release import answers
 from tracemill.release.rewrite.columns import batches, text_columns, texts_of
@@ -26,7 +28,9 @@ from tracemill.schema.tables import TABLES
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 from tracemill.text.folding import folded
 
-_NOTED = ("secret", "user", "name", "listed")
+_NOTED = ("secret", "listed", *sorted(PERSONAL))
+# A shorter user name goes only where a rule finds it.
+_SHORTEST_USER = 3
 
 
 class Survey(NamedTuple):
@@ -45,7 +49,15 @@ def survey(all_shards: Mapping[int, Shard], policy: Policy, names_model: str, ru
     results = runner.run("survey", tasks)
     screened = {number: result.files["screened"] for number, result in zip(all_shards, results, strict=True)}
     found = {key: tuple(sorted({value for result in results for value in result.metadata[key]})) for key in _NOTED}
-    policy = msgspec.structs.replace(policy, secrets=found["secret"], users=found["user"], names=found["name"])
+    users = tuple(user for user in found["user"] if len(user) >= _SHORTEST_USER)
+    policy = msgspec.structs.replace(
+        policy,
+        secrets=found["secret"],
+        users=users,
+        names=found["name"],
+        ordinary_users=frozenset(filter(is_ordinary, users)),
+        attempts=avoid_clashes(policy.key, ((kind, value) for kind in PERSONAL for value in found[kind])),
+    )
     return Survey(policy, frozenset(found["listed"]), screened)
 
 
@@ -64,7 +76,7 @@ def _survey_shard(store: BlobStore, shard: Shard, policy: Policy, names_model: s
     for kind, value in redactor.values_in(_texts(shard)):
         if kind == "listed":
             found[kind].add(folded(value))
-        elif _is_unmistakable(value) if kind == "secret" else kind == "user" and len(value) >= 3:
+        elif kind != "secret" or _is_unmistakable(value):
             found[kind].add(value)
     if "secret" in policy.kinds and "messages" in shard:
         answered = answers.secrets_in_answers(batches(shard["messages"], answers.COLUMNS), redactor)
