@@ -50,7 +50,7 @@ def load_rejected(plan: Plan, other_shards: Mapping[int, Shard], context: ShardC
 
 def _as_text(edited: list[tuple[Conversation | None, dict[int, str]]]) -> tuple[list[Conversation], list[str]]:
     """Returns each edited branch up to its first attachment, and the reasons why replies were lost."""
-    conversations, reasons = [], []
+    conversations, reasons = list[Conversation](), list[str]()
     for whole, lost in edited:
         reasons += lost.values()
         if whole:

@@ -85,6 +85,10 @@ def _add_reply(turns: Turns, items: list[dict[str, Any]]) -> Call:
     prompt_ids, token_ids, logprobs = (vector(items[-1].get(name), dtype, name) for name, dtype in _ARRAYS.items())
     if logprobs is not None and token_ids is not None and len(logprobs) != len(token_ids):
         raise BadRecord(f"an item has {len(token_ids)} `generation_token_ids` but {len(logprobs)} logprobs")
+    if token_ids is not None:
+        # For a model that it serves itself, Gym puts the whole reasoning under `summary`.
+        for row in rows:
+            row.summarised = None
     node = turns.reply(rows, prompt_ids, token_ids)
     turns.messages[node].logprobs = logprobs
     if routed := items[-1].get("routed_experts"):
