@@ -198,6 +198,31 @@ def test_a_run_that_lost_one_file_stays_whole(tmp_path, gone):
     assert differing(all_rows(build(logs, out, views=VIEWS, missing="keep")), before) == []
 
 
+def session(name, *answers):
+    """A Claude Code session. One with more answers under another name is its fork."""
+    lines = []
+    for turn, answer in enumerate(answers):
+        reply = {"id": f"msg_{answer}", "model": "m", "content": [{"type": "text", "text": answer}]}
+        reply |= {"stop_reason": "end_turn", "usage": {"input_tokens": 5, "output_tokens": 2}}
+        for role, message in (("user", {"content": f"question {turn}"}), ("assistant", reply)):
+            place = {"uuid": f"{role}-{answer}", "parentUuid": lines[-1]["uuid"] if lines else None}
+            place |= {"sessionId": name, "timestamp": f"2026-01-01T00:00:{len(lines):02d}Z"}
+            lines.append({"type": role, **place, "message": {"role": role, **message}})
+    return lines
+
+
+def test_a_fork_does_not_train_the_replies_of_its_kept_session_again(tmp_path):
+    parent = write_jsonl(tmp_path / "logs/a.jsonl", session("a", "one"))
+    write_jsonl(tmp_path / "logs/b.jsonl", session("b", "one", "two"))
+    before = all_rows(out := build(tmp_path / "logs", tmp_path / "out"))
+    parent.unlink()
+    assert differing(all_rows(build(tmp_path / "logs", out, missing="keep")), before) == []
+    write_jsonl(tmp_path / "logs/b.jsonl", session("b", "one", "two", "three"))
+    build(tmp_path / "logs", out, missing="keep")
+    assert sorted(row["content"] for row in table(out, "messages") if row["sampled"]) == ["one", "three", "two"]
+    assert len(table(out, "calls")) == 3
+
+
 def test_damage_to_the_last_copy_is_named_and_not_carried_on(logs, out):
     (logs / "old.jsonl").unlink()
     (victim := next(out.glob("tables/messages/*"))).write_bytes(victim.read_bytes()[::-1])

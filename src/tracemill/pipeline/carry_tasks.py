@@ -1,11 +1,12 @@
 """The tasks of `stored_inputs`. They stand apart so that a worker need not import Polars."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tracemill.engine.tasks import Result
 from tracemill.folder.shards import Shard
-from tracemill.storage.blobs import BlobStore
+from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.transforms.carry import Cut, Upgrade, carry, renamed
+from tracemill.transforms.forks import without_inherited
 
 
 def carry_task(store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None) -> Result:
@@ -14,3 +15,7 @@ def carry_task(store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None
 
 def rename_task(store: BlobStore, shard: Shard, ids: Mapping[str, str], paths: Mapping[str, str]) -> Result:
     return Result(renamed(store, shard, ids, paths))
+
+
+def forks_task(store: BlobStore, shard: Shard, earlier: Sequence[Blob], trace_ids: Sequence[str]) -> Result:
+    return Result(without_inherited(store, shard, earlier, trace_ids))

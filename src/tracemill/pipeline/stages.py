@@ -28,7 +28,7 @@ from tracemill.pipeline.parse import parse
 from tracemill.pipeline.plan_inputs import Inputs, survey
 from tracemill.pipeline.reconcile import reconcile
 from tracemill.pipeline.side_copies import copy_side_files
-from tracemill.pipeline.stored_inputs import Gathered, gather_inputs, stored_inputs
+from tracemill.pipeline.stored_inputs import Gathered, gather_inputs, settle_forks, stored_inputs
 from tracemill.reading.listing import Listing
 from tracemill.schema.tables import TABLES
 from tracemill.screening.overlap import read_benchmarks
@@ -99,6 +99,7 @@ def run_stages(
         check_sources(parsed, options.mix)
     add_scores = partial(make_scores, options=options, runner=runner, folders=score_folders) if options.score else None
     tables = reconcile(parsed, counts, gathered.origins, scores, options, runner, add_scores)
+    tables = tables._replace(shards=settle_forks(tables.shards, stored, runner))
     files = _table_files(tables.shards, runner.store) | side_files
     views = make_views(tables.shards, options, runner, benchmarks)
     files |= views.files

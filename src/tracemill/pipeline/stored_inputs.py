@@ -6,6 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 import msgspec
+from polars import col
 
 from tracemill.adapters.kit.records import FileCounts
 from tracemill.adapters.kit.stop_reasons import why_unfinished
@@ -20,7 +21,7 @@ from tracemill.folder.manifest import Manifest, files_of, read_manifest
 from tracemill.folder.rebuilt import one_build
 from tracemill.folder.shards import Shard, content_of, shards_in, weight_of
 from tracemill.options import Options
-from tracemill.pipeline.carry_tasks import carry_task, rename_task
+from tracemill.pipeline.carry_tasks import carry_task, forks_task, rename_task
 from tracemill.pipeline.missing import Entry, LastBuild, deleted_among, digests_of, refusal, unmatched_inputs
 from tracemill.pipeline.plan_inputs import Inputs
 from tracemill.reading.listing import Listing
@@ -119,6 +120,26 @@ def gather_inputs(
     gathered.shards = dict(enumerate(shard for group in groups for shard in group))
     gathered.origins = dict(enumerate(origin for origin, group in enumerate(groups) for _ in group))
     return gathered
+
+
+def settle_forks(shards: dict[int, Shard], stored: Sequence[StoredInput], runner: Runner) -> dict[int, Shard]:
+    """Sees that a kept session's replies are not trained again in its forks, which were parsed without it."""
+    if not stored or not (output := stored[-1]).is_output:
+        return shards
+    before = shards_in(files_of(output.folder, output.manifest))
+    traces = gather(before, "traces", ["trace_id", "run_id", "episode_id", "family", "path", "nodes"])
+    is_kept = col("path").is_in([entry["path"] for entry in output.entries])
+    # A session is a run with one episode.
+    sessions = traces.filter(col("run_id") == col("episode_id"), col("family").is_not_null(), col("nodes") > 0)
+    relatives = sessions.filter(is_kept.any().over("family"), ~is_kept).select("trace_id", earlier="shard")
+    now = gather(shards, "traces", ["trace_id", "nodes"]).filter(col("nodes") > 0).join(relatives, on="trace_id")
+    tasks = {}
+    for number, trace_ids, numbers in now.group_by("shard").agg("trace_id", "earlier").sort("shard").iter_rows():
+        shard, earlier = shards[number], [before[other]["messages"] for other in sorted(set(numbers))]
+        key = stable_id("forks", content_of(shard), [blob.sha256 for blob in earlier], sorted(trace_ids))
+        tasks[number] = Task(forks_task, (shard, earlier, trace_ids), f"shard {number}", weight_of(shard), key)
+    results = runner.run("carry", list(tasks.values()))
+    return shards | {number: result.files for number, result in zip(tasks, results, strict=True)}
 
 
 def _named_folder(folder: str, label: str) -> StoredInput:

@@ -97,7 +97,7 @@ def _carry_traces(store: BlobStore, shard: Shard, traces: pa.Table, others: Shar
     trace_file, message_file = (ParquetFile(store, schema_of(ROW_TYPES[name])) for name in ("traces", "messages"))
     richnesses = []
     ends = shards.read(others if upgrade else {}, "calls", ["trace_id", "node", "finish_reason"])
-    for own, messages in _with_messages(shard, traces):
+    for own, messages in with_messages(shard, traces):
         if upgrade:
             messages = _with_unfinished(messages, ends, upgrade.unfinished)
             own, messages = add_signals(_with_origin(own, upgrade.formats), messages)
@@ -124,7 +124,7 @@ def _carry_traces(store: BlobStore, shard: Shard, traces: pa.Table, others: Shar
     return {name: blob for name, blob in files.items() if blob and blob.rows}
 
 
-def _with_messages(shard: Shard, traces: pa.Table) -> Iterator[tuple[pa.Table, pa.Table]]:
+def with_messages(shard: Shard, traces: pa.Table) -> Iterator[tuple[pa.Table, pa.Table]]:
     """Yields some of the traces at a time with all their messages, each column in one chunk."""
     trace_ids, ends = traces["trace_id"].combine_chunks(), np.cumsum(traces["nodes"].to_numpy())
     first = seen = 0
