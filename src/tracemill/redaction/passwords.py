@@ -41,7 +41,7 @@ _DIGIT_OR_MARK = re.compile(rb"[0-9!](?:(?<=[A-Za-z].)|(?<=[A-Za-z][!#$%&*+.@^_-
 # A flag, a user's name or emphasis before the value, and a parameter or a stop after it.
 _JOINED = re.compile(r"(?:-[pP](?!ass)|[a-z_.]{3,}%(?=[A-Za-z])|\*\*)?(.+?)(?:&[a-z_]+|\*\*)?[.?]*")
 _NO_PASSWORD = re.compile(
-    r"(?i)^[-.$%&*@_~+?^]|^[0-9a-f-]{12,}$|^0x|^\d+[a-z]{1,7}$|\d\.\d|%[sd]|^(?:self|this|args|cls)\.|^[a-z]+!$"
+    r"(?i)^[-.$%&*@_~+?^]|^[0-9a-f-]{12,}$|^0x|^\d+[a-z]{1,7}$|\d\.\d|%[sd]|^(?:self|this|args|cls)\.|^[a-z_]+!$"
     r"|^(?:[a-z]+_|new|old)?(?:pass(?:word|wd)?|pwd?|secret|token|key)_?\d$|^\w+\.[a-z_]+\d$|^\d+#|^[a-z]+\+\d$|-\d+-|-[a-z]\d$"
     r"|\.[a-z]{2,5}$"
     # Names that hold a number.
@@ -86,7 +86,7 @@ _HAS_PROGRAM = re.compile(rf"(?<![\w.])(?:{_PROGRAM})(?:[_-]\w+)? ")
 _SETS_ACCOUNT = re.compile(
     r"(?:passw(?:or)?d|passphrase|(?:add|create|authenticate)[_-]?(?:super)?(?:user|admin)\S*|net user?|alias set"
     r"|config host add|ACL SETUSER|\bAUTH|wifi connect"
-    r"|setairportnetwork|\b(?i:login|user|account)|register|isql|--encrypt|secret set|server key)"
+    r"|setairportnetwork|\b(?i:login|user|account|register)|isql|--encrypt|secret set|server key)"
     r" (?:[^\s|;&]+ +){0,7}[\"'>]?\Z"
 )
 # The first argument of these is the account's name.
@@ -360,7 +360,8 @@ def _is_spoken_of(place: _Place, words: tuple[str, ...]) -> bool:
     if words[-1:] in (("login",), ("account",), ("admin",), ("root",)) or _SIGN_IN_WORDS.isdisjoint(words[-8:]):
         return False
     is_means = re.search(r"(?:\b(?:with|using|and|is|uses?|try)|[/:：])" + _OPENING, place.line)
-    return bool(is_means and (is_typical or _ENDS.match(place.after)))
+    is_last = _ENDS.match(place.after) and not place.line.rstrip("\"' ").endswith(":")
+    return bool(is_means and (is_typical or is_last))
 
 
 def _is_named_after(place: _Place) -> bool:

@@ -60,6 +60,8 @@ _STARTS_A_WORD = re.compile(r"""(?:\s|[^\x00-\x7f])[*(]*["'`]?\Z""")
 _GOES_ON = re.compile(r"[/\\]\w|\.\w|:\d|\(")
 _FILE_NAME = re.compile(r"(?<!\S)[\w./-]+\.[a-z]{2,4}(?= )")
 _PROMPT = re.compile(r"^\S*(?:[$%>]|\S#) \S")
+# Among the arguments of a call, a value that is no whole string is a name or a part of a message.
+_IN_CODE = re.compile(r"\w\([^()]*\Z")
 _COMMAND = re.compile(COMMAND)
 _SETS_UP = re.compile(rf"\b(?:{SETS_UP})(?:\S+ ){{0,3}}\Z")
 
@@ -86,12 +88,14 @@ def position_of(value: str, shape: Shape, above: str, line: str, after: str) -> 
     # The arguments of a call may each have a line.
     if after[:1] in ("'", '"', "`", "\\") and (call := _CALL.search(f"{above[-100:]}\n{line}"[-160:])):
         words = (*words_of(call["callee"])[-2:], *words_of(call["keyword"] or ""))
-        is_taken = not is_hex or _MAKES_A_CLIENT.fullmatch(call["callee"])
+        is_taken = not is_hex or bool(_MAKES_A_CLIENT.fullmatch(call["callee"]))
         return "as-argument" if is_taken and not _is_about_data(words) else None
     words = words_of(_FILE_NAME.sub("other", line))
     if setting := _SETTING.search(line[-80:]):
         is_taken = not is_hex or (len(value) == 32 and not setting["quote"])
-        return "as-setting" if is_taken and not _is_about_data(words_of(setting["name"])) else None
+        # `words_of` passes over words such as `data` and `text`.
+        words = (*words_of(setting["name"]), setting["name"].lower())
+        return "as-setting" if is_taken and not _is_about_data(words) else None
     if not words and not is_hex and not after.strip("\"'` \r"):
         return "printed" if _leads_to_a_key(above) else None
     if not words or not _STARTS_A_WORD.search(line) or _is_about_data(words[-3:]):
@@ -99,7 +103,9 @@ def position_of(value: str, shape: Shape, above: str, line: str, after: str) -> 
     if is_hex:
         is_set_up = _SETS_UP.search(line) or (len(value) == 32 and _COMMAND.search(line))
         return "in-command" if is_set_up and not _is_about_data(words[:1]) else None
-    return "in-command" if _COMMAND.search(line) else "unlabelled"
+    if _COMMAND.search(line):
+        return "in-command"
+    return None if _IN_CODE.search(line[-80:]) or after.startswith("):") else "unlabelled"
 
 
 def _leads_to_a_key(above: str) -> bool:
