@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 TRAINERS := $(patsubst tests/trainers/environments/%.txt,$(VENV)/trainers/%,$(wildcard tests/trainers/environments/*.txt))
 
-.PHONY: dataset test test-services test-trainers lint schemas benchmark
+.PHONY: dataset test test-services test-trainers lint schemas expected benchmark
 
 dataset: $(VENV)/.base  ## Build data-samples/ into out/
 	$(BIN)/build-dataset data-samples -o out
@@ -26,6 +26,9 @@ lint: $(VENV)/.test $(VENV)/.peers $(VENV)/.lint
 
 schemas: $(VENV)/.base  ## Write again what follows from the declarations
 	$(BIN)/python scripts/generate.py
+
+expected: $(VENV)/.base  ## Write again the expected output beside each format's fixture
+	$(BIN)/python scripts/expected.py
 
 benchmark: $(VENV)/.test $(VENV)/.peers  ## See docs/performance.md
 	$(BIN)/python benchmarks/compare.py $(ARGS)
