@@ -101,8 +101,10 @@ def message_lines(message, calls, trained_nodes):
     node, parent = message["node"], message["parent"]
     if parent is None:
         place = "(root)"
+    elif parent != node - 1:
+        place = f"(after {parent})"
     else:
-        place = "" if parent == node - 1 else f"(after {parent})"
+        place = ""
     flags = {column: value or None for column, value in message.items()}
     heading = [f"{node} {message['role']}", place, training(message, trained_nodes), fields(flags, MESSAGE)]
 
