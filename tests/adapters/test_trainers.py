@@ -117,7 +117,7 @@ def test_evaluations_are_held_out_and_nothing_else(tmp_path):
 
 
 def test_nemo_gym_branches_where_the_prompt_ids_change(tmp_path):
-    out = build(FIXTURES / "nemo-gym", tmp_path / "out", views=["rl", "sft"])
+    out = build(FIXTURES / "nemo-gym", tmp_path / "out", views=["rl", "sft"], train_summaries=True)
     assert columns(view(out, "rl"), "input_ids", "logprobs", "advantage", "temperature") == [
         ([1, 2, 3, 4, 5, 11], [0, 0, -0.25, -0.5, 0, -1], 0.5, 0.7),
         ([1, 2, 3, 4], [0, 0, -0.25, -0.5], -0.5, 0.7),

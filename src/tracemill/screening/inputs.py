@@ -6,6 +6,7 @@ the same input, word for word. Only long replies, which would not be alike by ch
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -22,7 +23,7 @@ FINGERPRINT = np.dtype([("wording", "<u8"), ("has_long_reply", "?"), ("counts", 
 _LONG_REPLY_CHARACTERS = 250
 # A word that was replaced counts twice.
 _MOST_CHANGED_WORDS = 2
-_NUMBER = re.compile(r"\d+")
+_NUMBER = re.compile("[0-9][0-9]*")
 _DATE_WORD = re.compile(
     r"\d+(?:st|nd|rd|th)?|\b(?:(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day|Mon|Tue|Wed|Thu|Fri|Sat|Sun|[AP]M"
     r"|Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:tember)?|Oct(?:ober)?"
@@ -50,10 +51,16 @@ def input_of(tree: Tree, reasoning: bool) -> Input:
         if not node.content or node.role == "assistant" or (node.role == "tool" and has_long_reply):
             continue
         text = text_of(node, reasoning)
-        texts.append(_DATE_WORD.sub("0", text) if node.role == "system" else text)
+        texts.append(_without_dates(text) if node.role == "system" else text)
         if node.role == "user":
             numbers += _NUMBER.findall(text)
     return Input("\n".join(texts), xxhash.xxh3_64_intdigest(" ".join(numbers).encode()), has_long_reply)
+
+
+@lru_cache(64)
+def _without_dates(system_prompt: str) -> str:
+    """Most traces share a few system prompts, and this search is slow."""
+    return _DATE_WORD.sub("0", system_prompt)
 
 
 def fingerprints_of(inputs: Sequence[Input]) -> np.ndarray:
