@@ -113,7 +113,7 @@ def gather_inputs(
             earlier = dict(enumerate(shard for group in groups for shard in group))
             carried, paths = _tell_apart(carried, earlier, clashing, each, gathered, runner)
         for entry in wanted:
-            _account(entry, paths.get(entry["path"], entry["path"]), each, gathered)
+            _account(entry, paths.get(entry["path"]) or entry["path"], each, gathered)
         # Of equal copies the last stays. A log beats its rows in another build, which older code may have parsed.
         # The output's own rows beat what is left of their run.
         groups.insert(len(groups) if each.is_output else -1, list(carried.values()))
