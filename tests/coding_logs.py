@@ -3,7 +3,7 @@
 import json
 from datetime import UTC, datetime
 
-from support import needs_shared, table, view, write_jsonl
+from support import table, view, write_jsonl
 
 
 def iso(second):
@@ -144,7 +144,7 @@ def texts(out, flag):
 
 
 def totals(out):
-    """The figures of expected.json."""
+    """Counts the calls, turns, tool calls, results and tokens of a build."""
     messages, calls = table(out, "messages"), table(out, "calls")
     found = {
         "answered_calls": len(calls),
@@ -155,18 +155,4 @@ def totals(out):
     for column in ("input_tokens", "cached_tokens", "output_tokens"):
         known = [call[column] for call in calls if call[column] is not None]
         found[column] = sum(known) if known else None
-    return found
-
-
-def public(section, prefix):
-    """The public samples under a prefix, each with those of its expected figures that `totals` gives."""
-    folder = needs_shared("samples/public")
-    expected = json.loads((folder / "expected.json").read_text())[section]
-    names = "answered_calls model_turns tool_calls tool_results input_tokens cached_tokens output_tokens".split()
-    found = [
-        (folder / path, {name: figures[name] for name in names if name in figures})
-        for path, figures in expected.items()
-        if path.startswith(prefix)
-    ]
-    assert found
     return found

@@ -17,7 +17,6 @@ import tracemill
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLES = ROOT / "data-samples"
 FIXTURES = ROOT / "tests/fixtures"
-SHARED = ROOT.parent / "shared"
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 
 
@@ -34,11 +33,6 @@ def needs_module(name):
 
 def needs_program(name):
     return shutil.which(name) or unavailable(f"the program {name}")
-
-
-def needs_shared(relative):
-    """A path among the samples and checks that lie beside the checkout."""
-    return SHARED / relative if (SHARED / relative).exists() else unavailable(f"../shared/{relative}")
 
 
 def run(command, *arguments, status=0, **settings):

@@ -5,7 +5,7 @@ import math
 import random
 
 import pytest
-from support import FIXTURES, build, manifest, needs_shared, table, view, write_jsonl
+from support import FIXTURES, build, manifest, table, view, write_jsonl
 
 from tracemill.adapters.call_log import linking
 from tracemill.options import EXPORTS, VIEWS
@@ -270,12 +270,17 @@ def test_a_json_array_of_calls(tmp_path):
     assert replies_by_trace(build(path, tmp_path / "out")) == [["a", "b"]]
 
 
-def test_public_vllm_calls_merge_once_and_part_once(tmp_path):
-    source = needs_shared("samples/public/call-logs/vllm-token-ids-constructed.jsonl")
-    (scores := tmp_path / "scores.csv").write_text("id,reward\nchatcmpl-4,1\n")
-    bodies = [json.loads(line)["response"] for line in source.read_text().splitlines()]
-    rows = view(build(source, tmp_path / "out", rewards=scores), "rl")
-    assert [row["input_ids"] for row in rows] == [
-        b["prompt_token_ids"] + b["choices"][0]["token_ids"] for b in bodies[2:]
+def test_a_reward_by_response_id_reaches_every_branch_of_its_trace(built, tmp_path):
+    records = [
+        with_ids(turns("q"), "a", [1], [2]),
+        with_ids(turns(*"qar"), "b", [1, 2, 3], [4]),
+        # The template rendered the history differently, so these ids do not extend the earlier ones.
+        with_ids(turns(*"qarbs"), "c", [1, 9, 3, 4, 5], [6]),
     ]
-    assert sum(sum(row["loss_mask"]) for row in rows) == 71 - bodies[1]["usage"]["completion_tokens"]
+    for number, record in enumerate(records, 1):
+        record["response"]["id"] = f"chatcmpl-{number}"
+        del record["reward"]
+    (scores := tmp_path / "scores.csv").write_text("id,reward\nchatcmpl-3,0.5\n")
+    rows = view(built(*records, rewards=scores), "rl")
+    assert [row["input_ids"] for row in rows] == [[1, 2, 3, 4], [1, 9, 3, 4, 5, 6]]
+    assert [(sum(row["loss_mask"]), row["reward"]) for row in rows] == [(2, 0.5), (1, 0.5)]

@@ -8,7 +8,7 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import FIXTURES, SAMPLES, build, digest, manifest, needs_module, needs_shared, table, view, write_jsonl
+from support import FIXTURES, SAMPLES, build, digest, manifest, needs_module, table, view, write_jsonl
 
 from tracemill.options import EXPORTS, TEXT_VIEWS
 
@@ -343,9 +343,16 @@ def test_no_wrong_value_costs_more_than_its_record(tmp_path, folder):
     assert counts["stored"] > 0 < counts["rejected"]
 
 
-def test_public_preference_pairs(tmp_path):
-    source = needs_shared("samples/public/sharegpt/preference-pairs.json")
-    pairs = view(build(source, tmp_path / "out", views=["preference"]), "preference")
-    assert [(row["chosen"][0]["content"], row["rejected"][0]["content"]) for row in pairs] == [
-        (record["chosen"]["value"], record["rejected"]["value"]) for record in json.loads(source.read_text())
+def test_an_array_of_sharegpt_pairs_keeps_its_order_and_sides(tmp_path):
+    sides = [(f"good {number}", f"bad {number}") for number in range(5)]
+    records = [
+        {
+            "conversations": said(("human", f"q{number}")),
+            "chosen": {"from": "gpt", "value": good},
+            "rejected": {"from": "gpt", "value": bad},
+        }
+        for number, (good, bad) in enumerate(sides)
     ]
+    (source := tmp_path / "pairs.json").write_text(json.dumps(records, indent=2))
+    pairs = view(build(source, tmp_path / "out", views=["preference"]), "preference")
+    assert [(row["chosen"][0]["content"], row["rejected"][0]["content"]) for row in pairs] == sides

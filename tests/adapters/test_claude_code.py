@@ -5,8 +5,8 @@ import random
 import shutil
 
 import pytest
-from coding_logs import ClaudeLog, conversations, public, text, texts, tool_use, totals
-from support import FIXTURES, build, manifest, needs_shared, table, view, write_jsonl
+from coding_logs import ClaudeLog, conversations, text, texts, tool_use
+from support import FIXTURES, build, manifest, table, view, write_jsonl
 
 FIXTURE = FIXTURES / "claude-code"
 SESSION = "5e551011-0000-4000-8000-00000000000a"
@@ -300,36 +300,6 @@ def test_side_files_are_skipped_and_look_alikes_unrecognised(logs, read):
     assert manifest(out)["unrecognised"] == ["logs/qwen.jsonl", "logs/stream.jsonl"]
     assert [file["path"].rpartition("/")[2] for file in manifest(out)["skipped_files"]] == ["big.txt"]
     assert len(table(out, "runs")) == 2
-
-
-def test_each_public_file_gives_its_expected_figures(tmp_path):
-    for file, expected in public("files", "claude-code/v"):
-        out = build(file, tmp_path / "out", views=["none"])
-        assert expected.items() <= totals(out).items() and table(out, "rejects") == [], file
-
-
-def test_the_public_project_gives_what_the_server_answered_and_saw(tmp_path):
-    ((folder, expected),) = public("folders", "claude-code/")
-    out = build(folder, tmp_path / "out", views=["chat"])
-    assert expected.items() <= totals(out).items() and manifest(out)["unrecognised"] == []
-    first, subagent, rewound, fork = table(out, "traces")
-    assert first["family"] != rewound["family"] == fork["family"] and subagent["family"] is None
-    (live,) = conversations(out, rewound["trace_id"])
-    assert [each.splitlines()[-1] for each in live[1:]] == ["Two plus two?", "*Four.", "And times two?", "*Eight."]
-    assert [each for each in conversations(out, fork["trace_id"])[0] if each.startswith("*")] == ["*Nine."]
-    before, (_, summary, preserved, prompt, *_) = conversations(out, first["trace_id"])
-    assert "\u2028" in before[4] and before[5].startswith("<persisted-output>")
-    assert summary.startswith("This session is being continued") and f"*{preserved}" == before[-1]
-    assert "/compact" in prompt and prompt.endswith("Show missing.txt")
-
-
-def test_the_public_project_gives_the_same_replies_without_its_requests(logs, read):
-    for file in needs_shared("samples/public/claude-code/v2.1.358-projects").rglob("*.jsonl"):
-        lines = map(json.loads, file.read_bytes().splitlines())
-        write_jsonl(logs / file.name, [line for line in lines if not line["type"].startswith("api-request")])
-    out = read()
-    assert totals(out)["model_turns"] == 11
-    assert [len(row["tools"]) for row in view(out, "sft")] == [3, 3, 1, 3, 3]
 
 
 def test_sessions_that_open_with_one_prompt_share_a_split(read):

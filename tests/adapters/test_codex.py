@@ -4,8 +4,8 @@ import json
 import random
 
 import pytest
-from coding_logs import CodexLog, conversations, public, said, texts, totals
-from support import FIXTURES, build, manifest, needs_shared, table, view, write_jsonl
+from coding_logs import CodexLog, conversations, said, texts
+from support import FIXTURES, build, manifest, table, view, write_jsonl
 
 THREAD = "c0de0000-0000-7000-8000-00000000000"
 
@@ -216,28 +216,14 @@ def test_look_alikes_are_unrecognised(logs, read):
     assert manifest(read(log))["unrecognised"] == ["logs/bus.jsonl", "logs/rows.jsonl"]
 
 
-def test_each_public_file_gives_its_expected_figures(tmp_path):
-    for file, expected in public("files", "codex/") + public(
-        "files", "harbor/real-job/update-minor-deps__xQmAxjA/agent/s"
-    ):
-        out = build(file, tmp_path / "out", views=["none"], format="codex")
-        assert expected.items() <= totals(out).items() and table(out, "rejects") == [], file
-
-
-def test_the_public_sessions_give_what_the_server_answered(tmp_path):
-    ((folder, expected),) = public("folders", "codex/")
-    out = build(folder, tmp_path / "out", views=["chat"])
-    assert expected.items() <= totals(out).items()
-    compacted, parent, subagent, fork = table(out, "traces")
-    assert compacted["family"] != parent["family"] == fork["family"] and subagent["family"] is None
-    assert texts(out, "withdrawn") == ["Summary: two files, notes has two lines."]
-    assert conversations(out, fork["trace_id"])[0][-3:] == ["Delegated.", "Plus one?", "*Five."]
-
-
-def test_the_public_replay_is_counted_for_the_parent(tmp_path):
-    out = build(needs_shared("samples/public/codex/fork-replay-usage-only"), tmp_path / "out")
-    spent = {trace["trace_id"]: trace["input_tokens"] for trace in table(out, "traces")}
-    assert spent == {"parent-session": 13359699, "child-session": 15253283 - 13359699}
+def test_a_replay_of_usage_alone_is_counted_for_the_parent(read):
+    parent = CodexLog("parent")
+    parent.count(100)
+    parent.count(200)
+    fork = replaying_fork("child", parent)
+    fork.count(40)
+    spent = {trace["trace_id"]: trace["input_tokens"] for trace in table(read(parent, fork), "traces")}
+    assert spent == {"parent": 300, "child": 40}
 
 
 def test_sessions_that_open_with_one_prompt_share_a_split(logs, tmp_path):

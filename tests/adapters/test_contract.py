@@ -14,7 +14,6 @@ import pyarrow.parquet as pq
 import pytest
 from support import FIXTURES, SAMPLES, build, manifest, table
 
-from tracemill import TracemillError
 from tracemill.adapters.kit.records import Record
 from tracemill.adapters.registry import adapters
 from tracemill.folder.verification import verify
@@ -153,10 +152,11 @@ def test_no_record_waits_for_the_cycle_collector(logs, clean, tmp_path):
         gc.garbage.clear()
 
 
-def test_an_empty_file_holds_nothing(name, tmp_path):
-    (tmp_path / "empty.jsonl").touch()
-    with pytest.raises(TracemillError, match="empty"):
-        build(tmp_path / "empty.jsonl", tmp_path / "out")
+def test_an_empty_file_among_the_logs_changes_nothing(logs, clean, tmp_path):
+    (files_read(clean, "")[0].parent / "empty.jsonl").touch()
+    out = build(logs, tmp_path / "out")
+    assert content(out) == content(clean) and table(out, "rejects") == []
+    assert manifest(out)["tables"] == manifest(clean)["tables"]
 
 
 def test_wrong_types_anywhere_never_end_the_build(logs, clean, tmp_path):

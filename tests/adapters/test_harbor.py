@@ -4,7 +4,8 @@ import random
 import shutil
 
 import pytest
-from support import FIXTURES, build, manifest, needs_module, needs_shared, table, view, write_jsonl
+from coding_logs import CodexLog
+from support import FIXTURES, build, manifest, table, view, write_jsonl
 
 JOB = FIXTURES / "atif/job"
 TEXT_VIEWS = ["sft", "chat", "kto", "preference"]
@@ -58,112 +59,52 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-@pytest.fixture(scope="module")
-def public(tmp_path_factory):
-    sources = [needs_shared("samples/public/atif"), needs_shared("samples/public/harbor")]
-    return build(sources, tmp_path_factory.mktemp("public") / "out", views=["sft", "rl"], exports=["traces"])
-
-
-def trace_of(out, path):
-    return next(trace for trace in table(out, "traces") if trace["path"] == path)
-
-
-def rows_of(rows, trace):
-    return [row for row in rows if row["trace_id"] == trace["trace_id"]]
-
-
-def figures(out, trace):
-    messages = rows_of(table(out, "messages"), trace)
-    replies = [row for row in messages if row["sampled"]]
-    scripted = [row for row in messages if json.loads(row["extra"] or "{}").get("llm_call_count") == 0]
-    cached = [row["cached_tokens"] for row in rows_of(table(out, "calls"), trace) if row["cached_tokens"] is not None]
-    return {
-        "model_turns": len(replies),
-        "tool_calls": sum(len(reply["tool_calls"] or ()) for reply in replies + scripted),
-        "input_tokens": trace["input_tokens"],
-        "cached_tokens": sum(cached) if cached else None,
-        "output_tokens": trace["output_tokens"],
-    }
-
-
-def test_public_files_give_their_expected_figures(public):
-    expected = json.loads(needs_shared("samples/public/expected.json").read_text())["files"]
-    files = {path: want for path, want in expected.items() if "steps" in want and "__continued" not in path}
-    assert len(files) == 11
-    for path, want in files.items():
-        trace = trace_of(public, path)
-        assert figures(public, trace).items() <= want.items(), path
-        is_subagent = "summarization-" in path
-        assert trace["reward"] == (None if is_subagent or not want["reward"] else want["reward"]["reward"])
-        for call_row, (prompt, completion, _) in zip(
-            rows_of(table(public, "calls"), trace), want.get("token_id_lengths", ()), strict=False
-        ):
-            reply = rows_of(table(public, "messages"), trace)[call_row["node"]]
-            assert (len(reply["token_ids"]), len(reply["logprobs"])) == (prompt + completion, completion)
-    (researcher,) = (trace for trace in table(public, "traces") if trace["agent"] == "researcher")
-    assert (
-        figures(public, researcher).items()
-        <= files["atif/v1.7-embedded-subagents.json"]["embedded_subagents"][0].items()
-    )
-    assert table(public, "rejects") == [] and manifest(public)["unrecognised"] == []
-
-
-def test_a_public_continuation_is_one_trace_whose_copied_steps_are_not_trained(public):
-    trace = trace_of(public, "harbor/assembled-job/hello-world__continued/agent/trajectory.json")
-    assert (trace["replies"], trace["input_tokens"], trace["output_tokens"]) == (3 + 4, 2252 + 4250, 160 + 530)
-    before, after = rows_of(view(public, "sft"), trace)
-    assert [turn["role"] for turn in before["completion"]] == ["assistant", "user", "assistant", "user", "assistant"]
-    assert [turn["role"] for turn in after["prompt"]] == ["user", "user", "assistant", "user"]
-    assert (len(after["nodes"]), after["reward"]) == (4, 0)
-
-
-def test_a_public_summary_restarts_the_context_and_trains_only_token_ids(public):
-    trace = trace_of(public, "harbor/assembled-job/hello-world__summary/agent/trajectory.json")
-    messages = rows_of(table(public, "messages"), trace)
-    node, path = rows_of(table(public, "calls"), trace)[3]["node"], []
-    while (node := messages[node]["parent"]) is not None:
-        path.insert(0, messages[node]["content"][:12])
-    assert path == ["You are an A", "You are pick", "I have the f", "Here are the"]
-    assert rows_of(view(public, "sft"), trace) == []
-    assert sum(sum(row["loss_mask"]) for row in rows_of(view(public, "rl"), trace)) == 690
-
-
-def test_a_public_trial_logged_twice_is_read_once_with_the_arguments_as_spelled(public):
-    (skipped,) = (file for file in manifest(public)["inputs"] if "rollout-" in file["path"])
-    assert skipped["skipped"] == {"a second log of a Harbor trial": skipped["records"] - 1}
-    (trace,) = (trace for trace in table(public, "traces") if "real-job" in trace["path"])
-    native = needs_shared("samples/public") / skipped["path"]
-    payloads = [json.loads(line)["payload"] for line in native.read_bytes().splitlines()]
-    stored = {
-        each["arguments"] for row in rows_of(table(public, "messages"), trace) for each in row["tool_calls"] or ()
-    }
-    assert {payload["arguments"] for payload in payloads if payload.get("type") == "function_call"} <= stored
-    assert len(json.loads(trace["rewards"])) == 8
-
-
-def test_a_public_codex_trial_without_its_trajectory_is_read_from_the_rollout(logs, out):
-    real = needs_shared("samples/public/harbor/real-job")
-    shutil.copytree(real, logs, ignore=shutil.ignore_patterns("trajectory.json"))
+def test_a_continuation_is_one_trace_whose_copied_steps_are_not_trained(logs, out):
+    folder = trial(logs / "t__1", reward=0.5)
+    first = trajectory(user("go"), agent("one"), continued_trajectory_ref="trajectory.cont-1.json")
+    copied = user("go", is_copied_context=True), agent("summary", is_copied_context=True)
+    write(folder / "agent/trajectory.json", first)
+    write(folder / "agent/trajectory.cont-1.json", trajectory(*copied, user("on"), agent("two")))
     (trace,) = table(build(logs, out), "traces")
-    assert (trace["reward"], trace["replies"], trace["input_tokens"]) == (1, 13, 432194)
+    assert (trace["replies"], trace["reward"]) == (2, 0.5)
+    assert conversations(out) == [(["go"], ["one"]), (["go", "summary", "on"], ["two"])]
 
 
-def test_public_images_empty_results_and_late_system_steps_are_kept(public):
-    def messages(name):
-        return rows_of(table(public, "messages"), trace_of(public, f"atif/{name}.json"))
+@pytest.mark.parametrize("converted", [True, False], ids=["with its trajectory", "alone"])
+def test_a_codex_trial_is_read_once_with_the_arguments_as_its_rollout_spells_them(converted, logs, out):
+    folder = trial(logs / "t__1")
+    rollout = CodexLog()
+    rollout.say("user", "go")
+    rollout.call("c1", "ls")
+    rollout.output("c1", "a.py")
+    rollout.say("assistant", "done")
+    rollout.save(folder / "agent/sessions/2026/01/01")
+    if converted:
+        calls = [call("c1") | {"arguments": {"cmd": "ls"}}]
+        extra = {"tool_call_details": {"c1": {"raw_arguments": '{"cmd": "ls"}'}}}
+        calling = agent("", {"source_call_id": "c1", "content": "a.py"}, tool_calls=calls, extra=extra)
+        steps = user("go"), calling, agent("done")
+        write(folder / "agent/trajectory.json", trajectory(*steps, name="codex"))
+    (trace,) = table(build(logs, out), "traces")
+    assert (trace["reward"], trace["replies"]) == (1, 2)
+    stored = [each["arguments"] for row in table(out, "messages") for each in row["tool_calls"] or ()]
+    assert stored == ['{"cmd": "ls"}']
 
-    assert json.loads(messages("v1.6-images")[0]["parts"])[1]["image_url"]["url"].startswith("https://")
-    assert [row["content"] for row in messages("v1.4-parallel-tools") if row["tool_call_id"] == "call_news"] == [""]
-    roles = [row["role"] for row in messages("v1.5-openhands")]
-    assert roles == ["system", "user", "system", "system", "assistant", "tool", "assistant"]
 
-
-def test_verifiers_loads_the_traces_export(public):
-    vf = needs_module("verifiers.v1")
-    from verifiers.v1.utils.trace_store import read_episodes
-
-    episodes = read_episodes(public / "exports", vf.WireTrace)
-    assert sum(len(episode.traces) for episode in episodes) == len(table(public, "traces"))
+def test_images_empty_results_and_late_system_steps_are_kept(logs, out):
+    url = "https://example.com/chart.png"
+    image = {"type": "image", "source": {"media_type": "image/png", "path": url}}
+    steps = [
+        user([{"type": "text", "text": "What is this?"}, image]),
+        {"source": "system", "message": "Be brief."},
+        agent("", {"source_call_id": "c1", "content": ""}, tool_calls=[call("c1")]),
+        agent("A chart."),
+    ]
+    write(logs / "a.json", trajectory(*steps))
+    messages = table(build(logs, out), "messages")
+    assert [row["role"] for row in messages] == ["user", "system", "assistant", "tool", "assistant"]
+    assert json.loads(messages[0]["parts"])[1]["image_url"]["url"] == url
+    assert (messages[3]["tool_call_id"], messages[3]["content"]) == ("c1", "")
 
 
 def test_a_job_is_a_run_whose_trials_form_a_scored_group(out):

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 
 import pytest
-from support import FIXTURES, build, manifest, needs_module, needs_shared, table, view, write_jsonl
+from support import FIXTURES, build, manifest, table, view, write_jsonl
 
 from tracemill.reading import long_document as document
 from tracemill.reading.files import SourceFile, zstd
@@ -60,45 +60,10 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-@pytest.mark.parametrize(
-    "name", ["adder-zstd.eval", "adder.json", "epochs-deflate.eval", "images.json", "popularity-2025.eval"]
-)
-def test_public_logs_give_their_expected_figures(name, out):
-    want = json.loads(needs_shared("samples/public/expected.json").read_text())["files"][f"inspect/{name}"]
-    build(needs_shared(f"samples/public/inspect/{name}"), out)
-    policy = {trace["trace_id"]: trace for trace in table(out, "traces") if trace["trainable"]}
-    messages, calls = [row for row in table(out, "messages") if row["trace_id"] in policy], table(out, "calls")
-    assert len(policy) == len(table(out, "episodes")) == want["samples"]
-    assert sum(row["sampled"] for row in messages) == want["model_turns"]
-    assert sum(len(row["tool_calls"] or ()) for row in messages) == want["tool_calls"]
-    assert sum(row["role"] == "tool" and bool(row["content"]) for row in messages) == want["tool_results"]
-    assert not any("attachment://" in f"{row['content']} {row['parts']}" for row in table(out, "messages"))
-    for column in ("input_tokens", "cached_tokens", "output_tokens"):
-        assert sum(call[column] or 0 for call in calls) == want[column]
-    for model, count in want["model_events"].items():
-        in_policy = [call["trace_id"] in policy for call in calls if call["model"] == model]
-        assert in_policy == count * ["grader" not in model]
-    for trace in policy.values():
-        scores = {scorer: entry["score"] for scorer, entry in json.loads(trace["rewards"] or "{}").items()}
-        assert (scores or None) == want["reward"][trace["logged_id"]]
-        assert trace["reward"] == (next(iter(scores.values())) if len(scores) == 1 else None)
-        assert trace["ok"] == (trace["logged_id"] not in want["errored"])
-    assert len({trace["group_id"] for trace in policy.values()}) == len({key.split("/")[0] for key in want["reward"]})
-    assert table(out, "rejects") == []
-
-
-def test_one_public_run_in_both_forms_is_stored_once(out):
-    build([needs_shared(f"samples/public/inspect/{name}") for name in ("adder.json", "adder-zstd.eval")], out)
-    assert (len(table(out, "runs")), len(table(out, "episodes"))) == (1, 6)
-
-
-def test_verifiers_loads_the_traces_export(out):
-    vf = needs_module("verifiers.v1")
-    from verifiers.v1.utils.trace_store import read_episodes
-
-    build([LOGS, needs_shared("samples/public/inspect")], out, exports=["traces"])
-    episodes = read_episodes(out / "exports", vf.WireTrace)
-    assert sum(len(episode.traces) for episode in episodes) == len(table(out, "traces"))
+def test_one_run_in_both_forms_is_stored_once(log, tmp_path, out):
+    samples = [sample(id=number) for number in (1, 2)]
+    build([write_json(log, *samples), write_eval(tmp_path / "log.eval", *map(member, samples))], out)
+    assert len(table(out, "runs")) == 1 and trained(out) == [["a1"], ["a2"]]
 
 
 @pytest.mark.parametrize("name", ["capitals.eval", "capitals-chunked.eval"])

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from typing import Annotated
+from typing import Annotated, get_args, get_type_hints
 
 import pytest
 from support import ROOT, SAMPLES, build, episode, manifest, needs_module, run, view, write_jsonl
@@ -11,7 +11,7 @@ from tracemill.engine.state import options_key
 from tracemill.folder.view_rows import row_type
 from tracemill.options import EXPORTS, VIEWS, Options
 from tracemill.options.flag import Flag, declared
-from tracemill.options.outputs import Export, View, load
+from tracemill.options.outputs import load
 from tracemill.options.release import ReleaseOptions
 from tracemill.request import BUILD_OPTIONS, read_recipe
 from tracemill.schema.tables import TABLES
@@ -28,21 +28,21 @@ def test_generated_files_are_current(tmp_path):
 
 @pytest.mark.parametrize("declaration", VIEWS.values(), ids=VIEWS)
 def test_a_view_names_its_code(declaration):
-    paths = declaration.row, declaration.maker, declaration.exclusion, declaration.side_files
+    paths = declaration.row, declaration.maker, declaration.chain_maker, declaration.exclusion, declaration.side_files
     assert all(callable(load(path)) for path in paths if path)
 
 
 @pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
 def test_an_export_names_its_code_and_its_input(export):
-    assert all(callable(load(path)) for path in (export.writer, export.side_files) if path)
+    assert all(callable(load(path)) for path in (export.writer, export.side_files, export.forecast) if path)
     assert export.view in VIEWS if export.view else export.tables and set(export.tables) <= set(TABLES)
+    assert export.media_view is None or VIEWS[export.media_view].keeps_media
     assert export.on_release == "write again" or not (export.view or "messages" in export.tables)
 
 
-def test_a_declaration_must_say_what_a_release_does():
-    for kind, fields in ((View, VIEWS["sft"][:4]), (Export, EXPORTS["sft"][:2])):
-        with pytest.raises(TypeError, match="on_release"):
-            kind(*fields)
+@pytest.mark.parametrize("declaration", [*VIEWS.values(), *EXPORTS.values()], ids=lambda each: each.name)
+def test_a_declaration_says_what_a_release_does(declaration):
+    assert declaration.on_release in get_args(get_type_hints(type(declaration))["on_release"])
 
 
 @pytest.mark.parametrize("name", [name for name, each in VIEWS.items() if each.on_release != "redact text"])

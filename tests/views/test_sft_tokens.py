@@ -5,8 +5,9 @@ import sys
 
 import pytest
 from asking import ask
+from coding_logs import ClaudeLog, CodexLog, tool_use
 from conversations import TOOLS, answering, built, calling, conversation, left_out, tangled, thinking
-from support import SAMPLES, build, episode, manifest, needs_module, needs_shared, view
+from support import SAMPLES, build, episode, manifest, needs_module, view
 
 from tracemill.errors import TracemillError
 
@@ -131,12 +132,31 @@ def test_two_system_messages_and_a_patch_are_fitted_to_the_template(tokenized, t
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_coder", "glm4moe"])
-def test_nine_in_ten_replies_of_real_coding_sessions_are_kept(tmp_path, tokenizer, trl_templates, name):
-    logs = [needs_shared(f"samples/public/{folder}") for folder in ("claude-code", "codex")]
+def test_every_reply_of_a_coding_session_is_kept(tmp_path, tokenizer, trl_templates, name):
+    claude = ClaudeLog()
+    claude.user("Why does the cart test fail?")
+    claude.reply({"type": "thinking", "thinking": "Read both files."}, id="m")
+    claude.reply(tool_use("code", "Read", path="cart.py"), id="m")
+    claude.reply(tool_use("test", "Read", path="test_cart.py"), id="m")
+    claude.result("code", "total = sum(prices[1:])")
+    claude.result("test", "assert total == 5")
+    claude.reply("The sum skips the first price.")
+    claude.talk("Is that all?", "Yes.")
+    claude.save(tmp_path / "logs")
+
+    codex = CodexLog(base_instructions={"text": "You fix builds."})
+    codex.say("developer", "Ask before deleting files.")
+    codex.say("user", "<environment_context>/srv/shop</environment_context>")
+    codex.say("user", "Mend the build.")
+    codex.item(type="custom_tool_call", call_id="patch", name="apply_patch", input="*** Begin Patch")
+    codex.item(type="custom_tool_call_output", call_id="patch", output="Done")
+    codex.say("assistant", "It builds.")
+    codex.turn("Thanks.", "Any time.")
+    codex.save(tmp_path / "logs")
+
     options = {"tokenizer": tokenizer, "chat_template": trl_templates / f"{name}.jinja", "no_reasoning": True}
-    out = build(logs, tmp_path / "out", views=["sft", "sft-tokens"], workers=1, **options)
-    offered, kept = (sum(len(row["nodes"]) for row in view(out, each)) for each in ("sft", "sft-tokens"))
-    assert kept >= 0.9 * offered > 40
+    out = build(tmp_path / "logs", tmp_path / "out", views=["sft", "sft-tokens"], workers=1, **options)
+    assert [sum(len(row["nodes"]) for row in view(out, each)) for each in ("sft", "sft-tokens")] == [6, 6]
 
 
 def test_user_turns_join_for_a_template_that_wants_them_to_alternate(tokenized, trl_templates):

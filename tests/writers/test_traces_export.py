@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import FIXTURES, SAMPLES, build, needs_module, needs_shared, table
+from support import FIXTURES, SAMPLES, build, needs_module, table
 
 
 def load_with_verifiers(folder):
@@ -15,13 +15,9 @@ def load_with_verifiers(folder):
     return read_episodes(folder, vf.WireTrace)
 
 
-@pytest.mark.parametrize(
-    "source",
-    [lambda: SAMPLES, lambda: FIXTURES, lambda: needs_shared("samples")],
-    ids=["samples", "fixtures", "shared"],
-)
+@pytest.mark.parametrize("source", [SAMPLES, FIXTURES], ids=["samples", "fixtures"])
 def test_every_format_loads_with_its_tokens_and_rewards(source, tmp_path):
-    out = build(source(), tmp_path / "out", exports=["traces"], views=["none"])
+    out = build(source, tmp_path / "out", exports=["traces"], views=["none"])
     episodes = load_with_verifiers(out / "exports")
     held_out = {row["episode_id"] for row in table(out, "traces") if row["held_out"]}
     if held_out:
