@@ -2,8 +2,10 @@
 
 import json
 
-from support import FIXTURES
+import pytest
+from support import FIXTURES, build
 
+from tracemill import TracemillError
 from tracemill.adapters.kit.containers import recognise_container
 from tracemill.adapters.registry import adapters, candidates
 from tracemill.reading import json_array
@@ -39,3 +41,9 @@ def test_an_array_is_parsed_once_however_many_formats_ask(tmp_path, monkeypatch)
     (head,) = heads(tmp_path)
     found = [recognise_container(head, {"kind"}, lambda row, n=n: row["kind"] == n) for n in range(5)]
     assert (found, len(parses)) == (["array"] * 3 + [None] * 2, 1)
+
+
+def test_an_empty_file_holds_nothing(tmp_path):
+    (tmp_path / "empty.jsonl").touch()
+    with pytest.raises(TracemillError, match="empty"):
+        build(tmp_path / "empty.jsonl", tmp_path / "out")
