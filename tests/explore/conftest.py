@@ -5,7 +5,7 @@ from support import SAMPLES, build, episode, needs_module, run, write_jsonl
 @pytest.fixture(scope="session")
 def built_samples(tmp_path_factory):
     out = tmp_path_factory.mktemp("explore") / "samples"
-    return build(SAMPLES, out, views=["sft", "chat", "rl"], split="train=0.7,test=0.3", workers=1)
+    return build(SAMPLES, out, views=["sft", "chat", "rl"], split="train=0.7,test=0.3", train_summaries=True, workers=1)
 
 
 def release(built, folder, *flags):

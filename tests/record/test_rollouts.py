@@ -73,7 +73,7 @@ def test_replies_in_every_shape_make_one_conversation(run):
         rollout.turn(messages, say("assistant", "c"), tools=tools)
         messages += [say("assistant", "c"), say("user", "more")]
         rollout.turn(messages, "d", finish_reason="length")
-    out = built(run)
+    out = built(run, train_incomplete=True)
     (row,), (trace,) = view(out, "sft"), table(out, "traces")
     assert [said["content"] for said in row["completion"][1:]] == ["1", "b", "more", "c", "more", "d"]
     assert row["tools"] == tools and (trace["model"], trace["truncated"], trace["reward"]) == ("m", True, None)

@@ -63,7 +63,7 @@ def test_other_images_make_another_conversation(tmp_path):
     for log, image in zip(logs, ["AAAA", "BBBB", "AAAA"], strict=False):
         picture = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{image}"}}
         log["traces"][0]["nodes"][0]["message"]["content"] = [{"type": "text", "text": "What is it?"}, picture]
-    assert names(built(tmp_path, logs, dedup="near")) == ["a", "b"]
+    assert names(built(tmp_path, logs, dedup="near", views="chat"), "chat") == ["a", "b"]
 
 
 @pytest.mark.parametrize(("threshold", "kept"), [(0.5, 1), (0.8, 2), (0.99, 3), (1, 3)])

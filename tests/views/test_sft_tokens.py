@@ -126,7 +126,7 @@ def test_a_template_that_multiplies_the_tokens_is_warned_of_and_the_remedy_works
 def test_two_system_messages_and_a_patch_are_fitted_to_the_template(tokenized, trl_templates, name):
     turns = [("system", "FIRST"), ("user", "q"), ("system", "SECOND"), ("assistant", "", calling("*** PATCH"))]
     logs = [conversation("x", *turns, tools=[{"name": "search"}])]
-    _, [(text, trained)] = tokenized(logs, trl_templates / f"{name}.jinja")
+    _, [(text, trained)] = tokenized(logs, trl_templates / f"{name}.jinja", mask="none")
     assert "FIRST" in text and "SECOND" in text and re.search(r"input\W.*\*\*\* PATCH", trained, re.DOTALL)
     assert ("FIRST\n\nSECOND" in text) == (name == "qwen3_5_think")
 
