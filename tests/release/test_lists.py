@@ -95,7 +95,7 @@ def test_a_dry_run_sums_up_and_ranks_what_is_left(tmp_path):
     chance = random.Random(1)
     secret, left, allowed = ("".join(chance.choices("abcdXYZQ0123456789kqwz", k=24)) for _ in range(3))
     digest = chance.randbytes(20).hex()
-    out = built(tmp_path, f"commit {digest}\nnote {left}\nnote {allowed}\n\nann@corp.de password={secret}")
+    out = built(tmp_path, f"commit {digest}\nrequest id {left}\nrequest id {allowed}\n\nann@corp.de password={secret}")
     shown = run("tracemill", "release", out, "--dry-run", "--allow", allowed, "--review", tmp_path / "review").stdout
     assert re.search(rf"secret +\S+ +1 +1 +{secret[:4]}\*\*\* \(24 characters\)\nemail +email +1 +1 ", shown)
     assert secret not in shown and "ann@" not in shown
