@@ -17,10 +17,10 @@ import pyarrow.parquet as pq
 
 import tracemill
 from tracemill.options import Options
+from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.views.chat_template import Fault, fitted
 from tracemill.views.fitting import references_as_text
 from tracemill.views.sequences import Sequences
-from tracemill.views.tokenizer import load_tokenizer
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -7,18 +7,18 @@ from typing import Literal, get_args, get_origin
 
 import pyarrow as pa
 
+from tracemill.folder.schema.columns import Row, description_of, schema_of
+from tracemill.folder.schema.decisions import Decision
+from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.options.building import GROUPS
 from tracemill.options.flag import Option, declared
 from tracemill.options.release import ReleaseOptions
 from tracemill.request import BUILD_OPTIONS
-from tracemill.schema.columns import Row, description_of, schema_of
-from tracemill.schema.decisions import Decision
-from tracemill.schema.tables import TABLES
 from tracemill.version import FORMAT_VERSION
 
 _INTRODUCTION = """\
-<!-- Generated from src/tracemill/schema by `make schemas`. -->
+<!-- Generated from src/tracemill/folder/schema by `make schemas`. -->
 
 # Tables and views
 

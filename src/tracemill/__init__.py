@@ -9,7 +9,7 @@ from tracemill.version import __version__
 if TYPE_CHECKING:
     from tracemill import release as release
     from tracemill.api import build, open
-    from tracemill.dataset import Dataset
+    from tracemill.explore.dataset import Dataset
     from tracemill.folder.scans import save_view
     from tracemill.record import Recorder, read_episodes
 
@@ -29,7 +29,7 @@ __all__ = [
 _HOMES = {
     "build": "api",
     "open": "api",
-    "Dataset": "dataset",
+    "Dataset": "explore.dataset",
     "Recorder": "record",
     "read_episodes": "record",
     "save_view": "folder.scans",

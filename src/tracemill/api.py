@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Unpack
 
-from tracemill.dataset import Dataset
 from tracemill.engine.executors.after_fork import run_unforked
+from tracemill.explore.dataset import Dataset
 from tracemill.options.keywords import BuildOptions, StrPath
 from tracemill.pipeline.build import run_build
 from tracemill.release.run import run_release

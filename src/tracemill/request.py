@@ -11,8 +11,8 @@ from tracemill.options.building import RELEASE, TOOL_WORDS, WRITE, Options
 from tracemill.options.flag import Flag, Option, declared
 from tracemill.options.parsing import normalised, parse_options
 from tracemill.options.release import ReleaseOptions
+from tracemill.reading.decoding import decode
 from tracemill.release.preflight import prepare
-from tracemill.text.decoding import decode
 
 _SOURCES = Flag(WRITE, "SOURCE", "The logs.", path=True, alias="source")
 _OUT = Flag(WRITE, "OUT", "The folder to build.", path=True, alias="output")

@@ -7,8 +7,8 @@ from coding_logs import ClaudeLog, CodexLog, conversations, said, text, tool_use
 from provider_logs import incomplete, results, trained
 from support import build, table, view, write_jsonl
 
-from tracemill.adapters.kit.outcomes import outcome_of
-from tracemill.schema import incomplete as why
+from tracemill.adapters.outcomes import outcome_of
+from tracemill.model import incomplete as why
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import json
 import pytest
 from support import FIXTURES, build, jsonl, table, view, write_jsonl
 
-from tracemill.adapters.chat.endings import note_ending
-from tracemill.schema.tables import Trace
+from tracemill.adapters.chats.endings import note_ending
+from tracemill.folder.schema.tables import Trace
 
 MINI = FIXTURES / "mini-swe-agent/run/shop__cart-7/shop__cart-7.traj.json"
 SWE = FIXTURES / "swe-agent/run/shop__cart-7/shop__cart-7.traj"

@@ -10,8 +10,8 @@ from coding_logs import ClaudeLog, text, tool_use
 from random_episodes import damage
 from support import ROOT, build, manifest, table
 
-from tracemill.adapters.claude_code.session import _Session
-from tracemill.schema.tables import TABLES
+from tracemill.adapters.sessions.claude_code.session import _Session
+from tracemill.folder.schema.tables import TABLES
 
 # Every word in the reader's source, so that a key or a type which it learns is tried here too.
 WORDS = sorted(

@@ -14,12 +14,12 @@ import pyarrow.parquet as pq
 import pytest
 from support import FIXTURES, SAMPLES, build, manifest, table
 
-from tracemill.adapters.kit.records import Record
+from tracemill.adapters.records import Record
 from tracemill.adapters.registry import adapters
+from tracemill.folder.schema.tables import Message
 from tracemill.folder.verification import verify
 from tracemill.options import EXPORTS, VIEWS
 from tracemill.reading.framing import Frame
-from tracemill.schema.tables import Message
 
 EXAMPLES = {
     "arbor": SAMPLES / "arbor/b_minimize_anthropic",

@@ -20,7 +20,7 @@ from provider_logs import (
 from support import build, episode, manifest, node, table, view, write_jsonl
 
 from tracemill.errors import TracemillError
-from tracemill.schema import incomplete as why
+from tracemill.model import incomplete as why
 
 UNKNOWN = "a block of an unknown kind"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n"

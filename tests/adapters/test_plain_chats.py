@@ -7,8 +7,8 @@ import random
 import pytest
 from support import ROOT, build, manifest, table
 
-from tracemill.adapters.chat import dialect, plain
-from tracemill.adapters.kit.sink import Sink
+from tracemill.adapters.chats import dialect, plain
+from tracemill.adapters.sink import Sink
 
 ADAPTERS = ROOT / "src/tracemill/adapters"
 READERS = [

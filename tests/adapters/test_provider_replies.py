@@ -22,8 +22,8 @@ from provider_logs import (
 from support import build, jsonl, manifest, table, view, write_jsonl
 
 from tracemill import Recorder
-from tracemill.adapters.kit.streams import joined
-from tracemill.schema import incomplete as why
+from tracemill.model import incomplete as why
+from tracemill.providers.streams import joined
 
 RUN = {"type": "server_tool_use", "id": "s1", "name": "bash_code_execution", "input": {"command": "false"}}
 EXITED = {"type": "bash_code_execution_result", "stdout": "SERVER", "stderr": "", "return_code": 2, "content": []}

@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Required, get_args, get_origin, get_type_
 import pytest
 from support import needs_module
 
-from tracemill.adapters.kit.blocks import HANDLING
-from tracemill.adapters.kit.stop_reasons import why_unfinished
-from tracemill.schema.incomplete import UNKNOWN_STOP
+from tracemill.model.incomplete import UNKNOWN_STOP
+from tracemill.providers.blocks import HANDLING
+from tracemill.providers.stop_reasons import why_unfinished
 
 BLOCKS = """
     openai.types.responses:ResponseOutputItem openai.types.responses:ResponseInputItemParam

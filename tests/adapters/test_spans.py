@@ -6,7 +6,7 @@ import random
 import pytest
 from support import build, manifest, table, view, write_jsonl
 
-from tracemill.adapters.call_log import span_calls, spans
+from tracemill.adapters.calls.call_log import span_calls, spans
 
 ASK = {"role": "user", "content": "Tide?"}
 CALL = {"id": "c", "type": "function", "function": {"name": "tide", "arguments": '{"port": "Oban"}'}}

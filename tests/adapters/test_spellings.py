@@ -9,12 +9,12 @@ import pytest
 from provider_logs import assistant, chat, incomplete, text, trained, user
 from support import SAMPLES, build, episode, manifest, table, view, write_jsonl
 
+from tracemill.model.ids import stable_id
+from tracemill.model.incomplete import UNREAD_MASK
 from tracemill.reading.files import zstd
 from tracemill.reading.framing import Frame
 from tracemill.reading.glued_lines import split_glued
 from tracemill.reading.token_json import decode_frame
-from tracemill.schema.ids import stable_id
-from tracemill.schema.incomplete import UNREAD_MASK
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from support import FIXTURES, build, manifest, table, view, write_jsonl
 
 from tracemill import TracemillError
-from tracemill.schema.ids import stable_id
+from tracemill.model.ids import stable_id
 
 CHATML = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 

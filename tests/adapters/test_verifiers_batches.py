@@ -6,9 +6,9 @@ import pytest
 from random_episodes import damage, random_episodes
 from support import build, manifest, table, write_jsonl
 
-from tracemill.adapters import verifiers
-from tracemill.adapters.kit.sink import Sink
-from tracemill.schema.tables import TABLES
+from tracemill.adapters.rl import verifiers
+from tracemill.adapters.sink import Sink
+from tracemill.folder.schema.tables import TABLES
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,14 @@ import pytest
 from support import ROOT, SAMPLES, build, episode, manifest, needs_module, run, view, write_jsonl
 
 from tracemill.engine.state import options_key
+from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.view_rows import row_type
 from tracemill.options import EXPORTS, VIEWS, Options
 from tracemill.options.flag import Flag, declared
 from tracemill.options.outputs import load
 from tracemill.options.release import ReleaseOptions
+from tracemill.pipeline.selection.filters import FILTERS
 from tracemill.request import BUILD_OPTIONS, read_recipe
-from tracemill.schema.tables import TABLES
-from tracemill.selection.filters import FILTERS
 
 
 def test_generated_files_are_current(tmp_path):

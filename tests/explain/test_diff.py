@@ -6,7 +6,7 @@ from asking import ask, build_chats, chat, objects
 from support import ROOT, SAMPLES, build, table, view
 
 from tracemill.errors import TracemillError
-from tracemill.explain import comparison
+from tracemill.explore import comparison
 
 
 def changes(old, new):

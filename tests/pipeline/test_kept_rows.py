@@ -11,7 +11,7 @@ from support import FIXTURES, ROOT, SAMPLES, build, episode, manifest, run, tabl
 import tracemill
 from tracemill import storage
 from tracemill.errors import TracemillError
-from tracemill.schema.tables import TABLES
+from tracemill.folder.schema.tables import TABLES
 
 STORED = ROOT / "tests/stored/v1"
 VIEWS = ["sft", "chat", "rl", "preference", "kto", "prompts", "ideation", "skills"]

@@ -5,8 +5,8 @@ import random
 from random_episodes import random_episodes
 from support import SAMPLES, build, digest, write_jsonl
 
-from tracemill.adapters.kit import sink
-from tracemill.schema import arrow
+from tracemill.adapters import sink
+from tracemill.folder.schema import arrow
 
 
 def test_the_way_of_large_traces_gives_the_same_bytes(tmp_path, monkeypatch):

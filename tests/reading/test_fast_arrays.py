@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from tracemill.errors import BadRecord
+from tracemill.folder.schema.arrays import BOOL, FLOAT32, INT32, vector
+from tracemill.model.jsontext import loads
 from tracemill.reading.fastarrays import parse_arrays
 from tracemill.reading.framing import Frame
 from tracemill.reading.token_json import TokenArrayDecoder, decode_frame
-from tracemill.schema.arrays import BOOL, FLOAT32, INT32, vector
-from tracemill.text.jsontext import loads
 
 ODD = (
     "null|NaN|Infinity|-Infinity|nan|inf|-0|-0.0|0|00|01|-01|-1|+1|1.|.5|-.5|1e|1e5|1E-3|1.e3|1e+|0x10|1_0|1e999|"

@@ -13,13 +13,13 @@ from PIL import Image, PngImagePlugin
 from support import build, episode, jsonl, manifest, node, table, view, write_jsonl
 
 import tracemill
+from tracemill.folder.schema.arrow import to_table
+from tracemill.folder.schema.views import Sft
 from tracemill.options.release import PUBLISHABLE_TABLES
-from tracemill.redaction.attachments import REMOVED, FullRedactor
-from tracemill.redaction.images import is_bare_image, pixels_only
-from tracemill.redaction.policy import Policy
+from tracemill.release.redaction.attachments import REMOVED, FullRedactor
+from tracemill.release.redaction.images import is_bare_image, pixels_only
+from tracemill.release.redaction.policy import Policy
 from tracemill.release.rewrite.unseen import rows_before_attachments
-from tracemill.schema.arrow import to_table
-from tracemill.schema.views import Sft
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -9,10 +9,10 @@ import pytest
 from support import build, episode, manifest, needs_module, run, view, write_jsonl
 
 import tracemill
-from tracemill.redaction.policy import Policy
-from tracemill.redaction.redactor import Redactor
 from tracemill.release import release
 from tracemill.release.describe.licences import licence_warnings
+from tracemill.release.redaction.policy import Policy
+from tracemill.release.redaction.redactor import Redactor
 
 
 def outline(text):

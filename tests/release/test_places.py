@@ -6,11 +6,11 @@ import string
 
 import pytest
 
-from tracemill.redaction import nearby, sieve
-from tracemill.redaction.buffer import Span
-from tracemill.redaction.colours import Uncoloured
-from tracemill.redaction.policy import KINDS, Policy
-from tracemill.redaction.redactor import Redactor
+from tracemill.release.redaction import nearby, sieve
+from tracemill.release.redaction.buffer import Span
+from tracemill.release.redaction.colours import Uncoloured
+from tracemill.release.redaction.policy import KINDS, Policy
+from tracemill.release.redaction.redactor import Redactor
 
 CHANCE = random.Random(5)
 KEY, DIGEST = ("".join(CHANCE.choices(of, k=32)) for of in (string.ascii_letters + string.digits, "0123456789abcdef"))

@@ -9,9 +9,9 @@ import uuid
 import pytest
 from support import ROOT, build, episode, node, view, write_jsonl
 
-from tracemill.redaction.policy import Policy
-from tracemill.redaction.redactor import Redactor
 from tracemill.release import release
+from tracemill.release.redaction.policy import Policy
+from tracemill.release.redaction.redactor import Redactor
 
 CHANCE = random.Random(11)
 KEY, HEX = "".join(CHANCE.choices(string.ascii_lowercase + string.digits, k=32)), CHANCE.randbytes(16).hex()

@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT
 
-from tracemill.redaction.json_strings import strings_in, with_strings
-from tracemill.redaction.policy import Policy
-from tracemill.redaction.redactor import Redactor
+from tracemill.folder.schema.columns import JSON_LIST
+from tracemill.release.redaction.json_strings import strings_in, with_strings
+from tracemill.release.redaction.policy import Policy
+from tracemill.release.redaction.redactor import Redactor
 from tracemill.release.rewrite.columns import redact_batch
-from tracemill.schema.columns import JSON_LIST
 
 SHAPES = runpy.run_path(str(ROOT / "benchmarks/secret_shapes.py"))["secret_shapes"](random.Random(7))
 TOKEN, PASSWORD = SHAPES["github"][0], SHAPES["password in json"][0]

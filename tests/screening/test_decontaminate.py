@@ -8,8 +8,8 @@ import pytest
 from support import SAMPLES, build, episode, jsonl, manifest, node, run, table, view, write_jsonl
 
 from tracemill.errors import TracemillError
+from tracemill.pipeline.screening.overlap import Index, read_benchmarks
 from tracemill.reading.benchmark_files import read_items
-from tracemill.screening.overlap import Index, read_benchmarks
 
 LONG = "A farmer sells nine of her sixteen eggs each day at the market for two dollars, and bakes with the rest"
 SHORT = "What is the capital of France?"

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, build, jsonl, manifest, run, table, view, write_jsonl
 
 import tracemill
-from tracemill.adapters.chat import plain
+from tracemill.adapters.chats import plain
 from tracemill.views import chains, shard_views
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw0KGgo="}}

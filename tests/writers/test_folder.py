@@ -9,10 +9,10 @@ import pytest
 from support import build, episode, manifest, table, view, write_jsonl
 
 from tracemill import TracemillError
-from tracemill.adapters.kit import shard_writer
+from tracemill.adapters import shard_writer
 from tracemill.folder import parquet
+from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.verification import verify
-from tracemill.schema.tables import TABLES
 from tracemill.storage.blobs import sha256_of
 
 
@@ -32,7 +32,7 @@ def test_shards_and_row_groups_are_bounded_by_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "ROW_GROUP_BYTES", 10_000)
     monkeypatch.setattr(shard_writer, "SHARD_BYTES", 400_000)
     monkeypatch.setattr(shard_writer, "_BUFFER_BYTES", 50_000)
-    monkeypatch.setattr("tracemill.adapters.verifiers._BATCH_BYTES", 50_000)
+    monkeypatch.setattr("tracemill.adapters.rl.verifiers._BATCH_BYTES", 50_000)
     small = build(source, tmp_path / "small", workers=1)
     files = [pq.ParquetFile(path) for path in small.glob("tables/messages/*")]
     groups = [file.read_row_group(n) for file in files for n in range(file.num_row_groups)]

@@ -5,9 +5,9 @@ from collections.abc import Set
 from functools import cache
 from importlib import import_module
 
-from tracemill.adapters.kit.base import Adapter
+from tracemill.adapters.base import Adapter
 from tracemill.errors import TracemillError
-from tracemill.plugins import adapter_entry_points
+from tracemill.options.plugins import adapter_entry_points
 
 # A format that can contain another comes before it, and the loosest comes last.
 _BUILT_IN = (
@@ -20,28 +20,28 @@ _BUILT_IN = (
     "rl.nemo_gym",
     "rl.nemo_rl",
     "rl.token_rows",
-    "verifiers",
+    "rl.verifiers",
     "arbor",
-    "harbor",
-    "inspect",
-    "claude_code",
-    "codex",
-    "pi",
-    "opencode",
-    "gemini_cli",
-    "openhands",
-    "openhands.completions",
-    "batch",
-    "call_log",
-    "mini_swe_agent",
-    "swe_agent",
-    "tau_bench",
-    "hermes",
-    "dataclaw",
-    "chat",
-    "langfuse",
-    "otel",
-    "walltime",
+    "evals.harbor",
+    "evals.inspect",
+    "sessions.claude_code",
+    "sessions.codex",
+    "sessions.pi",
+    "sessions.opencode",
+    "sessions.gemini_cli",
+    "sessions.openhands",
+    "sessions.openhands.completions",
+    "calls.batch",
+    "calls.call_log",
+    "sessions.mini_swe_agent",
+    "sessions.swe_agent",
+    "evals.tau_bench",
+    "sessions.hermes",
+    "sessions.dataclaw",
+    "chats",
+    "calls.langfuse",
+    "calls.otel",
+    "arbor.walltime",
 )
 
 

@@ -10,9 +10,9 @@ from tracemill.cli.console import progress_bar, say, warn
 from tracemill.cli.flags import value, with_flags
 from tracemill.cli.release import release_and_report
 from tracemill.engine.executors.worker import keep_pandas_out
+from tracemill.model.numbers import counted
 from tracemill.options.building import WRITE
 from tracemill.request import BUILD_OPTIONS, read_request
-from tracemill.text.numbers import counted
 from tracemill.version import __version__
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ import typer
 from tracemill.engine.executors.worker import tune_own_process
 from tracemill.engine.tasks import Progress
 from tracemill.errors import Notice, TracemillError, UsageError
-from tracemill.text.escaping import for_terminal
+from tracemill.model.escaping import for_terminal
 
 # The status that Typer, like a shell, gives for Ctrl-C.
 _INTERRUPTED = 130

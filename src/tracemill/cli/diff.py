@@ -10,10 +10,10 @@ from tracemill.cli import console, lines
 from tracemill.cli.folder import AsJson, open_dataset
 from tracemill.cli.lines import cell
 from tracemill.folder.rebuilt import from_one_build, one_build
-from tracemill.text.numbers import counted
+from tracemill.model.numbers import counted
 
 if TYPE_CHECKING:
-    from tracemill.dataset import Dataset
+    from tracemill.explore.dataset import Dataset
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def diff(
 ) -> None:
     """Compare two builds: the traces that each view added, removed, changed or moved to another split."""
     before, after = open_dataset(old), open_dataset(new)
-    from tracemill.explain.comparison import changed_options, changes
+    from tracemill.explore.comparison import changed_options, changes
 
     # A folder without decisions is refused before anything is printed.
     with one_build(before.folder, before.manifest), one_build(after.folder, after.manifest):
@@ -62,7 +62,7 @@ def _spelled(value: Any) -> str:
 def _view_table(old: "Dataset", new: "Dataset", view: str) -> Iterator[str]:
     import polars as pl
 
-    from tracemill.explain.comparison import CHANGES, changes
+    from tracemill.explore.comparison import CHANGES, changes
 
     def size(dataset: "Dataset") -> str:
         if view in dataset.manifest.get("empty_views", ()):

@@ -12,13 +12,13 @@ from tracemill.cli.folder import AsJson, Folder, open_dataset
 from tracemill.cli.lines import cell, cut, one_line, width_of
 from tracemill.errors import UsageError, unknown_name
 from tracemill.folder.rebuilt import from_one_build, one_build
-from tracemill.text.numbers import counted
+from tracemill.model.numbers import counted
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from tracemill.dataset import Dataset
-    from tracemill.explain.search import Search
+    from tracemill.explore.dataset import Dataset
+    from tracemill.explore.search import Search
 
 Where = Annotated[str | None, value("--where", "SQL", "Only traces for which this condition on their columns holds.")]
 
@@ -40,8 +40,8 @@ def list_traces(
     dataset = open_dataset(out)
     import polars as pl
 
-    from tracemill.explain.choosing import chosen_traces
-    from tracemill.explain.notes import SIGNALS, signals_in_words
+    from tracemill.explore.choosing import chosen_traces
+    from tracemill.explore.notes import SIGNALS, signals_in_words
 
     if left_out and view is None:
         if len(dataset.views) != 1:
@@ -87,9 +87,9 @@ def grep(
     dataset = open_dataset(out)
     import polars as pl
 
-    from tracemill.explain.choosing import chosen_traces
-    from tracemill.explain.search import TRACE_COLUMNS, Search
-    from tracemill.schema.tables import Role
+    from tracemill.explore.choosing import chosen_traces
+    from tracemill.explore.search import TRACE_COLUMNS, Search
+    from tracemill.folder.schema.tables import Role
 
     for role in roles or ():
         if role not in get_args(Role):
@@ -125,7 +125,7 @@ def _print(
     dataset: "Dataset", frames: Iterable["pl.DataFrame"], widths: Mapping[str, int], last: str, rest: Callable[..., str]
 ) -> None:
     """`rest` is given the room left on a terminal's line, then the columns that follow those of `widths`."""
-    from tracemill.explain.choosing import short_ids
+    from tracemill.explore.choosing import short_ids
 
     if (room := lines.terminal_width()) is None:
         lines.print_with_tabs(frames)

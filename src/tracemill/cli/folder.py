@@ -16,7 +16,7 @@ from tracemill.options import EXPORTS
 from tracemill.storage.atomic_write import atomic_write
 
 if TYPE_CHECKING:
-    from tracemill.dataset import Dataset
+    from tracemill.explore.dataset import Dataset
 
 Folder = Annotated[str, Argument(metavar="OUT", help="A built folder.", show_default=False)]
 AsJson = Annotated[bool, value("--json", "", "Print one JSON object a line.")]
@@ -24,7 +24,7 @@ AsJson = Annotated[bool, value("--json", "", "Print one JSON object a line.")]
 
 def open_dataset(out: str) -> "Dataset":
     keep_pandas_out()
-    from tracemill.dataset import Dataset
+    from tracemill.explore.dataset import Dataset
 
     return Dataset(out)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from tracemill.text.escaping import for_terminal, json_for_terminal
+from tracemill.model.escaping import for_terminal, json_for_terminal
 
 if TYPE_CHECKING:
     import polars as pl

@@ -17,8 +17,8 @@ def report(
     for module in ("matplotlib", "jinja2"):
         require_extra(module, "notebooks", "tracemill report")
     keep_pandas_out()
-    from tracemill.dataset import Dataset
-    from tracemill.report.page import report_html
+    from tracemill.explore.dataset import Dataset
+    from tracemill.explore.report.page import report_html
 
     dataset = Dataset(out)
     with one_build(dataset.folder, dataset.manifest):

@@ -14,11 +14,11 @@ from tracemill.cli.folder import Folder, open_dataset
 from tracemill.errors import TracemillError, UsageError
 from tracemill.folder.manifest import Manifest, files_of
 from tracemill.folder.rebuilt import one_build
-from tracemill.text.numbers import counted
+from tracemill.model.numbers import counted
 
 if TYPE_CHECKING:
     from tracemill.cli.turns import TurnPrinter
-    from tracemill.dataset import Dataset
+    from tracemill.explore.dataset import Dataset
 
 
 def show(
@@ -85,10 +85,10 @@ def _next_steps(dataset: "Dataset", out: str) -> Iterator[str]:
 def _show_conversation(dataset: "Dataset", trace_id: str, wanted: slice, printer: "TurnPrinter") -> None:
     import polars as pl
 
-    from tracemill.explain.notes import SIGNALS, signals_in_words
+    from tracemill.explore.notes import SIGNALS, signals_in_words
+    from tracemill.explore.transcript import find_trace, transcript
     from tracemill.views.readable import pieces
     from tracemill.views.trainer_json import message_dict
-    from tracemill.views.transcript import find_trace, transcript
 
     if "traces" not in dataset.tables:
         raise TracemillError(f"{dataset.folder} is a release without the table traces. Add --view NAME for its rows.")
@@ -125,9 +125,9 @@ def _without_decisions(dataset: "Dataset") -> list[str]:
 
 
 def _show_rows(dataset: "Dataset", trace_id: str, view: str, wanted: slice, printer: "TurnPrinter") -> None:
-    from tracemill.explain.written_rows import id_in_view, written_rows
+    from tracemill.explore.transcript import decisions_on, find_trace, verdict
+    from tracemill.explore.written_rows import id_in_view, written_rows
     from tracemill.folder import shards
-    from tracemill.views.transcript import decisions_on, find_trace, verdict
 
     files = files_of(dataset.folder, dataset.manifest)
     with one_build(dataset.folder, dataset.manifest):

@@ -7,8 +7,8 @@ import typer
 from rich.cells import chop_cells
 
 from tracemill.cli import lines
-from tracemill.text.escaping import for_terminal
-from tracemill.text.jsontext import loads
+from tracemill.model.escaping import for_terminal
+from tracemill.model.jsontext import loads
 from tracemill.views.readable import Piece, amount, fold
 
 # Lines and characters. What the model did not write is folded sooner.

@@ -6,7 +6,7 @@ import msgspec
 
 from tracemill.engine.tasks import Executor, Progress, Result, Task
 from tracemill.errors import Notice
-from tracemill.hooks.program import FileCheck
+from tracemill.options.hooks.program import FileCheck
 from tracemill.storage.blobs import BlobStore
 
 

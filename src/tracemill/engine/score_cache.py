@@ -17,7 +17,7 @@ import msgspec
 
 from tracemill import storage
 from tracemill.folder.manifest import CACHE_FOLDER
-from tracemill.hooks.program import WRITTEN, FileCheck
+from tracemill.options.hooks.program import WRITTEN, FileCheck
 from tracemill.storage.blobs import BlobStore
 
 SCORES_FOLDER = f"{CACHE_FOLDER}/scores"

@@ -17,7 +17,7 @@ from tracemill.engine.tasks import Result
 from tracemill.folder.manifest import CACHE_FOLDER
 from tracemill.options.building import Options
 from tracemill.options.flag import Stage
-from tracemill.plugins import adapter_entry_points
+from tracemill.options.plugins import adapter_entry_points
 from tracemill.storage.blobs import sha256_of
 
 STATE_PATH = f"{CACHE_FOLDER}/state.json"

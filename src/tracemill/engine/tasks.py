@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from tracemill.errors import TracemillError
-from tracemill.hooks.hook import Hook
+from tracemill.options.hooks.hook import Hook
 from tracemill.storage.blobs import Blob, BlobStore
 
 _FOR_MEMORY = "To need less, lower --workers or --max-record-mb, or pass over the file with --ignore."

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tracemill.folder.paths import parse_path
-from tracemill.schema.columns import schema_of
+from tracemill.folder.schema.columns import schema_of
 
 
 def with_added_columns(parquet: pq.ParquetFile, location: str) -> Any:

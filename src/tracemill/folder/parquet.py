@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracemill.schema.columns import BOOLS, FLOATS, INTS
+from tracemill.folder.schema.columns import BOOLS, FLOATS, INTS
 from tracemill.storage.blobs import Blob, BlobStore
 
 ROW_GROUP_BYTES = 64 << 20

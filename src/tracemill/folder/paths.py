@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from tracemill.folder.schema.columns import Row, schema_of
+from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.view_rows import VIEW_ROWS
-from tracemill.schema.columns import Row, schema_of
-from tracemill.schema.tables import TABLES
 
 # Apart from tables/ and data/, so that a release, which takes those, never sees them.
 DECISIONS, EDITS = "decisions", "edits"

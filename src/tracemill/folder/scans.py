@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 
 from tracemill import storage
 from tracemill.folder.paths import DECISIONS
+from tracemill.folder.schema.columns import JSON_LIST, TEXT, Row, schema_of
 from tracemill.folder.view_rows import VIEW_ROWS
-from tracemill.schema.columns import JSON_LIST, TEXT, Row, schema_of
 from tracemill.storage.atomic_write import atomic_write
 from tracemill.storage.blobs import Blob
 

@@ -11,10 +11,10 @@ from tracemill import storage
 from tracemill.errors import TracemillError
 from tracemill.folder.older_files import with_added_columns
 from tracemill.folder.paths import shard_paths
-from tracemill.schema.arrow import to_table
-from tracemill.schema.columns import schema_of
-from tracemill.schema.tables import TABLES
-from tracemill.schema.working import WORKING
+from tracemill.folder.schema.arrow import to_table
+from tracemill.folder.schema.columns import schema_of
+from tracemill.folder.schema.tables import TABLES
+from tracemill.folder.schema.working import WORKING
 from tracemill.storage.blobs import Blob
 
 # A table with no rows in the shard has no entry.

@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from tracemill.folder import shards
+from tracemill.folder.schema.arrow import flags
+from tracemill.folder.schema.columns import NamedArray
+from tracemill.folder.schema.nesting import Nesting
 from tracemill.folder.shards import Shard
-from tracemill.schema.arrow import flags
-from tracemill.schema.columns import NamedArray
-from tracemill.schema.nesting import Nesting
 
 
 class Node(msgspec.Struct, gc=False):

@@ -16,8 +16,8 @@ from tracemill.folder.manifest import Manifest, files_of, pending_of, read_manif
 from tracemill.folder.older_files import is_same_or_older
 from tracemill.folder.paths import parse_path, table_path
 from tracemill.folder.rebuilt import one_build
+from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.shards import Shard
-from tracemill.schema.columns import schema_of
 from tracemill.storage.blobs import Blob, sha256_of
 from tracemill.version import __version__
 

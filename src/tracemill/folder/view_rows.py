@@ -2,8 +2,8 @@
 
 import pyarrow as pa
 
+from tracemill.folder.schema.columns import JSON_LIST, Row, schema_of
 from tracemill.options.outputs import VIEWS, View, load
-from tracemill.schema.columns import JSON_LIST, Row, schema_of
 
 # Of lists, only these cannot hold token ids.
 _PLAIN_LISTS = (JSON_LIST, pa.list_(pa.bool_()), pa.list_(pa.string()))

@@ -16,9 +16,9 @@ from tracemill.engine.state import State, code_version
 from tracemill.engine.tasks import Executor, Progress
 from tracemill.errors import TracemillError, UsageError
 from tracemill.folder.manifest import NAME, Manifest, encode_manifest, is_built, read_manifest
-from tracemill.hooks.hook import start_build
-from tracemill.hooks.program import FileCheck
 from tracemill.options import Options
+from tracemill.options.hooks.hook import start_build
+from tracemill.options.hooks.program import FileCheck
 from tracemill.reading.listing import Listing
 
 

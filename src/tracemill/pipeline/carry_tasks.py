@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from tracemill.engine.tasks import Result
 from tracemill.folder.shards import Shard
+from tracemill.pipeline.transforms.carry import Cut, Upgrade, carry, renamed
+from tracemill.pipeline.transforms.forks import without_inherited
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.transforms.carry import Cut, Upgrade, carry, renamed
-from tracemill.transforms.forks import without_inherited
 
 
 def carry_task(store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None) -> Result:

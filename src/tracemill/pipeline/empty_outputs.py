@@ -7,7 +7,7 @@ from tracemill.folder.manifest import ViewEntry
 from tracemill.options import EXPORTS, Options
 from tracemill.options.building import DEFAULT_EXPORTS
 from tracemill.pipeline.make_exports import Exports
-from tracemill.selection.filters import NO_REPLY
+from tracemill.pipeline.selection.filters import NO_REPLY
 from tracemill.views.counts import faults_among, listed_reasons
 
 

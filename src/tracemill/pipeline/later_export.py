@@ -22,11 +22,11 @@ from tracemill.options.outputs import Export, load
 from tracemill.options.parsing import parse_options
 from tracemill.pipeline.make_views import make_views
 from tracemill.pipeline.screen import CONTAMINATED_FILE
+from tracemill.pipeline.selection.splits import main_split
 from tracemill.pipeline.side_copies import with_copies
-from tracemill.selection.splits import main_split
 from tracemill.storage.blobs import BlobStore
+from tracemill.views.exports.target import ExportTarget
 from tracemill.views.view_input import BEHIND_MEDIA
-from tracemill.writers.exports.target import ExportTarget
 
 _CHECKED_BYTES = 4 << 20
 

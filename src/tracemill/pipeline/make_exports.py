@@ -8,11 +8,11 @@ from tracemill.engine.tasks import Result, Task
 from tracemill.folder.paths import table_path
 from tracemill.folder.shards import content_of, shards_in, view_files, weight_of
 from tracemill.folder.splits import held_out_splits, view_splits
+from tracemill.model.ids import stable_id
 from tracemill.options.outputs import EXPORTS, VIEWS, Export, load
-from tracemill.schema.ids import stable_id
-from tracemill.selection.splits import main_split
+from tracemill.pipeline.selection.splits import main_split
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.writers.exports.target import ExportTarget
+from tracemill.views.exports.target import ExportTarget
 
 
 class Exports(NamedTuple):

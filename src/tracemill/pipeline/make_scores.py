@@ -19,15 +19,15 @@ from tracemill.folder import shards
 from tracemill.folder.parquet import write_table
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Branch, Tree, trees
-from tracemill.hooks.hook import Scorer
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps
+from tracemill.model.numbers import counted
 from tracemill.options import Options
+from tracemill.options.hooks.hook import Scorer
 from tracemill.pipeline.older_scores import carry_over_scores
-from tracemill.schema.ids import stable_id
-from tracemill.selection.filters import UNUSABLE
+from tracemill.pipeline.selection.filters import UNUSABLE
+from tracemill.pipeline.transforms.annotate import with_columns
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.text.jsontext import dumps
-from tracemill.text.numbers import counted
-from tracemill.transforms.annotate import with_columns
 from tracemill.views.edits.conversation import Conversation
 
 # A task reads a whole row group, so it must not be too small for a quick function.

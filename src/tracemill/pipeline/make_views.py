@@ -14,22 +14,22 @@ from tracemill.engine.tasks import Result, Task
 from tracemill.folder.manifest import ViewEntry
 from tracemill.folder.paths import DECISIONS, EDITS, decisions_path, edits_path, view_path
 from tracemill.folder.shards import Shard, content_of, row_groups, view_files, weight_of
+from tracemill.model.ids import stable_id
 from tracemill.options import EXPORTS, Options
 from tracemill.pipeline.curation_warnings import curation_warnings
 from tracemill.pipeline.screen import Screen
+from tracemill.pipeline.screening.overlap import Benchmarks
+from tracemill.pipeline.selection import filters, sampling
+from tracemill.pipeline.selection.listed import exclude_listed, read_ids
+from tracemill.pipeline.selection.plans import add_reasons, plans
 from tracemill.pipeline.training_warnings import doubtful_step_warnings
 from tracemill.pipeline.view_tasks import measure_task, views_task
-from tracemill.schema.ids import stable_id
-from tracemill.screening.overlap import Benchmarks
-from tracemill.selection import filters, sampling
-from tracemill.selection.listed import exclude_listed, read_ids
-from tracemill.selection.plans import add_reasons, plans
+from tracemill.reading.tokenizer import tokenizer_fingerprint
 from tracemill.storage.blobs import Blob
 from tracemill.views.counts import ViewCounts, faults_among, listed_reasons, manifest_entry
 from tracemill.views.edits.supply import read_supplies
 from tracemill.views.repetition import repetition
 from tracemill.views.shard_views import ShardJob
-from tracemill.views.tokenizer import tokenizer_fingerprint
 from tracemill.views.trainer_json import holds_media
 
 _TOKENIZING = 30

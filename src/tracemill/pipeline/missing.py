@@ -13,10 +13,10 @@ from tracemill import storage
 from tracemill.engine.state import Place, Survey
 from tracemill.errors import BadRecord, TracemillError
 from tracemill.folder.manifest import Manifest, is_built, read_manifest
+from tracemill.model.numbers import counted
 from tracemill.pipeline.plan_inputs import Inputs
 from tracemill.reading.files import BLOCK, SourceFile, without_compression
 from tracemill.reading.listing import Listing
-from tracemill.text.numbers import counted
 
 # One item of a manifest's `inputs`.
 Entry = dict[str, Any]

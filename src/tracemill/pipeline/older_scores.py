@@ -14,10 +14,10 @@ from tracemill.engine.runner import Runner
 from tracemill.engine.score_cache import SCORES_FOLDER, Score, ScoreFile, new_file, score_files, stored_scores
 from tracemill.folder import shards
 from tracemill.folder.manifest import NAME, files_of, is_built, read_manifest
-from tracemill.hooks.hook import Scorer
-from tracemill.hooks.program import digest_of
-from tracemill.text.jsontext import loads
-from tracemill.text.numbers import counted
+from tracemill.model.jsontext import loads
+from tracemill.model.numbers import counted
+from tracemill.options.hooks.hook import Scorer
+from tracemill.options.hooks.program import digest_of
 
 _OLDER = "0.2.0"
 

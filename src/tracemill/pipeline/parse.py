@@ -6,22 +6,22 @@ from collections.abc import Sequence
 import msgspec
 
 from tracemill import storage
-from tracemill.adapters.kit.faults import adapter_bug, is_bad_data
-from tracemill.adapters.kit.records import FileCounts, cause_of
-from tracemill.adapters.kit.shard_writer import ShardWriter
-from tracemill.adapters.kit.sink import Sink
+from tracemill.adapters.faults import adapter_bug, is_bad_data
+from tracemill.adapters.records import FileCounts, cause_of
 from tracemill.adapters.registry import adapters
+from tracemill.adapters.shard_writer import ShardWriter
+from tracemill.adapters.sink import Sink
 from tracemill.engine.runner import Runner
 from tracemill.engine.state import options_key
 from tracemill.engine.tasks import Result, Task
 from tracemill.errors import TracemillError
 from tracemill.folder.shards import Shard
+from tracemill.model.ids import stable_id
 from tracemill.options import Options
 from tracemill.pipeline import scanning
 from tracemill.pipeline.plan_inputs import Inputs, Job, unpack_again
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
-from tracemill.schema.ids import stable_id
 from tracemill.storage.blobs import BlobStore
 
 

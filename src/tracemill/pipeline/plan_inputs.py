@@ -10,12 +10,13 @@ from typing import NamedTuple
 import msgspec
 import xxhash
 
-from tracemill.adapters.kit.base import Skip, Unit
+from tracemill.adapters.base import Skip, Unit
 from tracemill.adapters.registry import adapters
 from tracemill.engine.runner import Runner
 from tracemill.engine.state import Survey
 from tracemill.engine.tasks import Task
 from tracemill.errors import unknown_name
+from tracemill.model.jsontext import LFS_POINTER
 from tracemill.options import Options
 from tracemill.pipeline import scanning
 from tracemill.pipeline.unpacking import unpack
@@ -23,7 +24,6 @@ from tracemill.reading.compressed_copies import COMPRESSED_COPY, compressed_copi
 from tracemill.reading.files import SourceFile
 from tracemill.reading.held_out import held_out_files
 from tracemill.reading.listing import Listing, natural_order
-from tracemill.text.jsontext import LFS_POINTER
 
 # What a file costs beyond its bytes.
 FILE_WEIGHT = 16 << 10

@@ -8,19 +8,19 @@ import msgspec
 import polars as pl
 from polars import col
 
-from tracemill.adapters.kit.records import FileCounts
+from tracemill.adapters.records import FileCounts
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder.frames import gather, rows_by_shard
+from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.shards import Shard, content_of, weight_of
+from tracemill.model.ids import stable_id
 from tracemill.options import Options
 from tracemill.pipeline.training_warnings import unchosen_score_warnings
-from tracemill.schema.ids import stable_id
-from tracemill.schema.tables import TABLES
+from tracemill.pipeline.transforms.amend import Amendment, amend
+from tracemill.pipeline.transforms.outside_rewards import doubtful_rewards, join_scores, pick_named
+from tracemill.pipeline.transforms.repeats import find_repeats
 from tracemill.storage.blobs import BlobStore
-from tracemill.transforms.amend import Amendment, amend
-from tracemill.transforms.outside_rewards import doubtful_rewards, join_scores, pick_named
-from tracemill.transforms.repeats import find_repeats
 
 _LISTED = 1000
 

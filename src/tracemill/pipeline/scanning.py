@@ -9,17 +9,17 @@ import numpy as np
 import xxhash
 
 from tracemill import storage
-from tracemill.adapters.chat.dialect import recognise_mapped
-from tracemill.adapters.chat.field_map import FieldMap
-from tracemill.adapters.kit.faults import adapter_bug, is_bad_data
+from tracemill.adapters.chats.dialect import recognise_mapped
+from tracemill.adapters.chats.field_map import FieldMap
+from tracemill.adapters.faults import adapter_bug, is_bad_data
 from tracemill.adapters.registry import adapters, candidates
 from tracemill.engine.state import Piece
 from tracemill.engine.tasks import Result, out_of_memory
 from tracemill.errors import TracemillError, unreadable
+from tracemill.model.jsontext import LFS_OPENING, LFS_POINTER
 from tracemill.reading.files import BLOCK, SourceFile, is_plain
 from tracemill.reading.head import Head
 from tracemill.storage.blobs import BlobStore
-from tracemill.text.jsontext import LFS_OPENING, LFS_POINTER
 
 _LARGEST_PIECE = 16
 # Small pieces keep the cores busy on a small file, but each costs a set of Parquet files.

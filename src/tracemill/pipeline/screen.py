@@ -15,12 +15,12 @@ from tracemill.folder import shards
 from tracemill.folder.frames import gather
 from tracemill.folder.parquet import write_table
 from tracemill.folder.shards import Shard, content_of, weight_of
+from tracemill.model.ids import stable_id
 from tracemill.options import Options
-from tracemill.schema.ids import stable_id
-from tracemill.screening import scan
-from tracemill.screening.copies import find_originals
-from tracemill.screening.overlap import Benchmarks
-from tracemill.selection import filters
+from tracemill.pipeline.screening import scan
+from tracemill.pipeline.screening.copies import find_originals
+from tracemill.pipeline.screening.overlap import Benchmarks
+from tracemill.pipeline.selection import filters
 from tracemill.storage.blobs import Blob, BlobStore
 
 CONTAMINATED_FILE = "screening/contaminated.jsonl"

@@ -9,11 +9,11 @@ import msgspec
 
 from tracemill import storage
 from tracemill.errors import TracemillError
+from tracemill.model.ids import stable_id
 from tracemill.options import Options
 from tracemill.options.flag import declared
-from tracemill.schema.ids import stable_id
+from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.views.tokenizer import load_tokenizer
 
 FOLDER = "side-files"
 _TOKENIZER = f"{FOLDER}/tokenizer.hash"

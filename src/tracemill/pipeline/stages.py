@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tracemill.adapters.chat.field_map import conversation_paths
-from tracemill.adapters.chat.suggestion import suggestions
-from tracemill.adapters.kit.records import FileCounts
+from tracemill.adapters.chats.field_map import conversation_paths
+from tracemill.adapters.chats.suggestion import suggestions
+from tracemill.adapters.records import FileCounts
 from tracemill.adapters.registry import adapters
 from tracemill.engine.runner import Runner
 from tracemill.engine.state import Place, Survey
@@ -17,8 +17,12 @@ from tracemill.folder import shards as shard_files
 from tracemill.folder.manifest import Manifest, file_entries
 from tracemill.folder.parquet import write_table
 from tracemill.folder.paths import table_path
+from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.shards import Shard
+from tracemill.model.jsontext import LFS_POINTER
 from tracemill.options import Options
+from tracemill.pipeline.describe.card import card
+from tracemill.pipeline.describe.summary import first_rejects, summary
 from tracemill.pipeline.empty_outputs import shown_views, without_empty_exports
 from tracemill.pipeline.make_exports import make_exports
 from tracemill.pipeline.make_scores import make_scores
@@ -27,22 +31,18 @@ from tracemill.pipeline.missing import LastBuild
 from tracemill.pipeline.parse import parse
 from tracemill.pipeline.plan_inputs import Inputs, survey
 from tracemill.pipeline.reconcile import reconcile
+from tracemill.pipeline.screening.overlap import read_benchmarks
+from tracemill.pipeline.selection.listed import read_ids
+from tracemill.pipeline.selection.sampling import check_sources
+from tracemill.pipeline.selection.where import where_condition
 from tracemill.pipeline.side_copies import copy_side_files
 from tracemill.pipeline.stored_inputs import Gathered, gather_inputs, settle_forks, stored_inputs
+from tracemill.pipeline.transforms.outside_rewards import read_scores
 from tracemill.reading.listing import Listing
-from tracemill.schema.tables import TABLES
-from tracemill.screening.overlap import read_benchmarks
-from tracemill.selection.listed import read_ids
-from tracemill.selection.sampling import check_sources
-from tracemill.selection.where import where_condition
+from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.text.jsontext import LFS_POINTER
-from tracemill.transforms.outside_rewards import read_scores
 from tracemill.version import __version__
 from tracemill.views.edits.supply import read_supplies
-from tracemill.views.tokenizer import load_tokenizer
-from tracemill.writers.card import card
-from tracemill.writers.summary import first_rejects, summary
 
 _UNKNOWN_SHOWN = 10
 _SHOWN = 5

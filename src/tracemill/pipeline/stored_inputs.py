@@ -8,8 +8,7 @@ from typing import NamedTuple
 import msgspec
 from polars import col
 
-from tracemill.adapters.kit.records import FileCounts
-from tracemill.adapters.kit.stop_reasons import why_unfinished
+from tracemill.adapters.records import FileCounts
 from tracemill.adapters.registry import adapters
 from tracemill.engine.runner import Runner
 from tracemill.engine.state import Place
@@ -20,14 +19,15 @@ from tracemill.folder.frames import gather
 from tracemill.folder.manifest import Manifest, files_of, read_manifest
 from tracemill.folder.rebuilt import one_build
 from tracemill.folder.shards import Shard, content_of, shards_in, weight_of
+from tracemill.model.ids import stable_id
 from tracemill.options import Options
 from tracemill.pipeline.carry_tasks import carry_task, forks_task, rename_task
 from tracemill.pipeline.missing import Entry, LastBuild, deleted_among, digests_of, refusal, unmatched_inputs
 from tracemill.pipeline.plan_inputs import Inputs
+from tracemill.pipeline.transforms.carry import Upgrade
+from tracemill.pipeline.transforms.stored_rows import find_namesakes, plan_cuts
+from tracemill.providers.stop_reasons import why_unfinished
 from tracemill.reading.listing import Listing
-from tracemill.schema.ids import stable_id
-from tracemill.transforms.carry import Upgrade
-from tracemill.transforms.stored_rows import find_namesakes, plan_cuts
 from tracemill.version import __version__
 
 _OF_FILE = ("path", "format", "bytes", "digests", "missing")

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 
 from tracemill import storage
 from tracemill.errors import BadRecord, TracemillError
+from tracemill.model.jsontext import MAX_DEPTH, TOO_DEEP, loads
 from tracemill.reading.side_files import Rows, SideFile
-from tracemill.text.jsontext import MAX_DEPTH, TOO_DEEP, loads
 
 # The first of these that a row has is its question.
 _QUESTION_KEYS = ("question", "problem", "query", "user", "prompt", "input", "instruction", "text")

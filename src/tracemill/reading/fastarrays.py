@@ -11,8 +11,8 @@ from typing import cast
 import numpy as np
 import pyarrow as pa
 
+from tracemill.folder.schema.arrays import BOOL, FLOAT32, INT32
 from tracemill.reading.fastmasks import parse_masks
-from tracemill.schema.arrays import BOOL, FLOAT32, INT32
 
 Parsed = list[np.ndarray | None]
 

@@ -10,11 +10,11 @@ from typing import Any, cast
 import msgpack
 
 from tracemill.errors import BadRecord
+from tracemill.model import jsontext
 from tracemill.reading import framing, json_array, parquet_rows
 from tracemill.reading.files import SourceFile
 from tracemill.reading.json_array import IsRecord
 from tracemill.reading.token_json import Decoded
-from tracemill.text import jsontext
 
 HEAD_BYTES = 64 << 10
 _LINES_SEARCHED = 200

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tracemill import storage
+from tracemill.model.jsontext import NonFinite, dumps, loads
 from tracemill.reading.files import BLOCK, SourceFile
 from tracemill.reading.framing import KEPT_OF_OVERSIZE, Frame, too_large
 from tracemill.reading.token_json import Decoded
-from tracemill.text.jsontext import NonFinite, dumps, loads
 
 MAGIC = b"PAR1"
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from tracemill.errors import BadRecord
+from tracemill.model.jsontext import finite
 from tracemill.reading.side_files import Rows, SideFile
 from tracemill.reading.spreadsheet import Layout, find_layout, parse_number
-from tracemill.text.jsontext import finite
 
 _ID_COLUMNS = ("trace_id", "episode_id", "id", "logged_id")
 _SCORE_COLUMNS = ("reward", "score")

@@ -7,10 +7,10 @@ from typing import Any
 
 from tracemill import storage
 from tracemill.errors import BadRecord, TracemillError
+from tracemill.model.jsontext import LFS_OPENING, LFS_POINTER, loads
 from tracemill.reading import framing
+from tracemill.reading.decoding import NotUtf8, decode
 from tracemill.reading.files import SourceFile
-from tracemill.text.decoding import NotUtf8, decode
-from tracemill.text.jsontext import LFS_OPENING, LFS_POINTER, loads
 
 _LIMIT = 2**30
 

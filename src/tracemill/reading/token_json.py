@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from tracemill.errors import BadRecord
+from tracemill.model import jsontext
 from tracemill.reading.fastarrays import parse_arrays
 from tracemill.reading.framing import Frame, batched
-from tracemill.text import jsontext
 
 Decoded = tuple[Frame, Any, int]
 Holders = Callable[[Any], Iterable[dict[str, Any]]]

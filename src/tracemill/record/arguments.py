@@ -4,8 +4,8 @@ from numbers import Integral
 from typing import Any, cast
 
 from tracemill.errors import UsageError
-from tracemill.text.escaping import for_csv
-from tracemill.text.jsontext import finite, without_surrogates
+from tracemill.model.escaping import for_csv
+from tracemill.model.jsontext import finite, without_surrogates
 
 
 def text(name: str, value: Any) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from tracemill.errors import BadRecord, UsageError
-from tracemill.schema.usage import usage_of
+from tracemill.providers.usage import usage_of
 
 _CHAT_FIELDS = ("role", "content", "refusal", "reasoning", "reasoning_content", "tool_calls", "function_call")
 

@@ -19,8 +19,8 @@ import numpy as np
 from numpy.ma import MaskedArray
 
 from tracemill.errors import UsageError
+from tracemill.model.jsontext import MAX_DEPTH
 from tracemill.record.streams import is_episode, with_stream_arrays
-from tracemill.text.jsontext import MAX_DEPTH
 
 _NATIVE = (str, float, bool, bytes, type(None))
 _MSGPACK_INTEGERS = range(-(2**63), 2**64)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from tracemill.errors import TracemillError, UsageError, unknown_name
-from tracemill.ideas.changes import DIRECTIONS
+from tracemill.model.ideas.changes import DIRECTIONS
 from tracemill.record import arguments
 from tracemill.record.calls import parse_response, token_lines
 from tracemill.record.episode_files import append_packed

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from tracemill.errors import BadRecord, TracemillError, UsageError
-from tracemill.ideas.changes import SETTINGS_EVENT, apply_change, empty_tree, revision_of
-from tracemill.ideas.trajectory import trajectory_rows
+from tracemill.model.ideas.changes import SETTINGS_EVENT, apply_change, empty_tree, revision_of
+from tracemill.model.ideas.trajectory import trajectory_rows
+from tracemill.model.jsontext import finite, loads
 from tracemill.record.files import append_lines, json_lines, replace
-from tracemill.text.jsontext import finite, loads
 
 # A larger tree is saved once a twentieth of it has changed, so that a change costs the same however many came before.
 _ALWAYS_SAVED = 200

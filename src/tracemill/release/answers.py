@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 import polars as pl
 import pyarrow as pa
 
-from tracemill.redaction.json_strings import strings_in
-from tracemill.redaction.redactor import Redactor
+from tracemill.release.redaction.json_strings import strings_in
+from tracemill.release.redaction.redactor import Redactor
 
 COLUMNS = ("trace_id", "role", "content", "tool_calls", "tool_call_id")
 

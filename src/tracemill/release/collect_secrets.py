@@ -10,23 +10,23 @@ from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.errors import TracemillError
 from tracemill.folder import shards
+from tracemill.folder.schema.columns import schema_of
+from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.shards import Shard
 from tracemill.options.release import PUBLISHABLE_TABLES
-from tracemill.redaction.attachments import with_attached_texts
-from tracemill.redaction.candidates import is_made_of_words, oddness
-from tracemill.redaction.json_strings import Text
-from tracemill.redaction.names import names_in
-from tracemill.redaction.people import is_ordinary
-from tracemill.redaction.policy import Policy
-from tracemill.redaction.redactor import Redactor, SpanCache
-from tracemill.redaction.stand_ins import PERSONAL, avoid_clashes
-from tracemill.redaction.validators import is_stand_in, looks_random, mixes_letters_and_digits
 from tracemill.release import answers
+from tracemill.release.redaction.attachments import with_attached_texts
+from tracemill.release.redaction.candidates import is_made_of_words, oddness
+from tracemill.release.redaction.folding import folded
+from tracemill.release.redaction.json_strings import Text
+from tracemill.release.redaction.names import names_in
+from tracemill.release.redaction.people import is_ordinary
+from tracemill.release.redaction.policy import Policy
+from tracemill.release.redaction.redactor import Redactor, SpanCache
+from tracemill.release.redaction.stand_ins import PERSONAL, avoid_clashes
+from tracemill.release.redaction.validators import is_stand_in, looks_random, mixes_letters_and_digits
 from tracemill.release.rewrite.columns import batches, text_columns, texts_of
-from tracemill.schema.columns import schema_of
-from tracemill.schema.tables import TABLES
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
-from tracemill.text.folding import folded
 
 _NOTED = ("secret", "listed", *sorted(PERSONAL))
 # A shorter user name goes only where a rule finds it.

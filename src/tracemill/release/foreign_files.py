@@ -9,9 +9,9 @@ from tracemill.engine.commit.carry_over import EDITABLE
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import manifest
-from tracemill.redaction.attachments import FullRedactor
-from tracemill.redaction.images import is_bare_image
-from tracemill.redaction.policy import Policy
+from tracemill.release.redaction.attachments import FullRedactor
+from tracemill.release.redaction.images import is_bare_image
+from tracemill.release.redaction.policy import Policy
 from tracemill.release.review import Ledger
 from tracemill.storage.blobs import BlobStore, sha256_of
 

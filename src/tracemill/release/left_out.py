@@ -15,15 +15,15 @@ from tracemill.folder import shards
 from tracemill.folder.frames import gather
 from tracemill.folder.paths import DECISIONS, shard_paths
 from tracemill.folder.shards import Shard
-from tracemill.ideas.run_ideas import load_run_ideas
 from tracemill.options import VIEWS, Options
 from tracemill.pipeline import side_copies
 from tracemill.pipeline.screen import CONTAMINATED_FILE, DUPLICATES_FILE, Screen
+from tracemill.pipeline.selection import filters, sampling
+from tracemill.pipeline.selection.listed import exclude_listed, read_ids
 from tracemill.release.collect_secrets import check_whole
 from tracemill.release.rewrite.columns import with_column
-from tracemill.selection import filters, sampling
-from tracemill.selection.listed import exclude_listed, read_ids
 from tracemill.storage.blobs import Blob
+from tracemill.views.run_ideas import load_run_ideas
 
 _FILTERS = (
     "where drop_truncated min_reward best_of_group dedup decontaminate exclude max_per_task token_budget mix".split()

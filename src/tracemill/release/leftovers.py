@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder.paths import schema_for
-from tracemill.redaction.json_strings import Text
-from tracemill.redaction.leftovers import Leftover, leftovers_in, most_suspicious
-from tracemill.redaction.policy import Policy
+from tracemill.release.redaction.json_strings import Text
+from tracemill.release.redaction.leftovers import Leftover, leftovers_in, most_suspicious
+from tracemill.release.redaction.policy import Policy
 from tracemill.release.rewrite.columns import batches, text_columns, texts_of
 from tracemill.release.rewrite.exports import line_batches
 from tracemill.storage.blobs import Blob, BlobStore

@@ -11,9 +11,9 @@ from urllib.parse import quote, unquote
 
 from tracemill.errors import TracemillError, UsageError, require_extra
 from tracemill.options.release import ReleaseOptions
-from tracemill.redaction.validators import NO_VALUE
-from tracemill.text.decoding import NotUtf8, decode
-from tracemill.text.folding import folded
+from tracemill.reading.decoding import NotUtf8, decode
+from tracemill.release.redaction.folding import folded
+from tracemill.release.redaction.validators import NO_VALUE
 
 _SHORTEST_LISTED = 3
 _LINES_SHOWN = 20

@@ -11,9 +11,9 @@ from tracemill import storage
 from tracemill.errors import TracemillError, UsageError, require_extra
 from tracemill.folder import manifest
 from tracemill.options.release import ReleaseOptions
-from tracemill.redaction.names import name_model
 from tracemill.release.describe.licences import licence_warnings
 from tracemill.release.lists import Entry, env_secrets, listed_entries
+from tracemill.release.redaction.names import name_model
 
 _SHORTEST_KEY = 16
 # What each kind of finding needs of the `release` extra.

@@ -10,8 +10,8 @@ from tracemill import storage
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
-from tracemill.redaction.attachments import FullRedactor
-from tracemill.redaction.policy import Policy
+from tracemill.release.redaction.attachments import FullRedactor
+from tracemill.release.redaction.policy import Policy
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch, text_columns
 from tracemill.release.rewrite.exports import line_batches

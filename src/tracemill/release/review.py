@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from tracemill import storage
 from tracemill.engine.tasks import Result
-from tracemill.redaction.attachments import ATTACHMENT, METADATA
-from tracemill.redaction.policy import KINDS
-from tracemill.redaction.redactor import Finding
+from tracemill.release.redaction.attachments import ATTACHMENT, METADATA
+from tracemill.release.redaction.policy import KINDS
+from tracemill.release.redaction.redactor import Finding
 from tracemill.release.rewrite.columns import Cells
 from tracemill.storage.blobs import Blob, BlobStore
 

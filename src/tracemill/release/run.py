@@ -16,9 +16,9 @@ from tracemill.folder.rebuilt import one_build
 from tracemill.options import Options
 from tracemill.options.release import ReleaseOptions
 from tracemill.pipeline.build import open_executor
-from tracemill.redaction.leftovers import Leftover
 from tracemill.release.preflight import prepare
-from tracemill.text.folding import folded
+from tracemill.release.redaction.folding import folded
+from tracemill.release.redaction.leftovers import Leftover
 
 
 class _Outcome(NamedTuple):

@@ -11,13 +11,11 @@ from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
 from tracemill.folder.manifest import NAME, Manifest, encode_manifest, file_entries
 from tracemill.folder.paths import edits_path, shard_paths
+from tracemill.model.numbers import counted
 from tracemill.options import VIEWS, Options
 from tracemill.options.parsing import parse_options
 from tracemill.options.release import PUBLISHABLE_TABLES, ReleaseOptions
-from tracemill.redaction.detector import scanner
-from tracemill.redaction.leftovers import Leftover
-from tracemill.redaction.policy import Policy
-from tracemill.redaction.redactor import Redactor
+from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.release.collect_secrets import Survey, survey
 from tracemill.release.describe import omissions, provenance
 from tracemill.release.describe.card import release_card
@@ -27,15 +25,17 @@ from tracemill.release.left_out import Selection, find_left_out
 from tracemill.release.leftovers import find_leftovers
 from tracemill.release.lists import idle_warnings
 from tracemill.release.preflight import Plan
+from tracemill.release.redaction.detector import scanner
+from tracemill.release.redaction.leftovers import Leftover
+from tracemill.release.redaction.policy import Policy
+from tracemill.release.redaction.redactor import Redactor
 from tracemill.release.rescan import Origin, rescan
 from tracemill.release.review import redaction_counts
 from tracemill.release.rewrite.exports import release_exports, tables_behind
 from tracemill.release.rewrite.packing import pack, plan_files
 from tracemill.release.rewrite.shard import ShardRelease, redact_shard
 from tracemill.storage.blobs import Blob
-from tracemill.text.numbers import counted
 from tracemill.version import __version__
-from tracemill.views.tokenizer import load_tokenizer
 
 
 class Draft(NamedTuple):

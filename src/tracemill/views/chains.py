@@ -14,15 +14,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tracemill.folder.schema.arrow import bits, flags, table_of, to_column
+from tracemill.folder.schema.columns import JSON_LIST
+from tracemill.folder.schema.nesting import Nesting
+from tracemill.folder.schema.views import Rl, Sft
 from tracemill.folder.trees import Node, TraceBatch
-from tracemill.schema.arrow import bits, flags, table_of, to_column
-from tracemill.schema.columns import JSON_LIST
-from tracemill.schema.nesting import Nesting
-from tracemill.schema.views import Rl, Sft
-from tracemill.selection.trace_selection import Plan
 from tracemill.views.edits.supply import completed_tools
 from tracemill.views.measures import estimated_tokens
 from tracemill.views.rl import STREAMS
+from tracemill.views.trace_selection import Plan
 from tracemill.views.trainer_json import holds_media, message_json, tools_json
 from tracemill.views.view_input import ShardContext
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.folder.manifest import SourceEntry, ViewEntry
-from tracemill.schema.arrow import flags
-from tracemill.schema.nesting import Nesting
+from tracemill.folder.schema.arrow import flags
+from tracemill.folder.schema.nesting import Nesting
 
 
 class ViewCounts(msgspec.Struct):

@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.folder.parquet import ParquetFile
-from tracemill.schema.arrow import flags, table_of
-from tracemill.schema.columns import schema_of
-from tracemill.schema.decisions import Decision, Loss
-from tracemill.schema.nesting import Nesting
-from tracemill.selection.trace_selection import COUNTED_WITH_CHOSEN, DUPLICATE, Plan
+from tracemill.folder.schema.arrow import flags, table_of
+from tracemill.folder.schema.columns import schema_of
+from tracemill.folder.schema.decisions import Decision, Loss
+from tracemill.folder.schema.nesting import Nesting
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.measures import reply_tokens
 from tracemill.views.output import ViewOutput
+from tracemill.views.trace_selection import COUNTED_WITH_CHOSEN, DUPLICATE, Plan
 from tracemill.views.view_input import ViewInput
 
 OF_TRACE = ("trace_id", "content_id", "source")

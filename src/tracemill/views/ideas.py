@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from tracemill.ideas.history import IDEAS_SHOWN, Outcome
-from tracemill.ideas.run_ideas import IdeaRow, RunIdeas, helped
+from tracemill.folder.schema.views import Ideation, Preference, Skills
+from tracemill.model.ideas.history import IDEAS_SHOWN, Outcome
+from tracemill.model.jsontext import loads
 from tracemill.options.building import ROUNDING
-from tracemill.schema.views import Ideation, Preference, Skills
-from tracemill.text.jsontext import loads
+from tracemill.views.run_ideas import IdeaRow, RunIdeas, helped
 from tracemill.views.trainer_json import text_message
 from tracemill.views.view_input import LeftOut, ViewInput
 

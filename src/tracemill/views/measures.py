@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from tracemill.schema.arrow import flags
-from tracemill.schema.columns import JSON_LIST
-from tracemill.schema.nesting import Nesting
-from tracemill.text.jsontext import loads
+from tracemill.folder.schema.arrow import flags
+from tracemill.folder.schema.columns import JSON_LIST
+from tracemill.folder.schema.nesting import Nesting
+from tracemill.model.jsontext import loads
 from tracemill.views import estimate
 from tracemill.views.labels import IGNORED
 from tracemill.views.ruler import Ruler, row_tokens, text_only

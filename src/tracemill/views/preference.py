@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from tracemill.folder.schema.views import Preference
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Node, trees, without_replies
+from tracemill.model.incomplete import AT_LIMIT
 from tracemill.options import Options
-from tracemill.schema.incomplete import AT_LIMIT
-from tracemill.schema.views import Preference
-from tracemill.selection.trace_selection import Plan
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.editor import Editor
 from tracemill.views.edits.supply import completed_tools, with_tools
 from tracemill.views.ideas import sibling_pairs
+from tracemill.views.trace_selection import Plan
 from tracemill.views.trainer_json import message_dict, message_json
 from tracemill.views.view_input import BEHIND_MEDIA, TRACE_COLUMNS, EditedInput, LeftOut, ShardContext, ViewInput
 

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from tracemill.text.jsontext import dumps
+from tracemill.model.jsontext import dumps
 
 _NAMES = ("title", "filename", "name", "tool_name")
 _KINDS = ("media_type", "mime_type", "mimeType", "format")

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow.compute as pc
 
+from tracemill.folder.schema.arrow import flags
+from tracemill.folder.schema.nesting import Nesting
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import trace_batches
-from tracemill.schema.arrow import flags
-from tracemill.schema.nesting import Nesting
 
 _TEXTS = ("content", "parts", "reasoning")
 _LARGE_BYTES, _LARGE_FACTOR = 10_000_000, 10

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tracemill.text.jsontext import dumps, loads
+from tracemill.model.jsontext import dumps, loads
 from tracemill.views import estimate
 from tracemill.views.chat_template import Template, Turn, fitted
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tracemill.folder import shards
+from tracemill.folder.schema.views import SftTokens
 from tracemill.folder.trees import Branch
-from tracemill.schema.views import SftTokens
 from tracemill.storage.blobs import Blob
 from tracemill.views.chat_template import Fault, fitted
 from tracemill.views.fitting import references_as_text

@@ -13,7 +13,6 @@ from tracemill.folder.shards import Shard
 from tracemill.folder.trees import trace_batches
 from tracemill.options import Options
 from tracemill.options.outputs import VIEWS, View, load
-from tracemill.selection.trace_selection import Plan, decode_plan
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views import preference
 from tracemill.views.chains import Chains
@@ -23,6 +22,7 @@ from tracemill.views.edits.stored import EditsWriter
 from tracemill.views.edits.supply import Supplies
 from tracemill.views.output import ViewOutput
 from tracemill.views.trace_rows import RowMaker
+from tracemill.views.trace_selection import Plan, decode_plan
 from tracemill.views.view_input import TRACE_COLUMNS, LeftOut, ShardContext, ViewInput
 
 # Columns have a fixed cost, which fewer messages do not repay. They also hold more copies of a large trace.

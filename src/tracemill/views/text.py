@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tracemill.folder.schema.views import Chat, Kto, Prompts, Sft
 from tracemill.folder.trees import Branch
-from tracemill.schema.incomplete import FOLLOWS
-from tracemill.schema.views import Chat, Kto, Prompts, Sft
-from tracemill.text.jsontext import dumps, loads
+from tracemill.model.incomplete import FOLLOWS
+from tracemill.model.jsontext import dumps, loads
 from tracemill.views.answers import answer_of
 from tracemill.views.edits.editor import TRANSFORM
 from tracemill.views.trainer_json import holds_media

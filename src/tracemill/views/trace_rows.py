@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tracemill.folder.schema.columns import Row
 from tracemill.options.outputs import View, load
-from tracemill.schema.columns import Row
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.overflow import Fitting
 from tracemill.views.edits.stored import EditsWriter, row_key

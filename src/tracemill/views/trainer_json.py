@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from tracemill.errors import BadRecord
+from tracemill.folder.schema.columns import CONNECTION_KEYS
 from tracemill.folder.trees import Node
-from tracemill.schema.columns import CONNECTION_KEYS
-from tracemill.text.jsontext import dumps, is_free_text, loads
+from tracemill.model.jsontext import dumps, is_free_text, loads
 from tracemill.views.fitting import is_text_part, references_as_text
 
 # `datasets` reads JSON columns with pandas' parser, which takes this many decimals and multiplies by 10^-n.

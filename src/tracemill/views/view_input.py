@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, cast
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Branch, Node, Tree, without_replies
-from tracemill.ideas.run_ideas import RunIdeas, load_run_ideas
 from tracemill.options import Options
-from tracemill.selection.trace_selection import TraceSelection
+from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.editor import Editor
 from tracemill.views.edits.supply import Supplies
 from tracemill.views.ruler import Ruler
-from tracemill.views.tokenizer import load_tokenizer
+from tracemill.views.run_ideas import RunIdeas, load_run_ideas
+from tracemill.views.trace_selection import TraceSelection
 from tracemill.views.trainer_json import message_json, tools_json
 
 TRACE_COLUMNS = (

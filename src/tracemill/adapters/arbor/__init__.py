@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tracemill.adapters.arbor.session import read
-from tracemill.adapters.kit.base import Adapter, Skip, Unit
+from tracemill.adapters.base import Adapter, Skip, Unit
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 from tracemill.reading.listing import Listing

@@ -8,20 +8,20 @@ import msgspec
 from tracemill.adapters.arbor.events import CoordinatorCall, count_or_none, text, unglued
 from tracemill.adapters.arbor.history import History
 from tracemill.adapters.arbor.response_chains import ResponseChains
-from tracemill.adapters.kit.message_tree import MessageTree, with_tools
-from tracemill.adapters.kit.provider_messages import chain, last_reply, to_messages, to_reply, tools_text
-from tracemill.adapters.kit.records import expect, extra_fields
-from tracemill.adapters.kit.responses import side_calls
-from tracemill.adapters.kit.sessions import checked
-from tracemill.adapters.kit.sink import Sink
-from tracemill.adapters.kit.stop_reasons import hit_limit
-from tracemill.adapters.kit.token_logprobs import keep_logprobs
+from tracemill.adapters.message_tree import MessageTree, with_tools
+from tracemill.adapters.records import expect, extra_fields
+from tracemill.adapters.sessions.sessions import checked
+from tracemill.adapters.sink import Sink
+from tracemill.folder.schema.arrays import INT32, vector
+from tracemill.folder.schema.arrow import checker
+from tracemill.folder.schema.tables import Call, Message
+from tracemill.model import incomplete
+from tracemill.model.jsontext import dumps_or_none, is_cut_off
+from tracemill.providers.provider_messages import chain, last_reply, to_messages, to_reply, tools_text
+from tracemill.providers.responses import side_calls
+from tracemill.providers.stop_reasons import hit_limit
+from tracemill.providers.token_logprobs import keep_logprobs
 from tracemill.reading.files import SourceFile
-from tracemill.schema import incomplete
-from tracemill.schema.arrays import INT32, vector
-from tracemill.schema.arrow import checker
-from tracemill.schema.tables import Call, Message
-from tracemill.text.jsontext import dumps_or_none, is_cut_off
 
 _REASONING_STUB = "[IDEATE reasoning elided post-commit]"
 _ADDED = re.compile(r"Added node (\S+) \(depth=")

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from tracemill.adapters.kit.records import expect, extra_fields, identifier
-from tracemill.adapters.kit.sink import Sink
-from tracemill.ideas.changes import apply_change
-from tracemill.ideas.trunk import Trunk
+from tracemill.adapters.records import expect, extra_fields, identifier
+from tracemill.adapters.sink import Sink
+from tracemill.folder.schema.tables import Event, Idea, Timing
+from tracemill.folder.schema.working import Attempt
+from tracemill.model.ideas.changes import apply_change
+from tracemill.model.ideas.trunk import Trunk
+from tracemill.model.jsontext import dumps, dumps_or_none, finite
 from tracemill.reading.files import SourceFile
 from tracemill.reading.glued_lines import split_glued
 from tracemill.reading.token_json import decode_frame
-from tracemill.schema.tables import Event, Idea, Timing
-from tracemill.schema.working import Attempt
-from tracemill.text.jsontext import dumps, dumps_or_none, finite
 
 _EVENT_KEYS = frozenset(("ts", "type", "data"))
 # Arbor resumes by appending, so its first record after a kill can share a line with a torn one.

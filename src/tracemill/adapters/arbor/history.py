@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from tracemill.adapters.kit.provider_messages import to_conversation, to_messages
-from tracemill.adapters.kit.sessions import checked
+from tracemill.adapters.sessions.sessions import checked
+from tracemill.folder.schema.tables import Message
+from tracemill.model.jsontext import loads_counting
+from tracemill.providers.provider_messages import to_conversation, to_messages
 from tracemill.reading.framing import Frame
 from tracemill.reading.token_json import Decoded, decode_frame
-from tracemill.schema.tables import Message
-from tracemill.text.jsontext import loads_counting
 
 _MARK = b'["%s"' % uuid.uuid4().hex.encode()
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tracemill.schema.tables import Message
+from tracemill.folder.schema.tables import Message
 
 
 class ResponseChains:

@@ -3,12 +3,12 @@
 from tracemill.adapters.arbor.conversation import from_saved_history, from_token_trace
 from tracemill.adapters.arbor.events import EventLog, text
 from tracemill.adapters.arbor.tree import Tree, all_ideas, read_tree
-from tracemill.adapters.kit.base import Unit
-from tracemill.adapters.kit.sink import Sink
-from tracemill.ideas.changes import empty_tree
-from tracemill.schema.ids import stable_id
-from tracemill.schema.tables import Episode, Run, Trace
-from tracemill.text.jsontext import dumps, dumps_or_none
+from tracemill.adapters.base import Unit
+from tracemill.adapters.sink import Sink
+from tracemill.folder.schema.tables import Episode, Run, Trace
+from tracemill.model.ideas.changes import empty_tree
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps, dumps_or_none
 
 # What Arbor's MCP tools call the root when no task was given. It says nothing about which task this is.
 _MCP_ROOT_TITLE = "Research session"

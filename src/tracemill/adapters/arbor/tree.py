@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracemill.adapters.arbor.events import EventLog, text
-from tracemill.adapters.kit.records import expect, extra_fields, identifier
-from tracemill.ideas.changes import DIRECTIONS
-from tracemill.schema.tables import Idea
-from tracemill.text.jsontext import dumps_or_none, finite
+from tracemill.adapters.records import expect, extra_fields, identifier
+from tracemill.folder.schema.tables import Idea
+from tracemill.model.ideas.changes import DIRECTIONS
+from tracemill.model.jsontext import dumps_or_none, finite
 
 _NODE_KEYS = frozenset(
     "id parent_id children_ids depth hypothesis status insight result score score_delta test_score eval_status".split()

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.kit.records import Record, expect, extra_fields
+from tracemill.adapters.records import Record, expect, extra_fields
 from tracemill.adapters.rl.rendered import set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, above, number_in, rollout_adapter, set_scores
+from tracemill.folder.schema.tables import Call, Phase, Trace
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps_or_none
 from tracemill.reading.files import SourceFile
-from tracemill.schema.ids import stable_id
-from tracemill.schema.tables import Call, Phase, Trace
-from tracemill.text.jsontext import dumps_or_none
 
 _KEYS = frozenset(("task_id", "sample_idx", "seqlen", "prompt_len", "prompt", "completion"))
 _READ = frozenset(("seqlen", "prompt_len", "prompt", "completion", "reward"))

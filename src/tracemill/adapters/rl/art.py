@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.kit.opening_prompt import opening_task
-from tracemill.adapters.kit.provider_messages import chain, to_messages, tools_text
-from tracemill.adapters.kit.records import Record, expect, extra_fields
-from tracemill.adapters.kit.stop_reasons import hit_limit
+from tracemill.adapters.opening_prompt import opening_task
+from tracemill.adapters.records import Record, expect, extra_fields
 from tracemill.adapters.rl.rollouts import Place, Rollout, above, id_of, number_in, rollout_adapter, set_scores
+from tracemill.folder.schema.tables import Call, Phase, Trace
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps_or_none, loads
+from tracemill.providers.provider_messages import chain, to_messages, tools_text
+from tracemill.providers.stop_reasons import hit_limit
 from tracemill.reading.files import SourceFile
-from tracemill.schema.ids import stable_id
-from tracemill.schema.tables import Call, Phase, Trace
-from tracemill.text.jsontext import dumps_or_none, loads
 
 _COLUMNS = frozenset(("group_index", "reward", "messages"))
 _READ = _COLUMNS | {"messages_and_choices", "metrics", "tools"}

@@ -3,21 +3,21 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.kit.opening_prompt import opening_task
-from tracemill.adapters.kit.provider_messages import is_reply_item, to_conversation, to_reply, tools_text
-from tracemill.adapters.kit.records import Record, expect, extra_fields
-from tracemill.adapters.kit.responses import read_usage
-from tracemill.adapters.kit.stop_reasons import hit_limit
+from tracemill.adapters.opening_prompt import opening_task
+from tracemill.adapters.records import Record, expect, extra_fields
 from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, rollout_adapter, set_scores
 from tracemill.adapters.rl.turns import Turns
 from tracemill.errors import BadRecord
+from tracemill.folder.schema.arrays import FLOAT32, INT32, raw_array, vector
+from tracemill.folder.schema.columns import NamedArray
+from tracemill.folder.schema.tables import Call, Message, Trace
+from tracemill.model.jsontext import dumps_or_none
+from tracemill.providers.provider_messages import is_reply_item, to_conversation, to_reply, tools_text
+from tracemill.providers.responses import read_usage
+from tracemill.providers.stop_reasons import hit_limit
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing
 from tracemill.reading.token_json import TokenArrayDecoder
-from tracemill.schema.arrays import FLOAT32, INT32, raw_array, vector
-from tracemill.schema.columns import NamedArray
-from tracemill.schema.tables import Call, Message, Trace
-from tracemill.text.jsontext import dumps_or_none
 
 _KEYS = frozenset(("responses_create_params", "response"))
 _ARRAYS = {"prompt_token_ids": INT32, "generation_token_ids": INT32, "generation_log_probs": FLOAT32}

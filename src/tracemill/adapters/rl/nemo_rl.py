@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from tracemill.adapters.kit.records import Record, expect, extra_fields
+from tracemill.adapters.records import Record, expect, extra_fields
 from tracemill.adapters.rl.rendered import set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, number_in, rollout_adapter, set_scores
 from tracemill.adapters.rl.sequences import Tokens
 from tracemill.errors import BadRecord
+from tracemill.folder.schema.arrays import BOOL, FLOAT32, INT32, vector
+from tracemill.folder.schema.tables import Phase, Trace
+from tracemill.model.jsontext import dumps_or_none, finite
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
 from tracemill.reading.token_json import Decoded, TokenArrayDecoder
-from tracemill.schema.arrays import BOOL, FLOAT32, INT32, vector
-from tracemill.schema.tables import Phase, Trace
-from tracemill.text.jsontext import dumps_or_none, finite
 
 _KEYS = frozenset(("content", "rewards", "idx"))
 _STREAMS = {"generation_logprobs": "logprobs", "prev_logprobs": "trainer_logprobs", "advantages": "advantages"}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tracemill.adapters.kit.base import Adapter, Skip, Unit
+from tracemill.adapters.base import Adapter, Skip, Unit
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 from tracemill.reading.listing import Listing

@@ -7,29 +7,29 @@ from typing import Any
 
 import numpy as np
 
-from tracemill.adapters.kit.base import Adapter, Unit
-from tracemill.adapters.kit.message_tree import hoist_tools, identity
-from tracemill.adapters.kit.opening_prompt import opening_task
-from tracemill.adapters.kit.provider_messages import to_conversation, tools_text
-from tracemill.adapters.kit.records import expect
-from tracemill.adapters.kit.responses import read_replies
-from tracemill.adapters.kit.scores import weighted_rewards
-from tracemill.adapters.kit.sink import Sink
-from tracemill.adapters.kit.stop_reasons import hit_limit
+from tracemill.adapters.base import Adapter, Unit
+from tracemill.adapters.message_tree import hoist_tools, identity
+from tracemill.adapters.opening_prompt import opening_task
+from tracemill.adapters.records import expect
 from tracemill.adapters.rl.rollouts import Place, Rollout, store
 from tracemill.adapters.rl.sequences import set_streams
 from tracemill.adapters.rl.turns import Turns
-from tracemill.adapters.verifiers.binary import decode_packed, move_arrays_out
+from tracemill.adapters.rl.verifiers.binary import decode_packed, move_arrays_out
+from tracemill.adapters.scores import weighted_rewards
+from tracemill.adapters.sink import Sink
+from tracemill.folder.schema.arrays import FLOAT32, INT32, vector
+from tracemill.folder.schema.columns import NamedArray
+from tracemill.folder.schema.tables import Call, Message, Timing, Trace
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps, dumps_or_none
+from tracemill.providers.provider_messages import to_conversation, tools_text
+from tracemill.providers.responses import read_replies
+from tracemill.providers.stop_reasons import hit_limit
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 from tracemill.reading.held_out import logged_split
 from tracemill.reading.listing import Listing
-from tracemill.schema.arrays import FLOAT32, INT32, vector
-from tracemill.schema.columns import NamedArray
-from tracemill.schema.ids import stable_id
-from tracemill.schema.tables import Call, Message, Timing, Trace
-from tracemill.text.jsontext import dumps, dumps_or_none
 
 _NAME = "rollouts"
 _STREAMS = ("logprobs", "trainer_logprobs", "reference_logprobs", "entropies")

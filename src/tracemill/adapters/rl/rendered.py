@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
-from tracemill.adapters.kit.opening_prompt import opening_task
-from tracemill.adapters.kit.provider_messages import chain, role_of
+from tracemill.adapters.opening_prompt import opening_task
 from tracemill.adapters.rl.rollouts import task_json
-from tracemill.schema.ids import stable_id
-from tracemill.schema.tables import Message, Trace
+from tracemill.folder.schema.tables import Message, Trace
+from tracemill.model.ids import stable_id
+from tracemill.providers.provider_messages import chain, role_of
 
 _START, _END = "<|im_start|>", "<|im_end|>"
 _REPLY_START = f"{_START}assistant\n"

@@ -4,20 +4,20 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
-from tracemill.adapters.kit.base import Adapter, Skip, Unit
-from tracemill.adapters.kit.containers import UNSEEN, recognise_container, records_in
-from tracemill.adapters.kit.records import Record
-from tracemill.adapters.kit.sink import Sink
+from tracemill.adapters.base import Adapter, Skip, Unit
+from tracemill.adapters.containers import UNSEEN, recognise_container, records_in
+from tracemill.adapters.records import Record
+from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
+from tracemill.folder.schema.tables import Episode, Phase, Run, Trace
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps, dumps_or_none, finite
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
 from tracemill.reading.head import Head
 from tracemill.reading.held_out import logged_split
 from tracemill.reading.listing import Listing
 from tracemill.reading.token_json import Decoded
-from tracemill.schema.ids import stable_id
-from tracemill.schema.tables import Episode, Phase, Run, Trace
-from tracemill.text.jsontext import dumps, dumps_or_none, finite
 
 
 class Place(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from tracemill.errors import BadRecord
-from tracemill.schema.arrays import named
-from tracemill.schema.tables import Call, Message, Trace
+from tracemill.folder.schema.arrays import named
+from tracemill.folder.schema.tables import Call, Message, Trace
 
 
 class Tokens:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.kit.records import Record, expect, extra_fields
-from tracemill.adapters.kit.stop_reasons import hit_limit
+from tracemill.adapters.records import Record, expect, extra_fields
 from tracemill.adapters.rl.rendered import set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, above, id_of, number_in, rollout_adapter, set_scores
+from tracemill.folder.schema.tables import Call, Trace
+from tracemill.model.jsontext import dumps_or_none
+from tracemill.providers.stop_reasons import hit_limit
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing
-from tracemill.schema.tables import Call, Trace
-from tracemill.text.jsontext import dumps_or_none
 
 _KEYS = frozenset(("input_prompt", "output_response", "score"))
 

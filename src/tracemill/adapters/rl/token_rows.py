@@ -4,24 +4,24 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.chat.shapes import is_record as is_conversation
-from tracemill.adapters.chat.shapes import take_conversations
-from tracemill.adapters.kit.groups import grouping_in
-from tracemill.adapters.kit.opening_prompt import opening_task
-from tracemill.adapters.kit.provider_messages import chain, tools_text
-from tracemill.adapters.kit.records import Record, identifier
-from tracemill.adapters.kit.scores import main_name
+from tracemill.adapters.chats.shapes import is_record as is_conversation
+from tracemill.adapters.chats.shapes import take_conversations
+from tracemill.adapters.groups import grouping_in
+from tracemill.adapters.opening_prompt import opening_task
+from tracemill.adapters.records import Record, identifier
 from tracemill.adapters.rl.pickles import skipping_pickles
 from tracemill.adapters.rl.rendered import looks_rendered, set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, number_in, rollout_adapter, set_scores, task_json
 from tracemill.adapters.rl.sequences import Tokens
+from tracemill.adapters.scores import main_name
 from tracemill.errors import BadRecord
+from tracemill.folder.schema.arrays import BOOL, FLOAT32, INT32, vector
+from tracemill.folder.schema.tables import Message, Trace
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps_or_none, finite, loads
+from tracemill.providers.provider_messages import chain, tools_text
 from tracemill.reading.files import SourceFile
 from tracemill.reading.token_json import TokenArrayDecoder
-from tracemill.schema.arrays import BOOL, FLOAT32, INT32, vector
-from tracemill.schema.ids import stable_id
-from tracemill.schema.tables import Message, Trace
-from tracemill.text.jsontext import dumps_or_none, finite, loads
 
 _KEYS = frozenset(("input_ids", "loss_mask"))
 _STREAMS = ("logprobs", "advantages", "trainer_logprobs", "reference_logprobs", "entropies")

@@ -5,24 +5,24 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracemill.adapters.kit.base import Adapter, Skip, Unit
-from tracemill.adapters.kit.containers import UNSEEN, recognise_container, records_in
-from tracemill.adapters.kit.opening_prompt import opening_task
-from tracemill.adapters.kit.provider_messages import chain, to_conversation
-from tracemill.adapters.kit.records import Record, expect, extra_fields
-from tracemill.adapters.kit.scores import main_name
-from tracemill.adapters.kit.sink import Sink
+from tracemill.adapters.base import Adapter, Skip, Unit
+from tracemill.adapters.containers import UNSEEN, recognise_container, records_in
+from tracemill.adapters.opening_prompt import opening_task
+from tracemill.adapters.records import Record, expect, extra_fields
 from tracemill.adapters.rl.rendered import looks_rendered, set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, above, number_in, set_scores, store
 from tracemill.adapters.rl.trl_state import State, latest_state, state_files
+from tracemill.adapters.scores import main_name
+from tracemill.adapters.sink import Sink
+from tracemill.folder.schema.tables import Phase, Trace
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps_or_none, finite
+from tracemill.providers.provider_messages import chain, to_conversation
 from tracemill.reading import parquet_rows
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 from tracemill.reading.held_out import logged_split
 from tracemill.reading.listing import Listing
-from tracemill.schema.ids import stable_id
-from tracemill.schema.tables import Phase, Trace
-from tracemill.text.jsontext import dumps_or_none, finite
 
 _NAME = "trl"
 _KEYS = frozenset(("step", "prompt", "completion", "advantage"))

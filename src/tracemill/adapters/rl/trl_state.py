@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from tracemill.adapters.rl.rollouts import number_in
 from tracemill.errors import BadRecord
+from tracemill.model.jsontext import finite, loads
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing
-from tracemill.text.jsontext import finite, loads
 
 _NAME = "trainer_state.json"
 _LIMIT = 256 << 20

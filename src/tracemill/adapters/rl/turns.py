@@ -5,8 +5,8 @@ from copy import copy
 
 import numpy as np
 
-from tracemill.adapters.kit.message_tree import MessageTree
-from tracemill.schema.tables import Message
+from tracemill.adapters.message_tree import MessageTree
+from tracemill.folder.schema.tables import Message
 
 
 class Turns:

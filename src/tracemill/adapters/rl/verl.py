@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.kit.provider_messages import chain
-from tracemill.adapters.kit.records import Record, expect, extra_fields, identifier
+from tracemill.adapters.records import Record, expect, extra_fields, identifier
 from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, rollout_adapter, set_scores, task_json
+from tracemill.folder.schema.tables import Message, Trace
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps_or_none
+from tracemill.providers.provider_messages import chain
 from tracemill.reading.files import SourceFile
-from tracemill.schema.ids import stable_id
-from tracemill.schema.tables import Message, Trace
-from tracemill.text.jsontext import dumps_or_none
 
 _KEYS = frozenset(("input", "output", "score", "step"))
 _READ = _KEYS | {"gts", "uid"}

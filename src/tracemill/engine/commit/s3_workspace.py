@@ -19,7 +19,7 @@ from tracemill.engine.tasks import Result
 from tracemill.errors import TracemillError
 from tracemill.folder import manifest
 from tracemill.folder.manifest import CACHE_FOLDER, Pending
-from tracemill.schema.ids import stable_id
+from tracemill.model.ids import stable_id
 from tracemill.storage import s3
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 from tracemill.storage.s3_client import endpoint

@@ -56,7 +56,7 @@ def check_inputs(locations: Sequence[str], options: Options) -> None:
                 f"cannot read {location}: {error.strerror}. Put it on S3, or on a disk that every node mounts there."
             ) from None
     if options.tokenizer:
-        from tracemill.views.tokenizer import load_tokenizer
+        from tracemill.reading.tokenizer import load_tokenizer
 
         load_tokenizer(options)
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 
 from tracemill.folder.manifest import Manifest
+from tracemill.model.escaping import for_markdown, markdown_table
+from tracemill.model.numbers import counted
 from tracemill.options.building import READ, Options
 from tracemill.options.flag import declared
+from tracemill.pipeline.describe.card import front_matter, usage_sections
+from tracemill.pipeline.describe.token_table import token_sections
 from tracemill.storage.blobs import Blob
-from tracemill.text.escaping import for_markdown, markdown_table
-from tracemill.text.numbers import counted
-from tracemill.writers.card import front_matter, usage_sections
-from tracemill.writers.token_table import token_sections
 
 _KINDS = {
     "secret": "Secrets",

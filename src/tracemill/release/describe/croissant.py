@@ -6,9 +6,9 @@ from typing import Any
 import pyarrow as pa
 
 from tracemill.folder.manifest import Manifest
+from tracemill.folder.schema.columns import Row, description_of, schema_of
+from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.view_rows import VIEW_ROWS
-from tracemill.schema.columns import Row, description_of, schema_of
-from tracemill.schema.tables import TABLES
 
 _TERMS = (
     "citeAs column equivalentProperty extract field fileProperty fileObject fileSet format includes isLiveDataset "

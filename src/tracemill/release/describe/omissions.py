@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from tracemill.engine.tasks import Result
 from tracemill.folder.manifest import ViewEntry
+from tracemill.model.numbers import counted
 from tracemill.options.release import ReleaseOptions
-from tracemill.redaction.attachments import ATTACHMENT
 from tracemill.release.left_out import Selection
+from tracemill.release.redaction.attachments import ATTACHMENT
 from tracemill.release.rewrite.recorded_tokens import NOT_DECODED, OTHER_TEXT
 from tracemill.release.rewrite.unseen import BEHIND_AN_ATTACHMENT
-from tracemill.text.numbers import counted
 
 _BY_LOGGED_TEXT = "--no-redact tokens judges them by the logged text alone."
 

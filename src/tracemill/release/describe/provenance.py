@@ -11,14 +11,14 @@ import msgspec
 
 from tracemill.engine.tasks import Result
 from tracemill.folder.manifest import Manifest, ViewEntry
+from tracemill.model.ids import stable_id
 from tracemill.options import VIEWS
 from tracemill.options.building import Options
 from tracemill.options.flag import declared
 from tracemill.options.parsing import parse_options
 from tracemill.options.release import ReleaseOptions
-from tracemill.redaction.policy import Policy
-from tracemill.redaction.redactor import Redactor
-from tracemill.schema.ids import stable_id
+from tracemill.release.redaction.policy import Policy
+from tracemill.release.redaction.redactor import Redactor
 from tracemill.views.counts import ViewCounts, length_bucket, manifest_entry, summed
 
 _SCANNER = "kingfisher-secret-scanner"

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.folder import shards
-from tracemill.redaction.json_strings import Text
-from tracemill.redaction.redactor import Finding, Redactor
-from tracemill.schema.columns import JSON_LIST
+from tracemill.folder.schema.columns import JSON_LIST
+from tracemill.release.redaction.json_strings import Text
+from tracemill.release.redaction.redactor import Finding, Redactor
 from tracemill.storage.blobs import Blob
 
 _BATCH_BYTES = 32 << 20

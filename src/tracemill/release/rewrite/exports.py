@@ -14,17 +14,17 @@ from tracemill.folder import shards
 from tracemill.folder.manifest import Manifest
 from tracemill.folder.parquet import interim_file
 from tracemill.folder.paths import schema_for, table_path
+from tracemill.model.escaping import for_csv
 from tracemill.options import EXPORTS
 from tracemill.options.outputs import Export
 from tracemill.pipeline.make_exports import make_exports
-from tracemill.redaction.attachments import FullRedactor
-from tracemill.redaction.policy import Policy
 from tracemill.release.left_out import LeftOut
+from tracemill.release.redaction.attachments import FullRedactor
+from tracemill.release.redaction.policy import Policy
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch
 from tracemill.release.rewrite.packing import public_file
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.text.escaping import for_csv
 
 _BATCH_BYTES = 4 << 20
 

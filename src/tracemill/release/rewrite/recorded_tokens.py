@@ -11,7 +11,7 @@ import pyarrow as pa
 from tracemill.folder.paths import table_path
 from tracemill.folder.shards import Shard, read, row_groups
 from tracemill.folder.trees import Node, Tree, leaves, trace_batches, trees
-from tracemill.redaction.redactor import Redactor
+from tracemill.release.redaction.redactor import Redactor
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite.tables import ID_COLUMNS, has_values
 from tracemill.release.rewrite.tokens import EVERY_BRANCH, Taint

@@ -14,10 +14,11 @@ from tracemill.folder.paths import edits_path, schema_for, table_path
 from tracemill.folder.shards import Shard, view_files
 from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.options import VIEWS, Options
-from tracemill.redaction.attachments import FullRedactor
-from tracemill.redaction.policy import Policy
+from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.release.collect_secrets import check_whole, read_screening
 from tracemill.release.left_out import LeftOut
+from tracemill.release.redaction.attachments import FullRedactor
+from tracemill.release.redaction.policy import Policy
 from tracemill.release.rescan import write_hashes
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite import recorded_tokens, unseen
@@ -29,7 +30,6 @@ from tracemill.release.rewrite.unseen import BEHIND_AN_ATTACHMENT
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, length_bucket
 from tracemill.views.measures import Measures
-from tracemill.views.tokenizer import load_tokenizer
 
 _REFUSED_BY_HOOK = "--transform"
 

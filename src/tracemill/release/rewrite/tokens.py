@@ -11,20 +11,20 @@ import pyarrow.compute as pc
 
 from tracemill.errors import TracemillError
 from tracemill.folder.paths import table_path
+from tracemill.folder.schema.arrow import to_table
 from tracemill.folder.shards import Shard, read
 from tracemill.folder.trees import Branch, MessageBatch, Node, Tree, trees
+from tracemill.model.incomplete import FOLLOWS, HOLDS
 from tracemill.options import Options
 from tracemill.options.outputs import View, load
-from tracemill.redaction.attachments import ATTACHMENT, METADATA
-from tracemill.redaction.redactor import Finding, Redactor
+from tracemill.release.redaction.attachments import ATTACHMENT, METADATA
+from tracemill.release.redaction.redactor import Finding, Redactor
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch, with_column
-from tracemill.schema.arrow import to_table
-from tracemill.schema.incomplete import FOLLOWS, HOLDS
-from tracemill.selection.trace_selection import TraceSelection
 from tracemill.storage.blobs import Blob
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.stored import StoredEdits, row_key
+from tracemill.views.trace_selection import TraceSelection
 from tracemill.views.view_input import TRACE_COLUMNS, EditedInput, LeftOut, ShardContext, ViewInput
 
 _MESSAGE_TEXT = ("content", "parts", "reasoning", "tool_calls", "tool_call_id", "name", "tools")

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tracemill.folder.schema.columns import JSON_LIST
+from tracemill.folder.schema.nesting import Nesting
 from tracemill.folder.shards import Shard
-from tracemill.redaction.attachments import FullRedactor, may_hold_attachments
+from tracemill.model.jsontext import loads
+from tracemill.release.redaction.attachments import FullRedactor, may_hold_attachments
 from tracemill.release.rewrite.columns import batches, with_column
-from tracemill.schema.columns import JSON_LIST
-from tracemill.schema.nesting import Nesting
-from tracemill.text.jsontext import loads
 
 BEHIND_AN_ATTACHMENT = "a reply follows an image or another binary attachment"
 # Where a row of these columns loses an attachment, the replies before it are still a row.

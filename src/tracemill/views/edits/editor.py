@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tracemill.adapters.signals.malformed import is_malformed
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Branch, Node, Tree
 from tracemill.options import Options
-from tracemill.signals.malformed import is_malformed
 from tracemill.views.edits import strip
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.supply import Supplies, completed_tools, undeclared, with_system, with_tools

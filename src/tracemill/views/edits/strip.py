@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tracemill.folder.trees import Node
-from tracemill.text.jsontext import dumps, loads
+from tracemill.model.jsontext import dumps, loads
 from tracemill.views.ruler import Ruler
 from tracemill.views.trainer_json import holds_media
 

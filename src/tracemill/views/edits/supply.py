@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from tracemill.adapters.signals.malformed import declared_tools
 from tracemill.errors import BadRecord
 from tracemill.folder.trees import Node
+from tracemill.model.jsontext import dumps, loads
 from tracemill.options.building import Options
 from tracemill.reading.side_files import SideFile
-from tracemill.signals.malformed import declared_tools
-from tracemill.text.jsontext import dumps, loads
 from tracemill.views.edits.conversation import Conversation, new_message
 from tracemill.views.trainer_json import message_dict, tool_dicts
 

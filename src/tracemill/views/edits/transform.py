@@ -8,8 +8,8 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from tracemill.folder.trees import Node
-from tracemill.hooks.hook import Hook
-from tracemill.text.jsontext import dumps
+from tracemill.model.jsontext import dumps
+from tracemill.options.hooks.hook import Hook
 from tracemill.views.edits.conversation import Conversation, new_message
 from tracemill.views.fitting import function_of
 from tracemill.views.trainer_json import tool_dicts

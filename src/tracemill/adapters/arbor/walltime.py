@@ -1,0 +1,130 @@
+"""Wall-time campaigns: folders of `walltime.csv` files."""
+
+import csv
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from tracemill.adapters.base import Adapter, Skip, Unit
+from tracemill.adapters.records import Record
+from tracemill.adapters.sink import Sink
+from tracemill.errors import BadRecord
+from tracemill.folder.schema.tables import Run, Timing
+from tracemill.model.ids import stable_id
+from tracemill.reading.decoding import NotUtf8, decode
+from tracemill.reading.files import SourceFile
+from tracemill.reading.head import Head
+from tracemill.reading.listing import Listing
+from tracemill.reading.spreadsheet import Layout, find_layout, parse_number, spreadsheet_lines
+
+_REQUIRED = {"scope", "wall_seconds"}
+# An evaluation lies inside its generation, and a program's `total` covers its other spans.
+_NESTED_SCOPES = ("evaluation", "total")
+_SUMMARY_LABEL = re.compile(r"(?i:((grand|sub)[ -]?)?(totals?|sum|average))\s*:?|.+ Total")
+_USUAL_NAME = "walltime.csv"
+_MARKERS = ("/champion_history.json", "/prey/lineage.csv")
+
+
+def recognise(head: Head) -> str | None:
+    if head.file.name == _USUAL_NAME:
+        return "timings"
+    if head.file.path.endswith(_MARKERS):
+        return "marker"
+    if not head.records and b"wall" in head.data[:4096].lower():
+        lines = head.data[:4096].splitlines()
+        return "timings" if any(find_layout(line.decode(errors="replace"), _REQUIRED) for line in lines) else None
+    return None
+
+
+def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip]:
+    timed = {file.folder for file in files if file.kind == "timings"}
+    for file in files:
+        folder = file.folder.removesuffix("/prey") if file.kind == "marker" else file.folder
+        if file.kind == "marker" and folder in timed:
+            yield Skip(file, "marks a wall-time run folder")
+            continue
+        timed.add(folder)
+        seeds = re.findall(r"(?<=/)seed-(\d{1,18})(?=/)", file.location)
+        is_main = file.name == _USUAL_NAME and listing.find(folder, _USUAL_NAME) is file
+        path = folder if file.kind == "marker" or is_main else file.path
+        yield Unit([file], {"path": path, "seed": int(seeds[-1]) if seeds else None})
+
+
+def read(unit: Unit, sink: Sink) -> None:
+    path = unit.context["path"]
+    run_id = stable_id("walltime", path)
+    sink.run(Run(run_id=run_id, format="walltime", name=path.rpartition("/")[2], path=path, seed=unit.context["seed"]))
+    if unit.file.kind == "marker":
+        return
+    layout = None
+    titles: list[Record] = []
+    for line, raw, fault in spreadsheet_lines(unit.file, sink.record_limit):
+        try:
+            text = "" if fault else decode(raw)
+        except NotUtf8 as error:
+            text, fault = "", str(error)
+        if not fault and "wall" in text.lower() and (header := find_layout(text, _REQUIRED)):
+            layout = header
+        elif fault or text.strip(' \t\r\n,;|"'):
+            record = sink.record(unit.file, line, raw)
+            if fault:
+                record.reject(fault)
+            elif layout is None and len(titles) < 50:
+                titles.append(record)
+            else:
+                with record:
+                    cells = _cells(text, layout)
+                    if _is_summary(cells):
+                        record.skip("a spreadsheet's total of other rows")
+                    elif layout:
+                        sink.timing(_timing(run_id, cells, layout))
+    for record in titles:
+        if layout:
+            record.skip("a title above the header")
+        else:
+            with record:
+                _cells("", None)
+
+
+def _cells(text: str, layout: Layout | None) -> dict[str, str]:
+    if layout is None:
+        raise BadRecord("no header with the columns `scope` and `wall_seconds` comes before this row")
+    try:
+        return layout.cells(text)
+    except csv.Error as error:
+        raise BadRecord(f"not valid CSV: {error}") from None
+
+
+def _is_summary(cells: dict[str, str]) -> bool:
+    """Tells whether a spreadsheet added the row. Its label is in the first cell that holds anything."""
+    label = next(filter(None, cells.values()), "")
+    if cells.get("scope") not in (None, "", label):
+        return False
+    # The recorder writes six decimals, and a span that a program calls `total` was measured.
+    is_measured = label.islower() and re.fullmatch(r"\d+\.\d{6}", cells.get("wall_seconds", ""))
+    return bool(_SUMMARY_LABEL.fullmatch(label)) and not is_measured
+
+
+def _timing(run_id: str, cells: dict[str, str], layout: Layout) -> Timing:
+    def whole(column: str, least: int) -> int | None:
+        number = parse_number(cells.get(column, ""), layout)
+        return int(number) if number is not None and number.is_integer() and least <= number < 2**31 else None
+
+    seconds = parse_number(cells.get("wall_seconds", ""), layout)
+    if seconds is None or seconds < 0:
+        raise BadRecord(f"`wall_seconds` is {cells.get('wall_seconds', '')!r:.40}; write seconds from 0, as in 1234.5")
+    if not (scope := unicodedata.normalize("NFKC", cells.get("scope", "")).lower()):
+        raise BadRecord("`scope` is empty")
+    return Timing(
+        run_id=run_id,
+        scope=scope,
+        side=unicodedata.normalize("NFC", cells.get("side", "")) or None,
+        generation=whole("generation", 0),
+        index=whole("index", 0),
+        parallel_workers=whole("parallel_workers", 1),
+        wall_seconds=seconds,
+        nested=scope in _NESTED_SCOPES,
+    )
+
+
+ADAPTER = Adapter(name="walltime", recognise=recognise, group=group, read=read, default_kind="timings")

@@ -1,0 +1,55 @@
+"""What an adapter is. docs/adapters.md shows how to write one."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from tracemill.reading.files import SourceFile
+from tracemill.reading.head import Head
+from tracemill.reading.listing import Listing
+
+if TYPE_CHECKING:
+    from tracemill.adapters.sink import Sink
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Files that are read together. The rows may depend only on their paths and content, and on `context`."""
+
+    files: Sequence[SourceFile]
+    # JSON values worked out when the files were grouped.
+    context: Mapping[str, Any] = field(default_factory=dict)
+    # Set if each record of the first file stands alone, so that a large one can be read in pieces.
+    split: Literal["lines", "msgpack"] | None = None
+
+    @property
+    def file(self) -> SourceFile:
+        return self.files[0]
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A file that is known and holds nothing to store. No adapter reads it."""
+
+    file: SourceFile
+    reason: str
+
+
+def one_unit_per_file(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip]:
+    return (Unit([file]) for file in files)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    name: str
+    # A word for the kind of file if it is this adapter's, and otherwise None. `True` will do for a single kind.
+    recognise: Callable[[Head], str | bool | None]
+    # If given, `recognise` is asked only about files that have one of these among `head.keys`.
+    keys: Set[str] = frozenset()
+    read: Callable[[Unit, "Sink"], None]
+    # Given the recognised files that no earlier adapter took. It may take other files of the listing too.
+    group: Callable[[Sequence[SourceFile], Listing], Iterable[Unit | Skip]] = one_unit_per_file
+    # The kind assumed for a file that `--format` gives to this adapter and that it does not recognise.
+    default_kind: str = "log"
+    # Set if a unit is one file and its ids derive from its path. Of files with the same bytes, only the first is read.
+    skips_copies: bool = False

@@ -1,0 +1,214 @@
+"""Many episodes at once, as columns. Short episodes cost several times less this way than as rows.
+
+`complete_batch` gives the tables that `episodes.complete` and the row checks would give for the same episodes.
+"""
+
+from collections import ChainMap, Counter
+from collections.abc import Sequence
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemill.adapters.episodes import derived_group
+from tracemill.adapters.incomplete import PLACEHOLDER_HINTS, mark_incomplete
+from tracemill.adapters.outcomes import OUTCOME_HINTS, fill_outcomes
+from tracemill.adapters.signals.richness import richness
+from tracemill.errors import BadRecord
+from tracemill.folder.schema.arrow import Columns, checked_columns, defaults_of, flags, table_of
+from tracemill.folder.schema.columns import Row
+from tracemill.folder.schema.nesting import Nesting
+from tracemill.folder.schema.tables import Call, Episode, Message, Timing, Trace
+from tracemill.folder.schema.working import Placement
+from tracemill.providers.stop_reasons import why_unfinished
+
+_ROW_TYPES = (Episode, Trace, Message, Call, Timing)
+# What `fill_outcomes` and `mark_incomplete` set, and what else they read.
+_SETTLED = ("outcome", "interruption", "incomplete")
+_READ = ("parent", "role", "content", "parts", "reasoning", "tool_calls", "sampled", "withdrawn", "gap", "unknown")
+
+
+class Batch(NamedTuple):
+    """The fields of the rows by name, each a list with one value for each row. A field left out has its default.
+
+    One that needs no check may be an Arrow array of the column's type. `traces` must have `nodes`.
+    """
+
+    episodes: Columns
+    traces: Columns
+    messages: Columns
+    calls: Columns = {}
+    timings: Columns = {}
+    # How many rows belong to each episode or trace. One number stands for all.
+    traces_per_episode: Sequence[int] | int = 1
+    calls_per_trace: Sequence[int] | int = 0
+    timings_per_trace: Sequence[int] | int = 0
+    replaceable: bool = False
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    """A column is a list in all of them that have it, or an Arrow array in all."""
+    tables = (_joined_columns(row_type, parts) for row_type, *parts in zip(_ROW_TYPES, *batches, strict=False))
+    owners = [(len(batch.episodes["episode_id"]), *[len(batch.traces["trace_id"])] * 2) for batch in batches]
+    sizes = (
+        np.concatenate([np.broadcast_to(getattr(b, name), own[at]) for b, own in zip(batches, owners, strict=True)])
+        for at, name in enumerate(("traces_per_episode", "calls_per_trace", "timings_per_trace"))
+    )
+    return Batch._make([*tables, *sizes, batches[0].replaceable])
+
+
+def _joined_columns(row_type: type[Row], parts: Sequence[Columns]) -> Columns:
+    counts, columns = [len(next(iter(part.values()), ())) for part in parts], {}
+    for name, example in ChainMap(*parts).items():
+        own = [(part.get(name), count) for part, count in zip(parts, counts, strict=True)]
+        if isinstance(example, pa.Array):
+            columns[name] = pa.concat_arrays(
+                [pa.nulls(n, example.type) if found is None else found for found, n in own]
+            )
+        else:
+            default = defaults_of(row_type).get(name)
+            columns[name] = list(chain.from_iterable([default] * n if found is None else found for found, n in own))
+    return columns
+
+
+class Completed(NamedTuple):
+    tables: dict[str, pa.Table]
+    # How many messages of each file hold each thing that was not understood.
+    unknown: Counter[tuple[str, str]]
+
+
+def complete_batch(batch: Batch, stored: dict[str, int]) -> Completed:
+    """`stored` is the number of episodes, calls and timings that the shard already has."""
+    count = len(batch.traces["trace_id"])
+    of_episode = Nesting(np.broadcast_to(batch.traces_per_episode, len(batch.episodes["episode_id"])))
+    of_messages, of_calls, of_timings = (
+        Nesting(np.broadcast_to(sizes, count))
+        for sizes in (batch.traces["nodes"], batch.calls_per_trace, batch.timings_per_trace)
+    )
+    episodes = checked_columns(Episode, _with_groups(batch, of_episode))
+    traces, calls = checked_columns(Trace, batch.traces), checked_columns(Call, batch.calls)
+    messages, timings = checked_columns(Message, batch.messages), checked_columns(Timing, batch.timings)
+    if of_episode.sizes.max() > 1 and len(set(batch.traces["trace_id"])) < count:
+        raise BadRecord("two traces have the same id")
+
+    for name, values in of_episode.inherited(episodes, "task", "step", "path", "line").items():
+        traces[name] = pc.coalesce(traces[name], values) if name in traces else values
+    traces |= of_episode.inherited(episodes, "run_id", "episode_id", "group_id", "task_key")
+    if "ok" in episodes:
+        traces["episode_ok"] = episodes["ok"].take(of_episode.owner)
+    calls |= of_calls.inherited(traces, "run_id", "trace_id")
+    timings |= of_timings.inherited(traces, "run_id", "trace_id")
+    _complete_calls(traces, calls, of_calls, of_messages)
+    _complete_messages(traces, messages, of_messages)
+    unknown = _settle_doubts(batch, traces, messages, of_messages, of_calls)
+
+    placements = {
+        "episode_row": stored["episodes"] + of_episode.owner,
+        "first_call": stored["calls"] + of_calls.starts,
+        "calls": of_calls.sizes,
+        "first_timing": stored["timings"] + of_timings.starts,
+        "timings": of_timings.sizes,
+        "richness": richness(traces, messages, of_messages),
+        "replaceable": np.full(count, batch.replaceable),
+    }
+    tables = {
+        "episodes": table_of(Episode, episodes),
+        "traces": table_of(Trace, traces),
+        "messages": table_of(Message, messages),
+        "calls": table_of(Call, calls),
+        "timings": table_of(Timing, timings),
+        "placements": table_of(Placement, {name: pa.array(values) for name, values in placements.items()}),
+    }
+    return Completed(tables, unknown)
+
+
+def _with_groups(batch: Batch, of_episode: Nesting) -> Columns:
+    episodes, unset = dict(batch.episodes), [None] * len(of_episode.sizes)
+
+    def of_first_trace(name: str) -> list[Any]:
+        values, places = batch.traces.get(name), zip(of_episode.starts.tolist(), of_episode.sizes.tolist(), strict=True)
+        return [values[start] if size else None for start, size in places] if values else unset
+
+    if "step" in batch.traces:
+        steps = zip(episodes.get("step", unset), of_first_trace("step"), strict=True)
+        episodes["step"] = [first if step is None else step for step, first in steps]
+    if None in (groups := episodes.get("group_id", unset)):
+        keys = (episodes.get(name, unset) for name in ("run_id", "task_key", "episode_id", "step"))
+        places = zip(*keys, of_first_trace("phase"), strict=True)
+        episodes["group_id"] = [
+            derived_group(*place) if group is None else group for group, place in zip(groups, places, strict=True)
+        ]
+    return episodes
+
+
+def _complete_calls(traces: Columns, calls: Columns, of_calls: Nesting, of_messages: Nesting) -> None:
+    _check_nodes(calls.get("node"), of_messages.sizes[of_calls.owner], "a call names a node that its trace lacks")
+    for name in calls.keys() & {"input_tokens", "output_tokens"}:
+        counts = calls[name].fill_null(0).to_numpy()
+        if counts.sum(dtype=float) > 2**62:
+            raise BadRecord(f"`{name}` is too large")
+        sums = pa.array(of_calls.total(counts), mask=of_calls.total(flags(calls[name].is_valid())) == 0)
+        traces[name] = pc.coalesce(pc.add_checked(traces[name], sums), traces[name], sums) if name in traces else sums
+
+
+def _complete_messages(traces: Columns, messages: Columns, of_messages: Nesting) -> None:
+    nodes = of_messages.place
+    messages |= of_messages.inherited(traces, "trace_id") | {"node": pa.array(nodes, pa.int32())}
+    _check_nodes(messages.get("parent"), nodes, "a node's parent is not an earlier node")
+    if "sampled" in messages:
+        sampled = flags(messages["sampled"])
+        if (sampled & flags(pc.not_equal(messages["role"], "assistant"))).any():
+            raise BadRecord("a node is marked as sampled, but is not the assistant's")
+        traces["replies"] = pa.array(of_messages.total(sampled), pa.int32())
+
+
+def _check_nodes(nodes: pa.Array | None, limits: np.ndarray, complaint: str) -> None:
+    if nodes is not None and (flags(pc.less(nodes, 0)) | flags(pc.greater_equal(nodes, limits))).any():
+        raise BadRecord(complaint)
+
+
+def _settle_doubts(
+    batch: Batch, traces: Columns, messages: Columns, of_messages: Nesting, of_calls: Nesting
+) -> Counter[tuple[str, str]]:
+    """Outcomes and incomplete replies are left to the rules for rows. Only traces that they could touch become rows."""
+    given = {name: batch.messages[name] for name in (*_READ, *_SETTLED) if name in batch.messages}
+    settled = {name: list(given.get(name) or [None] * len(of_messages.owner)) for name in _SETTLED}
+    submitted = list(batch.traces.get("submitted") or [None] * len(of_messages.sizes))
+    nodes, reasons = (batch.calls.get(name) or [None] * len(of_calls.owner) for name in ("node", "finish_reason"))
+    unfinished = {reason for reason in set(reasons) if reason and why_unfinished(reason)}
+    doubtful = of_messages.total(_doubtful(given, messages))
+    doubtful += of_calls.total(np.fromiter(map(unfinished.__contains__, reasons), bool))
+    unknown = Counter[tuple[str, str]]()
+    for at in np.flatnonzero(doubtful).tolist():
+        rows, own = of_messages.rows(at), of_calls.rows(at)
+        own_values = (values[rows] for values in given.values())
+        fields = zip(*(each.to_pylist() if isinstance(each, pa.Array) else each for each in own_values), strict=True)
+        said = [Message(**dict(zip(given, values, strict=True))) for values in fields]
+        calls = [Call(node=node, finish_reason=reason) for node, reason in zip(nodes[own], reasons[own], strict=True)]
+        trace = Trace(trace_id="", submitted=submitted[at], messages=said, calls=calls)
+        fill_outcomes(trace)
+        mark_incomplete(trace)
+        submitted[at] = trace.submitted
+        for name, values in settled.items():
+            values[rows] = map(getattr, said, repeat(name))
+        for what in [what for message in said if message.unknown for what in set(message.unknown)]:
+            unknown[traces["path"][at].as_py(), what] += 1
+    if doubtful.any():
+        messages |= checked_columns(Message, settled)
+        traces |= checked_columns(Trace, {"submitted": submitted})
+    return unknown
+
+
+def _doubtful(given: Columns, messages: Columns) -> np.ndarray:
+    """False for a message that is plainly words and no more."""
+    text = messages.get("content", pa.nulls(len(messages["role"]), pa.string()))
+    doubtful = (
+        flags(pc.equal(messages["role"], "tool")) | flags(pc.utf8_is_space(text)) | ~flags(pc.not_equal(text, ""))
+    )
+    for name in messages.keys() & {"content", "reasoning"}:
+        doubtful |= flags(pc.match_substring_regex(messages[name], f"{PLACEHOLDER_HINTS}|{OUTCOME_HINTS}"))
+    for name in given.keys() & {"tool_calls", "incomplete", "gap", "unknown"}:
+        doubtful |= np.fromiter(map(bool, given[name]), bool)
+    return np.asarray(doubtful)

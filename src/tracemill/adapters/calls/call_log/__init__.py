@@ -1,0 +1,35 @@
+"""Call logs: one request and its response per record, as proxies and client hooks write them."""
+
+from tracemill.adapters.base import Adapter, Unit
+from tracemill.adapters.calls.call_log.envelope import ENVELOPE_KEYS, id_holders, is_record, open_envelope
+from tracemill.adapters.calls.call_log.exchange import read_exchange
+from tracemill.adapters.calls.call_log.linking import OpenConversations
+from tracemill.adapters.containers import UNSEEN, recognise_container, records_in
+from tracemill.adapters.sink import Sink
+from tracemill.folder.schema.tables import Run
+from tracemill.model.ids import stable_id
+from tracemill.providers.responses import ID_ARRAYS
+from tracemill.reading.head import Head
+from tracemill.reading.token_json import TokenArrayDecoder
+
+_LIFTER = TokenArrayDecoder(ID_ARRAYS, id_holders)
+
+
+def recognise(head: Head) -> str | None:
+    return recognise_container(head, ENVELOPE_KEYS, is_record)
+
+
+def read(unit: Unit, sink: Sink) -> None:
+    file = unit.file
+    run = Run(run_id=stable_id("call-log", file.path), format="call-log", name=file.name, path=file.path)
+    conversations = OpenConversations(run, sink.episode)
+    for record in records_in(file, sink, is_record, _LIFTER.decode):
+        with record as logged:
+            conversations.add_record(read_exchange(open_envelope(logged)), record, sink)
+        conversations.close_idle()
+    conversations.close_all()
+
+
+ADAPTER = Adapter(
+    name="call-log", recognise=recognise, keys=ENVELOPE_KEYS, read=read, default_kind=UNSEEN, skips_copies=True
+)

@@ -1,0 +1,44 @@
+"""Chat files: conversations, preference records and trajectory datasets, in the shapes that trainers take."""
+
+import re
+from typing import Any
+
+from tracemill.adapters.chats.dialect import Dialect, adapter_for
+from tracemill.adapters.chats.endings import note_ending, note_stop_reasons, unsample_exit_note
+from tracemill.adapters.chats.masks import flag
+from tracemill.adapters.chats.shapes import SHAPE_KEYS, is_record, take_conversations
+from tracemill.folder.schema.tables import Trace
+from tracemill.model.jsontext import finite
+from tracemill.providers.provider_messages import chain
+from tracemill.reading.files import SourceFile
+
+_EXCEPTION = re.compile(r"\w+(Error|Exception)")
+
+
+def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
+    """One trace, or the chosen and the rejected one."""
+    label = _take_label(rest)
+    conversations = take_conversations(rest, last_reply_only=label is not None)
+    traces = [Trace(trace_id="", preferred=label, messages=chain(messages)) for messages in conversations]
+    for trace in traces:
+        note_stop_reasons(trace, rest.get("finish_reason") if len(traces) == 1 else None)
+    if "instance_id" in rest:
+        unsample_exit_note(conversations[0])
+        note_ending(traces[0], rest.get("exit_status"))
+        # However it ended, a dataset's maker chose to keep it.
+        traces[0].ok = True
+    if "trial_name" in rest and _EXCEPTION.fullmatch(str(rest.get("result"))):
+        # As in Harbor's exports, such as OpenThoughts-Agent.
+        note_ending(traces[0], rest["result"])
+    return traces
+
+
+def _take_label(rest: dict[str, Any]) -> bool | None:
+    """KTO's verdict. Beside a whole conversation, a `label` of 0 or 1 is as likely a class, and is left alone."""
+    for key in ("label", "kto_tag") if "chosen" not in rest else ():
+        if flag(rest.get(key)) is not None and ("completion" in rest or finite(rest[key]) is None):
+            return flag(rest.pop(key))
+    return None
+
+
+ADAPTER = adapter_for(Dialect(name="chat", keys=SHAPE_KEYS, is_record=is_record, take=take, has_plain_records=True))

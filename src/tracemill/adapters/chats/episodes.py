@@ -1,0 +1,105 @@
+"""What a record of any dialect says besides its conversation: ids, model, tools, scores, task and group."""
+
+from typing import Any
+
+from tracemill.adapters.chats.shapes import has_rejected_beside, take_system
+from tracemill.adapters.groups import grouping_in
+from tracemill.adapters.opening_prompt import opening_task
+from tracemill.adapters.records import Record
+from tracemill.adapters.scores import main_reward
+from tracemill.folder.schema.tables import Episode, Run, Trace
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps, dumps_or_none, finite
+from tracemill.providers.provider_messages import tools_text
+
+ID_KEYS = ("id", "trace_id", "episode_id", "conversation_id", "uuid", "trajectory_id", "traj_id")
+TASK_KEYS = ("answer", "reference_answer", "ground_truth", "solution")
+MODEL_KEYS = ("model", "model_name")
+SCORE_KEYS = ("reward", "score", "rewards", "scores", "resolved")
+_SIDES = ("chosen", "rejected")
+_VERDICTS = {"true": 1.0, "1": 1.0, "false": 0.0, "0": 0.0, "-1": None}
+
+
+def episode_of(record: Record, run: Run, rest: dict[str, Any], mapped: dict[str, Any], traces: list[Trace]) -> Episode:
+    """`--map` decides first, then the dialect, then the usual keys. What is left in `rest` goes into `extra`."""
+    # With the content in it, an id from an earlier build never names another conversation that took its line.
+    episode_id = stable_id(record.path, record.line, record.value)
+    episode = Episode(run_id=run.run_id, episode_id=episode_id, path=record.path, line=record.line, traces=traces)
+    first = traces[0]
+    _add_system(first, rest)
+    tools = tools_text(mapped.get("tools") or rest.pop("tools", None) or rest.pop("functions", None))
+    model = first.model or take_first(rest, MODEL_KEYS, (str,))
+    instance = rest["instance_id"] if type(rest.get("instance_id")) is str else None
+    logged_id = _text(mapped.get("id")) or first.logged_id or take_first(rest, ID_KEYS, (str, int)) or instance
+    opening_key, episode.task = opening_task(first.messages, {key: rest.pop(key) for key in TASK_KEYS if key in rest})
+    task_name = _text(mapped.get("task")) or first.task_key or instance
+    # A number names a task only within its own file.
+    is_global = bool(task_name) and finite(task_name) is None
+    episode.task_key = task_name if is_global else stable_id(run.run_id, task_name) if task_name else opening_key
+    grouping = grouping_in(
+        {"group_id": mapped.get("group"), "global_step": mapped.get("step")}, rest, rest.get("metadata")
+    )
+    grouping.apply(episode)
+    if len(traces) == 2:
+        episode.group_id = episode_id
+        for side, trace in zip(_SIDES, traces, strict=True):
+            trace.trace_id, trace.logged_id = stable_id(episode_id, side), logged_id and f"{logged_id}/{side}"
+            trace.preferred = side == "chosen"
+            trace.reward, trace.rewards = main_reward({"preferred": float(trace.preferred)})
+        if "chosen" not in record.value and has_rejected_beside(record.value):
+            # The record is that conversation, whatever stands beside it.
+            first.trace_id, first.logged_id = episode_id, logged_id
+    else:
+        if is_global and (grouping.group, grouping.step, grouping.phase) == (None, None, None):
+            # The rollouts of a named task lie in many shards of a dataset, or each in a run of its own.
+            episode.group_id = stable_id(run.format, task_name)
+        first.trace_id, first.logged_id = episode_id, logged_id
+        scores = take_scores(rest, first.preferred)
+        if "reward" in mapped:
+            scores["reward"] = mapped["reward"]
+        # A KTO label is the record's own verdict, whatever else was measured.
+        is_labelled = first.preferred is not None and "reward" not in scores
+        first.reward, first.rewards = main_reward(scores, "label" if is_labelled else None)
+    for trace in traces:
+        trace.model, trace.tools, trace.extra = model, tools, dumps_or_none(rest)
+        trace.family = episode.task_key if task_name else trace.family
+    return episode
+
+
+def _add_system(trace: Trace, rest: dict[str, Any]) -> None:
+    if trace.messages and trace.messages[0].role != "system" and (system := take_system(rest)):
+        for message in trace.messages:
+            message.parent = 0 if message.parent is None else message.parent + 1
+        for call in trace.calls:
+            call.node = None if call.node is None else call.node + 1
+        trace.messages.insert(0, system)
+
+
+def take_first(rest: dict[str, Any], keys: tuple[str, ...], kinds: tuple[type, ...]) -> str | None:
+    for key in keys:
+        if type(rest.get(key)) in kinds:
+            return str(rest.pop(key))
+    return None
+
+
+def _text(value: Any) -> str | None:
+    return value if value is None or type(value) is str else dumps(value)
+
+
+def take_scores(rest: dict[str, Any], label: bool | None) -> dict[str, float | None]:
+    scores: dict[str, Any] = {} if label is None else {"label": label}
+    scores |= {key: rest.pop(key) for key in ("reward", "score") if _is_score(rest.get(key))}
+    for key in ("rewards", "scores"):
+        named = rest.get(key)
+        if type(named) is dict and all(value is None or _is_score(value) for value in named.values()):
+            scores |= {name: value for name, value in rest.pop(key).items() if name not in scores}
+    # Outside a trajectory dataset, `target` is as likely an answer, and `verified` a reviewer's mark.
+    for key in ("resolved", "target", "verified") if "instance_id" in rest else ("resolved",):
+        if key in rest and (verdict := str(rest[key]).lower().removesuffix(".0")) in _VERDICTS:
+            scores[key] = _VERDICTS[verdict]
+            del rest[key]
+    return {name: float(value) if type(value) is bool else finite(value) for name, value in scores.items()}
+
+
+def _is_score(value: Any) -> bool:
+    return isinstance(value, int | float) or finite(value) is not None

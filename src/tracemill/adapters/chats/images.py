@@ -1,0 +1,70 @@
+"""Put a record's `images` where its messages mark them, as `<image>` or as an empty image part."""
+
+import re
+from typing import Any, cast
+
+from tracemill.adapters.incomplete import NO_MEDIA, has_media_mark
+from tracemill.folder.schema.tables import Message
+from tracemill.model.jsontext import dumps, loads
+
+_MARK = "<image>"
+MEDIA_KEYS = frozenset("image images audio audios video videos".split())
+_MEDIA_FILE = re.compile(
+    r"(?i)\Adata:|\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp[34]|flac|ogg|m4a|mov|avi|mkv|webm)(\Z|\?)"
+)
+_SLOT = {"type": "image"}
+# How each kind of image begins in base64.
+_MEDIA_TYPES = {"iVBOR": "image/png", "/9j/": "image/jpeg", "R0lGOD": "image/gif", "UklGR": "image/webp"}
+
+
+def place_images(messages: list[Message], images: list[Any]) -> bool:
+    """Changes nothing, and is false, unless there is exactly one image for each mark. No file is opened."""
+    marked = [(message, parts) for message in messages if _SLOT in (parts := _parts(message))]
+    urls = [_url(image) for image in images]
+    if None in urls or len(urls) != sum(parts.count(_SLOT) for _, parts in marked):
+        return False
+    filled = ({"type": "image_url", "image_url": {"url": url}} for url in urls)
+    for message, parts in marked:
+        message.parts = dumps([next(filled) if part == _SLOT else part for part in parts])
+    return True
+
+
+def note_missing_media(messages: list[Message], rest: dict[str, Any]) -> None:
+    """Where a record lists media that were not placed, any mark stands for one. With no mark, they come first."""
+    is_listed = not MEDIA_KEYS.isdisjoint(rest) and any(rest.get(key) for key in MEDIA_KEYS)
+    is_unmarked = is_listed and not any(message.parts or has_media_mark(message) for message in messages)
+    if is_unmarked and any(_holds_media(rest.get(key)) for key in MEDIA_KEYS):
+        messages[0].gap = NO_MEDIA
+    for message in messages:
+        if (is_listed and has_media_mark(message)) or (message.parts and any(map(_is_slot, loads(message.parts)))):
+            message.gap = message.gap or NO_MEDIA
+
+
+def _holds_media(listed: Any) -> bool:
+    """`image` may also name a container."""
+    if type(listed) is list:
+        return any(map(_holds_media, listed))
+    return "bytes" in listed if type(listed) is dict else type(listed) is str and bool(_MEDIA_FILE.search(listed))
+
+
+def _is_slot(part: dict[str, Any]) -> bool:
+    """A Parquet file gives each part every key."""
+    return part.get("type") in ("image", "audio", "video") and sum(value is not None for value in part.values()) == 1
+
+
+def _parts(message: Message) -> list[Any]:
+    if message.parts:
+        return cast(list[Any], loads(message.parts))
+    parts: list[Any] = []
+    for text in (message.content or "").split(_MARK):
+        parts += [_SLOT, {"type": "text", "text": text}] if text else [_SLOT]
+    return parts[1:]
+
+
+def _url(image: Any) -> str | None:
+    """From a path, a URL, or the `{bytes, path}` that `datasets` stores."""
+    if type(image) is dict and type(data := image.get("bytes")) is str:
+        kinds = (kind for start, kind in _MEDIA_TYPES.items() if data.startswith(start))
+        return f"data:{next(kinds, 'application/octet-stream')};base64,{data}"
+    url = image.get("path") if type(image) is dict else image
+    return url if type(url) is str else None

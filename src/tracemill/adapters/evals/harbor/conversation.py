@@ -1,0 +1,132 @@
+"""Trajectories as traces: a continuation goes on in its first file's trace, and each subagent has its own."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from tracemill.adapters.evals.harbor.links import address
+from tracemill.adapters.evals.harbor.steps import Step
+from tracemill.adapters.evals.harbor.trajectory import Trajectory
+from tracemill.adapters.message_tree import MessageTree, identity
+from tracemill.adapters.outcomes import submits
+from tracemill.folder.schema.tables import Call, Message, Trace
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps_or_none
+
+
+def to_traces(documents: Sequence[Trajectory], owner: str, earlier: set[Hashable] | None = None) -> list[Trace]:
+    """The first document's trace comes first. Ids derive from `owner`.
+
+    A session that is resumed logs its old steps again. `earlier` holds the replies already stored, and gains these.
+    """
+    by_address = {address(document.file): document for document in documents}
+    waiting = dict.fromkeys(nested for document in documents for nested in _with_embedded(document))
+    traces: list[Trace] = []
+    for first in list(waiting):
+        conversation = _Conversation(by_address, earlier or set())
+        part: Trajectory | None = first
+        while part is not None and part in waiting:
+            del waiting[part]
+            conversation.add(part)
+            part = conversation.linked(part, part.extra.get("continued_trajectory_ref"))
+        if conversation.parts:
+            traces.append(conversation.trace(stable_id(owner, len(traces))))
+    if earlier is not None:
+        earlier.update(_mark(row) for trace in traces for row in trace.messages if row.sampled and row.timestamp)
+    return traces
+
+
+def _with_embedded(trajectory: Trajectory) -> Iterator[Trajectory]:
+    yield trajectory
+    for child in trajectory.embedded:
+        yield from _with_embedded(child)
+
+
+def _mark(reply: Message) -> Hashable:
+    return reply.timestamp, identity(reply)
+
+
+class _Conversation:
+    def __init__(self, by_address: dict[str, Trajectory], earlier: set[Hashable]) -> None:
+        self.parts: list[Trajectory] = []
+        self._by_address, self._earlier = by_address, earlier
+        self._tree = MessageTree()
+        self._context: list[Message] = []
+        # By whether it had token ids: how much of the context the last reply followed, and that part's last node.
+        self._placed: dict[bool, tuple[int, int | None]] = {}
+        self._calls: list[Call] = []
+        self._boundaries: list[dict[str, Any]] = []
+        self._rewritten = self._context_is_unknown = self._submitted = False
+
+    def linked(self, part: Trajectory, name: Any) -> Trajectory | None:
+        return self._by_address.get(address(part.file, name)) if name and type(name) is str else None
+
+    def add(self, part: Trajectory) -> None:
+        self.parts.append(part)
+        # A continuation that opens with its context replaces the old one.
+        if (
+            part.steps
+            and not part.steps[0].boundary
+            and (part.steps[0].copied or part.steps[0].message.role == "system")
+        ):
+            self._restart([])
+        for step in part.steps:
+            if step.boundary:
+                self._cross_boundary(step, part)
+                continue
+            self._rewritten |= step.rewritten
+            if step.call and _mark(step.message) not in self._earlier:
+                self._add_reply(step, step.call)
+            if step.message.role == "assistant":
+                self._submitted = submits(step.message)
+            self._context += [step.message, *step.results]
+
+    def trace(self, trace_id: str) -> Trace:
+        self._tree.add_context(self._context)
+        first, *later = self.parts
+        notes = {"continuations": [part.extra for part in later], "context_changes": self._boundaries}
+        return Trace(
+            trace_id=trace_id,
+            logged_id=first.logged_id,
+            agent=first.agent,
+            model=first.model or next((call.model for call in self._calls if call.model), None),
+            tools=next((part.tools for part in self.parts if part.tools), None),
+            rewritten=self._rewritten,
+            submitted=self._submitted or None,
+            path=first.file.path,
+            line=first.line,
+            extra=dumps_or_none(first.extra | {name: value for name, value in notes.items() if value}),
+            messages=self._tree.messages,
+            calls=self._calls,
+        )
+
+    def _add_reply(self, step: Step, call: Call) -> None:
+        """Of a rewritten reply, only token ids can be what the model produced."""
+        self._rewritten |= self._context_is_unknown
+        if not step.rewritten or step.completion_ids is not None:
+            has_ids = step.completion_ids is not None
+            # A prompt's ids must be compared from the start, but then the log too repeats them all.
+            whole = has_ids and step.prompt_ids is not None
+            start, below = (0, None) if whole else self._placed.get(has_ids, (0, None))
+            new = self._context[start:]
+            call.node = self._tree.add_call(new, step.message, step.prompt_ids, step.completion_ids, below)
+            self._placed = {} if whole else {has_ids: (len(self._context), step.message.parent)}
+        self._calls.append(call)
+
+    def _cross_boundary(self, step: Step, part: Trajectory) -> None:
+        """The step's own message is a note about the change, which the model never saw."""
+        self._boundaries.append({"message": step.message.content, "subagents": step.delegated})
+        if step.boundary == "replace":
+            self._restart(list(step.results))
+        elif step.boundary == "handoff":
+            # Terminus-2 keeps its first prompt, and goes on from the exchange in which its successor asked questions.
+            helpers = (self.linked(part, reference.get("trajectory_path")) for reference in step.delegated)
+            asker = next((each for each in helpers if each and (each.agent or "").endswith("-questions")), None)
+            self._restart(self._context[:1] + ([each.message for each in asker.steps] if asker else []))
+            self._context_is_unknown = asker is None
+        else:
+            self._context += step.results
+            self._context_is_unknown = True
+
+    def _restart(self, context: list[Message]) -> None:
+        self._tree.add_context(self._context)
+        self._context, self._context_is_unknown, self._placed = context, False, {}

@@ -1,0 +1,110 @@
+"""Which files make up a trial, and which trajectories outside any trial belong together."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from tracemill.adapters.base import Skip, Unit
+from tracemill.adapters.evals.harbor.links import is_trajectory, linked_to, with_linked
+from tracemill.adapters.sessions.claude_code.session import META_SUFFIX
+from tracemill.adapters.sessions.codex.header import header_of
+from tracemill.reading.files import SourceFile
+from tracemill.reading.listing import Listing
+
+_AGENT_FOLDER = re.compile(r"(.+?)(/steps/[^/]+)?/agent")
+_INSIDE_TRIAL = re.compile(r"(?:steps/([^/]+)/)?(agent|user-agent|verifier|artifacts)/.+")
+_OWN_FILE = re.compile(r"(config|lock|results?)(\.\w+)?\.json|(job|trial)\.log|exception\.txt")
+_RESULTS = ("result.json", "results.json")
+_REWARDS = ("verifier/reward.json", "verifier/reward.txt")
+
+# The files of one step of a trial by their purpose: `agent`, `user-agent`, `native`, `rollout` or `reward`.
+StepFiles = dict[str, list[SourceFile]]
+
+
+def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip]:
+    trials = dict.fromkeys(folder for file in files if (folder := _trial_folder(file, listing)))
+    taken: set[str] = set()
+    for folder in trials:
+        yield from _trial(folder, listing, taken)
+    for job in dict.fromkeys(folder.rpartition("/")[0] for folder in trials):
+        for file in listing.below(job):
+            if file.folder == job and file.format is None and _OWN_FILE.fullmatch(file.name):
+                yield Skip(file, "the settings, totals or log of a Harbor job")
+    yield from (Unit([file], split="lines") for file in files if file.kind == "lines" and file.path not in taken)
+    loose = [file for file in files if is_trajectory(file) and file.path not in taken]
+    named = {other.path for file in loose for other in linked_to(file, listing)}
+    for file in sorted(loose, key=lambda file: file.path in named):
+        if family := with_linked([file], listing, taken):
+            yield Unit(family)
+
+
+def _trial_folder(file: SourceFile, listing: Listing) -> str | None:
+    """A trial that is still running, or was killed, has no result yet."""
+    if file.kind == "trial":
+        return file.folder if file.name in _RESULTS else None
+    inside = _AGENT_FOLDER.fullmatch(file.folder)
+    if inside and is_trajectory(file) and _first(listing, inside[1], (*_RESULTS, *_REWARDS, "trial.log")):
+        return inside[1]
+    return None
+
+
+def _first(listing: Listing, folder: str, places: Sequence[str]) -> SourceFile | None:
+    """A file in its usual place belongs to the trial even if it is too damaged to recognise."""
+    found = (listing.find(folder, place) for place in places)
+    return next((file for file in found if file and file.format in (None, "atif")), None)
+
+
+def _trial(folder: str, listing: Listing, taken: set[str]) -> Iterator[Unit | Skip]:
+    below = [(file, _INSIDE_TRIAL.fullmatch(file.path, len(folder) + 1)) for file in listing.below(folder)]
+    by_step: dict[str, list[tuple[SourceFile, str]]] = {"": []}
+    for file, inside in below:
+        if inside:
+            by_step.setdefault(inside[1] or "", []).append((file, inside[2]))
+    steps = {
+        step: _step_files(f"{folder}/steps/{step}" if step else folder, listed, listing, taken)
+        for step, listed in by_step.items()
+    }
+    # For each file of the unit: its step, which is empty in a task without steps, and its purpose.
+    places = [(file, step, use) for step, uses in steps.items() for use, files in uses.items() for file in files]
+    if result := _first(listing, folder, _RESULTS):
+        places.insert(0, (result, "", "result"))
+    if not places:
+        return
+    used = {file.path for file, _, _ in places}
+    yield Unit([file for file, _, _ in places], {"trial": folder, "places": [place[1:] for place in places]})
+    for file, inside in below:
+        if file.path in used:
+            continue
+        if inside:
+            uses = steps[inside[1] or ""]
+            # Where nothing else tells what the agent did, its log is left to the adapter that knows it.
+            is_known = file.format is None or inside[2] != "agent" or bool(uses["agent"] or uses["native"])
+        else:
+            is_known = file.folder == folder and bool(_OWN_FILE.fullmatch(file.name))
+        if is_known:
+            taken.add(file.path)
+            is_copy = inside and inside[2] == "agent" and file.format
+            yield Skip(file, "a second log of a Harbor trial" if is_copy else "a side file of a Harbor trial")
+
+
+def _step_files(folder: str, listed: list[tuple[SourceFile, str]], listing: Listing, taken: set[str]) -> StepFiles:
+    def trajectories(side: str) -> list[SourceFile]:
+        main = _first(listing, folder, [f"{side}/trajectory.json"])
+        rest = [file for file, place in listed if place == side and is_trajectory(file)]
+        return with_linked([main, *rest] if main else rest, listing, taken)
+
+    # Harbor's conversion of a Claude Code session loses rewinds and empty results, so the session itself is read.
+    logs = [file for file, place in listed if place == "agent" and "/tool-results/" not in file.path]
+    native = [file for file in logs if file.format == "claude-code" and not file.name.endswith(META_SUFFIX)]
+    if native:
+        native += [file for file in logs if file.name.endswith(META_SUFFIX)]
+    converted = [] if native else trajectories("agent")
+    rollouts = [] if native else [file for file in logs if file.format == "codex"]
+    reward = _first(listing, folder, _REWARDS)
+    return {
+        "native": native if converted else native or rollouts,
+        # Harbor's conversion of a Codex rollout leaves out the system prompt.
+        "rollout": [file for file in rollouts if not header_of(file).subagent] if converted else [],
+        "agent": converted,
+        "user-agent": trajectories("user-agent"),
+        "reward": [reward] if reward else [],
+    }

@@ -1,0 +1,50 @@
+"""Put each call's context into a message tree, at the cost of what differs from the call before."""
+
+from typing import Any
+
+from tracemill.adapters.evals.inspect.messages import Transcript
+from tracemill.adapters.message_tree import MessageTree, with_tools
+
+# Even an empty row takes memory, and a few ranges can name millions.
+_ROW_BYTES = 16
+
+
+class Contexts:
+    def __init__(self, transcript: Transcript) -> None:
+        self.tree = MessageTree()
+        self._transcript, self._counted = transcript, 0
+        # The last context: its spans of the pool, its tools, and the node of each of its rows.
+        self._spans: list[range] = []
+        self._tools: str | None = None
+        self._nodes: list[int | None] = []
+
+    def add(self, logged: Any, ranges: Any, tools: str | None) -> int | None:
+        """Give the node of the context's last message."""
+        spans, nodes = self._transcript.spans(ranges), self._nodes
+        del nodes[_shared(spans, self._spans) if tools == self._tools else 0 :]
+        self._spans, self._tools = spans, tools
+        for row in self._transcript.conversation(logged, ranges, skip=len(nodes)):
+            nodes.append(self.tree.add_context([row] if nodes else with_tools([row], tools), self._last()))
+            self.count_new_rows()
+        return self._last()
+
+    def count_new_rows(self) -> None:
+        """Each row is stored whole, however short the reference that the log has in its place."""
+        for row in self.tree.messages[self._counted :]:
+            texts = [row.content, row.parts, row.reasoning, row.tools, row.extra]
+            texts += [call.arguments for call in row.tool_calls or ()]
+            self._transcript.count(_ROW_BYTES + sum(len(text) for text in texts if type(text) is str))
+        self._counted = len(self.tree.messages)
+
+    def _last(self) -> int | None:
+        return self._nodes[-1] if self._nodes else None
+
+
+def _shared(spans: list[range], others: list[range]) -> int:
+    """How many rows both are known to begin with."""
+    count = 0
+    for span, other in zip(spans, others, strict=False):
+        count += min(len(span), len(other)) if span.start == other.start else 0
+        if span != other:
+            break
+    return count

@@ -1,0 +1,112 @@
+"""tau-bench's array of trials, and the results of its successor, tau2-bench, whose `simulations` are the trials."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tracemill.adapters.chats.dialect import Dialect, adapter_for
+from tracemill.adapters.chats.endings import note_ending
+from tracemill.adapters.chats.transcript import add_turn, call_of, keep_only_called, turns_of
+from tracemill.adapters.chats.turns import read_turns
+from tracemill.adapters.records import Record, expect
+from tracemill.adapters.sink import Sink
+from tracemill.folder.schema.tables import Trace
+from tracemill.model.ids import stable_id
+from tracemill.providers.provider_messages import chain
+from tracemill.reading import long_document
+from tracemill.reading.files import SourceFile
+from tracemill.reading.head import Head
+
+_RESULTS = "results"
+
+
+def is_record(record: dict[str, Any]) -> bool:
+    return "task_id" in record and (record.keys() >= {"traj", "reward"} or record.keys() >= {"messages", "reward_info"})
+
+
+def find(head: Head) -> str | None:
+    is_results = head.data.lstrip().startswith(b"{") and head.opens_with_keys("num_trials", "user_info", "agent_info")
+    return _RESULTS if is_results else None
+
+
+def simulations(file: SourceFile, sink: Sink) -> Iterator[Record]:
+    """Each with what the file says once for all: its task, the agent's model and the policy."""
+    shared: dict[str, Any] = {}
+    tasks: dict[Any, Any] = {}
+    for name, decoded in long_document.entries(file, sink.record_limit, "simulations"):
+        for record in sink.decoded(file, [decoded]):
+            with record as value:
+                if name == long_document.HEADER:
+                    info, tasks = value["info"], {task["id"]: task for task in value.get("tasks") or ()}
+                    policy = (info.get("environment_info") or {}).get("policy")
+                    shared = {"model": info["agent_info"].get("llm"), "policy": policy}
+                if name in (long_document.HEADER, long_document.END):
+                    record.skip("the settings and tasks around the simulations")
+                else:
+                    own = {key: item for key, item in value.items() if item is not None}
+                    record.value = shared | {"task": tasks.get(value["task_id"])} | own
+            if not record.settled:
+                yield record
+
+
+def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
+    trace, task = _trial(rest) if "traj" in rest else _simulation(rest)
+    task_id, trial = (str(int(n) if type(n) is float else n) for n in (rest["task_id"], rest.get("trial", 0)))
+    # Each domain counts its tasks from 0, and the simulated user opens every trial differently.
+    trace.task_key = f"{task_id}@{stable_id(task)[:12]}"
+    if "id" not in rest:
+        trace.logged_id = f"{task_id}/{trial}"
+    return [trace]
+
+
+def _trial(rest: dict[str, Any]) -> tuple[Trace, Any]:
+    info = expect(rest.get("info"), dict, "`info`")
+    trace = Trace(trace_id="", messages=chain(read_turns(turns_of(rest, "traj"))), ok=not info.get("error"))
+    for message in trace.messages:
+        if message.role == "tool":
+            message.outcome = "failed" if (message.content or "").startswith(("Error", "Unknown action")) else "ok"
+    if "reward_info" in info:
+        # A trial is judged when it ends, which one that ran out of steps never does.
+        trace.truncated = info["reward_info"] is None
+        trace.submitted = not trace.truncated
+    if task := info.get("task"):
+        rest["answer"] = {key: task.get(key) for key in ("actions", "outputs")}
+    return trace, task
+
+
+def _simulation(rest: dict[str, Any]) -> tuple[Trace, Any]:
+    trace, asked = Trace(trace_id=""), False
+    for turn in turns_of(rest, "messages"):
+        role, response = turn.get("role"), turn.pop("raw_data", None) or {}
+        if turn.get("requestor") == "user" or (role == "user" and turn.get("tool_calls")):
+            # The user's own tools, which the agent does not see.
+            rest.setdefault("unsent", []).append(turn)
+            continue
+        call = call_of({"usage": turn["usage"], "model": rest.get("model")}) if "usage" in turn else None
+        if call:
+            call.finish_reason = (response.get("choices") or [response])[0].get("finish_reason")
+        if role == "tool":
+            turn |= {"tool_call_id": turn.pop("id", None), "is_error": bool(turn.pop("error", None))}
+        message = add_turn(trace, turn, call if role == "assistant" else None)
+        # The greeting is scripted, and an agent that works alone has its last call replaced by the stop word.
+        message.sampled = message.sampled and (asked or bool(message.tool_calls)) and message.content != "###STOP###"
+        asked = asked or role == "user"
+    keep_only_called(trace)
+    note_ending(trace, rest.get("termination_reason"))
+    trace.submitted = trace.submitted or rest.get("termination_reason") == "user_stop"
+    task, rest["system"] = rest.pop("task", None), rest.pop("policy", None)
+    rest["reward"] = expect(rest.get("reward_info"), dict, "`reward_info`").get("reward")
+    if task:
+        rest["answer"] = task.get("evaluation_criteria")
+    return trace, task or rest["system"]
+
+
+ADAPTER = adapter_for(
+    Dialect(
+        name="tau-bench",
+        keys={"traj", "reward_info", "task_id", "agent_info"},
+        is_record=is_record,
+        take=take,
+        find=find,
+        readers={_RESULTS: simulations},
+    )
+)

@@ -1,0 +1,131 @@
+"""Account for every record: each is stored, rejected with its place and cause, or skipped for a reason."""
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+import msgspec
+
+from tracemill.adapters.faults import is_bad_data
+from tracemill.errors import BadRecord
+from tracemill.folder.schema.tables import Reject
+from tracemill.model.jsontext import TOO_DEEP
+
+_TYPE_NAMES = {
+    dict: "an object",
+    list: "a list",
+    str: "text",
+    bool: "true or false",
+    bytes: "bytes",
+    type(None): "null",
+}
+
+
+class FileCounts(msgspec.Struct):
+    records: int = 0
+    rejected: int = 0
+    skipped: dict[str, int] = {}
+    lone_surrogates: int = 0
+    # How many stored messages hold each block, stop reason or key that was not understood.
+    unknown: dict[str, int] = {}
+    # The fields of `--map` that some record had.
+    mapped: set[str] = set()
+
+    def note_unknown(self, what: str, count: int = 1) -> None:
+        self.unknown[what] = self.unknown.get(what, 0) + count
+
+    def skip(self, reason: str, count: int = 1) -> None:
+        self.skipped[reason] = self.skipped.get(reason, 0) + count
+
+    def add(self, other: "FileCounts") -> None:
+        self.records += other.records
+        self.mapped |= other.mapped
+        self.rejected += other.rejected
+        self.lone_surrogates += other.lone_surrogates
+        for reason, count in other.skipped.items():
+            self.skip(reason, count)
+        for what, count in other.unknown.items():
+            self.note_unknown(what, count)
+
+    @property
+    def stored(self) -> int:
+        return self.records - self.rejected - sum(self.skipped.values())
+
+
+class Record:
+    """One decoded record. Inside `with record:`, an error caused by its content rejects it, and reading goes on."""
+
+    __slots__ = ("_counts", "_store_reject", "line", "path", "raw", "settled", "value")
+
+    def __init__(
+        self, path: str, line: int, raw: bytes, value: Any, counts: FileCounts, store_reject: Callable[[Reject], None]
+    ) -> None:
+        self.path, self.line, self.raw, self.value = path, line, raw, value
+        self._counts, self._store_reject = counts, store_reject
+        # Whether it was rejected or skipped. Only the first verdict counts.
+        self.settled = False
+        counts.records += 1
+
+    def skip(self, reason: str) -> None:
+        if not self.settled:
+            self.settled = True
+            self._counts.skip(reason)
+
+    def reject(self, reason: str) -> None:
+        if not self.settled:
+            self.settled = True
+            self._counts.rejected += 1
+            reason = reason[:500].encode(errors="replace").decode()
+            self._store_reject(Reject(path=self.path, line=self.line, reason=reason, raw=self.raw.removesuffix(b"\n")))
+
+    def __enter__(self) -> Any:
+        return self.value
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        if error is None or not is_bad_data(error):
+            return False
+        self.reject(cause_of(error))
+        return True
+
+
+def cause_of(error: BaseException) -> str:
+    if isinstance(error, BadRecord):
+        return str(error)
+    if isinstance(error, KeyError):
+        return f"lacks the field `{error.args[0]}`"
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    return f"a field has the wrong type or value ({error})"
+
+
+def expect(value: Any, kind: type, name: str) -> Any:
+    """`value` if it is of that JSON type. Null stands for an empty object or list."""
+    if type(value) is kind:
+        return value
+    if value is None and kind in (dict, list):
+        return kind()
+    raise BadRecord(f"{name} must be {_TYPE_NAMES[kind]}, not {type_name(value)}")
+
+
+def type_name(value: Any) -> str:
+    return _TYPE_NAMES.get(type(value), "a number")
+
+
+def identifier(value: Any, name: str) -> str | None:
+    """An id, which some producers write as a number."""
+    if value is None or value == "":
+        return None
+    return str(value) if type(value) is int else expect(value, str, name)
+
+
+def extra_fields(values: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
+    """What is left for `extra` once the known keys and the nulls are taken out."""
+    return {key: value for key, value in values.items() if key not in known and value is not None}
+
+
+def first_of(holder: dict[str, Any], *keys: str) -> Any:
+    """The value of the first of these keys that is there and not null."""
+    for key in keys:
+        if holder.get(key) is not None:
+            return holder[key]
+    return None

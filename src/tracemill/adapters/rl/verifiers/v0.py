@@ -1,0 +1,168 @@
+"""verifiers v0 rows: one rollout each, as `prompt`, `completion` and `reward`."""
+
+from contextlib import suppress
+from typing import Any
+
+from tracemill.adapters.base import Unit
+from tracemill.adapters.chats.endings import note_stop_reasons
+from tracemill.adapters.chats.turns import masked_turns
+from tracemill.adapters.groups import grouping_in
+from tracemill.adapters.message_tree import MessageTree
+from tracemill.adapters.records import Record, expect, extra_fields, identifier
+from tracemill.adapters.rl.verifiers.binary import move_arrays_out
+from tracemill.adapters.rl.verifiers.nodes import routing
+from tracemill.adapters.rl.verifiers.timing import phases
+from tracemill.adapters.rl.verifiers.v1 import folder_run_id
+from tracemill.adapters.scores import weighted_rewards
+from tracemill.adapters.sink import Sink
+from tracemill.errors import BadRecord
+from tracemill.folder.schema.arrays import BOOL, FLOAT32, INT32, vector
+from tracemill.folder.schema.columns import NamedArray, RawArray
+from tracemill.folder.schema.tables import Call, Episode, Message, Run, Trace
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
+from tracemill.providers.provider_messages import chain, to_conversation
+from tracemill.reading import framing
+
+STREAM_TYPES = {
+    "prompt_ids": INT32,
+    "prompt_mask": BOOL,
+    "completion_ids": INT32,
+    "completion_mask": BOOL,
+    "completion_logprobs": FLOAT32,
+}
+_TASK_KEYS = ("example_id", "prompt", "answer", "info", "task")
+_KNOWN_KEYS = frozenset(
+    (*_TASK_KEYS, *"completion reward error is_truncated stop_condition tool_defs metrics trajectory".split())
+)
+
+
+def read_metadata(unit: Unit, limit: int) -> dict[str, Any]:
+    """Only `metadata.json` names the model. The rows are whole without it."""
+    if unit.file.kind == "v0" and len(unit.files) > 1:
+        with suppress(BadRecord):
+            metadata = expect(loads(framing.document(unit.files[1], limit).raw), dict, "metadata")
+            return {key: metadata[key] for key in ("model", "env_id") if type(metadata.get(key)) is str}
+    return {}
+
+
+def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, Any], sink: Sink) -> None:
+    folder, model = unit.context["folder"], metadata.get("model")
+    run_id, rollout_id = folder_run_id(folder), stable_id(record.path, record.line)
+    messages, calls = _from_trajectory(row["trajectory"]) if row.get("trajectory") else _from_completion(row)
+    for call in calls:
+        call.model = model
+    arrays: list[NamedArray] = []
+    if unit.file.kind == "msgpack":
+        row = move_arrays_out(row | {"trajectory": None}, "", arrays)
+    metrics, info = expect(row.get("metrics"), dict, "`metrics`"), row.get("info")
+    tools = row.get("tool_defs") or row.get("oai_tools") or (info.get("oai_tools") if type(info) is dict else None)
+    reward, rewards = weighted_rewards({"reward": row["reward"]})
+    trace = Trace(
+        trace_id=rollout_id,
+        model=model,
+        reward=reward,
+        rewards=rewards,
+        advantage=finite(row.get("advantage")),
+        metrics=dumps_or_none(metrics),
+        ok=not row.get("error"),
+        stop_condition=row.get("stop_condition"),
+        tools=dumps_or_none(expect(loads(tools) if type(tools) is str else tools, list, "`tool_defs`")),
+        arrays=arrays or None,
+        extra=dumps_or_none(extra_fields(row, _KNOWN_KEYS.union(metrics))),
+        messages=messages,
+        calls=calls,
+        timings=phases(row.get("timing"), None, unit.context["step"]),
+    )
+    note_stop_reasons(trace, None)
+    if row.get("is_truncated") and trace.truncated is None and not any(call.finish_reason for call in calls):
+        # Only a token limit sets this flag. With no reason on any reply, it speaks of the last.
+        note_stop_reasons(trace, "length")
+    trace.truncated = trace.truncated if row.get("is_truncated") is None else row["is_truncated"]
+    # The older `id` counts rows as if the rollouts of a prompt were adjacent, and they are not.
+    example = identifier(row.get("example_id"), "`example_id`")
+    logged = grouping_in(row)
+    step = unit.context["step"] if logged.step is None else logged.step
+    trace.phase = logged.phase or unit.context["phase"]
+    task_key = stable_id(row["prompt"], row.get("answer"))
+    # A game opens all its tasks with the same words, so the answer counts too. The system prompt may hold a date.
+    trace.family = stable_id(_without_system(row["prompt"]), row.get("answer"))
+    episode = Episode(
+        run_id=run_id,
+        episode_id=rollout_id,
+        group_id=stable_id(run_id, step, example, task_key, *["eval"] * (trace.phase == "eval")),
+        task_key=task_key,
+        task=dumps({"type": "Task", "data": {key: row[key] for key in _TASK_KEYS if key in row}}),
+        step=step,
+        ok=trace.ok,
+        errors=None if trace.ok else dumps([row["error"]]),
+        path=record.path,
+        line=record.line,
+        traces=[trace],
+    )
+    logged.apply(episode)
+    sink.episode(episode)
+    name = folder.rpartition("/")[2]
+    sink.run(Run(run_id=run_id, format="verifiers", name=name, path=folder, model=model, task=metadata.get("env_id")))
+
+
+def _without_system(prompt: Any) -> Any:
+    if type(prompt) is not list:
+        return prompt
+    return [turn for turn in prompt if type(turn) is not dict or turn.get("role") != "system"]
+
+
+def _listed(logged: Any, role: str) -> list[dict[str, Any]]:
+    if type(logged) is str:
+        return [{"role": role, "content": logged}] if logged else []
+    return [expect(turn, dict, "a message") for turn in expect(logged, list, "the messages") if turn is not None]
+
+
+def _messages(logged: Any, role: str) -> list[Message]:
+    return to_conversation(_listed(logged, role))
+
+
+def _from_completion(row: dict[str, Any]) -> tuple[list[Message], list[Call]]:
+    completion = masked_turns(_listed(row["completion"], "assistant"))
+    messages = chain(_messages(row["prompt"], "user") + completion)
+    return messages, [Call(node=node) for node, message in enumerate(messages) if message.sampled]
+
+
+def _from_trajectory(turns: Any) -> tuple[list[Message], list[Call]]:
+    """Each turn holds the context that the model really had, and may hold its tokens."""
+    tree, calls = MessageTree(), []
+    for turn in expect(turns, list, "`trajectory`"):
+        said = _messages(turn["prompt"], "user") + _messages(turn["completion"], "assistant")
+        if not said or said[-1].role != "assistant":
+            tree.add_context(said)
+            continue
+        tokens = expect(turn.get("tokens"), dict, "`tokens`")
+        streams = {name: vector(tokens.get(name), dtype, name) for name, dtype in STREAM_TYPES.items()}
+        reply, completion = said.pop(), streams["completion_ids"]
+        reply.logprobs = streams["completion_logprobs"]
+        call = Call(node=tree.add_call(said, reply, streams["prompt_ids"], completion))
+        if completion is not None:
+            call.input_tokens = None if streams["prompt_ids"] is None else len(streams["prompt_ids"])
+            call.output_tokens = len(completion)
+            _keep_recorded_mask(reply, streams["completion_mask"], len(completion))
+            _keep_routing(reply, tokens.get("routed_experts"))
+        calls.append(call)
+    return tree.messages, calls
+
+
+def _keep_recorded_mask(reply: Message, mask: Any, length: int) -> None:
+    if mask is not None and not mask.all() and reply.mask is not None:
+        if len(mask) != length:
+            raise BadRecord(f"`completion_mask` has {len(mask)} entries for {length} tokens")
+        reply.mask[-length:] = mask
+        if reply.logprobs is not None and len(reply.logprobs) == length:
+            reply.logprobs = reply.logprobs[mask]
+
+
+def _keep_routing(reply: Message, logged: Any) -> None:
+    """A turn's routing covers its whole prompt; the node keeps the rows of the tokens that it adds."""
+    raw = None if logged is None else routing(logged)
+    if raw is not None and reply.token_ids is not None and raw.shape[0]:
+        rows = min(len(reply.token_ids), raw.shape[0])
+        data = raw.data[len(raw.data) // raw.shape[0] * (raw.shape[0] - rows) :]
+        reply.routed_experts = RawArray(raw.dtype, [rows, *raw.shape[1:]], data)

@@ -1,0 +1,203 @@
+"""verifiers v1 rows: episodes from 0.3 on, and the bare traces before them."""
+
+from functools import lru_cache
+from typing import Any
+
+from tracemill.adapters.base import Unit
+from tracemill.adapters.groups import grouping_in, phase_of
+from tracemill.adapters.records import Record, expect, extra_fields, identifier
+from tracemill.adapters.rl.verifiers.binary import move_arrays_out
+from tracemill.adapters.rl.verifiers.nodes import mark_rejected_compactions, read_nodes
+from tracemill.adapters.rl.verifiers.timing import phases, span
+from tracemill.adapters.scores import weighted_rewards
+from tracemill.adapters.sessions.sessions import token_counts
+from tracemill.adapters.sink import Sink
+from tracemill.folder.schema.columns import NamedArray
+from tracemill.folder.schema.tables import Call, Episode, Phase, Run, Trace
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps_or_none, finite
+from tracemill.providers.usage import token_count
+from tracemill.reading.held_out import logged_split
+
+EPISODE_KEYS = frozenset(("id", "task", "ok", "errors", "traces"))
+TRACE_KEYS = frozenset("id task tools nodes calls rewards metrics ok dropped stop_condition".split())
+_CALL_KEYS = frozenset(("node", "model", "finish_reason", "usage", "time"))
+_COUNTS = ("prompt_tokens", "completion_tokens", "cached_input_tokens")
+_USAGE_KEYS = frozenset(_COUNTS)
+
+
+@lru_cache(64)
+def folder_run_id(folder: str) -> str:
+    return stable_id("verifiers", folder)
+
+
+def store(row: dict[str, Any], record: Record, unit: Unit, sink: Sink) -> None:
+    binary = unit.file.kind == "msgpack"
+    if "traces" not in row:
+        row = wrapped(row)
+    logged = [expect(trace, dict, "a trace") for trace in expect(row["traces"], list, "`traces`")]
+    first = logged[0] if logged else {}
+    arrays: list[NamedArray] = []
+    if binary:
+        row = move_arrays_out(row | {"traces": None}, "", arrays)
+    task = row.get("task") or (move_arrays_out(first.get("task"), "task/", []) if binary else first.get("task"))
+    run_id, run_name, step, phase = place_of(row, first, unit)
+    episode_id = identifier(row.get("id"), "`id`") or stable_id(record.path, record.line)
+    episode = Episode(
+        run_id=run_id,
+        episode_id=episode_id,
+        group_id=identifier(group_of(row), "`group.id`"),
+        task_key=task_key(task),
+        task=dumps_or_none(task),
+        step=step,
+        ok=is_ok(row),
+        errors=dumps_or_none(row.get("errors")),
+        path=record.path,
+        line=record.line,
+        arrays=arrays or None,
+        extra=dumps_or_none(extra_fields(row, EPISODE_KEYS)),
+        traces=[_trace(trace, (episode_id, at), step, binary) for at, trace in enumerate(logged)],
+        replaceable=unit.context["stream"],
+    )
+    held_out = held_out_of(row, first, task)
+    for trace in episode.traces:
+        trace.phase, trace.family, trace.held_out = phase, episode.task_key, held_out
+    run = run_row(run_id, run_name, episode.traces[0].model if logged else None, env_of(row.get("env")), unit)
+    sink.episode(episode)
+    sink.run(run)
+
+
+def place_of(row: dict[str, Any], first: dict[str, Any], unit: Unit) -> tuple[str, str, int | None, Phase | None]:
+    """The id and name of the run, the step and the phase. `first` is the episode's first trace."""
+    run, folder = expect(row.get("run") or first.get("run"), dict, "`run`"), unit.context["folder"]
+    work, logged_place = expect(run.get("work"), dict, "`run.work`"), grouping_in(row, first)
+    steps = (work.get("step"), run.get("step"), unit.context["step"], logged_place.step)
+    step = token_count(next((step for step in steps if step is not None), None), "step")
+    # A plain evaluation also calls itself `eval`, but is no part of a training run.
+    phase = phase_of(work.get("type") or first.get("kind") or unit.context["phase"]) or logged_place.phase
+    phase = phase or (phase_of(run.get("type")) if step is not None or run.get("type") == "train" else None)
+    name = expect(run.get("name") or folder.rpartition("/")[2], str, "`run.name`")
+    return identifier(run.get("id"), "`run.id`") or folder_run_id(folder), name, step, phase
+
+
+def held_out_of(row: dict[str, Any], first: dict[str, Any], task: Any) -> str | None:
+    """Returns the held-out split that the episode, its first trace or its task's data names."""
+    return logged_split(row, first, task.get("data") if type(task) is dict else None)
+
+
+def run_row(run_id: str, name: str, model: str | None, env: str | None, unit: Unit) -> Run:
+    return Run(run_id=run_id, format="verifiers", name=name, path=unit.context["folder"], model=model, task=env)
+
+
+def env_of(env: Any) -> str | None:
+    return identifier(env.get("name") or env.get("id") if type(env) is dict else env, "`env`")
+
+
+def group_of(row: dict[str, Any]) -> Any:
+    group = row.get("group") or row.get("group_id")
+    return group.get("id") if type(group) is dict else group
+
+
+def wrapped(trace: dict[str, Any]) -> dict[str, Any]:
+    """The episode that a bare trace stands for."""
+    info = trace["info"] if type(trace.get("info")) is dict else {}
+    return {
+        "id": trace.get("episode_id") or trace.get("id"),
+        "env": trace.get("env_name") or info.get("env_name"),
+        "group": trace.get("group_id") or info.get("group_id"),
+        "ok": is_ok(trace),
+        "traces": [trace],
+    }
+
+
+def is_ok(logged: dict[str, Any]) -> bool:
+    return not logged.get("errors") if logged.get("ok") is None else logged["ok"]
+
+
+def task_key(task: Any) -> str | None:
+    if not task:
+        return None
+    return identifier(expect(task, dict, "`task`").get("key") or task.get("hash"), "`task.key`") or stable_id(task)
+
+
+def _trace(logged: dict[str, Any], place: tuple[str, int], step: int | None, binary: bool) -> Trace:
+    nodes = expect(logged.get("nodes"), list, "`nodes`")
+    messages = read_nodes(nodes, binary)
+    mark_rejected_compactions(nodes, messages)
+    arrays: list[NamedArray] = []
+    if binary:
+        logged = move_arrays_out(logged | {"nodes": None}, "", arrays)
+    calls = [read_call(expect(call, dict, "a call")) for call in logged_calls(logged, nodes)]
+    agent = expect(logged.get("agent"), dict, "`agent`")
+    model = expect(agent.get("config"), dict, "`agent.config`").get("model") or agent.get("model")
+    reward, rewards = weighted_rewards(logged.get("rewards"))
+    stop = logged.get("stop_condition")
+    answered = [call for call in calls if call.node is not None]
+    return Trace(
+        trace_id=identifier(logged.get("id"), "a trace's `id`") or stable_id(*place),
+        agent=agent.get("name"),
+        model=model or next((call.model for call in calls if call.model), None),
+        reward=reward,
+        rewards=rewards,
+        advantage=advantage_of(logged),
+        metrics=dumps_or_none(logged.get("metrics")),
+        ok=is_ok(logged),
+        trainable=agent.get("trainable", True),
+        dropped=logged.get("dropped"),
+        truncated=hit_a_limit(stop) or bool(answered and answered[-1].finish_reason == "length"),
+        stop_condition=stop,
+        temperature=temperature(logged.get("calls") or ()),
+        submitted=submitted(stop),
+        task=dumps_or_none(logged.get("task")),
+        tools=dumps_or_none(expect(logged.get("tools"), list, "`tools`")),
+        arrays=arrays or None,
+        extra=dumps_or_none(extra_fields(logged, TRACE_KEYS)),
+        messages=messages,
+        calls=calls,
+        timings=phases(logged.get("timing"), agent.get("name"), step),
+    )
+
+
+def logged_calls(trace: dict[str, Any], nodes: list[Any]) -> Any:
+    if "calls" in trace:
+        return expect(trace["calls"], list, "`calls`")
+    return [
+        {"node": number, "usage": node.get("usage"), "finish_reason": node.get("finish_reason")}
+        for number, node in enumerate(nodes)
+        if node.get("sampled")
+    ]
+
+
+def advantage_of(trace: dict[str, Any]) -> float | None:
+    info = trace.get("info")
+    return finite(info["advantage"] if type(info) is dict and "advantage" in info else trace.get("advantage"))
+
+
+def submitted(stop: Any) -> bool | None:
+    return True if type(stop) is str and (stop == "agent_completed" or stop.endswith("submitted")) else None
+
+
+def temperature(calls: Any) -> float | None:
+    settings = (call.get("sampling") for call in calls)
+    found = {finite(each.get("temperature")) if type(each) is dict else None for each in settings}
+    return found.pop() if len(found) == 1 else None
+
+
+def hit_a_limit(stop: Any) -> bool:
+    return type(stop) is str and (
+        stop in ("max_turns", "compaction_failed") or (stop.startswith("max_") and stop.endswith("_tokens"))
+    )
+
+
+def read_call(logged: dict[str, Any]) -> Call:
+    call = Call(node=logged.get("node"), model=logged.get("model"), finish_reason=logged.get("finish_reason"))
+    extra = extra_fields(logged, _CALL_KEYS)
+    if "time" in logged:
+        call.started_at, call.wall_seconds = span(logged["time"])
+    if usage := expect(logged.get("usage"), dict, "`usage`"):
+        fresh, call.output_tokens, call.cached_tokens = token_counts(usage, *_COUNTS)
+        call.input_tokens = None if fresh is None else fresh + (call.cached_tokens or 0)
+        if rest := extra_fields(usage, _USAGE_KEYS):
+            extra["usage"] = rest
+    call.extra = dumps_or_none(extra)
+    return call

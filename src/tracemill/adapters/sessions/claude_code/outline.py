@@ -1,0 +1,126 @@
+"""Recognise a log, and find the ids that tie it to other files. They are cached as the file's `kind`."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from io import BufferedReader, BytesIO
+from itertools import islice
+from typing import Any, cast
+
+import msgspec
+
+from tracemill.adapters.iso_times import epoch_seconds
+from tracemill.errors import BadRecord
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import loads
+from tracemill.reading.files import BLOCK, SourceFile
+from tracemill.reading.head import Head
+
+NAME = "claude-code"
+
+_LINE_LIMIT = 64 << 20
+_LAST_LINES_KEPT = 8
+# A file may open with hundreds of these, or hold nothing else.
+_BOOKKEEPING = {
+    "file-history-snapshot": {"messageId", "snapshot"},
+    "queue-operation": {"operation", "sessionId"},
+    "summary": {"summary", "leafUuid"},
+}
+
+
+class Outline(msgspec.Struct, omit_defaults=True):
+    session: str
+    # Set if the whole file is one subagent's.
+    agent: str | None = None
+    # The first line and each compaction. A fork names no parent, but begins with a copy of one of these.
+    roots: list[str] = []
+    # The session that the first line says it was copied from.
+    source: str | None = None
+    began: float = 0.0
+    ended: float = 0.0
+
+    @property
+    def ids(self) -> list[str]:
+        return [self.session] if self.agent else [self.session, *self.roots, *filter(None, [self.source])]
+
+    @property
+    def seniority(self) -> tuple[Any, ...]:
+        """Sorts a session before its forks, as far as the files tell, and all of them before subagents."""
+        return self.agent is not None, self.source is not None, self.began, self.ended, self.session
+
+
+def recognise(head: Head) -> str | None:
+    return msgspec.json.encode(_scan(head.file)).decode() if any(map(_is_ours, head.records)) else None
+
+
+def outline_of(file: SourceFile) -> Outline:
+    if file.format == NAME and file.kind and file.kind.startswith("{"):
+        return msgspec.json.decode(file.kind, type=Outline)
+    return _scan(file)
+
+
+def _is_ours(record: dict[str, Any]) -> bool:
+    kind, message = str(record.get("type")), record.get("message")
+    if kind in _BOOKKEEPING:
+        return record.keys() >= _BOOKKEEPING[kind]
+    if not record.keys() >= {"uuid", "parentUuid", "sessionId"}:
+        return False
+    # Qwen Code has the same envelope around messages of `parts`.
+    return (kind in ("user", "assistant") and type(message) is dict and "content" in message) or (
+        kind == "attachment" and "attachment" in record
+    )
+
+
+def _scan(file: SourceFile) -> Outline:
+    """Passes over the whole file, but decodes only its two ends and its compactions."""
+    outline = Outline(session=stable_id(NAME, file.path))
+    first: dict[str, Any] = {}
+    roots: list[dict[str, Any]] = []
+    last_lines: deque[bytes] = deque(maxlen=_LAST_LINES_KEPT)
+    for block in _blocks(file):
+        last_lines += reversed(list(islice(_lines_with(b'"parentUuid"', block), _LAST_LINES_KEPT)))
+        opening = BytesIO(block)
+        for line in () if first else _objects(opening):
+            outline.began = outline.began or epoch_seconds(line.get("timestamp")) or 0.0
+            if _text(line, "uuid"):
+                roots.append(first := line)
+                break
+        later = _objects(reversed(list(_lines_with(b"compact_boundary", block, opening.tell()))))
+        roots += (line for line in later if _text(line, "uuid") and line.get("subtype") == "compact_boundary")
+    outline.roots = [_text(line.get("forkedFrom"), "messageUuid") or line["uuid"] for line in roots]
+    last = next((line for line in _objects(reversed(last_lines)) if _text(line, "sessionId")), first)
+    # Some versions leave the parent's id on the lines that a fork copied.
+    outline.session = _text(last, "sessionId") or outline.session
+    source = _text(first.get("forkedFrom"), "sessionId") or _text(first, "sessionId")
+    outline.source = source if source != outline.session else None
+    outline.ended = epoch_seconds(last.get("timestamp")) or 0.0
+    if first.get("isSidechain") or file.name.startswith("agent-"):
+        outline.agent = _text(last, "agentId")
+    return outline
+
+
+def _blocks(file: SourceFile) -> Iterator[bytes]:
+    """Whole lines, many at a time."""
+    with suppress(BadRecord), file.open() as stream:
+        while block := cast(BufferedReader, stream).read1(BLOCK):
+            yield block if block.endswith(b"\n") else block + stream.readline(_LINE_LIMIT)
+
+
+def _lines_with(mark: bytes, block: bytes, start: int = 0) -> Iterator[bytes]:
+    """The last one first."""
+    end = len(block)
+    while (at := block.rfind(mark, start, end)) >= 0:
+        end = block.rfind(b"\n", 0, at) + 1
+        yield block[end : block.find(b"\n", at) + 1 or None]
+
+
+def _objects(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    for raw in lines:
+        with suppress(BadRecord):
+            if type(line := loads(raw)) is dict:
+                yield line
+
+
+def _text(line: Any, key: str) -> str | None:
+    value = line.get(key) if type(line) is dict else None
+    return value if type(value) is str and value else None

@@ -1,0 +1,91 @@
+"""The completion logs of OpenHands: a file for each call, and a folder for each conversation."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from tracemill.adapters.base import Adapter, Unit
+from tracemill.adapters.calls.call_log.envelope import Envelope, body_of
+from tracemill.adapters.calls.call_log.exchange import read_exchange
+from tracemill.adapters.calls.call_log.linking import OpenConversations, Source
+from tracemill.adapters.calls.call_log.spans import by_folder, folder_run
+from tracemill.adapters.records import expect
+from tracemill.adapters.sink import Sink
+from tracemill.model.jsontext import finite
+from tracemill.reading import framing
+from tracemill.reading.files import SourceFile
+from tracemill.reading.head import Head
+from tracemill.reading.listing import Listing
+
+NAME = "openhands-completions"
+
+_LOG_NAME = re.compile(r"\d{10}\.\d+(-\w+)*\.json$")
+_SENT = ("messages", "input", "instructions", "tools")
+# The other keyword arguments may hold credentials.
+_SETTINGS = ("model", "tools", "temperature", "top_p", "max_tokens", "max_completion_tokens", "max_output_tokens")
+
+
+def recognise(head: Head) -> str | None:
+    """The file's kind is the time of its call. Lines of such records are a call log."""
+    first = next(iter(head.first_objects()), {}) if head.data.lstrip()[:1] == b"{" else {}
+    keys = first.keys()
+    is_marked = keys & {"latency_sec", "raw_response"} or keys >= {"kwargs", "timestamp", "cost"}
+    if not (is_marked and keys & {"messages", "input"} and keys & {"response", "error"}) or ".jsonl" in head.file.name:
+        return None
+    has_more = head.container == "lines" and any(islice(framing.lines(head.file, 0), 1, 2))
+    return None if has_more else str(finite(first.get("timestamp")) or 0)
+
+
+def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit]:
+    for unit in by_folder(files, listing):
+        folder = unit.file.folder
+        damaged = (file for file in listing.below(folder) if file.folder == folder and not file.format)
+        yield Unit([*unit.files, *(file for file in damaged if _LOG_NAME.search(file.name))])
+
+
+def read(unit: Unit, sink: Sink) -> None:
+    run = folder_run(NAME, unit.file)
+    conversations = OpenConversations(run, sink.episode)
+    for file in unit.files:
+        for record in sink.document(file):
+            with record as logged:
+                exchange = read_exchange(_envelope(logged))
+                # The id comes from the first call, so a copy of the folder is stored once.
+                source = Source(file.path, name=logged.get("timestamp"))
+                if exchange and conversations.add(exchange._replace(session=run.name or NAME), 1, source):
+                    run.model = exchange.call.model
+                    sink.run(run)
+                else:
+                    record.skip("no new model call")
+    conversations.close_all()
+
+
+def _envelope(logged: dict[str, Any]) -> Envelope:
+    settings = expect(logged.get("kwargs"), dict, "`kwargs`")
+    request = {key: settings[key] for key in _SETTINGS if key in settings}
+    request |= {key: logged[key] for key in _SENT if logged.get(key)}
+    response = expect(body_of(logged.get("raw_response") or logged.get("response")), dict, "`response`")
+    if logged.get("raw_response") or logged.get("fncall_response"):
+        # The prompt describes the tools, and the model wrote its call as text.
+        request.pop("tools", None)
+        for message in (
+            choice["message"] for choice in response.get("choices", ()) if choice.get("finish_reason") != "length"
+        ):
+            message["content"] = _closed(message.get("content") or "")
+    end, seconds = finite(logged.get("timestamp")), finite(logged.get("latency_sec"))
+    rest = {"started_at": end and seconds and end - seconds, "wall_seconds": seconds, "cost": logged.get("cost")}
+    error = logged.get("error") or (None if response else "no response was logged")
+    return Envelope(request, response, error, {key: value for key, value in rest.items() if value is not None})
+
+
+def _closed(text: str) -> str:
+    """The closing tag is the stop sequence, which the server cuts off and later prompts show."""
+    if text.rfind("<function=") <= text.rfind("</function>"):
+        return text
+    return text.removesuffix("</").removesuffix("\n") + "\n</function>"
+
+
+ADAPTER = Adapter(
+    name=NAME, recognise=recognise, keys={"kwargs", "latency_sec", "raw_response", "messages"}, group=group, read=read
+)

@@ -1,0 +1,112 @@
+"""SWE-agent's `.traj`: the whole conversation in `history`, and from 1.1 each step's prompt in `trajectory`."""
+
+from typing import Any
+
+from tracemill.adapters.chats.dialect import DOCUMENT, Dialect, adapter_for
+from tracemill.adapters.chats.endings import note_ending, unsample_exit_note
+from tracemill.adapters.chats.transcript import turns_of
+from tracemill.adapters.chats.turns import read_turns
+from tracemill.adapters.message_tree import MessageTree
+from tracemill.adapters.records import expect, extra_fields
+from tracemill.folder.schema.tables import Message, Trace
+from tracemill.model.jsontext import loads
+from tracemill.providers.provider_messages import chain
+from tracemill.providers.usage import token_count
+from tracemill.reading.files import SourceFile
+from tracemill.reading.head import Head
+
+_SHORTENED = "observations that were shortened in a way that is not logged"
+_KEEPING_TEXT = (None, "default", "cache_control", "tag_tool_call_observations")
+# Each step's copy of the conversation.
+_COPIES = frozenset(("query", "messages"))
+
+
+def is_record(record: dict[str, Any]) -> bool:
+    return type(record.get("history")) is list and type(record.get("trajectory")) is list and "info" in record
+
+
+def find(head: Head) -> str | None:
+    return DOCUMENT if head.file.name.endswith(".traj") and head.data.lstrip().startswith(b"{") else None
+
+
+def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
+    history, steps = turns_of(rest, "history"), expect(rest.get("trajectory"), list, "`trajectory`")
+    # The model is sent only its own agent's turns, and not those of a subroutine.
+    agents = [turn.get("agent", history[0].get("agent")) for turn in history]
+    if unsent := [turn for turn, name in zip(history, agents, strict=True) if name != agents[0]]:
+        history, rest["unsent"] = (
+            [turn for turn, name in zip(history, agents, strict=True) if name == agents[0]],
+            unsent,
+        )
+    rest["trajectory"] = [extra_fields(step, _COPIES) for step in steps]
+    info, config = expect(rest.get("info"), dict, "`info`"), rest.get("replay_config")
+    config = expect(loads(config) if type(config) is str else config, dict, "`replay_config`")
+    agent = expect(config.get("agent"), dict, "`agent`")
+    rows = [_row(turn, number) for number, turn in enumerate(history, 1)]
+    unsample_exit_note(rows)
+    if queries := _queries(rows, steps):
+        trace = Trace(trace_id="", messages=_as_sent(rows, queries))
+    else:
+        _mark_shortened(history, rows, agent.get("history_processors") or [agent.get("history_processor") or {}])
+        trace = Trace(trace_id="", messages=chain(rows))
+    note_ending(trace, info.get("exit_status"))
+    totals = expect(info.get("model_stats"), dict, "`model_stats`")
+    # A replay counts 0.
+    counts = (token_count(totals.get(key), key) or None for key in ("tokens_sent", "tokens_received"))
+    trace.input_tokens, trace.output_tokens = counts
+    trace.model = (agent.get("model") or {}).get("name")
+    stem = file.name.removesuffix(".traj")
+    if instance := (config.get("problem_statement") or {}).get("id") or ("__" in stem and stem):
+        rest.setdefault("instance_id", instance)
+    trace.logged_id = rest.get("instance_id", stem)
+    return [trace]
+
+
+def _row(turn: dict[str, Any], number: int) -> Message:
+    thoughts = [block.get("thinking") or "" for block in turn.get("thinking_blocks") or ()]
+    (row,) = read_turns([{"content": None, "reasoning_content": "\n".join(thoughts) or None, **turn}], number)
+    return row
+
+
+def _queries(rows: list[Message], steps: list[Any]) -> dict[int, list[Any]]:
+    """The prompt of each reply, by its place. A step that was retried is in `steps` alone, before its retry."""
+    found, left = {}, list(steps)
+    for at in reversed([at for at, row in enumerate(rows) if row.sampled]):
+        while left and (left[-1].get("response") or "") != (rows[at].content or ""):
+            left.pop()
+        if not left or not left[-1].get("query"):
+            return {}
+        found[at] = expect(left.pop()["query"], list, "`query`")
+    return dict(reversed(found.items()))
+
+
+def _as_sent(rows: list[Message], queries: dict[int, list[Any]]) -> list[Message]:
+    tree = MessageTree()
+    for at, query in queries.items():
+        context = [_row(turn, number) for number, turn in enumerate(query, 1)]
+        tree.add_call(context, rows[at])
+    # What followed the last reply, such as its result.
+    tree.add_context([*context, *rows[at:]])
+    return tree.messages
+
+
+def _mark_shortened(history: list[dict[str, Any]], rows: list[Message], processors: list[Any]) -> None:
+    """Mark the first observation from which on the model saw less than `history` holds."""
+    observations = [
+        row for turn, row in zip(history, rows, strict=True) if row.role in ("user", "tool") and not turn.get("is_demo")
+    ]
+    for processor in processors:
+        if processor.get("type") in _KEEPING_TEXT:
+            continue
+        first = 1
+        if processor["type"] == "last_n_observations":
+            # The task counts as an observation and is always kept. Old ones go only every `polling` steps.
+            polling = processor.get("polling") or 1
+            first = -(-(processor["n"] + 2) // polling) * polling - 1
+        for row in observations[first : first + 1]:
+            row.gap = _SHORTENED
+
+
+ADAPTER = adapter_for(
+    Dialect(name="swe-agent", keys={"trajectory", "history"}, is_record=is_record, take=take, find=find)
+)

@@ -1,0 +1,157 @@
+"""The one object that an adapter reads records from and gives rows to."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from tracemill.adapters.batches import Batch, complete_batch
+from tracemill.adapters.episodes import complete
+from tracemill.adapters.records import FileCounts, Record, type_name
+from tracemill.adapters.shard_writer import ShardWriter
+from tracemill.folder.parquet import LARGE_BYTES
+from tracemill.folder.schema.arrow import checker
+from tracemill.folder.schema.columns import schema_of
+from tracemill.folder.schema.tables import Call, Episode, Event, Idea, Message, Reject, Run, Timing, Trace
+from tracemill.folder.schema.working import Annotation, Attempt
+from tracemill.reading import framing
+from tracemill.reading.files import SourceFile
+from tracemill.reading.framing import Frame
+from tracemill.reading.token_json import Decoded, decode_frame
+
+_MODEL = schema_of(Run).get_field_index("model")
+
+
+class Sink:
+    """A method that takes rows stores all of them, or raises `BadRecord` and stores none."""
+
+    def __init__(self, writer: ShardWriter, record_limit: int) -> None:
+        self.record_limit = record_limit
+        self.counts: dict[str, FileCounts] = defaultdict(FileCounts)
+        # Of the unit being read.
+        self.format = self.source = ""
+        # The split that its file is held out in. A record that names one of its own keeps that.
+        self.held_out: str | None = None
+        # `--map`: for each field, its path.
+        self.field_map: Mapping[str, str] = {}
+        self._writer = writer
+        self._unit_needs_one_shard = False
+
+    def records(
+        self, file: SourceFile, decode: Callable[[Iterable[Frame]], Iterable[Decoded]] | None = None
+    ) -> Iterator[Record]:
+        """The JSON objects on the lines of a file. Any other line is rejected here."""
+        frames = framing.lines(file, self.record_limit)
+        return self.decoded(file, decode(frames) if decode else map(decode_frame, frames))
+
+    def document(self, file: SourceFile) -> Iterator[Record]:
+        """The JSON object that is the whole file, or nothing if it was rejected."""
+        return self.decoded(file, [decode_frame(framing.document(file, self.record_limit))])
+
+    def decoded(self, file: SourceFile, decoded: Iterable[Decoded]) -> Iterator[Record]:
+        """Records from frames that the adapter cut and decoded itself."""
+        counts = self.counts[file.path]
+        for frame, value, surrogates in decoded:
+            record = Record(file.path, frame.line, frame.raw, value, counts, self._reject)
+            counts.lone_surrogates += surrogates
+            if frame.fault:
+                record.reject(frame.fault)
+            elif type(value) is dict:
+                yield record
+            else:
+                record.reject(f"a record must be an object, not {type_name(value)}")
+
+    def record(self, file: SourceFile, line: int, raw: bytes, value: Any = None) -> Record:
+        """Count one record of a file that is not JSON."""
+        return Record(file.path, line, raw, value, self.counts[file.path], self._reject)
+
+    def run(self, run: Run) -> None:
+        """May be called for every record. The first row that names a model stays."""
+        known = self._writer.runs.get(run.run_id)
+        if known is None or (known[_MODEL] is None and run.model is not None):
+            self._writer.runs[run.run_id] = checker(Run)(run)
+
+    def episode(self, episode: Episode) -> None:
+        """Store an episode with its traces and their messages, calls and timings."""
+        self._settle()
+        sizes = complete(episode)
+        traces = episode.traces
+        for trace in traces:
+            trace.format, trace.source = self.format, self.source
+            trace.held_out = trace.held_out or self.held_out
+        rows = {
+            "episodes": [checker(Episode)(episode)],
+            "traces": list(map(checker(Trace), traces)),
+            "messages": list(map(checker(Message), [row for trace in traces for row in trace.messages])),
+            "calls": list(map(checker(Call), [row for trace in traces for row in trace.calls])),
+            "timings": list(map(checker(Timing), [row for trace in traces for row in trace.timings])),
+        }
+        writer = self._writer
+        row, call, timing = writer.count("episodes"), writer.count("calls"), writer.count("timings")
+        for trace, size in zip(traces, sizes, strict=True):
+            calls, timings = len(trace.calls), len(trace.timings)
+            placement = (row, call, calls, timing, timings, size.richness, episode.replaceable)
+            writer.add("placements", [placement], size.payload)
+            call, timing = call + calls, timing + timings
+            for what in [what for message in trace.messages if message.unknown for what in set(message.unknown)]:
+                self.counts[trace.path].note_unknown(what)
+        writer.add("episodes", rows.pop("episodes"), len(episode.task or "") + len(episode.extra or ""))
+        for table, values in rows.items():
+            writer.add(table, values)
+        # A large one is written once the adapter has let go of it, so that its text is not held twice over.
+        if sum(size.payload for size in sizes) < LARGE_BYTES:
+            self._settle()
+
+    def batch(self, batch: Batch) -> None:
+        """Store many episodes. It takes milliseconds, so it pays from about 100 on.
+
+        `BadRecord` does not say which is at fault: the adapter then reads the same records one by one.
+        """
+        count, writer = len(batch.traces["trace_id"]), self._writer
+        origin = {"format": pa.repeat(self.format, count), "source": pa.repeat(self.source, count)}
+        if self.held_out:
+            logged = batch.traces.get("held_out", [None] * count)
+            origin["held_out"] = pa.array(logged, pa.string()).fill_null(self.held_out)
+        stored = {table: writer.count(table) for table in ("episodes", "calls", "timings")}
+        tables, unknown = complete_batch(batch._replace(traces=batch.traces | origin), stored)
+        for (path, what), messages in unknown.items():
+            self.counts[path].note_unknown(what, messages)
+        writer.add_tables(tables)
+        self._settle()
+
+    def event(self, event: Event) -> None:
+        self._unit_needs_one_shard = True
+        self._writer.add("events", [checker(Event)(event)], len(event.data or ""))
+        self._settle()
+
+    def ideas(self, ideas: Sequence[Idea], attempts: Sequence[Attempt]) -> None:
+        """All ideas of a run at once, after `run`. Their effort, reward and gain are joined in."""
+        self._unit_needs_one_shard = True
+        idea_rows, attempt_rows = list(map(checker(Idea), ideas)), list(map(checker(Attempt), attempts))
+        self._writer.add("ideas", idea_rows)
+        self._writer.add("attempts", attempt_rows)
+
+    def timing(self, timing: Timing) -> None:
+        """A span that belongs to a run and to none of its traces."""
+        self._unit_needs_one_shard = True
+        self._writer.add("timings", [checker(Timing)(timing)])
+        self._settle()
+
+    def annotation(self, annotation: Annotation) -> None:
+        payload = sum(len(stream.data) for stream in annotation.streams)
+        self._writer.add("annotations", [checker(Annotation)(annotation)], payload)
+        self._settle()
+
+    def end_unit(self) -> None:
+        self._unit_needs_one_shard = False
+        self._writer.flush_if_full()
+        self._writer.cut_if_full()
+
+    def _reject(self, reject: Reject) -> None:
+        self._writer.add("rejects", [checker(Reject)(reject)], len(reject.raw))
+        self._writer.flush_if_full()
+
+    def _settle(self) -> None:
+        if self._writer.flush_if_full() and not self._unit_needs_one_shard:
+            self._writer.cut_if_full()

@@ -1,0 +1,77 @@
+"""Keys beside a conversation that look like a part of it, and that no adapter reads."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from tracemill.adapters.incomplete import UNREAD_KEY, note_unknown
+from tracemill.folder.schema.tables import Message
+from tracemill.providers.provider_messages import LOOKS_LIKE_CALLS
+
+_LOOKS_LIKE_PROMPT = re.compile(
+    r"(?i)((system|sys|developer)_?(prompt|message|msg|instruction)s?|prompt|instructions?|preamble|(chat_?)?history"
+    r"|cached_?content)"
+)
+_LOOKS_LIKE_CONTEXT = re.compile(r"(?i)inputs?|input_text|(retrieved_?)?(contexts?|documents?|docs|passages?|chunks)")
+# A `context` such as "support" or an id is a label, and no text that the model read.
+_LABEL = re.compile(r"[!-~]{0,64}")
+# A shorter text beside a longer one may be a title or an id, which a prompt need not show.
+_SHORTEST_PASSAGE = 40
+# Enough of a text to find it again.
+_PROBE = 100
+
+
+def note_unread_keys(rest: Mapping[str, Any], messages: Sequence[Message]) -> None:
+    """`rest` is what is left of a record. A key that only repeats the conversation does no harm."""
+    for key, value in rest.items():
+        kind = kind_of_key(key)
+        if (
+            kind in (None, "ending")
+            or not messages
+            or not (texts := [text for text in _texts(value) if text not in ("", "[]")])
+        ):
+            continue
+        if kind == "prompt":
+            is_repeated = any(_overlap(text, message, key) for message in messages for text in texts)
+        elif kind == "context":
+            is_repeated = _is_shown(key, texts, messages)
+        else:
+            is_repeated = texts[0].isdigit() or any(message.tool_calls for message in messages)
+        if not is_repeated:
+            note_unknown(messages[0], "key", key, UNREAD_KEY)
+
+
+@lru_cache(1024)
+def kind_of_key(key: str) -> str | None:
+    if key == "finish_reason":
+        return "ending"
+    if _LOOKS_LIKE_CONTEXT.fullmatch(key):
+        return "context"
+    return "prompt" if _LOOKS_LIKE_PROMPT.fullmatch(key) else "calls" if LOOKS_LIKE_CALLS.match(key) else None
+
+
+def _is_shown(key: str, texts: list[str], messages: Sequence[Message]) -> bool:
+    """Whether the prompts hold each passage of a value. A reply that quotes one does not show it to the model."""
+    if key == "context" and all(map(_LABEL.fullmatch, texts)):
+        return True
+    # An `input` may repeat the whole history, earlier replies included.
+    shown = [message for message in messages if not message.sampled or (key == "input" and message is not messages[-1])]
+    said = " ".join(word for message in shown if type(message.content) is str for word in message.content.split())
+    passages = [text for text in texts if len(text) >= _SHORTEST_PASSAGE] or [max(texts, key=len)]
+    return all(" ".join(passage.split())[:_PROBE] in said for passage in passages)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if type(value) is str:
+        yield value.strip()
+    elif type(value) is list:
+        yield from (text for item in value for text in _texts(item))
+    elif type(value) is dict:
+        yield from _texts([item for key, item in value.items() if key not in ("role", "from", "type")])
+
+
+def _overlap(text: str, message: Message, key: str) -> bool:
+    """A `prompt` may be the messages as a template rendered them."""
+    said = message.content.strip() if type(message.content) is str else ""
+    return bool(said) and (text[:_PROBE] in said or (key == "prompt" and said[:_PROBE] in text))

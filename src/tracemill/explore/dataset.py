@@ -1,0 +1,187 @@
+"""A built or released folder, opened for reading."""
+
+import html
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from tracemill import storage
+from tracemill.errors import TracemillError, UsageError, unknown_name
+from tracemill.explore.notebook import Conversation
+from tracemill.explore.steps import by_step, scores_by_step
+from tracemill.explore.tasks import PASS_THRESHOLD, USUAL_K, by_task
+from tracemill.explore.transcript import find_trace, transcript
+from tracemill.folder import shards, verification
+from tracemill.folder.manifest import Manifest, files_of, made_views, read_manifest
+from tracemill.folder.node_arrays import node_arrays
+from tracemill.folder.scans import decision_files, scan
+from tracemill.folder.schema.decisions import Decision
+from tracemill.folder.schema.tables import TABLES
+from tracemill.folder.splits import held_out_splits, view_splits
+from tracemill.folder.trees import Tree, leaves, trees
+from tracemill.folder.view_rows import VIEW_ROWS
+from tracemill.pipeline.later_export import check_target, export_from
+from tracemill.storage.atomic_write import atomic_write
+from tracemill.views.trainer_json import message_dict
+
+
+class _Table:
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, dataset: "Dataset", owner: type | None = None) -> pl.LazyFrame:
+        return self if dataset is None else dataset.table(self._name)
+
+
+class Dataset:
+    """Each table is an attribute, and a Polars LazyFrame. The start of a trace's id will do for the whole."""
+
+    runs = _Table()
+    events = _Table()
+    ideas = _Table()
+    episodes = _Table()
+    traces = _Table()
+    messages = _Table()
+    calls = _Table()
+    timings = _Table()
+    rejects = _Table()
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = storage.absolute(os.fspath(folder))
+        self.manifest: Manifest = read_manifest(self.folder)
+        self._files = files_of(self.folder, self.manifest)
+
+    @property
+    def tables(self) -> list[str]:
+        """The tables that the folder holds: all of them, unless it is a release."""
+        return list(self.manifest["tables"])
+
+    @property
+    def views(self) -> list[str]:
+        """The views that have rows or were asked for by name."""
+        return list(self.manifest["views"])
+
+    @property
+    def decisions(self) -> pl.LazyFrame:
+        """For each trace and view: why it was left out, or its split, rows and trained tokens."""
+        if self.manifest["kind"] == "release":
+            raise TracemillError(f"{self.folder} is a release, which holds no decisions. Open the built folder.")
+        files = decision_files(self._files)
+        if not files and self.views and self.manifest["tables"]["traces"]:
+            raise TracemillError(f"{self.folder} was built before decisions were recorded. Rebuild it to get them.")
+        return scan(files, Decision)
+
+    @property
+    def steps(self) -> pl.LazyFrame:
+        """One row per run, phase and training step: reward, length, zero advantages, truncation and token figures."""
+        messages = self.messages if "messages" in self.tables else scan([], TABLES["messages"])
+        return by_step(self.traces, messages)
+
+    @property
+    def step_scores(self) -> pl.LazyFrame:
+        """One row per run, phase, step and part of the reward, with its `name` and `mean_score`."""
+        return scores_by_step(self.traces)
+
+    @property
+    def tasks(self) -> pl.LazyFrame:
+        """One row per run and task, with its pass rate and pass@k. A rollout passes with a reward of 1 or more."""
+        return self.pass_rates()
+
+    def pass_rates(self, threshold: float = PASS_THRESHOLD, k: int | Iterable[int] = USUAL_K) -> pl.LazyFrame:
+        """As `tasks`, for another least reward that passes, or other values of k."""
+        return by_task(self.traces, threshold, k)
+
+    def table(self, name: str) -> pl.LazyFrame:
+        self._require_table(name)
+        return scan((blob for path, blob in self._files.items() if path.startswith(f"tables/{name}/")), TABLES[name])
+
+    def view(self, name: str, split: str | None = None) -> pl.LazyFrame:
+        """The rows of one split, or of all. Each message and tool is a string of JSON."""
+        if name not in VIEW_ROWS:
+            raise unknown_name("view", name, VIEW_ROWS)
+        if name not in made_views(self.manifest):
+            raise TracemillError(
+                f"{self.folder} has no view {name}; it has {', '.join(self.views) or 'none'}. "
+                f"Build it with --view {name}."
+            )
+        splits = view_splits(self._files, name, self.manifest["options"]["split"])
+        if split is not None and split not in splits and split not in held_out_splits(self._files):
+            raise unknown_name("split", split, splits)
+        return scan(shards.view_files(self._files, name, split).values(), VIEW_ROWS[name])
+
+    def branches(self, trace_id: str) -> list[list[int]]:
+        """The nodes on each of a trace's root-to-leaf paths, numbered as the views number them."""
+        with self._tree(trace_id) as tree:
+            return [tree.path_to(leaf) for leaf in leaves(tree.column("parent"))]
+
+    def conversation(self, trace_id: str, branch: int = 0) -> list[dict[str, Any]]:
+        """One branch of a trace, as the message dicts that chat templates take. Branch -1 is the last.
+
+        A notebook displays it with the trained turns marked.
+        """
+        with self._tree(trace_id) as tree:
+            if not (ends := leaves(tree.column("parent"))):
+                return []
+            if not -len(ends) <= branch < len(ends):
+                raise UsageError(f"trace {trace_id} has no branch {branch}. Choose from 0 to {len(ends) - 1}.")
+            messages = [message_dict(tree.nodes[node]) for node in tree.path_to(ends[branch])]
+        return Conversation(
+            messages, lambda: transcript(self.manifest, self._files, *find_trace(self._files, trace_id)), branch
+        )
+
+    def arrays(self, trace_id: str, node: int) -> dict[str, np.ndarray]:
+        """Every array recorded on one message, by name, in its own type and shape."""
+        with self._tree(trace_id) as tree:
+            if not 0 <= node < tree.size:
+                raise UsageError(f"trace {trace_id} has no node {node}. It has {tree.size}, numbered from 0.")
+            return node_arrays(tree.batch, tree.first + node)
+
+    def verify(self) -> list[str]:
+        """The faults that `tracemill verify` would print. An empty list means that the folder is whole."""
+        return verification.verify(self.folder)
+
+    def export(self, name: str, file: str | os.PathLike[str], split: str | None = None) -> int:
+        """Write one export as `tracemill export` does, and give the number of its rows."""
+        check_target(self.folder, os.fspath(file))
+        with atomic_write(os.fspath(file)) as stream:
+            done = export_from(self.folder, name, stream, split)
+        for warning in done.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return done.rows
+
+    def __repr__(self) -> str:
+        lines = (f"  {kind:<6}{name:<11}{rows:>13,}  {splits}".rstrip() for kind, name, rows, splits in self._sizes())
+        return "\n".join([f"Dataset({self.folder!r})", *lines])
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f"<tr><td>{kind}<td><code>{html.escape(name)}</code><td>{rows:,}<td>{html.escape(splits)}"
+            for kind, name, rows, splits in self._sizes()
+        )
+        heading = f"<b>Dataset</b> <code>{html.escape(self.folder)}</code>"
+        return f"<div>{heading}<table><tr><th>Kind<th>Name<th>Rows<th>Splits{rows}</table></div>"
+
+    def _sizes(self) -> Iterator[tuple[str, str, int, str]]:
+        for name, rows in self.manifest["tables"].items():
+            yield "table", name, rows, ""
+        for name, entry in self.manifest["views"].items():
+            splits = ", ".join(f"{split} {rows:,}" for split, rows in entry["rows"].items())
+            yield "view", name, sum(entry["rows"].values()), splits
+
+    def _require_table(self, name: str) -> None:
+        if name not in TABLES:
+            raise unknown_name("table", name, TABLES)
+        if name not in self.tables:
+            raise TracemillError(f"{self.folder} is a release without the table {name}. Open the built folder.")
+
+    @contextmanager
+    def _tree(self, trace_id: str) -> Iterator[Tree]:
+        self._require_table("traces")
+        self._require_table("messages")
+        shard, row = find_trace(self._files, trace_id)
+        yield from trees(shards.shards_in(self._files)[shard], ["trace_id"], [row])

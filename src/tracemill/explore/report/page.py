@@ -1,0 +1,109 @@
+"""Gather the sections of the report and fill in its template."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jinja2
+import polars as pl
+from polars import col
+
+from tracemill.explore.dataset import Dataset
+from tracemill.explore.report.conversations import sample_conversations
+from tracemill.explore.report.ideas import idea_charts
+from tracemill.explore.report.rollouts import length_charts, rollout_charts
+from tracemill.explore.report.runs import run_totals, table_or_empty
+from tracemill.explore.report.token_sample import sample_tokens
+from tracemill.explore.report.training import training_charts
+from tracemill.explore.report.walltime import duration, time_charts
+from tracemill.folder import shards
+from tracemill.folder.manifest import files_of
+from tracemill.model.escaping import for_terminal
+from tracemill.pipeline.describe.token_table import KEPT, LOST, token_rows
+
+_RUNS_PLOTTED = 6
+_RUNS_LISTED = 50
+_REJECTS_LISTED = 20
+_REJECT_BYTES = 160
+
+
+def report_html(dataset: Dataset) -> str:
+    files = files_of(dataset.folder, dataset.manifest)
+    runs = run_totals(dataset)
+    with_ideas = _largest(runs.filter(col("ideas") > 0), "ideas")
+    with_traces = _largest(runs.filter(col("usable") > 0), "scored", "usable")
+    tokens = sample_tokens(shards.shards_in(files), [run["run_id"] for run in with_traces])
+    rollouts = (rollout_charts(dataset, run, tokens[run["run_id"]]) for run in with_traces)
+    return _template().render(
+        name=dataset.manifest.get("name") or dataset.folder.rpartition("/")[2],
+        manifest=dataset.manifest,
+        token_tables=zip((KEPT, LOST), token_rows(dataset.manifest["views"]), strict=True),
+        runs=runs.head(_RUNS_LISTED).to_dicts(),
+        run_count=runs.height,
+        run_figures=_run_figures(runs),
+        training=training_charts(dataset, runs),
+        idea_runs=[idea_charts(dataset, run) for run in with_ideas],
+        idea_run_count=runs.filter(col("ideas") > 0).height,
+        lengths=length_charts(table_or_empty(dataset, "traces")),
+        rollout_runs=sorted((run for run in rollouts if run.charts), key=lambda run: -len(run.charts)),
+        times=time_charts(table_or_empty(dataset, "timings"), runs),
+        rejects=_first_rejects(dataset),
+        samples=sample_conversations(dataset, files, runs),
+    )
+
+
+def _largest(runs: pl.DataFrame, *sizes: str) -> list[dict[str, Any]]:
+    return runs.sort(sizes, descending=True, maintain_order=True).head(_RUNS_PLOTTED).to_dicts()
+
+
+def _run_figures(runs: pl.DataFrame) -> list[tuple[str, str, Callable[[float | None], str]]]:
+    """Returns the title, column and format of each figure that some run has."""
+    figures: list[tuple[str, str, Callable[[float | None], str]]] = [
+        ("Traces", "traces", _whole),
+        ("Usable", "usable", _whole),
+        ("Scored", "scored", _whole),
+        ("Mean reward", "mean_reward", _figure),
+        ("Ideas", "ideas", _whole),
+        ("Best gain", "best_gain", _figure),
+        ("Tokens out", "output_tokens", _whole),
+        ("Elapsed", "elapsed", duration),
+        ("Summed time", "seconds", duration),
+    ]
+
+    def is_known(values: pl.Series) -> bool:
+        # A count is 0 where there is nothing to count, while a measured figure is null.
+        return bool(values.sum() if values.dtype.is_integer() else values.count())
+
+    return [(title, name, spell) for title, name, spell in figures if is_known(runs[name])]
+
+
+def _first_rejects(dataset: Dataset) -> list[dict[str, Any]]:
+    rejects = table_or_empty(dataset, "rejects").head(_REJECTS_LISTED).collect()
+    return [row | {"raw": row["raw"][:_REJECT_BYTES].decode(errors="replace")} for row in rejects.iter_rows(named=True)]
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tracemill.explore.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"logged": _logged, "whole": _whole, "figure": _figure, "duration": duration}
+    return environment.get_template("page.html")
+
+
+def _logged(text: str | None, most: int = 120) -> str:
+    """Logged text, cut short and with its control characters spelled out. The template escapes its markup."""
+    if text is None:
+        return "–"
+    rest = f"… [{len(text) - most:,} more]" if len(text) > most else ""
+    return for_terminal(text[:most].replace("\r\n", "\n")) + rest
+
+
+def _whole(number: float | None) -> str:
+    return "–" if number is None else f"{number:,.0f}"
+
+
+def _figure(number: float | None) -> str:
+    return "–" if number is None else f"{number:.4g}"

@@ -1,0 +1,132 @@
+"""Plots of training runs by step. Runs are overlaid, each in one colour; a run's evaluations are dashed."""
+
+from typing import Any, NamedTuple
+
+import polars as pl
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from polars import col
+
+from tracemill.explore.dataset import Dataset
+from tracemill.explore.report.charts import BLUE, GREEN, INK, ORANGE, Chart, chart, drawable
+from tracemill.explore.report.rollouts import sampled
+from tracemill.explore.report.runs import table_or_empty
+from tracemill.explore.steps import STEP, by_step, scores_by_step
+from tracemill.explore.tasks import PASS_THRESHOLD, by_task
+
+# As `.run-0` and so on in style.css.
+_COLOURS = (BLUE, ORANGE, GREEN, "#9a4fc4", "#c93552", INK)
+_TRACES = 200_000
+_POINTS = 200
+_SCORES = 8
+_BINS = 10
+_FIGURES = {
+    "zero_advantage_share": ("Zero advantage", "Rollouts that equal their group's mean, and so teach nothing."),
+    "truncated_share": ("Truncated", "Rollouts that a turn or token limit ended."),
+    "entropy": ("Entropy", "Per sampled token, as recorded."),
+    "logprob_mismatch": ("Logprob mismatch", "Mean distance of the trainer's logprob from the sampler's."),
+}
+
+
+class Training(NamedTuple):
+    # In the order of their colours.
+    runs: list[dict[str, Any]]
+    run_count: int
+    is_sample: bool
+    charts: list[Chart]
+
+
+def training_charts(dataset: Dataset, runs: pl.DataFrame) -> Training | None:
+    stepped = runs.filter(col("steps") > 0, col("usable") > 0).sort("steps", descending=True, maintain_order=True)
+    shown = stepped.head(len(_COLOURS))
+    if shown.is_empty():
+        return None
+    run_ids = shown["run_id"].to_list()
+    traces = table_or_empty(dataset, "traces").filter(col("run_id").is_in(run_ids))
+    # Whole groups, so that advantages stay what they are.
+    size = int(shown["traces"].sum())
+    by_group, tasks = (sampled(traces, key, size, _TRACES) for key in ("group_id", "task_key"))
+    steps = by_step(by_group, table_or_empty(dataset, "messages")).collect()
+    # Characters stand in for the runs that log no count of tokens.
+    uncounted = steps.filter(col("mean_output_tokens").count().over("run_id") == 0)
+    charts = [
+        _curves("Reward", "The mean over a step's rollouts.", steps, "mean_reward", run_ids),
+        *_score_curves(scores_by_step(by_group).collect(), run_ids),
+        _curves("Length", "Tokens out per rollout.", steps, "mean_output_tokens", run_ids),
+        _curves(
+            "Length in characters",
+            "Per rollout, where tokens were not counted.",
+            uncounted,
+            "mean_output_characters",
+            run_ids,
+        ),
+        *(_curves(*texts, steps, column, run_ids) for column, texts in _FIGURES.items()),
+        _pass_rates(by_task(tasks, PASS_THRESHOLD, ()).drop_nulls("pass_rate").collect(), run_ids),
+    ]
+    return Training(shown.to_dicts(), stepped.height, size > _TRACES, [found for found in charts if found])
+
+
+def _score_curves(scores: pl.DataFrame, run_ids: list[str]) -> list[Chart | None]:
+    """A run's only score is its reward, which has its own plot."""
+    parts = scores.filter(col("name").n_unique().over("run_id") > 1)
+    names = parts.group_by("name").len().sort("len", "name", descending=[True, False])["name"].head(_SCORES)
+    return [
+        _curves(f"Score: {name}", "One part of the reward, unweighted.", parts.filter(name=name), "mean_score", run_ids)
+        for name in sorted(names)
+    ]
+
+
+def _curves(title: str, caption: str, rows: pl.DataFrame, column: str, run_ids: list[str]) -> Chart | None:
+    known = rows.select(*STEP, value=drawable(column)).drop_nulls("value")
+    if known.is_empty():
+        return None
+    # A long run is averaged over stretches of steps, so that the page does not grow with it.
+    stretch = (pl.int_range(pl.len()) * _POINTS // pl.len()).over("run_id", "phase")
+    points = (
+        known.with_columns(stretch=stretch)
+        .group_by("run_id", "phase", "stretch", maintain_order=True)
+        .agg(col("step").mean(), col("value").mean().round_sig_figs(6))
+    )
+
+    def draw(axes: Axes) -> None:
+        for (run_id, phase), line in points.group_by("run_id", "phase", maintain_order=True):
+            is_eval = phase == "eval"
+            axes.plot(
+                line["step"],
+                line["value"],
+                color=_COLOURS[run_ids.index(run_id)],
+                linewidth=1 if is_eval else 1.4,
+                linestyle="--" if is_eval else "-",
+                marker="o" if line.height < 12 else "",
+                markersize=3,
+                markerfacecolor="white" if is_eval else None,
+            )
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+        axes.set(xlabel="step")
+        if column.endswith("_share"):
+            axes.set(ylim=(-0.04, 1.04))
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+    return chart(title, caption, draw)
+
+
+def _pass_rates(tasks: pl.DataFrame, run_ids: list[str]) -> Chart | None:
+    if tasks.is_empty():
+        return None
+    # Never and always get bars of their own: such a task gives no signal.
+    between = (col("pass_rate") * _BINS).round().clip(1, _BINS - 1)
+    place = pl.when(col("pass_rate").is_in([0.0, 1.0])).then(col("pass_rate") * _BINS).otherwise(between)
+    counts = tasks.group_by("run_id", place=place).len().sort("place")
+    present = [run_id for run_id in run_ids if run_id in counts["run_id"]]
+
+    def draw(axes: Axes) -> None:
+        width = 0.85 / _BINS / len(present)
+        for at, run_id in enumerate(present):
+            own = counts.filter(run_id=run_id)
+            across = own["place"] / _BINS + (at - (len(present) - 1) / 2) * width
+            axes.bar(across, own["len"], width, color=_COLOURS[run_ids.index(run_id)])
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+        axes.set(xlim=(-0.07, 1.07), xlabel="pass rate", ylabel="tasks")
+
+    return chart("Pass rates", f"Over all steps. A rollout passes with a reward of {PASS_THRESHOLD:g} or more.", draw)

@@ -1,0 +1,84 @@
+"""Plots of where the time went."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import polars as pl
+from polars import col
+
+from tracemill.explore.report.charts import BLUE, GREEN, GREY, Chart, bars, chart, label
+from tracemill.views.walltime import TOTAL_SECONDS
+
+_BARS = 10
+_UNITS = (("d", 172_800, 86_400), ("h", 7200, 3600), ("min", 120, 60), ("s", 1, 1))
+
+
+def time_charts(timings: pl.LazyFrame, runs: pl.DataFrame) -> list[Chart]:
+    spans = (
+        timings.group_by("scope", "nested", "side", "parallel_workers")
+        .agg(TOTAL_SECONDS.alias("wall_seconds"), spans=pl.len())
+        .collect()
+    )
+    if spans.is_empty():
+        return []
+    outer = spans.filter(~col("nested"))
+    phases = _totals(spans, "scope", "nested")
+    charts = [
+        *_elapsed(runs),
+        _time_bars(
+            "Summed, by phase",
+            "Grey phases lie inside a blue one, so only blue adds up.",
+            [(label(scope), seconds, GREY if nested else BLUE) for scope, nested, seconds in phases],
+        ),
+    ]
+    if outer["side"].count():
+        sides = [(label(side or "not recorded"), seconds, BLUE) for side, seconds in _totals(outer, "side")]
+        charts.append(_time_bars("Summed, by side", "The population or agent that spent the time.", sides))
+    if outer["parallel_workers"].count():
+        pools = [(_pool(size), seconds, BLUE) for size, seconds in _totals(outer, "parallel_workers")]
+        charts.append(_time_bars("Summed, by worker count", "Time spent under each size of pool.", pools))
+    if means := _evaluation_means(spans):
+        charts.append(_time_bars("Mean evaluation", "In a pool, a batch's time is divided among its members.", means))
+    return charts
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "–"
+    for unit, least, length in _UNITS:
+        if seconds >= least:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds * 1000:.3g} ms"
+
+
+def _elapsed(runs: pl.DataFrame) -> list[Chart]:
+    known = runs.drop_nulls("elapsed").sort("elapsed", descending=True, maintain_order=True)
+    rows = [(label(name), seconds, GREEN) for name, seconds in known.select("name", "elapsed").rows()]
+    return [_time_bars("Elapsed, by run", "From first start to last end, where logged.", rows)] if rows else []
+
+
+def _totals(spans: pl.DataFrame, *keys: str) -> list[tuple[Any, ...]]:
+    totals = spans.group_by(keys).agg(TOTAL_SECONDS.alias("seconds"))
+    return totals.sort(-col("seconds"), *keys).rows()
+
+
+def _pool(size: int | None) -> str:
+    return "not recorded" if size is None else "1 worker" if size == 1 else f"{size} workers"
+
+
+def _evaluation_means(spans: pl.DataFrame) -> list[tuple[str, float, str]]:
+    means = (
+        spans.filter(col("scope") == "evaluation")
+        .drop_nulls("parallel_workers")
+        .group_by("side", "parallel_workers")
+        .agg(mean=TOTAL_SECONDS / col("spans").sum())
+        .sort("side", "parallel_workers")
+    )
+    return [(f"{label(side or 'no side', 9)}, {_pool(size)}", mean, BLUE) for side, size, mean in means.rows()]
+
+
+def _time_bars(title: str, caption: str, rows: Sequence[tuple[str, float, str]]) -> Chart:
+    names, seconds, colours = zip(*rows[:_BARS], strict=True)
+    if len(rows) > _BARS:
+        caption += f" The first {_BARS} of {len(rows):,}."
+    return chart(title, caption, lambda axes: bars(axes, names, seconds, list(map(duration, seconds)), list(colours)))

@@ -1,0 +1,109 @@
+"""Search the text, reasoning and tool calls of messages, a shard at a time."""
+
+import numpy as np
+import polars as pl
+from polars import col
+
+from tracemill.errors import UsageError
+from tracemill.folder import shards
+from tracemill.folder.scans import scan
+from tracemill.folder.schema.tables import TABLES
+from tracemill.folder.shards import Shard
+
+# What a search needs of each trace.
+TRACE_COLUMNS = ("trace_id", "content_id", "reward", "phase", "step")
+_CONTEXT_CHARACTERS = 120
+_MOST_STEPS = 20
+_FIELDS = "content", "tool_calls", "reasoning"
+_MATCH_COLUMNS = "trace_id content_id node role field reward step before match after".split()
+_ESCAPES = {"\\\\": "\\", '\\"': '"', "\\/": "/", "\\b": "\b", "\\f": "\f", "\\n": "\n", "\\r": "\r", "\\t": "\t"}
+_AS_ONE_STRING = {"\\\\": "\\\\", '\\"': '\\"', '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+
+
+class Search:
+    """Gives the matches of one shard after another, and keeps count of the traces that had one."""
+
+    def __init__(self, pattern: str, roles: list[str], ignore_case: bool, literal: bool) -> None:
+        expression = pl.escape_regex(pattern) if literal else pattern
+        self._pattern, self._roles = f"(?m{'i' * ignore_case}){expression}", roles
+        self._tallies: list[pl.DataFrame] = []
+        try:
+            pl.Series([""]).str.contains(self._pattern)
+        except pl.exceptions.PolarsError as error:
+            cause = next((line[7:] for line in str(error).splitlines() if line.startswith("error: ")), error)
+            raise UsageError(f"{pattern!r} is no regular expression: {cause}. To find it as typed, add -F.") from None
+
+    def matches(self, shard: Shard, traces: pl.DataFrame) -> pl.DataFrame:
+        """One row for each matching message of these traces. `row` gives their places in the shard."""
+        sizes = shards.read(shard, "traces", ["nodes"])["nodes"].to_numpy()
+        ends, first, last = np.cumsum(sizes), traces["row"][0], traces["row"][-1]
+        start = int(ends[first] - sizes[first])
+        messages = scan([shard["messages"]] if "messages" in shard else [], TABLES["messages"])
+        messages = messages.slice(start, int(ends[last]) - start).with_row_index("at", start)
+        found = self._in_context(self._first_matches(messages)).collect(engine="streaming")
+        owners = np.searchsorted(ends, found["at"].to_numpy(), side="right").astype(np.uint32)
+        found = found.with_columns(row=owners).join(traces, on="row", maintain_order="left")
+        has_match = col("row").is_in(found["row"].implode())
+        tally = traces.group_by("phase", "step", matched=has_match)
+        self._tallies.append(tally.agg(traces=pl.len(), scored=col("reward").count(), reward=col("reward").sum()))
+        return found.select(_MATCH_COLUMNS)
+
+    def shares(self, by_step: bool) -> pl.DataFrame:
+        """How many traces matched, and the mean reward of those and of the rest. Many steps are taken in ranges."""
+        if not self._tallies:
+            return pl.DataFrame()
+        tallies = pl.concat(self._tallies)
+        if not by_step:
+            return tallies.select(_SHARES)
+        rank = col("step").rank("dense").over("phase")
+        in_ranges = tallies.drop_nulls("step").with_columns(
+            range=(rank - 1) // ((rank.max().over("phase") - 1) // _MOST_STEPS + 1)
+        )
+        ranges = in_ranges.group_by("phase", "range").agg(*_SHARES, first=col("step").min(), last=col("step").max())
+        return ranges.sort("phase", "first", descending=[True, False])
+
+    def _first_matches(self, messages: pl.LazyFrame) -> pl.LazyFrame:
+        """The messages that match, each with the first field that does and that field's text."""
+        if self._roles:
+            messages = messages.filter(col("role").is_in(self._roles))
+        call, holds = _call_text(pl.element()), pl.element().str.contains(self._pattern)
+        in_calls = col("tool_calls").list.eval(call.str.contains(self._pattern)).list.any()
+        found = messages.filter(pl.any_horizontal(col("content", "reasoning").str.contains(self._pattern), in_calls))
+        found = found.with_columns(col("tool_calls").list.eval(call).list.filter(holds).list.first())
+        fields = {name: pl.when(col(name).str.contains(self._pattern)) for name in _FIELDS}
+        return found.select(
+            *("at", "node", "role"),
+            field=pl.coalesce(matches.then(pl.lit(name)) for name, matches in fields.items()),
+            text=pl.coalesce(matches.then(name) for name, matches in fields.items()),
+        )
+
+    def _in_context(self, found: pl.LazyFrame) -> pl.LazyFrame:
+        text = col("text").str
+        found = found.with_columns(start=text.find(self._pattern).cast(pl.Int64), match=text.extract(self._pattern, 0))
+        shown = col("start").clip(upper_bound=_CONTEXT_CHARACTERS)
+        return found.with_columns(
+            before=text.slice(col("start") - shown, shown),
+            after=text.slice(col("start") + col("match").str.len_chars(), _CONTEXT_CHARACTERS),
+        ).drop("text")
+
+
+def _call_text(call: pl.Expr) -> pl.Expr:
+    """Arguments are JSON, where `print("é")` may be spelled `print(\\"\\u00e9\\")`. Free text stays as it is."""
+    logged = call.struct.field("arguments")
+    escaped = pl.when(logged.str.contains(r'^\s*[{\["]')).then(logged)
+    # Only a parser knows `\u`, and it takes the whole as one string once the quotes and layout are escaped.
+    rare = pl.when(logged.str.contains(r"\\u")).then(escaped)
+    parsed = ('"' + rare.str.replace_many(_AS_ONE_STRING) + '"').str.json_path_match("$")
+    return call.struct.field("name") + " " + pl.coalesce(parsed, escaped.str.replace_many(_ESCAPES), logged)
+
+
+def _mean_reward(which: pl.Expr) -> pl.Expr:
+    return (col("reward").filter(which).sum() / col("scored").filter(which).sum()).fill_nan(None)
+
+
+_SHARES = [
+    col("traces").sum(),
+    col("traces").filter("matched").sum().alias("matches"),
+    _mean_reward(col("matched")).alias("matched_reward"),
+    _mean_reward(~col("matched")).alias("other_reward"),
+]

@@ -1,0 +1,100 @@
+"""How each run went, step by step. Figures cover usable traces only."""
+
+import numpy as np
+import polars as pl
+from polars import col
+
+from tracemill.options.building import ROUNDING
+from tracemill.pipeline.selection.filters import UNUSABLE
+
+STEP = ["run_id", "phase", "step"]
+
+_USABLE = UNUSABLE.is_null()
+_SUMS = pl.Struct({"total": pl.Float64, "tokens": pl.Int64})
+# An entry of `traces.rewards`, whose names differ from run to run.
+_NAME = r'"(?:[^"\\]|\\.)*"'
+_ENTRY = _NAME + r":(?:\{[^{}]*\}|null)"
+
+
+def by_step(traces: pl.LazyFrame, messages: pl.LazyFrame) -> pl.LazyFrame:
+    stepped = traces.drop_nulls("step")
+    counts = stepped.group_by(STEP).agg(
+        rollouts=col("episode_id").filter(_USABLE).n_unique(), episodes=col("episode_id").n_unique()
+    )
+    usable = stepped.filter(_USABLE).select(
+        *STEP, "trace_id", "group_id", "reward", "advantage", "output_tokens", "truncated"
+    )
+    above_group = col("reward") - col("reward").mean().over("group_id")
+    # A log that names no reward may still give the trainer's advantage.
+    is_zero = pl.coalesce(above_group.abs() <= ROUNDING * col("reward").abs(), col("advantage") == 0)
+    figures = (
+        usable.with_columns(is_zero=is_zero)
+        .group_by(STEP)
+        .agg(
+            mean_reward=col("reward").mean(),
+            mean_output_tokens=col("output_tokens").mean(),
+            zero_advantage_share=col("is_zero").mean(),
+            truncated_share=col("truncated").mean(),
+        )
+    )
+    owners, replies = usable.select(*STEP, "trace_id"), messages.filter("sampled")
+    result = counts
+    for part in (
+        figures,
+        _per_token(owners, _stream(replies, "entropies"), "entropy"),
+        _per_token(owners, _stream(replies, "trainer_logprobs", "logprobs"), "logprob_mismatch"),
+        _characters(owners, replies),
+    ):
+        result = result.join(part, on=STEP, how="left", nulls_equal=True)
+    return result.with_columns(unusable=col("episodes") - col("rollouts")).drop("episodes").sort(STEP)
+
+
+def scores_by_step(traces: pl.LazyFrame) -> pl.LazyFrame:
+    entries = traces.drop_nulls("step").filter(_USABLE).select(*STEP, entry=col("rewards").str.extract_all(_ENTRY))
+    score = col("entry").str.extract(r'[{,]"score":([^,}]+)').replace({"true": "1", "false": "0"})
+    return (
+        entries.explode("entry")
+        .with_columns(name=col("entry").str.extract(f"^({_NAME})"), score=score.cast(pl.Float64, strict=False))
+        .drop_nulls("score")
+        .group_by(*STEP, "name")
+        .agg(mean_score=col("score").mean())
+        .with_columns(col("name").str.json_decode(pl.String))
+        .sort(*STEP, "name")
+    )
+
+
+def _characters(owners: pl.LazyFrame, replies: pl.LazyFrame) -> pl.LazyFrame:
+    """Most trainers log text and no count of tokens."""
+    texts = [col(name).str.len_chars().cast(pl.Int64) for name in ("content", "reasoning")]
+    calls = col("tool_calls").list.eval(pl.element().struct["arguments"].str.len_chars()).list.sum()
+    lengths = replies.select("trace_id", length=pl.sum_horizontal(*texts, calls))
+    mean = col("length").sum() / col("trace_id").n_unique()
+    return owners.join(lengths, on="trace_id").group_by(STEP).agg(mean_output_characters=mean)
+
+
+def _per_token(owners: pl.LazyFrame, sums: pl.LazyFrame, name: str) -> pl.LazyFrame:
+    mean = (col("total").sum() / col("tokens").sum()).fill_nan(None)
+    return owners.join(sums, on="trace_id").group_by(STEP).agg(mean.alias(name))
+
+
+def _stream(replies: pl.LazyFrame, name: str, *against: str) -> pl.LazyFrame:
+    """For each reply with this stream: the sum of its values, or of their distances from a list column."""
+    entry = pl.element().struct
+    found = col("arrays").list.filter((entry["name"] == name) & (entry["dtype"] == "float32")).list.first()
+    streams = replies.select("trace_id", *against, data=found.struct["data"]).drop_nulls()
+    for column in against:
+        streams = streams.filter(col("data").bin.size() == 4 * col(column).list.len())
+    sums = pl.struct("data", *against).map_batches(_sums, _SUMS, is_elementwise=True)
+    return streams.select("trace_id", sums=sums).unnest("sums")
+
+
+def _sums(rows: pl.Series) -> pl.Series:
+    """Polars cannot read bytes as a list of numbers of any length."""
+    data, *against = rows.struct.unnest()
+    values = np.frombuffer(b"".join(data), np.float32).astype(np.float64)
+    for lists in against:
+        values = np.abs(values - lists.explode(empty_as_null=False).to_numpy())
+    known = np.isfinite(values)
+    owners = np.repeat(np.arange(len(rows)), data.bin.size().to_numpy() // 4)[known]
+    sums = {"total": np.bincount(owners, values[known], len(rows)), "tokens": np.bincount(owners, minlength=len(rows))}
+    return pl.DataFrame(sums, _SUMS.to_schema()).to_struct()

@@ -1,0 +1,274 @@
+"""The tables. Adapters make these rows; the sink fills in the ids and counts that follow from their nesting."""
+
+from typing import Annotated as Column
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from tracemill.folder.schema.columns import (
+    BOOL,
+    BOOLS,
+    FLOAT,
+    FLOATS,
+    INT32,
+    INT64,
+    INTS,
+    NAMED_ARRAYS,
+    RAW_ARRAY,
+    SAMPLING_MASK,
+    TEXT,
+    TOOL_CALLS,
+    TOP_LOGPROBS,
+    Int32,
+    Int64,
+    NamedArray,
+    RawArray,
+    Row,
+    SamplingMask,
+    Tally,
+    ToolCall,
+    TopLogprobs,
+)
+
+Outcome = Literal["ok", "failed", "refused", "nonzero"]
+Phase = Literal["train", "eval"]
+Role = Literal["system", "user", "assistant", "tool"]
+
+RunId = Column[str, TEXT, "The run, as in `runs`."]
+Extra = Column[str | None, TEXT, "JSON: whatever was logged and has no column."]
+SourcePath = Column[str, TEXT, "The source file, from the source folder's name down."]
+SourceLine = Column[int | None, INT64, "The line or record of that file, from 1."]
+OtherArrays = Column[
+    list[NamedArray] | None, NAMED_ARRAYS, "Every other array or byte string, named by its place in the record."
+]
+
+
+class Run(Row, kw_only=True):
+    """One row per session, eval or training run."""
+
+    run_id: Column[str, TEXT, "The producer's id if it is globally unique, otherwise derived from the path."]
+    format: Column[str, TEXT, "The adapter that read the run."]
+    name: Column[str | None, TEXT, "The run's own name, or its folder's."] = None
+    path: Column[str, TEXT, "The run's folder or file, from the source folder's name down."]
+    model: Column[str | None, TEXT, "The first model that the run names."] = None
+    task: Column[str | None, TEXT, "What the run was asked to do, or its environment's name."] = None
+    metric_direction: Column[str | None, TEXT, "`maximize` or `minimize`, for a run with ideas."] = None
+    baseline_score: Column[float | None, FLOAT, "The score before any idea."] = None
+    seed: Column[Int64 | None, INT64, "N from the nearest `seed-N` folder, for a wall-time run."] = None
+    findings: Column[str | None, TEXT, "JSON list: the findings that the agent recorded."] = None
+    extra: Extra = None
+
+
+class Event(Row, kw_only=True):
+    """One row per logged event."""
+
+    run_id: RunId
+    seq: Column[int, INT64, "Position among the run's events, from 0."]
+    ts: Column[float | None, FLOAT, "Seconds since the Unix epoch."] = None
+    type: Column[str, TEXT, "The event's type, as logged."]
+    node_id: Column[str | None, TEXT, "The idea that the event is about."] = None
+    data: Column[str | None, TEXT, "JSON: the event's payload."] = None
+    extra: Extra = None
+
+
+class Idea(Row, kw_only=True):
+    """One row per idea, the root excluded."""
+
+    run_id: RunId
+    node_id: Column[str, TEXT, "The idea's id within its run."]
+    parent_id: Column[str | None, TEXT, "The parent idea, or the root."] = None
+    depth: Column[Int32 | None, INT32, "Steps from the root."] = None
+    step: Column[int, INT32, "Order of proposal, from 0. Ideas known only to the tree come last."] = 0
+    cycle: Column[Int32 | None, INT32, "The cycle in which it last ran, or else was proposed."] = None
+    hypothesis: Column[str | None, TEXT, "The idea in its latest wording."] = None
+    status: Column[str | None, TEXT, "Its state in the tree, such as `done`, `merged` or `pruned`."] = None
+    insight: Column[str | None, TEXT, "What was learned. A parent's is summarised from its children."] = None
+    result: Column[str | None, TEXT, "The executor's result, in words."] = None
+    score: Column[float | None, FLOAT, "The dev score, if it is a finite number."] = None
+    test_score: Column[float | None, FLOAT, "The held-out score."] = None
+    eval_status: Column[str | None, TEXT, "`scored`, `skipped`, `failed_to_run` or `tampered`."] = None
+    merged: Column[bool, BOOL, "Whether the tree or an event says that it was merged."] = False
+    attempts: Column[int | None, INT32, "Executor starts. Null if the run has no events."] = None
+    tokens: Column[int | None, INT64, "Executor tokens, in and out, over all finished attempts."] = None
+    wall_seconds: Column[float | None, FLOAT, "Executor time over all finished attempts."] = None
+    reward: Column[float | None, FLOAT, "The score, negated if the run minimises. Null if unscored or tampered."] = None
+    gain: Column[float | None, FLOAT, "The reward minus the baseline, signed the same way."] = None
+    trunk_id: Column[str | None, TEXT, "The last idea merged before it started, or the root. Null if unknown."] = None
+    improvement: Column[float | None, FLOAT, "The reward minus that of `trunk_id`; the root's is the baseline."] = None
+    extra: Extra = None
+
+
+class Message(Row, kw_only=True):
+    """One row per node of a trace's message tree. Arrays hold only what the node adds."""
+
+    trace_id: Column[str, TEXT, "The trace, as in `traces`."] = ""
+    node: Column[int, INT32, "Position within the trace, from 0."] = 0
+    parent: Column[int | None, INT32, "The earlier node that this one follows. Null on a root."] = None
+    role: Column[Role, TEXT, "`system`, `user`, `assistant` or `tool`."]
+    content: Column[str | None, TEXT, "The text."] = None
+    parts: Column[str | None, TEXT, "JSON list: the content in order, where it is more than one text."] = None
+    reasoning: Column[str | None, TEXT, "The reasoning text, or its summary where only that was given."] = None
+    summarised: Column[bool | None, BOOL, "True where the log labels `reasoning` as a summary."] = None
+    tool_calls: Column[list[ToolCall] | None, TOOL_CALLS, "The calls made; `arguments` is text."] = None
+    tool_call_id: Column[str | None, TEXT, "The call that a tool message answers."] = None
+    name: Column[str | None, TEXT, "The tool or participant that wrote the message."] = None
+    sampled: Column[bool, BOOL, "True only where the node holds what the model really produced."] = False
+    withdrawn: Column[bool, BOOL, "Never trained: rewound, a rejected compaction, or lacking its prompt."] = False
+    incomplete: Column[str | None, TEXT, "On a reply: why its text or context is known not to be whole."] = None
+    outcome: Column[Outcome | None, TEXT, "On a result: `ok`, `failed`, `refused` or `nonzero`, if logged."] = None
+    interruption: Column[bool | None, BOOL, "Whether the user broke in here. Null if the log cannot tell."] = None
+    faults: Column[list[str] | None, pa.list_(TEXT), "On a reply: the kinds of `--mask` that its calls are of."] = None
+    timestamp: Column[float | None, FLOAT, "Seconds since the Unix epoch."] = None
+    tools: Column[str | None, TEXT, "JSON list, on a root: its branches' tools, where they have their own."] = None
+    token_ids: Column[np.ndarray | None, INTS, "The node's tokens."] = None
+    mask: Column[np.ndarray | None, BOOLS, "For each token, whether it was sampled."] = None
+    logprobs: Column[np.ndarray | None, FLOATS, "One per sampled token."] = None
+    advantages: Column[np.ndarray | None, FLOATS, "One per sampled token, as the trainer recorded them."] = None
+    token_bytes: Column[list[bytes] | None, pa.list_(pa.binary()), "The text of each token in `logprobs`."] = None
+    routed_experts: Column[RawArray | None, RAW_ARRAY, "Expert ids: tokens x layers x k, in C order."] = None
+    sampling_mask: Column[SamplingMask | None, SAMPLING_MASK, "The ids that each sampled token could take."] = None
+    top_logprobs: Column[TopLogprobs | None, TOP_LOGPROBS, "The likeliest ids at each sampled token."] = None
+    arrays: OtherArrays = None
+    extra: Extra = None
+
+    # What it holds in place of what the model saw, such as "encrypted text". See adapters/incomplete.py.
+    gap: str | None = None
+    # What its adapter did not understand, for the build's warning.
+    unknown: tuple[str, ...] = ()
+
+
+class Call(Row, kw_only=True):
+    """One row per model call."""
+
+    run_id: RunId = ""
+    trace_id: Column[str, TEXT, "The trace, as in `traces`."] = ""
+    node: Column[int | None, INT32, "The reply in `messages`. Null if there is none."] = None
+    model: Column[str | None, TEXT, "The model called."] = None
+    input_tokens: Column[Tally | None, INT64, "Prompt tokens, cached ones included."] = None
+    cached_tokens: Column[Tally | None, INT64, "Prompt tokens read from a cache."] = None
+    output_tokens: Column[Tally | None, INT64, "Tokens generated."] = None
+    finish_reason: Column[str | None, TEXT, "Why generation ended, in the provider's words."] = None
+    started_at: Column[float | None, FLOAT, "Seconds since the Unix epoch."] = None
+    wall_seconds: Column[float | None, FLOAT, "How long the call took."] = None
+    idea_ids: Column[list[str] | None, pa.list_(TEXT), "The ideas that the reply proposed."] = None
+    extra: Extra = None
+
+
+class Timing(Row, kw_only=True):
+    """One row per measured span. Sum the rows that are not `nested`; work done side by side counts in full."""
+
+    run_id: RunId = ""
+    trace_id: Column[str | None, TEXT, "The trace that the span belongs to."] = None
+    scope: Column[str, TEXT, "What was timed, such as `evaluation`, `generation`, `executor` or `scoring`."]
+    side: Column[str | None, TEXT, "The population or agent that spent the time."] = None
+    generation: Column[Int64 | None, INT64, "The generation, cycle or training step."] = None
+    index: Column[Int64 | None, INT64, "The child evaluated; on a `generation` row, how many there were."] = None
+    parallel_workers: Column[Int32 | None, INT32, "The size of the worker pool."] = None
+    started_at: Column[float | None, FLOAT, "Seconds since the Unix epoch, where that is logged."] = None
+    wall_seconds: Column[float, FLOAT, "How long it took."]
+    nested: Column[bool, BOOL, "Whether another row already covers this time."] = False
+    node_id: Column[str | None, TEXT, "The idea that the time was spent on."] = None
+
+
+class Trace(Row, kw_only=True):
+    """One row per agent's part in an episode."""
+
+    run_id: RunId = ""
+    episode_id: Column[str, TEXT, "The episode, as in `episodes`."] = ""
+    trace_id: Column[str, TEXT, "The producer's id if it is globally unique, otherwise derived."]
+    content_id: Column[str | None, TEXT, "A hash of the conversation alone. It survives moving the logs."] = None
+    format: Column[str | None, TEXT, "The adapter that read it."] = None
+    source: Column[str | None, TEXT, "The name of the source folder, or of the file if that was named."] = None
+    logged_id: Column[str | None, TEXT, "The id in the log, which may not be unique. `--rewards` can use it."] = None
+    group_id: Column[str | None, TEXT, "The episode's group."] = None
+    task_key: Column[str | None, TEXT, "The episode's task key."] = None
+    family: Column[str | None, TEXT, "Shared by the rollouts of a named task, or a session and its forks."] = None
+    question_id: Column[str | None, TEXT, "A hash of the first question, without the system prompt."] = None
+    opening_id: Column[str | None, TEXT, "A hash of all the user's turns before the first sampled reply."] = None
+    held_out: Column[str | None, TEXT, "The split that the log holds it out in, such as `eval` or `test`."] = None
+    step: Column[Int64 | None, INT64, "The training step."] = None
+    phase: Column[Phase | None, TEXT, "`train` or `eval`, for the rollouts of a training run."] = None
+    agent: Column[str | None, TEXT, "The agent's name."] = None
+    model: Column[str | None, TEXT, "The agent's model."] = None
+    reward: Column[float | None, FLOAT, "The weighted sum of the scores present. Null if there are none."] = None
+    rewards: Column[str | None, TEXT, "JSON: for each name, `{score, weight}` or null."] = None
+    scores: Column[str | None, TEXT, "JSON: what each `--score` gave, by its name."] = None
+    advantage: Column[float | None, FLOAT, "The advantage that the trainer recorded."] = None
+    preferred: Column[bool | None, BOOL, "For a logged preference or KTO label, whether it is the good one."] = None
+    metrics: Column[str | None, TEXT, "JSON: measurements that are not rewards."] = None
+    ok: Column[bool, BOOL, "The trace's own flag: it ended without an error."] = True
+    episode_ok: Column[bool, BOOL, "Its episode's flag."] = True
+    trainable: Column[bool, BOOL, "Whether its agent is the policy, and not a judge or simulated user."] = True
+    dropped: Column[str | None, TEXT, "Why it is not to be trained, as its producer or adapter says."] = None
+    truncated: Column[bool | None, BOOL, "Whether a turn or token limit ended it."] = None
+    rewritten: Column[bool, BOOL, "Its text is not all as the model saw and wrote it, so only `rl` takes it."] = False
+    stop_condition: Column[str | None, TEXT, "Why it ended, in the producer's words."] = None
+    submitted: Column[bool | None, BOOL, "Whether the log says that the agent handed in its work."] = None
+    temperature: Column[float | None, FLOAT, "The sampling temperature, if all its calls log the same one."] = None
+    nodes: Column[int, INT32, "Its rows in `messages`."] = 0
+    replies: Column[int, INT32, "Its sampled messages."] = 0
+    tool_calls: Column[int | None, INT32, "The calls in its sampled replies."] = None
+    failed_calls: Column[int | None, INT32, "Those marked as errors, less the next two kinds. Null if unknown."] = None
+    refused_calls: Column[int | None, INT32, "Those that the user or a permission rule declined."] = None
+    nonzero_calls: Column[int | None, INT32, "Commands that ran and exited with another status than 0."] = None
+    malformed_calls: Column[int | None, INT32, "Arguments that do not parse, or do not fit the logged tools."] = None
+    repeated_calls: Column[int | None, INT32, "Same name, arguments and result as in the reply just before."] = None
+    interruptions: Column[int | None, INT32, "Times that the user broke in. Null if the log cannot tell."] = None
+    finished: Column[bool | None, BOOL, "It ends on a reply with no call pending, or it was submitted."] = None
+    input_tokens: Column[Int64 | None, INT64, "The sum over its calls, or the log's total."] = None
+    output_tokens: Column[Int64 | None, INT64, "The sum over its calls, or the log's total."] = None
+    opening: Column[str | None, TEXT, "The first 120 characters of the user's request. Null in a release."] = None
+    task: Column[str | None, TEXT, "JSON: the agent's own task, or else the episode's."] = None
+    tools: Column[str | None, TEXT, "JSON list: the tool definitions, as logged."] = None
+    path: SourcePath = ""
+    line: SourceLine = None
+    arrays: OtherArrays = None
+    extra: Extra = None
+
+    messages: list[Message] = []
+    calls: list[Call] = []
+    timings: list[Timing] = []
+
+
+class Episode(Row, kw_only=True):
+    """One row per rollout, even one with no trace."""
+
+    run_id: RunId
+    episode_id: Column[str, TEXT, "The producer's id if it is globally unique, otherwise derived."]
+    group_id: Column[str | None, TEXT, "The producer's group, or else derived from the run and the task."] = None
+    task_key: Column[str | None, TEXT, "The same for every rollout of one task."] = None
+    task: Column[str | None, TEXT, "JSON: the task, as logged."] = None
+    step: Column[Int64 | None, INT64, "The training step."] = None
+    ok: Column[bool, BOOL, "Whether the episode ended without an error."] = True
+    errors: Column[str | None, TEXT, "JSON list: what went wrong."] = None
+    path: SourcePath
+    line: SourceLine = None
+    arrays: OtherArrays = None
+    extra: Extra = None
+
+    traces: list[Trace] = []
+    # Set where the last record of an episode stands for all of it, so that a later record supersedes this one.
+    replaceable: bool = False
+
+
+class Reject(Row, kw_only=True):
+    """One row per record that could not be read."""
+
+    path: SourcePath
+    line: SourceLine
+    reason: Column[str, TEXT, "The cause."]
+    raw: Column[bytes, pa.binary(), "The record's bytes; only the first 64 KiB of one past the size limit."]
+
+
+TABLES: dict[str, type[Row]] = {
+    "runs": Run,
+    "events": Event,
+    "ideas": Idea,
+    "episodes": Episode,
+    "traces": Trace,
+    "messages": Message,
+    "calls": Call,
+    "timings": Timing,
+    "rejects": Reject,
+}

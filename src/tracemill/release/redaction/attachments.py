@@ -1,0 +1,218 @@
+"""Find the files that a text holds in Base64. Search those that are text, and take out the others."""
+
+import base64
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote_to_bytes
+
+import polars as pl
+import pyarrow as pa
+
+from tracemill.release.redaction.images import pixels_only
+from tracemill.release.redaction.json_strings import Text, as_string, strings_in, with_strings
+from tracemill.release.redaction.policy import Policy
+from tracemill.release.redaction.redactor import Change, Finding, Redactor, SpanCache, lots
+
+REMOVED = "[attachment removed]"
+# The kinds of finding: a file that was taken out, and an image that lost its metadata.
+ATTACHMENT, METADATA = "attachment", "metadata"
+
+# How PNG, JPEG, GIF, WebP and WAV, PDF, ZIP, gzip, MP3 and Ogg files begin in Base64.
+_SIGNATURES = "iVBORw0KGgo|/9j/4|/9j/2|/9j/7|/9j//|R0lGOD|UklGR|JVBERi0|UEsDB|H4sIA|SUQzA|SUQzB|T2dnUw"
+_MARKS = (";base64,", *_SIGNATURES.split("|"))
+_HEADER = r"data:(?P<type>[\w.+-]+/[\w.+-]+)?(?P<parameters>(?:;[\w.+-]+=[^;,\s\"]*)*)"
+# Tools such as `base64` break their output into lines.
+_PAYLOAD = r"(?:[A-Za-z0-9+/]{60,80}+\r?\n(?=[A-Za-z0-9+/]{60}|[A-Za-z0-9+/=]++(?:\r?\n|\Z)))*+[A-Za-z0-9+/]*+={0,2}"
+_IN_TEXT = re.compile(
+    rf"(?:(?P<header>{_HEADER};base64,)|(?={_SIGNATURES}))(?=[A-Za-z0-9+/]{{16}})(?P<payload>{_PAYLOAD})"
+)
+_DATA_URL = re.compile(rf"{_HEADER}(?P<base64>;base64)?,(?P<payload>.+)", re.DOTALL)
+_BASE64 = re.compile(r"[A-Za-z0-9+/_\r\n-]+={0,2}\s*")
+# Every text that holds an attachment has a match.
+_HINT = rf'base64|b64_json|(?:data|bytes|blob)\\*":|mime_?[tT]ype|media_?[tT]ype|"data:|{_SIGNATURES}'
+
+_TYPE_KEYS = ("media_type", "mediaType", "mime_type", "mimeType")
+_BASE64_KEYS = ("base64", "b64_json", "file_data")
+_DATA_KEYS = ("data", "bytes", "blob")
+# The keys and types under which providers put a file.
+_HOLDERS = frozenset(
+    "image images image_url input_image audio input_audio output_audio video input_video file input_file document "
+    "inlineData inline_data blob binary resource".split()
+)
+_SHORTEST_UNDECLARED = 16
+_DEEPEST = 200
+_NEVER_TEXT = ("image/", "audio/", "video/", "font/", "application/pdf")
+
+
+class _File(NamedTuple):
+    # Its spelling in the log, which is a whole data URL or bare Base64.
+    spelled: str
+    media_type: str | None
+    # None if the Base64 is broken.
+    data: bytes | None
+
+    @property
+    def text(self) -> str | None:
+        if self.data is None or (self.media_type or "").startswith(_NEVER_TEXT):
+            return None
+        try:
+            # Such a PDF may be all ASCII, and still hold compressed streams.
+            return None if b"\0" in self.data or self.data.startswith(b"%PDF") else self.data.decode()
+        except UnicodeDecodeError:
+            return None
+
+    def holding(self, data: bytes, media_type: str | None = None) -> str:
+        """Spells other data in the same way."""
+        encoded = base64.b64encode(data).decode()
+        if not self.spelled.startswith("data:"):
+            return encoded
+        if media_type:
+            return f"data:{media_type};base64,{encoded}"
+        header = self.spelled.partition(",")[0]
+        return f"{header},{encoded if header.endswith(';base64') else quote(data)}"
+
+
+class FullRedactor(Redactor):
+    """A redactor that also looks into attachments. Whatever a release publishes goes through one."""
+
+    def __init__(self, policy: Policy, screened: SpanCache | None = None, cleared: Collection[int] = ()) -> None:
+        super().__init__(policy, screened, cleared)
+        self._keeps_images = policy.keep_images
+
+    def redact(self, texts: Iterable[Text | None]) -> dict[str, Change]:
+        changes: dict[str, Change] = {}
+        for lot in lots(filter(None, texts)):
+            holders = {at: as_string(lot[at]) for at in _hinted(lot)}
+            cleaned = self._clean_attachments(set(holders.values()))
+            for at, text in holders.items():
+                if text in cleaned:
+                    lot[at] = cleaned[text].text
+            further = super().redact(lot)
+            changes |= further
+            for text, (new, findings) in cleaned.items():
+                last = further.get(new, Change(new, []))
+                changes[text] = Change(last.text, findings + last.findings)
+        return changes
+
+    def loses_part(self, parts: Any) -> bool:
+        """Says whether a message's content has an image or another file that is not published."""
+        return isinstance(parts, list) and any(
+            file.text is None and self._pixels(file) is None
+            for part in parts
+            if isinstance(part, dict) and part.get("type") != "text"
+            for file in _whole_files(part, True, 0)
+        )
+
+    def _pixels(self, file: _File) -> tuple[str, bytes] | None:
+        return pixels_only(file.data) if self._keeps_images and file.data else None
+
+    def _clean_attachments(self, texts: Collection[str]) -> dict[str, Change]:
+        held = {text: files for text in texts if (files := list(dict.fromkeys(_files_in(text, 0))))}
+        attached = {file: file.text for files in held.values() for file in files}
+        redacted = self.redact(attached.values()) if attached else {}
+        changes = {}
+        for text, files in held.items():
+            new: dict[str, str] = {}
+            findings: list[Finding] = []
+            for file in files:
+                rule = file.media_type or "unknown type"
+                if (content := attached[file]) is not None:
+                    if content in redacted:
+                        new[file.spelled] = file.holding(redacted[content].text.encode())
+                        findings += redacted[content].findings
+                elif (pixels := self._pixels(file)) is None:
+                    new[file.spelled] = REMOVED
+                    findings.append(Finding(ATTACHMENT, rule, file.spelled, REMOVED))
+                elif pixels[1] != file.data:
+                    new[file.spelled] = file.holding(pixels[1], pixels[0])
+                    findings.append(Finding(METADATA, rule, file.spelled, ""))
+                    if file.media_type and not file.spelled.startswith("data:"):
+                        new[file.media_type] = pixels[0]
+            if new:
+                changes[text] = Change(_replaced(text, new, 0), findings)
+        return changes
+
+
+def with_attached_texts(texts: Iterable[Text | None]) -> Iterator[Text | None]:
+    """Yields the texts, and the content of each text attachment in them."""
+    for lot in lots(filter(None, texts)):
+        yield from lot
+        yield from (file.text for at in _hinted(lot) for file in _files_in(as_string(lot[at]), 0))
+
+
+def may_hold_attachments(texts: pa.Array) -> list[int]:
+    """Returns the positions of at least the texts that hold an attachment."""
+    return pl.Series(texts).str.contains(_HINT).arg_true().to_list()
+
+
+def _hinted(texts: Sequence[Text]) -> list[int]:
+    encoded = [text.encode(errors="replace") if isinstance(text, str) else bytes(text) for text in texts]
+    return may_hold_attachments(pa.array(encoded, pa.large_binary()).view(pa.large_string()))
+
+
+def _files_in(text: str, depth: int) -> Iterator[_File]:
+    """Yields the files in a plain text, or in JSON and the JSON within its strings."""
+    if depth > _DEEPEST or (strings := strings_in(text)) is None:
+        # The expression has no first letter to seek, so it is slow on texts that cannot match.
+        if len(text) > _SHORTEST_UNDECLARED and any(mark in text for mark in _MARKS):
+            yield from (_File(m[0], m["type"], _decoded(m["payload"])) for m in _IN_TEXT.finditer(text))
+        return
+    whole = list(_whole_files(json.loads(text), False, 0))
+    yield from whole
+    known = {file.spelled for file in whole}
+    for _, string in strings:
+        if len(string) > _SHORTEST_UNDECLARED and string not in known:
+            yield from _files_in(string, depth + 1)
+
+
+def _whole_files(value: Any, in_holder: bool, depth: int) -> Iterator[_File]:
+    """Yields the strings of a JSON value that are files by their place. A holder is an object that stands for one."""
+    if depth > _DEEPEST:
+        return
+    if isinstance(value, str):
+        if in_holder and (url := _DATA_URL.fullmatch(value)):
+            yield _File(value, url["type"], (_decoded if url["base64"] else _unquoted)(url["payload"]))
+        elif in_holder and value.startswith(_MARKS) and _BASE64.fullmatch(value):
+            yield _File(value, None, _decoded(value))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _whole_files(item, in_holder, depth + 1)
+    elif isinstance(value, dict) and (kind := str(value.get("type"))) != "text":
+        media_type = next((value[key] for key in _TYPE_KEYS if isinstance(value.get(key), str)), None)
+        says_base64 = "base64" in (kind, value.get("encoding"))
+        has_type = media_type is not None or "format" in value
+        is_holder = in_holder or says_base64 or kind in _HOLDERS or media_type is not None
+        for key, item in value.items():
+            has_data = key in _DATA_KEYS or (key == "content" and (says_base64 or media_type is not None))
+            if isinstance(item, str) and (key in _BASE64_KEYS or (is_holder and has_data)) and _BASE64.fullmatch(item):
+                is_declared = says_base64 or key in _BASE64_KEYS or (key != "content" and has_type)
+                if is_declared or len(item) >= _SHORTEST_UNDECLARED or item.endswith("="):
+                    yield _File(item, media_type, _decoded(item))
+            else:
+                yield from _whole_files(item, is_holder or key in _HOLDERS, depth + 1)
+
+
+def _decoded(payload: str) -> bytes | None:
+    """Returns None for what is not Base64, such as a payload that a proxy shortened."""
+    letters = "".join(payload.split()).rstrip("=")
+    try:
+        return base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_", validate=True)
+    except ValueError:
+        return None
+
+
+def _unquoted(payload: str) -> bytes:
+    return unquote_to_bytes(payload.encode(errors="replace"))
+
+
+def _replaced(text: str, new: dict[str, str], depth: int) -> str:
+    """Puts in each file's new spelling. JSON keeps every other byte."""
+    if text in new:
+        return new[text]
+    if depth > _DEEPEST or (strings := strings_in(text)) is None:
+        if not any(mark in text for mark in _MARKS):
+            return text
+        return _IN_TEXT.sub(lambda match: new.get(match[0], match[0]), text)
+    return with_strings(text, strings, [_replaced(string, new, depth + 1) for _, string in strings])

@@ -1,0 +1,103 @@
+"""Find values that are known beforehand: the secrets that the user gave, and what was seen in context elsewhere."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from tracemill.release.redaction.buffer import Buffer, Form, Span
+from tracemill.release.redaction.policy import Policy
+from tracemill.release.redaction.value_table import SHORTEST, ValueTable
+
+_RULE = "seen-elsewhere"
+# A secret of this many bytes goes even from the middle of a word.
+_LONG_SECRET, _LONG_GIVEN = 16, 8
+# A user name of this many also goes from a compound, as in `nameTools`, `name99` and `Names-MacBook`.
+_LONG_NAME = 6
+_SAME_RUN = re.compile(rb"[a-z]{2}|[A-Z]{2}|[0-9]{2}")
+# How a shell prompt, `whoami`, `id`, `env`, a setting, `ls -l`, a link and a host name show an account.
+_AS_ACCOUNT = (
+    *("{0}@", "\n{0}\n", "~{0}", "({0})", "={0}", ": {0}", '"{0}"', " {0} {0} ", " {0} staff", " {0}  staff"),
+    *("/{0}", ":{0}/", "{0}s-", "{0}.github.io"),
+)
+# One of these must stand beside it.
+_BEFORE_ACCOUNT = re.compile(
+    rb"(?:(?i:user(?:name)?|logname|owner)\W{1,4}|~|\d\(|[-rwx]{9}\S? +\d+ (?:\S+ +)?|/home/|/Users/"
+    rb"|(?:(?:github|gitlab|githubusercontent)\.com|bitbucket\.org|ghcr\.io|huggingface\.co(?:/datasets)?)[/:])\Z"
+)
+_AFTER_ACCOUNT = re.compile(rb"@|\.github\.io|(?i:s-i?mac)")
+
+
+class _Values:
+    """Finds exact values in one spelling of a buffer, by the quickest way for their length."""
+
+    def __init__(self, values: Iterable[bytes], form: Form) -> None:
+        distinct = sorted(set(values))
+        self._form = form
+        self._table = ValueTable(value for value in distinct if len(value) >= SHORTEST)
+        self._short = [value.decode() for value in distinct if len(value) < SHORTEST]
+        self._is_empty = not distinct
+
+    def find(self, buffer: Buffer) -> Iterator[tuple[int, bytes]]:
+        if not self._is_empty:
+            yield from self._table.find(getattr(buffer, self._form))
+            yield from ((start, text.encode()) for start, _, text in buffer.occurrences(self._short, form=self._form))
+
+
+class KnownValues:
+    def __init__(self, policy: Policy) -> None:
+        ordinary = [user for user in policy.users if user in policy.ordinary_users]
+        # A name of several words, such as `Mark Brown`, is telling enough in its own case.
+        phrases = [user for user in ordinary if len(user) > 3 and re.search("[A-Za-z][ ._-]+[A-Za-z]|[a-z][A-Z]", user)]
+        self._exact = {name.encode(): ("name", "model") for name in policy.names}
+        self._exact |= {user.encode(): ("user", _RULE) for user in phrases}
+        self._exact |= {value.encode(): ("secret", _RULE) for value in policy.secrets}
+        self._exact |= {value.encode(): ("secret", "secrets-from") for value in policy.given}
+        self._values = _Values(self._exact, "raw")
+        distinctive = (user for user in policy.users if user not in policy.ordinary_users)
+        self._users = _Values((spelled for user in distinctive for spelled in _spellings(user)), "caseless")
+        self._words = sorted({user.lower() for user in ordinary})
+        self._accounts = {form.format(word): word.encode() for word in self._words for form in _AS_ACCOUNT}
+
+    def find(self, buffer: Buffer) -> Iterator[Span]:
+        for start, value in self._values.find(buffer):
+            span = Span(start, start + len(value), *self._exact[value])
+            long = len(value) >= (_LONG_GIVEN if span.rule == "secrets-from" else _LONG_SECRET)
+            if (span.kind == "secret" and long) or _is_whole_word(buffer.plain, span.start, span.end):
+                yield span
+        for start, value in self._users.find(buffer):
+            if _stands_as_name(buffer.plain, start, start + len(value)):
+                yield Span(start, start + len(value), "user", _RULE)
+        # A search for a few names is many times quicker than one for all their forms.
+        named = buffer.may_hold(self._words, followed_by="s?[^a-z0-9]", form="caseless")
+        for start, end, text in buffer.occurrences(list(self._accounts), among=named, form="caseless"):
+            user = self._accounts[text]
+            for at in {buffer.caseless.find(user, start, end), buffer.caseless.rfind(user, start, end)}:
+                if _names_an_account(buffer.plain, at, at + len(user)):
+                    yield Span(at, at + len(user), "user", _RULE)
+
+
+def _spellings(user: str) -> set[bytes]:
+    """Returns the name as `Buffer.caseless` may hold it. Claude Code puts dashes for the dots in a folder's name."""
+    forms = (user, re.sub("[ ._]", "-", user))
+    return {case(form).encode().lower() for form in forms for case in (str, str.lower, str.title, str.upper)}
+
+
+def _is_whole_word(data: bytearray, start: int, end: int) -> bool:
+    return not (data[start - 1 : start].isalnum() or data[end : end + 1].isalnum())
+
+
+def _stands_as_name(data: bytearray, start: int, end: int) -> bool:
+    after_escape = data[start - 3] == ord("%")
+    if end - start < _LONG_NAME:
+        return (after_escape or not data[start - 1 : start].isalnum()) and not data[end : end + 1].isalnum()
+    is_possessive = data[end] in b"sS" and not data[end + 1 : end + 2].isalnum()
+    begins = after_escape or not _SAME_RUN.match(data, start - 1)
+    return begins and (is_possessive or not _SAME_RUN.match(data, end - 1))
+
+
+def _names_an_account(data: bytearray, start: int, end: int) -> bool:
+    if _AFTER_ACCOUNT.match(data, end):
+        return not data[start - 1 : start].isalnum()
+    is_line = data[start - 1] == data[end] == ord("\n")
+    return _is_whole_word(data, start, end) and (
+        is_line or bool(_BEFORE_ACCOUNT.search(data[max(0, start - 48) : start]))
+    )

@@ -1,0 +1,99 @@
+"""The exports in Arbor's formats: trajectory.jsonl and tokens.jsonl."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemill.folder import shards
+from tracemill.folder.trees import Node, Tree, trees
+from tracemill.model.ideas.trajectory import TRAJECTORY_EVENTS, trajectory_rows
+from tracemill.model.jsontext import finite, loads
+from tracemill.storage.blobs import Blob
+from tracemill.views.exports.target import ExportTarget
+from tracemill.views.repetition import repetition
+from tracemill.views.trainer_json import message_dict
+
+
+def write_trajectory(target: ExportTarget) -> None:
+    for shard in target.shards.values():
+        if "ideas" not in shard:
+            continue
+        ideas, events = defaultdict(list), defaultdict(list)
+        for idea in shards.rows(shard, "ideas"):
+            ideas[idea["run_id"]].append(idea)
+        for group in shards.row_groups(shard.get("events"), ["run_id", "type", "node_id", "data"]):
+            for event in group.filter(pc.is_in(group["type"], pa.array(TRAJECTORY_EVENTS))).to_pylist():
+                events[event["run_id"]].append((event["type"], event["node_id"], loads(event["data"])))
+        for run in shards.rows(shard, "runs", ["run_id", "name"]):
+            for row in trajectory_rows(run["name"], ideas[run["run_id"]], events[run["run_id"]]):
+                target.write_line(json.dumps(row, ensure_ascii=False))
+
+
+def write_tokens(target: ExportTarget) -> None:
+    for shard in target.shards.values():
+        calls = defaultdict(list)
+        for call in shards.rows(shard, "calls", ["trace_id", "node", "model", "input_tokens", "output_tokens"]):
+            if call["node"] is not None:
+                calls[call["trace_id"]].append(call)
+        for tree in trees(shard, ["trace_id", "held_out"]):
+            if tree.trace["held_out"] != target.split:
+                continue
+            for turn, call in enumerate(calls[tree.trace["trace_id"]], 1):
+                target.write(_token_record(tree, turn, call))
+
+
+def tokens_forecast(files: Mapping[str, Blob]) -> list[str]:
+    growth = repetition((shard, None) for shard in shards.shards_in(files).values())
+    remedy = "--export traces and --view rl hold each message once."
+    return [f"the export tokens repeats the whole history on each call's line, so {growth}. {remedy}"] if growth else []
+
+
+def _token_record(tree: Tree, turn: int, call: dict[str, Any]) -> dict[str, Any]:
+    *context, reply = (tree.nodes[node] for node in tree.path_to(call["node"]))
+    row = tree.first + call["node"]
+    ids, mask, logprobs = (tree.batch.numbers(name).at(row) for name in ("token_ids", "mask", "logprobs"))
+    texts = [token.decode(errors="replace") for token in tree.batch.values("token_bytes")[row] or ()]
+    # The shortest digits that give the same float32.
+    values = [finite(value) for value in logprobs.astype(str).tolist()]
+    return {
+        "turn": turn,
+        "model": call["model"],
+        "messages": _history(context),
+        "output": _blocks(reply),
+        "input_tokens": call["input_tokens"],
+        "output_tokens": call["output_tokens"],
+        "logprobs": [{"token": texts[at] if texts else None, "logprob": v} for at, v in enumerate(values)] or None,
+        "token_ids": (ids[mask] if len(mask) == len(ids) else ids).tolist() or None,
+        "trace_id": call["trace_id"],
+    }
+
+
+def _history(nodes: list[Node]) -> list[dict[str, Any]]:
+    """Consecutive tool results are blocks of one user message."""
+    messages: list[dict[str, Any]] = []
+    for at, node in enumerate(nodes):
+        content = _blocks(node) if node.role == "assistant" else message_dict(node)["content"]
+        if node.role != "tool":
+            messages.append({"role": node.role, "content": content})
+            continue
+        if not at or nodes[at - 1].role != "tool":
+            messages.append({"role": "user", "content": []})
+        messages[-1]["content"].append({"type": "tool_result", "tool_use_id": node.tool_call_id, "content": content})
+    return messages
+
+
+def _blocks(node: Node) -> list[dict[str, Any]]:
+    message = message_dict(node)
+    blocks = [{"type": "thinking", "text": node.reasoning}] if node.reasoning else []
+    if content := message["content"]:
+        blocks += content if type(content) is list else [{"type": "text", "text": content}]
+    for call in message.get("tool_calls", ()):
+        function = call["function"]
+        blocks.append(
+            {"type": "tool_use", "id": call.get("id"), "name": function["name"], "input": function["arguments"]}
+        )
+    return blocks

@@ -1,0 +1,58 @@
+"""What an export reads from and writes to."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+from tracemill.errors import BadRecord
+from tracemill.folder.shards import Shard, shards_in
+from tracemill.model.jsontext import dumps
+from tracemill.options.outputs import Export, load
+from tracemill.storage.blobs import Blob
+
+
+@dataclass
+class ExportTarget:
+    export: Export
+    files: Mapping[str, Blob]
+    stream: BinaryIO
+    # In an export of traces, None stands for all that are not held out.
+    split: str | None = None
+    rows: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)
+    # Rows that were written without some of their text, by cause.
+    shortened: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def view(self) -> str:
+        assert self.export.view
+        return self.export.view
+
+    @property
+    def shards(self) -> dict[int, Shard]:
+        return shards_in(self.files)
+
+    @property
+    def warnings(self) -> list[str]:
+        losses = (("left out", self.left_out), ("shortened", self.shortened))
+        return [f"{count} rows were {how}: {why}" for how, counts in losses for why, count in counts.items()]
+
+    def fill(self) -> None:
+        load(self.export.writer)(self)
+
+    def write_line(self, text: str) -> None:
+        """U+2028 and its kin are escaped, since many readers break lines on them."""
+        if not text.isascii():
+            text = text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
+        self.stream.write(text.encode() + b"\n")
+        self.rows += 1
+
+    def write(self, record: Any) -> None:
+        try:
+            text = dumps(record)
+        except BadRecord as error:
+            # A value that was just within the nesting limit as logged lies deeper in a line of an export.
+            self.left_out[str(error)] += 1
+        else:
+            self.write_line(text)
