@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tracemill.adapters.base import Skip, Unit
+from tracemill.adapters.codex_header import header_of
 from tracemill.adapters.evals.harbor.links import is_trajectory, linked_to, with_linked
 from tracemill.adapters.sessions.claude_code.session import META_SUFFIX
-from tracemill.adapters.sessions.codex.header import header_of
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from tracemill.adapters.base import Unit
+from tracemill.adapters.codex_header import header_of
 from tracemill.adapters.evals.harbor.conversation import to_traces
 from tracemill.adapters.evals.harbor.layout import StepFiles
 from tracemill.adapters.evals.harbor.outcome import Outcome, Result, read_result, read_reward_file
@@ -12,7 +13,6 @@ from tracemill.adapters.evals.harbor.steps import Step
 from tracemill.adapters.evals.harbor.trajectory import read_documents
 from tracemill.adapters.scores import main_name, main_reward
 from tracemill.adapters.sessions import claude_code
-from tracemill.adapters.sessions.codex.header import header_of
 from tracemill.adapters.sessions.codex.lineage import read_sessions as read_codex_sessions
 from tracemill.adapters.sessions.codex.rollout import system_prompt
 from tracemill.adapters.sink import Sink

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tracemill.adapters.base import Adapter, Unit
-from tracemill.adapters.sessions.codex.header import NAME, header_of, recognise
+from tracemill.adapters.codex_header import NAME, header_of, recognise
 from tracemill.adapters.sessions.codex.lineage import read_sessions
 from tracemill.adapters.sessions.sessions import related, store_session
 from tracemill.adapters.sink import Sink

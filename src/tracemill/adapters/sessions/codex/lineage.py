@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from tracemill.adapters.sessions.codex.header import Header, header_of
+from tracemill.adapters.codex_header import Header, header_of
 from tracemill.adapters.sessions.codex.rollout import Inheritance, Rollout
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Trace

@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from tracemill.adapters.codex_header import Header, is_legacy_header
 from tracemill.adapters.context_tree import Opening
 from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.message_tree import identity
 from tracemill.adapters.records import Record, expect, identifier
 from tracemill.adapters.sessions.codex import items
 from tracemill.adapters.sessions.codex.conversation import Conversation, History
-from tracemill.adapters.sessions.codex.header import Header, is_legacy_header
 from tracemill.adapters.sessions.sessions import prompt_key, task_of
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Trace
