@@ -7,14 +7,13 @@ from typing import Literal, get_args, get_origin
 
 import pyarrow as pa
 
+from tracemill.api import BUILD_OPTIONS
 from tracemill.folder.schema.columns import Row, description_of, schema_of
-from tracemill.folder.schema.decisions import Decision
 from tracemill.folder.schema.tables import TABLES
-from tracemill.folder.view_rows import VIEW_ROWS
+from tracemill.folder.schema.views import VIEW_ROWS, Decision
 from tracemill.options.building import GROUPS
-from tracemill.options.flag import Option, declared
+from tracemill.options.parsing import Option, declared
 from tracemill.options.release import ReleaseOptions
-from tracemill.request import BUILD_OPTIONS
 from tracemill.version import FORMAT_VERSION
 
 _INTRODUCTION = """\

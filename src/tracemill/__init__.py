@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tracemill import release as release
     from tracemill.api import build, open
     from tracemill.explore.dataset import Dataset
-    from tracemill.folder.scans import save_view
+    from tracemill.folder.frames import save_view
     from tracemill.record import Recorder, read_episodes
 
 __all__ = [
@@ -32,7 +32,7 @@ _HOMES = {
     "Dataset": "explore.dataset",
     "Recorder": "record",
     "read_episodes": "record",
-    "save_view": "folder.scans",
+    "save_view": "folder.frames",
 }
 
 

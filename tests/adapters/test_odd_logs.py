@@ -9,8 +9,8 @@ import pytest
 from support import SAMPLES, build, episode, jsonl, manifest, run, table, write_jsonl
 
 import tracemill
+from tracemill.api import read_recipe
 from tracemill.errors import UsageError
-from tracemill.request import read_recipe
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from support import FIXTURES, build, episode, manifest, run, table, view, write_jsonl
 
 from tracemill.errors import TracemillError
-from tracemill.reading.score_file import read_score_file
+from tracemill.reading.side_files import read_score_file
 
 
 def chat(name, reply="a", **fields):

@@ -13,8 +13,7 @@ from tracemill.model.ids import stable_id
 from tracemill.model.incomplete import UNREAD_MASK
 from tracemill.reading.files import zstd
 from tracemill.reading.framing import Frame
-from tracemill.reading.glued_lines import split_glued
-from tracemill.reading.token_json import decode_frame
+from tracemill.reading.token_json import decode_frame, split_glued
 
 
 @pytest.fixture

@@ -7,15 +7,15 @@ from typing import Annotated, get_args, get_type_hints
 import pytest
 from support import ROOT, SAMPLES, build, episode, manifest, needs_module, run, view, write_jsonl
 
+from tracemill.api import BUILD_OPTIONS, read_recipe
 from tracemill.engine.state import options_key
 from tracemill.folder.schema.tables import TABLES
-from tracemill.folder.view_rows import row_type
+from tracemill.folder.schema.views import row_type
 from tracemill.options import EXPORTS, VIEWS, Options
-from tracemill.options.flag import Flag, declared
 from tracemill.options.outputs import load
+from tracemill.options.parsing import Flag, declared
 from tracemill.options.release import ReleaseOptions
 from tracemill.pipeline.selection.filters import FILTERS
-from tracemill.request import BUILD_OPTIONS, read_recipe
 
 
 def test_generated_files_are_current(tmp_path):

@@ -11,7 +11,7 @@ from support import ROOT, build, episode, node, write_jsonl
 
 import tracemill
 from tracemill import TracemillError, UsageError
-from tracemill.folder.view_rows import VIEW_ROWS
+from tracemill.folder.schema.views import VIEW_ROWS
 
 
 def opened(tmp_path, *episodes, **options):

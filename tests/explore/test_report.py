@@ -30,7 +30,7 @@ def _plotting():
 
 
 def report(folder):
-    from tracemill.explore.report.page import report_html
+    from tracemill.explore.report import report_html
 
     return report_html(tracemill.open(folder))
 
@@ -150,7 +150,7 @@ def test_nested_time_is_not_counted_twice(tmp_path):
 
 
 def test_the_best_score_starts_from_the_baseline_and_respects_the_direction():
-    from tracemill.explore.report.ideas import best_scores
+    from tracemill.explore.plots.ideas import best_scores
 
     ideas = pl.DataFrame({"reward": [None, -6.0, -3.0, None, -4.0]})
     assert best_scores(ideas, 5.0, "minimize").to_list() == [5, 5, 3, 3, 3]
@@ -158,7 +158,7 @@ def test_the_best_score_starts_from_the_baseline_and_respects_the_direction():
 
 
 def test_a_tree_puts_each_idea_below_its_parent_and_none_on_another():
-    from tracemill.explore.report.ideas import tree_places
+    from tracemill.explore.plots.ideas import tree_places
 
     for seed in range(50):
         chance = random.Random(seed)
@@ -169,7 +169,7 @@ def test_a_tree_puts_each_idea_below_its_parent_and_none_on_another():
 
 
 def test_tokens_are_counted_from_usable_traces_of_the_run(tmp_path):
-    from tracemill.explore.report.token_sample import sample_tokens
+    from tracemill.explore.plots.rollouts import sample_tokens
 
     reply = node("assistant", "ab", 0, routed_experts=[[[0, 1], [2, 2]], [[0, 3], [2, -1]]], logprobs=[-9999, None])
     nodes = [node("user", "q"), reply]

@@ -80,7 +80,7 @@ def test_a_prompts_mean_covers_all_rollouts_of_the_runs_that_are_kept(tmp_path):
 
 def report(out):
     needs_module("matplotlib")
-    from tracemill.explore.report.page import report_html
+    from tracemill.explore.report import report_html
 
     return report_html(tracemill.open(out))
 

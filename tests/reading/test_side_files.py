@@ -5,7 +5,7 @@ from conversations import built, chat
 from support import view
 
 from tracemill.errors import TracemillError
-from tracemill.reading.decoding import decode
+from tracemill.reading.files import decode
 
 TEXT = "Ты помощник, и это твой вопрос."
 

@@ -9,7 +9,7 @@ from support import SAMPLES, build, episode, jsonl, manifest, node, run, table, 
 
 from tracemill.errors import TracemillError
 from tracemill.pipeline.screening.overlap import Index, read_benchmarks
-from tracemill.reading.benchmark_files import read_items
+from tracemill.reading.side_files import read_items
 
 LONG = "A farmer sells nine of her sixteen eggs each day at the market for two dollars, and bakes with the rest"
 SHORT = "What is the capital of France?"

@@ -12,7 +12,7 @@ import tracemill
 
 def test_sessions_get_no_word_of_rl_ideas_or_wall_time(tmp_path):
     needs_module("matplotlib")
-    from tracemill.explore.report.page import report_html
+    from tracemill.explore.report import report_html
 
     out = build(SAMPLES / "sessions", tmp_path / "out", workers=1)
     assert list(manifest(out)["views"]) == ["sft"] and not manifest(out)["exports"] and not (out / "exports").exists()

@@ -17,9 +17,8 @@ from tracemill.adapters.incomplete import PLACEHOLDER_HINTS, mark_incomplete
 from tracemill.adapters.outcomes import OUTCOME_HINTS, fill_outcomes
 from tracemill.adapters.signals.richness import richness
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.arrow import Columns, checked_columns, defaults_of, flags, table_of
+from tracemill.folder.schema.arrow import Columns, Nesting, checked_columns, defaults_of, flags, table_of
 from tracemill.folder.schema.columns import Row
-from tracemill.folder.schema.nesting import Nesting
 from tracemill.folder.schema.tables import Call, Episode, Message, Timing, Trace
 from tracemill.folder.schema.working import Placement
 from tracemill.providers.stop_reasons import why_unfinished

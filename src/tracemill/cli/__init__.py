@@ -2,7 +2,8 @@
 
 import typer
 
-from tracemill.cli import build, diff, find, folder, release, report, show
+from tracemill.cli import build, diff, find, folder, release, show
+from tracemill.cli import folder as report
 from tracemill.cli.console import run_app
 from tracemill.cli.flags import GroupedHelp
 

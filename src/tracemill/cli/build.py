@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from tracemill.api import BUILD_OPTIONS, read_request
 from tracemill.cli.console import progress_bar, say, warn
 from tracemill.cli.flags import value, with_flags
 from tracemill.cli.release import release_and_report
 from tracemill.engine.executors.worker import keep_pandas_out
 from tracemill.model.numbers import counted
 from tracemill.options.building import WRITE
-from tracemill.request import BUILD_OPTIONS, read_request
 from tracemill.version import __version__
 
 if TYPE_CHECKING:

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument
 
-from tracemill.cli import console, lines
+from tracemill.cli import console
+from tracemill.cli import console as lines
+from tracemill.cli.console import cell
 from tracemill.cli.folder import AsJson, open_dataset
-from tracemill.cli.lines import cell
-from tracemill.folder.rebuilt import from_one_build, one_build
+from tracemill.folder.manifest import from_one_build, one_build
 from tracemill.model.numbers import counted
 
 if TYPE_CHECKING:

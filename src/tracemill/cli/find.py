@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 import typer
 from typer import Argument
 
-from tracemill.cli import console, lines
+from tracemill.cli import console
+from tracemill.cli import console as lines
+from tracemill.cli.console import cell, cut, one_line, width_of
 from tracemill.cli.flags import value
 from tracemill.cli.folder import AsJson, Folder, open_dataset
-from tracemill.cli.lines import cell, cut, one_line, width_of
 from tracemill.errors import UsageError, unknown_name
-from tracemill.folder.rebuilt import from_one_build, one_build
+from tracemill.folder.manifest import from_one_build, one_build
 from tracemill.model.numbers import counted
 
 if TYPE_CHECKING:
@@ -40,8 +41,8 @@ def list_traces(
     dataset = open_dataset(out)
     import polars as pl
 
-    from tracemill.explore.choosing import chosen_traces
-    from tracemill.explore.notes import SIGNALS, signals_in_words
+    from tracemill.explore.search import chosen_traces
+    from tracemill.explore.transcript import SIGNALS, signals_in_words
 
     if left_out and view is None:
         if len(dataset.views) != 1:
@@ -87,8 +88,7 @@ def grep(
     dataset = open_dataset(out)
     import polars as pl
 
-    from tracemill.explore.choosing import chosen_traces
-    from tracemill.explore.search import TRACE_COLUMNS, Search
+    from tracemill.explore.search import TRACE_COLUMNS, Search, chosen_traces
     from tracemill.folder.schema.tables import Role
 
     for role in roles or ():
@@ -125,7 +125,7 @@ def _print(
     dataset: "Dataset", frames: Iterable["pl.DataFrame"], widths: Mapping[str, int], last: str, rest: Callable[..., str]
 ) -> None:
     """`rest` is given the room left on a terminal's line, then the columns that follow those of `widths`."""
-    from tracemill.explore.choosing import short_ids
+    from tracemill.explore.search import short_ids
 
     if (room := lines.terminal_width()) is None:
         lines.print_with_tabs(frames)

@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperCommand
 
 from tracemill.options.building import GROUPS
-from tracemill.options.flag import Option
+from tracemill.options.parsing import Option
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

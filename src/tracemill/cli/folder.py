@@ -12,6 +12,8 @@ from typer import Argument
 from tracemill.cli import console
 from tracemill.cli.flags import value
 from tracemill.engine.executors.worker import keep_pandas_out
+from tracemill.errors import require_extra
+from tracemill.folder.manifest import one_build
 from tracemill.options import EXPORTS
 from tracemill.storage.atomic_write import atomic_write
 
@@ -72,3 +74,22 @@ def output_file(file: str) -> Iterator[BinaryIO]:
         held.seek(0)
         for line in held:
             console.show(line.decode(errors="replace").removesuffix("\n"))
+
+
+def report(
+    out: Folder, file: Annotated[str, value("--out -o", "FILE", "Where to write the page; - for standard output.")]
+) -> None:
+    """Write one HTML page of counts, plots and sample conversations, which works offline."""
+    for module in ("matplotlib", "jinja2"):
+        require_extra(module, "notebooks", "tracemill report")
+    keep_pandas_out()
+    from tracemill.explore.dataset import Dataset
+    from tracemill.explore.report import report_html
+
+    dataset = Dataset(out)
+    with one_build(dataset.folder, dataset.manifest):
+        page = report_html(dataset)
+    with output_file(file) as stream:
+        stream.write(page.encode())
+    if file != "-":
+        console.say(f"Wrote {file}")

@@ -10,8 +10,7 @@ from tracemill.cli.flags import value, with_flags
 from tracemill.cli.folder import Folder
 from tracemill.engine.executors.worker import keep_pandas_out
 from tracemill.options.building import RELEASE
-from tracemill.options.flag import declared
-from tracemill.options.parsing import parse_options
+from tracemill.options.parsing import declared, parse_options
 from tracemill.options.release import ReleaseOptions
 
 if TYPE_CHECKING:

@@ -2,22 +2,26 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
+from rich.cells import chop_cells
 from typer import Argument
 
-from tracemill.cli import console, lines
+from tracemill.cli import console
+from tracemill.cli import console as lines
 from tracemill.cli.flags import value
 from tracemill.cli.folder import Folder, open_dataset
 from tracemill.errors import TracemillError, UsageError
-from tracemill.folder.manifest import Manifest, files_of
-from tracemill.folder.rebuilt import one_build
+from tracemill.folder.manifest import Manifest, files_of, one_build
+from tracemill.model.escaping import for_terminal
+from tracemill.model.jsontext import loads
 from tracemill.model.numbers import counted
+from tracemill.views.readable import Piece, amount, fold
 
 if TYPE_CHECKING:
-    from tracemill.cli.turns import TurnPrinter
     from tracemill.explore.dataset import Dataset
 
 
@@ -34,7 +38,6 @@ def show(
     if trace_id is None and (view or turns):
         raise UsageError(f"--view and --turns need a trace's id. `tracemill list {shlex.quote(out)}` gives the ids.")
     wanted, dataset = _range(turns), open_dataset(out)
-    from tracemill.cli.turns import TurnPrinter
 
     with lines.until_closed():
         if trace_id is None:
@@ -85,8 +88,7 @@ def _next_steps(dataset: "Dataset", out: str) -> Iterator[str]:
 def _show_conversation(dataset: "Dataset", trace_id: str, wanted: slice, printer: "TurnPrinter") -> None:
     import polars as pl
 
-    from tracemill.explore.notes import SIGNALS, signals_in_words
-    from tracemill.explore.transcript import find_trace, transcript
+    from tracemill.explore.transcript import SIGNALS, find_trace, signals_in_words, transcript
     from tracemill.views.readable import pieces
     from tracemill.views.trainer_json import message_dict
 
@@ -159,3 +161,58 @@ def _runs(numbers: list[int]) -> str:
     members = set(numbers)
     firsts, lasts = ([n for n in numbers if n + step not in members] for step in (-1, 1))
     return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
+# Lines and characters. What the model did not write is folded sooner.
+_LIMITS = {"tool": (6, 480), "system": (6, 480)}
+_USUAL_LIMITS = 18, 1500
+
+
+class TurnPrinter:
+    def __init__(self, full: bool) -> None:
+        self._full, self._width = full, lines.terminal_width()
+
+    def line(self, text: str) -> None:
+        if text:
+            print("\n    ".join(self._wrapped(lines.one_line(text), 4)))
+
+    def section(self, title: str) -> None:
+        print(f"\n=== {title}")
+
+    def tools(self, definitions: list[str]) -> None:
+        if definitions and self._full:
+            self.turn("tools", "system", [Piece("text", text) for text in definitions], trained=False)
+        elif definitions:
+            names = (tool.get("function", tool).get("name") or tool.get("type") for tool in map(loads, definitions))
+            self.line(f"tools {', '.join(map(str, names))}")
+
+    def turn(self, heading: str, role: str, said: Iterable[Piece], trained: bool, went_wrong: bool = False) -> None:
+        colour, margin = ("green", "> ") if trained else (None, "  ")
+        typer.secho(
+            "\n    ".join(self._wrapped(lines.one_line(heading), 4)), bold=True, fg="red" if went_wrong else colour
+        )
+        for piece in said:
+            text = piece.text.replace("\r\n", "\n").rstrip("\n")
+            head, folded, tail = (text, "", "") if self._full else fold(text, *_LIMITS.get(role, _USUAL_LIMITS))
+            typer.secho(self._indented(head if piece.kind == "text" else f"({piece.kind}) {head}", margin), fg=colour)
+            if folded:
+                typer.secho(f"{margin}[{amount(folded)}; see --full]", dim=True)
+                typer.secho(self._indented(tail, margin), fg=colour)
+
+    def _indented(self, text: str, margin: str) -> str:
+        logged = for_terminal(text).splitlines() or [""]
+        return "\n".join(margin + part for line in logged for part in self._wrapped(line, len(margin)))
+
+    def _wrapped(self, line: str, margin: int) -> Iterator[str]:
+        """A terminal would wrap it too, but without the margin."""
+        if self._width is None:
+            yield line
+            return
+        room, current = max(self._width - margin, 10), ""
+        for word in re.findall(r" *[^ ]+", line.expandtabs(4)):
+            if current and lines.width_of(current + word) > room:
+                yield current
+                current, word = "", word.lstrip(" ")
+            *whole, current = chop_cells(current + word, room)
+            yield from whole
+        yield current

@@ -16,7 +16,7 @@ from tracemill import storage
 from tracemill.engine.tasks import Result
 from tracemill.folder.manifest import CACHE_FOLDER
 from tracemill.options.building import Options
-from tracemill.options.flag import Stage
+from tracemill.options.parsing import Stage
 from tracemill.options.plugins import adapter_entry_points
 from tracemill.storage.blobs import sha256_of
 

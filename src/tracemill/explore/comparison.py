@@ -8,11 +8,11 @@ import polars as pl
 from polars import col
 
 from tracemill.explore.dataset import Dataset
+from tracemill.folder.frames import scan
 from tracemill.folder.manifest import made_views
-from tracemill.folder.scans import scan
-from tracemill.folder.schema.decisions import Decision
+from tracemill.folder.schema.views import Decision
 from tracemill.options import Options
-from tracemill.options.flag import declared
+from tracemill.options.parsing import declared
 
 CHANGES = ("added", "removed", "changed", "moved")
 # Larger folders are compared a part of their contents at a time.

@@ -13,18 +13,16 @@ import polars as pl
 from tracemill import storage
 from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.explore.notebook import Conversation
-from tracemill.explore.steps import by_step, scores_by_step
-from tracemill.explore.tasks import PASS_THRESHOLD, USUAL_K, by_task
+from tracemill.explore.statistics import PASS_THRESHOLD, USUAL_K, by_step, by_task, scores_by_step
 from tracemill.explore.transcript import find_trace, transcript
 from tracemill.folder import shards, verification
+from tracemill.folder.frames import decision_files, scan
 from tracemill.folder.manifest import Manifest, files_of, made_views, read_manifest
 from tracemill.folder.node_arrays import node_arrays
-from tracemill.folder.scans import decision_files, scan
-from tracemill.folder.schema.decisions import Decision
 from tracemill.folder.schema.tables import TABLES
-from tracemill.folder.splits import held_out_splits, view_splits
+from tracemill.folder.schema.views import VIEW_ROWS, Decision
+from tracemill.folder.shards import held_out_splits, view_splits
 from tracemill.folder.trees import Tree, leaves, trees
-from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.pipeline.later_export import check_target, export_from
 from tracemill.storage.atomic_write import atomic_write
 from tracemill.views.trainer_json import message_dict

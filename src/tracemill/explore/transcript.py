@@ -8,16 +8,16 @@ import msgspec
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
+from polars import col
 
 from tracemill.errors import TracemillError
 from tracemill.folder import shards
+from tracemill.folder.frames import decision_files, scan
 from tracemill.folder.manifest import Manifest, made_views
-from tracemill.folder.scans import decision_files, scan
-from tracemill.folder.schema.decisions import Decision, Loss
+from tracemill.folder.schema.views import VIEW_ROWS, Decision, Loss
 from tracemill.folder.trees import Node, leaves, path_to, trees
-from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.model.numbers import counted
-from tracemill.options.building import masked_kinds
+from tracemill.options.building import FAULTS, masked_kinds
 from tracemill.pipeline.selection.filters import UNUSABLE
 from tracemill.storage.blobs import Blob
 from tracemill.views.edits.editor import MASK, TRANSFORM
@@ -173,3 +173,19 @@ def _held_back(node: int, marks: Mapping[str, list[Any]], options: Mapping[str, 
 def _trained_in(files: Mapping[str, Blob], view: str, trace_id: str) -> set[int]:
     rows = scan(shards.view_files(files, view).values(), VIEW_ROWS[view]).filter(trace_id=trace_id)
     return {node for nodes in rows.select("nodes").collect()["nodes"].to_list() for node in nodes}
+
+
+SIGNALS = ("tool_calls", *(f"{kind}_calls" for kind in FAULTS), "interruptions", "finished", "truncated", "ok")
+
+
+def signals_in_words() -> pl.Expr:
+    """Only what is amiss. Empty if nothing is."""
+    counts = [pl.when(col(f"{kind}_calls") > 0).then(pl.format(f"{{}} {kind}", f"{kind}_calls")) for kind in FAULTS]
+    states = {
+        "interrupted": col("interruptions") > 0,
+        "unfinished": ~col("finished"),
+        "truncated": col("truncated"),
+        "error": ~col("ok"),
+    }
+    words = [pl.when(holds).then(pl.lit(word)) for word, holds in states.items()]
+    return pl.concat_str(*counts, *words, separator=", ", ignore_nulls=True)

@@ -11,7 +11,7 @@ from polars import col
 from tracemill.errors import TracemillError
 from tracemill.explore.dataset import Dataset
 from tracemill.folder.schema.columns import JSON_LIST, schema_of
-from tracemill.folder.view_rows import VIEW_ROWS
+from tracemill.folder.schema.views import VIEW_ROWS
 from tracemill.model.jsontext import loads
 from tracemill.options import VIEWS, Options
 from tracemill.options.parsing import parse_options

@@ -1,7 +1,9 @@
 """Find and read the manifest that makes a folder ours."""
 
 import json
-from typing import Annotated, Any, Final, Literal, NotRequired, TypedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated, Any, Final, Literal, NotRequired, TypedDict, TypeVar
 
 import msgspec
 
@@ -147,3 +149,54 @@ def file_entries(files: dict[str, Blob]) -> dict[str, dict[str, Any]]:
 def encode_manifest(body: Manifest) -> bytes:
     manifest = {"generator": "tracemill", "format_version": FORMAT_VERSION, **body}
     return json.dumps(manifest, indent=1, allow_nan=False).encode() + b"\n"
+
+
+T = TypeVar("T")
+
+
+class Rebuilt(TracemillError):
+    """What was read may come from two builds."""
+
+
+@contextmanager
+def one_build(folder: str, manifest: Manifest) -> Iterator[Callable[[], None]]:
+    """Raises `Rebuilt` if, when the block ends or fails, the folder is no longer the one that `manifest` describes.
+
+    It gives the same check, to be called between reading something and passing it on.
+    """
+    files, confirmed = files_of(folder, manifest), None
+
+    def check() -> None:
+        nonlocal confirmed
+        stat = storage.stat(f"{folder}/{NAME}")
+        if stat and stat.stamp and stat == confirmed:
+            return
+        with suppress(FileNotFoundError):
+            if stat and files_of(folder, read_manifest(folder)) == files:
+                confirmed = stat
+                return
+        raise Rebuilt(f"{folder} was rebuilt while it was being read. Run the command again.")
+
+    try:
+        yield check
+    except (Rebuilt, BrokenPipeError):
+        raise
+    except Exception:
+        # A file of the other build can fail in any way.
+        check()
+        raise
+    check()
+
+
+def from_one_build(folder: str, manifest: Manifest, items: Iterable[T]) -> Iterator[T]:
+    """Yields what is read from a folder bit by bit, and raises `Rebuilt` before anything of another build.
+
+    It reads one item ahead, so that a rebuild while the last one waits for a pager is no failure.
+    """
+    held: list[T] = []
+    with one_build(folder, manifest) as check:
+        for item in items:
+            check()
+            yield from held
+            held = [item]
+    yield from held

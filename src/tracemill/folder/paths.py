@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tracemill.folder.schema.columns import Row, schema_of
 from tracemill.folder.schema.tables import TABLES
-from tracemill.folder.view_rows import VIEW_ROWS
+from tracemill.folder.schema.views import VIEW_ROWS
 
 # Apart from tables/ and data/, so that a release, which takes those, never sees them.
 DECISIONS, EDITS = "decisions", "edits"

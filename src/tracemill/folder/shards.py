@@ -1,6 +1,6 @@
 """A shard is one file per table, all with the same number. A trace's rows lie in one shard, in order."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,8 +9,7 @@ import pyarrow.parquet as pq
 
 from tracemill import storage
 from tracemill.errors import TracemillError
-from tracemill.folder.older_files import with_added_columns
-from tracemill.folder.paths import shard_paths
+from tracemill.folder.paths import parse_path, shard_paths
 from tracemill.folder.schema.arrow import to_table
 from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.schema.tables import TABLES
@@ -86,3 +85,58 @@ def content_of(files: Mapping[str, Blob]) -> dict[str, str]:
 def weight_of(files: Mapping[str, Blob]) -> int:
     """About how many bytes of logs these files came from."""
     return sum(4 * blob.size + 100 * (blob.rows or 0) for blob in files.values())
+
+
+def with_added_columns(parquet: pq.ParquetFile, location: str) -> Any:
+    """The file, or a stand-in for it that also has the columns which it lacks."""
+    row_type = (found := parse_path(location)) and found.row_type
+    if row_type and len(parquet.schema_arrow) < len(schema_of(row_type)):
+        return _OlderFile(parquet, schema_of(row_type))
+    return parquet
+
+
+def is_same_or_older(stored: pa.Schema, declared: pa.Schema) -> bool:
+    return bool(stored.equals(pa.schema(field for field in declared if field.name in stored.names)))
+
+
+class _OlderFile:
+    """The part of `ParquetFile` that tracemill uses. `schema_arrow` is the file's own."""
+
+    def __init__(self, parquet: pq.ParquetFile, declared: pa.Schema) -> None:
+        self._parquet, self._declared = parquet, declared
+        self.metadata, self.num_row_groups = parquet.metadata, parquet.num_row_groups
+        self.schema_arrow = parquet.schema_arrow
+
+    def read_row_group(self, group: int, columns: Sequence[str] | None, **settings: Any) -> pa.Table:
+        return self.read_row_groups([group], columns, **settings)
+
+    def read_row_groups(self, groups: Sequence[int], columns: Sequence[str] | None, **settings: Any) -> pa.Table:
+        return self._filled(self._parquet.read_row_groups(groups, columns, **settings), columns)
+
+    def iter_batches(
+        self, rows: int, groups: Sequence[int], columns: Sequence[str] | None, **settings: Any
+    ) -> Iterator[pa.RecordBatch]:
+        for batch in self._parquet.iter_batches(rows, groups, columns, **settings):
+            yield self._filled(batch, columns)
+
+    def _filled(self, rows: Any, columns: Sequence[str] | None) -> Any:
+        # A dotted name asks for one field of a nested column.
+        names = self._declared.names if columns is None else list(dict.fromkeys(c.partition(".")[0] for c in columns))
+        for field in self._declared:
+            if field.name in names and field.name not in rows.schema.names:
+                rows = rows.append_column(field, pa.nulls(rows.num_rows, field.type))
+        return rows.select(names)
+
+
+def held_out_splits(files: Mapping[str, Blob]) -> list[str]:
+    """Returns the names in `traces.held_out`."""
+    names: set[str | None] = set()
+    for shard in shards_in(files).values():
+        names.update(read(shard, "traces", ["held_out"])["held_out"].unique().to_pylist())
+    return sorted(filter(None, names))
+
+
+def view_splits(files: Mapping[str, Blob], view: str, shares: Iterable[str]) -> list[str]:
+    """Returns the splits that have a share, and then the held-out ones in which the view has rows."""
+    written = (path.rpartition("/")[2].partition("-")[0] for path in view_files(files, view))
+    return list(dict.fromkeys([*shares, *written]))

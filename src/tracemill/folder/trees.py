@@ -13,9 +13,8 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from tracemill.folder import shards
-from tracemill.folder.schema.arrow import flags
+from tracemill.folder.schema.arrow import Nesting, flags
 from tracemill.folder.schema.columns import NamedArray
-from tracemill.folder.schema.nesting import Nesting
 from tracemill.folder.shards import Shard
 
 

@@ -12,12 +12,10 @@ from tracemill import storage
 from tracemill.errors import TracemillError
 from tracemill.folder import shards
 from tracemill.folder.frames import gather, shard_frame
-from tracemill.folder.manifest import Manifest, files_of, pending_of, read_manifest
-from tracemill.folder.older_files import is_same_or_older
+from tracemill.folder.manifest import Manifest, files_of, one_build, pending_of, read_manifest
 from tracemill.folder.paths import parse_path, table_path
-from tracemill.folder.rebuilt import one_build
 from tracemill.folder.schema.columns import schema_of
-from tracemill.folder.shards import Shard
+from tracemill.folder.shards import Shard, is_same_or_older
 from tracemill.storage.blobs import Blob, sha256_of
 from tracemill.version import __version__
 

@@ -10,10 +10,9 @@ import msgspec
 from msgspec import Meta
 
 from tracemill.errors import UsageError, unknown_name
-from tracemill.options.flag import Count, Flag, Stage, declared
 from tracemill.options.hooks.hook import Hook, Scorer
 from tracemill.options.outputs import EXPORTS, VIEWS
-from tracemill.options.parsing import field_paths, shares, tokens
+from tracemill.options.parsing import Count, Flag, Stage, declared, field_paths, shares, tokens
 
 DEFAULT_VIEWS = ("sft", "rl")
 DEFAULT_EXPORTS = ("trajectory", "walltime")

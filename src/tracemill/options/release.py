@@ -7,7 +7,7 @@ import msgspec
 
 from tracemill.errors import UsageError, unknown_name
 from tracemill.options.building import RELEASE, RUN, Names
-from tracemill.options.flag import Count, Flag
+from tracemill.options.parsing import Count, Flag
 
 # What `--no-redact` and `--also-redact` take, and the kind of finding that each stands for.
 SWITCHES = {

@@ -13,10 +13,8 @@ from tracemill import storage
 from tracemill.engine.executors.local_executor import LocalExecutor
 from tracemill.engine.runner import Runner
 from tracemill.errors import TracemillError, UsageError, unknown_name
-from tracemill.folder.manifest import NAME, Manifest, files_of, made_views, read_manifest
-from tracemill.folder.rebuilt import one_build
-from tracemill.folder.shards import shards_in
-from tracemill.folder.splits import held_out_splits, view_splits
+from tracemill.folder.manifest import NAME, Manifest, files_of, made_views, one_build, read_manifest
+from tracemill.folder.shards import held_out_splits, shards_in, view_splits
 from tracemill.options import EXPORTS, Options
 from tracemill.options.outputs import Export, load
 from tracemill.options.parsing import parse_options

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder.paths import table_path
-from tracemill.folder.shards import content_of, shards_in, view_files, weight_of
-from tracemill.folder.splits import held_out_splits, view_splits
+from tracemill.folder.shards import content_of, held_out_splits, shards_in, view_files, view_splits, weight_of
 from tracemill.model.ids import stable_id
 from tracemill.options.outputs import EXPORTS, VIEWS, Export, load
 from tracemill.pipeline.selection.splits import main_split

@@ -20,8 +20,7 @@ from tracemill.model.jsontext import LFS_POINTER
 from tracemill.options import Options
 from tracemill.pipeline import scanning
 from tracemill.pipeline.unpacking import unpack
-from tracemill.reading.compressed_copies import COMPRESSED_COPY, compressed_copies
-from tracemill.reading.files import SourceFile
+from tracemill.reading.files import COMPRESSED_COPY, SourceFile, compressed_copies
 from tracemill.reading.held_out import held_out_files
 from tracemill.reading.listing import Listing, natural_order
 

@@ -11,7 +11,7 @@ from tracemill import storage
 from tracemill.errors import TracemillError
 from tracemill.model.ids import stable_id
 from tracemill.options import Options
-from tracemill.options.flag import declared
+from tracemill.options.parsing import declared
 from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.storage.blobs import Blob, BlobStore
 

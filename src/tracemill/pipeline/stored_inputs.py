@@ -16,8 +16,7 @@ from tracemill.engine.tasks import Task
 from tracemill.errors import TracemillError
 from tracemill.folder import shards as shard_files
 from tracemill.folder.frames import gather
-from tracemill.folder.manifest import Manifest, files_of, read_manifest
-from tracemill.folder.rebuilt import one_build
+from tracemill.folder.manifest import Manifest, files_of, one_build, read_manifest
 from tracemill.folder.shards import Shard, content_of, shards_in, weight_of
 from tracemill.model.ids import stable_id
 from tracemill.options import Options

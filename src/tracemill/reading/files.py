@@ -7,7 +7,7 @@ import json
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, cast
 
@@ -15,6 +15,25 @@ import msgspec
 
 from tracemill import storage
 from tracemill.errors import BadRecord
+
+
+class NotUtf8(BadRecord):
+    def __init__(self, line: int) -> None:
+        super().__init__('not UTF-8. Save the file as UTF-8, which a spreadsheet calls "CSV UTF-8"')
+        self.line = line
+
+
+def decode(raw: bytes) -> str:
+    """Returns the text of UTF-8 or marked UTF-16, without the byte-order mark."""
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        raise NotUtf8(error.object.count(b"\n", 0, error.start) + 1) from None
+    # No text holds this, but UTF-16 with no mark does, and can otherwise pass for UTF-8.
+    if "\0" in text:
+        raise NotUtf8(text.count("\n", 0, text.index("\0")) + 1)
+    return text
+
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -165,3 +184,27 @@ def _transcoded(stream: Any, encoding: str) -> Any:
             raise BadRecord(f"the {encoding.upper()} text is cut off or damaged here") from None
 
     return _buffered(pull)
+
+
+COMPRESSED_COPY = "a compressed copy of the file beside it"
+
+
+def compressed_copies(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
+    """Each recognised file that holds nothing but the start, or all, of an earlier one with the same `name`."""
+    first: dict[tuple[str, str], SourceFile] = {}
+    for file in files:
+        if file.format:
+            original = first.setdefault((file.folder, file.name), file)
+            if original is not file and _is_start_of(file, original):
+                yield file
+
+
+def _is_start_of(copy: SourceFile, original: SourceFile) -> bool:
+    try:
+        with copy.open() as copied, original.open() as source:
+            while block := copied.read(BLOCK):
+                if block != source.read(len(block)):
+                    return False
+    except BadRecord:
+        return False
+    return True

@@ -6,6 +6,7 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,7 +14,37 @@ from tracemill import storage
 from tracemill.errors import TracemillError, unreadable
 from tracemill.folder import manifest
 from tracemill.reading.files import SourceFile
-from tracemill.reading.globs import IgnorePatterns, matches
+
+
+def matches(steps: Sequence[str], pattern: Sequence[str], leading: bool = False) -> bool:
+    """Whether a path is, or lies below, a match of the glob; with `leading`, also whether it leads to one."""
+    if not pattern or not steps:
+        return not pattern or leading
+    if pattern[0] == "**":
+        return matches(steps, pattern[1:], leading) or matches(steps[1:], pattern, leading)
+    return fnmatchcase(steps[0], pattern[0]) and matches(steps[1:], pattern[1:], leading)
+
+
+class IgnorePatterns:
+    """A pattern matches at any depth from the source folder's own name down, or as a path from the working folder."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = [
+            (pattern, ["**", *pattern.rstrip("/").split("/")], storage.absolute(pattern).split("/"))
+            for pattern in patterns
+            if pattern
+        ]
+        self.used: set[str] = set()
+
+    def match(self, root: str, relative: str) -> bool:
+        if not self._patterns:
+            return False
+        whole = f"{root}/{relative}".split("/")
+        below = whole[root.count("/") :]
+        found = {text for text, loose, exact in self._patterns if matches(below, loose) or matches(whole, exact)}
+        self.used |= found
+        return bool(found)
+
 
 _MAGIC = re.compile(r"[*?[]")
 _DIGITS = re.compile(r"\d+")

@@ -18,7 +18,7 @@ from typing import Any
 from tracemill.errors import TracemillError, require_extra
 from tracemill.model.ids import stable_id
 from tracemill.options import Options
-from tracemill.reading.decoding import decode
+from tracemill.reading.files import decode
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = date(2025, 1, 1)

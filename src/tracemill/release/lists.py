@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 
 from tracemill.errors import TracemillError, UsageError, require_extra
 from tracemill.options.release import ReleaseOptions
-from tracemill.reading.decoding import NotUtf8, decode
+from tracemill.reading.files import NotUtf8, decode
 from tracemill.release.redaction.folding import folded
 from tracemill.release.redaction.validators import NO_VALUE
 

@@ -11,8 +11,7 @@ from tracemill.engine.commit.workspace import Workspace, open_workspace
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Progress
 from tracemill.errors import TracemillError
-from tracemill.folder.manifest import NAME, Manifest, encode_manifest, files_of, read_manifest
-from tracemill.folder.rebuilt import one_build
+from tracemill.folder.manifest import NAME, Manifest, encode_manifest, files_of, one_build, read_manifest
 from tracemill.options import Options
 from tracemill.options.release import ReleaseOptions
 from tracemill.pipeline.build import open_executor

@@ -14,9 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.folder.schema.arrow import bits, flags, table_of, to_column
+from tracemill.folder.schema.arrow import Nesting, bits, flags, table_of, to_column
 from tracemill.folder.schema.columns import JSON_LIST
-from tracemill.folder.schema.nesting import Nesting
 from tracemill.folder.schema.views import Rl, Sft
 from tracemill.folder.trees import Node, TraceBatch
 from tracemill.views.edits.supply import completed_tools

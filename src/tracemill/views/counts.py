@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.folder.manifest import SourceEntry, ViewEntry
-from tracemill.folder.schema.arrow import flags
-from tracemill.folder.schema.nesting import Nesting
+from tracemill.folder.schema.arrow import Nesting, flags
 
 
 class ViewCounts(msgspec.Struct):

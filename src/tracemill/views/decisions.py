@@ -9,10 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.folder.parquet import ParquetFile
-from tracemill.folder.schema.arrow import flags, table_of
+from tracemill.folder.schema.arrow import Nesting, flags, table_of
 from tracemill.folder.schema.columns import schema_of
-from tracemill.folder.schema.decisions import Decision, Loss
-from tracemill.folder.schema.nesting import Nesting
+from tracemill.folder.schema.views import Decision, Loss
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.measures import reply_tokens
 from tracemill.views.output import ViewOutput

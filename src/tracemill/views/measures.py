@@ -11,9 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from tracemill.folder.schema.arrow import flags
+from tracemill.folder.schema.arrow import Nesting, flags
 from tracemill.folder.schema.columns import JSON_LIST
-from tracemill.folder.schema.nesting import Nesting
 from tracemill.model.jsontext import loads
 from tracemill.views import estimate
 from tracemill.views.labels import IGNORED

@@ -11,7 +11,7 @@ import pyarrow as pa
 from tracemill.folder.parquet import SHARD_BYTES, ParquetFile, release_freed
 from tracemill.folder.schema.arrow import Values, to_table
 from tracemill.folder.schema.columns import JSON_LIST, Row, schema_of
-from tracemill.folder.view_rows import VIEW_ROWS
+from tracemill.folder.schema.views import VIEW_ROWS
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, add_lengths
 from tracemill.views.measures import Measures

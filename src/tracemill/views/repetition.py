@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow.compute as pc
 
-from tracemill.folder.schema.arrow import flags
-from tracemill.folder.schema.nesting import Nesting
+from tracemill.folder.schema.arrow import Nesting, flags
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import trace_batches
 

@@ -13,8 +13,7 @@ from tracemill.model.ideas.changes import apply_change
 from tracemill.model.ideas.trunk import Trunk
 from tracemill.model.jsontext import dumps, dumps_or_none, finite
 from tracemill.reading.files import SourceFile
-from tracemill.reading.glued_lines import split_glued
-from tracemill.reading.token_json import decode_frame
+from tracemill.reading.token_json import decode_frame, split_glued
 
 _EVENT_KEYS = frozenset(("ts", "type", "data"))
 # Arbor resumes by appending, so its first record after a kill can share a line with a torn one.

@@ -11,8 +11,7 @@ from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Run, Timing
 from tracemill.model.ids import stable_id
-from tracemill.reading.decoding import NotUtf8, decode
-from tracemill.reading.files import SourceFile
+from tracemill.reading.files import NotUtf8, SourceFile, decode
 from tracemill.reading.head import Head
 from tracemill.reading.listing import Listing
 from tracemill.reading.spreadsheet import Layout, find_layout, parse_number, spreadsheet_lines

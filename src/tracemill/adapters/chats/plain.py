@@ -24,7 +24,7 @@ from tracemill.adapters.scores import main_reward
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.unread_keys import kind_of_key
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.nesting import Nesting
+from tracemill.folder.schema.arrow import Nesting
 from tracemill.folder.schema.tables import Run
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps

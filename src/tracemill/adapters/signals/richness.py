@@ -3,8 +3,7 @@
 import numpy as np
 import pyarrow.compute as pc
 
-from tracemill.folder.schema.arrow import Columns, flags
-from tracemill.folder.schema.nesting import Nesting
+from tracemill.folder.schema.arrow import Columns, Nesting, flags
 
 
 def richness(traces: Columns, messages: Columns, of_messages: Nesting) -> np.ndarray:

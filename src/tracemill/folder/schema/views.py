@@ -23,7 +23,9 @@ from tracemill.folder.schema.columns import (
     Row,
     SamplingMask,
     TopLogprobs,
+    schema_of,
 )
+from tracemill.options.outputs import VIEWS, View, load
 
 
 class LossWeights(NamedTuple):
@@ -172,3 +174,46 @@ class Skills(ViewRow):
     gain: Gain
     task: Column[str | None, TEXT, "The run's task."]
     improvement: Improvement = None
+
+
+class Loss(NamedTuple):
+    reason: str
+    tokens: int
+
+
+class Decision(Row, kw_only=True):
+    """One row per trace and view. A release has none."""
+
+    trace_id: Column[str, TEXT, "The trace, as in `traces`."]
+    content_id: Column[str | None, TEXT, "The hash of its conversation, as in `traces`."]
+    source: Column[str | None, TEXT, "Its source, as in `traces`."]
+    view: Column[str, TEXT, "The view."]
+    reason: Column[str | None, TEXT, "Why the trace is left out: a flag or a sentence. Null if it is kept."]
+    split: Column[str, TEXT, "The split that it is in, or would be in."]
+    rows: Column[int, INT32, "Its rows in the view. A pair's row counts for the chosen side."] = 0
+    trained_tokens: Column[int, INT64, "Tokens of those rows in the loss. Text is measured as for `--max-tokens`."] = 0
+    tokens_lost: Column[
+        list[Loss] | None,
+        pa.list_(pa.struct([("reason", TEXT), ("tokens", INT64)])),
+        "Tokens of the replies that no row trains, by reason. Only in `sft`, `chat`, `sft-tokens`, `kto` and `rl`.",
+    ] = None
+    rows_left_out: Column[list[str] | None, pa.list_(TEXT), "For a kept trace, a reason for each row it lost."] = None
+    copy_of: Column[str | None, TEXT, "Where the reason is `--dedup`, the trace that stayed."] = None
+    paired_with: Column[str | None, TEXT, "In `preference`, the other side of its pair."] = None
+    rows_hash: Column[int | None, pa.uint64(), "A hash of its rows without their ids, for comparing builds."] = None
+
+
+# Of lists, only these cannot hold token ids.
+_PLAIN_LISTS = (JSON_LIST, pa.list_(pa.bool_()), pa.list_(pa.string()))
+
+
+def row_type(view: View) -> type[Row]:
+    row: type[Row] = load(view.row)
+    for field in schema_of(row) if view.on_release == "redact text" else ():
+        may_hold_tokens = pa.types.is_nested(field.type) or pa.types.is_binary(field.type)
+        if may_hold_tokens and field.type not in _PLAIN_LISTS and field.name != "nodes":
+            raise TypeError(f"{view.name}.{field.name} may hold tokens, which redacting text would leave as they are")
+    return row
+
+
+VIEW_ROWS = {name: row_type(view) for name, view in VIEWS.items()}

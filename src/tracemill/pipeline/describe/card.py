@@ -7,8 +7,8 @@ from typing import Any
 
 from tracemill.folder.manifest import Manifest, ViewEntry
 from tracemill.folder.schema.columns import description_of
+from tracemill.folder.schema.views import VIEW_ROWS
 from tracemill.folder.shards import view_files
-from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.model.escaping import markdown_table
 from tracemill.model.ids import stable_id
 from tracemill.options import EXPORTS, VIEWS

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tracemill.errors import TracemillError
 from tracemill.pipeline.screening.words import MULTIPLIER, Words, words_of
-from tracemill.reading.benchmark_files import Item, read_items
+from tracemill.reading.side_files import Item, read_items
 
 # A question with fewer words and fewer characters than these would match by chance.
 FEWEST_WORDS, FEWEST_CHARACTERS = 3, 12

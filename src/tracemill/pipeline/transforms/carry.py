@@ -12,9 +12,8 @@ from tracemill.adapters.signals.richness import richness
 from tracemill.errors import TracemillError
 from tracemill.folder import shards
 from tracemill.folder.parquet import ParquetFile
-from tracemill.folder.schema.arrow import Columns
+from tracemill.folder.schema.arrow import Columns, Nesting
 from tracemill.folder.schema.columns import TEXT, schema_of
-from tracemill.folder.schema.nesting import Nesting
 from tracemill.folder.shards import ROW_TYPES, Shard
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 

@@ -10,7 +10,7 @@ from tracemill.errors import TracemillError
 from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.shards import Shard
 from tracemill.model.jsontext import finite, loads
-from tracemill.reading.score_file import read_score_file
+from tracemill.reading.side_files import read_score_file
 
 OUTSIDE = "outside"
 # From the id that wins to the one that yields.

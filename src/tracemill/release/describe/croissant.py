@@ -8,7 +8,7 @@ import pyarrow as pa
 from tracemill.folder.manifest import Manifest
 from tracemill.folder.schema.columns import Row, description_of, schema_of
 from tracemill.folder.schema.tables import TABLES
-from tracemill.folder.view_rows import VIEW_ROWS
+from tracemill.folder.schema.views import VIEW_ROWS
 
 _TERMS = (
     "citeAs column equivalentProperty extract field fileProperty fileObject fileSet format includes isLiveDataset "

@@ -14,8 +14,7 @@ from tracemill.folder.manifest import Manifest, ViewEntry
 from tracemill.model.ids import stable_id
 from tracemill.options import VIEWS
 from tracemill.options.building import Options
-from tracemill.options.flag import declared
-from tracemill.options.parsing import parse_options
+from tracemill.options.parsing import declared, parse_options
 from tracemill.options.release import ReleaseOptions
 from tracemill.release.redaction.policy import Policy
 from tracemill.release.redaction.redactor import Redactor

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from tracemill.folder.schema.columns import schema_of
-from tracemill.folder.view_rows import VIEW_ROWS
+from tracemill.folder.schema.views import VIEW_ROWS
 from tracemill.release.redaction.buffer import Span
 from tracemill.release.redaction.detector import Detector
 from tracemill.release.redaction.json_strings import Text, as_string, strings_in, with_strings

@@ -11,8 +11,8 @@ import pyarrow as pa
 from tracemill.engine.tasks import Result
 from tracemill.folder.parquet import interim_file
 from tracemill.folder.paths import edits_path, schema_for, table_path
+from tracemill.folder.schema.views import VIEW_ROWS
 from tracemill.folder.shards import Shard, view_files
-from tracemill.folder.view_rows import VIEW_ROWS
 from tracemill.options import VIEWS, Options
 from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.release.collect_secrets import check_whole, read_screening

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tracemill.folder.schema.arrow import Nesting
 from tracemill.folder.schema.columns import JSON_LIST
-from tracemill.folder.schema.nesting import Nesting
 from tracemill.folder.shards import Shard
 from tracemill.model.jsontext import loads
 from tracemill.release.redaction.attachments import FullRedactor, may_hold_attachments

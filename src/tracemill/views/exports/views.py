@@ -3,7 +3,7 @@
 import msgspec
 
 from tracemill.folder.schema.columns import JSON_LIST, schema_of
-from tracemill.folder.view_rows import VIEW_ROWS
+from tracemill.folder.schema.views import VIEW_ROWS
 from tracemill.views.exports.conversations import view_rows
 from tracemill.views.exports.target import ExportTarget
 

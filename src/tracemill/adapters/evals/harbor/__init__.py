@@ -8,8 +8,7 @@ from tracemill.adapters.evals.harbor.links import kind_with_links
 from tracemill.adapters.evals.harbor.loose import read_lines, read_linked_files
 from tracemill.adapters.evals.harbor.trial import read_trial
 from tracemill.adapters.sink import Sink
-from tracemill.reading.head import Head
-from tracemill.reading.top_keys import top_level_keys
+from tracemill.reading.head import Head, top_level_keys
 
 _VERSION = re.compile(rb'"schema_version"\s*:\s*"ATIF-v')
 

@@ -8,8 +8,7 @@ from tracemill.adapters.records import cause_of
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.reading import long_document
-from tracemill.reading.head import Head
-from tracemill.reading.top_keys import top_level_keys
+from tracemill.reading.head import Head, top_level_keys
 
 _HEADERS = (*archive.HEADERS, long_document.HEADER)
 

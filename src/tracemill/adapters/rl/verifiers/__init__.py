@@ -18,10 +18,9 @@ from tracemill.folder.schema.tables import Run
 from tracemill.reading import framing, json_array
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
-from tracemill.reading.glued_lines import split_glued
 from tracemill.reading.head import Head
 from tracemill.reading.listing import Listing
-from tracemill.reading.token_json import Decoded, TokenArrayDecoder, decode_frame
+from tracemill.reading.token_json import Decoded, TokenArrayDecoder, decode_frame, split_glued
 
 _SKIPPED = {
     "deltas": "a delta stream of unfinished traces; finished ones are logged whole",

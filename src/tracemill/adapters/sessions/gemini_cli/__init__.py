@@ -11,8 +11,7 @@ from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Trace
 from tracemill.model.ids import stable_id
 from tracemill.reading.files import SourceFile
-from tracemill.reading.head import Head
-from tracemill.reading.top_keys import top_level_keys
+from tracemill.reading.head import Head, top_level_keys
 
 _RESTARTED = "a history that was carried over from another file and is not logged"
 

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from polars import col
 
 from tracemill.explore.dataset import Dataset
-from tracemill.explore.report.charts import (
+from tracemill.explore.plots.charts import (
     BLUE,
     GREEN,
     GREY,

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 from polars import col
 
-from tracemill.explore.report.charts import BLUE, GREEN, GREY, Chart, bars, chart, label
+from tracemill.explore.plots.charts import BLUE, GREEN, GREY, Chart, bars, chart, label
 from tracemill.views.walltime import TOTAL_SECONDS
 
 _BARS = 10

@@ -4,7 +4,7 @@ import polars as pl
 from polars import col
 
 from tracemill.explore.dataset import Dataset
-from tracemill.explore.report.charts import drawable
+from tracemill.explore.plots.charts import drawable
 from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.schema.tables import TABLES
 from tracemill.pipeline.selection.filters import UNUSABLE

@@ -8,11 +8,10 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from polars import col
 
 from tracemill.explore.dataset import Dataset
-from tracemill.explore.report.charts import BLUE, GREEN, INK, ORANGE, Chart, chart, drawable
-from tracemill.explore.report.rollouts import sampled
-from tracemill.explore.report.runs import table_or_empty
-from tracemill.explore.steps import STEP, by_step, scores_by_step
-from tracemill.explore.tasks import PASS_THRESHOLD, by_task
+from tracemill.explore.plots.charts import BLUE, GREEN, INK, ORANGE, Chart, chart, drawable
+from tracemill.explore.plots.rollouts import sampled
+from tracemill.explore.runs import table_or_empty
+from tracemill.explore.statistics import PASS_THRESHOLD, STEP, by_step, by_task, scores_by_step
 
 # As `.run-0` and so on in style.css.
 _COLOURS = (BLUE, ORANGE, GREEN, "#9a4fc4", "#c93552", INK)
