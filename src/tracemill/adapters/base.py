@@ -10,6 +10,7 @@ from tracemill.reading.listing import Listing
 
 if TYPE_CHECKING:
     from tracemill.adapters.sink import Sink
+    from tracemill.folder.schema.tables import Trace
 
 
 @dataclass(frozen=True)
@@ -53,3 +54,5 @@ class Adapter:
     default_kind: str = "log"
     # Set if a unit is one file and its ids derive from its path. Of files with the same bytes, only the first is read.
     skips_copies: bool = False
+    # Set if another format keeps these logs among its files, as Harbor does. It returns their traces and stores none.
+    read_traces: Callable[[Sequence[SourceFile], "Sink"], Iterable["Trace"]] | None = None

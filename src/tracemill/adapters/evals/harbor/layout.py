@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from tracemill.adapters.base import Skip, Unit
 from tracemill.adapters.codex_header import header_of
 from tracemill.adapters.evals.harbor.links import is_trajectory, linked_to, with_linked
-from tracemill.adapters.sessions.claude_code.session import META_SUFFIX
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing
 
@@ -94,9 +93,9 @@ def _step_files(folder: str, listed: list[tuple[SourceFile, str]], listing: List
 
     # Harbor's conversion of a Claude Code session loses rewinds and empty results, so the session itself is read.
     logs = [file for file, place in listed if place == "agent" and "/tool-results/" not in file.path]
-    native = [file for file in logs if file.format == "claude-code" and not file.name.endswith(META_SUFFIX)]
+    native = [file for file in logs if file.format == "claude-code" and not file.name.endswith(".meta.json")]
     if native:
-        native += [file for file in logs if file.name.endswith(META_SUFFIX)]
+        native += [file for file in logs if file.name.endswith(".meta.json")]
     converted = [] if native else trajectories("agent")
     rollouts = [] if native else [file for file in logs if file.format == "codex"]
     reward = _first(listing, folder, _REWARDS)

@@ -5,17 +5,16 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from tracemill.adapters.base import Unit
-from tracemill.adapters.codex_header import header_of
+from tracemill.adapters.codex_header import header_of, system_prompt
 from tracemill.adapters.evals.harbor.conversation import to_traces
 from tracemill.adapters.evals.harbor.layout import StepFiles
 from tracemill.adapters.evals.harbor.outcome import Outcome, Result, read_result, read_reward_file
 from tracemill.adapters.evals.harbor.steps import Step
 from tracemill.adapters.evals.harbor.trajectory import read_documents
+from tracemill.adapters.registry import adapters
 from tracemill.adapters.scores import main_name, main_reward
-from tracemill.adapters.sessions import claude_code
-from tracemill.adapters.sessions.codex.lineage import read_sessions as read_codex_sessions
-from tracemill.adapters.sessions.codex.rollout import system_prompt
 from tracemill.adapters.sink import Sink
+from tracemill.errors import TracemillError
 from tracemill.folder.schema.tables import Episode, Message, Run, Timing, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none, loads
@@ -124,10 +123,10 @@ def _system_prompts(rollouts: list[SourceFile], sink: Sink) -> dict[str, str]:
 
 def _native_traces(files: list[SourceFile], trial_id: str, sink: Sink) -> list[Trace]:
     """The longest session comes first. Several trials may resume one session, so its id alone is not unique."""
-    if files[0].format == "codex":
-        traces = [trace for _, found in read_codex_sessions(files, sink) for trace in found]
-    else:
-        traces = list(claude_code.read_traces(files, sink))
+    read_traces = adapters()[str(files[0].format)].read_traces
+    if read_traces is None:
+        raise TracemillError(f"{files[0].path}: the {files[0].format} adapter cannot read logs inside a Harbor trial")
+    traces = list(read_traces(files, sink))
     for trace in traces:
         trace.logged_id, trace.trace_id = trace.trace_id, stable_id(trial_id, trace.trace_id)
     main = max(traces, key=lambda trace: (trace.agent == "main", len(trace.calls)), default=None)

@@ -42,4 +42,11 @@ def read_traces(files: Sequence[SourceFile], sink: Sink) -> Iterator[Trace]:
         yield from traces
 
 
-ADAPTER = Adapter(name=NAME, recognise=recognise, keys={"sessionId", "messageId", "leafUuid"}, group=group, read=read)
+ADAPTER = Adapter(
+    name=NAME,
+    recognise=recognise,
+    keys={"sessionId", "messageId", "leafUuid"},
+    group=group,
+    read=read,
+    read_traces=read_traces,
+)

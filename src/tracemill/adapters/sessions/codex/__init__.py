@@ -7,6 +7,7 @@ from tracemill.adapters.codex_header import NAME, header_of, recognise
 from tracemill.adapters.sessions.codex.lineage import read_sessions
 from tracemill.adapters.sessions.sessions import related, store_session
 from tracemill.adapters.sink import Sink
+from tracemill.folder.schema.tables import Trace
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing
 
@@ -21,4 +22,16 @@ def read(unit: Unit, sink: Sink) -> None:
         store_session(sink, NAME, session, traces)
 
 
-ADAPTER = Adapter(name=NAME, recognise=recognise, keys={"payload", "timestamp", "record_type"}, group=group, read=read)
+def read_traces(files: Sequence[SourceFile], sink: Sink) -> Iterator[Trace]:
+    for _, traces in read_sessions(files, sink):
+        yield from traces
+
+
+ADAPTER = Adapter(
+    name=NAME,
+    recognise=recognise,
+    keys={"payload", "timestamp", "record_type"},
+    group=group,
+    read=read,
+    read_traces=read_traces,
+)

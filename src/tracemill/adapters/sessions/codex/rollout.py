@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracemill.adapters.codex_header import Header, is_legacy_header
+from tracemill.adapters.codex_header import Header, is_legacy_header, system_prompt
 from tracemill.adapters.context_tree import Opening
 from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.message_tree import identity
@@ -32,13 +32,6 @@ class Inheritance:
     histories: dict[tuple[str, int], History] = field(default_factory=dict)
     # The first thread to log a message or usage for the nth time. None if no thread can replay another.
     authors: dict[tuple[str, int], str] | None = None
-
-
-def system_prompt(meta: dict[str, Any]) -> str | None:
-    base = meta.get("base_instructions")
-    return identifier(
-        (base.get("text") if type(base) is dict else base) or meta.get("instructions"), "the instructions"
-    )
 
 
 class Rollout:
