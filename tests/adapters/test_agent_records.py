@@ -5,7 +5,7 @@ import json
 import pytest
 from support import FIXTURES, build, jsonl, table, view, write_jsonl
 
-from tracemill.adapters.chats.endings import note_ending
+from tracemill.adapters.transcripts.endings import note_ending
 from tracemill.folder.schema.tables import Trace
 
 MINI = FIXTURES / "mini-swe-agent/run/shop__cart-7/shop__cart-7.traj.json"

@@ -10,7 +10,7 @@ import pytest
 from support import FIXTURES, build, manifest, table, view, write_jsonl
 
 from tracemill import TracemillError
-from tracemill.adapters.chats.field_map import take_mapped, value_at
+from tracemill.adapters.transcripts.field_map import take_mapped, value_at
 
 TURNS = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4"}]
 SCHEMA = {"type": "object", "properties": {"type": {"type": "string"}}}

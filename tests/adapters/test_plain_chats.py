@@ -7,8 +7,9 @@ import random
 import pytest
 from support import ROOT, build, manifest, table
 
-from tracemill.adapters.chats import dialect, plain
+from tracemill.adapters.chats import plain
 from tracemill.adapters.sink import Sink
+from tracemill.adapters.transcripts import dialect
 
 ADAPTERS = ROOT / "src/tracemill/adapters"
 READERS = [

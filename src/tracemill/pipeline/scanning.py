@@ -9,10 +9,10 @@ import numpy as np
 import xxhash
 
 from tracemill import storage
-from tracemill.adapters.chats.dialect import recognise_mapped
-from tracemill.adapters.chats.field_map import FieldMap
 from tracemill.adapters.faults import adapter_bug, is_bad_data
 from tracemill.adapters.registry import adapters, candidates
+from tracemill.adapters.transcripts.dialect import recognise_mapped
+from tracemill.adapters.transcripts.field_map import FieldMap
 from tracemill.engine.state import Piece
 from tracemill.engine.tasks import Result, out_of_memory
 from tracemill.errors import TracemillError, unreadable

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tracemill.adapters.chats.field_map import conversation_paths
-from tracemill.adapters.chats.suggestion import suggestions
 from tracemill.adapters.records import FileCounts
 from tracemill.adapters.registry import adapters
+from tracemill.adapters.transcripts.field_map import conversation_paths, suggestions
 from tracemill.engine.runner import Runner
 from tracemill.engine.state import Place, Survey
 from tracemill.errors import TracemillError

@@ -3,10 +3,11 @@
 import re
 from typing import Any
 
-from tracemill.adapters.chats.dialect import Dialect, adapter_for
-from tracemill.adapters.chats.endings import note_ending, note_stop_reasons, unsample_exit_note
-from tracemill.adapters.chats.masks import flag
-from tracemill.adapters.chats.shapes import SHAPE_KEYS, is_record, take_conversations
+from tracemill.adapters.chats.plain import store_plain
+from tracemill.adapters.transcripts.dialect import Dialect, adapter_for
+from tracemill.adapters.transcripts.endings import note_ending, note_stop_reasons, unsample_exit_note
+from tracemill.adapters.transcripts.masks import flag
+from tracemill.adapters.transcripts.shapes import SHAPE_KEYS, is_record, take_conversations
 from tracemill.folder.schema.tables import Trace
 from tracemill.model.jsontext import finite
 from tracemill.providers.provider_messages import chain
@@ -41,4 +42,4 @@ def _take_label(rest: dict[str, Any]) -> bool | None:
     return None
 
 
-ADAPTER = adapter_for(Dialect(name="chat", keys=SHAPE_KEYS, is_record=is_record, take=take, has_plain_records=True))
+ADAPTER = adapter_for(Dialect(name="chat", keys=SHAPE_KEYS, is_record=is_record, take=take, quick_reader=store_plain))

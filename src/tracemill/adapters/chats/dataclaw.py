@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tracemill.adapters.chats.dialect import Dialect, adapter_for
-from tracemill.adapters.chats.transcript import add_turn, turns_of
 from tracemill.adapters.outcomes import outcome_of
 from tracemill.adapters.records import expect, extra_fields
+from tracemill.adapters.transcripts.dialect import Dialect, adapter_for
+from tracemill.adapters.transcripts.turns import add_turn, turns_of
 from tracemill.folder.schema.tables import Trace
 from tracemill.model.jsontext import dumps
 from tracemill.reading.files import SourceFile

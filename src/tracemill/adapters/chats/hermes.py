@@ -4,10 +4,10 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from tracemill.adapters.chats.dialect import Dialect, adapter_for
-from tracemill.adapters.chats.masks import flag
-from tracemill.adapters.chats.transcript import add_turn, turns_of
 from tracemill.adapters.outcomes import outcome_of
+from tracemill.adapters.transcripts.dialect import Dialect, adapter_for
+from tracemill.adapters.transcripts.masks import flag
+from tracemill.adapters.transcripts.turns import add_turn, turns_of
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Message, Outcome, Trace
 from tracemill.model.ids import stable_id

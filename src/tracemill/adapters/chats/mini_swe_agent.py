@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tracemill.adapters.chats.dialect import DOCUMENT, Dialect, adapter_for
-from tracemill.adapters.chats.endings import note_ending
-from tracemill.adapters.chats.transcript import add_turn, call_of, keep_only_called, turns_of
 from tracemill.adapters.outcomes import outcome_of
 from tracemill.adapters.records import expect
+from tracemill.adapters.transcripts.dialect import DOCUMENT, Dialect, adapter_for
+from tracemill.adapters.transcripts.endings import note_ending
+from tracemill.adapters.transcripts.turns import add_turn, call_of, keep_only_called, turns_of
 from tracemill.folder.schema.tables import Message, Trace
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head

@@ -13,15 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.adapters.batches import Batch
-from tracemill.adapters.chats import episodes, shapes
-from tracemill.adapters.chats.images import MEDIA_KEYS
-from tracemill.adapters.chats.masks import HOLDERS, is_mask_key, masks_under
-from tracemill.adapters.chats.turns import ROLES
 from tracemill.adapters.groups import GROUPING_KEYS
 from tracemill.adapters.opening_prompt import text_opening_task
 from tracemill.adapters.records import Record
 from tracemill.adapters.scores import main_reward
 from tracemill.adapters.sink import Sink
+from tracemill.adapters.transcripts import dialect as episodes
+from tracemill.adapters.transcripts import shapes
+from tracemill.adapters.transcripts.masks import HOLDERS, is_mask_key, masks_under
+from tracemill.adapters.transcripts.media import MEDIA_KEYS
+from tracemill.adapters.transcripts.turns import ROLES
 from tracemill.adapters.unread_keys import kind_of_key
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrow import Nesting

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from tracemill.adapters.chats.dialect import DOCUMENT, Dialect, adapter_for
-from tracemill.adapters.chats.endings import note_ending, unsample_exit_note
-from tracemill.adapters.chats.transcript import turns_of
-from tracemill.adapters.chats.turns import read_turns
 from tracemill.adapters.message_tree import MessageTree
 from tracemill.adapters.records import expect, extra_fields
+from tracemill.adapters.transcripts.dialect import DOCUMENT, Dialect, adapter_for
+from tracemill.adapters.transcripts.endings import note_ending, unsample_exit_note
+from tracemill.adapters.transcripts.turns import read_turns, turns_of
 from tracemill.folder.schema.tables import Message, Trace
 from tracemill.model.jsontext import loads
 from tracemill.providers.provider_messages import chain

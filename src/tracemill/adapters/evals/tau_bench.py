@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.chats.dialect import Dialect, adapter_for
-from tracemill.adapters.chats.endings import note_ending
-from tracemill.adapters.chats.transcript import add_turn, call_of, keep_only_called, turns_of
-from tracemill.adapters.chats.turns import read_turns
 from tracemill.adapters.records import Record, expect
 from tracemill.adapters.sink import Sink
+from tracemill.adapters.transcripts.dialect import Dialect, adapter_for
+from tracemill.adapters.transcripts.endings import note_ending
+from tracemill.adapters.transcripts.turns import add_turn, call_of, keep_only_called, read_turns, turns_of
 from tracemill.folder.schema.tables import Trace
 from tracemill.model.ids import stable_id
 from tracemill.providers.provider_messages import chain

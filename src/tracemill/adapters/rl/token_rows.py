@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.chats.shapes import is_record as is_conversation
-from tracemill.adapters.chats.shapes import take_conversations
 from tracemill.adapters.groups import grouping_in
 from tracemill.adapters.opening_prompt import opening_task
 from tracemill.adapters.records import Record, identifier
@@ -14,6 +12,8 @@ from tracemill.adapters.rl.rendered import looks_rendered, set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, number_in, rollout_adapter, set_scores, task_json
 from tracemill.adapters.rl.sequences import Tokens
 from tracemill.adapters.scores import main_name
+from tracemill.adapters.transcripts.shapes import is_record as is_conversation
+from tracemill.adapters.transcripts.shapes import take_conversations
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.folder.schema.tables import Message, Trace

@@ -4,8 +4,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from tracemill.adapters.chats.gemini import declarations
 from tracemill.adapters.records import expect
+from tracemill.adapters.transcripts.gemini import declarations
 from tracemill.adapters.unread_keys import kind_of_key
 from tracemill.errors import BadRecord
 from tracemill.model.jsontext import dumps, loads

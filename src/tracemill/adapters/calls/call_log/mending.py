@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tracemill.adapters.calls.call_log.exchange import Exchange
-from tracemill.adapters.chats.images import note_missing_media
 from tracemill.adapters.incomplete import REDACTED
 from tracemill.adapters.outcomes import outcome_of
+from tracemill.adapters.transcripts.media import note_missing_media
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message
 from tracemill.model.jsontext import dumps, loads

@@ -4,8 +4,6 @@ from contextlib import suppress
 from typing import Any
 
 from tracemill.adapters.base import Unit
-from tracemill.adapters.chats.endings import note_stop_reasons
-from tracemill.adapters.chats.turns import masked_turns
 from tracemill.adapters.groups import grouping_in
 from tracemill.adapters.message_tree import MessageTree
 from tracemill.adapters.records import Record, expect, extra_fields, identifier
@@ -15,6 +13,8 @@ from tracemill.adapters.rl.verifiers.timing import phases
 from tracemill.adapters.rl.verifiers.v1 import folder_run_id
 from tracemill.adapters.scores import weighted_rewards
 from tracemill.adapters.sink import Sink
+from tracemill.adapters.transcripts.endings import note_stop_reasons
+from tracemill.adapters.transcripts.turns import masked_turns
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.folder.schema.columns import NamedArray, RawArray

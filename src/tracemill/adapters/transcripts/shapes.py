@@ -6,11 +6,11 @@ from contextlib import suppress
 from copy import copy
 from typing import Any, cast
 
-from tracemill.adapters.chats import alpaca, converse, gemini
-from tracemill.adapters.chats.images import note_missing_media, place_images
-from tracemill.adapters.chats.masks import take_record_masks
-from tracemill.adapters.chats.turns import is_turn, read_turns
 from tracemill.adapters.message_tree import identity
+from tracemill.adapters.transcripts import alpaca, converse, gemini
+from tracemill.adapters.transcripts.masks import take_record_masks
+from tracemill.adapters.transcripts.media import note_missing_media, place_images
+from tracemill.adapters.transcripts.turns import is_turn, read_turns
 from tracemill.adapters.unread_keys import note_unread_keys
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message
