@@ -16,10 +16,9 @@ import tracemill
 from tracemill.folder.schema.arrow import to_table
 from tracemill.folder.schema.views import Sft
 from tracemill.options.release import PUBLISHABLE_TABLES
-from tracemill.release.redaction.attachments import REMOVED, FullRedactor
-from tracemill.release.redaction.images import is_bare_image, pixels_only
+from tracemill.release.redaction.attachments import REMOVED, FullRedactor, is_bare_image, pixels_only
 from tracemill.release.redaction.policy import Policy
-from tracemill.release.rewrite.unseen import rows_before_attachments
+from tracemill.release.rewrite.behind_attachments import rows_before_attachments
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -10,7 +10,7 @@ from support import build, episode, manifest, needs_module, run, view, write_jso
 
 import tracemill
 from tracemill.release import release
-from tracemill.release.describe.licences import licence_warnings
+from tracemill.release.preflight import licence_warnings
 from tracemill.release.redaction.policy import Policy
 from tracemill.release.redaction.redactor import Redactor
 

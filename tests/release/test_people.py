@@ -14,10 +14,10 @@ from stdnum import iban, luhn
 from support import build, episode, manifest, view, write_jsonl
 
 from tracemill.release import release
-from tracemill.release.redaction.people import is_ordinary
 from tracemill.release.redaction.policy import KINDS, Policy
 from tracemill.release.redaction.redactor import Redactor
 from tracemill.release.redaction.stand_ins import avoid_clashes
+from tracemill.release.redaction.validators import is_ordinary
 
 DETAILS = {
     "emails": "ann.lee@corp.de",

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from tracemill.release.redaction.buffer import SEPARATOR, Buffer
 from tracemill.release.redaction.detector import suspects
+from tracemill.release.redaction.known_values import SHORTEST, ValueTable
 from tracemill.release.redaction.patterns import PATTERNS
 from tracemill.release.redaction.policy import Policy
 from tracemill.release.redaction.redactor import Redactor
-from tracemill.release.redaction.value_table import SHORTEST, ValueTable
 
 # The excluded ones fold to ASCII letters only by Unicode's rules, which the quick look does not follow.
 LETTERS = st.characters(max_codepoint=0x24F, exclude_characters="ſİı")

@@ -20,8 +20,8 @@ from tracemill.pipeline import side_copies
 from tracemill.pipeline.screen import CONTAMINATED_FILE, DUPLICATES_FILE, Screen
 from tracemill.pipeline.selection import filters, sampling
 from tracemill.pipeline.selection.listed import exclude_listed, read_ids
-from tracemill.release.collect_secrets import check_whole
 from tracemill.release.rewrite.columns import with_column
+from tracemill.release.survey import check_whole
 from tracemill.storage.blobs import Blob
 from tracemill.views.run_ideas import load_run_ideas
 

@@ -15,9 +15,9 @@ from tracemill.folder.manifest import NAME, Manifest, encode_manifest, files_of,
 from tracemill.options import Options
 from tracemill.options.release import ReleaseOptions
 from tracemill.pipeline.build import open_executor
+from tracemill.release.leftovers import Leftover
 from tracemill.release.preflight import prepare
 from tracemill.release.redaction.folding import folded
-from tracemill.release.redaction.leftovers import Leftover
 
 
 class _Outcome(NamedTuple):
@@ -41,7 +41,7 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
         raise TracemillError(f"{out} is already a release. Release from the built folder.")
     plan = prepare(out, public, options)
     _check_split_names(built, [entry.text for entry in plan.listed] + plan.given)
-    from tracemill.release.foreign_files import refusal
+    from tracemill.release.checks import refusal
     from tracemill.release.review import write_review
     from tracemill.release.stages import run_stages
 

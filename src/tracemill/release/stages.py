@@ -16,24 +16,21 @@ from tracemill.options import VIEWS, Options
 from tracemill.options.parsing import parse_options
 from tracemill.options.release import PUBLISHABLE_TABLES, ReleaseOptions
 from tracemill.reading.tokenizer import load_tokenizer
-from tracemill.release.collect_secrets import Survey, survey
-from tracemill.release.describe import omissions, provenance
-from tracemill.release.describe.card import release_card
-from tracemill.release.describe.croissant import croissant
-from tracemill.release.foreign_files import search_foreign_files
+from tracemill.release import provenance
+from tracemill.release.card import croissant, release_card
+from tracemill.release.checks import Origin, rescan, search_foreign_files
 from tracemill.release.left_out import Selection, find_left_out
-from tracemill.release.leftovers import find_leftovers
+from tracemill.release.leftovers import Leftover, find_leftovers
 from tracemill.release.lists import idle_warnings
 from tracemill.release.preflight import Plan
 from tracemill.release.redaction.detector import scanner
-from tracemill.release.redaction.leftovers import Leftover
 from tracemill.release.redaction.policy import Policy
 from tracemill.release.redaction.redactor import Redactor
-from tracemill.release.rescan import Origin, rescan
 from tracemill.release.review import redaction_counts
 from tracemill.release.rewrite.exports import release_exports, tables_behind
 from tracemill.release.rewrite.packing import pack, plan_files
 from tracemill.release.rewrite.shard import ShardRelease, redact_shard
+from tracemill.release.survey import Survey, survey
 from tracemill.storage.blobs import Blob
 from tracemill.version import __version__
 
@@ -96,7 +93,7 @@ def run_stages(
     clean = provenance.Cleaner(built, Redactor(policy))
     views = provenance.view_entries(built, results, clean)
     models = sorted({model for result in results for model in result.metadata["models"]})
-    omitted = omissions.count(selection, results, views)
+    omitted = provenance.count(selection, results, views)
     results += exports.results
     manifest: Manifest = {
         "version": __version__,

@@ -22,7 +22,7 @@ from tracemill.folder.manifest import CACHE_FOLDER, Pending
 from tracemill.model.ids import stable_id
 from tracemill.storage import s3
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
-from tracemill.storage.s3_client import endpoint
+from tracemill.storage.s3 import endpoint
 
 _JOURNAL = f"{CACHE_FOLDER}/journal-"
 

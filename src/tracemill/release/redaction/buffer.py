@@ -1,6 +1,7 @@
 """Many texts joined into one, so that a search costs one call and not one for each."""
 
-from bisect import bisect_right
+import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, compress
@@ -143,3 +144,19 @@ def cut(data: bytes | bytearray, offsets: np.ndarray) -> pl.Series:
     """The text from each of these ascending offsets to the next, not copied."""
     buffers = pa.py_buffer(offsets.astype(np.int64)), pa.py_buffer(data)
     return pl.Series(pa.LargeStringArray.from_buffers(len(offsets) - 1, *buffers))
+
+
+_CODE = re.compile(f"({COLOUR})".encode())
+
+
+class Uncoloured:
+    def __init__(self, text: bytes) -> None:
+        parts = _CODE.split(text)
+        self.text = b"".join(parts[::2])
+        # Where each code stood in the new text, and the bytes removed before it.
+        self._places = list(accumulate(map(len, parts[:-1:2])))
+        self._removed = [0, *accumulate(map(len, parts[1::2]))]
+
+    def in_original(self, span: Span) -> Span:
+        start = span.start + self._removed[bisect_right(self._places, span.start)]
+        return span._replace(start=start, end=span.end + self._removed[bisect_left(self._places, span.end)])

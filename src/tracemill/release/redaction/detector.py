@@ -7,10 +7,8 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from tracemill.release.redaction.buffer import SEPARATOR, Buffer, Form, Span
-from tracemill.release.redaction.colours import Uncoloured
-from tracemill.release.redaction.known_values import KnownValues
-from tracemill.release.redaction.listed import Listed
+from tracemill.release.redaction.buffer import SEPARATOR, Buffer, Form, Span, Uncoloured
+from tracemill.release.redaction.known_values import KnownValues, Listed
 from tracemill.release.redaction.nearby import nearby_secrets
 from tracemill.release.redaction.numbers import find_numbers
 from tracemill.release.redaction.patterns import MEDIA, PATTERNS, Pattern

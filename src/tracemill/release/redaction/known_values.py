@@ -1,11 +1,19 @@
 """Find values that are known beforehand: the secrets that the user gave, and what was seen in context elsewhere."""
 
 import re
+from array import array
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from typing import cast
+
+import numpy as np
+import polars as pl
 
 from tracemill.release.redaction.buffer import Buffer, Form, Span
+from tracemill.release.redaction.folding import INVISIBLE, UNIT, folded, folded_unit
 from tracemill.release.redaction.policy import Policy
-from tracemill.release.redaction.value_table import SHORTEST, ValueTable
 
 _RULE = "seen-elsewhere"
 # A secret of this many bytes goes even from the middle of a word.
@@ -101,3 +109,101 @@ def _names_an_account(data: bytearray, start: int, end: int) -> bool:
     return _is_whole_word(data, start, end) and (
         is_line or bool(_BEFORE_ACCOUNT.search(data[max(0, start - 48) : start]))
     )
+
+
+class Listed:
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._entries = sorted(set(map(folded, entries)))
+        self._cues = sorted({max(re.split("[ '-]", entry), key=len) for entry in self._entries})
+
+    def find(self, buffer: Buffer) -> Iterator[Span]:
+        if not self._entries:
+            return
+        # Folding is slow, so only the texts that hold the longest word of an entry are folded.
+        roughly = pl.first().str.replace_all(f"[{INVISIBLE}]", "").str.normalize("NFKD").str.to_uppercase()
+        cued = buffer.texts("raw").to_frame().select(roughly.str.contains_any(self._cues).arg_true()).to_series()
+        bounds = list(map(buffer.bounds, cued))
+        texts = [_Folded(buffer.raw[start:end].decode()) for start, end in bounds]
+        # One search serves all texts and entries. One for each would take time in proportion to their product.
+        together = Buffer([text.spelled for text in texts])
+        for start, end, _ in together.occurrences(self._entries):
+            offset, _ = together.bounds(at := together.text_at(start))
+            first, last = texts[at].origin(start - offset), texts[at].origin(end - offset)
+            if first is not None and last is not None:
+                yield Span(bounds[at][0] + first, bounds[at][0] + last, "listed", "listed")
+
+
+class _Folded:
+    """A folded text, and the way back to the original. Offsets count bytes."""
+
+    def __init__(self, text: str) -> None:
+        units = list(UNIT.finditer(text))
+        parts = [folded_unit(unit[0]).encode() for unit in units]
+        self.spelled = b"".join(parts)
+        self._starts = array("q", accumulate(map(len, parts), initial=0))
+        self._origins = array("q", accumulate((len(unit[0].encode()) for unit in units), initial=0))
+        self._is_ascii = bytes(bool(unit[1]) for unit in units)
+
+    def origin(self, offset: int) -> int | None:
+        """Returns None inside a letter. A match may begin or end anywhere in a run of ASCII."""
+        at = bisect_right(self._starts, offset) - 1
+        into = offset - self._starts[at]
+        return self._origins[at] + into if not into or self._is_ascii[at] else None
+
+
+# Wherever seven bytes lie, they cover an aligned word of four. So only those words need a look.
+SHORTEST = 7
+_WORD = 4
+# This many numbers at a time stay in the processor's cache.
+_CACHED = 1 << 16
+_ENDING_MASK = np.uint64((1 << 8 * SHORTEST) - 1)
+
+
+class ValueTable:
+    """Knows each value by its ending, since keys of one vendor start alike. None may be shorter than `SHORTEST`."""
+
+    def __init__(self, values: Iterable[bytes]) -> None:
+        self._by_ending: dict[bytes, list[bytes]] = defaultdict(list)
+        for value in values:
+            self._by_ending[value[-SHORTEST:]].append(value)
+        endings = np.frombuffer(b"".join(ending + b"\0" for ending in self._by_ending), "<u8")
+        self._endings = _HashFilter(endings)
+        self._words = _HashFilter(
+            np.concatenate([endings >> np.uint64(8 * at) for at in range(_WORD)]).astype(np.uint32)
+        )
+
+    def find(self, data: bytes) -> Iterator[tuple[int, bytes]]:
+        """Each occurrence and its start. The last byte of `data` must be no part of a value."""
+        if not self._by_ending or len(data) <= SHORTEST:
+            return
+        words = self._words.passing(np.frombuffer(data, "<u4", len(data) // _WORD))
+        starts = (_WORD * words[:, None] - np.arange(_WORD)).ravel()
+        at_every_byte = np.ndarray(len(data) - SHORTEST, "<u8", data, strides=(1,))
+        starts = starts[(starts >= 0) & (starts < len(at_every_byte))]
+        for end in (starts[self._endings.passing(at_every_byte[starts] & _ENDING_MASK)] + SHORTEST).tolist():
+            for value in self._by_ending.get(data[end - SHORTEST : end], ()):
+                if data.endswith(value, 0, end):
+                    yield end - len(value), value
+
+
+class _HashFilter:
+    """Passes the numbers that it was made of, and about one in a hundred others."""
+
+    def __init__(self, numbers: np.ndarray) -> None:
+        bits, width = min(26, max(16, (64 * len(numbers)).bit_length())), 8 * numbers.itemsize
+        self._factor = numbers.dtype.type(0x9E3779B97F4A7C15 >> (64 - width) | 1)
+        self._shift = numbers.dtype.type(width - bits)
+        self._table = np.zeros(1 << bits, np.bool_)
+        self._table[self._slots(numbers)] = True
+
+    def passing(self, numbers: np.ndarray) -> np.ndarray:
+        """Their positions."""
+        passes = np.empty(len(numbers), np.bool_)
+        for at in range(0, len(numbers), _CACHED):
+            self._table.take(self._slots(numbers[at : at + _CACHED]), out=passes[at : at + _CACHED], mode="clip")
+        return np.flatnonzero(passes)
+
+    def _slots(self, numbers: np.ndarray) -> np.ndarray:
+        slots = numbers * self._factor
+        slots >>= self._shift
+        return cast(np.ndarray, slots.astype(np.intp))

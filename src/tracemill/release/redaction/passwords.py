@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from tracemill.release.redaction.buffer import Buffer, Span
 from tracemill.release.redaction.candidates import Candidate
-from tracemill.release.redaction.columns import first_head, in_secret_columns
 from tracemill.release.redaction.cues import HARMLESS, PASSWORD, PROGRAMS, SAME_AS, reach_of, words_of
 from tracemill.release.redaction.policy import PLACEHOLDER
+from tracemill.release.redaction.secret_columns import first_head, in_secret_columns
 from tracemill.release.redaction.validators import is_stand_in
 
 _PROGRAM = PROGRAMS.replace(" ", "|") + "|redis-cli|openssl"

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tracemill.release.redaction import people, validators
+from tracemill.release.redaction import validators
 from tracemill.release.redaction.buffer import Form
 from tracemill.release.redaction.validators import Hit, is_stand_in
 
@@ -107,13 +107,16 @@ PATTERNS = (
         lambda hit: True,
     ),
     _pattern(
-        "email", "email", r"([A-Za-z0-9À-ɏ][A-Za-z0-9À-ɏ._%+-]*@(?:[A-Za-z0-9À-ɏ-]+\.)+[A-Za-z]{2,24})", people.is_email
+        "email",
+        "email",
+        r"([A-Za-z0-9À-ɏ][A-Za-z0-9À-ɏ._%+-]*@(?:[A-Za-z0-9À-ɏ-]+\.)+[A-Za-z]{2,24})",
+        validators.is_email,
     ),
     _pattern(
         "email-in-url",
         "email",
         r"(?:%[0-9A-F]{2})?([A-Za-z0-9](?:[A-Za-z0-9._+-]|%2[Bb])*%(?:25)?40(?:[A-Za-z0-9-]+\.)+[A-Za-z]{2,24})",
-        people.is_email,
+        validators.is_email,
         "%(?:25)?40",
     ),
     _pattern(
@@ -123,7 +126,7 @@ PATTERNS = (
         rf"""["']?({_NAME})"? +<[^\s<>]+[@\]]"""
         rf"""|{_GIT_NAME}(?: +|=)\\?["']({_NAME})"""
         rf"|{_GIT_NAME}=({_USER}(?: [A-ZÀ-Þ][a-zß-ɏ.'][\w-]*)*)",
-        people.is_author,
+        validators.is_author,
         "<[^ <>]+[@\\]]",
         r"user\.name|GIT_",
     ),
@@ -131,7 +134,7 @@ PATTERNS = (
         "git-blame",
         "user",
         rf"[0-9a-f]{{7}} (?:[^\s()]+ +)?\(({_NAME}) +[0-9-]{{10}} [0-9:]{{8}} [+-][0-9]{{4}} +[0-9]+\)",
-        people.is_author,
+        validators.is_author,
         " [+-][0-9]{4} +[0-9]+\\)",
     ),
     _pattern(
@@ -141,7 +144,7 @@ PATTERNS = (
         rf"|:\\+[Uu]sers\\+(\w+ \w+)\\|:\\+[Uu]sers\\+({_USER})"
         # As Claude Code names a project's folder.
         r"""|[/\\](?:-mnt-c|[A-Za-z]-)?-(?:home|Users)-(\w+)|(?:[\s"'`=:(\[]|[0-9]m|[A-Z]-)-(?:home|Users)-(\w+)""",
-        people.is_user,
+        validators.is_user,
         "home|[Uu]sers",
     )._replace(form="raw"),  # The \n in C:\Users\nancy is no escape.
 )

@@ -1,7 +1,9 @@
 """Tell a real secret from code and prose that only match its pattern."""
 
 import re
-from typing import NamedTuple
+import warnings
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 from tracemill.release.redaction.policy import PLACEHOLDER
 
@@ -106,3 +108,109 @@ def is_given_password(hit: Hit) -> bool:
 def is_cookie(hit: Hit) -> bool:
     parts = re.findall(r"=([^\s;]+)", re.sub(PLACEHOLDER, "", hit.value))
     return any(len(part) >= 16 and looks_random(part) for part in parts)
+
+
+_FILE_TYPES = frozenset("png jpg jpeg gif svg webp js ts css json txt html service socket patch yaml yml".split())
+# RFC 2606 keeps these for examples and tests, so no one has an address there.
+_RESERVED_DOMAIN = re.compile(r"(?:^|\.)example\.(?:com|org|net)$|\.(?:example|test|invalid|localhost)$")
+_NO_ONES_MAILBOX = ("git", "noreply", "no-reply")
+
+# Accounts that images and services come with, and what manuals write in the place of a name.
+_SHARED_ACCOUNTS = (
+    "user users username name you your me my root admin administrator ubuntu debian centos fedora ec2 runner node app "
+    "jovyan vscode linuxbrew shared public default guest all agent sandbox test tester data dev work worker project "
+    "projects workspace model models code src coder developer azure docker git www pi vagrant postgres codex claude "
+    "example foo jenkins circleci travis gitlab gitpod codespace conda mamba nonroot openhands sagemaker airflow "
+    "hadoop ray python django nginx redis mysql usuario utilisateur benutzer 用户 用户名 管理员"
+).split()
+_SHARED = re.compile("(?i)(?:{0})(?:[ ._-]?(?:{0}))?[0-9]{{0,2}}".format("|".join(_SHARED_ACCOUNTS)))
+_NO_PERSON = re.compile(
+    r"(?i)^(?:claude (?:code|opus|sonnet|haiku)|github|copilot|cursor|openhands)|\bbot$|\w\.\w*name$"
+)
+
+# After `/home/`, these are the pages of a site.
+_PAGES = frozenset("index about login logout settings profile dashboard account search contact feed components".split())
+_SOURCE_FILE = re.compile(
+    r"(?i)\.(?:[jt]sx?|vue|svelte|s?css|(?:cs)?html?|py|rb|php|go|java|kt|cs|dart|json|md|png|svg)$"
+)
+_PATH_BEFORE = re.compile(r"(?a)(?:[\w.@~/-]|\[\w+\]|\(\w+\))*\Z")
+# A flag as in `-I/home`, the letter of an escape, the end of a colour code, or the side of a diff.
+_BEFORE_ROOT = re.compile(r"|-\w+|[A-Za-z]|\d+m")
+_SITE = re.compile(r"\w\.(?:com|org|net|io|dev|app)$")
+# No home folder lies anywhere below the first of these, nor right inside the second.
+_SOURCE_TREES = frozenset("@ src api node_modules components pages views routes templates".split())
+_SOURCE_FOLDERS = frozenset("app features modules screens lib public static assets controllers ui docs tests".split())
+# As in `/gpfs/fs1/cluster/home`.
+_DEEPEST_MOUNT = 3
+
+# Words of programming that the dictionary lacks.
+_JARGON = frozenset(
+    "config configs conf utils util async repo repos auth backend frontend navbar json yaml html http https linux "
+    "unix macos android numpy pytorch tensorflow cuda kafka mongo mongodb sqlite rust golang nodejs nextjs webapp "
+    "webpack bash sudo init args impl eval evals venv temp bench testbed devops proj stdin stdout runtime plugin "
+    "plugins dataset tokenizer llama qwen gemini openai anthropic github huggingface jupyter kubernetes".split()
+)
+# A shorter name may be any abbreviation, as `std` and `tmp` are.
+_SHORTEST_NAME = 4
+_NAME_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^ ._-]")
+
+
+def is_email(hit: Hit) -> bool:
+    local, _, domain = re.sub("%(?:25)?40", "@", hit.value.lower()).partition("@")
+    is_code = hit.after[:1] in (b"(", b"_") or domain.startswith(("self.", "np.", "torch."))
+    is_file = domain.rpartition(".")[2] in _FILE_TYPES
+    is_url_password = re.search(rb"://[^\s/@]*:[^\s/@]*\Z", hit.before)
+    return not (is_code or is_file or is_url_password or local in _NO_ONES_MAILBOX or _RESERVED_DOMAIN.search(domain))
+
+
+def is_author(hit: Hit) -> bool:
+    return not _SHARED.fullmatch(hit.value) and not _NO_PERSON.search(hit.value)
+
+
+def is_user(hit: Hit) -> bool:
+    name = hit.value
+    if _SHARED.fullmatch(name) or name.lower() in _PAGES or (_SOURCE_FILE.search(name) and hit.after != b"/"):
+        return False
+    if not re.match(r"/(?:home|Users|c/)", hit.match[0]):
+        return True
+    # In `https://example.com/home/news`, the last word is a page. The value of a parameter may be a path.
+    if re.search(rb"https?://[^\s\"'=]*\Z", hit.before):
+        return False
+    path = _PATH_BEFORE.search(hit.before.decode(errors="ignore"))
+    return _is_home_folder(path[0] if path else "", name)
+
+
+def _is_home_folder(parent: str, name: str) -> bool:
+    """Says whether `PARENT/home/NAME` is someone's home folder, and not a part of a program or a site."""
+    if _BEFORE_ROOT.fullmatch(parent):
+        return True
+    folders = parent.lower().split("/")
+    if not _SOURCE_TREES.isdisjoint(folders) or folders[-1] in _SOURCE_FOLDERS or _SITE.search(folders[0]):
+        return False
+    is_mount = not folders[0] and len(folders) <= 1 + _DEEPEST_MOUNT and not {"home", "users"}.intersection(folders)
+    return is_mount or not is_ordinary(name)
+
+
+@lru_cache(4096)
+def is_ordinary(name: str) -> bool:
+    """Says whether a name could as well be a word or several, as `mark` and `build-agent` could, and `alice` not."""
+    if not name.isascii():
+        return len(name) < 3
+    if len(name) < _SHORTEST_NAME or not any(map(str.isalpha, name)):
+        return True
+    parts = _NAME_PART.findall(name.lower() if name[1].isupper() else name)
+    return all(part.isalpha() for part in parts) and all(map(_is_word, map(str.lower, parts)))
+
+
+def _is_word(word: str) -> bool:
+    """The dictionary spells proper names with a capital, so it does not know them in small letters."""
+    return word in _JARGON or bool(_dictionary().lookup(word))
+
+
+@cache
+def _dictionary() -> Any:
+    from spylls.hunspell import Dictionary
+
+    # It leaves its files for the garbage collector to close.
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        return Dictionary.from_files("en_US")

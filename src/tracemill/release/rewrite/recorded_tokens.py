@@ -13,9 +13,9 @@ from tracemill.folder.shards import Shard, read, row_groups
 from tracemill.folder.trees import Node, Tree, leaves, trace_batches, trees
 from tracemill.release.redaction.redactor import Redactor
 from tracemill.release.review import Ledger
+from tracemill.release.rewrite.behind_attachments import BEHIND_AN_ATTACHMENT
 from tracemill.release.rewrite.tables import ID_COLUMNS, has_values
 from tracemill.release.rewrite.tokens import EVERY_BRANCH, Taint
-from tracemill.release.rewrite.unseen import BEHIND_AN_ATTACHMENT
 
 SPELLS_A_FINDING = "its tokens spell text that needed redaction"
 UNCHECKED = "its tokens spell text that was not logged, and so cannot be checked"

@@ -15,18 +15,18 @@ from tracemill.folder.schema.views import VIEW_ROWS
 from tracemill.folder.shards import Shard, view_files
 from tracemill.options import VIEWS, Options
 from tracemill.reading.tokenizer import load_tokenizer
-from tracemill.release.collect_secrets import check_whole, read_screening
+from tracemill.release.checks import write_hashes
 from tracemill.release.left_out import LeftOut
 from tracemill.release.redaction.attachments import FullRedactor
 from tracemill.release.redaction.policy import Policy
-from tracemill.release.rescan import write_hashes
 from tracemill.release.review import Ledger
-from tracemill.release.rewrite import recorded_tokens, unseen
+from tracemill.release.rewrite import behind_attachments, recorded_tokens
+from tracemill.release.rewrite.behind_attachments import BEHIND_AN_ATTACHMENT
 from tracemill.release.rewrite.columns import batches, redact_batch
 from tracemill.release.rewrite.recorded_tokens import NOT_DECODED, SPELLS_A_FINDING, Withheld
 from tracemill.release.rewrite.tables import publishable, traces_with_tokens, without_ids_in_task
 from tracemill.release.rewrite.tokens import EVERY_BRANCH, Retokenizer, Taint
-from tracemill.release.rewrite.unseen import BEHIND_AN_ATTACHMENT
+from tracemill.release.survey import check_whole, read_screening
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, length_bucket
 from tracemill.views.measures import Measures
@@ -109,7 +109,7 @@ class _Job:
         # How many messages the tables keep of each trace that loses an attachment.
         self.ends: dict[str, int] = {}
         if given.tables.keys() & {"traces", "messages", "calls"}:
-            ends = unseen.trace_ends(given.shard, self.redactor)
+            ends = behind_attachments.trace_ends(given.shard, self.redactor)
             self.ends = {trace: end for trace, end in ends.items() if trace not in given.left_out.traces}
         self._taint: Taint | None = None
 
@@ -143,10 +143,10 @@ class _Job:
         def step(rows: _Rows) -> _Rows:
             rows = rows.where(left_out.keeps(table, rows.batch))
             if self.ends and table in ("messages", "calls"):
-                rows = rows.where(unseen.is_before_end(rows.batch, self.ends))
+                rows = rows.where(behind_attachments.is_before_end(rows.batch, self.ends))
             batch = left_out.without_shared_text(table, rows.batch)
             if self.ends and table == "traces":
-                batch = unseen.shortened_traces(batch, self.ends)
+                batch = behind_attachments.shortened_traces(batch, self.ends)
             for trace in withheld.keys() & traces_with_tokens(batch) if withheld else ():
                 self.stripped[trace] = next(iter(withheld[trace].values()))
             return _Rows(publishable(batch, withheld), rows.places)
@@ -166,7 +166,7 @@ class _Job:
                 return self._retokenized(rows, path, retokenizer, tally)
             if handling == "drop tainted rows":
                 return tally.without(rows, self.withheld.why_not(rows.batch))
-            shortened = unseen.rows_before_attachments(rows.batch, self.redactor)
+            shortened = behind_attachments.rows_before_attachments(rows.batch, self.redactor)
             for row in shortened:
                 tally.lost[rows.batch["trace_id"][row].as_py()].append(BEHIND_AN_ATTACHMENT)
             return rows.replaced(shortened)

@@ -1,1 +1,0 @@
-"""What a release says about itself: card, Croissant file and provenance."""
