@@ -16,9 +16,9 @@ from measure import SCRIPTS, measure
 from tracemill.folder.manifest import files_of, read_manifest
 from tracemill.folder.parquet import write_table
 from tracemill.folder.shards import shards_in
-from tracemill.pipeline.screening import scan
-from tracemill.pipeline.screening.copies import find_originals
-from tracemill.pipeline.screening.overlap import read_benchmarks
+from tracemill.pipeline.select import scan
+from tracemill.pipeline.select.copies import find_originals
+from tracemill.pipeline.select.overlap import read_benchmarks
 from tracemill.storage.blobs import BlobStore
 
 THRESHOLD = 0.8

@@ -15,7 +15,7 @@ from tracemill.options import EXPORTS, VIEWS, Options
 from tracemill.options.outputs import load
 from tracemill.options.parsing import Flag, declared
 from tracemill.options.release import ReleaseOptions
-from tracemill.pipeline.selection.filters import FILTERS
+from tracemill.pipeline.select.filters import FILTERS
 
 
 def test_generated_files_are_current(tmp_path):

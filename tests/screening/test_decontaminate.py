@@ -8,7 +8,7 @@ import pytest
 from support import SAMPLES, build, episode, jsonl, manifest, node, run, table, view, write_jsonl
 
 from tracemill.errors import TracemillError
-from tracemill.pipeline.screening.overlap import Index, read_benchmarks
+from tracemill.pipeline.select.overlap import Index, read_benchmarks
 from tracemill.reading.side_files import read_items
 
 LONG = "A farmer sells nine of her sixteen eggs each day at the market for two dollars, and bakes with the rest"

@@ -5,8 +5,8 @@ import unicodedata
 import numpy as np
 import pytest
 
-from tracemill.pipeline.screening import sketches
-from tracemill.pipeline.screening.words import words_of
+from tracemill.pipeline.select import sketches
+from tracemill.pipeline.select.words import words_of
 
 PIECES = [*"aB3 \n\t\0.-é’—\xa0\u2028Жß中あＡ😀𠀀", "longer_than_eight_bytes", "eightchr", "x" * 40]
 

@@ -20,7 +20,7 @@ from tracemill.errors import TracemillError, UsageError
 from tracemill.options import Options
 from tracemill.options.parsing import parse_options
 from tracemill.pipeline.build import run_build
-from tracemill.pipeline.later_export import export_from
+from tracemill.pipeline.export.later import export_from
 
 HOOKS = """
 import os, pathlib

@@ -39,7 +39,7 @@ def export(
 ) -> None:
     """Write one export from a built folder."""
     keep_pandas_out()
-    from tracemill.pipeline.later_export import check_target, export_from
+    from tracemill.pipeline.export.later import check_target, export_from
 
     check_target(out, file)
     with output_file(file) as stream:

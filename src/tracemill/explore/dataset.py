@@ -23,7 +23,7 @@ from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.schema.views import VIEW_ROWS, Decision
 from tracemill.folder.shards import held_out_splits, view_splits
 from tracemill.folder.trees import Tree, leaves, trees
-from tracemill.pipeline.later_export import check_target, export_from
+from tracemill.pipeline.export.later import check_target, export_from
 from tracemill.storage.atomic_write import atomic_write
 from tracemill.views.trainer_json import message_dict
 

@@ -17,7 +17,7 @@ from tracemill.explore.transcript import Transcript, Turn, find_trace, transcrip
 from tracemill.folder import shards
 from tracemill.folder.manifest import files_of
 from tracemill.model.escaping import for_terminal
-from tracemill.pipeline.describe.token_table import KEPT, LOST, token_rows
+from tracemill.pipeline.describe.card import KEPT, LOST, token_rows
 from tracemill.storage.blobs import Blob
 
 _RUNS_PLOTTED = 6

@@ -7,7 +7,7 @@ from tracemill.explore.dataset import Dataset
 from tracemill.explore.plots.charts import drawable
 from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.schema.tables import TABLES
-from tracemill.pipeline.selection.filters import UNUSABLE
+from tracemill.pipeline.select.filters import UNUSABLE
 from tracemill.views.walltime import ELAPSED_SECONDS, TOTAL_SECONDS
 
 USABLE = UNUSABLE.is_null()

@@ -17,8 +17,8 @@ from tracemill.folder.schema.views import Decision
 from tracemill.folder.shards import Shard
 from tracemill.options import Options
 from tracemill.options.parsing import parse_options
-from tracemill.pipeline.selection.filters import trace_reader
-from tracemill.pipeline.selection.where import where_condition
+from tracemill.pipeline.select.filters import trace_reader
+from tracemill.pipeline.select.where import where_condition
 
 DECISION_COLUMNS = ("reason", "split", "rows", "trained_tokens", "copy_of")
 

@@ -8,7 +8,7 @@ from polars import col
 
 from tracemill.errors import UsageError
 from tracemill.options.building import ROUNDING
-from tracemill.pipeline.selection.filters import UNUSABLE
+from tracemill.pipeline.select.filters import UNUSABLE
 
 STEP = ["run_id", "phase", "step"]
 

@@ -18,7 +18,7 @@ from tracemill.folder.schema.views import VIEW_ROWS, Decision, Loss
 from tracemill.folder.trees import Node, leaves, path_to, trees
 from tracemill.model.numbers import counted
 from tracemill.options.building import FAULTS, masked_kinds
-from tracemill.pipeline.selection.filters import UNUSABLE
+from tracemill.pipeline.select.filters import UNUSABLE
 from tracemill.storage.blobs import Blob
 from tracemill.views.edits.editor import MASK, TRANSFORM
 from tracemill.views.trainer_json import text_of

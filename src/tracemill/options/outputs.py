@@ -64,15 +64,15 @@ _BY_ROLE = "Do not give it to a loader that joins `prompt` and `completion` and 
 
 # fmt: off
 _VIEWS = [
-    View("sft", "folder.schema.views:Sft", "views.text:sft", "pipeline.selection.exclusions:demonstrations", "redact text", f"{_SFT} Without the flag, tool results are trained. {_BY_ROLE}", by_branch=True, chain_maker="views.chains:sft"),
-    View("chat", "folder.schema.views:Chat", "views.text:chat", "pipeline.selection.exclusions:demonstrations", "redact text", f"{_SFT} This trains every assistant turn, also masked, few-shot and shared ones, and those that an earlier window trained; `trained` says which are meant. Prefer `sft`.", by_branch=True, keeps_media=True),
-    View("sft-tokens", "folder.schema.views:SftTokens", "views.sft_tokens:sft_tokens", "pipeline.selection.exclusions:demonstrations", "retokenize", "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask. Axolotl: `datasets: [{{path: FOLDER, name: sft-tokens, split: train, type: null}}]`.", by_branch=True),
-    View("rl", "folder.schema.views:Rl", "views.rl:rl", "pipeline.selection.exclusions:rl", "drop tainted rows", "For RL trainers. TRL's `SFTTrainer` ignores `loss_mask`.", chain_maker="views.chains:rl"),
-    View("preference", "folder.schema.views:Preference", "views.preference:preference", "pipeline.selection.exclusions:preference", "redact text", "`DPOConfig(max_length={length})` or `RewardConfig(max_length={length})`."),
-    View("kto", "folder.schema.views:Kto", "views.text:kto", "pipeline.selection.exclusions:kto", "redact text", "`KTOConfig(max_length={length})`, with a batch size of 2 or more.", by_branch=True),
-    View("prompts", "folder.schema.views:Prompts", "views.text:prompts", "pipeline.selection.exclusions:prompts", "redact text", "`GRPOTrainer`. The other columns, such as `answer`, reach reward functions as keywords."),
-    View("ideation", "folder.schema.views:Ideation", "views.ideas:ideation", "pipeline.selection.exclusions:ideas", "redact text", _SFT),
-    View("skills", "folder.schema.views:Skills", "views.ideas:skills", "pipeline.selection.exclusions:ideas", "redact text", side_files="views.exports.lessons:lesson_files"),
+    View("sft", "folder.schema.views:Sft", "views.text:sft", "pipeline.select.view_rules:demonstrations", "redact text", f"{_SFT} Without the flag, tool results are trained. {_BY_ROLE}", by_branch=True, chain_maker="views.chains:sft"),
+    View("chat", "folder.schema.views:Chat", "views.text:chat", "pipeline.select.view_rules:demonstrations", "redact text", f"{_SFT} This trains every assistant turn, also masked, few-shot and shared ones, and those that an earlier window trained; `trained` says which are meant. Prefer `sft`.", by_branch=True, keeps_media=True),
+    View("sft-tokens", "folder.schema.views:SftTokens", "views.sft_tokens:sft_tokens", "pipeline.select.view_rules:demonstrations", "retokenize", "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask. Axolotl: `datasets: [{{path: FOLDER, name: sft-tokens, split: train, type: null}}]`.", by_branch=True),
+    View("rl", "folder.schema.views:Rl", "views.rl:rl", "pipeline.select.view_rules:rl", "drop tainted rows", "For RL trainers. TRL's `SFTTrainer` ignores `loss_mask`.", chain_maker="views.chains:rl"),
+    View("preference", "folder.schema.views:Preference", "views.preference:preference", "pipeline.select.view_rules:preference", "redact text", "`DPOConfig(max_length={length})` or `RewardConfig(max_length={length})`."),
+    View("kto", "folder.schema.views:Kto", "views.text:kto", "pipeline.select.view_rules:kto", "redact text", "`KTOConfig(max_length={length})`, with a batch size of 2 or more.", by_branch=True),
+    View("prompts", "folder.schema.views:Prompts", "views.text:prompts", "pipeline.select.view_rules:prompts", "redact text", "`GRPOTrainer`. The other columns, such as `answer`, reach reward functions as keywords."),
+    View("ideation", "folder.schema.views:Ideation", "views.ideas:ideation", "pipeline.select.view_rules:ideas", "redact text", _SFT),
+    View("skills", "folder.schema.views:Skills", "views.ideas:skills", "pipeline.select.view_rules:ideas", "redact text", side_files="views.exports.lessons:lesson_files"),
 ]
 VIEWS = {view.name: view for view in _VIEWS}
 TEXT_VIEWS = tuple(view.name for view in _VIEWS if view.on_release == "redact text")

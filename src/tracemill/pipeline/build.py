@@ -59,7 +59,7 @@ def run_build(
             executor.expect(sum(file.size for file in listing.files if file.path not in earlier.surveys))
             if before_work:
                 before_work()
-            from tracemill.pipeline.missing import LastBuild
+            from tracemill.pipeline.plan.missing import LastBuild
             from tracemill.pipeline.stages import BadInput, run_stages
 
             last = LastBuild(folder, read_manifest(folder), workspace.state.places) if is_built(folder) else None

@@ -21,22 +21,22 @@ from tracemill.folder.shards import Shard
 from tracemill.model.jsontext import LFS_POINTER
 from tracemill.options import Options
 from tracemill.pipeline.describe.card import card
+from tracemill.pipeline.describe.stage import shown_views, without_empty_exports
 from tracemill.pipeline.describe.summary import first_rejects, summary
-from tracemill.pipeline.empty_outputs import shown_views, without_empty_exports
-from tracemill.pipeline.make_exports import make_exports
-from tracemill.pipeline.make_scores import make_scores
-from tracemill.pipeline.make_views import make_views
-from tracemill.pipeline.missing import LastBuild
-from tracemill.pipeline.parse import parse
-from tracemill.pipeline.plan_inputs import Inputs, survey
-from tracemill.pipeline.reconcile import reconcile
-from tracemill.pipeline.screening.overlap import read_benchmarks
-from tracemill.pipeline.selection.listed import read_ids
-from tracemill.pipeline.selection.sampling import check_sources
-from tracemill.pipeline.selection.where import where_condition
-from tracemill.pipeline.side_copies import copy_side_files
-from tracemill.pipeline.stored_inputs import Gathered, gather_inputs, settle_forks, stored_inputs
-from tracemill.pipeline.transforms.outside_rewards import read_scores
+from tracemill.pipeline.export.side_copies import copy_side_files
+from tracemill.pipeline.export.stage import make_exports
+from tracemill.pipeline.plan.missing import LastBuild
+from tracemill.pipeline.plan.stage import Inputs, survey
+from tracemill.pipeline.read.parse import parse
+from tracemill.pipeline.read.stored import Gathered, gather_inputs, settle_forks, stored_inputs
+from tracemill.pipeline.reconcile.rewards import read_scores
+from tracemill.pipeline.reconcile.scores import make_scores
+from tracemill.pipeline.reconcile.stage import reconcile
+from tracemill.pipeline.select.filters import read_ids
+from tracemill.pipeline.select.overlap import read_benchmarks
+from tracemill.pipeline.select.sampling import check_sources
+from tracemill.pipeline.select.where import where_condition
+from tracemill.pipeline.views import make_views
 from tracemill.reading.listing import Listing
 from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.storage.blobs import Blob, BlobStore

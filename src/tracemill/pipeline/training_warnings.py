@@ -8,7 +8,7 @@ from polars import col
 from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.shards import Shard
 from tracemill.model.jsontext import loads
-from tracemill.pipeline.transforms.outside_rewards import IS_UNCHOSEN
+from tracemill.pipeline.reconcile.rewards import IS_UNCHOSEN
 
 _STEPS_SHOWN = 30
 

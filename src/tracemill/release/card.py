@@ -14,8 +14,7 @@ from tracemill.model.escaping import for_markdown, markdown_table
 from tracemill.model.numbers import counted
 from tracemill.options.building import READ, Options
 from tracemill.options.parsing import declared
-from tracemill.pipeline.describe.card import front_matter, usage_sections
-from tracemill.pipeline.describe.token_table import token_sections
+from tracemill.pipeline.describe.card import front_matter, token_sections, usage_sections
 from tracemill.storage.blobs import Blob
 
 _KINDS = {

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from tracemill import storage
-from tracemill.engine.commit.carry_over import EDITABLE
+from tracemill.engine.commit.workspace import EDITABLE
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import manifest, shards

@@ -16,10 +16,10 @@ from tracemill.folder.frames import gather
 from tracemill.folder.paths import DECISIONS, shard_paths
 from tracemill.folder.shards import Shard
 from tracemill.options import VIEWS, Options
-from tracemill.pipeline import side_copies
-from tracemill.pipeline.screen import CONTAMINATED_FILE, DUPLICATES_FILE, Screen
-from tracemill.pipeline.selection import filters, sampling
-from tracemill.pipeline.selection.listed import exclude_listed, read_ids
+from tracemill.pipeline.export import side_copies
+from tracemill.pipeline.select import filters, sampling
+from tracemill.pipeline.select.filters import exclude_listed, read_ids
+from tracemill.pipeline.select.screen import CONTAMINATED_FILE, DUPLICATES_FILE, Screen
 from tracemill.release.rewrite.columns import with_column
 from tracemill.release.survey import check_whole
 from tracemill.storage.blobs import Blob

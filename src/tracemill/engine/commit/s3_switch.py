@@ -13,7 +13,8 @@ from typing import TypeVar
 import msgspec
 
 from tracemill import storage
-from tracemill.engine.commit.carry_over import EDITABLE, kept_name, kept_warning
+from tracemill.engine.commit.local_workspace import kept_name, kept_warning
+from tracemill.engine.commit.workspace import EDITABLE
 from tracemill.engine.state import STATE_PATH, State, code_version
 from tracemill.errors import TracemillError
 from tracemill.folder import manifest

@@ -11,6 +11,9 @@ from tracemill.engine.tasks import Result
 from tracemill.folder.manifest import CACHE_FOLDER
 from tracemill.storage.blobs import Blob, BlobStore
 
+# A build writes these, but people edit them.
+EDITABLE = ("README.md", "summary.md")
+
 
 class Workspace(Protocol):
     """Entering takes the lock and refuses a folder that is not ours. Leaving after an interruption keeps the work."""

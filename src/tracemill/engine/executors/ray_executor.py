@@ -1,18 +1,23 @@
 """Run tasks on a Ray cluster. Tasks read and write storage themselves; only names and counts come back."""
 
+import logging
+import os
 import pickle
+import socket
+import threading
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from tracemill import storage
 from tracemill.engine.executors import ray_node
-from tracemill.engine.executors.ray_connection import connect
 from tracemill.engine.state import code_version
 from tracemill.engine.tasks import Result, Task, died_twice
-from tracemill.errors import TracemillError
+from tracemill.errors import TracemillError, UsageError, require_extra
 from tracemill.options import Options
 from tracemill.storage.blobs import BlobStore
 
@@ -132,3 +137,54 @@ class RayExecutor:
         if isinstance(outcome := pickle.loads(answer), BaseException):
             raise outcome
         return outcome
+
+
+_ANSWER_SECONDS = 5
+_JOIN_SECONDS = 45
+_REMEDY = "Check --ray, and that the cluster is up: tracemill never starts one."
+
+
+def connect(address: str) -> bool:
+    """False if this process had joined a cluster already. That one is then used, and must be left connected."""
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or address
+    # Without a host and a port, as for "local", Ray would start a cluster of its own.
+    place = None if address == "auto" else _host_and_port(address)
+    require_extra("ray", "ray", "--ray")
+    if place:
+        try:
+            socket.create_connection(place, _ANSWER_SECONDS).close()
+        except OSError as error:
+            raise TracemillError(
+                f"no Ray cluster answers at {address} ({error.strerror or error}). {_REMEDY}"
+            ) from None
+    import ray
+
+    if ray.is_initialized():
+        return False
+    joined: Future[object] = Future()
+
+    def join() -> None:
+        try:
+            joined.set_result(ray.init(address, log_to_driver=False, logging_level=logging.ERROR))
+        except Exception as error:
+            joined.set_exception(error)
+
+    # Ray tries for many minutes if what answers is not a cluster.
+    threading.Thread(target=join, daemon=True).start()
+    try:
+        joined.result(_JOIN_SECONDS)
+    except Exception as error:
+        cause = " ".join(str(error).split()).rstrip(".") or f"no answer in {_JOIN_SECONDS} seconds"
+        raise TracemillError(f"cannot join the Ray cluster at {address}: {cause}. {_REMEDY}") from None
+    return True
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.scheme in ("", "ray") and parts.hostname and parts.port:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise UsageError(f"--ray {address!r} is not the address of a running cluster. Give HOST:PORT, or auto.")

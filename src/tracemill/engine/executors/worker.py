@@ -67,7 +67,7 @@ def main() -> None:
     threading.Thread(target=_receive, args=(requests, inbox), daemon=True).start()
     tune_own_process()
     keep_pandas_out()
-    import_module("tracemill.pipeline.parse")
+    import_module("tracemill.pipeline.read.parse")
     while True:
         request = inbox.get()
         try:

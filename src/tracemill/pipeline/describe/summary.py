@@ -13,7 +13,7 @@ from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.manifest import Manifest
 from tracemill.folder.shards import Shard
 from tracemill.model.escaping import for_markdown, markdown_table
-from tracemill.pipeline.describe.token_table import token_sections
+from tracemill.pipeline.describe.card import token_sections
 from tracemill.views.walltime import ELAPSED_SECONDS, TOTAL_SECONDS, run_times, sides_of
 
 _LISTED = 100

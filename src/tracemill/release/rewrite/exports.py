@@ -17,7 +17,7 @@ from tracemill.folder.paths import schema_for, table_path
 from tracemill.model.escaping import for_csv
 from tracemill.options import EXPORTS
 from tracemill.options.outputs import Export
-from tracemill.pipeline.make_exports import make_exports
+from tracemill.pipeline.export.stage import make_exports
 from tracemill.release.left_out import LeftOut
 from tracemill.release.redaction.attachments import FullRedactor
 from tracemill.release.redaction.policy import Policy

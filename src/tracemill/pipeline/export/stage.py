@@ -1,0 +1,86 @@
+"""The fourth stage: write the exports."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tracemill.engine.runner import Runner
+from tracemill.engine.tasks import Result, Task
+from tracemill.folder.paths import table_path
+from tracemill.folder.shards import content_of, held_out_splits, shards_in, view_files, view_splits, weight_of
+from tracemill.model.ids import stable_id
+from tracemill.options.outputs import EXPORTS, VIEWS, Export, load
+from tracemill.pipeline.select.splits import main_split
+from tracemill.storage.blobs import Blob, BlobStore
+from tracemill.views.exports.target import ExportTarget
+
+
+class Exports(NamedTuple):
+    files: dict[str, Blob]
+    # For each file, its rows and the rows left out or shortened, by reason.
+    entries: dict[str, dict[str, Any]]
+    warnings: list[str]
+
+
+def make_exports(
+    files: Mapping[str, Blob], names: Sequence[str], splits: Mapping[str, float], runner: Runner
+) -> Exports:
+    exports, tasks = Exports({}, {}, []), {}
+    for export in (EXPORTS[name] for name in names):
+        main = main_split(splits) if export.view else None
+        own = {export.path(None if s == main else s): s for s in _splits_of(export, files, splits)}
+        for path, split in own.items():
+            needed = _needed(files, export, split)
+            for warning in load(export.forecast)(needed) if export.forecast and split == main else ():
+                runner.warn(warning)
+                exports.warnings.append(warning)
+            key = stable_id("export", export.name, split, content_of(needed))
+            tasks[path] = Task(_write_export, (export, needed, split), f"export {export.name}", weight_of(needed), key)
+        if export.side_files:
+            made = load(export.side_files)(sorted(path.removeprefix("exports/") for path in own))
+            exports.files.update((path, runner.store.put_bytes(content)) for path, content in made.items())
+    side_tasks = [
+        Task(_write_side_files, (view.side_files, blob), path, blob.size, stable_id(view.side_files, blob.sha256))
+        for view in VIEWS.values()
+        if view.side_files
+        for path, blob in view_files(files, view.name).items()
+    ]
+    results = runner.run("export", [*tasks.values(), *side_tasks])
+
+    for path, result in zip(tasks, results, strict=False):
+        exports.files[path] = blob = result.files["export"]
+        exports.entries[path] = {"rows": blob.rows, **result.metadata}
+        for verb, key in (("leaves out", "rows_left_out"), ("shortens", "rows_shortened")):
+            exports.warnings.extend(f"{path} {verb} {count} rows: {why}" for why, count in result.metadata[key].items())
+    for result in results[len(tasks) :]:
+        exports.files.update(result.files)
+    return exports
+
+
+def _splits_of(export: Export, files: Mapping[str, Blob], shares: Mapping[str, float]) -> Sequence[str | None]:
+    """Returns a split for each of an export's files. In an export of tables, None is all that is not held out."""
+    if export.view:
+        return view_splits(files, export.view, shares)
+    return [None, *held_out_splits(files)] if "traces" in export.tables else [None]
+
+
+def _needed(files: Mapping[str, Blob], export: Export, split: str | None) -> dict[str, Blob]:
+    if export.view:
+        with_media = view_files(files, export.media_view, split) if export.media_view else {}
+        return view_files(files, export.view, split) | with_media
+    return {
+        table_path(table, number): blob
+        for number, shard in shards_in(files).items()
+        for table, blob in shard.items()
+        if table in export.tables and export.needs in (None, *shard)
+    }
+
+
+def _write_export(store: BlobStore, export: Export, files: Mapping[str, Blob], split: str | None) -> Result:
+    with open(path := store.scratch_path(), "wb") as stream:
+        (target := ExportTarget(export, files, stream, split)).fill()
+    losses = {"rows_left_out": dict(target.left_out), "rows_shortened": dict(target.shortened)}
+    return Result({"export": store.put(path, target.rows)}, losses)
+
+
+def _write_side_files(store: BlobStore, maker: str, view_file: Blob) -> Result:
+    return Result({path: store.put_bytes(text) for path, text in load(maker)(view_file)})

@@ -1,0 +1,255 @@
+"""Turn a shard of a built folder into one that the later stages can take as if it had just been parsed."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemill.adapters.signals.columns import add_signals
+from tracemill.adapters.signals.richness import richness
+from tracemill.engine.tasks import Result
+from tracemill.errors import TracemillError
+from tracemill.folder import shards
+from tracemill.folder.parquet import ParquetFile, write_table
+from tracemill.folder.schema.arrow import Columns, Nesting
+from tracemill.folder.schema.columns import TEXT, schema_of
+from tracemill.folder.schema.tables import Message, Trace
+from tracemill.folder.shards import ROW_TYPES, Shard
+from tracemill.pipeline.reconcile.amend import with_columns
+from tracemill.storage.blobs import Blob, BlobStore, sha256_of
+
+ID_COLUMNS = ("run_id", "episode_id", "trace_id", "group_id")
+_OF_PLACEMENT = {"calls": "first_call", "timings": "first_timing"}
+
+
+class Cut(msgspec.Struct):
+    """Which rows of a stored shard stay behind. A trace takes its messages, calls and timings along."""
+
+    # For `runs`, `episodes`, `traces` and `rejects`: the numbers of those rows.
+    rows: dict[str, list[int]] = {}
+    # The runs whose events, ideas and timings of their own stay behind.
+    runs: list[str] = []
+
+
+class Upgrade(msgspec.Struct):
+    """What brings the rows that another version wrote up to date."""
+
+    # By run.
+    formats: dict[str, str]
+    # For each `finish_reason` that leaves a reply unfinished, why it is incomplete.
+    unfinished: dict[str, str]
+
+
+def carry(store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None) -> Shard:
+    """Copies the rows that are not cut."""
+    for table, blob in shard.items():
+        _check(table, blob)
+    carried = {name: _written(store, name, _uncut(shard, name, cut)) for name in ("runs", "episodes", "rejects")}
+    traces = pa.concat_tables(list(_uncut(shard, "traces", cut)) or [shards.read({}, "traces")])
+    trace_ids, cut_runs = traces["trace_id"].combine_chunks(), pa.array(cut.runs, TEXT)
+
+    def is_carried(rows: pa.Table) -> pa.ChunkedArray:
+        of_run = pc.invert(pc.is_in(rows["run_id"], cut_runs))
+        if "trace_id" not in rows.schema.names:
+            return of_run
+        return pc.if_else(rows["trace_id"].is_null(), of_run, pc.is_in(rows["trace_id"], trace_ids))
+
+    for name in ("events", "ideas", "calls", "timings"):
+        groups = shards.row_groups(shard.get(name))
+        carried[name] = _written(store, name, (group.filter(is_carried(group)) for group in groups))
+    result = {name: blob for name, blob in carried.items() if blob}
+    if traces.num_rows:
+        result |= _carry_traces(store, shard, traces, result, upgrade)
+    return dict(sorted(result.items()))
+
+
+def renamed(store: BlobStore, shard: Shard, ids: Mapping[str, str], paths: Mapping[str, str]) -> Shard:
+    """Gives the shard's rows other ids and paths."""
+    changes = dict.fromkeys(ID_COLUMNS, _Replacer(ids)) | {"path": _Replacer(paths)}
+
+    def changed(rows: pa.Table) -> pa.Table:
+        columns = (changes[name].apply(rows[name]) if name in changes else rows[name] for name in rows.schema.names)
+        return pa.Table.from_arrays(list(columns), schema=rows.schema)
+
+    return {name: _written(store, name, map(changed, shards.row_groups(blob))) or blob for name, blob in shard.items()}
+
+
+class _Replacer:
+    def __init__(self, changes: Mapping[str, str]) -> None:
+        self._old, self._new = pa.array(list(changes), TEXT), pa.array(list(changes.values()), TEXT)
+
+    def apply(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
+        return pc.coalesce(pc.take(self._new, pc.index_in(column, self._old)), column)
+
+
+def _check(table: str, blob: Blob) -> None:
+    if sha256_of(blob.location) != blob.sha256:
+        raise TracemillError(f"{blob.location} is damaged, so its rows cannot be carried over. Restore it from a copy.")
+    with shards.open_parquet(blob) as file:
+        if unknown := set(file.schema_arrow.names) - set(schema_of(ROW_TYPES[table]).names):
+            raise TracemillError(
+                f"{blob.location} has a column of a later tracemill, {min(unknown)}, which would be lost. Upgrade."
+            )
+
+
+def _carry_traces(store: BlobStore, shard: Shard, traces: pa.Table, others: Shard, upgrade: Upgrade | None) -> Shard:
+    """Writes the traces, their messages and their placements. `others` holds the rest of the new shard."""
+    trace_file, message_file = (ParquetFile(store, schema_of(ROW_TYPES[name])) for name in ("traces", "messages"))
+    richnesses = []
+    ends = shards.read(others if upgrade else {}, "calls", ["trace_id", "node", "finish_reason"])
+    for own, messages in with_messages(shard, traces):
+        if upgrade:
+            messages = _with_unfinished(messages, ends, upgrade.unfinished)
+            own, messages = add_signals(_with_origin(own, upgrade.formats), messages)
+        richnesses.append(richness(_columns(own), _columns(messages), Nesting(own["nodes"].to_numpy())))
+        trace_file.write(own)
+        message_file.write(messages)
+    episode_ids = shards.read(others, "episodes", ["episode_id"])["episode_id"].combine_chunks()
+    placements = {
+        # Null if the episode's row lies in another shard, as it may once repeats were removed.
+        "episode_row": pc.index_in(traces["episode_id"], episode_ids),
+        "richness": np.concatenate(richnesses),
+        "replaceable": np.zeros(traces.num_rows, bool),
+    }
+    for table, first in _OF_PLACEMENT.items():
+        owners, wanted = shards.read(others, table, ["trace_id"])["trace_id"].combine_chunks(), traces["trace_id"]
+        placements[first] = pc.index_in(wanted, owners).fill_null(0)
+        of_trace = pc.index_in(owners, wanted.combine_chunks()).drop_null().to_numpy()
+        placements[table] = np.bincount(of_trace, minlength=traces.num_rows)
+    files = {
+        "traces": trace_file.finish(),
+        "messages": message_file.finish(),
+        "placements": _written(store, "placements", [pa.table(placements, schema_of(ROW_TYPES["placements"]))]),
+    }
+    return {name: blob for name, blob in files.items() if blob and blob.rows}
+
+
+def with_messages(shard: Shard, traces: pa.Table) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """Yields some of the traces at a time with all their messages, each column in one chunk."""
+    trace_ids, ends = traces["trace_id"].combine_chunks(), np.cumsum(traces["nodes"].to_numpy())
+    first = seen = 0
+    for part in shards.whole_trees(shard):
+        if (messages := part.filter(pc.is_in(part["trace_id"], trace_ids))).num_rows:
+            seen += messages.num_rows
+            end = int(np.searchsorted(ends, seen, side="right"))
+            yield traces.slice(first, end - first).combine_chunks(), messages.combine_chunks()
+            first = end
+    if first < traces.num_rows:
+        yield traces.slice(first).combine_chunks(), shards.read({}, "messages")
+
+
+def _with_origin(traces: pa.Table, formats: Mapping[str, str]) -> pa.Table:
+    """Fills in `format` and `source`, which the first version did not record."""
+    known = {
+        "format": pa.array([formats.get(run) for run in traces["run_id"].to_pylist()], TEXT),
+        "source": pc.list_element(pc.split_pattern(traces["path"], "/", max_splits=1), 0),
+    }
+    return _filled(traces, known)
+
+
+def _with_unfinished(messages: pa.Table, calls: pa.Table, unfinished: Mapping[str, str]) -> pa.Table:
+    """Marks the replies that an earlier version took for whole although their calls say otherwise."""
+
+    def keys(rows: pa.Table) -> pa.ChunkedArray:
+        return pc.binary_join_element_wise(rows["trace_id"], rows["node"].cast(TEXT), " ")
+
+    calls = calls.filter(pc.is_in(calls["finish_reason"], pa.array(list(unfinished), TEXT)))
+    if not calls.num_rows:
+        return messages
+    reasons = _Replacer(unfinished).apply(calls["finish_reason"])
+    found = reasons.take(pc.index_in(keys(messages), keys(calls).combine_chunks()))
+    return _filled(messages, {"incomplete": pc.if_else(messages["sampled"], found, pa.scalar(None, TEXT))})
+
+
+def _filled(table: pa.Table, columns: Columns) -> pa.Table:
+    """Puts these values where the table has nulls."""
+    for name, values in columns.items():
+        at = table.schema.get_field_index(name)
+        table = table.set_column(at, table.schema.field(at), pc.coalesce(table[name], values))
+    return table.combine_chunks()
+
+
+def _uncut(shard: Shard, table: str, cut: Cut) -> Iterator[pa.Table]:
+    keep = np.ones((shard[table].rows or 0) if table in shard else 0, bool)
+    keep[cut.rows.get(table, [])] = False
+    for group in shards.row_groups(shard.get(table)):
+        yield group.filter(keep[: group.num_rows])
+        keep = keep[group.num_rows :]
+
+
+def _columns(table: pa.Table) -> Columns:
+    return {name: table[name].chunk(0) for name in table.schema.names}
+
+
+def _written(store: BlobStore, table: str, parts: Iterable[pa.Table]) -> Blob | None:
+    """Returns None if there are no rows."""
+    file = None
+    for part in parts:
+        if part.num_rows:
+            file = file or ParquetFile(store, schema_of(ROW_TYPES[table]))
+            file.write(part)
+    return file.finish() if file else None
+
+
+_OF_REPLY = ["trace_id", "node", "content"]
+
+
+def without_inherited(store: BlobStore, shard: Shard, earlier: Sequence[Blob], trace_ids: Sequence[str]) -> Shard:
+    """Turns into context those replies of these traces that are context in `earlier`, which are files of messages."""
+    wanted = pa.array(trace_ids, TEXT)
+
+    def turns(files: Sequence[Blob], sampled: bool) -> pa.Array:
+        is_turn = pc.field("trace_id").isin(wanted) & (pc.field("role") == "assistant")
+        groups = (group for file in files for group in shards.row_groups(file, [*_OF_REPLY, "role", "sampled"]))
+        found = [_keys(group.filter(is_turn & (pc.field("sampled") == sampled)), _OF_REPLY) for group in groups]
+        return pa.concat_arrays([wanted[:0], *found])
+
+    replies = turns([shard["messages"]], sampled=True)
+    if not len(inherited := replies.filter(pc.is_in(replies, turns(earlier, sampled=False)))):
+        return shard
+    trace_file, message_file = ParquetFile(store, schema_of(Trace)), ParquetFile(store, schema_of(Message))
+    calls = shards.read(shard, "calls")
+    for traces, messages in with_messages(shard, shards.read(shard, "traces")):
+        is_inherited = pc.is_in(_keys(messages, _OF_REPLY), inherited)
+        nodes = messages.select(_OF_REPLY[:2]).filter(is_inherited)
+        is_repeated = pc.is_in(_keys(calls, _OF_REPLY[:2]), _keys(nodes, _OF_REPLY[:2]))
+        repeated, calls = calls.filter(is_repeated), calls.filter(pc.invert(is_repeated))
+        messages = with_columns(
+            messages,
+            sampled=pc.and_not(messages["sampled"], is_inherited).to_pylist(),
+            incomplete=pc.if_else(is_inherited, pa.scalar(None, TEXT), messages["incomplete"]).to_pylist(),
+        )
+        totals = {name: _less(traces, name, repeated, repeated[name]) for name in ("input_tokens", "output_tokens")}
+        totals["replies"] = _less(traces, "replies", nodes, pa.repeat(1, nodes.num_rows))
+        traces, messages = add_signals(with_columns(traces, **totals).combine_chunks(), messages.combine_chunks())
+        trace_file.write(traces)
+        message_file.write(messages)
+    others = {table: blob for table, blob in shard.items() if table != "calls"}
+    others |= {"calls": write_table(store, calls)} if calls.num_rows else {}
+    return others | {"traces": trace_file.finish(), "messages": message_file.finish()}
+
+
+def _keys(rows: pa.Table, columns: Sequence[str]) -> pa.Array:
+    texts = (rows[name].cast(TEXT) for name in columns)
+    return pc.binary_join_element_wise(*texts, "\x1f", null_handling="replace").combine_chunks()
+
+
+def _less(traces: pa.Table, column: str, rows: pa.Table, amounts: pa.Array) -> list[int | None]:
+    """Returns a column of `traces`, less the amounts of each trace's rows."""
+    owners = pc.index_in(rows["trace_id"], traces["trace_id"].combine_chunks()).to_numpy()
+    sums = np.bincount(owners, amounts.fill_null(0).to_numpy(), traces.num_rows).astype(np.int64).tolist()
+    return [total and total - part for total, part in zip(traces[column].to_pylist(), sums, strict=True)]
+
+
+def carry_task(store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None) -> Result:
+    return Result(carry(store, shard, cut, upgrade))
+
+
+def rename_task(store: BlobStore, shard: Shard, ids: Mapping[str, str], paths: Mapping[str, str]) -> Result:
+    return Result(renamed(store, shard, ids, paths))
+
+
+def forks_task(store: BlobStore, shard: Shard, earlier: Sequence[Blob], trace_ids: Sequence[str]) -> Result:
+    return Result(without_inherited(store, shard, earlier, trace_ids))

@@ -1,0 +1,101 @@
+"""The first stage: each part of the input becomes one or more shards."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from tracemill import storage
+from tracemill.adapters.faults import adapter_bug, is_bad_data
+from tracemill.adapters.records import FileCounts, cause_of
+from tracemill.adapters.registry import adapters
+from tracemill.adapters.shard_writer import ShardWriter
+from tracemill.adapters.sink import Sink
+from tracemill.engine.runner import Runner
+from tracemill.engine.state import options_key
+from tracemill.engine.tasks import Result, Task
+from tracemill.errors import TracemillError
+from tracemill.folder.shards import Shard
+from tracemill.model.ids import stable_id
+from tracemill.options import Options
+from tracemill.pipeline.plan import scanning
+from tracemill.pipeline.plan.stage import Inputs, Job, unpack_again
+from tracemill.reading import framing
+from tracemill.reading.files import SourceFile
+from tracemill.storage.blobs import BlobStore
+
+
+def parse(inputs: Inputs, options: Options, runner: Runner) -> tuple[dict[int, Shard], dict[str, FileCounts]]:
+    """The shards by number, and the counts of each file by path."""
+    settings = options_key(options, "read")
+    tasks = [
+        Task(read_part, (part, options), _label(part), sum(job.weight for job in part), _key(part, settings))
+        for part in inputs.parts
+    ]
+    needed = [part[0] for part, task in zip(inputs.parts, tasks, strict=True) if not runner.knows(task)]
+    unpack_again(inputs, needed, options.part_bytes, runner)
+    shards: dict[int, Shard] = {}
+    counts: dict[str, FileCounts] = defaultdict(FileCounts)
+    for result in runner.run("read", tasks):
+        first = len(shards)
+        for name, blob in result.files.items():
+            number, _, table = name.partition("/")
+            shards.setdefault(first + int(number), {})[table] = blob
+        for path, found in msgspec.convert(result.metadata, dict[str, FileCounts]).items():
+            counts[path].add(found)
+    return shards, counts
+
+
+def read_part(store: BlobStore, part: Sequence[Job], options: Options) -> Result:
+    writer = ShardWriter(store)
+    sink = Sink(writer, options.record_bytes)
+    sink.field_map = options.map
+    for name, unit, held_out in part:
+        sink.format, sink.source, sink.held_out = name, unit.file.source, held_out
+        try:
+            adapters()[name].read(unit, sink)
+        except FileNotFoundError:
+            for file in unit.files:
+                _check_unchanged(file)
+            raise
+        except (TracemillError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            if not is_bad_data(error):
+                raise adapter_bug(name, unit.file.location, error) from error
+            raw = framing.document(unit.file, sink.record_limit).raw
+            sink.record(unit.file, unit.file.first_line, raw).reject(f"reading stopped early: {cause_of(error)}")
+        sink.end_unit()
+        for file in unit.files:
+            _check_unchanged(file)
+    writer.cut()
+    files = {f"{number}/{table}": blob for number, shard in enumerate(writer.shards) for table, blob in shard.items()}
+    return Result(files, dict(sink.counts))
+
+
+def _check_unchanged(file: SourceFile) -> None:
+    """Rows are filed under the digest taken earlier, so they must come from those very bytes. Growth is fine."""
+    now = storage.stat(file.location)
+    untouched = file.unpacked or (now is not None and file.stamp and now.stamp == file.stamp)
+    if not untouched and scanning.digest_of(file, file.start) != file.digest:
+        raise scanning.changed(file, "was rewritten")
+
+
+def _key(part: Sequence[Job], settings: object) -> str:
+    content = [
+        (
+            name,
+            held_out,
+            unit.context,
+            [(f.path, f.source, f.kind, f.start, f.first_line, f.digest) for f in unit.files],
+        )
+        for name, unit, held_out in part
+    ]
+    return stable_id("read", settings, content)
+
+
+def _label(part: Sequence[Job]) -> str:
+    first = part[0].unit.file
+    if len(part) > 1:
+        return f"{first.location} to {part[-1].unit.file.location}"
+    return first.location + (f", from line {first.first_line}" if first.start else "")

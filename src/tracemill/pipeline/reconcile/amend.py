@@ -1,0 +1,182 @@
+"""Rewrite the files of a shard that depend on other shards. Files that need no change are left alone."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemill.folder import shards
+from tracemill.folder.parquet import ParquetFile
+from tracemill.folder.schema.arrays import named
+from tracemill.folder.schema.arrow import to_column
+from tracemill.folder.schema.columns import schema_of
+from tracemill.folder.shards import ROW_TYPES, Shard
+from tracemill.folder.trees import NumberLists, leaves, path_to
+from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
+from tracemill.storage.blobs import Blob, BlobStore
+
+Annotations = Mapping[str, Sequence[dict[str, Any]]]
+
+
+def load_annotations(files: Iterable[Blob], trace_ids: Collection[str]) -> Annotations:
+    found, wanted = defaultdict(list), pa.array(list(trace_ids), pa.string())
+    for file in files:
+        for table in shards.row_groups(file):
+            for annotation in table.filter(pc.is_in(table["trace_id"], wanted)).to_pylist():
+                found[annotation["trace_id"]].append(annotation)
+    return dict(found)
+
+
+def annotate_traces(traces: pa.Table, annotations: Annotations) -> pa.Table:
+    extras, advantages = traces["extra"].to_pylist(), traces["advantage"].to_pylist()
+    for row, trace_id in enumerate(traces["trace_id"].to_pylist()):
+        for info in (loads(each["info"]) for each in annotations.get(trace_id, ()) if each["info"]):
+            extra = loads(extras[row] or "{}")
+            extras[row] = dumps(_merged(extra, {"info": info}))
+            advantages[row] = finite(info["advantage"]) if "advantage" in info else advantages[row]
+    return with_columns(traces, extra=extras, advantage=advantages)
+
+
+def annotate_messages(messages: pa.Table, annotations: Annotations) -> tuple[pa.Table, int]:
+    """`messages` holds whole traces. Also gives the number of streams that fit no branch and were not applied."""
+    messages = messages.combine_chunks()
+    masks, recorded = (NumberLists(messages[name].chunk(0)) for name in ("mask", "advantages"))
+    advantages = [recorded.at(row) if recorded.length(row) else None for row in range(messages.num_rows)]
+    arrays = [{entry["name"]: tuple(entry.values()) for entry in row or ()} for row in messages["arrays"].to_pylist()]
+    parents, trace_ids = messages["parent"].to_pylist(), messages["trace_id"].to_pylist()
+    starts = [*np.flatnonzero(messages["node"].to_numpy() == 0).tolist(), messages.num_rows]
+    misfits = 0
+    for first, end in pairwise(starts):
+        ends = leaves(parents[first:end])
+        for annotation in annotations.get(trace_ids[first], ()):
+            # A shared node takes its values from the first branch that has them, which is the one that trained it.
+            done = set()
+            for stream in annotation["streams"]:
+                number, _, name = stream["name"].partition("/")
+                values = np.frombuffer(stream["data"], np.float32)
+                leaf = ends[int(number)] if int(number) < len(ends) else None
+                rows = [first + node for node in path_to(parents[first:end], leaf)]
+                # The trainer cuts a long sample, and then only the nodes that it saw whole take values.
+                bounds = list(accumulate(map(masks.length, rows)))
+                covered = rows[: bisect_right(bounds, len(values))]
+                if not rows or len(values) > bounds[-1] or not any(masks.at(row).any() for row in covered):
+                    misfits += not rows or len(values) != bounds[-1]
+                    continue
+                for row in covered:
+                    own, values = values[: masks.length(row)][masks.at(row)], values[masks.length(row) :]
+                    if (row, name) in done or np.isnan(own).all():
+                        continue
+                    done.add((row, name))
+                    if name == "advantages":
+                        advantages[row] = own
+                    else:
+                        arrays[row][name] = named(name, own)
+    return with_columns(messages, advantages=advantages, arrays=[list(row.values()) or None for row in arrays]), misfits
+
+
+def with_columns(table: pa.Table, **columns: Sequence[Any]) -> pa.Table:
+    for name, values in columns.items():
+        field = table.schema.field(name)
+        table = table.set_column(table.schema.get_field_index(name), field, to_column(values, field.type))
+    return table
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if type(old) is not dict or type(new) is not dict:
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+
+
+class Amendment(msgspec.Struct):
+    """Rows are numbered as in the shard before any change."""
+
+    repeated_runs: list[int] = []
+    repeated_episodes: list[int] = []
+    repeated_traces: list[int] = []
+    repeated_events: list[int] = []
+    repeated_ideas: list[int] = []
+    # Only those of a run. A trace takes its own along.
+    repeated_timings: list[int] = []
+    annotations: list[Blob] = []
+    # For a trace's row: the name of the score that becomes its reward, and its value. With no name, it has none.
+    rewards: list[tuple[int, str | None, float | None]] = []
+
+
+def amend(store: BlobStore, shard: Shard, amendment: Amendment) -> tuple[Shard, int]:
+    """The new shard, and the number of annotated streams that fit no branch."""
+    gone = {"runs": amendment.repeated_runs, "episodes": amendment.repeated_episodes}
+    gone |= _rows_of_traces(shard, amendment.repeated_traces)
+    gone |= {"events": amendment.repeated_events, "ideas": amendment.repeated_ideas}
+    gone["timings"] = gone.get("timings", []) + amendment.repeated_timings
+    annotations: Annotations = {}
+    if amendment.annotations:
+        trace_ids = shards.read(shard, "traces", ["trace_id"])["trace_id"].to_pylist()
+        annotations = load_annotations(amendment.annotations, trace_ids)
+    misfits = 0
+
+    def change_traces(traces: pa.Table) -> pa.Table:
+        return annotate_traces(_with_rewards(traces, amendment.rewards), annotations)
+
+    def change_messages(messages: pa.Table) -> pa.Table:
+        nonlocal misfits
+        messages, count = annotate_messages(messages, annotations)
+        misfits += count
+        return messages
+
+    changes: dict[str, Callable[[pa.Table], pa.Table]] = {}
+    if annotations or amendment.rewards:
+        changes["traces"] = change_traces
+    if any(each["streams"] for found in annotations.values() for each in found):
+        changes["messages"] = change_messages
+    amended = {}
+    for table, blob in shard.items():
+        if not gone.get(table) and table not in changes:
+            amended[table] = blob
+        elif len(gone.get(table, ())) < (blob.rows or 0):
+            keep = np.ones(blob.rows or 0, bool)
+            keep[gone.get(table, [])] = False
+            file = ParquetFile(store, schema_of(ROW_TYPES[table]))
+            for part in _parts(shard, table):
+                changed = changes[table](part) if table in changes else part
+                file.write(changed.filter(keep[: part.num_rows]))
+                keep = keep[part.num_rows :]
+            amended[table] = file.finish()
+    return amended, misfits
+
+
+def _parts(shard: Shard, table: str) -> Iterable[pa.Table]:
+    """Returns all of `traces` at once, and other tables by row groups that end where a trace does."""
+    if table == "traces":
+        return [shards.read(shard, table)]
+    return shards.whole_trees(shard) if table == "messages" else shards.row_groups(shard[table])
+
+
+def _rows_of_traces(shard: Shard, traces: list[int]) -> dict[str, list[int]]:
+    if not traces:
+        return {}
+    starts = [0, *accumulate(shards.read(shard, "traces", ["nodes"])["nodes"].to_pylist())]
+    placements = shards.read(shard, "placements").take(traces).to_pylist()
+    return {
+        "traces": traces,
+        "messages": [row for trace in traces for row in range(starts[trace], starts[trace + 1])],
+        "calls": [at["first_call"] + n for at in placements for n in range(at["calls"])],
+        "timings": [at["first_timing"] + n for at in placements for n in range(at["timings"])],
+    }
+
+
+def _with_rewards(traces: pa.Table, rewards: list[tuple[int, str | None, float | None]]) -> pa.Table:
+    """The other scores stay, with weight 0, so that `reward` is still their weighted sum."""
+    totals, entries = traces["reward"].to_pylist(), traces["rewards"].to_pylist()
+    for row, name, reward in rewards:
+        logged = {key: entry and entry | {"weight": 0.0} for key, entry in loads(entries[row] or "{}").items()}
+        totals[row] = reward
+        if name is not None:
+            logged[name] = None if reward is None else {"score": reward, "weight": 1.0}
+        entries[row] = dumps_or_none(logged)
+    return with_columns(traces, reward=totals, rewards=entries)

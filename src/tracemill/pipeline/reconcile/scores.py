@@ -1,0 +1,265 @@
+"""`--score`: ask the user's functions about each conversation that has no score yet, and put all scores in `traces`."""
+
+import math
+import os
+import queue
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from tracemill import storage
+from tracemill.engine.runner import Runner
+from tracemill.engine.score_cache import SCORES_FOLDER, Score, ScoreFile, new_file, score_files, stored_scores
+from tracemill.engine.tasks import Result, Task
+from tracemill.folder import shards
+from tracemill.folder.manifest import NAME, files_of, is_built, read_manifest
+from tracemill.folder.parquet import write_table
+from tracemill.folder.shards import Shard
+from tracemill.folder.trees import Branch, Tree, trees
+from tracemill.model.ids import stable_id
+from tracemill.model.jsontext import dumps, loads
+from tracemill.model.numbers import counted
+from tracemill.options import Options
+from tracemill.options.hooks.hook import Scorer
+from tracemill.options.hooks.program import digest_of
+from tracemill.pipeline.reconcile.amend import with_columns
+from tracemill.pipeline.select.filters import UNUSABLE
+from tracemill.storage.blobs import Blob, BlobStore
+from tracemill.views.edits.conversation import Conversation
+
+# A task reads a whole row group, so it must not be too small for a quick function.
+_FEWEST, _MOST, _TASKS = 16, 2048, 64
+# Where logs put what a scorer may need beside the conversation, such as the expected answer.
+_TASK_DATA = ("task_key", "task", "extra")
+
+# For each shard, the key of each trace's score. None for a trace that no view can use.
+_Keys = Mapping[int, list[str | None]]
+
+
+def make_scores(
+    all_shards: Mapping[int, Shard], options: Options, runner: Runner, folders: Sequence[str]
+) -> dict[int, Shard]:
+    """Returns the shards with their scores. New scores are stored in the first of `folders`."""
+    holding = {number: shard for number, shard in all_shards.items() if "traces" in shard}
+    keys = {number: _keys(shard) for number, shard in holding.items()}
+    scores = {scorer.name: {} if options.fresh else _known(scorer, keys, runner, folders) for scorer in options.score}
+    # All counts are told before the first call, while it still costs nothing to stop.
+    missing = {scorer.name: _missing_rows(scorer, keys, scores[scorer.name], runner) for scorer in options.score}
+    for scorer in options.score:
+        count = sum(map(len, missing[scorer.name].values()))
+        size = min(_MOST, max(_FEWEST, 4 * options.score_threads, count // _TASKS))
+        tasks = []
+        for number, rows in missing[scorer.name].items():
+            for at in range(0, len(rows), size):
+                location = new_file(folders[0], scorer.version) if scorer.is_reusable else None
+                arguments = holding[number], rows[at : at + size], scorer, location, options
+                label = f"--score {scorer}, shard {number}"
+                tasks.append(Task(_score_task, arguments, label, options.part_bytes, hooks=[scorer]))
+        answers = {key: score for done in runner.run(f"score {scorer.name}", tasks) for key, score in done.metadata}
+        scores[scorer.name].update(answers)
+        runner.is_settled &= None not in answers.values()
+    tasks = []
+    for number, shard in holding.items():
+        column = [dumps({name: scores[name].get(key or "") for name in scores}) for key in keys[number]]
+        key = stable_id("scores", shard["traces"].sha256, column)
+        tasks.append(Task(_column_task, (shard["traces"], column), f"shard {number}", 0, key))
+    scored = zip(holding, runner.run("scores", tasks), strict=True)
+    return dict(all_shards) | {number: holding[number] | result.files for number, result in scored}
+
+
+def _key(trace: Mapping[str, Any]) -> str:
+    """Returns what a trace's score is stored under. Stored scores hold this, so it must not change."""
+    return f"{trace['content_id']}:{stable_id(*(trace[name] for name in _TASK_DATA))}"
+
+
+def _keys(shard: Shard) -> list[str | None]:
+    columns = ["content_id", *_TASK_DATA]
+    keys: list[str | None] = []
+    for group in shards.row_groups(shard["traces"], sorted({*columns, *UNUSABLE.meta.root_names()})):
+        traces = pl.DataFrame(group).select(*columns, usable=UNUSABLE.is_null())
+        keys += [_key(trace) if trace["usable"] else None for trace in traces.iter_rows(named=True)]
+    return keys
+
+
+def _known(scorer: Scorer, keys: _Keys, runner: Runner, folders: Sequence[str]) -> dict[str, Score]:
+    if not scorer.is_reusable:
+        return {}
+    carry_over_scores(scorer, (key for shard in keys.values() for key in shard if key), runner, folders)
+    stored = stored_scores(folders, scorer.version, scorer.folder)
+    runner.note_hook_files(stored.hook_files)
+    return stored.scores
+
+
+def _missing_rows(scorer: Scorer, keys: _Keys, known: Mapping[str, Score], runner: Runner) -> dict[int, list[int]]:
+    """Returns the first row for each key that has no score, and tells the user how many there are."""
+    missing: dict[int, list[int]] = {number: [] for number in keys}
+    asked, reused = set[str](), set[str]()
+    for number in keys:
+        for row, key in enumerate(keys[number]):
+            if key is not None and key in known:
+                reused.add(key)
+            elif key is not None and key not in asked:
+                asked.add(key)
+                missing[number].append(row)
+    if asked:
+        stored = f"{len(reused):,} already stored"
+        if not scorer.is_reusable:
+            stored = "none is stored for the next build unless the function has a `version`"
+        runner.tell(f"--score {scorer.name}: asking for {counted(len(asked), 'score')}; {stored}")
+    return missing
+
+
+def _column_task(store: BlobStore, traces: Blob, column: list[str]) -> Result:
+    return Result(
+        {"traces": write_table(store, with_columns(shards.read({"traces": traces}, "traces"), scores=column))}
+    )
+
+
+def _score_task(
+    store: BlobStore, shard: Shard, rows: list[int], scorer: Scorer, location: str | None, options: Options
+) -> Result:
+    """Returns each row's key and score, and stores them at `location` as they arrive."""
+    scorer.load()
+    file = ScoreFile(location, store, scorer.folder, scorer.file_log) if location else None
+    found: list[tuple[str, Score]] = []
+
+    def score(conversation: dict[str, Any], trace: dict[str, Any]) -> None:
+        key, value = _key(trace), _checked(scorer.call(conversation), scorer, trace)
+        found.append((key, value))
+        if file:
+            file.add({key: value})
+
+    calls = (partial(score, _last_conversation(t).for_hook(t.trace), t.trace) for t in trees(shard, None, rows))
+    with scorer.running():
+        _call_together(calls, min(options.score_threads, len(rows)))
+    return Result(metadata=found)
+
+
+def _call_together(calls: Iterable[Callable[[], None]], threads: int) -> None:
+    """Makes the calls on that many threads. After a failure, those under way still finish; after Ctrl-C, none need.
+
+    A `ThreadPoolExecutor` would keep the process waiting for a call that hangs.
+    """
+    waiting: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+    finished: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+    failures: list[BaseException] = []
+    running = 0
+
+    def serve() -> None:
+        while call := waiting.get():
+            try:
+                call()
+            except BaseException as error:
+                finished.put(error)
+            else:
+                finished.put(None)
+
+    def wait_for_fewer_than(count: int) -> None:
+        nonlocal running
+        while running >= count:
+            # Ctrl-C may reach another thread, and Python then hears of it only between waits.
+            with suppress(queue.Empty):
+                failures.extend(filter(None, [finished.get(timeout=0.1)]))
+                running -= 1
+
+    for _ in range(threads):
+        threading.Thread(target=serve, daemon=True).start()
+    try:
+        for call in calls:
+            wait_for_fewer_than(threads)
+            if failures:
+                break
+            waiting.put(call)
+            running += 1
+        wait_for_fewer_than(1)
+    finally:
+        for _ in range(threads):
+            waiting.put(None)
+    if failures:
+        raise failures[0]
+
+
+def _last_conversation(tree: Tree) -> Conversation:
+    """The branch of the last reply that was not withdrawn."""
+    replies = [at for at, node in enumerate(tree.nodes) if node.sampled]
+    live = frozenset(at for at in replies if not tree.nodes[at].withdrawn)
+    last = max(live or replies)
+    for at in range(last + 1, tree.size):
+        if tree.nodes[at].parent == last and not tree.nodes[at].withdrawn:
+            last = at
+    return Conversation.of(tree, Branch(0, tree.path_to(last), live))
+
+
+def _checked(value: Any, scorer: Scorer, trace: dict[str, Any]) -> Score:
+    if value is None or isinstance(value, (bool, np.bool_)):
+        return value if value is None else bool(value)
+    if not isinstance(value, Real):
+        raise scorer.bad_result(f"{value!r:.60} is not a number, a bool or None", trace)
+    return float(value) if math.isfinite(value) else None
+
+
+_OLDER = "0.2.0"
+
+
+def carry_over_scores(scorer: Scorer, keys: Iterable[str], runner: Runner, folders: Sequence[str]) -> None:
+    """Stores the older scores of `keys` under the scorer's present version. That happens once for each name."""
+    mark = f"carried-{scorer.name}"
+    if any(name.endswith(f"-{mark}.jsonl") for name in score_files(folders)):
+        return
+    out, declared = folders[-1].removesuffix(f"/{SCORES_FOLDER}"), scorer.declared_version
+    # The user can name the fingerprint of any older file of scores as the version.
+    older = stored_scores(folders, declared, "").scores if declared and re.fullmatch("[0-9a-f]{32}", declared) else {}
+    if not (older := older or _in_tables(out, scorer)):
+        return
+    files = []
+    if declared is None:
+        # What those calls read is not known, so every file that the code names counts.
+        program = scorer.program
+        files = [(path, digest_of(path)) for path in sorted(program.named_paths) if os.path.isfile(path)]
+        files += program.file_log
+        if changed := _changed_since_build(out, [str(program.module.__file__), *(path for path, _ in files)]):
+            runner.tell(
+                f"--score {scorer.name}: {changed} may have changed since version {_OLDER} stored "
+                f"{counted(len(older), 'score')}, so they are not reused. To keep them, stop now and add: "
+                f'{scorer.function}.version = "1"'
+            )
+            return
+    by_content = defaultdict(set)
+    for key in keys:
+        by_content[key.partition(":")[0]].add(key)
+    # Where traces with different task data shared a score, it is not known whose it was.
+    carried = {min(own): older[content] for content, own in by_content.items() if len(own) == 1 and content in older}
+    if carried:
+        ScoreFile(new_file(folders[0], scorer.version, mark), runner.store, scorer.folder, files).add(carried)
+        runner.tell(f"--score {scorer.name}: kept {counted(len(carried), 'score')} of {_OLDER}; --fresh asks again")
+
+
+def _in_tables(out: str, scorer: Scorer) -> dict[str, Score]:
+    """Returns the scores by `content_id`, if 0.2.0 built this folder with the same name and function."""
+    if not is_built(out) or (manifest := read_manifest(out))["version"] != _OLDER:
+        return {}
+    given = manifest["options"].get("score", ())
+    if not any(text.startswith(f"{scorer.name}=") and text.endswith(f":{scorer.function}") for text in given):
+        return {}
+    found = {}
+    for shard in shards.shards_in(files_of(out, manifest)).values():
+        for trace in shards.rows(shard, "traces", ["content_id", "scores"]):
+            if (score := loads(trace["scores"] or "{}").get(scorer.name)) is not None:
+                found[trace["content_id"]] = score
+    return found
+
+
+def _changed_since_build(out: str, paths: Sequence[str]) -> str | None:
+    """Returns the first file that was written after the folder was. For a folder on S3, that could be any."""
+    if storage.is_remote(out):
+        return paths[0]
+    built = os.stat(f"{out}/{NAME}").st_mtime_ns
+    return next((path for path in paths if os.path.isfile(path) and os.stat(path).st_mtime_ns > built), None)

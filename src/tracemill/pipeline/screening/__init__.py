@@ -1,1 +1,0 @@
-"""Find the traces that repeat another or that overlap a benchmark."""
