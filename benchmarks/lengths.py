@@ -22,8 +22,8 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import tracemill
-from tracemill.views import estimate
-from tracemill.views.ruler import Ruler, text_only
+from tracemill.views.tokens import estimate
+from tracemill.views.tokens.ruler import Ruler, text_only
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B", "allenai/OLMo-2-0425-1B-Instruct"]
 TEMPLATES = ["qwen3_training.jinja", "qwen2_5.jinja"]

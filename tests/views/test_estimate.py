@@ -12,9 +12,9 @@ import pytest
 from conversations import built, chat, say, step, trained
 from support import episode, manifest, needs_module, view
 
-from tracemill.views import estimate
 from tracemill.views.counts import length_bucket
-from tracemill.views.ruler import Ruler
+from tracemill.views.tokens import estimate
+from tracemill.views.tokens.ruler import Ruler
 
 CHANCE = random.Random(0)
 ENGLISH = "The build reads every log in the folder, and then it writes one row for each conversation that it can use. "

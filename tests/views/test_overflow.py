@@ -10,7 +10,7 @@ from conversations import built, call, chat, conversation, left_out, say, source
 from support import episode, manifest, needs_module, view
 
 from tracemill.errors import UsageError
-from tracemill.views.ruler import Ruler
+from tracemill.views.tokens.ruler import Ruler
 
 
 def session(seed, turns=30):
@@ -123,7 +123,7 @@ def test_the_work_of_windows_is_linear(tmp_path, monkeypatch, shape):
         return len(seen)
 
     seen = []
-    for name in ("ruler.Ruler.cost", "view_input.message_json", "edits.strip._shortened"):
+    for name in ("tokens.ruler.Ruler.cost", "view_input.message_json", "edits.strip._shortened"):
         real = pkgutil.resolve_name(f"tracemill.views.{name}")
         monkeypatch.setattr(f"tracemill.views.{name}", lambda *given, real=real: seen.append(1) or real(*given))
     assert 0 < work(1000) < 14 * work(100)

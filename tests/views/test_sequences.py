@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from support import needs_module
 
-from tracemill.views import labels
-from tracemill.views.chat_template import Fault, Template, fitted
-from tracemill.views.sequences import Sequences
+from tracemill.views.tokens import sft_tokens as labels
+from tracemill.views.tokens.templates import Fault, Sequences, Template, fitted
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
 TEXTS = ["Yes.", " padded \n", "A b\n", "é中", "", "<think>\nhm\n</think>\n\nso", "<|im_end|>", "tracemilltext9x"]

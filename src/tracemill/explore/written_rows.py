@@ -16,8 +16,8 @@ from tracemill.model.jsontext import loads
 from tracemill.options import VIEWS, Options
 from tracemill.options.parsing import parse_options
 from tracemill.reading.tokenizer import load_tokenizer
-from tracemill.views.labels import IGNORED
 from tracemill.views.readable import Piece, pieces
+from tracemill.views.tokens.sft_tokens import IGNORED
 
 
 class Passage(NamedTuple):

@@ -66,28 +66,28 @@ _BY_ROLE = "Do not give it to a loader that joins `prompt` and `completion` and 
 _VIEWS = [
     View("sft", "folder.schema.views:Sft", "views.text:sft", "pipeline.select.view_rules:demonstrations", "redact text", f"{_SFT} Without the flag, tool results are trained. {_BY_ROLE}", by_branch=True, chain_maker="views.chains:sft"),
     View("chat", "folder.schema.views:Chat", "views.text:chat", "pipeline.select.view_rules:demonstrations", "redact text", f"{_SFT} This trains every assistant turn, also masked, few-shot and shared ones, and those that an earlier window trained; `trained` says which are meant. Prefer `sft`.", by_branch=True, keeps_media=True),
-    View("sft-tokens", "folder.schema.views:SftTokens", "views.sft_tokens:sft_tokens", "pipeline.select.view_rules:demonstrations", "retokenize", "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask. Axolotl: `datasets: [{{path: FOLDER, name: sft-tokens, split: train, type: null}}]`.", by_branch=True),
+    View("sft-tokens", "folder.schema.views:SftTokens", "views.tokens.sft_tokens:sft_tokens", "pipeline.select.view_rules:demonstrations", "retokenize", "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask. Axolotl: `datasets: [{{path: FOLDER, name: sft-tokens, split: train, type: null}}]`.", by_branch=True),
     View("rl", "folder.schema.views:Rl", "views.rl:rl", "pipeline.select.view_rules:rl", "drop tainted rows", "For RL trainers. TRL's `SFTTrainer` ignores `loss_mask`.", chain_maker="views.chains:rl"),
     View("preference", "folder.schema.views:Preference", "views.preference:preference", "pipeline.select.view_rules:preference", "redact text", "`DPOConfig(max_length={length})` or `RewardConfig(max_length={length})`."),
     View("kto", "folder.schema.views:Kto", "views.text:kto", "pipeline.select.view_rules:kto", "redact text", "`KTOConfig(max_length={length})`, with a batch size of 2 or more.", by_branch=True),
     View("prompts", "folder.schema.views:Prompts", "views.text:prompts", "pipeline.select.view_rules:prompts", "redact text", "`GRPOTrainer`. The other columns, such as `answer`, reach reward functions as keywords."),
     View("ideation", "folder.schema.views:Ideation", "views.ideas:ideation", "pipeline.select.view_rules:ideas", "redact text", _SFT),
-    View("skills", "folder.schema.views:Skills", "views.ideas:skills", "pipeline.select.view_rules:ideas", "redact text", side_files="views.exports.lessons:lesson_files"),
+    View("skills", "folder.schema.views:Skills", "views.ideas:skills", "pipeline.select.view_rules:ideas", "redact text", side_files="views.exports.arbor:lesson_files"),
 ]
 VIEWS = {view.name: view for view in _VIEWS}
 TEXT_VIEWS = tuple(view.name for view in _VIEWS if view.on_release == "redact text")
 
 _EXPORTS = [
     Export("trajectory", "views.exports.arbor:write_trajectory", "redact lines", tables=("ideas", "events", "runs"), needs="ideas"),
-    Export("walltime", "views.exports.walltime:write_summary", "redact csv", tables=("runs", "timings"), needs="runs", file="walltime_summary.csv"),
+    Export("walltime", "views.walltime:write_summary", "redact csv", tables=("runs", "timings"), needs="runs", file="walltime_summary.csv"),
     Export("tokens", "views.exports.arbor:write_tokens", "write again", tables=("calls", "traces", "messages"), needs="calls", forecast="views.exports.arbor:tokens_forecast"),
     Export("traces", "views.exports.verifiers:write_traces", "write again", tables=("episodes", "calls", "traces", "messages")),
-    Export("openai", "views.exports.openai:write_openai", "write again", view="sft", media_view="chat", trainer="OpenAI: upload it as it is. Axolotl: `datasets: [{{path: {path}, type: chat_template, message_field_training: weight}}]`. ms-swift and torchtune ignore `weight`, and would train the masked turns."),
-    Export("sharegpt", "views.exports.sharegpt:write_sharegpt", "write again", view="sft", side_files="views.exports.sharegpt:registration", trainer="LLaMA-Factory: `dataset_dir: FOLDER/exports`, `dataset: sharegpt` and `cutoff_len: {length}`."),
-    Export("swift", "views.exports.swift:write_swift", "write again", view="sft", trainer="ms-swift: `swift sft --dataset {path} --max_length {length}`."),
+    Export("openai", "views.exports.trainers:write_openai", "write again", view="sft", media_view="chat", trainer="OpenAI: upload it as it is. Axolotl: `datasets: [{{path: {path}, type: chat_template, message_field_training: weight}}]`. ms-swift and torchtune ignore `weight`, and would train the masked turns."),
+    Export("sharegpt", "views.exports.trainers:write_sharegpt", "write again", view="sft", side_files="views.exports.trainers:registration", trainer="LLaMA-Factory: `dataset_dir: FOLDER/exports`, `dataset: sharegpt` and `cutoff_len: {length}`."),
+    Export("swift", "views.exports.trainers:write_swift", "write again", view="sft", trainer="ms-swift: `swift sft --dataset {path} --max_length {length}`."),
     Export("verl", "views.exports.verl:write_prompts", "write again", view="prompts", file="verl.parquet", trainer="verl RL: `data.train_files={path} data.max_prompt_length={length}`, and a reward function of yours."),
     Export("verl-sft", "views.exports.verl:write_sft", "write again", view="sft", file="verl-sft.parquet", trainer="verl SFT: `data.train_files={path} data.max_length={length}`."),
-    *(Export(view, "views.exports.views:write_view", "write again", view=view, trainer=_SLIME if view == "prompts" else None) for view in TEXT_VIEWS),
+    *(Export(view, "views.exports.target:write_view", "write again", view=view, trainer=_SLIME if view == "prompts" else None) for view in TEXT_VIEWS),
 ]
 # fmt: on
 EXPORTS = {export.name: export for export in _EXPORTS}

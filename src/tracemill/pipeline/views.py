@@ -108,7 +108,7 @@ def make_views(
     views.warnings.extend(doubtful_step_warnings(shards))
     views.warnings.extend(curation_warnings(counts, options))
     if options.tokenizes:
-        from tracemill.views.sft_tokens import repetition_warnings
+        from tracemill.views.tokens.sft_tokens import repetition_warnings
 
         views.warnings.extend(repetition_warnings(view_files(views.files, "sft-tokens").values()))
     return views

@@ -19,11 +19,10 @@ from tracemill.folder.schema.columns import JSON_LIST
 from tracemill.folder.schema.views import Rl, Sft
 from tracemill.folder.trees import Node, TraceBatch
 from tracemill.views.edits.supply import completed_tools
-from tracemill.views.measures import estimated_tokens
+from tracemill.views.output import estimated_tokens
 from tracemill.views.rl import STREAMS
-from tracemill.views.trace_selection import Plan
 from tracemill.views.trainer_json import holds_media, message_json, tools_json
-from tracemill.views.view_input import ShardContext
+from tracemill.views.view_input import Plan, ShardContext
 
 _RARER_STREAMS = ("advantages", "routed_experts", "sampling_mask", "top_logprobs")
 

@@ -13,10 +13,8 @@ from tracemill.folder.schema.arrow import Nesting, flags, table_of
 from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.schema.views import Decision, Loss
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.views.measures import reply_tokens
-from tracemill.views.output import ViewOutput
-from tracemill.views.trace_selection import COUNTED_WITH_CHOSEN, DUPLICATE, Plan
-from tracemill.views.view_input import ViewInput
+from tracemill.views.output import ViewOutput, reply_tokens
+from tracemill.views.view_input import COUNTED_WITH_CHOSEN, DUPLICATE, Plan, ViewInput
 
 OF_TRACE = ("trace_id", "content_id", "source")
 _LOSSES = schema_of(Decision).field("tokens_lost").type

@@ -13,9 +13,8 @@ from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.editor import Editor
 from tracemill.views.edits.supply import completed_tools, with_tools
 from tracemill.views.ideas import sibling_pairs
-from tracemill.views.trace_selection import Plan
 from tracemill.views.trainer_json import message_dict, message_json
-from tracemill.views.view_input import BEHIND_MEDIA, TRACE_COLUMNS, EditedInput, LeftOut, ShardContext, ViewInput
+from tracemill.views.view_input import BEHIND_MEDIA, TRACE_COLUMNS, EditedInput, LeftOut, Plan, ShardContext, ViewInput
 
 
 class RejectedSide(NamedTuple):

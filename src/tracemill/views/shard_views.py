@@ -22,8 +22,7 @@ from tracemill.views.edits.stored import EditsWriter
 from tracemill.views.edits.supply import Supplies
 from tracemill.views.output import ViewOutput
 from tracemill.views.trace_rows import RowMaker
-from tracemill.views.trace_selection import Plan, decode_plan
-from tracemill.views.view_input import TRACE_COLUMNS, LeftOut, ShardContext, ViewInput
+from tracemill.views.view_input import TRACE_COLUMNS, LeftOut, Plan, ShardContext, ViewInput, decode_plan
 
 # Columns have a fixed cost, which fewer messages do not repay. They also hold more copies of a large trace.
 _FEWEST_MESSAGES = 128

@@ -1,15 +1,14 @@
 """The views that hold conversations as text: sft, chat, kto and prompts."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tracemill.folder.schema.views import Chat, Kto, Prompts, Sft
 from tracemill.folder.trees import Branch
 from tracemill.model.incomplete import FOLLOWS
 from tracemill.model.jsontext import dumps, loads
-from tracemill.views.answers import answer_of
 from tracemill.views.edits.editor import TRANSFORM
-from tracemill.views.trainer_json import holds_media
+from tracemill.views.trainer_json import as_text, holds_media
 from tracemill.views.view_input import BEHIND_MEDIA, TOO_LONG, EditedInput, LeftOut, ViewInput
 
 NO_PROMPT = "a reply has nothing before it"
@@ -171,3 +170,18 @@ def _edited_opening(item: ViewInput, path: list[int]) -> tuple[EditedInput, list
     nodes = conversation.nodes
     end = next((at for at, node in enumerate(conversation.path) if node == path[-1] or nodes[node].sampled), 0)
     return (EditedInput(item, conversation), conversation.path[: end + 1]) if end else None
+
+
+# A worked solution comes last, as a task that has both is graded by its short answer.
+_KEYS = "answer ground_truth gts target reference_answer expected_answer expected_output reference label solution"
+_HOLDERS = ("reward_model", "reward_spec", "info", "extra_info", "metadata")
+
+
+def answer_of(task: Any) -> str | None:
+    if type(task) is not dict:
+        return None
+    for holder in (task, *map(task.get, _HOLDERS)):
+        for value in map(holder.get, _KEYS.split()) if type(holder) is dict else ():
+            if value not in (None, "", []):
+                return as_text(value[0] if type(value) is list and len(value) == 1 and type(value[0]) is str else value)
+    return None

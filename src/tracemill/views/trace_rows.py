@@ -12,7 +12,7 @@ from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.overflow import Fitting
 from tracemill.views.edits.stored import EditsWriter, row_key
 from tracemill.views.edits.supply import undeclared
-from tracemill.views.ruler import Ruler
+from tracemill.views.tokens.ruler import Ruler
 from tracemill.views.trainer_json import message_json
 from tracemill.views.view_input import BEHIND_MEDIA, TOO_LONG, EditedInput, LeftOut, ShardContext, ViewInput
 

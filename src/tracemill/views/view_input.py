@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
+import msgspec
+
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Branch, Node, Tree, without_replies
@@ -13,10 +15,43 @@ from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.editor import Editor
 from tracemill.views.edits.supply import Supplies
-from tracemill.views.ruler import Ruler
 from tracemill.views.run_ideas import RunIdeas, load_run_ideas
-from tracemill.views.trace_selection import TraceSelection
+from tracemill.views.tokens.ruler import Ruler
 from tracemill.views.trainer_json import message_json, tools_json
+
+# In place of a reason: the trace is the worse side of a pair, and is counted with the better one.
+COUNTED_WITH_CHOSEN = "counted with the chosen side"
+DUPLICATE = "--dedup"
+
+
+class TraceSelection(NamedTuple):
+    advantage: float | None = None
+    desirable: bool | None = None
+    rejected_shard: int | None = None
+    rejected_row: int | None = None
+    task_reward: float | None = None
+    task_rollouts: int | None = None
+    copy_of: str | None = None
+
+
+class Plan(msgspec.Struct):
+    """For one shard. Each list has one value for each trace."""
+
+    splits: list[str]
+    # By view, why the trace is left out of it, or None.
+    reasons: dict[str, list[str | None]]
+    # The fields of `TraceSelection` that are set for any trace.
+    fields: dict[str, list[Any]]
+
+    def column(self, name: str) -> list[Any]:
+        return self.fields.get(name) or [None] * len(self.splits)
+
+    def selection(self, row: int) -> TraceSelection:
+        return TraceSelection(**{name: values[row] for name, values in self.fields.items()})
+
+
+decode_plan = msgspec.msgpack.Decoder(Plan).decode
+
 
 TRACE_COLUMNS = (
     "trace_id",

@@ -1,5 +1,7 @@
 """Aggregate the timings of wall-time runs."""
 
+import csv
+import io
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,6 +10,8 @@ from polars import col
 
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
+from tracemill.model.escaping import for_csv
+from tracemill.views.exports.target import ExportTarget
 
 _FIRST_SIDES = ["prey", "predator"]
 # Whole nanoseconds add up to the same total in any order, and so for any number of threads.
@@ -73,3 +77,28 @@ def _in_shard(shard: Shard) -> Iterable[RunTimes]:
             evaluations=sum(rows for scope, _, _, rows in parts if scope == "evaluation"),
             generations=sum(rows for scope, _, _, rows in parts if scope == "generation"),
         )
+
+
+_SCOPES = {"evaluation": "eval", "generation": "gen"}
+
+
+def write_summary(target: ExportTarget) -> None:
+
+    def seconds(value: float | None) -> str:
+        return "" if value is None else f"{value:.6f}"
+
+    runs = run_times(target.shards.values())
+    means = [(scope, side) for scope in _SCOPES for side in sides_of(runs)]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    mean_names = [f"mean_{_SCOPES[scope]}_wall_seconds_{side}" for scope, side in means]
+    writer.writerow(
+        ["seed", *mean_names, "total_run_wall_seconds", "parallel_workers_used", "n_eval_rows", "n_gen_rows", "run"]
+    )
+    for run in runs:
+        times = [seconds(value) for value in (*map(run.means.get, means), run.total)]
+        writer.writerow(
+            [run.seed, *times, run.usual_workers or "N/A", run.evaluations, run.generations, for_csv(run.path)]
+        )
+    target.stream.write(text.getvalue().encode())
+    target.rows = len(runs)

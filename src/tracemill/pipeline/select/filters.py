@@ -19,7 +19,7 @@ from tracemill.options.building import ROUNDING
 from tracemill.pipeline.select.splits import assign_splits
 from tracemill.pipeline.select.where import TASK_COLUMNS, score_columns, where_condition
 from tracemill.reading.side_files import SideFile
-from tracemill.views.trace_selection import DUPLICATE
+from tracemill.views.view_input import DUPLICATE
 
 _COLUMNS = "run_id episode_id group_id task_key held_out agent reward advantage preferred rewritten".split()
 _NO_TASK = {name: pl.lit(None, kind) for name, kind in TASK_COLUMNS.items()}

@@ -9,7 +9,7 @@ from polars import col
 from tracemill.options.building import Options
 from tracemill.options.outputs import VIEWS, load
 from tracemill.pipeline.select.filters import REWRITTEN, because
-from tracemill.views.trace_selection import Plan, TraceSelection
+from tracemill.views.view_input import Plan, TraceSelection
 
 
 def add_reasons(traces: pl.DataFrame, options: Options) -> pl.DataFrame:

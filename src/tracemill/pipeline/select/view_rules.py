@@ -6,7 +6,7 @@ from polars import col
 from tracemill.options import Options
 from tracemill.options.building import ROUNDING
 from tracemill.pipeline.select.filters import PASSES, because, mean_over
-from tracemill.views.trace_selection import COUNTED_WITH_CHOSEN, DUPLICATE
+from tracemill.views.view_input import COUNTED_WITH_CHOSEN, DUPLICATE
 
 _NO_REWARD = "it has no reward"
 _UNSCORED = col("reward").is_null()

@@ -29,7 +29,7 @@ from tracemill.release.rewrite.tokens import EVERY_BRANCH, Retokenizer, Taint
 from tracemill.release.survey import check_whole, read_screening
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, length_bucket
-from tracemill.views.measures import Measures
+from tracemill.views.output import Measures
 
 _REFUSED_BY_HOOK = "--transform"
 

@@ -24,8 +24,7 @@ from tracemill.release.rewrite.columns import batches, redact_batch, with_column
 from tracemill.storage.blobs import Blob
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.stored import StoredEdits, row_key
-from tracemill.views.trace_selection import TraceSelection
-from tracemill.views.view_input import TRACE_COLUMNS, EditedInput, LeftOut, ShardContext, ViewInput
+from tracemill.views.view_input import TRACE_COLUMNS, EditedInput, LeftOut, ShardContext, TraceSelection, ViewInput
 
 _MESSAGE_TEXT = ("content", "parts", "reasoning", "tool_calls", "tool_call_id", "name", "tools")
 # Stands for what lies on every branch, such as the trace's tool definitions.

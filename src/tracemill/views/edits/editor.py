@@ -16,7 +16,7 @@ from tracemill.views.edits import strip
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.supply import Supplies, completed_tools, undeclared, with_system, with_tools
 from tracemill.views.edits.transform import transformed
-from tracemill.views.ruler import Ruler
+from tracemill.views.tokens.ruler import Ruler
 
 MASK, TRANSFORM = "--mask", "--transform"
 

@@ -7,8 +7,8 @@ from itertools import accumulate
 
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.strip import reminders_removed
-from tracemill.views.estimate import TOKEN
-from tracemill.views.ruler import Ruler
+from tracemill.views.tokens.estimate import TOKEN
+from tracemill.views.tokens.ruler import Ruler
 from tracemill.views.trainer_json import tools_json
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tracemill.folder.trees import Node
 from tracemill.model.jsontext import dumps, loads
-from tracemill.views.ruler import Ruler
+from tracemill.views.tokens.ruler import Ruler
 from tracemill.views.trainer_json import holds_media
 
 _ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~]?)")

@@ -11,8 +11,7 @@ from tracemill.folder.trees import Node
 from tracemill.model.jsontext import dumps
 from tracemill.options.hooks.hook import Hook
 from tracemill.views.edits.conversation import Conversation, new_message
-from tracemill.views.fitting import function_of
-from tracemill.views.trainer_json import tool_dicts
+from tracemill.views.trainer_json import function_of, tool_dicts
 
 
 class _Function(msgspec.Struct, forbid_unknown_fields=True):

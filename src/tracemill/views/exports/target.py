@@ -1,11 +1,16 @@
 """What an export reads from and writes to."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
+import msgspec
+
 from tracemill.errors import BadRecord
+from tracemill.folder import shards
+from tracemill.folder.schema.columns import JSON_LIST, schema_of
+from tracemill.folder.schema.views import VIEW_ROWS
 from tracemill.folder.shards import Shard, shards_in
 from tracemill.model.jsontext import dumps
 from tracemill.options.outputs import Export, load
@@ -56,3 +61,20 @@ class ExportTarget:
             self.left_out[str(error)] += 1
         else:
             self.write_line(text)
+
+
+def view_rows(target: ExportTarget, view: str | None = None) -> Iterator[dict[str, Any]]:
+    for blob in shards.view_files(target.files, view or target.view, target.split).values():
+        for group in shards.row_groups(blob):
+            for part in group.to_batches(256):
+                yield from part.to_pylist()
+
+
+def write_view(target: ExportTarget) -> None:
+    nested = [field.name for field in schema_of(VIEW_ROWS[target.view]) if field.type == JSON_LIST]
+    # slime refuses a prompt whose tools are null.
+    absent: list[str] | None = [] if target.view == "prompts" else None
+    for row in view_rows(target):
+        target.write(
+            row | {name: absent if row[name] is None else list(map(msgspec.Raw, row[name])) for name in nested}
+        )

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tracemill.model.jsontext import loads
-from tracemill.views.answers import answer_of
-from tracemill.views.exports import conversations as kit
+from tracemill.views.exports import trainers as kit
 from tracemill.views.exports.target import ExportTarget
-from tracemill.views.fitting import Message, one_system_message
+from tracemill.views.text import answer_of
+from tracemill.views.trainer_json import Message, one_system_message
 
 _TEXT = pa.string()
 _MESSAGE = [("role", _TEXT), ("content", _TEXT)]

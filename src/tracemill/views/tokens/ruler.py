@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tracemill.model.jsontext import dumps, loads
-from tracemill.views import estimate
-from tracemill.views.chat_template import Template, Turn, fitted
+from tracemill.views.tokens import estimate
+from tracemill.views.tokens.templates import Template, Turn, fitted
 
 # The tokens that a template adds of its own: a default system prompt, and instructions on how to call tools. The keys
 # of a message's JSON stand in for what it puts around each turn.
