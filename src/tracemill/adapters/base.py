@@ -36,6 +36,15 @@ class Skip:
     reason: str
 
 
+@dataclass(frozen=True)
+class Recognised:
+    """An answer of `recognise` that also passes on what it read, so that `group` need not open the file again."""
+
+    kind: str
+    # Becomes `file.details`. Only the adapter that wrote it reads it.
+    details: str
+
+
 def one_unit_per_file(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip]:
     return (Unit([file]) for file in files)
 
@@ -44,7 +53,7 @@ def one_unit_per_file(files: Sequence[SourceFile], listing: Listing) -> Iterator
 class Adapter:
     name: str
     # A word for the kind of file if it is this adapter's, and otherwise None. `True` will do for a single kind.
-    recognise: Callable[[Head], str | bool | None]
+    recognise: Callable[[Head], str | bool | Recognised | None]
     # If given, `recognise` is asked only about files that have one of these among `head.keys`.
     keys: Set[str] = frozenset()
     read: Callable[[Unit, "Sink"], None]

@@ -39,6 +39,7 @@ class Survey(msgspec.Struct, array_like=True):
     plain: bool
     digest: str = ""
     pieces: list[Piece] = []
+    details: str = ""
 
 
 class Place(NamedTuple):

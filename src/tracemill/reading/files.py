@@ -65,6 +65,8 @@ class SourceFile(msgspec.Struct):
     source: str = ""
     # For a compressed file that is read in pieces, the plain copy that they lie in. Empty until that is made.
     unpacked: str | None = None
+    # What else the adapter's `recognise` noted, such as a session's header.
+    details: str = ""
 
     @property
     def name(self) -> str:

@@ -9,11 +9,12 @@ import numpy as np
 import xxhash
 
 from tracemill import storage
+from tracemill.adapters.base import Recognised
 from tracemill.adapters.faults import adapter_bug, is_bad_data
 from tracemill.adapters.registry import adapters, candidates
 from tracemill.adapters.transcripts.dialect import recognise_mapped
 from tracemill.adapters.transcripts.field_map import FieldMap
-from tracemill.engine.state import Piece
+from tracemill.engine.state import Piece, Survey
 from tracemill.engine.tasks import Result, out_of_memory
 from tracemill.errors import TracemillError, unreadable
 from tracemill.model.jsontext import LFS_OPENING, LFS_POINTER
@@ -42,22 +43,24 @@ def cut_points(size: int, part_bytes: int) -> list[int]:
 def probe(
     store: BlobStore, files: Sequence[SourceFile], forced: str | None, paths: FieldMap, limit: int, part_bytes: int
 ) -> Result:
-    """For each file: its format, its kind, whether it is plain and, if it is small and recognised, its digest."""
-    found = []
+    """Returns a survey of each file, without its fingerprint. A small file that is recognised is hashed too."""
+    surveys = []
     for file in files:
         try:
             with opened(file) as raw:
                 file.plain = is_plain(raw.read(4))
-            name, kind = _recognise(Head(file, limit), forced, paths)
+            name, found = _recognise(Head(file, limit), forced, paths)
         except OSError as error:
             raise unreadable(file.location, error) from error
         except MemoryError as error:
             raise out_of_memory(file.location) from error
-        found.append((name, kind, file.plain, digest_of(file) if name and file.size <= part_bytes else ""))
-    return Result(metadata=found)
+        kind, details = (found.kind, found.details) if isinstance(found, Recognised) else (found, "")
+        digest = digest_of(file) if name and file.size <= part_bytes else ""
+        surveys.append(Survey("", name, kind, file.plain, digest, details=details))
+    return Result(metadata=surveys)
 
 
-def _recognise(head: Head, forced: str | None, paths: FieldMap) -> tuple[str | None, str | None]:
+def _recognise(head: Head, forced: str | None, paths: FieldMap) -> tuple[str | None, str | Recognised | None]:
     if head.data.startswith(LFS_OPENING.encode()):
         return None, LFS_POINTER
     for attempt in range(2):

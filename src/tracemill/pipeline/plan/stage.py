@@ -91,10 +91,10 @@ def _probe(files: Sequence[SourceFile], surveys: dict[str, Survey], options: Opt
     tasks = [Task(scanning.probe, (batch, *settings), batch[0].location, _probe_weight(batch)) for batch in batches]
     for batch, result in zip(batches, runner.run("recognise", tasks), strict=True):
         for file, found in zip(batch, result.metadata, strict=True):
-            surveys[file.path] = Survey(fingerprint(file, options), *found)
+            surveys[file.path] = msgspec.structs.replace(found, fingerprint=fingerprint(file, options))
     for file in files:
         known = surveys[file.path]
-        file.format, file.kind, file.plain = known.format, known.kind, known.plain
+        file.format, file.kind, file.details, file.plain = known.format, known.kind, known.details, known.plain
 
 
 def _probe_weight(files: Sequence[SourceFile]) -> int:
@@ -126,7 +126,7 @@ def _group(listing: Listing, inputs: Inputs, options: Options) -> list[Job]:
     if options.format:
         rest = [file for file in listing.files if file.path not in taken]
         for file in rest:
-            file.format, file.kind = options.format, adapters()[options.format].default_kind
+            file.format, file.kind, file.details = options.format, adapters()[options.format].default_kind, ""
         take(options.format, rest)
     inputs.unrecognised = [file for file in listing.files if file.path not in taken]
     inputs.read.sort(key=lambda entry: natural_order(entry[0]))

@@ -87,7 +87,7 @@ def _key(part: Sequence[Job], settings: object) -> str:
             name,
             held_out,
             unit.context,
-            [(f.path, f.source, f.kind, f.start, f.first_line, f.digest) for f in unit.files],
+            [(f.path, f.source, f.kind, f.details, f.start, f.first_line, f.digest) for f in unit.files],
         )
         for name, unit, held_out in part
     ]
