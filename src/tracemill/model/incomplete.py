@@ -1,20 +1,111 @@
-"""The values of `messages.incomplete`. Each is also the reason that a view gives for leaving the reply out."""
+"""The reasons for which a reply is not known to be the model's own, whole output behind its real context.
 
-EMPTY = "a reply is empty"
-ONLY_REASONING = "a reply is only reasoning"
-ABORTED = "a reply was aborted"
-FILTERED = "a reply was stopped by a filter"
-PAUSED = "a reply was paused"
-OUT_OF_CONTEXT = "a reply ran out of context"
-INVALID = "a reply broke its schema"
-AT_LIMIT = "a reply was cut at a token limit"
-CUT_CALL = "a tool call was cut off"
-CONTINUED = "a later call continues a reply"
-INTERLEAVED = "a reply was logged inside another"
-TWO_MODELS = "a reply was begun by another model"
-UNKNOWN_STOP = "a reply has an unknown stop reason"
-UNREAD_MASK = "a reply has a mask that is not understood"
+A reason is stored as text in `messages.incomplete`, and a view gives the same text for leaving the reply out.
+Whoever reads a log has three ways to voice a doubt:
 
-# These two go before the `gap` of the reply itself, or of a message in its context.
-HOLDS = "a reply holds "
-FOLLOWS = "a reply follows "
+- `reply.incomplete = Incomplete.X` keeps that reply out of the text views. Later replies saw it as it is, and are
+  trained.
+- `message.gap = Gap.X` says that a message is not as the model saw it, so every reply from there on stays out.
+- `note_unknown(message, ...)` adds a counted warning to either.
+"""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tracemill.model.message import MessageRow
+
+
+class Incomplete(StrEnum):
+    """A fault in the reply itself."""
+
+    EMPTY = "a reply is empty"
+    ONLY_REASONING = "a reply is only reasoning"
+    ABORTED = "a reply was aborted"
+    FILTERED = "a reply was stopped by a filter"
+    PAUSED = "a reply was paused"
+    OUT_OF_CONTEXT = "a reply ran out of context"
+    INVALID = "a reply broke its schema"
+    AT_LIMIT = "a reply was cut at a token limit"
+    CUT_CALL = "a tool call was cut off"
+    CONTINUED = "a later call continues a reply"
+    INTERLEAVED = "a reply was logged inside another"
+    TWO_MODELS = "a reply was begun by another model"
+    UNKNOWN_STOP = "a reply has an unknown stop reason"
+    UNREAD_MASK = "a reply has a mask that is not understood"
+
+
+class Gap(StrEnum):
+    """What a log holds in place of what the model saw or wrote. Other packages' adapters may name their own."""
+
+    UNKNOWN_BLOCK = "a block of an unknown kind"
+    UNREAD_KEY = "a key that is not understood"
+    NO_MEDIA = "a placeholder for missing media"
+    CACHED = "content that only the server's cache holds"
+    ENCRYPTED = "encrypted text"
+    REDACTED = "text that a proxy redacted or shortened"
+    WITHHELD = "search results that the log withholds"
+    EMPTY_PROMPT = "an empty prompt"
+    CLEARED = "results that the server cleared"
+    SERVER_COMPACTION = "a compaction by the server"
+    SERVER_ITEM = "an item that only the server holds"
+    SERVER_CALL = "a server-side call without its result"
+    TOOL_CHANGE = "a change of tools within the messages"
+    AUDIO = "audio with no text"
+    ECHO = "an echo of its prompt"
+    MERGED_CALLS = "the calls of several replies"
+    SUMMARY_REQUEST = "a request for a summary, which is not logged"
+    CLIENT_TEXT = "text that the client wrote"
+
+
+class GapPlace(StrEnum):
+    """Where a gap lies. The stored reason is this text followed by the gap's."""
+
+    REPLY = "a reply holds "
+    CONTEXT = "a reply follows "
+
+
+# Matches the stored reasons for which `gap_place` is not None, for use on a whole column.
+GAP_PATTERN = f"^({'|'.join(GapPlace)})"
+
+
+def holds(gap: str) -> str:
+    """Returns the reason for a reply that has this gap in it."""
+    return GapPlace.REPLY + gap
+
+
+def follows(gap: str) -> str:
+    """Returns the reason for a reply that has this gap in its context."""
+    return GapPlace.CONTEXT + gap
+
+
+def gap_place(reason: str | None) -> GapPlace | None:
+    """Decodes a stored reason: returns where its gap lies, or None if it names no gap."""
+    if not reason:
+        return None
+    return next((place for place in GapPlace if reason.startswith(place)), None)
+
+
+def note_unknown(message: "MessageRow", kind: str, name: object, gap: str | None = None) -> None:
+    """Counts something in the build's warning, as in `note_unknown(message, "block", "x", Gap.UNKNOWN_BLOCK)`."""
+    message.unknown = (*message.unknown, f"{kind} {name!r:.60}")
+    message.gap = message.gap or gap
+
+
+# TRANSITION
+EMPTY = Incomplete.EMPTY
+ONLY_REASONING = Incomplete.ONLY_REASONING
+ABORTED = Incomplete.ABORTED
+FILTERED = Incomplete.FILTERED
+PAUSED = Incomplete.PAUSED
+OUT_OF_CONTEXT = Incomplete.OUT_OF_CONTEXT
+INVALID = Incomplete.INVALID
+AT_LIMIT = Incomplete.AT_LIMIT
+CUT_CALL = Incomplete.CUT_CALL
+CONTINUED = Incomplete.CONTINUED
+INTERLEAVED = Incomplete.INTERLEAVED
+TWO_MODELS = Incomplete.TWO_MODELS
+UNKNOWN_STOP = Incomplete.UNKNOWN_STOP
+UNREAD_MASK = Incomplete.UNREAD_MASK
+HOLDS = GapPlace.REPLY
+FOLLOWS = GapPlace.CONTEXT

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 from io import BytesIO
 from itertools import chain, compress, repeat
-from operator import is_
+from operator import attrgetter, is_
 from types import GenericAlias
 from typing import Any, cast
 
@@ -73,14 +73,16 @@ def checker(row_type: type[Row]) -> Callable[[Row], Values]:
     # msgspec analyses a Struct's types once, and any other type on every call.
     shape = msgspec.defstruct("Columns", list(zip(names, types, strict=True)), array_like=True, gc=False)
     convert, astuple = msgspec.convert, msgspec.structs.astuple
+    in_order = tuple(names) == row_type.__struct_fields__[: len(names)]
+    values_of = astuple if in_order else attrgetter(*names)
 
     def check(row: Row) -> Values:
         try:
-            return astuple(convert(astuple(row), shape))
+            return astuple(convert(values_of(row), shape))
         except msgspec.ValidationError as error:
             cause, _, place = str(error).partition(" - at ")
             column = names[int(re.findall(r"\d+", place)[0])]
-            raise BadRecord(f"{row_type.__name__.lower()} field `{column}`: {cause}") from None
+            raise BadRecord(f"{row_type.__name__.removesuffix('Row').lower()} field `{column}`: {cause}") from None
 
     return check
 
@@ -105,7 +107,7 @@ def checked_columns(row_type: type[Row], columns: Columns) -> Columns:
             try:
                 arrays[name] = to_column(msgspec.convert([values], shape).values, kind)
             except msgspec.ValidationError as error:
-                raise BadRecord(f"{row_type.__name__.lower()} field `{name}`: {error}") from None
+                raise BadRecord(f"{row_type.__name__.removesuffix('Row').lower()} field `{name}`: {error}") from None
     return arrays
 
 

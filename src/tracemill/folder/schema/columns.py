@@ -2,15 +2,21 @@
 
 from functools import cache
 from inspect import cleandoc
-from typing import Annotated, NamedTuple, get_args, get_type_hints
+from typing import Annotated, get_args, get_type_hints
 
-import msgspec
-import numpy as np
 import pyarrow as pa
 
-Int32 = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
-Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
-Tally = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+from tracemill.model.columns import Int32 as Int32
+from tracemill.model.columns import Int64 as Int64
+from tracemill.model.columns import NamedArray as NamedArray
+from tracemill.model.columns import RawArray as RawArray
+from tracemill.model.columns import Row as Row
+from tracemill.model.columns import SamplingMask as SamplingMask
+from tracemill.model.columns import Stored
+from tracemill.model.columns import Tally as Tally
+from tracemill.model.columns import TopLogprobs as TopLogprobs
+from tracemill.model.message import ToolCall as ToolCall
+from tracemill.model.tool import CONNECTION_KEYS as CONNECTION_KEYS
 
 TEXT = pa.string()
 BOOL = pa.bool_()
@@ -26,52 +32,34 @@ RAW_ARRAY = pa.struct([("dtype", TEXT), ("shape", pa.list_(INT64)), ("data", pa.
 NAMED_ARRAYS = pa.list_(pa.struct([("name", TEXT), *RAW_ARRAY]))
 SAMPLING_MASK = pa.struct([("ids", INTS), ("counts", INTS)])
 TOP_LOGPROBS = pa.struct([("ids", INTS), ("logprobs", FLOATS), ("counts", INTS)])
-# What lets a provider into an MCP server, and so is no part of `tools`. A URL may hold a key too.
-CONNECTION_KEYS = frozenset(("authorization", "authorization_token", "headers", "server_url"))
-
-
-class ToolCall(NamedTuple):
-    id: str | None
-    name: str
-    arguments: str
-
-
-class RawArray(NamedTuple):
-    dtype: str
-    shape: list[int]
-    data: bytes
-
-
-class NamedArray(NamedTuple):
-    name: str
-    dtype: str
-    shape: list[int]
-    data: bytes
-
-
-class SamplingMask(NamedTuple):
-    ids: np.ndarray
-    counts: np.ndarray
-
-
-class TopLogprobs(NamedTuple):
-    ids: np.ndarray
-    logprobs: np.ndarray
-    counts: np.ndarray
-
-
-class Row(msgspec.Struct, kw_only=True, gc=False):
-    """Fields annotated `Annotated[python type, Arrow type, description]` are columns, and come first."""
+_ARROW_TYPES = {
+    Stored.TEXT: TEXT,
+    Stored.BOOL: BOOL,
+    Stored.INT32: INT32,
+    Stored.INT64: INT64,
+    Stored.FLOAT: FLOAT,
+    Stored.INTS: INTS,
+    Stored.BOOLS: BOOLS,
+    Stored.FLOATS: FLOATS,
+    Stored.TOOL_CALLS: TOOL_CALLS,
+    Stored.RAW_ARRAY: RAW_ARRAY,
+    Stored.NAMED_ARRAYS: NAMED_ARRAYS,
+    Stored.SAMPLING_MASK: SAMPLING_MASK,
+    Stored.TOP_LOGPROBS: TOP_LOGPROBS,
+    Stored.TEXTS: pa.list_(TEXT),
+    Stored.BYTE_STRINGS: pa.list_(pa.binary()),
+}
 
 
 @cache
 def schema_of(row_type: type[Row]) -> pa.Schema:
     hints = get_type_hints(row_type, include_extras=True)
     fields = []
-    for name in row_type.__struct_fields__:
+    for name in getattr(row_type, "column_order", row_type.__struct_fields__):
         marks = getattr(hints[name], "__metadata__", ())
         if marks and isinstance(marks[-1], str):
-            fields.append(pa.field(name, marks[-2], metadata={"description": marks[-1]}))
+            kind = _ARROW_TYPES[marks[-2]] if isinstance(marks[-2], Stored) else marks[-2]
+            fields.append(pa.field(name, kind, metadata={"description": marks[-1]}))
     return pa.schema(fields)
 
 

@@ -3,45 +3,20 @@
 from typing import Annotated as Column
 from typing import Literal
 
-import numpy as np
 import pyarrow as pa
 
-from tracemill.folder.schema.columns import (
-    BOOL,
-    BOOLS,
-    FLOAT,
-    FLOATS,
-    INT32,
-    INT64,
-    INTS,
-    NAMED_ARRAYS,
-    RAW_ARRAY,
-    SAMPLING_MASK,
-    TEXT,
-    TOOL_CALLS,
-    TOP_LOGPROBS,
-    Int32,
-    Int64,
-    NamedArray,
-    RawArray,
-    Row,
-    SamplingMask,
-    Tally,
-    ToolCall,
-    TopLogprobs,
-)
+from tracemill.folder.schema.columns import BOOL, FLOAT, INT32, INT64, TEXT, Int32, Int64, Row
+from tracemill.model.columns import Extra, OtherArrays
+from tracemill.model.message import Call as Call
+from tracemill.model.message import MessageRow
+from tracemill.model.message import Outcome as Outcome
+from tracemill.model.message import Role as Role
 
-Outcome = Literal["ok", "failed", "refused", "nonzero"]
 Phase = Literal["train", "eval"]
-Role = Literal["system", "user", "assistant", "tool"]
 
 RunId = Column[str, TEXT, "The run, as in `runs`."]
-Extra = Column[str | None, TEXT, "JSON: whatever was logged and has no column."]
 SourcePath = Column[str, TEXT, "The source file, from the source folder's name down."]
 SourceLine = Column[int | None, INT64, "The line or record of that file, from 1."]
-OtherArrays = Column[
-    list[NamedArray] | None, NAMED_ARRAYS, "Every other array or byte string, named by its place in the record."
-]
 
 
 class Run(Row, kw_only=True):
@@ -99,60 +74,8 @@ class Idea(Row, kw_only=True):
     extra: Extra = None
 
 
-class Message(Row, kw_only=True):
-    """One row per node of a trace's message tree. Arrays hold only what the node adds."""
-
-    trace_id: Column[str, TEXT, "The trace, as in `traces`."] = ""
-    node: Column[int, INT32, "Position within the trace, from 0."] = 0
-    parent: Column[int | None, INT32, "The earlier node that this one follows. Null on a root."] = None
-    role: Column[Role, TEXT, "`system`, `user`, `assistant` or `tool`."]
-    content: Column[str | None, TEXT, "The text."] = None
-    parts: Column[str | None, TEXT, "JSON list: the content in order, where it is more than one text."] = None
-    reasoning: Column[str | None, TEXT, "The reasoning text, or its summary where only that was given."] = None
-    summarised: Column[bool | None, BOOL, "True where the log labels `reasoning` as a summary."] = None
-    tool_calls: Column[list[ToolCall] | None, TOOL_CALLS, "The calls made; `arguments` is text."] = None
-    tool_call_id: Column[str | None, TEXT, "The call that a tool message answers."] = None
-    name: Column[str | None, TEXT, "The tool or participant that wrote the message."] = None
-    sampled: Column[bool, BOOL, "True only where the node holds what the model really produced."] = False
-    withdrawn: Column[bool, BOOL, "Never trained: rewound, a rejected compaction, or lacking its prompt."] = False
-    incomplete: Column[str | None, TEXT, "On a reply: why its text or context is known not to be whole."] = None
-    outcome: Column[Outcome | None, TEXT, "On a result: `ok`, `failed`, `refused` or `nonzero`, if logged."] = None
-    interruption: Column[bool | None, BOOL, "Whether the user broke in here. Null if the log cannot tell."] = None
-    faults: Column[list[str] | None, pa.list_(TEXT), "On a reply: the kinds of `--mask` that its calls are of."] = None
-    timestamp: Column[float | None, FLOAT, "Seconds since the Unix epoch."] = None
-    tools: Column[str | None, TEXT, "JSON list, on a root: its branches' tools, where they have their own."] = None
-    token_ids: Column[np.ndarray | None, INTS, "The node's tokens."] = None
-    mask: Column[np.ndarray | None, BOOLS, "For each token, whether it was sampled."] = None
-    logprobs: Column[np.ndarray | None, FLOATS, "One per sampled token."] = None
-    advantages: Column[np.ndarray | None, FLOATS, "One per sampled token, as the trainer recorded them."] = None
-    token_bytes: Column[list[bytes] | None, pa.list_(pa.binary()), "The text of each token in `logprobs`."] = None
-    routed_experts: Column[RawArray | None, RAW_ARRAY, "Expert ids: tokens x layers x k, in C order."] = None
-    sampling_mask: Column[SamplingMask | None, SAMPLING_MASK, "The ids that each sampled token could take."] = None
-    top_logprobs: Column[TopLogprobs | None, TOP_LOGPROBS, "The likeliest ids at each sampled token."] = None
-    arrays: OtherArrays = None
-    extra: Extra = None
-
-    # What it holds in place of what the model saw, such as "encrypted text". See adapters/incomplete.py.
-    gap: str | None = None
-    # What its adapter did not understand, for the build's warning.
-    unknown: tuple[str, ...] = ()
-
-
-class Call(Row, kw_only=True):
-    """One row per model call."""
-
-    run_id: RunId = ""
-    trace_id: Column[str, TEXT, "The trace, as in `traces`."] = ""
-    node: Column[int | None, INT32, "The reply in `messages`. Null if there is none."] = None
-    model: Column[str | None, TEXT, "The model called."] = None
-    input_tokens: Column[Tally | None, INT64, "Prompt tokens, cached ones included."] = None
-    cached_tokens: Column[Tally | None, INT64, "Prompt tokens read from a cache."] = None
-    output_tokens: Column[Tally | None, INT64, "Tokens generated."] = None
-    finish_reason: Column[str | None, TEXT, "Why generation ended, in the provider's words."] = None
-    started_at: Column[float | None, FLOAT, "Seconds since the Unix epoch."] = None
-    wall_seconds: Column[float | None, FLOAT, "How long the call took."] = None
-    idea_ids: Column[list[str] | None, pa.list_(TEXT), "The ideas that the reply proposed."] = None
-    extra: Extra = None
+# The row that adapters make, under the name that they know it by.
+Message = MessageRow
 
 
 class Timing(Row, kw_only=True):
