@@ -1,4 +1,4 @@
-"""Scores by conversation and version of the hook. They may be paid for, so each is written as soon as it is known.
+"""Stores the results of `--score` hooks. They may be paid for, so each is written as soon as it is known.
 
 Unlike the results of tasks, they outlast a failed build, a build without `--score` and an upgrade, and none is ever
 deleted. A file is named `VERSION-TIME-ID.jsonl`. A line is either `[key, score]` or `{path: digest}`, for the files
@@ -26,7 +26,9 @@ Score = float | bool | None
 _decode = msgspec.json.Decoder(tuple[str, Score] | dict[str, str]).decode
 
 
-class Stored(NamedTuple):
+class StoredScores(NamedTuple):
+    """Scores by their keys."""
+
     scores: dict[str, Score]
     # The files that they depend on, with their digests.
     hook_files: dict[str, str]
@@ -47,13 +49,13 @@ def score_files(folders: Sequence[str]) -> dict[str, str]:
     }
 
 
-def stored_scores(folders: Sequence[str], version: str, hook_folder: str) -> Stored:
+def stored_scores(folders: Sequence[str], version: str, hook_folder: str) -> StoredScores:
     """Returns the scores of this version whose hook's files are as they were."""
     files = score_files(folders)
-    parts = [_read(files[name], hook_folder) for name in sorted(files) if name.startswith(f"{version}-")]
+    parts = [_read_file(files[name], hook_folder) for name in sorted(files) if name.startswith(f"{version}-")]
     # A file that any call wrote is the hook's output, though the calls of another worker only read it.
     written = {path for part in parts for path, digest in part.hook_files.items() if digest == WRITTEN}
-    found, check = Stored({}, {}), FileCheck()
+    found, check = StoredScores({}, {}), FileCheck()
     for part in parts:
         read = {path: digest for path, digest in part.hook_files.items() if path not in written}
         if check.unchanged(read):
@@ -62,8 +64,8 @@ def stored_scores(folders: Sequence[str], version: str, hook_folder: str) -> Sto
     return found
 
 
-def _read(location: str, hook_folder: str) -> Stored:
-    found = Stored({}, {})
+def _read_file(location: str, hook_folder: str) -> StoredScores:
+    found = StoredScores({}, {})
     for line in storage.read_bytes(location).splitlines():
         # A killed build may have cut the last line off.
         with suppress(msgspec.DecodeError):
@@ -76,15 +78,17 @@ def _read(location: str, hook_folder: str) -> Stored:
 
 
 class ScoreFile:
-    """Stores the scores of one task's threads. `file_log` is the hook's, and grows while it runs."""
+    """A new file of scores, to which all threads of one task add. `file_log` is the hook's, and grows as it runs."""
 
     def __init__(self, location: str, store: BlobStore, hook_folder: str, file_log: list[tuple[str, str]]) -> None:
-        self._location, self._store, self._hook_folder, self._file_log = location, store, hook_folder, file_log
+        self._location, self._store = location, store
+        self._hook_folder, self._file_log = hook_folder, file_log
         self._adding, self._writing = threading.Lock(), threading.Lock()
         self._lines: list[bytes] = []
         self._files_listed = self._written = 0
 
     def add(self, scores: dict[str, Score]) -> None:
+        """Stores these scores before it returns. A `None` is not stored, so the next build asks again."""
         with self._adding:
             # The files come first, so that no score is stored without them. Relative paths let a project move.
             if used := self._file_log[self._files_listed :]:
@@ -98,7 +102,7 @@ class ScoreFile:
                 self._written = count
 
     def _write(self, count: int) -> None:
-        """An object on S3 cannot be appended to."""
+        """Brings the file up to `count` lines. An object on S3 cannot be appended to, so it is written anew."""
         if storage.is_remote(self._location):
             with open(path := self._store.scratch_path(), "wb") as file:
                 file.writelines(self._lines[:count])

@@ -1,4 +1,4 @@
-"""What a built folder remembers for the next build. It is only a cache: any part that does not check out is dropped."""
+"""Defines what a built folder remembers for the next build. It is a cache: what does not check out is dropped."""
 
 import sys
 from collections.abc import Mapping
@@ -24,6 +24,8 @@ STATE_PATH = f"{CACHE_FOLDER}/state.json"
 
 
 class Piece(msgspec.Struct, array_like=True):
+    """A stretch of whole records in a large file, which one task parses."""
+
     start: int
     size: int
     records: int
@@ -50,6 +52,8 @@ class Place(NamedTuple):
 
 
 class State(msgspec.Struct):
+    """The content of `state.json`."""
+
     code: str = ""
     # Of the options and of every source file's size and times. Empty if a file was too fresh to vouch for.
     signature: str = ""
@@ -69,6 +73,7 @@ class State(msgspec.Struct):
 
 
 def load_state(folder: str) -> State:
+    """Reads a folder's state. The work in it is dropped if other code did it, or if it names outside files."""
     try:
         state = msgspec.json.decode(storage.read_bytes(f"{folder}/{STATE_PATH}"), type=State)
     except (OSError, msgspec.DecodeError, ValueError):
@@ -78,11 +83,12 @@ def load_state(folder: str) -> State:
 
 
 def journal_line(key: str, result: Result) -> bytes:
-    """The line break comes first, so that a line that was cut off cannot spoil the next."""
+    """Encodes a result for the journal. The line break comes first, so a cut line cannot spoil the next."""
     return b"\n" + msgspec.json.encode((code_version(), key, result))
 
 
 def read_journal(journal: bytes) -> dict[str, Result]:
+    """Returns the results that this code left in the journal of an interrupted build."""
     results = {}
     for line in journal.split(b"\n"):
         with suppress(msgspec.DecodeError, ValueError):
@@ -93,20 +99,20 @@ def read_journal(journal: bytes) -> dict[str, Result]:
 
 
 def relocated(results: Mapping[str, Result], locations: Mapping[str, str]) -> dict[str, Result]:
-    """The results whose files are all in `locations`, which maps hashes to places."""
-    return {
-        key: Result(
-            {name: msgspec.structs.replace(b, location=locations[b.sha256]) for name, b in result.files.items()},
-            result.metadata,
-            result.hook_files,
-        )
-        for key, result in results.items()
-        if all(blob.sha256 in locations for blob in result.files.values())
-    }
+    """Points the results' files at `locations`, which maps hashes to places. Drops each result that lacks a file."""
+    found = {}
+    for key, result in results.items():
+        if all(blob.sha256 in locations for blob in result.files.values()):
+            files = {
+                name: msgspec.structs.replace(blob, location=locations[blob.sha256])
+                for name, blob in result.files.items()
+            }
+            found[key] = Result(files, result.metadata, result.hook_files)
+    return found
 
 
 def options_key(options: Options, stage: Stage) -> object:
-    """What the key of a task must hold if the task is given the options: its stage's, and the files that they name."""
+    """Returns what a task's key must hold of the options: those of its stage, their files and their hooks."""
     # A hook's version says whether a change to its file counts.
     hooks = {hook.file for hook in (*options.transform, *options.score)}
     named = (storage.absolute(path) for path in options.paths(stage) if path not in hooks)
@@ -116,7 +122,7 @@ def options_key(options: Options, stage: Stage) -> object:
 
 @cache
 def code_version() -> str:
-    """Changes with any code that shapes the output, released or not."""
+    """Returns a hash of all code that shapes the output: ours, that of adapter plug-ins, and key libraries."""
     digest = xxhash.xxh3_128(sys.version.encode())
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     for entry in adapter_entry_points():

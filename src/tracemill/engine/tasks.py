@@ -1,4 +1,4 @@
-"""A task is a function of its arguments alone, so that it can run anywhere, be repeated and be reused."""
+"""Defines tasks. A task is a function of its arguments alone, so it can run anywhere, be repeated and be reused."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -9,10 +9,12 @@ from tracemill.errors import TracemillError
 from tracemill.options.hooks.hook import Hook
 from tracemill.storage.blobs import Blob, BlobStore
 
-_FOR_MEMORY = "To need less, lower --workers or --max-record-mb, or pass over the file with --ignore."
+_MEMORY_ADVICE = "To need less, lower --workers or --max-record-mb, or pass over the file with --ignore."
 
 
 class Result(msgspec.Struct):
+    """What a task gives back."""
+
     files: dict[str, Blob] = {}
     # Small JSON values. Anything large goes into a file.
     metadata: Any = None
@@ -21,6 +23,8 @@ class Result(msgspec.Struct):
 
 
 class Task(NamedTuple):
+    """A call that an executor can make in any process."""
+
     # A module-level function, called with the store and then `arguments`.
     function: Callable[..., Result]
     arguments: tuple[Any, ...]
@@ -36,6 +40,7 @@ class Task(NamedTuple):
     hooks: Sequence[Hook] = ()
 
     def run(self, store: BlobStore) -> Result:
+        """Calls the function. An unexpected error is raised again with the name of the input."""
         try:
             result = self.function(store, *self.arguments)
             for hook in self.hooks:
@@ -50,25 +55,31 @@ class Task(NamedTuple):
 
 
 def out_of_memory(label: str) -> TracemillError:
-    return TracemillError(f"{label}: memory ran out on this input. {_FOR_MEMORY}")
+    """Returns the error for an input that needed more memory than there is."""
+    return TracemillError(f"{label}: memory ran out on this input. {_MEMORY_ADVICE}")
 
 
 def died_twice(label: str, how: str) -> TracemillError:
+    """Returns the error for an input on which a worker and then its replacement died."""
     return TracemillError(
-        f"{label}: the worker died twice on this input ({how}). Memory may have run out. {_FOR_MEMORY}"
+        f"{label}: the worker died twice on this input ({how}). Memory may have run out. {_MEMORY_ADVICE}"
     )
 
 
 class Executor(Protocol):
+    """A place where tasks run."""
+
     def expect(self, weight: int) -> None:
-        """Work of about this weight is likely to come."""
+        """Prepares for work of about this weight."""
 
     def run(self, tasks: Sequence[Task], store: BlobStore) -> Iterator[tuple[int, Result]]:
-        """Each task's position and result, in any order."""
+        """Yields each task's position and result, in any order."""
 
     def close(self) -> None:
-        """Stop whatever still runs."""
+        """Stops whatever still runs."""
 
 
 class Progress(Protocol):
+    """A callback that hears how much of a stage is done."""
+
     def __call__(self, stage: str, done: int, total: int) -> None: ...

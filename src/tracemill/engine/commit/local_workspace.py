@@ -1,10 +1,9 @@
-"""Build in a hidden folder beside the output, then swap it in. A finished folder is never changed."""
+"""Builds in a hidden folder beside the output, and then swaps that in. A finished folder is never changed."""
 
 import errno
 import os
 import re
 import shutil
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,7 +15,7 @@ import msgspec
 from tracemill.engine.commit import swap
 from tracemill.engine.commit.folder_lock import locked
 from tracemill.engine.commit.privacy import close_to
-from tracemill.engine.commit.workspace import EDITABLE, cache_files
+from tracemill.engine.commit.workspace import EDITABLE, cache_files, kept_name, kept_warning
 from tracemill.engine.score_cache import SCORES_FOLDER
 from tracemill.engine.state import STATE_PATH, State, journal_line, load_state, read_journal, relocated
 from tracemill.engine.tasks import Result
@@ -26,7 +25,8 @@ from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 
 
 @contextmanager
-def open_workspace(out: str) -> Iterator["LocalWorkspace"]:
+def open_local_workspace(out: str) -> Iterator["LocalWorkspace"]:
+    """Locks the output folder, and yields its workspace."""
     target = Path(os.path.realpath(os.path.expanduser(out)))
     _check_replaceable(target, out)
     work = target.with_name(f".{target.name}{manifest.CACHE_FOLDER}")
@@ -43,40 +43,14 @@ def open_workspace(out: str) -> Iterator["LocalWorkspace"]:
             workspace.close()
 
 
-def _check_replaceable(target: Path, out: str) -> None:
-    if re.search("[\ud800-\udfff]", str(target)):
-        raise UsageError(f"{target} is not valid UTF-8, which Arrow needs of a path. Give -o another folder.")
-    if target.exists() and not target.is_dir():
-        raise TracemillError(f"{out} is a file. Give -o a folder.")
-    if os.path.ismount(target):
-        raise TracemillError(f"{out} is a mount point and cannot be replaced. Give -o a folder inside it.")
-    if target.exists() and any(target.iterdir()) and not manifest.is_built(str(target)):
-        raise TracemillError(f"{out} holds files and was not built by tracemill. Give -o a new or empty folder.")
-
-
-def _mark(path: Path | str) -> str:
-    found = os.stat(path)
-    return f"{found.st_size}:{found.st_mtime_ns}"
-
-
-def _remove_folder(folder: Path) -> None:
-    if not folder.exists():
-        return
-    try:
-        shutil.rmtree(folder)
-    except PermissionError:
-        # A user's read-only folder was carried over, and this is the copy that stayed behind.
-        for inner, _, _ in os.walk(folder):
-            os.chmod(inner, 0o700)
-        shutil.rmtree(folder)
-
-
 class LocalWorkspace:
+    """A `Workspace` in the folder `work`, which lies on the same file system as the output."""
+
     def __init__(self, target: Path, work: Path) -> None:
         self._target, self._work, self._closed_bits = target, work, 0
         self._stage, self._aside, self._journal = work / "stage", work / "old", work / "journal"
         self.store = BlobStore(str(work / "blobs"))
-        self._remove_scraps()
+        self._clean_up_swap()
         (work / "blobs").mkdir(exist_ok=True)
         self.state = load_state(str(target))
         self.warnings: list[str] = []
@@ -121,59 +95,27 @@ class LocalWorkspace:
     def commit(self, files: Mapping[str, Blob], manifest_bytes: bytes, state: State | None) -> None:
         _check_replaceable(self._target, str(self._target))
         placed = {**files, **cache_files(files, state)}
-        by_folder = defaultdict(list)
-        for path in placed:
-            by_folder[(self._stage / path).parent].append(path)
-        self._stage.mkdir()
-        used = set()
-        for folder, paths in by_folder.items():
-            folder.mkdir(parents=True, exist_ok=True)
-            for path in paths:
-                location, staged = placed[path].location, self._stage / path
-                # Two paths with the same content must not be one file, or editing one would change the other.
-                if location in used or not try_link(location, staged):
-                    shutil.copyfile(location, staged)
-                    swap.sync(str(staged))
-                elif location in self._flushes:
-                    self._flushes[location].result()
-                elif location.startswith(self.store.folder):
-                    swap.sync(str(staged))
-                used.add(location)
+        self._stage_files(placed)
         self._write(manifest.NAME, manifest_bytes)
         if state is not None:
-            state.files = {path: (blob.sha256, _mark(self._stage / path)) for path, blob in placed.items()}
-            state.files[manifest.NAME] = "", _mark(self._stage / manifest.NAME)
-            state.results = relocated(state.results, {blob.sha256: "" for blob in placed.values()})
-            self._write(STATE_PATH, msgspec.json.encode(state))
-            for file in (file for folder in self.score_folders for file in Path(folder).glob("*")):
-                self._write(f"{SCORES_FOLDER}/{file.name}", file.read_bytes())
+            self._stage_cache(state, placed)
         if self._target.exists():
             shutil.copymode(self._target, self._stage)
-            self.warnings += carry_over(self._target, self._stage, self._old_files)
+            self.warnings += _carry_over_user_files(self._target, self._stage, self._old_files)
         close_to(self._stage, self._closed_bits)
-        for folder_name, _, _ in os.walk(self._stage):
-            swap.sync(folder_name)
-        stands_inside = False
-        with suppress(FileNotFoundError):
-            stands_inside = Path.cwd().is_relative_to(self._target)
-        swap.replace_folder(str(self._stage), str(self._target), str(self._aside))
-        self._finished = True
-        if stands_inside:
-            # The user's shell holds the old folder, so that one gets the new content and its place back.
-            with suppress(OSError):
-                close_to(self._stage, self._closed_bits)
-                mirror(self._target, self._stage)
-                swap.replace_folder(str(self._stage), str(self._target), str(self._aside))
-        swap.sync(str(self._target.parent))
+        for folder, _, _ in os.walk(self._stage):
+            swap.sync(folder)
+        self._swap_in()
         _remove_folder(Path(self.score_folders[0]))
 
     def discard(self) -> None:
         self._finished = True
 
     def close(self) -> None:
+        """Removes the work, unless the next build can resume from it."""
         self._flusher.shutdown(cancel_futures=True)
         with suppress(OSError):
-            self._remove_scraps()
+            self._clean_up_swap()
             if self._finished or not self._journal.exists():
                 self._journal.unlink(missing_ok=True)
                 shutil.rmtree(self.store.folder)
@@ -182,12 +124,56 @@ class LocalWorkspace:
         folder = str(self._target)
         return manifest.files_of(folder, manifest.read_manifest(folder)) if manifest.is_built(folder) else {}
 
+    def _stage_files(self, files: Mapping[str, Blob]) -> None:
+        """Links or copies the files into the new folder, and waits until they are on the disk."""
+        self._stage.mkdir()
+        for folder in dict.fromkeys((self._stage / path).parent for path in files):
+            folder.mkdir(parents=True, exist_ok=True)
+        used = set()
+        for path, blob in files.items():
+            location, staged = blob.location, self._stage / path
+            # Two paths with the same content must not be one file, or editing one would change the other.
+            if location in used or not _try_link(location, staged):
+                shutil.copyfile(location, staged)
+                swap.sync(str(staged))
+            elif location in self._flushes:
+                self._flushes[location].result()
+            elif location.startswith(self.store.folder):
+                swap.sync(str(staged))
+            used.add(location)
+
+    def _stage_cache(self, state: State, files: Mapping[str, Blob]) -> None:
+        """Writes the state and all stored scores into the new folder."""
+        state.files = {path: (blob.sha256, _mark(self._stage / path)) for path, blob in files.items()}
+        state.files[manifest.NAME] = "", _mark(self._stage / manifest.NAME)
+        state.results = relocated(state.results, {blob.sha256: "" for blob in files.values()})
+        self._write(STATE_PATH, msgspec.json.encode(state))
+        for folder in self.score_folders:
+            for file in Path(folder).glob("*"):
+                self._write(f"{SCORES_FOLDER}/{file.name}", file.read_bytes())
+
+    def _swap_in(self) -> None:
+        """Puts the new folder in the place of the output."""
+        runs_inside_output = False
+        with suppress(FileNotFoundError):
+            runs_inside_output = Path.cwd().is_relative_to(self._target)
+        swap.replace_folder(str(self._stage), str(self._target), str(self._aside))
+        self._finished = True
+        if runs_inside_output:
+            # The user's shell holds the old folder, so that one gets the new content and its place back.
+            with suppress(OSError):
+                close_to(self._stage, self._closed_bits)
+                _mirror(self._target, self._stage)
+                swap.replace_folder(str(self._stage), str(self._target), str(self._aside))
+        swap.sync(str(self._target.parent))
+
     def _write(self, path: str, data: bytes) -> None:
         (self._stage / path).parent.mkdir(exist_ok=True)
         (self._stage / path).write_bytes(data)
         swap.sync(str(self._stage / path))
 
-    def _remove_scraps(self) -> None:
+    def _clean_up_swap(self) -> None:
+        """Restores the output if a swap was interrupted, and removes what a commit leaves behind."""
         swap.put_back(str(self._target), str(self._aside))
         _remove_folder(self._stage)
         if self._aside.exists():
@@ -196,42 +182,41 @@ class LocalWorkspace:
         self.store.clear_scratch()
 
 
-def try_link(source: str | Path, target: Path) -> bool:
-    """False if the file system has no hard links, and the caller must copy."""
+def _check_replaceable(target: Path, out: str) -> None:
+    """Refuses an output that cannot be swapped, or whose files are not a build's."""
+    if re.search("[\ud800-\udfff]", str(target)):
+        raise UsageError(f"{target} is not valid UTF-8, which Arrow needs of a path. Give -o another folder.")
+    if target.exists() and not target.is_dir():
+        raise TracemillError(f"{out} is a file. Give -o a folder.")
+    if os.path.ismount(target):
+        raise TracemillError(f"{out} is a mount point and cannot be replaced. Give -o a folder inside it.")
+    if target.exists() and any(target.iterdir()) and not manifest.is_built(str(target)):
+        raise TracemillError(f"{out} holds files and was not built by tracemill. Give -o a new or empty folder.")
+
+
+def _mark(path: Path | str) -> str:
+    """Returns a text that changes when the file is written to."""
+    found = os.stat(path)
+    return f"{found.st_size}:{found.st_mtime_ns}"
+
+
+def _remove_folder(folder: Path) -> None:
+    if not folder.exists():
+        return
     try:
-        os.link(source, target)
-    except OSError:
-        return False
-    return True
+        shutil.rmtree(folder)
+    except PermissionError:
+        # A user's read-only folder was carried over, and this is the copy that stayed behind.
+        for inner, _, _ in os.walk(folder):
+            os.chmod(inner, 0o700)
+        shutil.rmtree(folder)
 
 
-def mirror(source: Path, twin: Path) -> None:
-    """Give `twin` the content of `source`, and keep those of its folders that both have."""
-    for entry in twin.iterdir():
-        if entry.is_symlink() or not entry.is_dir():
-            entry.unlink()
-        elif not (source / entry.name).is_dir() or (source / entry.name).is_symlink():
-            shutil.rmtree(entry)
-    for entry in source.iterdir():
-        if entry.is_dir() and not entry.is_symlink():
-            (twin / entry.name).mkdir(exist_ok=True)
-            mirror(entry, twin / entry.name)
-            shutil.copystat(entry, twin / entry.name)
-        elif entry.is_symlink() or not try_link(entry, twin / entry.name):
-            shutil.copy2(entry, twin / entry.name, follow_symlinks=False)
-    swap.sync(str(twin))
+def _carry_over_user_files(old: Path, new: Path, ours: Mapping[str, Blob]) -> list[str]:
+    """Takes the files that a user added or edited from the old folder into the new one.
 
-
-def kept_name(name: str, number: int) -> str:
-    return f"{name}.kept{number if number > 1 else ''}"
-
-
-def kept_warning(path: str, kept: str) -> str:
-    return f"the build has its own {path}; yours is now {kept}"
-
-
-def carry_over(old: Path, new: Path, ours: Mapping[str, Blob]) -> list[str]:
-    """Gives a warning for each file that had to take another name."""
+    `ours` are the files of the last build. Returns a warning for each file that had to take another name.
+    """
     warnings = []
     our_folders = {parent.as_posix() for path in ours for parent in Path(path).parents}
 
@@ -239,7 +224,9 @@ def carry_over(old: Path, new: Path, ours: Mapping[str, Blob]) -> list[str]:
         if not os.path.lexists(target):
             return target
         names = (target.with_name(kept_name(target.name, number)) for number in count(1))
-        free = next(n for n in names if not os.path.lexists(n) and not os.path.lexists(old / n.relative_to(new)))
+        free = next(
+            name for name in names if not (os.path.lexists(name) or os.path.lexists(old / name.relative_to(new)))
+        )
         warnings.append(kept_warning(relative, free.name))
         return free
 
@@ -260,8 +247,34 @@ def carry_over(old: Path, new: Path, ours: Mapping[str, Blob]) -> list[str]:
                     shutil.copystat(source, target)
             elif source.is_symlink():
                 free_name(target, relative).symlink_to(os.readlink(source))
-            elif not try_link(source, target := free_name(target, relative)):
+            elif not _try_link(source, target := free_name(target, relative)):
                 shutil.copy2(source, target)
 
     visit(old, new)
     return warnings
+
+
+def _mirror(source: Path, twin: Path) -> None:
+    """Gives `twin` the content of `source`. The folders that both have stay the same folders."""
+    for entry in twin.iterdir():
+        if entry.is_symlink() or not entry.is_dir():
+            entry.unlink()
+        elif not (source / entry.name).is_dir() or (source / entry.name).is_symlink():
+            shutil.rmtree(entry)
+    for entry in source.iterdir():
+        if entry.is_dir() and not entry.is_symlink():
+            (twin / entry.name).mkdir(exist_ok=True)
+            _mirror(entry, twin / entry.name)
+            shutil.copystat(entry, twin / entry.name)
+        elif entry.is_symlink() or not _try_link(entry, twin / entry.name):
+            shutil.copy2(entry, twin / entry.name, follow_symlinks=False)
+    swap.sync(str(twin))
+
+
+def _try_link(source: str | Path, target: Path) -> bool:
+    """Makes a hard link. Returns False if the file system has none, so that the caller must copy."""
+    try:
+        os.link(source, target)
+    except OSError:
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""One build at a time per S3 prefix.
+"""Lets one build at a time write to an S3 prefix.
 
 Arrow cannot write an object only if it is absent. So each build puts a lease of its own and then looks for others: of
 two that start together, at least one sees the other.
@@ -22,9 +22,11 @@ _RENEWAL_SECONDS = 5
 
 
 class Lease:
+    """An object under the prefix, which a thread keeps renewing for as long as the build runs."""
+
     def __init__(self, out: str) -> None:
         self._out, self._folder = out, f"{out}/{LEASES}"
-        self._name = f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex}"
+        self._name = f"{_machine_id()}-{os.getpid()}-{uuid.uuid4().hex}"
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, daemon=True)
 
@@ -45,17 +47,19 @@ class Lease:
             s3.remove(f"{self._folder}/{self._name}")
 
     def confirm(self) -> None:
-        """Raise if the lease is lost. Others do not count here: each build that is being refused has one."""
-        self._own(s3.entries(self._folder))
+        """Raises an error if the lease is lost. Other leases do not count: a build that is being refused has one."""
+        self._pop_own(s3.entries(self._folder))
 
-    def _own(self, leases: dict[str, s3.Entry]) -> s3.Entry:
+    def _pop_own(self, leases: dict[str, s3.Entry]) -> s3.Entry:
+        """Takes this build's lease out of `leases`, or raises an error if it is not there."""
         if self._name not in leases:
             raise TracemillError(f"another build took over {self._out} while this one was stalled. Run it again.")
         return leases.pop(self._name)
 
     def _displace_others(self) -> None:
-        """Ages go by the server's clock alone."""
-        own = self._own(leases := s3.entries(self._folder))
+        """Removes the leases of dead builds, and refuses if one is alive. Ages go by the server's clock."""
+        leases = s3.entries(self._folder)
+        own = self._pop_own(leases)
         for name, other in leases.items():
             if own.modified - other.modified <= LIFETIME_SECONDS and not _holder_is_dead(name):
                 raise TracemillError(
@@ -75,8 +79,8 @@ class Lease:
                     self._put()
 
 
-def _machine() -> str:
-    """The same only where process ids mean the same. Empty where the system does not tell."""
+def _machine_id() -> str:
+    """Returns an id that is the same only where process ids mean the same. It is empty if the system has none."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return xxhash.xxh3_64_hexdigest((boot + os.readlink("/proc/self/ns/pid")).encode())
@@ -85,8 +89,9 @@ def _machine() -> str:
 
 
 def _holder_is_dead(lease: str) -> bool:
+    """Returns whether the process that took this lease ran on this machine and has ended."""
     machine, _, rest = lease.partition("-")
-    if not machine or machine != _machine():
+    if not machine or machine != _machine_id():
         return False
     try:
         os.kill(int(rest.partition("-")[0]), 0)

@@ -1,4 +1,4 @@
-"""Replace a dataset on S3, where only single objects change in one step.
+"""Replaces a dataset on S3, where only single objects change in one step.
 
 The new files first lie in the cache folder, under their hashes. One write of a manifest that points there switches
 readers to them. What remains to be done is in that manifest too, so any later build can finish it.
@@ -13,8 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from tracemill import storage
-from tracemill.engine.commit.local_workspace import kept_name, kept_warning
-from tracemill.engine.commit.workspace import EDITABLE
+from tracemill.engine.commit.workspace import EDITABLE, kept_name, kept_warning
 from tracemill.engine.state import STATE_PATH, State, code_version
 from tracemill.errors import TracemillError
 from tracemill.folder import manifest
@@ -28,18 +27,20 @@ _REQUESTS_AT_ONCE = 16
 
 
 def in_parallel(request: Callable[[T], None], items: Iterable[T]) -> None:
+    """Makes the request for each item, several at a time."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
         list(threads.map(request, items))
 
 
 def mark_of(entry: s3.Entry) -> str:
+    """Returns a text that changes when the object is written to."""
     return f"{entry.size}:{entry.modified}"
 
 
 def keep_user_files(
     out: str, present: Mapping[str, s3.Entry], ours: Mapping[str, str], new: Mapping[str, Blob]
 ) -> list[str]:
-    """Copy aside what a user wrote under a name that the build needs, with a warning for each."""
+    """Copies aside what a user wrote under a name that the build needs. Returns a warning for each file."""
     warnings = []
     for path in sorted(present.keys() & new.keys()):
         location = f"{out}/{path}"
@@ -51,7 +52,7 @@ def keep_user_files(
 
 
 def gather(out: str, present: Mapping[str, s3.Entry], blobs: Iterable[Blob]) -> None:
-    """See that the cache folder holds each blob whole. A reused one may lie under a name that is about to change."""
+    """Puts each blob into the cache folder. A reused one may lie under a name that is about to change."""
     elsewhere = {}
     for blob in blobs:
         path = blob.location.removeprefix(f"{out}/")
@@ -65,21 +66,21 @@ def gather(out: str, present: Mapping[str, s3.Entry], blobs: Iterable[Blob]) -> 
 
 
 def begin(out: str, final: Manifest, pending: Pending) -> Manifest:
-    """The step that commits. Gives the manifest that now stands."""
+    """Commits the build by writing a manifest that points into the cache folder. Returns that manifest."""
     interim: Manifest = {**final, "pending": msgspec.to_builtins(pending)}
     s3.write_bytes(f"{out}/{manifest.NAME}", manifest.encode_manifest(interim))
     return interim
 
 
 def can_finish(out: str, interim: Manifest) -> bool:
-    """False if someone emptied the cache folder while the switch needed it."""
+    """Returns whether the cache folder still holds all that the switch needs."""
     pending = manifest.pending_of(interim)
     needed = {interim["files"][path]["sha256"] for path in pending.copy} | {pending.state}
     return needed <= {None, *s3.entries(f"{out}/{CACHE_FOLDER}")}
 
 
 def finish(out: str, interim: Manifest) -> State:
-    """Safe to repeat from any point. Gives the state of the finished folder."""
+    """Copies the files to their places, and returns the folder's state. It is safe to repeat from any point."""
     pending, files = manifest.pending_of(interim), manifest.files_of(out, interim)
     in_parallel(lambda path: s3.copy(files[path].location, f"{out}/{path}", files[path].size), pending.copy)
     in_parallel(lambda path: s3.remove(f"{out}/{path}"), pending.remove)
@@ -96,4 +97,4 @@ def finish(out: str, interim: Manifest) -> State:
         state = State()
         s3.remove(f"{out}/{STATE_PATH}")
     s3.write_bytes(f"{out}/{manifest.NAME}", final)
-    return state if state.code == code_version() else State()
+    return state if state.code == code_version() else state.without_work()

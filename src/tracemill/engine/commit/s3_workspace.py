@@ -1,4 +1,4 @@
-"""Build in the cache folder of an S3 prefix, and touch the dataset only once every new file is there."""
+"""Builds in the cache folder of an S3 prefix, and touches the dataset only once every new file is there."""
 
 import json
 import uuid
@@ -28,7 +28,8 @@ _JOURNAL = f"{CACHE_FOLDER}/journal-"
 
 
 @contextmanager
-def open_workspace(out: str) -> Iterator["S3Workspace"]:
+def open_s3_workspace(out: str) -> Iterator["S3Workspace"]:
+    """Takes the prefix's lease, and yields its workspace."""
     out = storage.absolute(out)
     _check_replaceable(out)
     with Lease(out) as lease, closing(S3Workspace(out, lease)) as workspace:
@@ -36,6 +37,7 @@ def open_workspace(out: str) -> Iterator["S3Workspace"]:
 
 
 def _check_replaceable(out: str) -> None:
+    """Refuses a prefix whose objects are not a build's."""
     if manifest.is_built(out):
         return
     if any(not path.startswith(f"{CACHE_FOLDER}/") for path in s3.entries(out)):
@@ -45,26 +47,28 @@ def _check_replaceable(out: str) -> None:
 
 
 class S3Workspace:
+    """A `Workspace` on S3. Opening it finishes the switch of an interrupted build."""
+
     def __init__(self, out: str, lease: Lease) -> None:
         self._out, self._lease = out, lease
         self.store = BlobStore(f"{out}/{CACHE_FOLDER}", stable_id(endpoint(), out))
         self.store.clear_scratch()
-        standing = manifest.read_manifest(out) if manifest.is_built(out) else {"files": {}}
+        current = manifest.read_manifest(out) if manifest.is_built(out) else {"files": {}}
         # The hash of each file that an earlier build wrote.
-        self._ours = {path: entry["sha256"] for path, entry in standing["files"].items()}
-        if manifest.PENDING not in standing:
+        self._ours = {path: entry["sha256"] for path, entry in current["files"].items()}
+        if manifest.PENDING not in current:
             self.state = load_state(out)
-        elif s3_switch.can_finish(out, standing):
-            self.state = s3_switch.finish(out, standing)
+        elif s3_switch.can_finish(out, current):
+            self.state = s3_switch.finish(out, current)
         else:
-            self._ours |= dict.fromkeys(manifest.pending_of(standing).remove, "")
+            self._ours |= dict.fromkeys(manifest.pending_of(current).remove, "")
             self.state = State()
         self.warnings: list[str] = []
         self.score_folders = [f"{out}/{SCORES_FOLDER}"]
         self._present = s3.entries(out)
         self._finished = False
         self._unwritten: deque[bytes] = deque()
-        self._journalist = ThreadPoolExecutor(1)
+        self._journal_writer = ThreadPoolExecutor(1)
 
     def is_intact(self) -> bool:
         return bool(self.state.files) and all(self._is_as_left(path) for path in self.state.files)
@@ -86,14 +90,14 @@ class S3Workspace:
 
     def remember(self, key: str, result: Result) -> None:
         self._unwritten.append(journal_line(key, result))
-        self._journalist.submit(self._write_journal)
+        self._journal_writer.submit(self._write_journal)
 
     def restrict(self, bits: int) -> None:
-        """The bucket's policy decides who may read."""
+        """Does nothing, since the bucket's policy decides who may read."""
 
     def commit(self, files: Mapping[str, Blob], manifest_bytes: bytes, state: State | None) -> None:
         out = self._out
-        self._journalist.shutdown()
+        self._journal_writer.shutdown()
         self._lease.confirm()
         _check_replaceable(out)
         present, cached = s3.entries(out), cache_files(files, state)
@@ -108,14 +112,16 @@ class S3Workspace:
         self._lease.confirm()
         # Until the switch is through, the manifest may point at any blob.
         self._finished = False
-        self.state = s3_switch.finish(out, s3_switch.begin(out, json.loads(manifest_bytes), pending))
+        interim = s3_switch.begin(out, json.loads(manifest_bytes), pending)
+        self.state = s3_switch.finish(out, interim)
         self._finished = True
 
     def discard(self) -> None:
         self._finished = True
 
     def close(self) -> None:
-        self._journalist.shutdown()
+        """Removes the objects that no later build needs, if this one finished."""
+        self._journal_writer.shutdown()
         self.store.clear_scratch()
         # What cannot be removed now goes with the next build.
         with suppress(TracemillError):
@@ -127,6 +133,7 @@ class S3Workspace:
                 s3_switch.in_parallel(lambda path: s3.remove(f"{self._out}/{path}"), spare)
 
     def _is_as_left(self, path: str) -> bool:
+        """Returns whether this file is unchanged since the last build."""
         if path not in self._present:
             return False
         # The manifest is written after the state, which therefore cannot know its time.
@@ -134,6 +141,6 @@ class S3Workspace:
         return mark == self.state.files[path][1]
 
     def _write_journal(self) -> None:
-        """An object cannot be appended to, so each write is a new one, of all that has come since the last."""
+        """Writes the results that came since the last call to a new object, as S3 cannot append."""
         if lines := [self._unwritten.popleft() for _ in range(len(self._unwritten))]:
             s3.write_bytes(f"{self._out}/{_JOURNAL}{uuid.uuid4().hex}", b"".join(lines))

@@ -1,9 +1,8 @@
-"""Put one folder in the place of another, in one step where the system can."""
+"""Puts one folder in the place of another, in one step where the system can."""
 
 import ctypes
 import errno
 import os
-import sys
 
 _AT_FDCWD = -100
 # RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS.
@@ -12,10 +11,9 @@ _UNSUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.ENOTSUP)
 
 
 def exchange(first: str, second: str) -> bool:
-    """Swap two folders atomically. False if the system or the file system cannot."""
-    if sys.platform == "win32":
-        return False
-    libc, paths = ctypes.CDLL(None, use_errno=True), (os.fsencode(first), os.fsencode(second))
+    """Swaps two folders atomically. Returns False if the system or the file system cannot."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    paths = os.fsencode(first), os.fsencode(second)
     if hasattr(libc, "renameat2"):
         failed = libc.renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _EXCHANGE)
     elif hasattr(libc, "renamex_np"):
@@ -28,9 +26,10 @@ def exchange(first: str, second: str) -> bool:
 
 
 def replace_folder(new: str, target: str, aside: str) -> None:
-    """Afterwards the old folder, if there was one, is at `new`. `put_back` mends an interruption.
+    """Moves `new` to `target`, and the folder that was there, if any, to `new`.
 
-    Only a whole folder ever lies at `aside`: it is never removed from there.
+    Where the two cannot be exchanged, the old one passes through `aside`, and `put_back` mends an interruption. Only a
+    whole folder ever lies at `aside`: it is never removed from there.
     """
     if not os.path.exists(target):
         os.rename(new, target)
@@ -44,15 +43,15 @@ def replace_folder(new: str, target: str, aside: str) -> None:
 
 
 def put_back(target: str, aside: str) -> None:
+    """Restores the old folder if a replacement stopped halfway."""
     if os.path.isdir(aside) and not os.path.exists(target):
         os.rename(aside, target)
 
 
 def sync(path: str) -> None:
-    """Make a file, or the entries of a folder, survive a power loss."""
-    if sys.platform != "win32":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    """Makes a file, or the entries of a folder, survive a power loss."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,9 +1,8 @@
-"""Where a build keeps unfinished work, and how it becomes the output folder."""
+"""Defines where a build keeps unfinished work, and how that becomes the output folder."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from importlib import import_module
-from typing import Protocol, cast
+from typing import Protocol
 
 from tracemill import storage
 from tracemill.engine.state import State
@@ -16,7 +15,7 @@ EDITABLE = ("README.md", "summary.md")
 
 
 class Workspace(Protocol):
-    """Entering takes the lock and refuses a folder that is not ours. Leaving after an interruption keeps the work."""
+    """The work of one build on one output. If the build is interrupted, the work stays for the next."""
 
     store: BlobStore
     # What the last build left. Empty if it is of no use.
@@ -26,34 +25,38 @@ class Workspace(Protocol):
     score_folders: list[str]
 
     def is_intact(self) -> bool:
-        """Whether the output folder is just as the last build left it, with no interrupted build pending."""
+        """Returns whether the output folder is just as the last build left it."""
 
     def known_results(self) -> dict[str, Result]:
-        """The results of the last build and of interrupted ones, if their files are whole."""
+        """Returns the results of the last build and of interrupted ones, if their files are whole."""
 
     def remember(self, key: str, result: Result) -> None:
-        """Keep a result for the next run, should this one be interrupted."""
+        """Keeps a result for the next build, should this one be interrupted."""
 
     def restrict(self, bits: int) -> None:
-        """Take these mode bits from the work, and have the commit take them from the output, where there are modes."""
+        """Takes these mode bits from the work now, and from the output at the commit."""
 
     def commit(self, files: Mapping[str, Blob], manifest: bytes, state: State | None) -> None:
-        """Replace the output with these files. Without a state, nothing is kept for a later build."""
+        """Replaces the output with these files. Without a state, nothing is kept for a later build."""
 
     def discard(self) -> None:
-        """Have leaving remove all unfinished work."""
+        """Marks the unfinished work for removal when the workspace is closed."""
 
 
 def open_workspace(out: str) -> AbstractContextManager[Workspace]:
+    """Locks the output and opens its workspace. Refuses a folder that holds files and that tracemill did not build."""
     storage.backend(out)
-    module = "s3_workspace" if storage.is_remote(out) else "local_workspace"
-    return cast(
-        AbstractContextManager[Workspace], import_module(f"tracemill.engine.commit.{module}").open_workspace(out)
-    )
+    if storage.is_remote(out):
+        from tracemill.engine.commit.s3_workspace import open_s3_workspace
+
+        return open_s3_workspace(out)
+    from tracemill.engine.commit.local_workspace import open_local_workspace
+
+    return open_local_workspace(out)
 
 
 def cache_files(files: Mapping[str, Blob], state: State | None) -> dict[str, Blob]:
-    """The files of reusable results that are not published anyway, by their paths in the output folder."""
+    """Returns the files of reusable results that are not published anyway, by their paths in the output."""
     published = {blob.sha256 for blob in files.values()}
     return {
         f"{CACHE_FOLDER}/{blob.sha256}": blob
@@ -61,3 +64,12 @@ def cache_files(files: Mapping[str, Blob], state: State | None) -> dict[str, Blo
         for blob in result.files.values()
         if blob.sha256 not in published
     }
+
+
+def kept_name(name: str, number: int) -> str:
+    """Returns the name for a user's file that is in the way of the build's own. `number` counts the attempts."""
+    return f"{name}.kept{number if number > 1 else ''}"
+
+
+def kept_warning(path: str, kept: str) -> str:
+    return f"the build has its own {path}; yours is now {kept}"

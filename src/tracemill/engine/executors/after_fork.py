@@ -1,4 +1,4 @@
-"""Polars' threads do not survive a fork, so a forked process that waits for them hangs."""
+"""Moves work out of a forked process, which would hang waiting for Polars' threads: they do not survive a fork."""
 
 import os
 import sys
@@ -20,16 +20,16 @@ def _note_fork() -> None:
     _inherited_polars = "polars" in sys.modules
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_note_fork)
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def run_unforked(label: str, function: Callable[..., T], *arguments: Any) -> T:
-    """In this process if that is safe, and otherwise in a new one."""
+    """Calls the function in this process if that is safe, and otherwise in a new one."""
     if not _inherited_polars:
         return function(*arguments)
     with closing(Worker()) as worker:
-        return cast(T, worker.run(Task(_call, (function, arguments), label, 0), BlobStore("")).metadata)
+        result = worker.run(Task(_call, (function, arguments), label, weight=0), BlobStore(""))
+    return cast(T, result.metadata)
 
 
 def _call(store: BlobStore, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Result:

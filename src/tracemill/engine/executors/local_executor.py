@@ -1,9 +1,10 @@
-"""Run tasks on this machine: in this process if they are small, and otherwise in worker processes.
+"""Runs tasks on this machine: in this process if they are small, and otherwise in worker processes.
 
 The workers are plain subprocesses. `multiprocessing` would import the caller's script again, and its pools cannot
 say which task a killed worker held.
 """
 
+import math
 import os
 import pickle
 import queue
@@ -25,90 +26,22 @@ _START = "import sys; sys.path[:] = sys.argv[1:]; from tracemill.engine.executor
 ONE_THREAD = dict.fromkeys(("POLARS_MAX_THREADS", "OMP_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
 
 
-def usable_cores() -> int:
-    """A container's CPU quota counts, not only the cores that it can see."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
-        quota, period = map(int, file.read().split())
-        cores = min(cores, -(-quota // period))
-    return cores
-
-
-class Worker:
-    def __init__(self) -> None:
-        self._closed = False
-        self._lock = threading.Lock()
-        self._process = self._start()
-
-    def run(self, task: Task, store: BlobStore) -> Result:
-        request = pickle.dumps((task, store))
-        for _ in range(2):
-            process = self._process
-            assert process.stdin and process.stdout
-            try:
-                process.stdin.write(len(request).to_bytes(8) + request)
-                process.stdin.flush()
-                answer = pickle.load(process.stdout)
-            except (EOFError, OSError, ValueError, pickle.UnpicklingError):
-                with self._lock:
-                    _end(process)
-                    if self._closed:
-                        break
-                    self._process = self._start()
-                continue
-            if isinstance(answer, BaseException):
-                raise answer
-            return cast(Result, answer)
-        raise died_twice(task.label, f"status {process.returncode}")
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            _end(self._process)
-
-    @staticmethod
-    def _start() -> "subprocess.Popen[bytes]":
-        command = [sys.executable, "-c", _START, *sys.path]
-        with _interrupt_held():
-            return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | ONE_THREAD)
-
-
-@contextmanager
-def _interrupt_held() -> Iterator[None]:
-    """A child inherits the mask, and so prints no traceback if Ctrl-C comes before it can ignore that itself."""
-    if sys.platform == "win32":
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    process.kill()
-    process.wait()
-    for pipe in (process.stdin, process.stdout):
-        with suppress(OSError):
-            assert pipe
-            pipe.close()
-
-
 class LocalExecutor:
+    """An `Executor` that starts worker processes only when there is enough work for them."""
+
     def __init__(self, workers: int | None, part_bytes: int) -> None:
-        self._most, self._part_bytes = workers or usable_cores(), part_bytes
+        self._most_workers, self._part_bytes = workers or usable_cores(), part_bytes
         self._workers: list[Worker] = []
 
     def expect(self, weight: int) -> None:
-        """Starting a worker takes about as long as reading two parts."""
+        """Starts workers for work of this weight. Starting one takes about as long as reading two parts."""
         parts = weight // self._part_bytes
-        if parts > 2 and (wanted := min(self._most, parts)) > 1:
+        if parts > 2 and (wanted := min(self._most_workers, parts)) > 1:
             self._workers += [Worker() for _ in range(wanted - len(self._workers))]
 
     def run(self, tasks: Sequence[Task], store: BlobStore) -> Iterator[tuple[int, Result]]:
-        if len(tasks) > 1 and self._most > 1 and all(task.light for task in tasks):
-            return _on_threads(tasks, store, [Task.run] * min(self._most, len(tasks)))
+        if len(tasks) > 1 and self._most_workers > 1 and all(task.light for task in tasks):
+            return _on_threads(tasks, store, [Task.run] * min(self._most_workers, len(tasks)))
         weight = sum(task.weight for task in tasks)
         self.expect(min(weight, len(tasks) * self._part_bytes))
         # For a trifle, a worker would take longer to import what this process already has.
@@ -121,17 +54,10 @@ class LocalExecutor:
             self._workers.pop().close()
 
 
-def _next(finished: "queue.SimpleQueue[T]") -> T:
-    """Polars has the system resume a wait that Ctrl-C breaks, so Python hears of it only between waits."""
-    while True:
-        with suppress(queue.Empty):
-            return finished.get(timeout=0.1)
-
-
 def _on_threads(
     tasks: Sequence[Task], store: BlobStore, runners: Sequence[Callable[[Task, BlobStore], Result]]
 ) -> Iterator[tuple[int, Result]]:
-    """Heaviest first, so that the last tasks are short and all runners end together."""
+    """Runs the tasks with one thread for each runner. The heaviest go first, so that all threads end together."""
     waiting = deque(sorted(range(len(tasks)), key=lambda at: -tasks[at].weight))
     finished: queue.SimpleQueue[tuple[int, Result | BaseException]] = queue.SimpleQueue()
 
@@ -149,9 +75,86 @@ def _on_threads(
         threading.Thread(target=serve, args=(run,), daemon=True).start()
     try:
         for _ in tasks:
-            at, outcome = _next(finished)
+            at, outcome = _wait_for_next(finished)
             if isinstance(outcome, BaseException):
                 raise outcome
             yield at, outcome
     finally:
         waiting.clear()
+
+
+def _wait_for_next(finished: "queue.SimpleQueue[T]") -> T:
+    """Waits in short steps. Polars makes the system resume a wait that Ctrl-C breaks, which would hide it."""
+    while True:
+        with suppress(queue.Empty):
+            return finished.get(timeout=0.1)
+
+
+class Worker:
+    """A worker process, which runs one task at a time."""
+
+    def __init__(self) -> None:
+        self._closed = False
+        self._lock = threading.Lock()
+        self._process = self._start()
+
+    def run(self, task: Task, store: BlobStore) -> Result:
+        """Runs the task. If the process dies, the task gets one more try in a new one."""
+        request = pickle.dumps((task, store))
+        for _ in range(2):
+            process = self._process
+            assert process.stdin and process.stdout
+            try:
+                process.stdin.write(len(request).to_bytes(8) + request)
+                process.stdin.flush()
+                answer = pickle.load(process.stdout)
+            except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+                with self._lock:
+                    _kill(process)
+                    if self._closed:
+                        break
+                    self._process = self._start()
+                continue
+            if isinstance(answer, BaseException):
+                raise answer
+            return cast(Result, answer)
+        raise died_twice(task.label, f"status {process.returncode}")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            _kill(self._process)
+
+    @staticmethod
+    def _start() -> "subprocess.Popen[bytes]":
+        command = [sys.executable, "-c", _START, *sys.path]
+        with _interrupt_held():
+            return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | ONE_THREAD)
+
+
+@contextmanager
+def _interrupt_held() -> Iterator[None]:
+    """Blocks Ctrl-C. A child inherits that, and so prints no traceback before it can ignore the signal itself."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    process.wait()
+    for pipe in (process.stdin, process.stdout):
+        with suppress(OSError):
+            assert pipe
+            pipe.close()
+
+
+def usable_cores() -> int:
+    """Returns the number of cores that this process may use, within a container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = map(int, file.read().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores

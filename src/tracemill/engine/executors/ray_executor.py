@@ -1,4 +1,4 @@
-"""Run tasks on a Ray cluster. Tasks read and write storage themselves; only names and counts come back."""
+"""Runs tasks on a Ray cluster that is already up. Tasks use storage themselves; only names and counts come back."""
 
 import logging
 import os
@@ -25,32 +25,19 @@ from tracemill.storage.blobs import BlobStore
 _TASKS_PER_CORE = 2
 _CHECK_SECONDS = 300
 _CLOSE_SECONDS = 10
-
-
-def _entry_point(expected_code: str) -> Callable[[bytes], bytes | str]:
-    """A nested function is sent whole, so it runs even on a node that lacks tracemill. Text is a refusal."""
-
-    def tracemill_task(request: bytes) -> bytes | str:
-        try:
-            from tracemill.engine import state
-            from tracemill.engine.executors import ray_node
-        except ImportError as error:
-            return f"cannot import tracemill ({error})"
-        if state.code_version() != expected_code:
-            return "has another version of tracemill, Python, pyarrow, polars, numpy, msgspec or an adapter plug-in"
-        return ray_node.serve(request)
-
-    return tracemill_task
+_ANSWER_SECONDS = 5
+_JOIN_SECONDS = 45
+_REMEDY = "Check --ray, and that the cluster is up: tracemill never starts one."
 
 
 class RayExecutor:
-    """Every node is checked at once for `inputs` and the tokenizer, and for a store before its first use."""
+    """An `Executor` on Ray. It checks that every node can read `inputs`, the tokenizer and the work folder."""
 
     def __init__(self, address: str, options: Options, inputs: Sequence[str]) -> None:
-        self._own_connection = connect(address)
+        self._own_connection = _connect(address)
         import ray
 
-        self._ray, self._address, self._most = ray, address, options.workers
+        self._ray, self._address, self._most_tasks = ray, address, options.workers
         self._remote = ray.remote(max_retries=1)(_entry_point(code_version()))
         self._settings = ray_node.driver_settings()
         self._running: dict[Any, int] = {}
@@ -62,23 +49,23 @@ class RayExecutor:
             raise
 
     def expect(self, weight: int) -> None:
-        """The cluster starts its own workers."""
+        """Does nothing, since the cluster starts its own workers."""
 
     def run(self, tasks: Sequence[Task], store: BlobStore) -> Iterator[tuple[int, Result]]:
         if store not in self._stores:
-            self._on_every_node(_CHECK_SECONDS, ray_node.check_store, store, store.put_bytes(uuid.uuid4().bytes))
+            proof = store.put_bytes(uuid.uuid4().bytes)
+            self._on_every_node(_CHECK_SECONDS, ray_node.check_store, store, proof)
             self._stores.add(store)
         waiting = deque(sorted(range(len(tasks)), key=lambda at: -tasks[at].weight))
-        window = self._window()
+        limit = self._task_limit()
         while waiting or self._running:
-            while waiting and len(self._running) < window:
+            while waiting and len(self._running) < limit:
                 at = waiting.popleft()
-                self._running[self._remote.remote(ray_node.encode_call(self._settings, Task.run, tasks[at], store))] = (
-                    at
-                )
+                request = ray_node.encode_call(self._settings, Task.run, tasks[at], store)
+                self._running[self._remote.remote(request)] = at
             ready, _ = self._ray.wait(list(self._running), timeout=1)
             if not ready:
-                window = self._window()
+                limit = self._task_limit()
             for call in ready:
                 at = self._running.pop(call)
                 yield at, self._answer(call, tasks[at].label, f"{tasks[at].label}: a Ray node")
@@ -98,16 +85,18 @@ class RayExecutor:
                 self._ray.shutdown()
 
     def _nodes(self) -> list[dict[str, Any]]:
+        """Returns the living nodes that have a CPU."""
         if nodes := [node for node in self._ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]:
             return nodes
         raise TracemillError(f"the Ray cluster at {self._address} has no node with a CPU. Add one, and run it again.")
 
-    def _window(self) -> int:
-        """Asked again from time to time, since nodes come and go."""
+    def _task_limit(self) -> int:
+        """Returns how many tasks to have under way. That changes as nodes come and go."""
         cores = int(sum(node["Resources"]["CPU"] for node in self._nodes()))
-        return self._most or _TASKS_PER_CORE * cores
+        return self._most_tasks or _TASKS_PER_CORE * cores
 
     def _on_every_node(self, seconds: float, function: Callable[..., None], *arguments: Any) -> None:
+        """Calls the function once on each node. An error names the node that it came from."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         request, calls = ray_node.encode_call(self._settings, function, *arguments), {}
@@ -125,6 +114,7 @@ class RayExecutor:
             raise TracemillError(f"{calls[late[0]]} started no worker in {seconds} seconds. Check the cluster's logs.")
 
     def _answer(self, call: Any, label: str, node: str) -> Any:
+        """Returns the result of a finished call, or raises its error."""
         faults = self._ray.exceptions
         try:
             answer = self._ray.get(call)
@@ -139,13 +129,30 @@ class RayExecutor:
         return outcome
 
 
-_ANSWER_SECONDS = 5
-_JOIN_SECONDS = 45
-_REMEDY = "Check --ray, and that the cluster is up: tracemill never starts one."
+def _entry_point(expected_code: str) -> Callable[[bytes], bytes | str]:
+    """Returns the function that Ray runs, which answers with a pickle, or with the text of a refusal.
+
+    A nested function is sent whole, so it runs even on a node that lacks tracemill.
+    """
+
+    def tracemill_task(request: bytes) -> bytes | str:
+        try:
+            from tracemill.engine import state
+            from tracemill.engine.executors import ray_node
+        except ImportError as error:
+            return f"cannot import tracemill ({error})"
+        if state.code_version() != expected_code:
+            return "has another version of tracemill, Python, pyarrow, polars, numpy, msgspec or an adapter plug-in"
+        return ray_node.serve(request)
+
+    return tracemill_task
 
 
-def connect(address: str) -> bool:
-    """False if this process had joined a cluster already. That one is then used, and must be left connected."""
+def _connect(address: str) -> bool:
+    """Joins the cluster, and never starts one.
+
+    Returns False if this process had joined a cluster already. That one is then used, and must be left connected.
+    """
     if address == "auto":
         address = os.environ.get("RAY_ADDRESS") or address
     # Without a host and a port, as for "local", Ray would start a cluster of its own.

@@ -1,4 +1,4 @@
-"""What runs in a Ray worker: tasks, under the driver's settings, and the checks that come before them."""
+"""Runs in a Ray worker: makes the driver's calls under the driver's settings, and checks what the node can reach."""
 
 import os
 import pickle
@@ -15,7 +15,7 @@ from tracemill.options import Options
 from tracemill.storage.blobs import Blob, BlobStore
 
 # Settings that name a file or a local service mean nothing on another machine, and stay behind.
-_SENT = (
+_SENT_VARIABLES = (
     "AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN AWS_PROFILE AWS_REGION AWS_DEFAULT_REGION "
     "AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3 AWS_MAX_ATTEMPTS AWS_EC2_METADATA_DISABLED HF_HUB_OFFLINE"
 ).split()
@@ -24,17 +24,18 @@ _DISPLACED = {"AWS_ACCESS_KEY_ID": "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL": "AWS
 
 
 class Settings(NamedTuple):
-    """They travel with each call. In a Ray runtime environment, keys would show in the dashboard and the logs."""
+    """The driver's folder and variables. They go with each call, as a runtime environment would show keys in logs."""
 
     folder: str
     environment: tuple[tuple[str, str], ...]
 
 
 def driver_settings() -> Settings:
-    return Settings(os.getcwd(), tuple((name, os.environ[name]) for name in _SENT if name in os.environ))
+    return Settings(os.getcwd(), tuple((name, os.environ[name]) for name in _SENT_VARIABLES if name in os.environ))
 
 
 def serve(request: bytes) -> bytes:
+    """Makes the call that `encode_call` encoded, and returns its pickled result or error."""
     settings, function, arguments = pickle.loads(request)
     try:
         _adopt(settings)
@@ -48,6 +49,7 @@ def encode_call(settings: Settings, function: Callable[..., Any], *arguments: An
 
 
 def check_inputs(locations: Sequence[str], options: Options) -> None:
+    """Checks that this node can read these files and load the tokenizer."""
     for location in locations:
         try:
             storage.open_read(location).close()
@@ -62,7 +64,7 @@ def check_inputs(locations: Sequence[str], options: Options) -> None:
 
 
 def check_store(store: BlobStore, proof: Blob) -> None:
-    """`proof` is new from the driver, so a node that has a folder of the same name does not pass."""
+    """Checks that this node can use the store. `proof` is new, so another folder of that name does not pass."""
     try:
         store.put_bytes(storage.read_bytes(proof.location))
     except OSError as error:
@@ -74,7 +76,7 @@ def check_store(store: BlobStore, proof: Blob) -> None:
 
 @cache
 def _adopt(settings: Settings) -> None:
-    """Ray gives each driver worker processes of its own."""
+    """Applies the driver's settings to this process, which Ray gives to no other driver."""
     sent = dict(settings.environment)
     for name in sent.keys() & _DISPLACED:
         os.environ.pop(_DISPLACED[name], None)

@@ -1,4 +1,4 @@
-"""A worker process: takes pickled tasks on standard input and answers on standard output."""
+"""Runs a worker process, which takes pickled tasks on standard input and answers on standard output."""
 
 import ctypes
 import gc
@@ -19,7 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def tune_own_process() -> None:
-    """Settings for a process that runs nothing but tracemill. Call it before NumPy or Arrow is imported."""
+    """Tunes a process that runs nothing but tracemill. Call it before NumPy or Arrow is imported."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Rows are many small objects with no cycles.
     gc.set_threshold(20_000, 20, 20)
@@ -32,13 +32,15 @@ def tune_own_process() -> None:
 
 
 class _PandasHider:
+    """An import hook that makes pandas look absent."""
+
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         if name == "pandas":
             raise ModuleNotFoundError(name)
 
 
 def keep_pandas_out() -> None:
-    """Arrow imports pandas, if it can, the first time it converts a list. That costs 0.4 s and 60 MB a process."""
+    """Stops Arrow from importing pandas when it first converts a list, which costs 0.4 s and 60 MB."""
     if "pandas" not in sys.modules:
         import pyarrow
 
@@ -50,13 +52,14 @@ def keep_pandas_out() -> None:
 
 
 def _receive(requests: BinaryIO, inbox: "queue.SimpleQueue[bytes]") -> None:
-    """The pipe closes when the driver ends, however it ends, and a worker must not outlive it."""
+    """Queues requests, and ends the process when the pipe closes. That happens however the driver ends."""
     while size := int.from_bytes(requests.read(8)):
         inbox.put(requests.read(size))
     _exit(0)
 
 
 def main() -> None:
+    """Serves tasks until the driver ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
