@@ -1,4 +1,4 @@
-"""Recognise a log, and find the ids that tie it to other files. They are cached as the file's `kind`."""
+"""Recognises a Claude Code log, and finds the ids that tie it to other files."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -29,6 +29,8 @@ _BOOKKEEPING = {
 
 
 class Outline(msgspec.Struct, omit_defaults=True):
+    """What is known of a log before it is read. It is cached as the file's `kind`."""
+
     session: str
     # Set if the whole file is one subagent's.
     agent: str | None = None
@@ -41,52 +43,64 @@ class Outline(msgspec.Struct, omit_defaults=True):
 
     @property
     def ids(self) -> list[str]:
-        return [self.session] if self.agent else [self.session, *self.roots, *filter(None, [self.source])]
+        """Returns the ids that the log shares with its relatives."""
+        if self.agent:
+            return [self.session]
+        return [self.session, *self.roots, *filter(None, [self.source])]
 
     @property
     def seniority(self) -> tuple[Any, ...]:
-        """Sorts a session before its forks, as far as the files tell, and all of them before subagents."""
+        """Returns a key that sorts a session before its forks, as far as the files tell, and subagents last."""
         return self.agent is not None, self.source is not None, self.began, self.ended, self.session
 
 
 def recognise(head: Head) -> str | None:
-    return msgspec.json.encode(_scan(head.file)).decode() if any(map(_is_ours, head.records)) else None
+    """Returns a log's outline as JSON, or None if the file is not Claude Code's."""
+    if not any(map(_is_claude_code_line, head.records)):
+        return None
+    return msgspec.json.encode(_scan(head.file)).decode()
 
 
 def outline_of(file: SourceFile) -> Outline:
+    """Returns the outline that `recognise` cached, or scans a file that `--format` named."""
     if file.format == NAME and file.kind and file.kind.startswith("{"):
         return msgspec.json.decode(file.kind, type=Outline)
     return _scan(file)
 
 
-def _is_ours(record: dict[str, Any]) -> bool:
+def _is_claude_code_line(record: dict[str, Any]) -> bool:
     kind, message = str(record.get("type")), record.get("message")
     if kind in _BOOKKEEPING:
         return record.keys() >= _BOOKKEEPING[kind]
     if not record.keys() >= {"uuid", "parentUuid", "sessionId"}:
         return False
+    if kind == "attachment":
+        return "attachment" in record
     # Qwen Code has the same envelope around messages of `parts`.
-    return (kind in ("user", "assistant") and type(message) is dict and "content" in message) or (
-        kind == "attachment" and "attachment" in record
-    )
+    return kind in ("user", "assistant") and type(message) is dict and "content" in message
 
 
 def _scan(file: SourceFile) -> Outline:
-    """Passes over the whole file, but decodes only its two ends and its compactions."""
+    """Outlines a log. It passes over the whole file, but decodes only its two ends and its compactions."""
     outline = Outline(session=stable_id(NAME, file.path))
     first: dict[str, Any] = {}
     roots: list[dict[str, Any]] = []
     last_lines: deque[bytes] = deque(maxlen=_LAST_LINES_KEPT)
     for block in _blocks(file):
-        last_lines += reversed(list(islice(_lines_with(b'"parentUuid"', block), _LAST_LINES_KEPT)))
-        opening = BytesIO(block)
-        for line in () if first else _objects(opening):
-            outline.began = outline.began or epoch_seconds(line.get("timestamp")) or 0.0
-            if _text(line, "uuid"):
-                roots.append(first := line)
-                break
-        later = _objects(reversed(list(_lines_with(b"compact_boundary", block, opening.tell()))))
-        roots += (line for line in later if _text(line, "uuid") and line.get("subtype") == "compact_boundary")
+        latest = list(islice(_lines_backwards(block, b'"parentUuid"'), _LAST_LINES_KEPT))
+        last_lines += reversed(latest)
+        stream = BytesIO(block)
+        if not first:
+            for line in _objects(stream):
+                outline.began = outline.began or epoch_seconds(line.get("timestamp")) or 0.0
+                if _text(line, "uuid"):
+                    first = line
+                    roots.append(line)
+                    break
+        marked = list(_lines_backwards(block, b"compact_boundary", stream.tell()))
+        for line in _objects(reversed(marked)):
+            if _text(line, "uuid") and line.get("subtype") == "compact_boundary":
+                roots.append(line)
     outline.roots = [_text(line.get("forkedFrom"), "messageUuid") or line["uuid"] for line in roots]
     last = next((line for line in _objects(reversed(last_lines)) if _text(line, "sessionId")), first)
     # Some versions leave the parent's id on the lines that a fork copied.
@@ -100,14 +114,14 @@ def _scan(file: SourceFile) -> Outline:
 
 
 def _blocks(file: SourceFile) -> Iterator[bytes]:
-    """Whole lines, many at a time."""
+    """Yields the file in blocks that end where a line ends."""
     with suppress(BadRecord), file.open() as stream:
         while block := cast(BufferedReader, stream).read1(BLOCK):
             yield block if block.endswith(b"\n") else block + stream.readline(_LINE_LIMIT)
 
 
-def _lines_with(mark: bytes, block: bytes, start: int = 0) -> Iterator[bytes]:
-    """The last one first."""
+def _lines_backwards(block: bytes, mark: bytes, start: int = 0) -> Iterator[bytes]:
+    """Yields the lines of a block that hold the mark, from the last to the first."""
     end = len(block)
     while (at := block.rfind(mark, start, end)) >= 0:
         end = block.rfind(b"\n", 0, at) + 1
@@ -115,6 +129,7 @@ def _lines_with(mark: bytes, block: bytes, start: int = 0) -> Iterator[bytes]:
 
 
 def _objects(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """Yields the lines that are JSON objects, decoded."""
     for raw in lines:
         with suppress(BadRecord):
             if type(line := loads(raw)) is dict:
@@ -122,5 +137,6 @@ def _objects(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
 
 
 def _text(line: Any, key: str) -> str | None:
+    """Returns the value of a key if it is text and not empty."""
     value = line.get(key) if type(line) is dict else None
     return value if type(value) is str and value else None

@@ -1,4 +1,4 @@
-"""The requests that newer versions log. They show a context as it was sent, with reminders folded into turns."""
+"""Reads the requests that newer versions log. They show a context as it was sent, with reminders folded into turns."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -6,95 +6,109 @@ from typing import Any, NamedTuple
 from tracemill.adapters.context_tree import Context, Opening, extended
 from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.records import expect, identifier
-from tracemill.adapters.sessions.claude_code.entries import sent_rows
-from tracemill.adapters.sessions.claude_code.turn import Turn
+from tracemill.adapters.sessions.claude_code.lines import Reply, sent_messages
 from tracemill.adapters.sessions.sessions import checked
 from tracemill.folder.schema.tables import Message
 from tracemill.model.jsontext import dumps_or_none
 
-RECORD_TYPES = ("api-request", "api-request-blob", "api-request-shape")
+REQUEST_TYPES = ("api-request", "api-request-blob", "api-request-shape")
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Sent:
-    """A request's messages, held by the hash of the last."""
+    """One message of a request, known by its hash. Requests that begin alike share these."""
 
     before: "Sent | None"
     hash: str
+    # How many messages the request has up to and with this one.
     count: int
+    # Once looked up: the context that ends here, or that the log no longer tells it.
     context: Context | None = None
     unreadable: bool = False
 
 
 class Request(NamedTuple):
-    messages: Sent | None
+    """An `api-request` line."""
+
+    last_message: Sent | None
     opening: Opening | None
     timestamp: float | None
 
 
 class Requests:
+    """One agent's requests, with the messages (blobs) and the prompts and tools (shapes) that they name by hash."""
+
     def __init__(self) -> None:
         self.by_id: dict[str | None, Request] = {}
         self._openings: dict[str, Opening] = {}
         self._blobs: dict[str, list[Message]] = {}
-        self._hashes: dict[Turn, str] = {}
+        self._reply_hashes: dict[Reply, str] = {}
 
-    def read(self, line: dict[str, Any]) -> None:
-        if line["type"] == "api-request-blob":
-            self._blobs[expect(line["hash"], str, "`hash`")] = checked(sent_rows(line["message"]))
-        elif line["type"] == "api-request-shape":
-            self._openings[expect(line["shapeHash"], str, "`shapeHash`")] = _opening(line["shape"])
+    def read(self, logged: dict[str, Any]) -> None:
+        """Reads a line of one of the `REQUEST_TYPES`."""
+        if logged["type"] == "api-request-blob":
+            self._blobs[expect(logged["hash"], str, "`hash`")] = checked(sent_messages(logged["message"]))
+        elif logged["type"] == "api-request-shape":
+            self._openings[expect(logged["shapeHash"], str, "`shapeHash`")] = _read_opening(logged["shape"])
         else:
-            timestamp, opening = epoch_seconds(line.get("timestamp")), self._openings.get(line.get("shapeHash", ""))
-            self.by_id[expect(line["id"], str, "`id`")] = Request(self._messages(line, timestamp), opening, timestamp)
+            timestamp = epoch_seconds(logged.get("timestamp"))
+            opening = self._openings.get(logged.get("shapeHash", ""))
+            request = Request(self._read_hashes(logged, timestamp), opening, timestamp)
+            self.by_id[expect(logged["id"], str, "`id`")] = request
 
-    def context(self, request: Request, previous: Turn | None) -> Context | None:
-        """What was sent, given the reply that came before. None if the log no longer tells."""
-        new, sent = [], request.messages
-        while sent and not sent.context and not sent.unreadable:
-            new.append(sent)
-            sent = sent.before
-        rows = None if sent and sent.unreadable else self._rows(new, previous, whole=sent is None)
-        if rows is None:
+    def context(self, request: Request, previous: Reply | None) -> Context | None:
+        """Returns what a request sent, given the reply that came before it, or None if the log no longer tells."""
+        new = []
+        known = request.last_message
+        while known and not known.context and not known.unreadable:
+            new.append(known)
+            known = known.before
+        found = None if known and known.unreadable else self._look_up(new, previous, is_whole=known is None)
+        if found is None:
             for sent in new:
                 sent.unreadable = True
             return None
-        context = sent.context if sent else None
-        for sent, messages in zip(reversed(new), reversed(rows), strict=False):
+        context = known.context if known else None
+        for sent, messages in zip(reversed(new), reversed(found), strict=True):
             context = sent.context = extended(context, messages)
         return context
 
-    def _messages(self, line: dict[str, Any], timestamp: float | None) -> Sent | None:
-        """A request keeps the first messages of an earlier one, and adds a tail."""
-        keep, base = line.get("keep") or 0, self.by_id.get(identifier(line.get("base"), "`base`"))
-        sent = base.messages if base and keep else None
+    def _read_hashes(self, logged: dict[str, Any], timestamp: float | None) -> Sent | None:
+        """Returns a request's last message. A request keeps the first messages of an earlier one, and adds a tail."""
+        keep = logged.get("keep") or 0
+        base = self.by_id.get(identifier(logged.get("base"), "`base`"))
+        sent = base.last_message if base and keep else None
         while sent and sent.count > keep:
             sent = sent.before
         if keep != (sent.count if sent else 0):
             return None
-        for name in expect(line.get("tail"), list, "`tail`"):
+        for name in expect(logged.get("tail"), list, "`tail`"):
             sent = Sent(sent, expect(name, str, "a hash in `tail`"), sent.count + 1 if sent else 1)
-            for row in self._blobs.get(name, ()):
-                row.timestamp = row.timestamp or timestamp
+            for message in self._blobs.get(name, ()):
+                message.timestamp = message.timestamp or timestamp
         return sent
 
-    def _rows(self, newest_first: list[Sent], turn: Turn | None, whole: bool) -> list[list[Message]] | None:
-        """A reply that is sent back unchanged has no blob, so it is found by counting back along the turns."""
+    def _look_up(self, newest_first: list[Sent], reply: Reply | None, is_whole: bool) -> list[list[Message]] | None:
+        """Returns the messages behind each hash, or None if some are not logged.
+
+        A reply that is sent back unchanged has no blob, so it is found by counting back from `reply`.
+        """
         found: list[list[Message]] = []
         for sent in newest_first:
-            rows = self._blobs.get(sent.hash)
-            if rows is None:
+            messages = self._blobs.get(sent.hash)
+            if messages is None:
                 is_answered = found and found[-1][0].role != "assistant"
-                if turn is None or not is_answered or self._hashes.setdefault(turn, sent.hash) != sent.hash:
+                if reply is None or not is_answered or self._reply_hashes.setdefault(reply, sent.hash) != sent.hash:
                     return None
-                rows = turn.rows
-            if turn and rows[0].role == "assistant":
-                turn = turn.previous
-            found.append(rows)
-        return None if whole and turn else found
+                messages = reply.messages
+            if reply and messages[0].role == "assistant":
+                reply = reply.previous
+            found.append(messages)
+        # If a whole request has fewer replies than the lines, the count cannot be trusted.
+        return None if is_whole and reply else found
 
 
-def _opening(shape: Any) -> Opening:
+def _read_opening(shape: Any) -> Opening:
     system = expect(shape, dict, "`shape`").get("system")
     texts = [system] if type(system) is str else [block["text"] for block in expect(system, list, "`system`")]
     return Opening("\n\n".join(texts), dumps_or_none(expect(shape.get("tools"), list, "`tools`")))
