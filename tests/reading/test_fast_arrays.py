@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.arrays import BOOL, FLOAT32, INT32, vector
+from tracemill.model.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.model.jsontext import loads
 from tracemill.reading.fastarrays import parse_arrays
 from tracemill.reading.framing import Frame

@@ -10,7 +10,7 @@ from tracemill.errors import BadRecord
 from tracemill.folder.schema.columns import ToolCall
 from tracemill.folder.schema.tables import Call, Episode, Event, Idea, Message, Run, Timing, Trace
 from tracemill.model.ids import stable_id
-from tracemill.providers.provider_messages import chain, to_conversation
+from tracemill.providers.messages import chain, to_conversation
 from tracemill.reading.head import Head
 
 __all__ = [

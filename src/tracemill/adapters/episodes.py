@@ -5,8 +5,8 @@ from typing import NamedTuple
 from tracemill.adapters.incomplete import mark_incomplete
 from tracemill.adapters.outcomes import fill_outcomes
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.folder.schema.tables import Episode, Trace
+from tracemill.model.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.model.ids import stable_id
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tracemill.adapters.incomplete import UNREAD_KEY, note_unknown
 from tracemill.folder.schema.tables import Message
-from tracemill.providers.provider_messages import LOOKS_LIKE_CALLS
+from tracemill.providers.messages import LOOKS_LIKE_CALLS
 
 _LOOKS_LIKE_PROMPT = re.compile(
     r"(?i)((system|sys|developer)_?(prompt|message|msg|instruction)s?|prompt|instructions?|preamble|(chat_?)?history"

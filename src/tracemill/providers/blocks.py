@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, cast
 
-from tracemill.adapters.incomplete import WITHHELD, note_held_media
+from tracemill.adapters.incomplete import WITHHELD
 from tracemill.adapters.outcomes import outcome_of
 from tracemill.adapters.records import expect, first_of, identifier
 from tracemill.errors import BadRecord
@@ -191,3 +191,11 @@ def _readable(block: dict[str, Any], result: Any, extra: dict[str, Any]) -> Any:
         for key in [key for key in item if key.startswith("encrypted_")] if type(item) is dict else ():
             extra.setdefault(key, []).append(item.pop(key))
     return dumps(items if type(result) is list else items[0])
+
+
+def note_held_media(message: Message) -> None:
+    if message.parts and any(mark in message.parts for mark in _HELD_MEDIA):
+        message.gap = message.gap or "a placeholder for missing media"
+
+
+_HELD_MEDIA = ('"file_id":"', "[base64_data truncated", "(litellm_truncated", "@@@langfuseMedia:")

@@ -8,13 +8,13 @@ import numpy as np
 from tracemill.adapters.incomplete import WITHHELD, note_stop_reason
 from tracemill.adapters.records import expect
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.arrays import INT32, named, vector
 from tracemill.folder.schema.tables import Call, Message
 from tracemill.model import incomplete
+from tracemill.model.arrays import INT32, named, vector
 from tracemill.model.jsontext import dumps, is_cut_off
-from tracemill.providers.provider_messages import last_reply, to_reply
+from tracemill.providers.messages import last_reply, to_reply
+from tracemill.providers.openai import keep_logprobs
 from tracemill.providers.stop_reasons import hit_limit, why_unfinished
-from tracemill.providers.token_logprobs import keep_logprobs
 from tracemill.providers.usage import usage_of
 
 ID_ARRAYS = {"prompt_token_ids": INT32, "token_ids": INT32, "response_token_ids": INT32}

@@ -1,42 +1,54 @@
-"""What each provider's word for the end of a reply means."""
+"""Tells what each provider's word for the end of a reply means."""
 
 import re
 from functools import lru_cache
 
-from tracemill.model import incomplete
+from tracemill.model.incomplete import Incomplete, note_unknown
+from tracemill.model.message import MessageRow
 
-# A limit that the caller chose.
-_TOKEN_LIMITS = "length max_tokens max_output_tokens max_new_tokens max_length token_limit"
-_CONTEXT_LIMITS = "model_length model_context_window_exceeded context_length_exceeded context_length"
 _SPELLINGS = {
     None: "stop end_turn stop_sequence stop_token stopped eos eos_token end done complete completed finished success "
     "tool_use tool_call tool_calls function_call unknown unspecified none null",
-    incomplete.AT_LIMIT: _TOKEN_LIMITS,
-    incomplete.OUT_OF_CONTEXT: _CONTEXT_LIMITS,
-    incomplete.ABORTED: "abort aborted cancelled canceled interrupted error failed incomplete in_progress queued "
+    # A limit that the caller chose.
+    Incomplete.AT_LIMIT: "length max_tokens max_output_tokens max_new_tokens max_length token_limit",
+    Incomplete.OUT_OF_CONTEXT: "model_length model_context_window_exceeded context_length_exceeded context_length",
+    Incomplete.ABORTED: "abort aborted cancelled canceled interrupted error failed incomplete in_progress queued "
     "timeout server_timeout network_error insufficient_system_resource repetition",
-    incomplete.FILTERED: "content_filter content_filtered refusal safety recitation blocklist prohibited_content spii "
+    Incomplete.FILTERED: "content_filter content_filtered refusal safety recitation blocklist prohibited_content spii "
     "image_safety guardrail_intervened sensitive error_toxic",
-    incomplete.PAUSED: "pause_turn compaction",
-    incomplete.INVALID: "schema_enforcement_failed malformed_function_call malformed_tool_use malformed_model_output",
+    Incomplete.PAUSED: "pause_turn compaction",
+    Incomplete.INVALID: "schema_enforcement_failed malformed_function_call malformed_tool_use malformed_model_output",
 }
 
 
 @lru_cache(256)
-def _plain(reason: str) -> str:
-    """`toolUse`, `tool-use` and `TOOL_USE` are one word."""
+def _normalised(reason: str) -> str:
+    """Returns one spelling for `toolUse`, `tool-use`, `TOOL_USE` and `FinishReason.TOOL_USE`."""
     return re.sub("[-_ ]", "", reason.lower()).removeprefix("finishreason").removeprefix(".")
 
 
-_MEANINGS = {_plain(word): meaning for meaning, words in _SPELLINGS.items() for word in words.split()}
-_LIMITS = frozenset(map(_plain, f"{_TOKEN_LIMITS} {_CONTEXT_LIMITS}".split()))
+_MEANINGS = {_normalised(word): meaning for meaning, words in _SPELLINGS.items() for word in words.split()}
+_LIMITS = (Incomplete.AT_LIMIT, Incomplete.OUT_OF_CONTEXT)
 
 
-def why_unfinished(reason: object) -> str | None:
-    """A value for `messages.incomplete`, or None if the reply ended by itself or no reason was logged."""
-    return _MEANINGS.get(_plain(str(reason)), incomplete.UNKNOWN_STOP) if reason else None
+def why_unfinished(reason: object) -> Incomplete | None:
+    """Returns what a stop reason says is wrong with a reply, or None if it ended by itself or none was logged."""
+    return _MEANINGS.get(_normalised(str(reason)), Incomplete.UNKNOWN_STOP) if reason else None
 
 
 def hit_limit(reason: object) -> bool | None:
-    """For `traces.truncated`."""
-    return _plain(str(reason)) in _LIMITS if reason else None
+    """Returns whether a token limit or the context's size ended a reply, or None if no reason was logged."""
+    return why_unfinished(reason) in _LIMITS if reason else None
+
+
+def note_stop_reason(reply: MessageRow, reason: object) -> None:
+    """Marks a reply as incomplete if its stop reason says so. The sink does this for each call's `finish_reason`."""
+    why = why_unfinished(reason)
+    if why == Incomplete.UNKNOWN_STOP and reply.incomplete != why:
+        note_unknown(reply, "stop reason", reason)
+        reply.incomplete = why
+    elif why == Incomplete.AT_LIMIT and reply.tool_calls:
+        # Clients and servers close the arguments of a call that the limit ended, so it only looks whole.
+        why = Incomplete.CUT_CALL
+    if reply.incomplete in (None, Incomplete.AT_LIMIT):
+        reply.incomplete = why or reply.incomplete

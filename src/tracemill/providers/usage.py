@@ -1,22 +1,15 @@
-"""A provider's `usage`, in one meaning. The recorder reads it too, so this imports neither Arrow nor Polars."""
+"""Reads the token counts of a call, which each provider names and adds up in its own way."""
 
 from typing import Any, NamedTuple
 
 from tracemill.errors import BadRecord
+from tracemill.model.fields import expect
 from tracemill.model.jsontext import finite
-
-_NAMES = (
-    "prompt_tokens",
-    "input_tokens",
-    "cache_read_input_tokens",
-    "cache_creation_input_tokens",
-    "completion_tokens",
-    "output_tokens",
-)
+from tracemill.model.message import Call
 
 
 class Usage(NamedTuple):
-    """A count that was not given is None."""
+    """The token counts of one call. A count that was not given is None."""
 
     # The whole prompt, with what was read from a cache or written to it.
     input: int | None
@@ -25,8 +18,31 @@ class Usage(NamedTuple):
     output: int | None
 
 
+def read_usage(response: dict[str, Any]) -> Call:
+    """Returns a row of `calls` that holds the counts in a response's `usage`."""
+    usage = usage_of(expect(response.get("usage"), dict, "`usage`"))
+    return Call(input_tokens=usage.input, cached_tokens=usage.cache_read, output_tokens=usage.output)
+
+
+def usage_of(logged: dict[str, Any]) -> Usage:
+    """Reads OpenAI's usage, whose input count includes cached tokens, or Anthropic's, which leaves them out."""
+    get = logged.get
+    prompt = token_count(get("prompt_tokens"), "prompt_tokens")
+    fresh = token_count(get("input_tokens"), "input_tokens")
+    read = token_count(get("cache_read_input_tokens"), "cache_read_input_tokens")
+    written = token_count(get("cache_creation_input_tokens"), "cache_creation_input_tokens")
+    if prompt is None and fresh is not None:
+        prompt = fresh + (read or 0) + (written or 0)
+
+    completion = token_count(get("completion_tokens"), "completion_tokens")
+    output = token_count(get("output_tokens"), "output_tokens")
+    details = get("prompt_tokens_details") or get("input_tokens_details") or {}
+    cached = token_count(details.get("cached_tokens", get("prompt_cache_hit_tokens", read)), "cached_tokens")
+    return Usage(prompt, cached, written, output if completion is None else completion)
+
+
 def token_count(logged: Any, name: str) -> int | None:
-    """A log that went through another tool may spell 7 as 7.0 or "7"."""
+    """Checks one count. A log that went through another tool may spell 7 as 7.0 or "7"."""
     if logged is None or (type(logged) is int and logged >= 0):
         return logged
     number = finite(logged)
@@ -35,15 +51,13 @@ def token_count(logged: Any, name: str) -> int | None:
     return int(number)
 
 
-def usage_of(logged: dict[str, Any]) -> Usage:
-    """OpenAI's input count includes cached tokens. Anthropic's leaves out cache reads and writes."""
-    get = logged.get
-    details = get("prompt_tokens_details") or get("input_tokens_details") or {}
-    counts = [*map(get, _NAMES), details.get("cached_tokens", get("prompt_cache_hit_tokens", get(_NAMES[2])))]
-    for at, count in enumerate(counts):
-        if count is not None and (type(count) is not int or count < 0):
-            counts[at] = token_count(count, (*_NAMES, "cached_tokens")[at])
-    total, fresh, read, written, completion, output, cached = counts
-    if total is None and fresh is not None:
-        total = fresh + (read or 0) + (written or 0)
-    return Usage(total, cached, written, output if completion is None else completion)
+def token_counts(usage: Any, *names: str) -> list[int | None]:
+    """Returns the named counts of a usage object that has a log's own keys."""
+    usage = expect(usage, dict, "the usage")
+    return [token_count(usage.get(name), name) for name in names]
+
+
+def total(*counts: int | None) -> int | None:
+    """Returns the sum of the counts that are known, or None if none is."""
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None

@@ -11,7 +11,7 @@ from typing import cast
 import numpy as np
 import pyarrow as pa
 
-from tracemill.folder.schema.arrays import BOOL, FLOAT32, INT32
+from tracemill.model.arrays import BOOL, FLOAT32, INT32
 
 Parsed = list[np.ndarray | None]
 

@@ -12,15 +12,15 @@ from tracemill.adapters.message_tree import MessageTree, with_tools
 from tracemill.adapters.records import expect, extra_fields
 from tracemill.adapters.sessions.sessions import checked
 from tracemill.adapters.sink import Sink
-from tracemill.folder.schema.arrays import INT32, vector
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message
 from tracemill.model import incomplete
+from tracemill.model.arrays import INT32, vector
 from tracemill.model.jsontext import dumps_or_none, is_cut_off
-from tracemill.providers.provider_messages import chain, last_reply, to_messages, to_reply, tools_text
+from tracemill.providers.messages import chain, last_reply, to_messages, to_reply, tools_text
+from tracemill.providers.openai import keep_logprobs
 from tracemill.providers.responses import side_calls
 from tracemill.providers.stop_reasons import hit_limit
-from tracemill.providers.token_logprobs import keep_logprobs
 from tracemill.reading.files import SourceFile
 
 _REASONING_STUB = "[IDEATE reasoning elided post-commit]"

@@ -9,7 +9,7 @@ import msgspec
 from tracemill.adapters.sessions.sessions import checked
 from tracemill.folder.schema.tables import Message
 from tracemill.model.jsontext import loads_counting
-from tracemill.providers.provider_messages import to_conversation, to_messages
+from tracemill.providers.messages import to_conversation, to_messages
 from tracemill.reading.framing import Frame
 from tracemill.reading.token_json import Decoded, decode_frame
 

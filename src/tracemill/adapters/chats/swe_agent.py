@@ -9,7 +9,7 @@ from tracemill.adapters.transcripts.endings import note_ending, unsample_exit_no
 from tracemill.adapters.transcripts.turns import read_turns, turns_of
 from tracemill.folder.schema.tables import Message, Trace
 from tracemill.model.jsontext import loads
-from tracemill.providers.provider_messages import chain
+from tracemill.providers.messages import chain
 from tracemill.providers.usage import token_count
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head

@@ -10,7 +10,7 @@ from tracemill.adapters.transcripts.endings import note_ending
 from tracemill.adapters.transcripts.turns import add_turn, call_of, keep_only_called, read_turns, turns_of
 from tracemill.folder.schema.tables import Trace
 from tracemill.model.ids import stable_id
-from tracemill.providers.provider_messages import chain
+from tracemill.providers.messages import chain
 from tracemill.reading import long_document
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head

@@ -9,7 +9,7 @@ from tracemill.adapters.rl.rollouts import Place, Rollout, above, id_of, number_
 from tracemill.folder.schema.tables import Call, Phase, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none, loads
-from tracemill.providers.provider_messages import chain, to_messages, tools_text
+from tracemill.providers.messages import chain, to_messages, tools_text
 from tracemill.providers.stop_reasons import hit_limit
 from tracemill.reading.files import SourceFile
 

@@ -8,11 +8,11 @@ from tracemill.adapters.records import Record, expect, extra_fields
 from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, rollout_adapter, set_scores
 from tracemill.adapters.rl.turns import Turns
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.arrays import FLOAT32, INT32, raw_array, vector
 from tracemill.folder.schema.columns import NamedArray
 from tracemill.folder.schema.tables import Call, Message, Trace
+from tracemill.model.arrays import FLOAT32, INT32, raw_array, vector
 from tracemill.model.jsontext import dumps_or_none
-from tracemill.providers.provider_messages import is_reply_item, to_conversation, to_reply, tools_text
+from tracemill.providers.messages import is_reply_item, to_conversation, to_reply, tools_text
 from tracemill.providers.responses import read_usage
 from tracemill.providers.stop_reasons import hit_limit
 from tracemill.reading.files import SourceFile

@@ -17,12 +17,12 @@ from tracemill.adapters.rl.turns import Turns
 from tracemill.adapters.rl.verifiers.binary import decode_packed, move_arrays_out
 from tracemill.adapters.scores import weighted_rewards
 from tracemill.adapters.sink import Sink
-from tracemill.folder.schema.arrays import FLOAT32, INT32, vector
 from tracemill.folder.schema.columns import NamedArray
 from tracemill.folder.schema.tables import Call, Message, Timing, Trace
+from tracemill.model.arrays import FLOAT32, INT32, vector
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none
-from tracemill.providers.provider_messages import to_conversation, tools_text
+from tracemill.providers.messages import to_conversation, tools_text
 from tracemill.providers.responses import read_replies
 from tracemill.providers.stop_reasons import hit_limit
 from tracemill.reading import framing

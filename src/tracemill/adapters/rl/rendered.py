@@ -7,7 +7,7 @@ from tracemill.adapters.opening_prompt import opening_task
 from tracemill.adapters.rl.rollouts import task_json
 from tracemill.folder.schema.tables import Message, Trace
 from tracemill.model.ids import stable_id
-from tracemill.providers.provider_messages import chain, role_of
+from tracemill.providers.messages import chain, role_of
 
 _START, _END = "<|im_start|>", "<|im_end|>"
 _REPLY_START = f"{_START}assistant\n"

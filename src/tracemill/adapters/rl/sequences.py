@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.arrays import named
 from tracemill.folder.schema.tables import Call, Message, Trace
+from tracemill.model.arrays import named
 
 
 class Tokens:

@@ -15,11 +15,11 @@ from tracemill.adapters.scores import main_name
 from tracemill.adapters.transcripts.shapes import is_record as is_conversation
 from tracemill.adapters.transcripts.shapes import take_conversations
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.folder.schema.tables import Message, Trace
+from tracemill.model.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none, finite, loads
-from tracemill.providers.provider_messages import chain, tools_text
+from tracemill.providers.messages import chain, tools_text
 from tracemill.reading.files import SourceFile
 from tracemill.reading.token_json import TokenArrayDecoder
 

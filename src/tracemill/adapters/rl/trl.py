@@ -17,7 +17,7 @@ from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Phase, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none, finite
-from tracemill.providers.provider_messages import chain, to_conversation
+from tracemill.providers.messages import chain, to_conversation
 from tracemill.reading import parquet_rows
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head

@@ -9,7 +9,7 @@ from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, rollout_adapte
 from tracemill.folder.schema.tables import Message, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none
-from tracemill.providers.provider_messages import chain
+from tracemill.providers.messages import chain
 from tracemill.reading.files import SourceFile
 
 _KEYS = frozenset(("input", "output", "score", "step"))

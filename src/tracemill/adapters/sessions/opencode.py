@@ -14,7 +14,7 @@ from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model import incomplete
 from tracemill.model.jsontext import dumps_or_none, finite
-from tracemill.providers.provider_messages import split_content, to_messages
+from tracemill.providers.messages import split_content, to_messages
 from tracemill.reading import json_array
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head

@@ -17,7 +17,7 @@ from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none
-from tracemill.providers.provider_messages import split_content, to_messages, tools_text
+from tracemill.providers.messages import split_content, to_messages, tools_text
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 

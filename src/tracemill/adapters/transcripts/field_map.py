@@ -6,11 +6,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from tracemill.adapters.transcripts import gemini
 from tracemill.adapters.transcripts.masks import flag
 from tracemill.adapters.transcripts.shapes import SHAPE_KEYS, holds_turns
 from tracemill.errors import BadRecord
 from tracemill.model.jsontext import finite, loads
+from tracemill.providers import gemini
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 

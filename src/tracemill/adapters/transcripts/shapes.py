@@ -7,7 +7,7 @@ from copy import copy
 from typing import Any, cast
 
 from tracemill.adapters.message_tree import identity
-from tracemill.adapters.transcripts import alpaca, converse, gemini
+from tracemill.adapters.transcripts import alpaca
 from tracemill.adapters.transcripts.masks import take_record_masks
 from tracemill.adapters.transcripts.media import note_missing_media, place_images
 from tracemill.adapters.transcripts.turns import is_turn, read_turns
@@ -15,6 +15,8 @@ from tracemill.adapters.unread_keys import note_unread_keys
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message
 from tracemill.model.jsontext import loads
+from tracemill.providers import bedrock as converse
+from tracemill.providers import gemini
 
 WHOLE_KEYS = ("messages", "conversations", "conversation")
 _PROMPT_KEYS = (*WHOLE_KEYS, "prompt", "question")

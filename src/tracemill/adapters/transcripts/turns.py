@@ -7,12 +7,12 @@ from typing import Any
 
 from tracemill.adapters.iso_times import seconds_of
 from tracemill.adapters.records import expect, type_name
-from tracemill.adapters.transcripts.converse import typed_block
 from tracemill.adapters.transcripts.masks import HOLDERS, is_mask_key, mask_of, masks_under, note_mask
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.jsontext import dumps, loads
-from tracemill.providers.provider_messages import to_conversation
+from tracemill.providers.bedrock import typed_block
+from tracemill.providers.messages import to_conversation
 from tracemill.providers.responses import read_usage
 
 _CALL = "call"

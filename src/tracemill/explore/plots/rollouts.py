@@ -14,10 +14,10 @@ from tracemill.explore.dataset import Dataset
 from tracemill.explore.plots.charts import BLUE, GREY, Chart, RunCharts, chart, short_counts
 from tracemill.explore.runs import POLICY_REWARD, USABLE
 from tracemill.folder.frames import shard_frame
-from tracemill.folder.schema.arrays import to_numpy
 from tracemill.folder.schema.columns import RawArray
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Tree, trees
+from tracemill.model.arrays import to_numpy
 
 _Item = TypeVar("_Item")
 

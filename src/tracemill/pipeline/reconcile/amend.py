@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 
 from tracemill.folder import shards
 from tracemill.folder.parquet import ParquetFile
-from tracemill.folder.schema.arrays import named
 from tracemill.folder.schema.arrow import to_column
 from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.shards import ROW_TYPES, Shard
 from tracemill.folder.trees import NumberLists, leaves, path_to
+from tracemill.model.arrays import named
 from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
 from tracemill.storage.blobs import Blob, BlobStore
 

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.folder import shards
-from tracemill.folder.schema.arrays import to_numpy
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Tree, trees
+from tracemill.model.arrays import to_numpy
 from tracemill.model.jsontext import dumps, finite, loads
 from tracemill.views.exports.target import ExportTarget
 from tracemill.views.trainer_json import tool_dicts

@@ -10,10 +10,10 @@ import numpy as np
 from tracemill.adapters.incomplete import CACHED
 from tracemill.adapters.records import expect
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.arrays import INT32, vector
 from tracemill.folder.schema.tables import Message
 from tracemill.model import incomplete
-from tracemill.providers.provider_messages import to_conversation
+from tracemill.model.arrays import INT32, vector
+from tracemill.providers.messages import to_conversation
 
 _STORED_PROMPT = "a stored prompt that the log lacks"
 _UNSEEN = {"suffix": "a suffix to fill in before", "cached_content": CACHED, "cachedContent": CACHED}

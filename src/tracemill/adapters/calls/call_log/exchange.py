@@ -18,7 +18,7 @@ from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message
 from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
-from tracemill.providers.provider_messages import tools_text, without_connection
+from tracemill.providers.messages import tools_text, without_connection
 from tracemill.providers.responses import Reply, read_replies, read_usage, side_calls
 
 _SESSION_KEYS = ("conversation_id", "session_id", "rollout_id", "episode_id")

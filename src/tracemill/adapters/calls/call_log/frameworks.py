@@ -5,11 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from tracemill.adapters.records import expect
-from tracemill.adapters.transcripts.gemini import declarations
 from tracemill.adapters.unread_keys import kind_of_key
 from tracemill.errors import BadRecord
 from tracemill.model.jsontext import dumps, loads
-from tracemill.providers.part_dialects import to_block, to_blocks
+from tracemill.providers.gemini import declarations
+from tracemill.providers.telemetry import to_block, to_blocks
 
 Body = dict[str, Any]
 

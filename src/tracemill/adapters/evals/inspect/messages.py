@@ -11,7 +11,7 @@ from tracemill.folder.schema.columns import ToolCall
 from tracemill.folder.schema.tables import Message
 from tracemill.model.jsontext import dumps, dumps_or_none
 from tracemill.providers.blocks import type_of
-from tracemill.providers.provider_messages import note_other_parts, role_of, split_content, to_tool_call
+from tracemill.providers.messages import note_other_parts, role_of, split_content, to_tool_call
 from tracemill.reading.framing import too_large
 
 _ATTACHMENT = "attachment://"

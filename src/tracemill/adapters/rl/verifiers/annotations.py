@@ -10,8 +10,8 @@ from tracemill.adapters.base import Unit
 from tracemill.adapters.records import expect
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.arrays import FLOAT32, named, vector
 from tracemill.folder.schema.working import Annotation
+from tracemill.model.arrays import FLOAT32, named, vector
 from tracemill.model.jsontext import dumps_or_none
 from tracemill.reading.files import read_at, seekable_zstd
 

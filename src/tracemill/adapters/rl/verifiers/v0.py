@@ -16,12 +16,12 @@ from tracemill.adapters.sink import Sink
 from tracemill.adapters.transcripts.endings import note_stop_reasons
 from tracemill.adapters.transcripts.turns import masked_turns
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.folder.schema.columns import NamedArray, RawArray
 from tracemill.folder.schema.tables import Call, Episode, Message, Run, Trace
+from tracemill.model.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
-from tracemill.providers.provider_messages import chain, to_conversation
+from tracemill.providers.messages import chain, to_conversation
 from tracemill.reading import framing
 
 STREAM_TYPES = {

@@ -13,7 +13,7 @@ from tracemill.folder.schema.tables import Call, Message
 from tracemill.model import incomplete
 from tracemill.model.jsontext import dumps_or_none
 from tracemill.providers.blocks import handling_of, type_of
-from tracemill.providers.provider_messages import last_reply, to_messages, to_reply
+from tracemill.providers.messages import last_reply, to_messages, to_reply
 from tracemill.providers.responses import CLEARED, has_cleared_results, side_calls
 from tracemill.providers.usage import usage_of
 

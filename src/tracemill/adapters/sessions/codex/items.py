@@ -10,9 +10,9 @@ from tracemill.adapters.sessions.sessions import INJECTED, checked, token_counts
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message
 from tracemill.model.jsontext import dumps, dumps_or_none, loads
-from tracemill.providers import provider_messages
+from tracemill.providers import messages as provider_messages
 from tracemill.providers.blocks import handling_of, type_of
-from tracemill.providers.provider_messages import is_reply_item, to_messages
+from tracemill.providers.messages import is_reply_item, to_messages
 
 FROM_AGENTS = ("agent_message", "inter_agent_communication")
 _ENCRYPTED_SUMMARIES = ("compaction", "compaction_summary", "context_compaction")

@@ -11,8 +11,8 @@ from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message
 from tracemill.model import incomplete
-from tracemill.providers.part_dialects import to_blocks
-from tracemill.providers.provider_messages import to_messages, to_tool_call
+from tracemill.providers.messages import to_messages, to_tool_call
+from tracemill.providers.telemetry import to_blocks
 
 _NOTICES = ("info", "warning", "error")
 _CLIENT_TEXTS = ("<session_context>", "<hook_context>", "<state_snapshot>", "System: ")

@@ -9,7 +9,7 @@ from tracemill.adapters.sessions.sessions import INJECTED, checked, token_counts
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message
-from tracemill.providers.provider_messages import split_content, to_messages, to_tool_call, tools_text
+from tracemill.providers.messages import split_content, to_messages, to_tool_call, tools_text
 
 _ERROR_HEADER = "[An error occurred during execution.]\n"
 _RESULTS = ("ObservationEvent", "AgentErrorEvent", "UserRejectObservation")

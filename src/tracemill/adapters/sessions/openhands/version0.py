@@ -9,7 +9,7 @@ from tracemill.adapters.sessions.session_log import injected
 from tracemill.folder.schema.columns import ToolCall
 from tracemill.folder.schema.tables import Call, Message
 from tracemill.model.jsontext import dumps
-from tracemill.providers.provider_messages import split_content, tools_text
+from tracemill.providers.messages import split_content, tools_text
 from tracemill.providers.responses import read_replies, read_usage
 
 _UNSENT = frozenset(

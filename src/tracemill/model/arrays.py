@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.columns import NamedArray, RawArray
+from tracemill.model.columns import NamedArray, RawArray
 
 INT32, BOOL, FLOAT32 = np.dtype(np.int32), np.dtype(np.bool_), np.dtype(np.float32)
 MAX_DIMENSIONS = 32

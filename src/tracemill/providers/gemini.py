@@ -5,7 +5,7 @@ from typing import Any
 
 from tracemill.adapters.records import expect, extra_fields
 from tracemill.model.jsontext import loads
-from tracemill.providers.part_dialects import to_blocks
+from tracemill.providers.telemetry import to_blocks
 
 
 def is_record(record: dict[str, Any]) -> bool:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tracemill.adapters.records import expect
-from tracemill.folder.schema.arrays import FLOAT32, vector
 from tracemill.folder.schema.tables import Message
+from tracemill.model.arrays import FLOAT32, vector
 
 
 def keep_logprobs(reply: Message, logged: Any) -> None:
