@@ -160,6 +160,40 @@ def test_no_image_is_published_nor_a_reply_behind_one(with_photo):
     assert manifest(public)["counts"]["traces_shortened"] == 3
 
 
+@pytest.mark.parametrize("place", ["question", "text part", "tool result", "tool call", "reasoning"])
+def test_replies_behind_an_image_that_a_text_spells_out_are_left_out(tmp_path, place):
+    text = f"![it](data:image/png;base64,{b64(picture('PNG'))})"
+
+    def calling(arguments):
+        function = {"name": "run", "arguments": json.dumps({"text": arguments})}
+        return {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"id": "c", "type": "function", "function": function}],
+        }
+
+    def result(content):
+        return {"role": "tool", "tool_call_id": "c", "content": content}
+
+    middle = {
+        "question": [say("user", text)],
+        "text part": [asking({"type": "text", "text": text})],
+        "tool result": [say("user", "more"), calling("cat"), result(text)],
+        "tool call": [say("user", "more"), calling(text), result("ok")],
+        "reasoning": [say("user", "more"), calling("cat") | {"reasoning_content": text}, result("ok")],
+    }[place]
+    log = {"messages": [say("user", "q"), say("assistant", "Before."), *middle, say("assistant", "SEEN")]}
+    out = built(tmp_path, [log], views=["sft", "chat"], exports=["openai", "traces"])
+    assert "SEEN" in repr(view(out, "chat"))
+    public, published, _ = released(out)
+    assert "SEEN" not in published and "iVBOR" not in published and "Before." in repr(view(public, "chat"))
+
+
+def test_an_image_with_something_after_its_end_is_not_bare():
+    for form in ("PNG", "JPEG"):
+        assert not is_bare_image(pixels_only(picture(form))[1] + PASSWORD.encode())
+
+
 def test_a_row_of_an_older_sft_view_ends_before_its_image(redactor):
     def row(prompt, completion):
         texts = ([json.dumps(message) for message in messages] for messages in (prompt, completion))

@@ -10,6 +10,7 @@ import warnings
 import phonenumbers
 import polars as pl
 import pytest
+from conversations import built, chat
 from stdnum import iban, luhn
 from support import build, episode, manifest, view, write_jsonl
 
@@ -202,3 +203,12 @@ def test_a_long_list_is_searched_once_for_all_texts(monkeypatch):
     changes = Redactor(Policy(b"k", frozenset(), names)).redact(texts)
     assert [len(changes[text].findings) for text in texts] == [1] * 2000 + [2000]
     assert len(searches) == 1
+
+
+@pytest.mark.parametrize("name", ["cpython", "distutils", "asyncio", "gradio"])
+def test_software_with_a_home_folder_keeps_its_name_in_code(tmp_path, name):
+    out = built(tmp_path, [chat(f"ls /home/{name}/src", f"import {name}")], views="chat")
+    with pytest.warns(UserWarning, match="could also be a word"):
+        release(out, tmp_path / "public", license="mit", workers=1)
+    question, reply = view(tmp_path / "public", "chat")[0]["messages"]
+    assert name not in question["content"] and reply["content"] == f"import {name}"

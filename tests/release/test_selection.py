@@ -105,6 +105,13 @@ def test_a_run_with_no_trace_kept_leaves_nothing(runs, tmp_path):
     assert manifest(public)["exports"]["exports/walltime_summary.csv"]["rows"] == 0
 
 
+@pytest.mark.parametrize("options", [{"dedup": "exact"}, {"drop_truncated": True}, {"max_per_task": 5}])
+def test_a_filter_that_only_removes_traces_keeps_the_wall_time_runs(runs, tmp_path, options):
+    out = build(runs, tmp_path / "out", workers=1, **options)
+    rows = [manifest(folder)["exports"]["exports/walltime_summary.csv"]["rows"] for folder in (out, released(out)[0])]
+    assert rows[0] == rows[1] > 0
+
+
 def test_ideas_that_a_reward_filter_removed_are_left_out(runs, tmp_path):
     rewards = [idea["reward"] for idea in table(build(runs, tmp_path / "out", workers=1), "ideas")]
     best = max(filter(None, rewards))

@@ -1,12 +1,12 @@
 """Work out which traces the build's selection left out, and take their rows out of the tables."""
 
 from collections.abc import Collection, Mapping
+from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 from polars import col
 
 from tracemill import storage
@@ -20,16 +20,28 @@ from tracemill.pipeline.export import side_copies
 from tracemill.pipeline.select import filters, sampling
 from tracemill.pipeline.select.filters import exclude_listed, read_ids
 from tracemill.pipeline.select.screen import CONTAMINATED_FILE, DUPLICATES_FILE, Screen
-from tracemill.release.rewrite.columns import with_column
+from tracemill.release.rewrite.columns import is_among, with_nulls
 from tracemill.release.survey import check_whole
 from tracemill.storage.blobs import Blob
 from tracemill.views.run_ideas import load_run_ideas
 
-_FILTERS = (
-    "where drop_truncated min_reward best_of_group dedup decontaminate exclude max_per_task token_budget mix".split()
-)
+# These say what to keep. A run that never had a trace, such as a wall-time run, cannot pass them.
+_CHOOSING_FILTERS = {"where", "min_reward", "best_of_group", "mix"}
+# These take out certain traces, and say nothing against a run that has none.
+_REMOVING_FILTERS = {"drop_truncated", "dedup", "decontaminate", "exclude", "max_per_task", "token_budget"}
 # What an episode or a run says of its traces together, such as the first prompt of a session.
 _SHARED_TEXT = ("task", "model", "errors", "extra", "arrays")
+
+
+class Omission(StrEnum):
+    """Why a release leaves out a row or a trace's tokens. The values are published in the card and the manifest."""
+
+    REFUSED_BY_HOOK = "--transform"
+    BEHIND_AN_ATTACHMENT = "a reply follows an image or another binary attachment"
+    SPELLS_A_FINDING = "its tokens spell text that needed redaction"
+    NOT_LOGGED = "its tokens spell text that was not logged, and so cannot be checked"
+    NOT_DECODED = "its token ids were not decoded, so nothing searched them"
+    OTHER_TEXT = "the tokenizer does not decode its token ids to the logged reply"
 
 
 class LeftOut(NamedTuple):
@@ -60,10 +72,7 @@ class LeftOut(NamedTuple):
         if table not in ("episodes", "runs") or not (self.parted_episodes or self.parted_runs):
             return batch
         key, ids = ("episode_id", self.parted_episodes) if table == "episodes" else ("run_id", self.parted_runs)
-        rows = pa.array(np.arange(len(batch)), mask=is_among(batch[key], ids))
-        for name in set(_SHARED_TEXT).intersection(batch.schema.names):
-            batch = with_column(batch, name, batch[name].take(rows))
-        return batch
+        return with_nulls(batch, set(_SHARED_TEXT).intersection(batch.schema.names), is_among(batch[key], ids))
 
 
 class Selection(NamedTuple):
@@ -73,41 +82,29 @@ class Selection(NamedTuple):
     runs: int
 
 
-def is_among(column: pa.Array, ids: Collection[str]) -> np.ndarray:
-    found: np.ndarray = pc.is_in(column, pa.array(list(ids), pa.string())).to_numpy(zero_copy_only=False)
-    return found
-
-
 def find_left_out(files: Mapping[str, Blob], options: Options, runner: Runner) -> Selection:
     """Finds the traces that a filter removed and no view holds, and the episodes and runs that go with them."""
     all_shards = shards.shards_in(files)
-    is_filtered = any(getattr(options, name) != getattr(Options(), name) for name in _FILTERS)
+    defaults = Options()
+    used = {name for name in _CHOOSING_FILTERS | _REMOVING_FILTERS if getattr(options, name) != getattr(defaults, name)}
     decided = _decided_by_flags(files)
-    if not (is_filtered or options.transform or decided.height):
+    if not (used or options.transform or decided.height):
         return Selection(dict.fromkeys(all_shards, LeftOut()), 0, 0)
+
     ideas, runs_without_ideas = _filtered_ideas(all_shards, options)
-    traces = gather(all_shards, "traces", ["trace_id", "episode_id", "run_id"])
-    in_a_view = traces["trace_id"].is_in(_traces_in_views(files).implode())
-    filtered = (
-        _filtered(files, options, runner)
-        | traces["trace_id"].is_in(decided["trace_id"].implode())
-        | traces["run_id"].is_in(runs_without_ideas)
-    )
-    # `rl` does not go through the hook, so it may hold a conversation that the user's own code refused.
-    by_branch = [name for name, view in VIEWS.items() if view.by_branch]
-    refused = decided.filter(col("view").is_in(by_branch), reason="--transform")["trace_id"]
-    traces = traces.with_columns(gone=(filtered & ~in_a_view) | col("trace_id").is_in(refused.implode()))
+    traces = _marked_traces(files, options, runner, decided, runs_without_ideas)
+    episodes = _marked_owners(gather(all_shards, "episodes", ["episode_id", "run_id"]), traces, "episode_id")
+    # An episode with no trace still has a task, which no filter judged. Only copies cannot be what was meant.
+    episodes = episodes.with_columns(col("gone").fill_null(bool(used - {"dedup"})))
+    runs = _marked_owners(gather(all_shards, "runs", ["run_id"]), traces, "run_id")
+    lost_an_episode = col("run_id").is_in(episodes.filter("gone")["run_id"].implode())
+    runs = runs.with_columns(col("gone").fill_null(lost_an_episode | bool(used & _CHOOSING_FILTERS)))
 
-    def gone_with_traces(table: str, key: str) -> pl.DataFrame:
-        """One that never had a trace, such as a wall-time run, cannot pass a filter."""
-        lost = traces.group_by(key).agg(gone=col("gone").all(), parted=col("gone").any() & ~col("gone").all())
-        rows = gather(all_shards, table, [key]).join(lost, on=key, how="left")
-        return rows.with_columns(col("gone").fill_null(is_filtered), col("parted").fill_null(False))
-
-    episodes, runs = gone_with_traces("episodes", "episode_id"), gone_with_traces("runs", "run_id")
-    gone_runs, parted_runs = set(runs.filter("gone")["run_id"]), set(runs.filter("parted")["run_id"])
     gone_traces = _ids_by_shard(traces.filter("gone"), "trace_id")
-    gone_episodes, parted = (_ids_by_shard(episodes.filter(mark), "episode_id") for mark in ("gone", "parted"))
+    gone_episodes = _ids_by_shard(episodes.filter("gone"), "episode_id")
+    parted_episodes = _ids_by_shard(episodes.filter("parted"), "episode_id")
+    gone_runs = set(runs.filter("gone")["run_id"])
+    parted_runs = set(runs.filter("parted")["run_id"])
     by_shard = {}
     for number, shard in all_shards.items():
         own_runs = _runs_in(shard)
@@ -116,10 +113,37 @@ def find_left_out(files: Mapping[str, Blob], options: Options, runner: Runner) -
             episodes=gone_episodes.get(number, set()),
             runs=own_runs & gone_runs,
             ideas=ideas.get(number, set()),
-            parted_episodes=parted.get(number, set()),
+            parted_episodes=parted_episodes.get(number, set()),
             parted_runs=own_runs & parted_runs,
         )
     return Selection(by_shard, int(traces["gone"].sum()), len(gone_runs))
+
+
+def _marked_traces(
+    files: Mapping[str, Blob], options: Options, runner: Runner, decided: pl.DataFrame, runs_without_ideas: list[str]
+) -> pl.DataFrame:
+    """Returns the ids of all traces, with a column `gone` that marks those which must not be published."""
+    traces = gather(shards.shards_in(files), "traces", ["trace_id", "episode_id", "run_id"])
+    in_a_view = traces["trace_id"].is_in(_traces_in_views(files).implode())
+    filtered = (
+        _filtered(files, options, runner)
+        | traces["trace_id"].is_in(decided["trace_id"].implode())
+        | traces["run_id"].is_in(runs_without_ideas)
+    )
+    # `rl` does not go through the hook, so it may hold a conversation that the user's own code refused.
+    by_branch = [name for name, view in VIEWS.items() if view.by_branch]
+    refused = decided.filter(col("view").is_in(by_branch), reason=Omission.REFUSED_BY_HOOK.value)["trace_id"]
+    return traces.with_columns(gone=(filtered & ~in_a_view) | col("trace_id").is_in(refused.implode()))
+
+
+def _marked_owners(owners: pl.DataFrame, traces: pl.DataFrame, key: str) -> pl.DataFrame:
+    """Marks the episodes or runs that lose all their traces as `gone`, and those that lose some as `parted`.
+
+    `gone` is null for one that never had a trace.
+    """
+    all_gone, any_gone = col("gone").all(), col("gone").any()
+    losses = traces.group_by(key).agg(gone=all_gone, parted=any_gone & ~all_gone)
+    return owners.join(losses, on=key, how="left").with_columns(col("parted").fill_null(False))
 
 
 def _filtered(files: Mapping[str, Blob], options: Options, runner: Runner) -> pl.Series:

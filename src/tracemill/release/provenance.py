@@ -17,12 +17,10 @@ from tracemill.options import VIEWS
 from tracemill.options.building import Options
 from tracemill.options.parsing import declared, parse_options
 from tracemill.options.release import ReleaseOptions
-from tracemill.release.left_out import Selection
+from tracemill.release.left_out import Omission, Selection
 from tracemill.release.redaction.attachments import ATTACHMENT
 from tracemill.release.redaction.policy import Policy
 from tracemill.release.redaction.redactor import Redactor
-from tracemill.release.rewrite.behind_attachments import BEHIND_AN_ATTACHMENT
-from tracemill.release.rewrite.recorded_tokens import NOT_DECODED, OTHER_TEXT
 from tracemill.views.counts import ViewCounts, length_bucket, manifest_entry, summed
 
 _SCANNER = "kingfisher-secret-scanner"
@@ -173,7 +171,7 @@ class Omissions(NamedTuple):
     def advice(self, options: ReleaseOptions) -> list[str]:
         """Returns, for the one who releases, what was left out unsearched and how to include it."""
         advice = []
-        lost = self._places(BEHIND_AN_ATTACHMENT, self.shortened)
+        lost = self._places(Omission.BEHIND_AN_ATTACHMENT, self.shortened)
         if lost or self.attachments:
             behind = f", and so were the replies behind them: {lost}" if lost else ""
             remedy = (
@@ -183,14 +181,14 @@ class Omissions(NamedTuple):
             )
             advice.append(
                 f"images or other binary attachments cannot be searched and were left out{behind}. {remedy} "
-                "A build with --strip attachments trains those replies without them."
+                "A build with --strip attachments trains those replies without them, unless a text spells the file out."
             )
-        if lost := self._places(NOT_DECODED, self.stripped[NOT_DECODED]):
+        if lost := self._places(Omission.NOT_DECODED, self.stripped[Omission.NOT_DECODED]):
             advice.append(
                 f"recorded token ids were left out, since they may spell what the logged text lacks: {lost}. "
                 f"To search and publish them, name the model's tokenizer with --tokenizer. {_BY_LOGGED_TEXT}"
             )
-        if lost := self._places(OTHER_TEXT, self.stripped[OTHER_TEXT]):
+        if lost := self._places(Omission.OTHER_TEXT, self.stripped[Omission.OTHER_TEXT]):
             advice.append(
                 f"recorded token ids were left out, since the tokenizer does not decode them to the logged reply: "
                 f"{lost}. Name the model's own with --tokenizer. {_BY_LOGGED_TEXT}"

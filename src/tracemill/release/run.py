@@ -20,17 +20,16 @@ from tracemill.release.preflight import prepare
 from tracemill.release.redaction.folding import folded
 
 
-class _Outcome(NamedTuple):
+class Outcome(NamedTuple):
+    """What a release reports to its caller."""
+
     # After a dry run, the manifest that the release would have, without `files`.
     manifest: Manifest
     # The private review file, and how many findings it lists.
     review: str
     findings: int
     warnings: list[str]
-
-
-class Outcome(_Outcome):
-    # After a dry run, the most suspicious strings that would be published. No field, so an outcome unpacks to four.
+    # After a dry run, the most suspicious strings that would be published.
     leftovers: Sequence[Leftover] = ()
 
 
@@ -65,9 +64,7 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
         if not options.dry_run:
             workspace.commit(draft.files, encode_manifest(draft.manifest), None)
     warnings = draft.manifest["warnings"] + draft.advice + faults + workspace.warnings
-    outcome = Outcome(draft.manifest, plan.review, findings, warnings)
-    outcome.leftovers = draft.leftovers
-    return outcome
+    return Outcome(draft.manifest, plan.review, findings, warnings, draft.leftovers)
 
 
 def _check_split_names(built: Manifest, listed: list[str]) -> None:

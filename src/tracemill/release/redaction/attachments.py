@@ -40,7 +40,7 @@ _DATA_KEYS = ("data", "bytes", "blob")
 # The keys and types under which providers put a file.
 _HOLDERS = frozenset(
     "image images image_url input_image audio input_audio output_audio video input_video file input_file document "
-    "inlineData inline_data blob binary resource".split()
+    "inlineData inline_data blob binary resource screenshot computer_screenshot".split()
 )
 _SHORTEST_UNDECLARED = 16
 _DEEPEST = 200
@@ -97,14 +97,15 @@ class FullRedactor(Redactor):
                 changes[text] = Change(last.text, findings + last.findings)
         return changes
 
-    def loses_part(self, parts: Any) -> bool:
-        """Says whether a message's content has an image or another file that is not published."""
-        return isinstance(parts, list) and any(
-            file.text is None and self._pixels(file) is None
-            for part in parts
-            if isinstance(part, dict) and part.get("type") != "text"
-            for file in _whole_files(part, True, 0)
-        )
+    def removes_file_from(self, text: str) -> bool:
+        """Tells whether `redact` takes an image or another file out of this text."""
+        for file in _files_in(text, 0):
+            if (content := file.text) is None:
+                if self._pixels(file) is None:
+                    return True
+            elif self.removes_file_from(content):
+                return True
+        return False
 
     def _pixels(self, file: _File) -> tuple[str, bytes] | None:
         return pixels_only(file.data) if self._keeps_images and file.data else None
@@ -231,6 +232,8 @@ _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _END_OF_IMAGE, _COMMENT, _APPLICATION = 0xD9, 0xFE, range(0xE0, 0xF0)
 _PNG_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
 _PNG_END = b"\0\0\0\0IEND\xae\x42\x60\x82"
+_JPEG_END = b"\xff\xd9"
+_ENDINGS = {"PNG": _PNG_END, "JPEG": _JPEG_END, "GIF": b"\0;"}
 _COLOUR_TRANSFORM = b"\xff\xee\x00\x0eAdobe"
 
 
@@ -267,6 +270,9 @@ def is_bare_image(data: bytes) -> bool:
 
     image = Image.open(io.BytesIO(data), formats=_FORMATS)
     image.load()
+    # Pillow does not report what follows the end of the image.
+    if not data.endswith(_ENDINGS.get(image.format or "", b"")):
+        return False
     return not image.getexif() and all(_HARMLESS.fullmatch(str(key)) for key in image.info)
 
 
@@ -291,4 +297,4 @@ def _bare_jpeg(data: bytes) -> bytes:
         if not is_metadata or data.startswith(_COLOUR_TRANSFORM, marker.start()):
             kept.append(data[marker.start() : end])
         at = end
-    return b"".join([*kept, data[at : marker.start() if marker else None], b"\xff\xd9"])
+    return b"".join([*kept, data[at : marker.start() if marker else None], _JPEG_END])

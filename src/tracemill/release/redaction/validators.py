@@ -1,6 +1,7 @@
 """Tell a real secret from code and prose that only match its pattern."""
 
 import re
+import sys
 import warnings
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -120,12 +121,12 @@ _SHARED_ACCOUNTS = (
     "user users username name you your me my root admin administrator ubuntu debian centos fedora ec2 runner node app "
     "jovyan vscode linuxbrew shared public default guest all agent sandbox test tester data dev work worker project "
     "projects workspace model models code src coder developer azure docker git www pi vagrant postgres codex claude "
-    "example foo jenkins circleci travis gitlab gitpod codespace conda mamba nonroot openhands sagemaker airflow "
+    "example demo foo jenkins circleci travis gitlab gitpod codespace conda mamba nonroot openhands sagemaker airflow "
     "hadoop ray python django nginx redis mysql usuario utilisateur benutzer 用户 用户名 管理员"
 ).split()
 _SHARED = re.compile("(?i)(?:{0})(?:[ ._-]?(?:{0}))?[0-9]{{0,2}}".format("|".join(_SHARED_ACCOUNTS)))
 _NO_PERSON = re.compile(
-    r"(?i)^(?:claude (?:code|opus|sonnet|haiku)|github|copilot|cursor|openhands)|\bbot$|\w\.\w*name$"
+    r"(?i)^(?:claude (?:code|opus|sonnet|haiku)|github|copilot|cursor|openhands|foo bar$)|\bbot$|\w\.\w*name$"
 )
 
 # After `/home/`, these are the pages of a site.
@@ -145,10 +146,20 @@ _DEEPEST_MOUNT = 3
 
 # Words of programming that the dictionary lacks.
 _JARGON = frozenset(
-    "config configs conf utils util async repo repos auth backend frontend navbar json yaml html http https linux "
-    "unix macos android numpy pytorch tensorflow cuda kafka mongo mongodb sqlite rust golang nodejs nextjs webapp "
-    "webpack bash sudo init args impl eval evals venv temp bench testbed devops proj stdin stdout runtime plugin "
-    "plugins dataset tokenizer llama qwen gemini openai anthropic github huggingface jupyter kubernetes".split()
+    "config configs conf utils util async repo repos auth backend frontend navbar json yaml html http https "
+    "linux unix macos android numpy pytorch tensorflow cuda kafka mongo mongodb sqlite rust golang nodejs "
+    "nextjs webapp webpack bash sudo init args impl eval evals venv temp bench testbed devops proj stdin "
+    "stdout runtime plugin plugins dataset tokenizer llama qwen gemini openai anthropic github huggingface "
+    "jupyter kubernetes".split()
+)
+# Software that may have an account or a home folder. To replace its name everywhere would break the code.
+_SOFTWARE = sys.stdlib_module_names.union(
+    "cpython pypy distutils setuptools pytest scipy sklearn matplotlib pydantic fastapi uvicorn gunicorn "
+    "gradio streamlit langchain ollama vllm sglang mlflow wandb kaggle colab miniconda miniforge rstudio "
+    "matlab pyspark laravel symfony wordpress drupal odoo maven gradle dotnet npm pnpm deno nuxt vite eslint "
+    "typescript javascript rustup homebrew ansible terraform vercel netlify heroku supabase firebase grafana "
+    "prometheus kibana elasticsearch opensearch clickhouse rabbitmq mariadb postgresql mssql minio traefik "
+    "apache httpd gitea keycloak buildkite buildbot slurm mlir llvm cmake bazel ffmpeg opencv qemu podman".split()
 )
 # A shorter name may be any abbreviation, as `std` and `tmp` are.
 _SHORTEST_NAME = 4
@@ -204,7 +215,7 @@ def is_ordinary(name: str) -> bool:
 
 def _is_word(word: str) -> bool:
     """The dictionary spells proper names with a capital, so it does not know them in small letters."""
-    return word in _JARGON or bool(_dictionary().lookup(word))
+    return word in _JARGON or word in _SOFTWARE or bool(_dictionary().lookup(word))
 
 
 @cache

@@ -1,6 +1,6 @@
 """Reach every string of a Parquet file, however its column nests them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -44,7 +44,7 @@ def text_columns(schema: pa.Schema) -> list[str]:
 def texts_of(batch: pa.RecordBatch, as_built: bool = False) -> Iterator[Text | None]:
     """`as_built` says that nothing was redacted yet. Afterwards, two keys of a message may have become the same."""
     for name in text_columns(batch.schema):
-        for texts, _ in _leaves(batch[name], np.arange(len(batch))):
+        for texts, _ in string_arrays(batch[name]):
             # Short texts, such as roles and ids, mostly repeat.
             distinct = texts.unique() if texts.nbytes < _SHORT * len(texts) else texts
             found = distinct.view(pa.binary()).to_pylist()
@@ -58,7 +58,7 @@ def redact_batch(batch: pa.RecordBatch, redactor: Redactor, as_built: bool = Fal
     findings = [change.findings for change in changes.values()]
     old, new = (pa.array(texts, pa.string()) for texts in (list(changes), [change.text for change in changes.values()]))
     for name in text_columns(batch.schema):
-        for texts, rows in _leaves(batch[name], np.arange(len(batch))):
+        for texts, rows in string_arrays(batch[name]):
             which = _index_in(texts, old).fill_null(-1).to_numpy()
             for row, change in zip(rows[which >= 0].tolist(), which[which >= 0].tolist(), strict=True):
                 cells.setdefault((row, name), []).extend(findings[change])
@@ -72,19 +72,36 @@ def with_column(batch: pa.RecordBatch, name: str, values: pa.Array) -> pa.Record
     return batch.set_column(batch.schema.get_field_index(name), batch.schema.field(name), values)
 
 
+def with_nulls(batch: pa.RecordBatch, names: Iterable[str], where: np.ndarray) -> pa.RecordBatch:
+    """Returns the batch with nulls in these columns, in the rows for which `where` is true."""
+    rows = pa.array(np.arange(len(batch)), mask=where)
+    for name in names:
+        batch = with_column(batch, name, batch[name].take(rows))
+    return batch
+
+
+def is_among(column: pa.Array, ids: Collection[str]) -> np.ndarray:
+    """Returns, for each row, whether its value is one of the ids."""
+    found: np.ndarray = pc.is_in(column, pa.array(list(ids), pa.string())).to_numpy(zero_copy_only=False)
+    return found
+
+
 def _index_in(texts: pa.Array, among: pa.Array) -> pa.Array:
     """Hashes only the texts of a length that could match."""
     fits = pc.is_in(pc.binary_length(texts), pc.binary_length(among))
     return pc.replace_with_mask(pa.nulls(len(texts), pa.int32()), fits, pc.index_in(texts.filter(fits), among))
 
 
-def _leaves(array: pa.Array, rows: np.ndarray) -> Iterator[tuple[pa.Array, np.ndarray]]:
-    """Each flat array of strings, with the row that each string lies in."""
+def string_arrays(array: pa.Array, rows: np.ndarray | None = None) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    """Yields each flat array of strings within a column, with the row that each string lies in."""
+    if rows is None:
+        rows = np.arange(len(array))
     if pa.types.is_list(array.type):
-        yield from _leaves(array.flatten(), np.repeat(rows, pc.list_value_length(array).fill_null(0).to_numpy()))
+        lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+        yield from string_arrays(array.flatten(), np.repeat(rows, lengths))
     elif pa.types.is_struct(array.type):
         for child in array.flatten():
-            yield from _leaves(child, rows)
+            yield from string_arrays(child, rows)
     elif holds_text(array.type):
         yield getattr(array, "storage", array), rows
 

@@ -11,16 +11,11 @@ import pyarrow as pa
 from tracemill.folder.paths import table_path
 from tracemill.folder.shards import Shard, read, row_groups
 from tracemill.folder.trees import Node, Tree, leaves, trace_batches, trees
+from tracemill.release.left_out import Omission
 from tracemill.release.redaction.redactor import Redactor
 from tracemill.release.review import Ledger
-from tracemill.release.rewrite.behind_attachments import BEHIND_AN_ATTACHMENT
 from tracemill.release.rewrite.tables import ID_COLUMNS, has_values
 from tracemill.release.rewrite.tokens import EVERY_BRANCH, Taint
-
-SPELLS_A_FINDING = "its tokens spell text that needed redaction"
-UNCHECKED = "its tokens spell text that was not logged, and so cannot be checked"
-NOT_DECODED = "its token ids were not decoded, so nothing searched them"
-OTHER_TEXT = "the tokenizer does not decode its token ids to the logged reply"
 
 # White space, the pieces of a character that was cut, and a template's marks, such as <|im_end|> and <think>.
 _FORM = re.compile(r"<[^<>\s]{1,40}>|[\s\ufffd]")
@@ -33,25 +28,40 @@ class Withheld:
 
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
-        self.reasons: dict[str, dict[int, str]] = defaultdict(dict)
+        self.reasons: dict[str, dict[int, Omission]] = defaultdict(dict)
 
-    def add(self, trace_id: str, nodes: Collection[int], reason: str) -> None:
+    def add(self, trace_id: str, nodes: Collection[int], reason: Omission) -> None:
         for node in sorted(nodes):
             self.reasons[trace_id].setdefault(node, reason)
 
-    def why_not(self, batch: pa.RecordBatch) -> list[str | None]:
+    def reasons_for_rows(self, batch: pa.RecordBatch) -> list[Omission | None]:
         """Returns why each row of a view with `trace_id` and `branch` is withheld, or None."""
         ids = batch["trace_id"].to_pylist()
-        whole = {trace: self.reasons[trace].get(EVERY_BRANCH) for trace in self.reasons.keys() & ids}
-        by_branch = {}
-        if partly := {trace for trace, reason in whole.items() if reason is None}:
-            names = read(self._shard, "traces", ["trace_id"])["trace_id"].to_pylist()
-            for tree in trees(self._shard, ["trace_id"], [row for row, name in enumerate(names) if name in partly]):
-                own = self.reasons[trace := tree.trace["trace_id"]]
-                for branch in tree.branches():
-                    by_branch[trace, branch.number] = next(filter(None, map(own.get, branch.path)), None)
-        rows = zip(ids, batch["branch"].to_pylist(), strict=True)
-        return [whole[row[0]] or by_branch.get(row, SPELLS_A_FINDING) if row[0] in whole else None for row in rows]
+        affected = self.reasons.keys() & ids
+        by_branch = self._reasons_by_branch({trace for trace in affected if EVERY_BRANCH not in self.reasons[trace]})
+        found: list[Omission | None] = []
+        for trace, branch in zip(ids, batch["branch"].to_pylist(), strict=True):
+            if trace not in affected:
+                found.append(None)
+            elif EVERY_BRANCH in self.reasons[trace]:
+                found.append(self.reasons[trace][EVERY_BRANCH])
+            else:
+                # A branch that the tree does not know cannot be shown to be clean.
+                found.append(by_branch.get((trace, branch), Omission.SPELLS_A_FINDING))
+        return found
+
+    def _reasons_by_branch(self, among: Collection[str]) -> dict[tuple[str, int], Omission | None]:
+        """Returns, by trace and branch number, the reason of the first withheld node on the branch."""
+        if not among:
+            return {}
+        ids = read(self._shard, "traces", ["trace_id"])["trace_id"].to_pylist()
+        found = {}
+        for tree in trees(self._shard, ["trace_id"], [row for row, trace in enumerate(ids) if trace in among]):
+            trace = tree.trace["trace_id"]
+            withheld = self.reasons[trace]
+            for branch in tree.branches():
+                found[trace, branch.number] = next((withheld[node] for node in branch.path if node in withheld), None)
+        return found
 
 
 def traces_with_ids(shard: Shard) -> set[str]:
@@ -63,11 +73,11 @@ def traces_with_ids(shard: Shard) -> set[str]:
 def judge_by_logged_text(withheld: Withheld, taint: Taint, decoded: Collection[str]) -> None:
     """Withholds the tokens of text that needs redaction. `decoded` are the traces whose ids are searched as well."""
     for trace_id in taint.unchecked.difference(decoded):
-        withheld.add(trace_id, [EVERY_BRANCH], UNCHECKED)
+        withheld.add(trace_id, [EVERY_BRANCH], Omission.NOT_LOGGED)
     for trace_id, nodes in taint.attachments.items():
-        withheld.add(trace_id, nodes, BEHIND_AN_ATTACHMENT)
+        withheld.add(trace_id, nodes, Omission.BEHIND_AN_ATTACHMENT)
     for trace_id, nodes in taint.nodes.items():
-        withheld.add(trace_id, nodes, SPELLS_A_FINDING)
+        withheld.add(trace_id, nodes, Omission.SPELLS_A_FINDING)
 
 
 def judge_by_decoding(
@@ -86,14 +96,14 @@ def judge_by_decoding(
         for tree in batch.trees(np.flatnonzero([trace in among for trace in ids])):
             texts = _decoded_nodes(tree, tokenizer.backend_tokenizer, vocabulary)
             if texts is None:
-                withheld.add(tree.trace["trace_id"], [EVERY_BRANCH], OTHER_TEXT)
+                withheld.add(tree.trace["trace_id"], [EVERY_BRANCH], Omission.OTHER_TEXT)
             else:
                 row = first_row + tree.first - int(batch.starts[0])
                 paths += [(tree, path[-1], row, "".join(texts[node] for node in path)) for path in _paths(tree)]
         changes = redactor.redact(text for *_, text in paths)
         for tree, end, row, text in paths:
             if text in changes:
-                withheld.add(trace := tree.trace["trace_id"], [end], SPELLS_A_FINDING)
+                withheld.add(trace := tree.trace["trace_id"], [end], Omission.SPELLS_A_FINDING)
                 place = {"file": table_path("messages", number), "row": row + end, "column": "token_ids"}
                 ledger.note(changes[text].findings, published=False, **place, trace_id=trace)
         first_row += int(batch.starts[-1] - batch.starts[0])

@@ -10,28 +10,25 @@ import pyarrow as pa
 
 from tracemill.engine.tasks import Result
 from tracemill.folder.parquet import interim_file
-from tracemill.folder.paths import edits_path, schema_for, table_path
+from tracemill.folder.paths import edits_path, schema_for, shard_paths, table_path
 from tracemill.folder.schema.views import VIEW_ROWS
 from tracemill.folder.shards import Shard, view_files
 from tracemill.options import VIEWS, Options
 from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.release.checks import write_hashes
-from tracemill.release.left_out import LeftOut
-from tracemill.release.redaction.attachments import FullRedactor
+from tracemill.release.left_out import LeftOut, Omission
+from tracemill.release.redaction.attachments import ATTACHMENT, FullRedactor
 from tracemill.release.redaction.policy import Policy
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite import behind_attachments, recorded_tokens
-from tracemill.release.rewrite.behind_attachments import BEHIND_AN_ATTACHMENT
 from tracemill.release.rewrite.columns import batches, redact_batch
-from tracemill.release.rewrite.recorded_tokens import NOT_DECODED, SPELLS_A_FINDING, Withheld
+from tracemill.release.rewrite.recorded_tokens import Withheld
 from tracemill.release.rewrite.tables import publishable, traces_with_tokens, without_ids_in_task
 from tracemill.release.rewrite.tokens import EVERY_BRANCH, Retokenizer, Taint
 from tracemill.release.survey import check_whole, read_screening
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, length_bucket
 from tracemill.views.output import Measures
-
-_REFUSED_BY_HOOK = "--transform"
 
 
 class ShardRelease(NamedTuple):
@@ -81,7 +78,7 @@ def redact_shard(store: BlobStore, given: ShardRelease) -> Result:
         job.files | {"cleared": write_hashes(store, job.redactor.clean_texts)},
         views=counts,
         sizes=job.sizes,
-        stripped=dict(Counter(job.stripped.values())),
+        stripped=dict(Counter(reason.value for reason in job.stripped.values())),
         shortened=len(job.ends),
         models=_models(given.shard, given.left_out),
     )
@@ -105,7 +102,7 @@ class _Job:
         # What each file takes in memory.
         self.sizes: dict[str, int] = {}
         # The traces whose messages lost their tokens, and why.
-        self.stripped: dict[str, str] = {}
+        self.stripped: dict[str, Omission] = {}
         # How many messages the tables keep of each trace that loses an attachment.
         self.ends: dict[str, int] = {}
         if given.tables.keys() & {"traces", "messages", "calls"}:
@@ -124,7 +121,7 @@ class _Job:
         to_decode.difference_update(given.left_out.traces)
         if given.decodes_tokens and not given.options.tokenizer:
             for trace_id in to_decode:
-                withheld.add(trace_id, [EVERY_BRANCH], NOT_DECODED)
+                withheld.add(trace_id, [EVERY_BRANCH], Omission.NOT_DECODED)
             if "messages" not in given.tables:
                 return withheld
         elif to_decode:
@@ -161,30 +158,34 @@ class _Job:
 
         def step(rows: _Rows) -> _Rows:
             refused = ~self._given.left_out.keeps(view, rows.batch)
-            rows = tally.without(rows, [_REFUSED_BY_HOOK if each else None for each in refused])
+            rows = tally.without(rows, [Omission.REFUSED_BY_HOOK if each else None for each in refused])
             if retokenizer:
                 return self._retokenized(rows, path, retokenizer, tally)
             if handling == "drop tainted rows":
-                return tally.without(rows, self.withheld.why_not(rows.batch))
+                return tally.without(rows, self.withheld.reasons_for_rows(rows.batch))
             shortened = behind_attachments.rows_before_attachments(rows.batch, self.redactor)
             for row in shortened:
-                tally.lost[rows.batch["trace_id"][row].as_py()].append(BEHIND_AN_ATTACHMENT)
+                tally.lost[rows.batch["trace_id"][row].as_py()].append(Omission.BEHIND_AN_ATTACHMENT)
             return rows.replaced(shortened)
 
-        for path, blob in files.items():
-            check_whole(blob)
-            if written := self._rewrite(path, blob, step, tally.measure):
-                tally.rows[path.rpartition("/")[2].partition("-")[0]] += written
+        for path, place in shard_paths(files).items():
+            check_whole(files[path])
+            if written := self._rewrite(path, files[path], step, tally.measure):
+                tally.rows[place.split or ""] += written
         return tally.counts()
 
     def _retokenized(self, rows: _Rows, path: str, retokenizer: Retokenizer, tally: "_Tally") -> _Rows:
         remade = retokenizer(rows.batch)
-        for made, place, trace_id in zip(remade, rows.places, rows.batch["trace_id"].to_pylist(), strict=True):
+        new: dict[int, pa.RecordBatch | None] = dict.fromkeys(range(len(remade)))
+        for at, (made, trace_id) in enumerate(zip(remade, rows.batch["trace_id"].to_pylist(), strict=True)):
             if made is None:
-                tally.lost[trace_id].append(SPELLS_A_FINDING)
+                tally.lost[trace_id].append(Omission.SPELLS_A_FINDING)
+            elif any(finding.kind == ATTACHMENT for finding in made.findings):
+                tally.lost[trace_id].append(Omission.BEHIND_AN_ATTACHMENT)
             else:
-                self.ledger.note(made.findings, file=path, row=place, column="input_ids", trace_id=trace_id)
-        return rows.replaced({at: None if made is None else made.row for at, made in enumerate(remade)})
+                self.ledger.note(made.findings, file=path, row=rows.places[at], column="input_ids", trace_id=trace_id)
+                new[at] = made.row
+        return rows.replaced(new)
 
     def _rewrite(
         self,
@@ -217,12 +218,12 @@ def _with_built_ids(redacted: pa.RecordBatch, built: pa.RecordBatch) -> pa.Recor
 class _Tally:
     def __init__(self) -> None:
         # By trace, the reason for each row that was left out or ends early.
-        self.lost: dict[str, list[str]] = defaultdict(list)
+        self.lost: dict[str, list[Omission]] = defaultdict(list)
         self._kept: set[str] = set()
         # Rows by split and by length.
         self.rows, self._tokens, self._estimates = Counter[str](), Counter[int](), Counter[int]()
 
-    def without(self, rows: _Rows, reasons: Sequence[str | None]) -> _Rows:
+    def without(self, rows: _Rows, reasons: Sequence[Omission | None]) -> _Rows:
         """Takes out the rows that have a reason, and counts them."""
         if not any(reasons):
             return rows
@@ -238,8 +239,13 @@ class _Tally:
         self._estimates.update(map(length_bucket, Measures(batch).estimated_lengths().tolist()))
 
     def counts(self) -> ViewCounts:
-        traces = Counter(reasons[0] for trace, reasons in self.lost.items() if trace not in self._kept)
-        rows = Counter(reason for trace, reasons in self.lost.items() if trace in self._kept for reason in reasons)
+        """Returns the counts to add to the build's, so `traces_kept` is zero or less."""
+        traces, rows = Counter[str](), Counter[str]()
+        for trace, reasons in self.lost.items():
+            if trace in self._kept:
+                rows.update(reason.value for reason in reasons)
+            else:
+                traces[reasons[0].value] += 1
         return ViewCounts(
             traces_kept=-traces.total(),
             traces_left_out=dict(traces),

@@ -7,7 +7,7 @@ from typing import cast
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.release.rewrite.columns import with_column
+from tracemill.release.rewrite.columns import is_among, with_column, with_nulls
 
 _PER_TOKEN = "token_ids mask logprobs advantages token_bytes routed_experts sampling_mask top_logprobs arrays".split()
 ID_COLUMNS = ("token_ids", "sampling_mask", "top_logprobs")
@@ -41,10 +41,7 @@ def publishable(batch: pa.RecordBatch, tainted_traces: Collection[str]) -> pa.Re
         arrays = [_measurements(entries) for entries in batch["arrays"].to_pylist()]
         batch = with_column(batch, "arrays", pa.array(arrays, batch["arrays"].type))
     if tainted_traces:
-        ids = batch["trace_id"].to_pylist()
-        kept = pa.array([None if trace in tainted_traces else row for row, trace in enumerate(ids)], pa.int64())
-        for name in _PER_TOKEN:
-            batch = with_column(batch, name, batch[name].take(kept))
+        batch = with_nulls(batch, _PER_TOKEN, is_among(batch["trace_id"], tainted_traces))
     return batch
 
 
