@@ -356,3 +356,23 @@ def test_an_array_of_sharegpt_pairs_keeps_its_order_and_sides(tmp_path):
     (source := tmp_path / "pairs.json").write_text(json.dumps(records, indent=2))
     pairs = view(build(source, tmp_path / "out", views=["preference"]), "preference")
     assert [(row["chosen"][0]["content"], row["rejected"][0]["content"]) for row in pairs] == sides
+
+
+def test_documents_on_a_turn_count_as_text_that_the_prompt_lacks(tmp_path):
+    hours = "The shop opens at a quarter past nine on working days."
+    documents = {"documents": [{"id": "d7", "text": hours}]}
+    ask, told, reply = ({"role": "user", "content": "When?"}, {"role": "user", "content": hours}, {"role": "assistant"})
+    yes, no = reply | {"content": "yes"}, reply | {"content": "no"}
+    chats = [
+        [ask, yes, ask | documents, no],
+        [ask, no | documents],
+        [told | documents, yes, ask | documents, yes],
+        [told, yes | documents],
+        [ask | {"context": "support", "documents": []}, yes],
+    ]
+    source = tmp_path / "chat.jsonl"
+    source.write_text("".join(json.dumps({"messages": turns}) + "\n" for turns in chats))
+    out = build(source, tmp_path / "out", views=["none"], workers=1)
+    replies = [(row["content"], bool(row["incomplete"])) for row in table(out, "messages") if row["sampled"]]
+    assert sorted(replies) == [("no", True)] * 2 + [("yes", False)] * 5
+    assert any("'documents'" in warning for warning in manifest(out)["warnings"])

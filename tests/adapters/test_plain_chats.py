@@ -9,13 +9,12 @@ from support import ROOT, build, manifest, table
 
 from tracemill.adapters.chats import plain
 from tracemill.adapters.sink import Sink
-from tracemill.adapters.transcripts import dialect
 
 ADAPTERS = ROOT / "src/tracemill/adapters"
 READERS = [
-    *sorted((ADAPTERS / "chat").glob("*.py")),
-    ADAPTERS.parent / "reading/held_out.py",
-    *(ADAPTERS / f"kit/{name}.py" for name in ("groups", "incomplete", "outcomes", "unread_keys", "provider_messages")),
+    *sorted((ADAPTERS / "transcripts").glob("*.py")),
+    *(ADAPTERS / f"{name}.py" for name in ("chats/__init__", "chats/plain", "groups", "incomplete", "unread_keys")),
+    *(ADAPTERS.parent / f"{name}.py" for name in ("reading/held_out", "model/outcome", "providers/messages")),
 ]
 # Every string in the readers' source, so that a key or a mark which they learn is tried here too.
 STRINGS = sorted(
@@ -89,7 +88,7 @@ def test_columns_agree_with_the_full_reader(tmp_path, monkeypatch, seed, contain
     monkeypatch.setattr(plain, "_FEWEST_MESSAGES", 1 + 6 * seed)
     quick = build(source, tmp_path / "quick", views=["none"], workers=1)
     assert len(lines) / 2 < len(taken) < len(lines) * 0.9
-    monkeypatch.setattr(dialect, "store_plain", lambda records, *_: records)
+    monkeypatch.setattr(plain, "_plain_chat", lambda record: None)
     full = build(source, tmp_path / "full", views=["none"], workers=1)
     for name in ("runs", "episodes", "traces", "messages", "rejects"):
         for ours, theirs in zip(table(quick, name), table(full, name), strict=True):

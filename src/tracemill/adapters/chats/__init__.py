@@ -1,4 +1,9 @@
-"""Chat files: conversations, preference records and trajectory datasets, in the shapes that trainers take."""
+"""Chat files and agents' trajectories: formats whose records each hold a whole conversation.
+
+Each module is a `Dialect` of transcripts/dialect.py, which does most of the reading. This file is the `chat` format:
+conversations, preference records and trajectory datasets in the shapes that trainers take. plain.py reads the
+commonest of its records in bulk.
+"""
 
 import re
 from typing import Any
@@ -17,7 +22,7 @@ _EXCEPTION = re.compile(r"\w+(Error|Exception)")
 
 
 def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
-    """One trace, or the chosen and the rejected one."""
+    """Returns a record's one trace, or its chosen and its rejected one."""
     label = _take_label(rest)
     conversations = take_conversations(rest, last_reply_only=label is not None)
     traces = [Trace(trace_id="", preferred=label, messages=chain(messages)) for messages in conversations]
@@ -35,8 +40,11 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
 
 
 def _take_label(rest: dict[str, Any]) -> bool | None:
-    """KTO's verdict. Beside a whole conversation, a `label` of 0 or 1 is as likely a class, and is left alone."""
-    for key in ("label", "kto_tag") if "chosen" not in rest else ():
+    """Removes and returns KTO's label, if the record has one."""
+    if "chosen" in rest:
+        return None
+    for key in ("label", "kto_tag"):
+        # Beside a whole conversation, a `label` of 0 or 1 is as likely a class, and is left alone.
         if flag(rest.get(key)) is not None and ("completion" in rest or finite(rest[key]) is None):
             return flag(rest.pop(key))
     return None

@@ -1,6 +1,7 @@
-"""The quick way to read the commonest chat record: turns of text, beside keys that do not change them.
+"""Reads the commonest chat records in bulk: turns of text, beside keys that do not change them.
 
-It declines any other record, and never rejects one. What it gives must be what `take` and `episode_of` would.
+It makes Arrow columns without a row object for each message, which halves the time of a build. It declines any other
+record, and never rejects one. Its rows must equal those that `take` and `episode_of` would give.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -49,7 +50,7 @@ _DECLINED = frozenset(
 
 
 class TextChat(NamedTuple):
-    """An episode and its one trace. Every assistant message is sampled."""
+    """A plain record's episode and its one trace. Every assistant message is sampled."""
 
     trace_id: str
     logged_id: str | None
@@ -65,7 +66,7 @@ class TextChat(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    """Which of the keys that mean something a record has."""
+    """A record's keys, sorted by what they mean. The records of a file mostly share one layout."""
 
     turns: str
     ids: tuple[str, ...]
@@ -77,12 +78,12 @@ class _Layout(NamedTuple):
 
 
 def store_plain(records: Iterable[Record], run: Run, sink: Sink) -> Iterator[Record]:
-    """Store the stretches of plain records, and give the others. The order of the file is kept."""
+    """Stores each stretch of plain records, and yields the other records. The order of the file is kept."""
     held: list[Record] = []
     chats: list[TextChat] = []
     size = 0
     for record in records:
-        if chat := _chat(record):
+        if chat := _plain_chat(record):
             held.append(record)
             chats.append(chat)
             size += len(record.raw)
@@ -96,39 +97,20 @@ def store_plain(records: Iterable[Record], run: Run, sink: Sink) -> Iterator[Rec
     yield from _store(held, chats, run, sink)
 
 
-def _store(held: list[Record], chats: list[TextChat], run: Run, sink: Sink) -> list[Record]:
-    if sum(len(chat.roles) for chat in chats) < _FEWEST_MESSAGES:
-        return held
+def _plain_chat(record: Record) -> TextChat | None:
+    """Returns the chat of a plain record, or None for any other record."""
+    rest = {key: value for key, value in record.value.items() if value is not None}
+    if (layout := _layout_of(tuple(rest))) is None:
+        return None
     try:
-        sink.batch(_batch(held, chats, run))
-    except BadRecord:
-        return held
-    run.model = next((chat.model for chat in chats if chat.model is not None), None)
-    sink.run(run)
-    return []
-
-
-def _batch(records: list[Record], chats: list[TextChat], run: Run) -> Batch:
-    traces = dict(zip(TextChat._fields, map(list, zip(*chats, strict=True)), strict=True))
-    traces["nodes"] = list(map(len, traces["roles"]))
-    episodes = {
-        "run_id": [run.run_id] * len(chats),
-        "episode_id": traces["trace_id"],
-        "task_key": traces.pop("task_key"),
-        "task": traces.pop("task"),
-        "path": [run.path] * len(chats),
-        "line": [record.line for record in records],
-    }
-    roles, texts = (list(chain.from_iterable(traces.pop(name))) for name in ("roles", "texts"))
-    nodes, role = Nesting(traces["nodes"]).place, pa.array(roles, pa.string())
-    parents = pa.array(nodes - 1, pa.int32(), mask=nodes == 0)
-    return Batch(
-        episodes, traces, {"parent": parents, "role": role, "content": texts, "sampled": pc.equal(role, "assistant")}
-    )
+        return _read(record, rest, layout)
+    except (BadRecord, LookupError, TypeError, ValueError, OverflowError, RecursionError):
+        return None
 
 
 @lru_cache(256)
-def _layout(keys: tuple[str, ...]) -> _Layout | None:
+def _layout_of(keys: tuple[str, ...]) -> _Layout | None:
+    """Sorts a record's keys by what they mean. Returns None if any of them needs the full reader."""
     turns = next((key for key in shapes.WHOLE_KEYS if key in keys), None)
     others = set(keys) - {turns or "", "prompt"}
     if turns is None or any(key in _DECLINED or is_mask_key(key) or kind_of_key(key) for key in others):
@@ -137,18 +119,10 @@ def _layout(keys: tuple[str, ...]) -> _Layout | None:
     return _Layout(turns, *(tuple(key for key in group if key in others) for group in known))
 
 
-def _chat(record: Record) -> TextChat | None:
-    rest = {key: value for key, value in record.value.items() if value is not None}
-    if (layout := _layout(tuple(rest))) is None:
-        return None
-    try:
-        return _read(record, rest, layout)
-    except (BadRecord, LookupError, TypeError, ValueError, OverflowError, RecursionError):
-        return None
-
-
 def _read(record: Record, rest: dict[str, Any], layout: _Layout) -> TextChat | None:
+    """Reads a record whose keys are plain. Returns None, or raises, if its values are not."""
     turns = rest.pop(layout.turns)
+    # Each turn must have just a role and a text.
     if sum(map(len, turns)) != 2 * len(turns):
         return None
     names, texts = zip(*map(_OPENAI if "role" in turns[0] else _SHAREGPT, turns))  # noqa: B905, `strict` is slow
@@ -169,6 +143,40 @@ def _read(record: Record, rest: dict[str, Any], layout: _Layout) -> TextChat | N
     logged_id = episodes.take_first(rest, layout.ids, (str, int)) or None
     task_key, task = text_opening_task(roles, texts, {key: rest.pop(key) for key in layout.task} if layout.task else {})
     reward, rewards = main_reward(episodes.take_scores(rest, None)) if layout.scores else (None, None)
-    episode_id, extra = stable_id(record.path, record.line, record.value), dumps(rest) if rest else None
+    episode_id = stable_id(record.path, record.line, record.value)
+    extra = dumps(rest) if rest else None
     held_out = logged_split(rest, rest.get("metadata")) if layout.splits else None
     return TextChat(episode_id, logged_id, model, reward, rewards, extra, held_out, task_key, task, roles, texts)
+
+
+def _store(held: list[Record], chats: list[TextChat], run: Run, sink: Sink) -> list[Record]:
+    """Stores the chats as one batch. Returns their records instead if they are too few, or if the sink refuses one."""
+    if sum(len(chat.roles) for chat in chats) < _FEWEST_MESSAGES:
+        return held
+    try:
+        sink.batch(_batch(held, chats, run))
+    except BadRecord:
+        return held
+    run.model = next((chat.model for chat in chats if chat.model is not None), None)
+    sink.run(run)
+    return []
+
+
+def _batch(records: list[Record], chats: list[TextChat], run: Run) -> Batch:
+    """Returns the chats as the columns of episodes, traces and messages."""
+    traces = dict(zip(TextChat._fields, map(list, zip(*chats, strict=True)), strict=True))
+    traces["nodes"] = list(map(len, traces["roles"]))
+    episodes = {
+        "run_id": [run.run_id] * len(chats),
+        "episode_id": traces["trace_id"],
+        "task_key": traces.pop("task_key"),
+        "task": traces.pop("task"),
+        "path": [run.path] * len(chats),
+        "line": [record.line for record in records],
+    }
+    roles, texts = (list(chain.from_iterable(traces.pop(name))) for name in ("roles", "texts"))
+    nodes = Nesting(traces["nodes"]).place
+    role = pa.array(roles, pa.string())
+    parents = pa.array(nodes - 1, pa.int32(), mask=nodes == 0)
+    messages = {"parent": parents, "role": role, "content": texts, "sampled": pc.equal(role, "assistant")}
+    return Batch(episodes, traces, messages)

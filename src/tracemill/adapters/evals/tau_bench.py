@@ -1,4 +1,4 @@
-"""tau-bench's array of trials, and the results of its successor, tau2-bench, whose `simulations` are the trials."""
+"""Reads the trials of tau-bench, and the `simulations` in the results of its successor, tau2-bench."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,23 +19,26 @@ _RESULTS = "results"
 
 
 def is_record(record: dict[str, Any]) -> bool:
+    """Checks whether a record is a trial of tau-bench or a simulation of tau2-bench."""
     return "task_id" in record and (record.keys() >= {"traj", "reward"} or record.keys() >= {"messages", "reward_info"})
 
 
 def find(head: Head) -> str | None:
+    """Recognises a results file of tau2-bench."""
     is_results = head.data.lstrip().startswith(b"{") and head.opens_with_keys("num_trials", "user_info", "agent_info")
     return _RESULTS if is_results else None
 
 
 def simulations(file: SourceFile, sink: Sink) -> Iterator[Record]:
-    """Each with what the file says once for all: its task, the agent's model and the policy."""
+    """Yields each simulation, with what the file says once for all: its task, the model and the policy."""
     shared: dict[str, Any] = {}
     tasks: dict[Any, Any] = {}
     for name, decoded in long_document.entries(file, sink.record_limit, "simulations"):
         for record in sink.decoded(file, [decoded]):
             with record as value:
                 if name == long_document.HEADER:
-                    info, tasks = value["info"], {task["id"]: task for task in value.get("tasks") or ()}
+                    info = value["info"]
+                    tasks = {task["id"]: task for task in value.get("tasks") or ()}
                     policy = (info.get("environment_info") or {}).get("policy")
                     shared = {"model": info["agent_info"].get("llm"), "policy": policy}
                 if name in (long_document.HEADER, long_document.END):
@@ -48,6 +51,7 @@ def simulations(file: SourceFile, sink: Sink) -> Iterator[Record]:
 
 
 def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
+    """Returns the trace of a trial or a simulation."""
     trace, task = _trial(rest) if "traj" in rest else _simulation(rest)
     task_id, trial = (str(int(n) if type(n) is float else n) for n in (rest["task_id"], rest.get("trial", 0)))
     # Each domain counts its tasks from 0, and the simulated user opens every trial differently.
@@ -58,6 +62,7 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
 
 
 def _trial(rest: dict[str, Any]) -> tuple[Trace, Any]:
+    """Returns the trace of a tau-bench trial, and its task as logged."""
     info = expect(rest.get("info"), dict, "`info`")
     trace = Trace(trace_id="", messages=chain(read_turns(turns_of(rest, "traj"))), ok=not info.get("error"))
     for message in trace.messages:
@@ -73,6 +78,7 @@ def _trial(rest: dict[str, Any]) -> tuple[Trace, Any]:
 
 
 def _simulation(rest: dict[str, Any]) -> tuple[Trace, Any]:
+    """Returns the trace of a tau2-bench simulation, and its task as logged or else its policy."""
     trace, asked = Trace(trace_id=""), False
     for turn in turns_of(rest, "messages"):
         role, response = turn.get("role"), turn.pop("raw_data", None) or {}
@@ -87,12 +93,15 @@ def _simulation(rest: dict[str, Any]) -> tuple[Trace, Any]:
             turn |= {"tool_call_id": turn.pop("id", None), "is_error": bool(turn.pop("error", None))}
         message = add_turn(trace, turn, call if role == "assistant" else None)
         # The greeting is scripted, and an agent that works alone has its last call replaced by the stop word.
-        message.sampled = message.sampled and (asked or bool(message.tool_calls)) and message.content != "###STOP###"
+        is_greeting = not asked and not message.tool_calls
+        if is_greeting or message.content == "###STOP###":
+            message.sampled = False
         asked = asked or role == "user"
     keep_only_called(trace)
     note_ending(trace, rest.get("termination_reason"))
     trace.submitted = trace.submitted or rest.get("termination_reason") == "user_stop"
-    task, rest["system"] = rest.pop("task", None), rest.pop("policy", None)
+    task = rest.pop("task", None)
+    rest["system"] = rest.pop("policy", None)
     rest["reward"] = expect(rest.get("reward_info"), dict, "`reward_info`").get("reward")
     if task:
         rest["answer"] = task.get("evaluation_criteria")

@@ -1,4 +1,4 @@
-"""What a harness's word for the end of a rollout says about its trace."""
+"""Reads how a rollout ended from the status that its harness logged, and from its replies' stop reasons."""
 
 import re
 from typing import Any
@@ -20,31 +20,35 @@ _OUTAGE = re.compile(r"(?i)api|verifier|environment|setup|^timeout(error|expired
 
 
 def note_ending(trace: Trace, status: Any) -> None:
-    """SWE-agent writes `submitted (exit_cost)` where it handed in the work itself."""
+    """Sets a trace's `stop_condition`, `submitted`, `truncated` and `ok` from a harness's exit status."""
     if type(status) is not str or not status:
         return
     trace.stop_condition = status
+    # Only an exact match counts: SWE-agent writes `submitted (exit_cost)` where it handed in the work itself.
     trace.submitted = status.strip().lower() in ("submit", "submitted", "agent_stop")
-    trace.truncated = bool(_LIMIT.search(status.lower().replace("runtime", "")) and not _OUTAGE.search(status))
+    names_limit = _LIMIT.search(status.lower().replace("runtime", ""))
+    trace.truncated = bool(names_limit and not _OUTAGE.search(status))
     trace.ok = trace.truncated or not _ERROR.search(status) or bool(_BY_MODEL.search(status))
 
 
-def note_stop_reasons(trace: Trace, of_record: Any) -> None:
-    """Those that a chat file kept on its replies, or beside them for the last."""
+def note_stop_reasons(trace: Trace, record_reason: Any) -> None:
+    """Notes each reply's own stop reason. `record_reason` lies beside the messages, and is the last reply's."""
     replies = [message for message in trace.messages if message.sampled]
     # Beside several replies, a word that no provider uses is a harness's, and speaks of the rollout.
-    if len(replies) > 1 and why_unfinished(of_record) == incomplete.UNKNOWN_STOP:
-        of_record = None
+    if len(replies) > 1 and why_unfinished(record_reason) == incomplete.UNKNOWN_STOP:
+        record_reason = None
     for reply in replies:
         own = loads(reply.extra) if reply.extra and '_reason"' in reply.extra else {}
-        reason = own.get("finish_reason") or own.get("stop_reason") or (of_record if reply is replies[-1] else None)
+        reason = own.get("finish_reason") or own.get("stop_reason")
+        if not reason and reply is replies[-1]:
+            reason = record_reason
         if type(reason) is str:
             note_stop_reason(reply, reason)
             trace.truncated = hit_limit(reason)
 
 
 def unsample_exit_note(messages: list[Message]) -> None:
-    """When SWE-agent gives up, it writes the last assistant turn itself. Datasets made with it keep that turn."""
+    """Marks the last assistant turn as context if SWE-agent wrote it itself when it gave up."""
     last = next((message for message in reversed(messages) if message.role == "assistant"), None)
     if last and not last.tool_calls and (last.content or "").startswith(("Exit due to ", "Exiting due to ")):
         last.sampled = False

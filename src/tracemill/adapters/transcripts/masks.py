@@ -1,4 +1,4 @@
-"""Trainers' ways to say that a reply is context only: on the turn, on its parts, or in a list beside the turns."""
+"""Reads the masks with which trainers mark a reply as context: on a turn, on its parts, or beside the turns."""
 
 import re
 from functools import lru_cache
@@ -11,15 +11,15 @@ from tracemill.model import incomplete
 from tracemill.model.jsontext import finite, loads
 
 # Each is false or 0 on a turn that is not trained.
-_TRAINS = frozenset(
+_TRAIN_KEYS = frozenset(
     "weight loss_weight loss loss_scale loss_mask step_loss_mask train trained training trainable".split()
 )
 # Each is true on such a turn. `turn_mask` is SWE-Lego's.
-_HIDES = ("masked", "is_demo", "turn_mask")
+_SKIP_KEYS = ("masked", "is_demo", "turn_mask")
 # Beside a conversation, each says the same of all of it. There, `train` may name a split and `loss` a measurement.
-_OF_RECORD = ("trainable", "weight", "loss_weight", "loss_scale")
+_RECORD_KEYS = ("trainable", "weight", "loss_weight", "loss_scale")
 _TOKEN_IDS = frozenset(("input_ids", "prompt_ids", "completion_ids", "token_ids"))
-_SPANS = ("train_detail", "training_detail")
+_SPAN_KEYS = ("train_detail", "training_detail")
 _LOOKS_LIKE_MASK = re.compile(
     r"(?i)(?<!attention_)mask(s|ed)?$|(^|_)loss$|^loss(_(?!value)|weight|scale)|^train_?on|^(learn|ignore)$"
     r"|(^|_)(is|no|do|should|skip)_?train"
@@ -29,22 +29,37 @@ HOLDERS = frozenset(("metadata", "meta", "extra", "extra_info", "info", "additio
 _FLAGS = dict.fromkeys(("0", "0.0", "false"), False) | dict.fromkeys(("1", "1.0", "true"), True)
 
 
-def flag(logged: Any) -> bool | None:
-    """True or false, written as such, as 1 or 0, or as text."""
-    return _FLAGS.get(str(logged).lower())
-
-
 def mask_of(turn: dict[str, Any]) -> bool | str:
-    """Whether a turn is trained, or else the key of a mask that is not understood or covers only part of it."""
+    """Returns whether a turn is trained, or else the key of a mask that is not understood or covers only part of it."""
     content = turn.get("content")
     if len(turn) == 2 and type(content) is not list:
         return True
-    marks = {key: _marks(key, value, content) for key, value in turn.items() if value is not None}
-    for holder in (key for key in turn if key in HOLDERS):
-        marks |= {f"{holder}.{key}": _marks(key, value, content) for key, value in masks_under(turn[holder]).items()}
-    if {False} in marks.values():
+    by_key = {key: _trained_pieces(key, value, content) for key, value in turn.items() if value is not None}
+    for holder in turn:
+        if holder in HOLDERS:
+            for key, value in masks_under(turn[holder]).items():
+                by_key[f"{holder}.{key}"] = _trained_pieces(key, value, content)
+    if {False} in by_key.values():
         return False
-    return next((key for key, found in marks.items() if found - {True}), True)
+    return next((key for key, pieces in by_key.items() if pieces - {True}), True)
+
+
+def take_record_masks(rest: dict[str, Any], messages: list[Message]) -> None:
+    """Applies the masks that lie beside a conversation. Beside token ids, a mask is the tokens' and is left alone."""
+    if not _TOKEN_IDS.isdisjoint(rest):
+        return
+    _take_masks(rest, messages)
+    for key, value in rest.items():
+        if key in HOLDERS:
+            _take_masks(masks_under(value), messages)
+
+
+def note_mask(replies: list[Message], key: str) -> None:
+    """Marks the sampled replies as incomplete, because the mask under `key` is not understood."""
+    for reply in replies:
+        if reply.sampled:
+            note_unknown(reply, "mask", key)
+            reply.incomplete = incomplete.UNREAD_MASK
 
 
 def masks_under(holder: Any) -> dict[str, Any]:
@@ -60,34 +75,30 @@ def masks_under(holder: Any) -> dict[str, Any]:
         key: value
         for key, value in holder.items()
         # A fraction under a name such as `eval_loss` is a measurement.
-        if value is not None and (key in _TRAINS or (_may_be_mask(key) and (finite(value) or 0) in (0, 1)))
+        if value is not None and (key in _TRAIN_KEYS or (_may_be_mask(key) and (finite(value) or 0) in (0, 1)))
     }
+
+
+def is_mask_key(key: str) -> bool:
+    """Checks whether a key is a known mask, or is named like one."""
+    return key in _TRAIN_KEYS or bool(_LOOKS_LIKE_MASK.search(key))
+
+
+def flag(logged: Any) -> bool | None:
+    """Reads a boolean that is written as such, as 1 or 0, or as text. Returns None for anything else."""
+    return _FLAGS.get(str(logged).lower())
 
 
 @lru_cache(1024)
 def _may_be_mask(key: str) -> bool:
-    return key in _HIDES or key in _SPANS or is_mask_key(key)
-
-
-def note_mask(replies: list[Message], key: str) -> None:
-    for reply in replies:
-        if reply.sampled:
-            note_unknown(reply, "mask", key)
-            reply.incomplete = incomplete.UNREAD_MASK
-
-
-def take_record_masks(rest: dict[str, Any], messages: list[Message]) -> None:
-    """A list has an entry for each message or for each reply. Beside token ids, a mask is the tokens'."""
-    if _TOKEN_IDS.isdisjoint(rest):
-        _take_masks(rest, messages)
-        for holder in (key for key in rest if key in HOLDERS):
-            _take_masks(masks_under(rest[holder]), messages)
+    return key in _SKIP_KEYS or key in _SPAN_KEYS or is_mask_key(key)
 
 
 def _take_masks(rest: dict[str, Any], messages: list[Message]) -> None:
+    """Applies and removes the masks among these keys. A list has an entry for each message or for each reply."""
     replies = [message for message in messages if message.role == "assistant"]
     for key, value in list(rest.items()):
-        if key in _OF_RECORD and flag(value) is False:
+        if key in _RECORD_KEYS and flag(value) is False:
             value = [False] * len(messages)
         elif key == "loss_scale" and type(value) is str and value != "default" and finite(value) is None:
             # ms-swift's name for a rule, such as `last_round`.
@@ -95,7 +106,7 @@ def _take_masks(rest: dict[str, Any], messages: list[Message]) -> None:
         if type(value) is not list or not value or not is_mask_key(key):
             continue
         marked = messages if len(value) == len(messages) else replies
-        if key in _TRAINS and len(value) == len(marked) and all(isinstance(each, int | float) for each in value):
+        if key in _TRAIN_KEYS and len(value) == len(marked) and all(isinstance(each, int | float) for each in value):
             for message, trained in zip(marked, value, strict=True):
                 message.sampled = message.sampled and bool(trained)
             del rest[key]
@@ -103,26 +114,27 @@ def _take_masks(rest: dict[str, Any], messages: list[Message]) -> None:
             note_mask(replies, key)
 
 
-def is_mask_key(key: str) -> bool:
-    return key in _TRAINS or bool(_LOOKS_LIKE_MASK.search(key))
+def _trained_pieces(key: str, value: Any, content: Any) -> set[bool | None]:
+    """Returns what one key of a turn says about its pieces: True for trained, False for not, None for unclear.
 
-
-def _marks(key: str, value: Any, content: Any) -> set[bool | None]:
-    """What a key says of the pieces of its turn. None is a piece of which it says something else."""
-    if key in _TRAINS:
+    The set is empty for a key that is no mask.
+    """
+    if key in _TRAIN_KEYS:
         weights = value if type(value) is list else [value]
-        return {True if (finite(each) or 0) > 0 else flag(each) for each in weights}
-    if key in _HIDES:
+        return {True if (finite(weight) or 0) > 0 else flag(weight) for weight in weights}
+    if key in _SKIP_KEYS:
         return {None if flag(value) is None else not flag(value)}
     if key == "label" and type(value) is bool:
         return {value}
-    if key in _SPANS and type(value) is list and all(type(span) is dict for span in value):
-        marks: set[bool | None] = {flag(span.get("train")) is True for span in value}
+    if key in _SPAN_KEYS and type(value) is list and all(type(span) is dict for span in value):
+        pieces: set[bool | None] = {flag(span.get("train")) is True for span in value}
         # Axolotl's offsets include the end, and what no span covers is not trained.
         covered = sum(span.get("end_offset", 0) - span.get("begin_offset", 0) + 1 for span in value)
-        return marks | {False} if marks and covered < len(str(content)) else marks
+        return pieces | {False} if pieces and covered < len(str(content)) else pieces
     if key == "content" and type(value) is list:
-        return {
-            type(part) is not dict or all(flag(part[k]) is not False for k in _TRAINS & part.keys()) for part in value
-        }
-    return {None} if key in _SPANS or _LOOKS_LIKE_MASK.search(key) else set()
+        return set(map(_is_trained_part, value))
+    return {None} if key in _SPAN_KEYS or _LOOKS_LIKE_MASK.search(key) else set()
+
+
+def _is_trained_part(part: Any) -> bool:
+    return type(part) is not dict or all(flag(part[key]) is not False for key in _TRAIN_KEYS & part.keys())

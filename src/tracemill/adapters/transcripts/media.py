@@ -1,4 +1,7 @@
-"""Put a record's `images` where its messages mark them, as `<image>` or as an empty image part."""
+"""Puts a record's `images` where its messages mark them, and notes the media that a conversation lacks.
+
+A mark is `<image>` in the text, or an image part that has nothing but its type.
+"""
 
 import re
 from typing import Any, cast
@@ -18,8 +21,11 @@ _MEDIA_TYPES = {"iVBOR": "image/png", "/9j/": "image/jpeg", "R0lGOD": "image/gif
 
 
 def place_images(messages: list[Message], images: list[Any]) -> bool:
-    """Changes nothing, and is false, unless there is exactly one image for each mark. No file is opened."""
-    marked = [(message, parts) for message in messages if _SLOT in (parts := _parts(message))]
+    """Fills each mark with the next image, and returns True. No file is opened.
+
+    Returns False and changes nothing unless there is exactly one image for each mark.
+    """
+    marked = [(message, parts) for message in messages if _SLOT in (parts := _parts_with_slots(message))]
     urls = [_url(image) for image in images]
     if None in urls or len(urls) != sum(parts.count(_SLOT) for _, parts in marked):
         return False
@@ -30,29 +36,34 @@ def place_images(messages: list[Message], images: list[Any]) -> bool:
 
 
 def note_missing_media(messages: list[Message], rest: dict[str, Any]) -> None:
-    """Where a record lists media that were not placed, any mark stands for one. With no mark, they come first."""
-    is_listed = not MEDIA_KEYS.isdisjoint(rest) and any(rest.get(key) for key in MEDIA_KEYS)
-    is_unmarked = is_listed and not any(message.parts or has_media_mark(message) for message in messages)
+    """Sets a gap on each message that stands for media which were not placed. `rest` is what is left of the record."""
+    lists_media = not MEDIA_KEYS.isdisjoint(rest) and any(rest.get(key) for key in MEDIA_KEYS)
+    is_unmarked = lists_media and not any(message.parts or has_media_mark(message) for message in messages)
     if is_unmarked and any(_holds_media(rest.get(key)) for key in MEDIA_KEYS):
+        # Trainers put media that no message marks at the very start.
         messages[0].gap = NO_MEDIA
     for message in messages:
-        if (is_listed and has_media_mark(message)) or (message.parts and any(map(_is_slot, loads(message.parts)))):
+        has_slot = message.parts and any(map(_is_slot, loads(message.parts)))
+        if has_slot or (lists_media and has_media_mark(message)):
             message.gap = message.gap or NO_MEDIA
 
 
 def _holds_media(listed: Any) -> bool:
-    """`image` may also name a container."""
+    """Checks whether a value is a media file or a list with one. An `image` may also name a Docker image."""
     if type(listed) is list:
         return any(map(_holds_media, listed))
-    return "bytes" in listed if type(listed) is dict else type(listed) is str and bool(_MEDIA_FILE.search(listed))
+    if type(listed) is dict:
+        return "bytes" in listed
+    return type(listed) is str and bool(_MEDIA_FILE.search(listed))
 
 
 def _is_slot(part: dict[str, Any]) -> bool:
-    """A Parquet file gives each part every key."""
+    """Checks whether a media part has only its type. Nulls do not count: Parquet gives each part every key."""
     return part.get("type") in ("image", "audio", "video") and sum(value is not None for value in part.values()) == 1
 
 
-def _parts(message: Message) -> list[Any]:
+def _parts_with_slots(message: Message) -> list[Any]:
+    """Returns a message's parts, or else its text cut into parts at each `<image>`."""
     if message.parts:
         return cast(list[Any], loads(message.parts))
     parts: list[Any] = []
@@ -62,7 +73,7 @@ def _parts(message: Message) -> list[Any]:
 
 
 def _url(image: Any) -> str | None:
-    """From a path, a URL, or the `{bytes, path}` that `datasets` stores."""
+    """Returns the URL of an image that is a path, a URL, or the `{bytes, path}` that `datasets` stores."""
     if type(image) is dict and type(data := image.get("bytes")) is str:
         kinds = (kind for start, kind in _MEDIA_TYPES.items() if data.startswith(start))
         return f"data:{next(kinds, 'application/octet-stream')};base64,{data}"

@@ -1,4 +1,8 @@
-"""The dialects of a turn: OpenAI's `{role, content}`, ShareGPT's `{from, value}` and their mixtures."""
+"""Reads the turns of a conversation: OpenAI's `{role, content}`, ShareGPT's `{from, value}` and their mixtures.
+
+`read_turns` reads a whole list. `add_turn` builds a trace one turn at a time, for formats that also log each turn's
+time and call.
+"""
 
 import re
 from collections.abc import Iterable
@@ -8,6 +12,7 @@ from typing import Any
 from tracemill.adapters.iso_times import seconds_of
 from tracemill.adapters.records import expect, type_name
 from tracemill.adapters.transcripts.masks import HOLDERS, is_mask_key, mask_of, masks_under, note_mask
+from tracemill.adapters.unread_keys import note_unread_keys
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.jsontext import dumps, loads
@@ -15,6 +20,7 @@ from tracemill.providers.bedrock import typed_block
 from tracemill.providers.messages import to_conversation
 from tracemill.providers.responses import read_usage
 
+# The role of a turn that holds only tool calls. It is part of a reply.
 _CALL = "call"
 _SPELLINGS = {
     "system": "system developer",
@@ -26,28 +32,40 @@ _SPELLINGS = {
 ROLES: dict[str, Any] = {name: role for role, names in _SPELLINGS.items() for name in names.split()}
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text")
-_SAYING_KEYS = frozenset(
+_MESSAGE_BODY_KEYS = frozenset(
     (*_CONTENT_KEYS, "system_prompt", "tool_calls", "function_call", "reasoning", "reasoning_content", "thinking")
 )
+_DOCUMENTS_KEY = re.compile(r'(?i)"((?:retrieved_?)?(?:contexts?|documents?|docs|passages?|chunks))":')
 _THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
 
 
 def is_turn(logged: Any) -> bool:
-    """`{from, text}` alone is left out: that is how messengers export people's chats."""
+    """Checks whether a value is a turn. `{from, text}` is not: that is how messengers export people's chats."""
     if type(logged) is not dict or role_in(logged) is None:
         return False
-    return (
-        "value" in logged or "content" in logged or ("role" in logged and bool(logged.keys() & {"text", "tool_calls"}))
-    )
+    if "value" in logged or "content" in logged:
+        return True
+    return "role" in logged and ("text" in logged or "tool_calls" in logged)
+
+
+def role_in(turn: dict[str, Any]) -> str | None:
+    """Returns the usual name of a turn's role, or None if it has no known role."""
+    name = turn.get("role") or turn.get("from")
+    if type(name) is not str:
+        return None
+    return ROLES.get(name) or ROLES.get(name.strip().lower().replace("-", "_"))
 
 
 def read_turns(logged: list[Any], first_number: int = 1) -> list[Message]:
-    """Rows with no parents yet. Every assistant turn is sampled unless it is marked as context."""
-    return masked_turns(_in_openai_shape(logged, first_number))
+    """Returns the turns as rows with no parents yet. A reply is sampled unless a mask says otherwise.
+
+    `first_number` is the number by which an error names the first turn.
+    """
+    return masked_turns(_with_usual_spelling(logged, first_number))
 
 
 def masked_turns(logged: Iterable[dict[str, Any]]) -> list[Message]:
-    """As `read_turns`, for turns that have a provider's shape already."""
+    """Does as `read_turns` for turns that are spelled as a provider spells them."""
     messages = []
     for mask, turns in groupby(logged, mask_of):
         rows = to_conversation(list(turns))
@@ -59,115 +77,20 @@ def masked_turns(logged: Iterable[dict[str, Any]]) -> list[Message]:
     return messages
 
 
-def role_in(turn: dict[str, Any]) -> str | None:
-    name = turn.get("role") or turn.get("from")
-    return ROLES.get(name) or ROLES.get(name.strip().lower().replace("-", "_")) if type(name) is str else None
-
-
-def _in_openai_shape(logged: list[Any], first_number: int) -> list[dict[str, Any]]:
-    turns: list[dict[str, Any]] = []
-    for number, turn in enumerate(logged, first_number):
-        if type(turn) is not dict:
-            raise BadRecord(f"message {number} must be an object, not {type_name(turn)}")
-        role = role_in(turn)
-        if role is None:
-            if name := turn.get("role") or turn.get("from"):
-                raise BadRecord(f"message {number} has the unknown role {name!r:.40}")
-            if "type" not in turn:
-                raise BadRecord(f"message {number} has no `role` or `from`")
-            turns.append(turn)  # an item of the Responses API
-            continue
-        if role != "tool" and _SAYING_KEYS.isdisjoint(turn):
-            raise BadRecord(f"message {number} has no `content`, `value` or `tool_calls`")
-        turn = _turn(turn, role)
-        # A reply's text and each of its calls may be written as turns of their own.
-        if role == _CALL and turns and turns[-1].get("role") == "assistant" and "type" not in turns[-1]:
-            turn["tool_calls"][:0] = expect(turns[-1].get("tool_calls"), list, "`tool_calls`")
-            masks = (key for key in turn.keys() & turns[-1].keys() if is_mask_key(key) and turn[key] != turns[-1][key])
-            held = {key: value for key, value in turns[-1].items() if key in HOLDERS and masks_under(value)}
-            kept = held if mask_of(turn) is True else {}
-            turns[-1] |= turn | kept | {key: [turns[-1][key], turn[key]] for key in masks}
-        else:
-            turns.append(turn)
-    return turns
-
-
-def _turn(logged: dict[str, Any], role: str) -> dict[str, Any]:
-    if len(logged) == 2 and role != _CALL and type(text := logged.get("content", logged.get("value"))) is str:
-        return {"role": role, "content": text}
-    key = next((key for key in _CONTENT_KEYS if logged.get(key) is not None), "content")
-    key = "system_prompt" if role == "system" and not logged.get(key) and logged.get("system_prompt") else key
-    content = logged.get(key)
-    turn = {name: value for name, value in logged.items() if name != key and name not in _ROLE_KEYS}
-    if role == _CALL:
-        return turn | _calls(content)
-    if role == "tool" and content is not None and type(content) is not str and not _is_parts(content):
-        content = dumps(content)
-    elif type(content) is list:
-        content = [part for part in map(_part, content) if part is not None]
-    for name in ("tool_calls", "function_call") if turn else ():
-        if type(turn.get(name)) is str:
-            turn[name] = loads(turn[name] or "null")
-    if type(turn.get("thinking")) is str and not turn.get("reasoning_content"):
-        turn["reasoning_content"] = turn.pop("thinking")
-    if role == "tool" and type(ids := turn.get("tool_call_ids")) is list and len(ids) == 1:
-        turn["tool_call_id"] = turn.pop("tool_call_ids")[0]
-    turn["role"], turn["content"] = role, content
-    return turn
-
-
-def _is_parts(content: Any) -> bool:
-    """A tool's result may be any JSON value, a list included."""
-    return type(content) is list and all(
-        type(part) is dict and part.get("type") in ("text", "input_text", "image", "image_url", "tool_result")
-        for part in content
-    )
-
-
-def _calls(logged: Any) -> dict[str, Any]:
-    """ShareGPT's call turn: JSON text of one call or a list of them, perhaps after a thought."""
-    turn: dict[str, Any] = {"role": "assistant"}
-    if type(logged) is str:
-        if thought := _THOUGHT.match(logged):
-            turn["reasoning_content"], logged = thought[1], logged[thought.end() :]
-        try:
-            logged = loads(logged.strip().removeprefix("<tool_call>").removesuffix("</tool_call>"))
-        except BadRecord as error:
-            raise BadRecord(f"a function call is {error}") from None
-    calls = logged if type(logged) is list else [logged]
-    return turn | {"tool_calls": [expect(call, dict, "a function call") for call in calls]}
-
-
-def _part(part: Any) -> Any:
-    """LLaMA-Factory writes `{type, value}`, and Bedrock writes blocks with no type."""
-    if type(part) is not dict:
-        return part
-    if part.get("type") is None:
-        return typed_block(part)
-    kind, value = part.get("type"), part.get("value")
-    if value is None:
-        return part
-    if kind == "tool_call":
-        return expect(loads(value) if type(value) is str else value, dict, "a tool call") | {"type": "function_call"}
-    if kind in ("text", "reasoning"):
-        return {"type": kind, "text": value}
-    return {"type": "image_url", "image_url": value} if kind in ("image", "image_url") else part
-
-
 def turns_of(rest: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    """Removes the list from `rest`. Each turn is a copy without its nulls, and with its role spelt as usual."""
-    turns = [
-        {name: value for name, value in expect(turn, dict, f"message {number}").items() if value is not None}
-        for number, turn in enumerate(expect(rest.pop(key), list, f"`{key}`"), 1)
-    ]
-    for turn in turns:
+    """Removes a list of turns from `rest`, and returns copies without nulls and with the usual names of roles."""
+    turns = []
+    for number, logged in enumerate(expect(rest.pop(key), list, f"`{key}`"), 1):
+        fields = expect(logged, dict, f"message {number}")
+        turn = {name: value for name, value in fields.items() if value is not None}
         if (role := role_in(turn)) in ("system", "user", "assistant", "tool"):
             turn["role"] = role
+        turns.append(turn)
     return turns
 
 
 def add_turn(trace: Trace, turn: dict[str, Any], call: Call | None = None) -> Message:
-    """Append a turn in any chat dialect, and the call that produced it. Gives its last row."""
+    """Appends a turn to a trace, with the call that produced it, and returns the turn's last row."""
     time = turn.pop("timestamp", None)
     rows = read_turns([turn if "type" in turn else {"content": None, **turn}], len(trace.messages) + 1)
     for row in rows:
@@ -182,7 +105,7 @@ def add_turn(trace: Trace, turn: dict[str, Any], call: Call | None = None) -> Me
 
 
 def call_of(response: Any) -> Call | None:
-    """From a provider's response that is logged beside its message."""
+    """Returns the call that a provider's response describes, or None if no response was logged."""
     if type(response) is not dict or not response:
         return None
     call = read_usage(response)
@@ -194,7 +117,135 @@ def call_of(response: Any) -> Call | None:
 
 
 def keep_only_called(trace: Trace) -> None:
-    """Where a log has the call behind some replies, those with none were scripted or typed by a person."""
+    """Marks replies that have no call as context, if others have one. They were scripted, or typed by a person."""
     called = {call.node for call in trace.calls} - {None}
-    for node, message in enumerate(trace.messages) if called else ():
-        message.sampled = message.sampled and node in called
+    if called:
+        for node, message in enumerate(trace.messages):
+            message.sampled = message.sampled and node in called
+
+
+def note_unread_documents(messages: list[Message]) -> None:
+    """Notes each turn that has `documents` or the like which the prompt does not show, as for a record's own keys."""
+    checked = set()
+    for at, message in enumerate(messages):
+        # Such a key on a tool's result is the tool's own data.
+        if not message.extra or message.role == "tool" or not (keys := _DOCUMENTS_KEY.findall(message.extra)):
+            continue
+        extra = loads(message.extra)
+        for key in dict.fromkeys(keys):
+            # A log may repeat the same documents on every turn.
+            if key in extra and (text := dumps(extra[key])) not in checked:
+                checked.add(text)
+                note_unread_keys({key: extra[key]}, [message, *_prompt_around(messages, at)])
+
+
+def _prompt_around(messages: list[Message], at: int) -> list[Message]:
+    """Returns the system prompt and the messages between two replies that lead up to, or lie around, this one."""
+    start = end = at
+    while start > 0 and messages[start - 1].role != "assistant":
+        start -= 1
+    while end < len(messages) and messages[end].role != "assistant":
+        end += 1
+    system = messages[:1] if messages[0].role == "system" else []
+    return system + messages[start:end]
+
+
+def _with_usual_spelling(logged: list[Any], first_number: int) -> list[dict[str, Any]]:
+    """Checks the turns, and returns them with the usual keys and roles, one turn for each reply."""
+    turns: list[dict[str, Any]] = []
+    for number, turn in enumerate(logged, first_number):
+        if type(turn) is not dict:
+            raise BadRecord(f"message {number} must be an object, not {type_name(turn)}")
+        role = role_in(turn)
+        if role is None:
+            if name := turn.get("role") or turn.get("from"):
+                raise BadRecord(f"message {number} has the unknown role {name!r:.40}")
+            if "type" not in turn:
+                raise BadRecord(f"message {number} has no `role` or `from`")
+            turns.append(turn)  # an item of the Responses API
+            continue
+        if role != "tool" and _MESSAGE_BODY_KEYS.isdisjoint(turn):
+            raise BadRecord(f"message {number} has no `content`, `value` or `tool_calls`")
+        turn = _respelled_turn(turn, role)
+        # A reply's text and each of its calls may be written as turns of their own.
+        if role == _CALL and turns and turns[-1].get("role") == "assistant" and "type" not in turns[-1]:
+            turns[-1] = _joined_reply(turns[-1], turn)
+        else:
+            turns.append(turn)
+    return turns
+
+
+def _joined_reply(reply: dict[str, Any], calls: dict[str, Any]) -> dict[str, Any]:
+    """Returns a reply with the calls of the turn that follows it. The masks of both turns are kept."""
+    joined = reply | calls
+    joined["tool_calls"] = [*expect(reply.get("tool_calls"), list, "`tool_calls`"), *calls["tool_calls"]]
+    if mask_of(calls) is True:
+        joined |= {key: value for key, value in reply.items() if key in HOLDERS and masks_under(value)}
+    for key in reply.keys() & calls.keys():
+        if is_mask_key(key) and reply[key] != calls[key]:
+            joined[key] = [reply[key], calls[key]]
+    return joined
+
+
+def _respelled_turn(logged: dict[str, Any], role: str) -> dict[str, Any]:
+    """Returns a turn with `role` and `content`, and with any calls that were JSON text decoded."""
+    if len(logged) == 2 and role != _CALL and type(text := logged.get("content", logged.get("value"))) is str:
+        return {"role": role, "content": text}
+    key = next((key for key in _CONTENT_KEYS if logged.get(key) is not None), "content")
+    if role == "system" and not logged.get(key) and logged.get("system_prompt"):
+        key = "system_prompt"
+    content = logged.get(key)
+    turn = {name: value for name, value in logged.items() if name != key and name not in _ROLE_KEYS}
+    if role == _CALL:
+        return turn | _call_turn(content)
+    if role == "tool" and content is not None and type(content) is not str and not _is_parts(content):
+        content = dumps(content)
+    elif type(content) is list:
+        content = [part for part in map(_respelled_part, content) if part is not None]
+    for name in ("tool_calls", "function_call"):
+        if type(turn.get(name)) is str:
+            turn[name] = loads(turn[name] or "null")
+    if type(turn.get("thinking")) is str and not turn.get("reasoning_content"):
+        turn["reasoning_content"] = turn.pop("thinking")
+    if role == "tool" and type(ids := turn.get("tool_call_ids")) is list and len(ids) == 1:
+        turn["tool_call_id"] = turn.pop("tool_call_ids")[0]
+    turn["role"], turn["content"] = role, content
+    return turn
+
+
+def _is_parts(content: Any) -> bool:
+    """Tells a list of content parts from a tool's result that merely is a JSON list."""
+    return type(content) is list and all(
+        type(part) is dict and part.get("type") in ("text", "input_text", "image", "image_url", "tool_result")
+        for part in content
+    )
+
+
+def _call_turn(logged: Any) -> dict[str, Any]:
+    """Reads ShareGPT's call turn, which is JSON text of one call or a list of them, perhaps after a thought."""
+    turn: dict[str, Any] = {"role": "assistant"}
+    if type(logged) is str:
+        if thought := _THOUGHT.match(logged):
+            turn["reasoning_content"], logged = thought[1], logged[thought.end() :]
+        try:
+            logged = loads(logged.strip().removeprefix("<tool_call>").removesuffix("</tool_call>"))
+        except BadRecord as error:
+            raise BadRecord(f"a function call is {error}") from None
+    calls = logged if type(logged) is list else [logged]
+    return turn | {"tool_calls": [expect(call, dict, "a function call") for call in calls]}
+
+
+def _respelled_part(part: Any) -> Any:
+    """Returns a content part in the usual form. LLaMA-Factory writes `{type, value}`; Bedrock has no `type`."""
+    if type(part) is not dict:
+        return part
+    if part.get("type") is None:
+        return typed_block(part)
+    kind, value = part.get("type"), part.get("value")
+    if value is None:
+        return part
+    if kind == "tool_call":
+        return expect(loads(value) if type(value) is str else value, dict, "a tool call") | {"type": "function_call"}
+    if kind in ("text", "reasoning"):
+        return {"type": kind, "text": value}
+    return {"type": "image_url", "image_url": value} if kind in ("image", "image_url") else part
