@@ -2,7 +2,6 @@
 
 from tracemill.adapters.base import Adapter, Skip, Unit
 from tracemill.adapters.containers import records_in
-from tracemill.adapters.message_tree import MessageTree
 from tracemill.adapters.records import expect
 from tracemill.adapters.scores import main_reward
 from tracemill.adapters.sink import Sink
@@ -22,7 +21,6 @@ __all__ = [
     "Head",
     "Idea",
     "Message",
-    "MessageTree",
     "Run",
     "Sink",
     "Skip",

@@ -1,6 +1,6 @@
 """Account for every record: each is stored, rejected with its place and cause, or skipped for a reason."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any
 
@@ -8,7 +8,8 @@ import msgspec
 
 from tracemill.adapters.faults import is_bad_data
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.tables import Reject
+from tracemill.folder.schema.arrow import checker
+from tracemill.folder.schema.tables import Message, Reject
 from tracemill.model.jsontext import TOO_DEEP
 
 _TYPE_NAMES = {
@@ -105,6 +106,19 @@ def expect(value: Any, kind: type, name: str) -> Any:
     if value is None and kind in (dict, list):
         return kind()
     raise BadRecord(f"{name} must be {_TYPE_NAMES[kind]}, not {type_name(value)}")
+
+
+def checked(messages: Iterable[Message], timestamp: float | None = None) -> list[Message]:
+    """Checks the types in messages, and gives them the timestamp if there is one.
+
+    Where many records make one trace, this catches a bad value while its own record can still be rejected.
+    """
+    rows = list(messages)
+    for row in rows:
+        if timestamp is not None:
+            row.timestamp = timestamp
+        checker(Message)(row)
+    return rows
 
 
 def type_name(value: Any) -> str:

@@ -26,7 +26,7 @@ CLEARED = f"{incomplete.FOLLOWS}results that the server cleared"
 
 
 class Reply(NamedTuple):
-    # One message, unless a server-side tool ran. `MessageTree.add_reply` takes them.
+    # One message, unless a server-side tool ran. `Tree.reply` takes them.
     rows: list[Message]
     finish_reason: str | None
     prompt_ids: np.ndarray | None = None

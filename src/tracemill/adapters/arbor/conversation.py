@@ -8,10 +8,9 @@ import msgspec
 from tracemill.adapters.arbor.events import CoordinatorCall, count_or_none, text, unglued
 from tracemill.adapters.arbor.history import History
 from tracemill.adapters.arbor.response_chains import ResponseChains
-from tracemill.adapters.message_tree import MessageTree, with_tools
-from tracemill.adapters.records import expect, extra_fields
-from tracemill.adapters.sessions.sessions import checked
+from tracemill.adapters.records import checked, expect, extra_fields
 from tracemill.adapters.sink import Sink
+from tracemill.adapters.tree import Opening, Tree
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message
 from tracemill.model import incomplete
@@ -39,7 +38,7 @@ class Conversation(msgspec.Struct):
 
 def from_token_trace(file: SourceFile, events: list[CoordinatorCall], sink: Sink) -> Conversation:
     """A call that only the events know, because it was not traced or its line is torn, has no node."""
-    tree, history, found, chains = MessageTree(), History(), Conversation(), ResponseChains()
+    tree, history, found, chains = Tree(), History(), Conversation(), ResponseChains()
     next_event = 0
     for record in sink.records(file, lambda frames: unglued(history.decode(frames))):
         with record as logged:
@@ -59,11 +58,13 @@ def from_token_trace(file: SourceFile, events: list[CoordinatorCall], sink: Sink
                 next_event = at + 1
                 _add_event(call, reply, events[at])
             # The model sees the tools first, so other tools make another branch. A line without any changes nothing.
-            context, found.tools = with_tools(context, tools or found.tools), tools or found.tools
+            found.tools = tools or found.tools
+            tree.rewrite(context, Opening(tools=found.tools))
             if reply is None or not complete:
-                tree.add_context([*context, *rows])
+                tree.add(rows)
+                tree.store()
             else:
-                call.node = tree.add_reply(context, rows, *ids)
+                call.node = tree.reply(rows, *ids)
             found.calls += [call, *advisors]
     found.calls += map(_untraced_call, events[next_event:])
     found.messages = tree.messages

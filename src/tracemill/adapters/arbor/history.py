@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from tracemill.adapters.sessions.sessions import checked
+from tracemill.adapters.records import checked
 from tracemill.folder.schema.tables import Message
 from tracemill.model.jsontext import loads_counting
 from tracemill.providers.messages import to_conversation, to_messages

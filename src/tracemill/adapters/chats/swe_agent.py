@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tracemill.adapters.message_tree import MessageTree
 from tracemill.adapters.records import expect, extra_fields
 from tracemill.adapters.transcripts.dialect import DOCUMENT, Dialect, adapter_for
 from tracemill.adapters.transcripts.endings import note_ending, unsample_exit_note
 from tracemill.adapters.transcripts.turns import read_turns, turns_of
+from tracemill.adapters.tree import Tree
 from tracemill.folder.schema.tables import Message, Trace
 from tracemill.model.jsontext import loads
 from tracemill.providers.messages import chain
@@ -80,13 +80,14 @@ def _queries(rows: list[Message], steps: list[Any]) -> dict[int, list[Any]]:
 
 
 def _as_sent(rows: list[Message], queries: dict[int, list[Any]]) -> list[Message]:
-    tree = MessageTree()
+    tree = Tree()
     for at, query in queries.items():
         context = [_row(turn, number) for number, turn in enumerate(query, 1)]
-        tree.add_call(context, rows[at])
+        tree.rewrite(context)
+        tree.reply([rows[at]])
     # What followed the last reply, such as its result.
-    tree.add_context([*context, *rows[at:]])
-    return tree.messages
+    tree.add(rows[at + 1 :])
+    return tree.finish()
 
 
 def _mark_shortened(history: list[dict[str, Any]], rows: list[Message], processors: list[Any]) -> None:

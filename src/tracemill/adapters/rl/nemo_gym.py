@@ -6,7 +6,7 @@ from typing import Any
 from tracemill.adapters.opening_prompt import opening_task
 from tracemill.adapters.records import Record, expect, extra_fields
 from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, rollout_adapter, set_scores
-from tracemill.adapters.rl.turns import Turns
+from tracemill.adapters.tree import Tree
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.columns import NamedArray
 from tracemill.folder.schema.tables import Call, Message, Trace
@@ -51,8 +51,8 @@ def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
         extra=dumps_or_none(extra_fields(row, _KEYS | {"reward"})),
     )
     set_scores(trace, {"reward": row.get("reward")}, "reward")
-    turns = Turns()
-    turns.say(_prompt(request))
+    tree = Tree()
+    tree.add(_prompt(request))
     reply: list[dict[str, Any]] = []
     items: list[Any] = [*expect(response["output"], list, "`output`"), None]
     for item in items:
@@ -60,15 +60,15 @@ def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
             reply.append(item)
         # The last item of a model call carries its tokens.
         if reply and (not is_reply or item.get("generation_token_ids") is not None):
-            trace.calls.append(_add_reply(turns, reply))
+            trace.calls.append(_add_reply(tree, reply))
             reply = []
         if item is not None and not is_reply:
-            turns.say(to_conversation([item]))
+            tree.add(to_conversation([item]))
     if trace.calls:
         trace.calls[-1].finish_reason = cause or response.get("status")
     if response.get("usage") and all(call.output_tokens is None for call in trace.calls):
         trace.calls.append(read_usage(response))
-    trace.messages = turns.finish()
+    trace.messages = tree.finish()
     answer = next(({"answer": row[key]} for key in _ANSWER_KEYS if row.get(key) is not None), {})
     yield Rollout(trace, opening_task(trace.messages, answer), row.get("_ng_task_index"))
 
@@ -80,7 +80,7 @@ def _prompt(request: dict[str, Any]) -> list[Message]:
     return to_conversation([*system, *(extra_fields(item, _TOKEN_KEYS) for item in sent)])
 
 
-def _add_reply(turns: Turns, items: list[dict[str, Any]]) -> Call:
+def _add_reply(tree: Tree, items: list[dict[str, Any]]) -> Call:
     rows = to_reply({"content": [{"type": "message"} | extra_fields(item, _TOKEN_KEYS) for item in items]})
     prompt_ids, token_ids, logprobs = (vector(items[-1].get(name), dtype, name) for name, dtype in _ARRAYS.items())
     if logprobs is not None and token_ids is not None and len(logprobs) != len(token_ids):
@@ -89,10 +89,11 @@ def _add_reply(turns: Turns, items: list[dict[str, Any]]) -> Call:
         # For a model that it serves itself, Gym puts the whole reasoning under `summary`.
         for row in rows:
             row.summarised = None
-    node = turns.reply(rows, prompt_ids, token_ids)
-    turns.messages[node].logprobs = logprobs
+    tree.reply(rows, prompt_ids, token_ids)
+    node = tree.reply_start
+    tree.messages[node].logprobs = logprobs
     if routed := items[-1].get("routed_experts"):
-        turns.messages[node].arrays = [NamedArray("logged_routed_experts", *raw_array(routed, "routed_experts"))]
+        tree.messages[node].arrays = [NamedArray("logged_routed_experts", *raw_array(routed, "routed_experts"))]
     lengths = [None if ids is None else len(ids) for ids in (prompt_ids, token_ids)]
     return Call(node=node, input_tokens=lengths[0], output_tokens=lengths[1])
 

@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 
 from tracemill.adapters.base import Adapter, Unit
-from tracemill.adapters.message_tree import hoist_tools, identity
 from tracemill.adapters.opening_prompt import opening_task
 from tracemill.adapters.records import expect
 from tracemill.adapters.rl.rollouts import Place, Rollout, store
 from tracemill.adapters.rl.sequences import set_streams
-from tracemill.adapters.rl.turns import Turns
 from tracemill.adapters.rl.verifiers.binary import decode_packed, move_arrays_out
 from tracemill.adapters.scores import weighted_rewards
 from tracemill.adapters.sink import Sink
+from tracemill.adapters.tree import Tree, hoist_tools, identity
 from tracemill.folder.schema.columns import NamedArray
 from tracemill.folder.schema.tables import Call, Message, Timing, Trace
 from tracemill.model.arrays import FLOAT32, INT32, vector
@@ -86,7 +85,7 @@ class _Conversation:
     """A turn holds only the messages and prompt ids that it adds to the one before, if it extends them."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._tree = trace, Turns()
+        self._trace, self._tree = trace, Tree()
         self._sent: list[Message] = []
         self._reply: list[Message] = []
         self._tools: str | None = None
@@ -100,7 +99,8 @@ class _Conversation:
         reason = turn.get("finish_reason")
         (reply,) = read_replies({"choices": [{"message": turn["reply"], "finish_reason": reason}]}, None)
         self._reply = reply.rows
-        node = self._tree.reply(reply.rows, prompt_ids, token_ids)
+        self._tree.reply(reply.rows, prompt_ids, token_ids)
+        node = self._tree.reply_start
         streams = {name: vector(turn[name], FLOAT32, name) for name in _STREAMS if name in turn}
         set_streams(self._tree.messages[node], streams)
         sampled = token_ids if token_ids is not None else streams.get("logprobs")
@@ -130,14 +130,14 @@ class _Conversation:
             # The ids show that the model saw its reply, however the program has spelled that since.
             in_step = extends and [row.role for row in echo] == [row.role for row in self._reply]
             self._trace.rewritten |= not in_step
-            self._tree.say(after if in_step else new)
+            self._tree.add(after if in_step else new)
         elif extends and "tools" not in turn and list(map(identity, echo)) == list(map(identity, self._reply)):
-            self._tree.say(after)
+            self._tree.add(after)
         else:
             roots = list(map(copy, self._sent[:1]))
             for root in roots:
                 root.tools = self._tools
-            self._tree.restart([*roots, *self._sent[1:]])
+            self._tree.rewrite([*roots, *self._sent[1:]])
 
 
 ADAPTER = Adapter(name=_NAME, recognise=recognise, group=group, read=read)

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from heapq import heappop, heappush
 from typing import Any
 
-from tracemill.adapters.context_tree import Opening
 from tracemill.adapters.records import expect, identifier
 from tracemill.adapters.sessions.session_files import Authors, Origin, session_adapter, texts_at
 from tracemill.adapters.sessions.session_log import Position, SessionLog, total
 from tracemill.adapters.sessions.sessions import INJECTED, token_counts
 from tracemill.adapters.sink import Sink
+from tracemill.adapters.tree import Opening
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model import incomplete
 from tracemill.model.jsontext import dumps_or_none, finite

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tracemill.adapters.containers import objects_in
-from tracemill.adapters.context_tree import Opening
 from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.outcomes import outcome_of
 from tracemill.adapters.records import Record, expect, identifier
@@ -13,6 +12,7 @@ from tracemill.adapters.sessions.session_files import Authors, Origin, after_los
 from tracemill.adapters.sessions.session_log import LOST_RECORD, Position, SessionLog, injected, total
 from tracemill.adapters.sessions.sessions import INJECTED, token_counts
 from tracemill.adapters.sink import Sink
+from tracemill.adapters.tree import Opening
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.ids import stable_id

@@ -2,12 +2,10 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass
 from typing import NamedTuple, cast
 
-from tracemill.adapters.context_tree import Context, ContextTree, Opening
-from tracemill.adapters.message_tree import identity
 from tracemill.adapters.sessions.sessions import INJECTED, checked, prompt_key, task_of
+from tracemill.adapters.tree import Context, Opening, Tree, hoist_tools, identity
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model import incomplete
@@ -23,16 +21,10 @@ _NO_CALL = "a result whose call is not logged"
 Keyed = tuple[Hashable, Message]
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class _Turn(Context):
-    before: "_Turn | None"
-    key: Hashable
-
-
 class Position(NamedTuple):
     """A moment of the session, to which it can be rewound."""
 
-    tip: _Turn | None = None
+    tip: Context | None = None
     # The last of the contexts that led here and were then rewritten. Their replies still count.
     replaced: "Position | None" = None
     # Why the context is no longer all that the model saw.
@@ -50,7 +42,7 @@ class SessionLog:
         self._authors, self._no_result = authors, no_result
         # What goes into the tree, in order: a reply with its call, or a context that was left.
         self._steps: list[tuple[Position, Call | None]] = []
-        self._rewritten: _Turn | None = None
+        self._rewritten: Context | None = None
         # What the client sends for the last reply if it leaves that out.
         self.stand_in: Message | None = None
 
@@ -67,7 +59,7 @@ class SessionLog:
         checker(Call)(call)
         checked([message])
         self._settle()
-        turn, self.stand_in = _Turn(self.position.tip, message, key), None
+        turn, self.stand_in = Context(self.position.tip, message, key), None
         if not self._is_copy(message):
             if self.position.gap:
                 message.incomplete = incomplete.FOLLOWS + self.position.gap
@@ -91,7 +83,7 @@ class SessionLog:
         """For a log that keeps nothing of a stopped reply. An empty turn marks the place, unless a turn had ended."""
         tip = self.position.tip
         if tip and (tip.message.role != "assistant" or tip.message.tool_calls):
-            mark = _Turn(tip, Message(role="assistant", interruption=True), None)
+            mark = Context(tip, Message(role="assistant", interruption=True), None)
             self._steps.append((self.position._replace(tip=mark), None))
 
     def rewind(self, position: Position) -> None:
@@ -128,17 +120,20 @@ class SessionLog:
         self._rewritten = self.position.tip
 
     def finish(self) -> Trace:
-        tree, trace = ContextTree(), self.trace
+        tree, trace = Tree(), self.trace
         for step, call in self._steps:
+            tree.rewind(step.tip, step.opening)
             if step.tip and call:
-                call.node = tree.add_reply(step.tip, step.opening)
+                call.node = tree.store_reply(step.tip)
             else:
-                tree.add_context(step.tip, step.opening)
+                tree.store()
         live, kept = [], cast(Position | None, self.position)
         while kept:
-            live.append(tree.add_context(kept.tip, kept.opening))
+            tree.rewind(kept.tip, kept.opening)
+            live.append(tree.store())
             kept = kept.replaced
-        tree.finish(trace, live)
+        trace.messages = tree.finish(live)
+        hoist_tools(trace, tree.latest_tools())
         for message in trace.messages:
             message.interruption = bool(message.interruption)
         trace.model = trace.model or next((call.model for call in trace.calls if call.model), None)
@@ -148,10 +143,10 @@ class SessionLog:
     def _extend(self, messages: Iterable[Keyed]) -> None:
         tip = self.position.tip
         for key, message in messages:
-            tip = _Turn(tip, message, key)
+            tip = Context(tip, message, key)
         self.position = self.position._replace(tip=tip)
 
-    def _leave(self, back_to: _Turn | None) -> None:
+    def _leave(self, back_to: Context | None) -> None:
         self._steps.append((self.position, None))
         self.position = self.position._replace(tip=back_to, replaced=self.position)
 

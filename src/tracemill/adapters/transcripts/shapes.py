@@ -9,10 +9,10 @@ from contextlib import suppress
 from copy import copy
 from typing import Any, cast
 
-from tracemill.adapters.message_tree import identity
 from tracemill.adapters.transcripts.masks import take_record_masks
 from tracemill.adapters.transcripts.media import note_missing_media, place_images
 from tracemill.adapters.transcripts.turns import is_turn, note_unread_documents, read_turns
+from tracemill.adapters.tree import identity
 from tracemill.adapters.unread_keys import note_unread_keys
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message

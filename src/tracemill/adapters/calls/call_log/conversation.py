@@ -7,9 +7,9 @@ import xxhash
 
 from tracemill.adapters.calls.call_log.exchange import Exchange
 from tracemill.adapters.groups import NO_GROUPING
-from tracemill.adapters.message_tree import MessageTree, hoist_tools, identity
 from tracemill.adapters.opening_prompt import opening_task
 from tracemill.adapters.scores import main_reward
+from tracemill.adapters.tree import Tree, hoist_tools, identity
 from tracemill.folder.schema.tables import Episode, Message, Run, Trace
 from tracemill.model import incomplete
 from tracemill.providers.stop_reasons import hit_limit
@@ -34,7 +34,7 @@ class Conversation:
         """The id comes from the first call alone, so that it stays as the log grows."""
         self.path, self.line = path, line
         self.task_key, self._task = opening_task(opening, {})
-        self._tree = MessageTree()
+        self._tree = Tree()
         self.trace = Trace(trace_id=trace_id, messages=self._tree.messages)
         self._errors: list[str] = []
         self._answered = False
@@ -55,17 +55,22 @@ class Conversation:
         # The model sees the tools first, so other tools make another branch from the root.
         if below is None:
             context[0].tools = exchange.tools
-        nodes = []
+        start, nodes = tree.context_at(below), []
         for reply in exchange.replies:
-            node = tree.add_reply(context, reply.rows, reply.prompt_ids, reply.completion_ids, below)
+            tree.rewind(start)
+            tree.add(context)
+            node = tree.reply(reply.rows, reply.prompt_ids, reply.completion_ids)
             call.node = node if call.node is None else call.node
             nodes.append(len(tree.messages) - 1)
         if exchange.error:
-            tree.add_context(context, below)
+            tree.rewind(start)
+            tree.add(context)
             self._errors.append(exchange.error)
         else:
             self._answered = True
             trace.truncated, trace.stop_condition = hit_limit(call.finish_reason), call.finish_reason
+        # The tree has its own copies, so this call's history need not stay in memory.
+        tree.rewind(None)
         # A `step` that goes up within a conversation counts its turns, so the first value stays.
         self._grouping = self._grouping.or_else(exchange.grouping)
         opening = _opening(exchange)

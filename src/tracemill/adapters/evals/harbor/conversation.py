@@ -6,8 +6,8 @@ from typing import Any
 from tracemill.adapters.evals.harbor.links import address
 from tracemill.adapters.evals.harbor.steps import Step
 from tracemill.adapters.evals.harbor.trajectory import Trajectory
-from tracemill.adapters.message_tree import MessageTree, identity
 from tracemill.adapters.outcomes import submits
+from tracemill.adapters.tree import Tree, identity, messages_of
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none
@@ -49,10 +49,7 @@ class _Conversation:
     def __init__(self, by_address: dict[str, Trajectory], earlier: set[Hashable]) -> None:
         self.parts: list[Trajectory] = []
         self._by_address, self._earlier = by_address, earlier
-        self._tree = MessageTree()
-        self._context: list[Message] = []
-        # By whether it had token ids: how much of the context the last reply followed, and that part's last node.
-        self._placed: dict[bool, tuple[int, int | None]] = {}
+        self._tree = Tree()
         self._calls: list[Call] = []
         self._boundaries: list[dict[str, Any]] = []
         self._rewritten = self._context_is_unknown = self._submitted = False
@@ -76,12 +73,13 @@ class _Conversation:
             self._rewritten |= step.rewritten
             if step.call and _mark(step.message) not in self._earlier:
                 self._add_reply(step, step.call)
+            else:
+                self._tree.add([step.message])
             if step.message.role == "assistant":
                 self._submitted = submits(step.message)
-            self._context += [step.message, *step.results]
+            self._tree.add(step.results)
 
     def trace(self, trace_id: str) -> Trace:
-        self._tree.add_context(self._context)
         first, *later = self.parts
         notes = {"continuations": [part.extra for part in later], "context_changes": self._boundaries}
         return Trace(
@@ -95,7 +93,7 @@ class _Conversation:
             path=first.file.path,
             line=first.line,
             extra=dumps_or_none(first.extra | {name: value for name, value in notes.items() if value}),
-            messages=self._tree.messages,
+            messages=self._tree.finish(),
             calls=self._calls,
         )
 
@@ -103,13 +101,9 @@ class _Conversation:
         """Of a rewritten reply, only token ids can be what the model produced."""
         self._rewritten |= self._context_is_unknown
         if not step.rewritten or step.completion_ids is not None:
-            has_ids = step.completion_ids is not None
-            # A prompt's ids must be compared from the start, but then the log too repeats them all.
-            whole = has_ids and step.prompt_ids is not None
-            start, below = (0, None) if whole else self._placed.get(has_ids, (0, None))
-            new = self._context[start:]
-            call.node = self._tree.add_call(new, step.message, step.prompt_ids, step.completion_ids, below)
-            self._placed = {} if whole else {has_ids: (len(self._context), step.message.parent)}
+            call.node = self._tree.reply([step.message], step.prompt_ids, step.completion_ids)
+        else:
+            self._tree.add([step.message])
         self._calls.append(call)
 
     def _cross_boundary(self, step: Step, part: Trajectory) -> None:
@@ -121,12 +115,14 @@ class _Conversation:
             # Terminus-2 keeps its first prompt, and goes on from the exchange in which its successor asked questions.
             helpers = (self.linked(part, reference.get("trajectory_path")) for reference in step.delegated)
             asker = next((each for each in helpers if each and (each.agent or "").endswith("-questions")), None)
-            self._restart(self._context[:1] + ([each.message for each in asker.steps] if asker else []))
+            self._restart(
+                messages_of(self._tree.context)[:1] + ([each.message for each in asker.steps] if asker else [])
+            )
             self._context_is_unknown = asker is None
         else:
-            self._context += step.results
+            self._tree.add(step.results)
             self._context_is_unknown = True
 
     def _restart(self, context: list[Message]) -> None:
-        self._tree.add_context(self._context)
-        self._context, self._context_is_unknown, self._placed = context, False, {}
+        self._tree.rewrite(context)
+        self._context_is_unknown = False

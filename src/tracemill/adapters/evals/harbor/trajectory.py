@@ -7,9 +7,9 @@ from typing import Any
 
 from tracemill.adapters.evals.harbor.steps import ARRAYS, ROLES, Step, to_step, to_unknown_step
 from tracemill.adapters.faults import is_bad_data
-from tracemill.adapters.message_tree import identity
 from tracemill.adapters.records import Record, cause_of, expect, extra_fields, identifier
 from tracemill.adapters.sink import Sink
+from tracemill.adapters.tree import identity
 from tracemill.errors import BadRecord
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tracemill.adapters.evals.inspect.messages import Transcript
-from tracemill.adapters.message_tree import MessageTree, with_tools
+from tracemill.adapters.tree import Context, Opening, Tree
 
 # Even an empty row takes memory, and a few ranges can name millions.
 _ROW_BYTES = 16
@@ -11,20 +11,23 @@ _ROW_BYTES = 16
 
 class Contexts:
     def __init__(self, transcript: Transcript) -> None:
-        self.tree = MessageTree()
+        self.tree = Tree()
         self._transcript, self._counted = transcript, 0
-        # The last context: its spans of the pool, its tools, and the node of each of its rows.
+        # The last context: its spans of the pool, its tools, and the context that ends at each of its rows.
         self._spans: list[range] = []
         self._tools: str | None = None
-        self._nodes: list[int | None] = []
+        self._contexts: list[Context | None] = []
 
-    def add(self, logged: Any, ranges: Any, tools: str | None) -> int | None:
-        """Give the node of the context's last message."""
-        spans, nodes = self._transcript.spans(ranges), self._nodes
-        del nodes[_shared(spans, self._spans) if tools == self._tools else 0 :]
+    def add(self, logged: Any, ranges: Any, tools: str | None) -> Context | None:
+        """Stores a call's context, and returns it."""
+        spans, contexts = self._transcript.spans(ranges), self._contexts
+        del contexts[_shared(spans, self._spans) if tools == self._tools else 0 :]
         self._spans, self._tools = spans, tools
-        for row in self._transcript.conversation(logged, ranges, skip=len(nodes)):
-            nodes.append(self.tree.add_context([row] if nodes else with_tools([row], tools), self._last()))
+        self.tree.rewind(self._last(), Opening(tools=tools))
+        for row in self._transcript.conversation(logged, ranges, skip=len(contexts)):
+            self.tree.add([row])
+            self.tree.store()
+            contexts.append(self.tree.context)
             self.count_new_rows()
         return self._last()
 
@@ -36,8 +39,8 @@ class Contexts:
             self._transcript.count(_ROW_BYTES + sum(len(text) for text in texts if type(text) is str))
         self._counted = len(self.tree.messages)
 
-    def _last(self) -> int | None:
-        return self._nodes[-1] if self._nodes else None
+    def _last(self) -> Context | None:
+        return self._contexts[-1] if self._contexts else None
 
 
 def _shared(spans: list[range], others: list[range]) -> int:

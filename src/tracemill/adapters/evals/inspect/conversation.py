@@ -7,9 +7,9 @@ from tracemill.adapters.evals.inspect.callers import Event
 from tracemill.adapters.evals.inspect.contexts import Contexts
 from tracemill.adapters.evals.inspect.messages import Transcript
 from tracemill.adapters.iso_times import epoch_seconds, seconds_between
-from tracemill.adapters.message_tree import hoist_tools, identity
 from tracemill.adapters.records import expect, extra_fields
 from tracemill.adapters.sessions.sessions import token_counts
+from tracemill.adapters.tree import hoist_tools, identity
 from tracemill.folder.schema.tables import Call, Trace
 from tracemill.model.jsontext import dumps_or_none, finite
 from tracemill.providers.messages import last_reply
@@ -34,7 +34,7 @@ def add_events(trace: Trace, events: list[Event], final: tuple[Any, Any], transc
             tools = dumps_or_none(transcript.resolved(logged_tools))
         given = event.get("input"), event.get("input_refs")
         offered[_opening(given, transcript)] = tools
-        below = contexts.add(*given, tools)
+        context = contexts.add(*given, tools)
         output = expect(event.get("output"), dict, "a call's `output`")
         call = _call(event, output)
         choices = [] if event.get("pending") or event.get("error") else expect(output.get("choices"), list, "`choices`")
@@ -45,10 +45,12 @@ def add_events(trace: Trace, events: list[Event], final: tuple[Any, Any], transc
                 row.timestamp, row.withdrawn = epoch_seconds(event.get("completed")), number > 0
             keep_logprobs(last_reply(rows), expect(choice.get("logprobs"), dict, "`logprobs`").get("content"))
             call.node, call.finish_reason = None, choice.get("stop_reason")
+            tree.rewind(context)
             if _is_models_own(choice, output):
-                call.node = tree.add_reply((), rows, below=below)
+                call.node = tree.reply(rows)
             else:
-                tree.add_context(rows, below)
+                tree.add(rows)
+                tree.store()
             contexts.count_new_rows()
         trace.calls.append(call)
     contexts.add(*final, offered.get(_opening(final, transcript), tools))

@@ -5,7 +5,6 @@ from typing import Any
 
 from tracemill.adapters.base import Unit
 from tracemill.adapters.groups import grouping_in
-from tracemill.adapters.message_tree import MessageTree
 from tracemill.adapters.records import Record, expect, extra_fields, identifier
 from tracemill.adapters.rl.verifiers.binary import move_arrays_out
 from tracemill.adapters.rl.verifiers.nodes import routing
@@ -15,6 +14,7 @@ from tracemill.adapters.scores import weighted_rewards
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.transcripts.endings import note_stop_reasons
 from tracemill.adapters.transcripts.turns import masked_turns
+from tracemill.adapters.tree import Tree
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.columns import NamedArray, RawArray
 from tracemill.folder.schema.tables import Call, Episode, Message, Run, Trace
@@ -130,24 +130,26 @@ def _from_completion(row: dict[str, Any]) -> tuple[list[Message], list[Call]]:
 
 def _from_trajectory(turns: Any) -> tuple[list[Message], list[Call]]:
     """Each turn holds the context that the model really had, and may hold its tokens."""
-    tree, calls = MessageTree(), []
+    tree, calls = Tree(), []
     for turn in expect(turns, list, "`trajectory`"):
         said = _messages(turn["prompt"], "user") + _messages(turn["completion"], "assistant")
         if not said or said[-1].role != "assistant":
-            tree.add_context(said)
+            tree.rewrite(said)
             continue
         tokens = expect(turn.get("tokens"), dict, "`tokens`")
         streams = {name: vector(tokens.get(name), dtype, name) for name, dtype in STREAM_TYPES.items()}
         reply, completion = said.pop(), streams["completion_ids"]
         reply.logprobs = streams["completion_logprobs"]
-        call = Call(node=tree.add_call(said, reply, streams["prompt_ids"], completion))
+        tree.rewrite(said)
+        node = tree.reply([reply], streams["prompt_ids"], completion)
+        call, reply = Call(node=node), tree.messages[node]
         if completion is not None:
             call.input_tokens = None if streams["prompt_ids"] is None else len(streams["prompt_ids"])
             call.output_tokens = len(completion)
             _keep_recorded_mask(reply, streams["completion_mask"], len(completion))
             _keep_routing(reply, tokens.get("routed_experts"))
         calls.append(call)
-    return tree.messages, calls
+    return tree.finish(), calls
 
 
 def _keep_recorded_mask(reply: Message, mask: Any, length: int) -> None:

@@ -5,13 +5,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tracemill.adapters.context_tree import Context, ContextTree, Opening, extended
 from tracemill.adapters.outcomes import is_interruption
 from tracemill.adapters.records import Record, expect, identifier
 from tracemill.adapters.sessions.claude_code.lines import Line, LineReader, Reply, Snapshot, injected_messages
 from tracemill.adapters.sessions.claude_code.links import LinkedLines
 from tracemill.adapters.sessions.claude_code.requests import REQUEST_TYPES, Requests
 from tracemill.adapters.sessions.sessions import INJECTED, task_of
+from tracemill.adapters.tree import Context, Opening, Tree, extended, hoist_tools
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.jsontext import dumps_or_none
 from tracemill.providers.stop_reasons import hit_limit
@@ -94,7 +94,7 @@ class Agent:
 
     def _build_tree(self, linked: LinkedLines, live: set[Line], sampled: set[str]) -> None:
         """Gives the trace its messages, and a call for each reply that is its own."""
-        tree, trace = ContextTree(), self._trace
+        tree, trace = Tree(), self._trace
         live_replies = {line.reply.id for line in live if line.reply}
         live_nodes: list[int | None] = []
         # The model's context after each line, and the system prompt and tools of each reply.
@@ -115,17 +115,21 @@ class Agent:
             if request := self._requests.by_id.get(line.request_id):
                 context = self._requests.context(request, reply.previous) or context
                 openings[reply] = request.opening or openings[reply]
-            context, node = tree.add_rows(context, reply.messages, openings[reply])
+            tree.rewind(context, openings[reply])
+            node = tree.reply(reply.messages)
+            context = tree.context
             contexts[line] = extended(context, reply.results)
             trace.calls += _calls_of(reply, node, request.timestamp if request else None)
             if reply.id in live_replies:
                 live_nodes.append(node)
                 trace.truncated = hit_limit(last_call.finish_reason)
         for line in linked.loose_ends():
-            end = tree.add_context(contexts[line], openings.get(line.reply, line.snapshot.opening))
+            tree.rewind(contexts[line], openings.get(line.reply, line.snapshot.opening))
+            end = tree.store()
             if line in live:
                 live_nodes.append(end)
-        tree.finish(trace, live_nodes)
+        trace.messages = tree.finish(live_nodes)
+        hoist_tools(trace, tree.latest_tools())
 
 
 def _calls_of(reply: Reply, node: int, started_at: float | None) -> list[Call]:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tracemill.adapters.context_tree import Opening
 from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.records import Record, expect, identifier
 from tracemill.adapters.sessions.sessions import INJECTED, checked
+from tracemill.adapters.tree import Opening
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message
 from tracemill.model import incomplete

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tracemill.adapters.message_tree import identity
 from tracemill.adapters.sessions.claude_code.lines import Compaction, Line, Reply
+from tracemill.adapters.tree import identity
 
 # How many replies may lie between the lines of one.
 _MOST_BETWEEN = 8

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tracemill.adapters.context_tree import Context, ContextTree, Opening, extended
 from tracemill.adapters.sessions.codex.items import add_extra, is_abort_note, is_prompt, to_reply
 from tracemill.adapters.sessions.sessions import INJECTED
+from tracemill.adapters.tree import Context, Opening, Tree, extended, hoist_tools, messages_of
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.incomplete import ABORTED
 
@@ -29,7 +29,7 @@ class Conversation:
     def __init__(self, inherited: History) -> None:
         self.opening = Opening()
         self.model: str | None = None
-        self._tree = ContextTree()
+        self._tree = Tree()
         self._context = inherited.context
         self._calls: list[Call] = []
         self._live: list[int | None] = []
@@ -60,7 +60,9 @@ class Conversation:
         if reply.is_copy:
             self._context, self._last_reply = extended(self._context, rows), None
             return
-        self._context, self._last_reply = self._tree.add_rows(self._context, rows, self.opening)
+        self._tree.rewind(self._context, self.opening)
+        self._last_reply = self._tree.reply(rows)
+        self._context = self._tree.context
         self._live.append(self._last_reply)
         if self._waiting and self._waiting.node is None:
             self._waiting.node, self._waiting = self._last_reply, None
@@ -95,7 +97,7 @@ class Conversation:
     def interrupt(self) -> None:
         """An event says so, and in newer versions a message too. Both mark the message that the context ends in."""
         self.end_reply()
-        if self._context and (node := self._tree.add_context(self._context, self.opening)) is not None:
+        if self._context and (node := self._store()) is not None:
             message = self._tree.messages[node]
             before = None if message.parent is None else self._tree.messages[message.parent]
             message.interruption = not (is_abort_note(message) and before and before.interruption)
@@ -111,16 +113,16 @@ class Conversation:
             add_extra(reply, compaction_summary=True)
             self._live[-1] = reply.parent
         else:
-            self._live.append(self._tree.add_context(self._context, self.opening))
+            self._live.append(self._store())
         if replacement is None:
-            kept = [message for message in _messages(self._context) if message.role == "system" or is_prompt(message)]
+            kept = [message for message in messages_of(self._context) if message.role == "system" or is_prompt(message)]
             replacement = [*kept, Message(role="user", content=summary, extra=INJECTED)]
         self._context, self._last_reply, self._waiting = extended(None, replacement), None, None
 
     def roll_back(self, turns: int) -> None:
         self.end_reply()
         if turns > 0 and self._turn_starts:
-            self._tree.add_context(self._context, self.opening)
+            self._store()
             self._context, live = self._turn_starts[-min(turns, len(self._turn_starts))]
             del self._turn_starts[-turns:], self._live[live:]
             self._last_reply = self._waiting = None
@@ -128,17 +130,14 @@ class Conversation:
     def finish(self, trace: Trace) -> None:
         self.end_reply()
         if self._context:
-            self._live.append(self._tree.add_context(self._context, self.opening))
-        self._tree.finish(trace, self._live)
+            self._live.append(self._store())
+        trace.messages = self._tree.finish(self._live)
+        hoist_tools(trace, self._tree.latest_tools())
         for message in trace.messages:
             message.interruption = bool(message.interruption)
         trace.calls = self._calls
         trace.model = next((call.model for call in self._calls if call.model), self.model)
 
-
-def _messages(context: Context | None) -> list[Message]:
-    found = []
-    while context:
-        found.append(context.message)
-        context = context.before
-    return found[::-1]
+    def _store(self) -> int | None:
+        self._tree.rewind(self._context, self.opening)
+        return self._tree.store()

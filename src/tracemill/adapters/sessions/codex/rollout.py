@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracemill.adapters.codex_header import Header, is_legacy_header, system_prompt
-from tracemill.adapters.context_tree import Opening
 from tracemill.adapters.iso_times import epoch_seconds
-from tracemill.adapters.message_tree import identity
 from tracemill.adapters.records import Record, expect, identifier
 from tracemill.adapters.sessions.codex import items
 from tracemill.adapters.sessions.codex.conversation import Conversation, History
 from tracemill.adapters.sessions.sessions import prompt_key, task_of
 from tracemill.adapters.sink import Sink
+from tracemill.adapters.tree import Opening, identity
 from tracemill.folder.schema.tables import Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none

@@ -3,10 +3,10 @@
 from collections.abc import Hashable
 from typing import Any
 
-from tracemill.adapters.message_tree import identity
 from tracemill.adapters.records import Record, expect, identifier
 from tracemill.adapters.sessions.gemini_cli.entries import Entry, Logged, entry_of
 from tracemill.adapters.sessions.session_log import LOST_RECORD, Keyed, Position, SessionLog
+from tracemill.adapters.tree import identity
 from tracemill.folder.schema.tables import Call, Message
 from tracemill.providers.stop_reasons import hit_limit
 

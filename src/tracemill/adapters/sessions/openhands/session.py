@@ -3,11 +3,10 @@
 from collections.abc import Container, Hashable
 from typing import Any
 
-from tracemill.adapters.context_tree import Opening
-from tracemill.adapters.message_tree import identity
 from tracemill.adapters.records import expect
 from tracemill.adapters.sessions.session_log import Keyed, Position, SessionLog, injected
 from tracemill.adapters.sessions.sessions import token_counts
+from tracemill.adapters.tree import Opening, identity
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import finite
