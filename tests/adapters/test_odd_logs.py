@@ -109,8 +109,8 @@ def test_a_line_too_deep_to_export_is_counted_and_the_build_goes_on(tmp_path):
 
 
 def test_a_wall_time_run_larger_than_a_shard_is_summed_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("tracemill.adapters.shard_writer._BUFFER_BYTES", 4000)
-    monkeypatch.setattr("tracemill.adapters.shard_writer.SHARD_BYTES", 1000)
+    monkeypatch.setattr("tracemill.adapters.sink._BUFFER_BYTES", 4000)
+    monkeypatch.setattr("tracemill.adapters.sink.SHARD_BYTES", 1000)
     (path := tmp_path / "walltime.csv").write_text("scope,wall_seconds\n" + "generation,1\n" * 100)
     assert ",100.000000," in (build(path, tmp_path / "out") / "exports/walltime_summary.csv").read_text()
 

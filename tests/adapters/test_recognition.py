@@ -6,7 +6,7 @@ import pytest
 from support import FIXTURES, build
 
 from tracemill import TracemillError
-from tracemill.adapters.containers import recognise_container
+from tracemill.adapters.records import recognise_container
 from tracemill.adapters.registry import adapters, candidates
 from tracemill.reading import json_array
 from tracemill.reading.head import Head

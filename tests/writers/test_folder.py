@@ -9,7 +9,7 @@ import pytest
 from support import build, episode, manifest, table, view, write_jsonl
 
 from tracemill import TracemillError
-from tracemill.adapters import shard_writer
+from tracemill.adapters import sink as shard_writer
 from tracemill.folder import parquet
 from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.verification import verify

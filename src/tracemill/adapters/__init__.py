@@ -1,9 +1,8 @@
 """One adapter per log format, and what another package needs in order to add one."""
 
 from tracemill.adapters.base import Adapter, Skip, Unit
-from tracemill.adapters.containers import records_in
-from tracemill.adapters.records import expect
-from tracemill.adapters.scores import main_reward
+from tracemill.adapters.metadata import main_reward
+from tracemill.adapters.records import expect, records_in
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.columns import ToolCall

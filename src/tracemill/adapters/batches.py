@@ -4,8 +4,9 @@
 """
 
 from collections import ChainMap, Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +16,13 @@ import pyarrow.compute as pc
 from tracemill.adapters.episodes import derived_group
 from tracemill.adapters.incomplete import PLACEHOLDER_HINTS, mark_incomplete
 from tracemill.adapters.outcomes import OUTCOME_HINTS, fill_outcomes
-from tracemill.adapters.signals.richness import richness
+from tracemill.adapters.records import expect, extra_fields
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrow import Columns, Nesting, checked_columns, defaults_of, flags, table_of
 from tracemill.folder.schema.columns import Row
 from tracemill.folder.schema.tables import Call, Episode, Message, Timing, Trace
 from tracemill.folder.schema.working import Placement
+from tracemill.model.jsontext import dumps_each
 from tracemill.providers.stop_reasons import why_unfinished
 
 _ROW_TYPES = (Episode, Trace, Message, Call, Timing)
@@ -211,3 +213,55 @@ def _doubtful(given: Columns, messages: Columns) -> np.ndarray:
     for name in given.keys() & {"tool_calls", "incomplete", "gap", "unknown"}:
         doubtful |= np.fromiter(map(bool, given[name]), bool)
     return np.asarray(doubtful)
+
+
+class Objects:
+    """A key that none of them has costs next to nothing."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        if not set(map(type, objects)) <= {dict}:
+            objects = [expect(each, dict, "a field") for each in objects]
+        self.all: list[dict[str, Any]] = objects
+        self.keys: set[str] = set().union(*objects)
+
+    def __getitem__(self, key: str) -> list[Any]:
+        return self.get(key, None)
+
+    def get(self, key: str, default: Any) -> list[Any]:
+        if key not in self.keys:
+            return [default] * len(self.all)
+        return list(map(dict.get, self.all, repeat(key), repeat(default)))
+
+    def mapped(self, function: Callable[[Any], Any], key: str) -> list[Any]:
+        return list(map(function, self[key])) if key in self.keys else [function(None)] * len(self.all)
+
+    def lists(self, key: str) -> list[list[Any]]:
+        """Null stands for an empty list."""
+        values = self[key]
+        if not (kinds := set(map(type, values))) <= {list, type(None)}:
+            raise BadRecord(f"`{key}` must be a list")
+        return values if kinds == {list} else [value or [] for value in values]
+
+    def json(self, key: str) -> list[str | None]:
+        return dumps_each(self[key]) if key in self.keys else self[key]
+
+    def extra(self, known: frozenset[str]) -> list[str | None]:
+        if self.keys <= known:
+            return [None] * len(self.all)
+        return dumps_each(list(map(extra_fields, self.all, repeat(known))))
+
+
+def columns_of(row_type: type[Row], rows: Sequence[Row]) -> Columns:
+    return {name: list(map(attrgetter(name), rows)) for name in row_type.__struct_fields__}
+
+
+def richness(traces: Columns, messages: Columns, of_messages: Nesting) -> np.ndarray:
+    """Returns a number for each trace that orders by nodes, then by the arrays and scores recorded."""
+    found = np.zeros(len(of_messages.owner), np.int64)
+    for name in messages.keys() & {"token_ids", "logprobs", "arrays"}:
+        lengths = pc.list_value_length(messages[name]).fill_null(0).to_numpy()
+        found += lengths if name == "arrays" else lengths > 0
+    for name in messages.keys() & {"advantages", "routed_experts", "sampling_mask", "top_logprobs"}:
+        found += flags(messages[name].is_valid())
+    scored = [flags(traces[name].is_valid()) for name in traces.keys() & {"advantage", "reward"}]
+    return np.asarray((of_messages.sizes << 32) + sum(scored, of_messages.total(found)))

@@ -1,16 +1,29 @@
 """Account for every record: each is stored, rejected with its place and cause, or skipped for a reason."""
 
-from collections.abc import Callable, Iterable
+import os
+import re
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import suppress
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import replace
 
-from tracemill.adapters.faults import is_bad_data
-from tracemill.errors import BadRecord
+from tracemill.errors import BadRecord, TracemillError
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Message, Reject
 from tracemill.model.jsontext import TOO_DEEP
+from tracemill.reading import json_array, parquet_rows
+from tracemill.reading.files import SourceFile
+from tracemill.reading.framing import Frame
+from tracemill.reading.head import HEAD_BYTES, Head, container_of
+from tracemill.reading.json_array import IsRecord
+from tracemill.reading.token_json import Decoded
+
+if TYPE_CHECKING:
+    from tracemill.adapters.sink import Sink
 
 _TYPE_NAMES = {
     dict: "an object",
@@ -143,3 +156,69 @@ def first_of(holder: dict[str, Any], *keys: str) -> Any:
         if holder.get(key) is not None:
             return holder[key]
     return None
+
+
+# What plain Python code raises when a record lacks a key or holds the wrong type of value.
+_SHAPE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+_JSON_TYPES = (dict, list, str, int, float, bytes)
+_WRONG_CALL = re.compile(
+    r"(?i)\bnot callable|\b(keyword|positional|required|keyword-only) argument|values for argument"
+)
+
+
+def is_bad_data(error: BaseException) -> bool:
+    """A misspelt key cannot be told from a missing one, so TRACEMILL_DEBUG=1 shows where each such error arose."""
+    if isinstance(error, AttributeError):
+        # Data can put one JSON type in the place of another, but cannot invent a method.
+        is_json = isinstance(error.obj, _JSON_TYPES) or hasattr(error.obj, "dtype")
+        exists = any(hasattr(kind, error.name or "") for kind in _JSON_TYPES)
+        found = (error.obj is None and error.name is not None) or (is_json and exists)
+    else:
+        found = isinstance(error, _SHAPE_ERRORS) and not (type(error) is TypeError and _WRONG_CALL.search(str(error)))
+    if found and os.environ.get("TRACEMILL_DEBUG") and not isinstance(error, BadRecord):
+        traceback.print_exception(error)
+    return found
+
+
+def adapter_bug(adapter: str, location: str, error: Exception) -> TracemillError:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return TracemillError(
+        f"{location}: the {adapter} adapter failed at {frame.filename}, line {frame.lineno}: {type(error).__name__}: "
+        f"{error}. This is a bug in the adapter and not in the log; TRACEMILL_DEBUG=1 shows the traceback."
+    )
+
+
+# The kind of a file that `--format` named and whose first records say nothing.
+UNSEEN = "unseen"
+
+
+def recognise_container(head: Head, keys: Set[str], is_record: IsRecord) -> str | None:
+    """The file's container, if a fair share of its first objects are records. Each record has one of `keys`."""
+    sample = [] if keys.isdisjoint(head.keys) else head.first_objects(is_record)
+    found = sum(1 for value in sample if is_record(value))
+    return head.container if found and 4 * found >= len(sample) else None
+
+
+def records_in(
+    file: SourceFile,
+    sink: "Sink",
+    is_record: IsRecord,
+    decode_lines: Callable[[Iterable[Frame]], Iterable[Decoded]] | None = None,
+) -> Iterator[Record]:
+    container = _look(file) if file.kind == UNSEEN else file.kind
+    if container == "parquet":
+        return sink.decoded(file, parquet_rows.rows(file, sink.record_limit))
+    if container == "array":
+        return sink.decoded(file, json_array.elements(file, sink.record_limit, is_record))
+    return sink.records(file, decode_lines)
+
+
+def objects_in(file: SourceFile, sink: "Sink", is_record: IsRecord) -> Iterator[Record]:
+    """`records_in` for an adapter whose kinds are not containers."""
+    return records_in(replace(file, kind=UNSEEN), sink, is_record)
+
+
+def _look(file: SourceFile) -> str:
+    with suppress(BadRecord), file.open() as stream:
+        return container_of(stream.read(HEAD_BYTES))
+    return "lines"

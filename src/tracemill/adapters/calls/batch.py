@@ -12,8 +12,7 @@ from tracemill.adapters.base import Adapter, Unit
 from tracemill.adapters.calls.call_log.envelope import open_envelope
 from tracemill.adapters.calls.call_log.exchange import read_exchange
 from tracemill.adapters.calls.call_log.linking import OpenConversations, Source
-from tracemill.adapters.containers import objects_in
-from tracemill.adapters.records import expect
+from tracemill.adapters.records import expect, objects_in
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Run

@@ -14,10 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.adapters.batches import Batch
-from tracemill.adapters.groups import GROUPING_KEYS
-from tracemill.adapters.opening_prompt import text_opening_task
+from tracemill.adapters.metadata import GROUPING_KEYS, main_reward, text_opening_task
 from tracemill.adapters.records import Record
-from tracemill.adapters.scores import main_reward
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.transcripts import dialect as episodes
 from tracemill.adapters.transcripts import shapes

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.opening_prompt import opening_task
+from tracemill.adapters.metadata import opening_task
 from tracemill.adapters.records import Record, expect, extra_fields
 from tracemill.adapters.rl.rollouts import Place, Rollout, above, id_of, number_in, rollout_adapter, set_scores
 from tracemill.folder.schema.tables import Call, Phase, Trace

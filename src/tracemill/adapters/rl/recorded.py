@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from tracemill.adapters.base import Adapter, Unit
-from tracemill.adapters.opening_prompt import opening_task
+from tracemill.adapters.metadata import opening_task, weighted_rewards
 from tracemill.adapters.records import expect
 from tracemill.adapters.rl.rollouts import Place, Rollout, store
 from tracemill.adapters.rl.sequences import set_streams
 from tracemill.adapters.rl.verifiers.binary import decode_packed, move_arrays_out
-from tracemill.adapters.scores import weighted_rewards
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.tree import Tree, hoist_tools, identity
 from tracemill.folder.schema.columns import NamedArray

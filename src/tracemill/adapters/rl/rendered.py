@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tracemill.adapters.opening_prompt import opening_task
+from tracemill.adapters.metadata import opening_task
 from tracemill.adapters.rl.rollouts import task_json
 from tracemill.folder.schema.tables import Message, Trace
 from tracemill.model.ids import stable_id

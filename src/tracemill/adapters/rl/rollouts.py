@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from tracemill.adapters.base import Adapter, Skip, Unit
-from tracemill.adapters.containers import UNSEEN, recognise_container, records_in
-from tracemill.adapters.records import Record
+from tracemill.adapters.records import UNSEEN, Record, recognise_container, records_in
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Episode, Phase, Run, Trace

@@ -4,14 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.groups import grouping_in
-from tracemill.adapters.opening_prompt import opening_task
+from tracemill.adapters.metadata import grouping_in, main_name, opening_task
 from tracemill.adapters.records import Record, identifier
 from tracemill.adapters.rl.pickles import skipping_pickles
 from tracemill.adapters.rl.rendered import looks_rendered, set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, number_in, rollout_adapter, set_scores, task_json
 from tracemill.adapters.rl.sequences import Tokens
-from tracemill.adapters.scores import main_name
 from tracemill.adapters.transcripts.shapes import is_record as is_conversation
 from tracemill.adapters.transcripts.shapes import take_conversations
 from tracemill.errors import BadRecord

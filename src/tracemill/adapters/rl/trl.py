@@ -6,13 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tracemill.adapters.base import Adapter, Skip, Unit
-from tracemill.adapters.containers import UNSEEN, recognise_container, records_in
-from tracemill.adapters.opening_prompt import opening_task
-from tracemill.adapters.records import Record, expect, extra_fields
+from tracemill.adapters.metadata import main_name, opening_task
+from tracemill.adapters.records import UNSEEN, Record, expect, extra_fields, recognise_container, records_in
 from tracemill.adapters.rl.rendered import looks_rendered, set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, above, number_in, set_scores, store
 from tracemill.adapters.rl.trl_state import State, latest_state, state_files
-from tracemill.adapters.scores import main_name
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Phase, Trace
 from tracemill.model.ids import stable_id

@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tracemill.adapters.containers import objects_in
 from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.outcomes import outcome_of
-from tracemill.adapters.records import Record, expect, identifier
+from tracemill.adapters.records import Record, expect, identifier, objects_in
 from tracemill.adapters.sessions.session_files import Authors, Origin, after_losses, session_adapter
 from tracemill.adapters.sessions.session_log import LOST_RECORD, Position, SessionLog, injected, total
 from tracemill.adapters.sessions.sessions import INJECTED, token_counts

@@ -12,11 +12,8 @@ from typing import Any
 import msgspec
 
 from tracemill.adapters.base import Adapter, Unit
-from tracemill.adapters.containers import UNSEEN, recognise_container, records_in
-from tracemill.adapters.groups import grouping_in
-from tracemill.adapters.opening_prompt import opening_task
-from tracemill.adapters.records import Record
-from tracemill.adapters.scores import main_reward
+from tracemill.adapters.metadata import grouping_in, main_reward, opening_task
+from tracemill.adapters.records import UNSEEN, Record, recognise_container, records_in
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.transcripts import field_map
 from tracemill.adapters.transcripts.shapes import has_rejected_beside, take_system

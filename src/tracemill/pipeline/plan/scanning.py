@@ -10,7 +10,7 @@ import xxhash
 
 from tracemill import storage
 from tracemill.adapters.base import Recognised
-from tracemill.adapters.faults import adapter_bug, is_bad_data
+from tracemill.adapters.records import adapter_bug, is_bad_data
 from tracemill.adapters.registry import adapters, candidates
 from tracemill.adapters.transcripts.dialect import recognise_mapped
 from tracemill.adapters.transcripts.field_map import FieldMap

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.adapters.signals.columns import add_signals
-from tracemill.adapters.signals.richness import richness
+from tracemill.adapters.batches import richness
+from tracemill.adapters.signals import add_signals
 from tracemill.engine.tasks import Result
 from tracemill.errors import TracemillError
 from tracemill.folder import shards

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 import msgspec
 
 from tracemill import storage
-from tracemill.adapters.faults import adapter_bug, is_bad_data
-from tracemill.adapters.records import FileCounts, cause_of
+from tracemill.adapters.records import FileCounts, adapter_bug, cause_of, is_bad_data
 from tracemill.adapters.registry import adapters
-from tracemill.adapters.shard_writer import ShardWriter
-from tracemill.adapters.sink import Sink
+from tracemill.adapters.sink import ShardWriter, Sink
 from tracemill.engine.runner import Runner
 from tracemill.engine.state import options_key
 from tracemill.engine.tasks import Result, Task

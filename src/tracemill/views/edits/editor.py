@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tracemill.adapters.signals.malformed import is_malformed
+from tracemill.adapters.malformed import is_malformed
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Branch, Node, Tree

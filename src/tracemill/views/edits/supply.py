@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tracemill.adapters.signals.malformed import declared_tools
+from tracemill.adapters.malformed import declared_tools
 from tracemill.errors import BadRecord
 from tracemill.folder.trees import Node
 from tracemill.model.jsontext import dumps, loads

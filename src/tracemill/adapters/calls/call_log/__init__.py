@@ -4,7 +4,7 @@ from tracemill.adapters.base import Adapter, Unit
 from tracemill.adapters.calls.call_log.envelope import ENVELOPE_KEYS, id_holders, is_record, open_envelope
 from tracemill.adapters.calls.call_log.exchange import read_exchange
 from tracemill.adapters.calls.call_log.linking import OpenConversations
-from tracemill.adapters.containers import UNSEEN, recognise_container, records_in
+from tracemill.adapters.records import UNSEEN, recognise_container, records_in
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Run
 from tracemill.model.ids import stable_id

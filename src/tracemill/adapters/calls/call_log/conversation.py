@@ -6,9 +6,7 @@ from typing import NamedTuple
 import xxhash
 
 from tracemill.adapters.calls.call_log.exchange import Exchange
-from tracemill.adapters.groups import NO_GROUPING
-from tracemill.adapters.opening_prompt import opening_task
-from tracemill.adapters.scores import main_reward
+from tracemill.adapters.metadata import NO_GROUPING, main_reward, opening_task
 from tracemill.adapters.tree import Tree, hoist_tools, identity
 from tracemill.folder.schema.tables import Episode, Message, Run, Trace
 from tracemill.model import incomplete

@@ -11,7 +11,7 @@ from tracemill.adapters.calls.call_log.context import (
 )
 from tracemill.adapters.calls.call_log.digests import as_named, ending_of
 from tracemill.adapters.calls.call_log.envelope import SECRET_KEYS, Envelope, has_reply, span
-from tracemill.adapters.groups import Grouping, grouping_in
+from tracemill.adapters.metadata import Grouping, grouping_in
 from tracemill.adapters.records import expect, extra_fields, identifier
 from tracemill.adapters.unread_keys import note_unread_keys
 from tracemill.errors import BadRecord

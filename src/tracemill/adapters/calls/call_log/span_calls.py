@@ -11,8 +11,7 @@ from tracemill.adapters.calls.call_log.envelope import Envelope
 from tracemill.adapters.calls.call_log.exchange import Exchange, read_exchange
 from tracemill.adapters.calls.call_log.linking import OpenConversations, Source
 from tracemill.adapters.calls.call_log.mending import mended, new_turns
-from tracemill.adapters.faults import is_bad_data
-from tracemill.adapters.records import Record, cause_of
+from tracemill.adapters.records import Record, cause_of, is_bad_data
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Run, Trace
 from tracemill.model import incomplete

@@ -7,8 +7,8 @@ from typing import Any
 
 from tracemill.adapters.base import Adapter, Unit
 from tracemill.adapters.calls.call_log.span_calls import Span, SpanCalls
-from tracemill.adapters.containers import objects_in
 from tracemill.adapters.iso_times import epoch_seconds
+from tracemill.adapters.records import objects_in
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Run
 from tracemill.model.ids import stable_id

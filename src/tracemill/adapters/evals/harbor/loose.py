@@ -5,8 +5,7 @@ from itertools import takewhile
 
 from tracemill.adapters.evals.harbor.conversation import to_traces
 from tracemill.adapters.evals.harbor.trajectory import LIFTER, Trajectory, read_documents, to_trajectory
-from tracemill.adapters.groups import grouping_in
-from tracemill.adapters.opening_prompt import opening_task
+from tracemill.adapters.metadata import grouping_in, opening_task
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Episode, Run
 from tracemill.model.ids import stable_id

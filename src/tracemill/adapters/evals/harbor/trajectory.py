@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracemill.adapters.evals.harbor.steps import ARRAYS, ROLES, Step, to_step, to_unknown_step
-from tracemill.adapters.faults import is_bad_data
-from tracemill.adapters.records import Record, cause_of, expect, extra_fields, identifier
+from tracemill.adapters.records import Record, cause_of, expect, extra_fields, identifier, is_bad_data
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.tree import identity
 from tracemill.errors import BadRecord

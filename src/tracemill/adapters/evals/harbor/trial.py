@@ -11,8 +11,8 @@ from tracemill.adapters.evals.harbor.layout import StepFiles
 from tracemill.adapters.evals.harbor.outcome import Outcome, Result, read_result, read_reward_file
 from tracemill.adapters.evals.harbor.steps import Step
 from tracemill.adapters.evals.harbor.trajectory import read_documents
+from tracemill.adapters.metadata import main_name, main_reward
 from tracemill.adapters.registry import adapters
-from tracemill.adapters.scores import main_name, main_reward
 from tracemill.adapters.sink import Sink
 from tracemill.errors import TracemillError
 from tracemill.folder.schema.tables import Episode, Message, Run, Timing, Trace

@@ -3,8 +3,7 @@
 from tracemill.adapters.base import Adapter, Unit
 from tracemill.adapters.evals.inspect import archive
 from tracemill.adapters.evals.inspect.samples import Log
-from tracemill.adapters.faults import is_bad_data
-from tracemill.adapters.records import cause_of
+from tracemill.adapters.records import cause_of, is_bad_data
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.reading import long_document

@@ -13,8 +13,7 @@ from typing import Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from tracemill import storage
-from tracemill.adapters.faults import is_bad_data
-from tracemill.adapters.records import cause_of, expect
+from tracemill.adapters.records import cause_of, expect, is_bad_data
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.reading.files import SourceFile

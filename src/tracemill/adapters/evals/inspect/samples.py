@@ -8,8 +8,8 @@ from tracemill.adapters.evals.inspect.callers import POLICY, Caller, calls_by_ca
 from tracemill.adapters.evals.inspect.conversation import add_events, events_from_messages
 from tracemill.adapters.evals.inspect.messages import Transcript
 from tracemill.adapters.iso_times import epoch_seconds
+from tracemill.adapters.metadata import main_reward
 from tracemill.adapters.records import expect, extra_fields, identifier
-from tracemill.adapters.scores import main_reward
 from tracemill.adapters.tree import identity
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Episode, Run, Timing, Trace

@@ -6,8 +6,7 @@ from typing import Any
 
 from tracemill.adapters.base import Adapter, Skip, Unit
 from tracemill.adapters.batches import Batch, joined
-from tracemill.adapters.faults import is_bad_data
-from tracemill.adapters.records import FileCounts, Record
+from tracemill.adapters.records import FileCounts, Record, is_bad_data
 from tracemill.adapters.rl.verifiers import annotations, v0, v1
 from tracemill.adapters.rl.verifiers.binary import decode_packed
 from tracemill.adapters.rl.verifiers.nodes import STREAM_TYPES

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tracemill.adapters.objects import Objects
+from tracemill.adapters.batches import Objects
 from tracemill.adapters.rl.verifiers.nodes import (
     MESSAGE_KEYS,
     NAMED_STREAMS,

@@ -4,13 +4,12 @@ from contextlib import suppress
 from typing import Any
 
 from tracemill.adapters.base import Unit
-from tracemill.adapters.groups import grouping_in
+from tracemill.adapters.metadata import grouping_in, weighted_rewards
 from tracemill.adapters.records import Record, expect, extra_fields, identifier
 from tracemill.adapters.rl.verifiers.binary import move_arrays_out
 from tracemill.adapters.rl.verifiers.nodes import routing
 from tracemill.adapters.rl.verifiers.timing import phases
 from tracemill.adapters.rl.verifiers.v1 import folder_run_id
-from tracemill.adapters.scores import weighted_rewards
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.transcripts.endings import note_stop_reasons
 from tracemill.adapters.transcripts.turns import masked_turns

@@ -4,12 +4,11 @@ from functools import lru_cache
 from typing import Any
 
 from tracemill.adapters.base import Unit
-from tracemill.adapters.groups import grouping_in, phase_of
+from tracemill.adapters.metadata import grouping_in, phase_of, weighted_rewards
 from tracemill.adapters.records import Record, expect, extra_fields, identifier
 from tracemill.adapters.rl.verifiers.binary import move_arrays_out
 from tracemill.adapters.rl.verifiers.nodes import mark_rejected_compactions, read_nodes
 from tracemill.adapters.rl.verifiers.timing import phases, span
-from tracemill.adapters.scores import weighted_rewards
 from tracemill.adapters.sessions.sessions import token_counts
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.columns import NamedArray

@@ -4,14 +4,12 @@ from itertools import chain, repeat
 from typing import Any
 
 from tracemill.adapters.base import Unit
-from tracemill.adapters.batches import Batch
-from tracemill.adapters.groups import GROUPING_KEYS
-from tracemill.adapters.objects import Objects, columns_of
+from tracemill.adapters.batches import Batch, Objects, columns_of
+from tracemill.adapters.metadata import GROUPING_KEYS, weighted_entries
 from tracemill.adapters.records import identifier
 from tracemill.adapters.rl.verifiers import v1
 from tracemill.adapters.rl.verifiers.node_columns import node_columns
 from tracemill.adapters.rl.verifiers.timing import phases
-from tracemill.adapters.scores import weighted_entries
 from tracemill.folder.schema.arrow import Columns
 from tracemill.folder.schema.tables import Call, Run, Timing
 from tracemill.model.ids import stable_id

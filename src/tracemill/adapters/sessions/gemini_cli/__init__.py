@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from tracemill.adapters.containers import objects_in
 from tracemill.adapters.iso_times import epoch_seconds
+from tracemill.adapters.records import objects_in
 from tracemill.adapters.sessions.gemini_cli.history import Chat, replay
 from tracemill.adapters.sessions.session_files import Authors, Origin, after_losses, session_adapter, texts_at
 from tracemill.adapters.sessions.session_log import SessionLog

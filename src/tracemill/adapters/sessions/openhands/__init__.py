@@ -7,9 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from tracemill.adapters.base import Adapter, Skip, Unit
-from tracemill.adapters.containers import objects_in
-from tracemill.adapters.records import Record, expect, identifier
-from tracemill.adapters.scores import main_reward
+from tracemill.adapters.metadata import main_reward
+from tracemill.adapters.records import Record, expect, identifier, objects_in
 from tracemill.adapters.sessions.openhands import sdk, version0
 from tracemill.adapters.sessions.openhands.session import Event, Session
 from tracemill.adapters.sessions.session_files import after_losses

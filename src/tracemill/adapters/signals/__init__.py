@@ -1,1 +1,0 @@
-"""What a trace's messages say of its quality, worked out alike for every format."""
