@@ -1,4 +1,4 @@
-"""The failures that users are told about."""
+"""The errors that users see, and the messages that several parts of the package share."""
 
 import glob
 import os
@@ -25,13 +25,14 @@ class Notice(str):
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
+    """Returns the error for a name that is not known, with the closest match and all the choices."""
     choices = list(known)
     hint = "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, choices, n=1))
     return UsageError(f"unknown {what} {name!r}.{hint} Choose from: {', '.join(choices)}")
 
 
 def unreadable(location: str, error: OSError) -> TracemillError:
-    """For a file or folder among the sources."""
+    """Returns the error for a source file or folder that cannot be read, with the flag that skips it."""
     pattern = shlex.quote(glob.escape(os.path.basename(location.rstrip("/"))))
     return TracemillError(
         f"{location} cannot be read: {error.strerror or error}. Mend that, or pass over it with --ignore {pattern}"
@@ -39,6 +40,7 @@ def unreadable(location: str, error: OSError) -> TracemillError:
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
+    """Checks that an optional module is installed, and otherwise names the extra that has it."""
     if find_spec(module) is None:
         raise TracemillError(
             f"{purpose} needs {module}, which is not installed. "

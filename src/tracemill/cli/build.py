@@ -1,16 +1,18 @@
 """`build-dataset`, which is also `tracemill build`."""
 
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from tracemill.api import BUILD_OPTIONS, read_request
 from tracemill.cli.console import progress_bar, say, warn
-from tracemill.cli.flags import value, with_flags
+from tracemill.cli.flags import argument, flag, with_flags
 from tracemill.cli.release import release_and_report
 from tracemill.engine.executors.worker import keep_pandas_out
+from tracemill.folder.manifest import Manifest
 from tracemill.model.numbers import counted
 from tracemill.options.building import WRITE
 from tracemill.version import __version__
@@ -25,23 +27,23 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-VersionFlag = Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")]
+VersionFlag = Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")]
 
 
 @with_flags(BUILD_OPTIONS)
 def build(
     sources: Annotated[
         list[str] | None,
-        Argument(metavar="SOURCE...", help="Files, folders, globs, s3:// URLs or built folders.", show_default=False),
+        argument("SOURCE...", "Read these files, folders, globs, s3:// URLs or built folders."),
     ] = None,
-    out: Annotated[str | None, value("--out -o", "OUT", "The folder to build.", WRITE)] = None,
+    out: Annotated[str | None, flag("--out -o", "OUT", "Write the dataset to this folder, or update the one that is there.", WRITE)] = None,
     config: Annotated[
-        str | None, value("--config", "FILE", "A TOML recipe with the same options. Flags override it.", WRITE)
+        str | None, flag("--config", "FILE", "Read options from this TOML recipe. Flags override it.", WRITE)
     ] = None,
     version: VersionFlag = False,
     **given: Any,
 ) -> None:
-    """Build Parquet tables, training views and exports from agent and RL logs."""
+    """Runs a build, prints its summary, and then releases it if that was asked for."""
     request = read_request(config, {"sources": sources or None, "out": out, **given})
     from tracemill.pipeline.build import run_build
 
@@ -57,31 +59,43 @@ def build(
 
 
 def _closing_summary(outcome: "Outcome", folder: str, seconds: float) -> str:
-    def listed(rows: dict[str, int]) -> str:
-        return ", ".join(f"{name} {count:,}" for name, count in rows.items()) or "none"
-
-    manifest, counts = outcome.manifest, outcome.manifest["counts"]
-    formats = ", ".join(sorted({file["format"] for file in manifest["inputs"]}))
-    lines = [
-        f"Read     {counted(counts['records'], 'record')} in {counted(len(manifest['inputs']), 'file')} ({formats}): "
-        f"{counts['stored']:,} stored, {counts['rejected']:,} rejected, {sum(counts['skipped'].values()):,} skipped",
-        f"Tables   {listed({table: rows for table, rows in manifest['tables'].items() if rows})}",
-        f"Views    {listed({view: sum(entry['rows'].values()) for view, entry in manifest['views'].items()})}",
-    ]
-    if not manifest["views"] and manifest["empty_views"]:
-        lines[-1] += ": the logs hold no replies"
-    if exports := {path.removeprefix("exports/"): entry["rows"] for path, entry in manifest["exports"].items()}:
-        lines.append(f"Exports  {listed(exports)}")
-    if unknown := manifest["unrecognised"]:
-        lines.insert(
-            1, f"Ignored  {counted(len(unknown), 'unrecognised file')}: {unknown[0]}{', ...' if unknown[1:] else ''}"
-        )
-    if kept := [file["path"] for file in manifest["inputs"] if file.get("missing")]:
-        lines.insert(
-            1, f"Kept     the rows of {counted(len(kept), 'deleted file')}: {kept[0]}{', ...' if kept[1:] else ''}"
-        )
+    """Returns the lines that end a build: what it read, what it made and how long it took."""
+    lines = [*_input_lines(outcome.manifest), *_output_lines(outcome.manifest)]
     if not outcome.work:
         return "\n".join([*lines, f"{folder} is up to date."])
     if reused := outcome.work["read"]["reused"]:
         lines.append(f"Reused   {reused:,} of {reused + outcome.work['read']['ran']:,} parsed parts")
-    return "\n".join([*lines, f"Wrote    {folder} in {seconds:.1f} s; summary.md has the details"])
+    lines.append(f"Wrote    {folder} in {seconds:.1f} s; summary.md has the details")
+    return "\n".join(lines)
+
+
+def _input_lines(manifest: Manifest) -> Iterator[str]:
+    counts, inputs = manifest["counts"], manifest["inputs"]
+    formats = ", ".join(sorted({file["format"] for file in inputs}))
+    yield (
+        f"Read     {counted(counts['records'], 'record')} in {counted(len(inputs), 'file')} ({formats}): "
+        f"{counts['stored']:,} stored, {counts['rejected']:,} rejected, {sum(counts['skipped'].values()):,} skipped"
+    )
+    if deleted := [file["path"] for file in inputs if file.get("missing")]:
+        yield f"Kept     the rows of {counted(len(deleted), 'deleted file')}: {_first_of(deleted)}"
+    if unknown := manifest["unrecognised"]:
+        yield f"Ignored  {counted(len(unknown), 'unrecognised file')}: {_first_of(unknown)}"
+
+
+def _output_lines(manifest: Manifest) -> Iterator[str]:
+    tables = {table: rows for table, rows in manifest["tables"].items() if rows}
+    views = {view: sum(entry["rows"].values()) for view, entry in manifest["views"].items()}
+    exports = {path.removeprefix("exports/"): entry["rows"] for path, entry in manifest["exports"].items()}
+    why_none = ": the logs hold no replies" if not views and manifest["empty_views"] else ""
+    yield f"Tables   {_row_counts(tables)}"
+    yield f"Views    {_row_counts(views)}{why_none}"
+    if exports:
+        yield f"Exports  {_row_counts(exports)}"
+
+
+def _first_of(paths: list[str]) -> str:
+    return f"{paths[0]}, ..." if len(paths) > 1 else paths[0]
+
+
+def _row_counts(rows: dict[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in rows.items()) or "none"

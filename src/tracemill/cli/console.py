@@ -1,4 +1,7 @@
-"""Messages, progress and exit statuses."""
+"""Runs a command and prints for it: messages, progress, errors and tables.
+
+Results go to standard output and everything else to standard error. Control characters in logged text are escaped.
+"""
 
 import errno
 import gc
@@ -30,21 +33,11 @@ _REMEDIES = {
 }
 
 
-def say(text: str) -> None:
-    print(for_terminal(text), file=sys.stderr)
-
-
-def show(text: str) -> None:
-    print(for_terminal(text))
-
-
-def warn(warnings: list[str]) -> None:
-    for warning in warnings:
-        say(warning if isinstance(warning, Notice) else f"warning: {warning}")
-
-
 def run_app(app: typer.Typer) -> None:
-    """TRACEMILL_DEBUG=1 shows the traceback of a failure."""
+    """Runs a command, and turns a failure into a message and an exit status.
+
+    With TRACEMILL_DEBUG=1, a failure shows its traceback instead.
+    """
     tune_own_process()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
@@ -72,6 +65,7 @@ def run_app(app: typer.Typer) -> None:
 
 
 def _fail(error: Exception) -> NoReturn:
+    """Prints the error with its remedy. Exits with 2 for a wrong option, and with 1 for anything else."""
     if isinstance(error, TracemillError):
         message = str(error)
     elif isinstance(error, OSError):
@@ -87,9 +81,31 @@ def _fail(error: Exception) -> NoReturn:
     sys.exit(2 if isinstance(error, UsageError) else 1)
 
 
+def say(text: str) -> None:
+    """Prints a message to standard error."""
+    print(for_terminal(text), file=sys.stderr)
+
+
+def show(text: str) -> None:
+    """Prints a result to standard output."""
+    print(for_terminal(text))
+
+
+def warn(warnings: list[str]) -> None:
+    """Prints each warning or notice to standard error."""
+    for warning in warnings:
+        say(warning if isinstance(warning, Notice) else f"warning: {warning}")
+
+
+
+
+
+
+
+
 @contextmanager
 def progress_bar() -> Iterator[Progress | None]:
-    """None unless standard error is a terminal."""
+    """Yields a function that draws a progress bar, or None if standard error is not a terminal."""
     if not sys.stderr.isatty():
         yield None
         return
@@ -99,13 +115,13 @@ def progress_bar() -> Iterator[Progress | None]:
     with progress.Progress(console=Console(stderr=True), transient=True) as bar:
         line = bar.add_task("start", total=None)
 
-        def report(stage: str, done: int, total: int) -> None:
+        def update(stage: str, done: int, total: int) -> None:
             if done:
                 bar.update(line, completed=done)
             else:
                 bar.reset(line, description=stage, total=total)
 
-        yield report
+        yield update
 
 
 if TYPE_CHECKING:
@@ -113,8 +129,8 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def until_closed() -> Iterator[None]:
-    """A reader such as `head` may leave early, which is no failure."""
+def allow_closed_pipe() -> Iterator[None]:
+    """Ends the command quietly if its reader leaves early, as `head` does."""
     try:
         yield
         sys.stdout.flush()
@@ -124,15 +140,18 @@ def until_closed() -> Iterator[None]:
 
 
 def terminal_width() -> int | None:
+    """Returns the width of the terminal, or None if standard output is not one."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
 def print_json(frames: Iterable["pl.DataFrame"]) -> None:
+    """Prints each row as a JSON object on a line of its own."""
     for frame in frames:
         sys.stdout.buffer.write(json_for_terminal(frame.write_ndjson()).encode())
 
 
 def print_with_tabs(frames: Iterable["pl.DataFrame"]) -> None:
+    """Prints each row on one line, with tabs between its cells."""
     import polars as pl
 
     cells = pl.all().cast(pl.String).str.replace_all(r"[^\S ]\s*", " ").fill_null("")
@@ -142,35 +161,48 @@ def print_with_tabs(frames: Iterable["pl.DataFrame"]) -> None:
 
 
 def one_line(text: str | None) -> str:
+    """Returns logged text as one line that is safe to print."""
     return for_terminal(" ".join((text or "").split()))
 
 
 def cell(value: Any) -> str:
+    """Formats a number or a text for one cell of a table."""
+    if value is None:
+        return "-"
     if isinstance(value, float):
         return f"{value:.3f}" if value == 0 or 0.001 <= abs(value) < 10 else f"{value:.4g}"
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else one_line(value)
+    if isinstance(value, int):
+        return f"{value:,}"
+    return one_line(value)
 
 
 def width_of(text: str) -> int:
+    """Returns the number of terminal columns that a text takes. A Chinese character takes two."""
     from rich.cells import cell_len
 
     return len(text) if text.isascii() else cell_len(text)
 
 
 def cut(text: str, width: int) -> str:
+    """Shortens a text to this many columns, and marks the cut with an ellipsis."""
     from rich.cells import set_cell_size
 
-    return text if width_of(text) <= width else set_cell_size(text, width - 1) + "…" if width > 0 else ""
+    if width_of(text) <= width:
+        return text
+    return set_cell_size(text, width - 1) + "…" if width > 0 else ""
 
 
 def aligned(cells: Sequence[str], widths: Iterable[int]) -> str:
-    """A negative width aligns to the left."""
-    gaps = ((text, width, " " * (abs(width) - width_of(text))) for text, width in zip(cells, widths, strict=True))
-    return "  ".join(text + gap if width < 0 else gap + text for text, width, gap in gaps)
+    """Pads the cells to these widths and joins them into a line. A negative width aligns its cell to the left."""
+    padded = []
+    for text, width in zip(cells, widths, strict=True):
+        gap = " " * (abs(width) - width_of(text))
+        padded.append(text + gap if width < 0 else gap + text)
+    return "  ".join(padded)
 
 
 def table(headings: Mapping[str, str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """Each heading has `<` or `>`, for the side that its column aligns to."""
+    """Returns the lines of a table. Each heading maps to `<` or `>`, for the side that its column aligns to."""
     columns = zip(headings.values(), zip(headings, *rows, strict=True), strict=True)
     widths = [max(map(width_of, cells)) * (-1 if side == "<" else 1) for side, cells in columns]
     return [aligned(cells, widths).rstrip() for cells in (list(headings), *rows)]

@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
-from typer import Argument
 
 from tracemill.cli import console
-from tracemill.cli import console as lines
 from tracemill.cli.console import cell, cut, one_line, width_of
-from tracemill.cli.flags import value
+from tracemill.cli.flags import argument, flag
 from tracemill.cli.folder import AsJson, Folder, open_dataset
 from tracemill.errors import UsageError, unknown_name
 from tracemill.folder.manifest import from_one_build, one_build
@@ -21,23 +19,29 @@ if TYPE_CHECKING:
     from tracemill.explore.dataset import Dataset
     from tracemill.explore.search import Search
 
-Where = Annotated[str | None, value("--where", "SQL", "Only traces for which this condition on their columns holds.")]
+Where = Annotated[str | None, flag("--where", "SQL", "Take only the traces that meet this SQL condition.")]
 
-_LISTED = "trace_id content_id run_id format source step phase reward nodes replies input_tokens output_tokens".split()
+_ROLE_HELP = "Search only messages with this role: system, user, assistant or tool. You can repeat this option."
+_JSON_COLUMNS = [
+    *("trace_id", "content_id", "run_id", "format", "source", "step", "phase"),
+    *("reward", "nodes", "replies", "input_tokens", "output_tokens"),
+]
+_STEP_HEADINGS = {"step": "<", "traces": ">", "matched": ">", "share": ">", "their reward": ">", "the rest": ">"}
 # A terminal this wide has room for a whole UUID. `show` also takes a shortened id.
-_WIDE, _LONG_ID, _SHORT_ID = 120, 36, 14
+_WIDE_TERMINAL = 120
+_LONG_ID, _SHORT_ID = 36, 14
 
 
 def list_traces(
     out: Folder,
     where: Where = None,
-    view: Annotated[str | None, value("--view", "NAME", "Only the traces that this view kept.")] = None,
+    view: Annotated[str | None, flag("--view", "NAME", "List only the traces that this view kept.")] = None,
     left_out: Annotated[
-        bool, value("--left-out", "", "The traces that the view left out instead, with the reason.")
+        bool, flag("--left-out", "", "List the traces that the view left out, each with the reason.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List traces, with their reward, length, signals and opening words."""
+    """Prints a line for each chosen trace, and then how many there were."""
     dataset = open_dataset(out)
     import polars as pl
 
@@ -50,11 +54,11 @@ def list_traces(
                 f"--left-out needs --view NAME. The views of {out} are: {', '.join(dataset.views) or 'none'}"
             )
         (view,) = dataset.views
-    total, warnings = 0, _older_warnings(dataset)
+    total, warnings = 0, _old_folder_warnings(dataset)
 
     def frames() -> Iterator[pl.DataFrame]:
         nonlocal total
-        chosen = chosen_traces(dataset, [*_LISTED, *SIGNALS, "opening"], where, view, not left_out)
+        chosen = chosen_traces(dataset, [*_JSON_COLUMNS, *SIGNALS, "opening"], where, view, not left_out)
         for _, traces in from_one_build(dataset.folder, dataset.manifest, chosen):
             total += traces.height
             yield traces.drop("row")
@@ -63,28 +67,28 @@ def list_traces(
     numbers |= {"trained": "trained_tokens"} if view and not left_out else {"tokens": "output_tokens"}
     note = pl.col("reason") if left_out else signals_in_words()
     shown = (traces.select("trace_id", **numbers, note=note, opening="opening") for traces in frames())
-    with lines.until_closed():
+    with console.allow_closed_pipe():
         if as_json:
-            lines.print_json(frames())
+            console.print_json(frames())
             return
         last = f"[{'reason' if left_out else 'signals'}] opening words"
-        _print(dataset, shown, {name: len(name) for name in numbers}, last, _opening)
+        _print_rows(dataset, shown, {name: len(name) for name in numbers}, last, _format_opening)
     console.say(f"{total:,} of {counted(dataset.manifest['tables']['traces'], 'trace')}")
     console.warn(warnings)
 
 
 def grep(
     out: Folder,
-    pattern: Annotated[str, Argument(metavar="PATTERN", help="A regular expression.", show_default=False)],
+    pattern: Annotated[str, argument("PATTERN", "Search text, reasoning and tool calls for this regular expression.")],
     roles: Annotated[
-        list[str] | None, value("--role", "ROLE", "Repeatable. Only system, user, assistant or tool messages.")
+        list[str] | None, flag("--role", "ROLE", _ROLE_HELP)
     ] = None,
     where: Where = None,
-    ignore_case: Annotated[bool, value("--ignore-case -i", "", "Match upper and lower case alike.")] = False,
-    literal: Annotated[bool, value("--fixed-strings -F", "", "Take the pattern as plain text.")] = False,
+    ignore_case: Annotated[bool, flag("--ignore-case -i", "", "Match upper and lower case alike.")] = False,
+    literal: Annotated[bool, flag("--fixed-strings -F", "", "Take the pattern as plain text.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Search text, reasoning and tool calls, and compare the rewards of the traces that match with the rest."""
+    """Prints a line for each message that matches, and then how the rewards of those traces compare with the rest."""
     dataset = open_dataset(out)
     import polars as pl
 
@@ -94,64 +98,82 @@ def grep(
     for role in roles or ():
         if role not in get_args(Role):
             raise unknown_name("role", role, get_args(Role))
-    dataset.table("messages")
+    dataset.require_table("messages")
     search = Search(pattern, roles or [], ignore_case, literal)
-    warnings = _older_warnings(dataset)
+    warnings = _old_folder_warnings(dataset)
     matches = (search.matches(*chosen) for chosen in chosen_traces(dataset, TRACE_COLUMNS, where))
     frames = from_one_build(dataset.folder, dataset.manifest, matches)
     place = pl.col("field").replace_strict({"tool_calls": "call", "reasoning": "reasoning"}, default=pl.col("role"))
     marked = pl.format("{}«{}»{}", "before", "match", "after")
-    text = pl.col("before", "match", "after") if lines.terminal_width() else marked
+    text = pl.col("before", "match", "after") if console.terminal_width() else marked
     shown = (
         found.select("trace_id", "reward", pl.col("node").alias("turn"), place.alias("in"), text) for found in frames
     )
-    with lines.until_closed():
+    with console.allow_closed_pipe():
         if as_json:
-            lines.print_json(frames)
+            console.print_json(frames)
         else:
-            _print(dataset, shown, {"reward": 6, "turn": 4, "in": -9}, "text", _around_match)
-    console.say("\n".join(_shares(search)))
+            _print_rows(dataset, shown, {"reward": 6, "turn": 4, "in": -9}, "text", _format_match)
+    console.say("\n".join(_match_summary(search)))
     console.warn(warnings)
 
 
-def _older_warnings(dataset: "Dataset") -> list[str]:
-    """Else a condition on a signal would seem to hold for no trace."""
+def _old_folder_warnings(dataset: "Dataset") -> list[str]:
+    """Warns of a folder from before signals were stored, in which a condition on one holds for no trace."""
     with one_build(dataset.folder, dataset.manifest):
         is_older = dataset.traces.select("format").head(1).collect()["format"].has_nulls()
     return ["this folder was built before signals and steps were recorded. Rebuild it to get them."] if is_older else []
 
 
-def _print(
-    dataset: "Dataset", frames: Iterable["pl.DataFrame"], widths: Mapping[str, int], last: str, rest: Callable[..., str]
+def _print_rows(
+    dataset: "Dataset",
+    frames: Iterable["pl.DataFrame"],
+    least_widths: Mapping[str, int],
+    last_heading: str,
+    format_last: Callable[..., str],
 ) -> None:
-    """`rest` is given the room left on a terminal's line, then the columns that follow those of `widths`."""
+    """Prints rows as they come: in aligned columns on a terminal, and otherwise with tabs.
+
+    A frame holds `trace_id`, then the columns of `least_widths`, then any others. `format_last` makes the last cell
+    from the room that is left on the line and the values of those others.
+    """
     from tracemill.explore.search import short_ids
 
-    if (room := lines.terminal_width()) is None:
-        lines.print_with_tabs(frames)
+    if (room := console.terminal_width()) is None:
+        console.print_with_tabs(frames)
         return
     with one_build(dataset.folder, dataset.manifest):
-        ids, all_widths = short_ids(dataset, _SHORT_ID if room < _WIDE else _LONG_ID), list[int]()
+        ids = short_ids(dataset, _SHORT_ID if room < _WIDE_TERMINAL else _LONG_ID)
+    widths: list[int] = []
     for frame in frames:
         frame = frame.with_columns(trace_id=ids)
-        if frame.height and not all_widths:
-            usual = frame["trace_id"].str.len_chars().quantile(0.9, "higher")
-            all_widths = [-max(int(usual or 0), len("trace"))]
-            for name, width in widths.items():
-                all_widths.append(width if width < 0 else max(width, *(len(cell(n)) for n in frame[name].unique())))
-            typer.secho(f"{lines.aligned(['trace', *widths], all_widths)}  {last}", bold=True, err=True)
+        if frame.height and not widths:
+            widths = _column_widths(frame, least_widths)
+            typer.secho(f"{console.aligned(['trace', *least_widths], widths)}  {last_heading}", bold=True, err=True)
         for row in frame.iter_rows():
-            start = lines.aligned(list(map(cell, row[: len(all_widths)])), all_widths) + "  "
-            print(start + rest(room - width_of(start), *row[len(all_widths) :]))
+            cells, others = row[: len(widths)], row[len(widths) :]
+            start = console.aligned(list(map(cell, cells)), widths) + "  "
+            print(start + format_last(room - width_of(start), *others))
 
 
-def _opening(room: int, note: str | None, opening: str | None) -> str:
+def _column_widths(frame: "pl.DataFrame", least_widths: Mapping[str, int]) -> list[int]:
+    """Returns widths that suit this frame: for most of its ids, and for all its numbers. A negative width is fixed."""
+    usual_id = frame["trace_id"].str.len_chars().quantile(0.9, "higher")
+    widths = [-max(int(usual_id or 0), len("trace"))]
+    for name, least in least_widths.items():
+        widths.append(least if least < 0 else max(least, *(len(cell(value)) for value in frame[name].unique())))
+    return widths
+
+
+def _format_opening(room: int, note: str | None, opening: str | None) -> str:
+    """Fits a trace's note, in brackets, and its opening words into `room` columns."""
     note = cut(f"[{one_line(note)}]", room) if note else ""
     words = cut(one_line(opening), room - width_of(note) - bool(note))
     return " ".join(filter(None, [note and typer.style(note, fg="yellow"), words]))
 
 
-def _around_match(room: int, *pieces: str) -> str:
+def _format_match(room: int, *pieces: str) -> str:
+    """Fits a match and the text on both sides of it into `room` columns."""
     # The dots keep a space at either end of a piece.
     before, match, after = (one_line(f".{piece}.")[1:-1] for piece in pieces)
     match = cut(match, room)
@@ -160,7 +182,8 @@ def _around_match(room: int, *pieces: str) -> str:
     return before + typer.style(match, fg="red", bold=True) + cut(after, room - width_of(before))
 
 
-def _shares(search: "Search") -> Iterator[str]:
+def _match_summary(search: "Search") -> Iterator[str]:
+    """Yields the lines that say how many traces matched and what their reward was, overall and by step."""
     def share(row: dict[str, Any]) -> str:
         part = row["matches"] / row["traces"]
         return "<0.1%" if 0 < part < 0.001 else f"{part:.1%}"
@@ -176,12 +199,15 @@ def _shares(search: "Search") -> Iterator[str]:
     if (steps := search.shares(by_step=True))["matches"].sum():
         rows = [
             [
-                " ".join(filter(None, [row["phase"], "-".join(map(str, sorted({row["first"], row["last"]})))])),
+                _format_steps(row["phase"], row["first"], row["last"]),
                 *map(cell, (row["traces"], row["matches"], share(row), row["matched_reward"], row["other_reward"])),
             ]
             for row in steps.iter_rows(named=True)
         ]
         yield ""
-        yield from lines.table(
-            {"step": "<"} | dict.fromkeys(["traces", "matched", "share", "their reward", "the rest"], ">"), rows
-        )
+        yield from console.table(_STEP_HEADINGS, rows)
+
+
+def _format_steps(phase: str | None, first: int, last: int) -> str:
+    steps = str(first) if first == last else f"{first}-{last}"
+    return f"{phase} {steps}" if phase else steps

@@ -1,4 +1,4 @@
-"""Make Typer's flags from the declared options, and group them in `--help`."""
+"""Makes Typer's flags from the declared options, and lays out `--help`."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,25 +8,39 @@ import typer
 from typer.core import TyperCommand
 
 from tracemill.options.building import GROUPS
-from tracemill.options.parsing import Option
+from tracemill.options.parsing import ADVANCED, Option
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
-def value(flag: str, metavar: str, help: str, group: str | None = None) -> Any:
-    """A switch has no metavar."""
-    return typer.Option(*flag.split(), metavar=metavar or None, help=help, show_default=False, rich_help_panel=group)
+def flag(names: str, metavar: str, help: str, group: str | None = None) -> Any:
+    """Declares a flag with these space-separated names. A switch has an empty `metavar`."""
+    return typer.Option(*names.split(), metavar=metavar or None, help=help, show_default=False, rich_help_panel=group)
+
+
+def argument(metavar: str, help: str) -> Any:
+    """Declares a positional argument."""
+    return typer.Argument(metavar=metavar, help=help, show_default=False)
+
+
+def help_text(summary: str, *examples: str) -> str:
+    """Returns the opening of a command's `--help`: what it does, and then examples."""
+    # Typer does not rewrap a paragraph that opens with this character.
+    return f"{summary}\n\n\b\nExamples:\n" + "\n".join(f"  {example}" for example in examples)
 
 
 def with_flags(options: Mapping[str, Option]) -> Callable[[Command], Command]:
-    """Puts a flag for each option in the place of a command's `**given`. One that was not given is None."""
+    """Returns a decorator that replaces a command's `**given` with a flag for each option, None by default."""
 
     def decorate(command: Any) -> Any:
         *parameters, _ = inspect.signature(command).parameters.values()
         for name, option in options.items():
-            kind: Any = option.type if option.type in (bool, int, float) and not option.flag.parse else str
-            flag = value(option.spelling, option.flag.metavar, option.help, option.flag.group)
-            hint = Annotated[(list[kind] if option.repeatable else kind) | None, flag]  # type: ignore[valid-type]
+            # Typer checks only plain numbers and switches. `parse_options` checks the rest, as it does for recipes.
+            is_plain = option.type in (bool, int, float) and not option.flag.parse
+            kind: Any = option.type if is_plain else str
+            kind = list[kind] if option.repeatable else kind
+            declaration = flag(option.spelling, option.flag.metavar, option.help, option.heading)
+            hint = Annotated[kind | None, declaration]
             parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint))
         command.__signature__ = inspect.Signature(parameters)
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -36,10 +50,13 @@ def with_flags(options: Mapping[str, Option]) -> Callable[[Command], Command]:
 
 
 class GroupedHelp(TyperCommand):
-    """Typer groups flags only through Rich, whose import would double the time of `--help`."""
+    """A command whose `--help` lists flags under headings.
+
+    Typer can do that only through Rich, whose import would double the time of `--help`.
+    """
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", *GROUPS, "Options")}
+        groups: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", *GROUPS, "Options", ADVANCED)}
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
                 usual = "Arguments" if parameter.param_type_name == "argument" else "Options"

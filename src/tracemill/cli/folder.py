@@ -1,4 +1,4 @@
-"""The commands that read a built folder."""
+"""`tracemill export`, `verify` and `report`, and the arguments that all commands on a built folder share."""
 
 import sys
 import tempfile
@@ -7,10 +7,9 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
-from typer import Argument
 
 from tracemill.cli import console
-from tracemill.cli.flags import value
+from tracemill.cli.flags import argument, flag
 from tracemill.engine.executors.worker import keep_pandas_out
 from tracemill.errors import require_extra
 from tracemill.folder.manifest import one_build
@@ -20,11 +19,12 @@ from tracemill.storage.atomic_write import atomic_write
 if TYPE_CHECKING:
     from tracemill.explore.dataset import Dataset
 
-Folder = Annotated[str, Argument(metavar="OUT", help="A built folder.", show_default=False)]
-AsJson = Annotated[bool, value("--json", "", "Print one JSON object a line.")]
+Folder = Annotated[str, argument("OUT", "Read this built folder.")]
+AsJson = Annotated[bool, flag("--json", "", "Print each result as a JSON object on a line of its own.")]
 
 
 def open_dataset(out: str) -> "Dataset":
+    """Opens a built folder for a command. This is the point at which Arrow and Polars are imported."""
     keep_pandas_out()
     from tracemill.explore.dataset import Dataset
 
@@ -33,16 +33,16 @@ def open_dataset(out: str) -> "Dataset":
 
 def export(
     out: Folder,
-    name: Annotated[str, Argument(metavar="NAME", help=f"One of {', '.join(EXPORTS)}.", show_default=False)],
-    file: Annotated[str, value("--out -o", "FILE", "Where to write; - for standard output.")],
-    split: Annotated[str | None, value("--split", "NAME", "For an export of a view. Default: train.")] = None,
+    name: Annotated[str, argument("NAME", f"Write this export: {', '.join(EXPORTS)}.")],
+    file: Annotated[str, flag("--out -o", "FILE", "Write to this file, or to standard output if it is -.")],
+    split: Annotated[str | None, flag("--split", "NAME", "Export this split. The default is train.")] = None,
 ) -> None:
-    """Write one export from a built folder."""
+    """Writes one export of a built folder, and prints its number of rows."""
     keep_pandas_out()
     from tracemill.pipeline.export.later import check_target, export_from
 
     check_target(out, file)
-    with output_file(file) as stream:
+    with _output_file(file) as stream:
         done = export_from(out, name, stream, split, lambda text: console.warn([text]))
     console.warn(done.warnings)
     if file != "-":
@@ -50,7 +50,7 @@ def export(
 
 
 def verify(out: Folder) -> None:
-    """Check a folder's checksums, schemas, row counts and keys."""
+    """Prints each fault of a folder, and exits with 1 if there is any."""
     keep_pandas_out()
     from tracemill.folder import verification
 
@@ -62,34 +62,38 @@ def verify(out: Folder) -> None:
     console.show(f"{out} is whole.")
 
 
-@contextmanager
-def output_file(file: str) -> Iterator[BinaryIO]:
-    """A file that appears only once it is complete, or standard output for `-`."""
-    if file != "-" or not sys.stdout.isatty():
-        with nullcontext(sys.stdout.buffer) if file == "-" else atomic_write(file) as stream:
-            yield stream
-        return
-    with tempfile.TemporaryFile() as held:
-        yield held
-        held.seek(0)
-        for line in held:
-            console.show(line.decode(errors="replace").removesuffix("\n"))
+
 
 
 def report(
-    out: Folder, file: Annotated[str, value("--out -o", "FILE", "Where to write the page; - for standard output.")]
+    out: Folder, file: Annotated[str, flag("--out -o", "FILE", "Write to this file, or to standard output if it is -.")]
 ) -> None:
-    """Write one HTML page of counts, plots and sample conversations, which works offline."""
+    """Writes the HTML report of a folder."""
     for module in ("matplotlib", "jinja2"):
         require_extra(module, "notebooks", "tracemill report")
-    keep_pandas_out()
-    from tracemill.explore.dataset import Dataset
+    dataset = open_dataset(out)
     from tracemill.explore.report import report_html
 
-    dataset = Dataset(out)
     with one_build(dataset.folder, dataset.manifest):
         page = report_html(dataset)
-    with output_file(file) as stream:
+    with _output_file(file) as stream:
         stream.write(page.encode())
     if file != "-":
         console.say(f"Wrote {file}")
+
+
+@contextmanager
+def _output_file(file: str) -> Iterator[BinaryIO]:
+    """Yields a stream to a file that appears only once it is complete, or to standard output for `-`."""
+    if file != "-":
+        with atomic_write(file) as stream:
+            yield stream
+    elif not sys.stdout.isatty():
+        yield sys.stdout.buffer
+    else:
+        # A terminal would obey the control characters in logged text, so they are escaped on the way.
+        with tempfile.TemporaryFile() as held:
+            yield held
+            held.seek(0)
+            for line in held:
+                console.show(line.decode(errors="replace").removesuffix("\n"))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from tracemill.cli.console import progress_bar, say, show, warn
-from tracemill.cli.flags import value, with_flags
+from tracemill.cli.flags import argument, flag, with_flags
 from tracemill.cli.folder import Folder
 from tracemill.engine.executors.worker import keep_pandas_out
 from tracemill.options.building import RELEASE
@@ -17,22 +17,23 @@ if TYPE_CHECKING:
     from tracemill.release.run import Outcome
 
 _LEFTOVERS_SHOWN = 20
-_WIDEST = 64
+_LONGEST_LEFTOVER = 64
 
 
 @with_flags(declared(ReleaseOptions))
 def release(
     out: Folder,
-    public: Annotated[str | None, value("--out -o", "PUBLIC", "The folder to write.", RELEASE)] = None,
+    public: Annotated[str | None, flag("--out -o", "PUBLIC", "Write the release to this folder.", RELEASE)] = None,
     **given: Any,
 ) -> None:
-    """Write a redacted copy of a built folder, ready to publish."""
+    """Checks the flags and releases the folder."""
     # A release makes thousands of short calls, and a second thread would only spin between them.
     os.environ.setdefault("POLARS_MAX_THREADS", "1")
     release_and_report(out, public, parse_options(ReleaseOptions, given))
 
 
 def release_and_report(out: str, public: str | None, options: ReleaseOptions) -> None:
+    """Runs a release, and prints what it redacted and what it kept."""
     keep_pandas_out()
     from tracemill.release.run import run_release
 
@@ -56,6 +57,7 @@ def release_and_report(out: str, public: str | None, options: ReleaseOptions) ->
 
 
 def _show_review(outcome: "Outcome") -> None:
+    """Prints the result of a dry run: the findings by rule, and the suspicious strings that would be left."""
     from tracemill.release.review import count_by_rule
 
     rules = [
@@ -68,12 +70,13 @@ def _show_review(outcome: "Outcome") -> None:
         show("No random-looking string would be left.\n")
         return
     show("Random-looking strings that would be published, most suspicious first. To redact one, add --redact TEXT.")
-    rows = [
-        (value if len(value) <= _WIDEST else f"{value[: _WIDEST - 3]}...", before)
-        for _, value, before in outcome.leftovers[:_LEFTOVERS_SHOWN]
-    ]
+    rows = [(_shortened(value), before) for _, value, before in outcome.leftovers[:_LEFTOVERS_SHOWN]]
     more = [("and others, less suspicious", "")] if len(outcome.leftovers) > len(rows) else []
     _show_table([("String", "Stands after"), *rows, *more])
+
+
+def _shortened(value: str) -> str:
+    return value if len(value) <= _LONGEST_LEFTOVER else f"{value[: _LONGEST_LEFTOVER - 3]}..."
 
 
 def _show_table(rows: Sequence[Sequence[str]]) -> None:

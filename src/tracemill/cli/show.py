@@ -1,4 +1,4 @@
-"""`tracemill show`."""
+"""`tracemill show`, which lays out for a terminal what `explore` reads from a folder."""
 
 import re
 import shlex
@@ -7,12 +7,9 @@ from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.cells import chop_cells
-from typer import Argument
 
 from tracemill.cli import console
-from tracemill.cli import console as lines
-from tracemill.cli.flags import value
+from tracemill.cli.flags import argument, flag
 from tracemill.cli.folder import Folder, open_dataset
 from tracemill.errors import TracemillError, UsageError
 from tracemill.folder.manifest import Manifest, files_of, one_build
@@ -24,22 +21,87 @@ from tracemill.views.readable import Piece, amount, fold
 if TYPE_CHECKING:
     from tracemill.explore.dataset import Dataset
 
+# The most lines and characters that are printed of a message. What the model did not write is folded sooner.
+_FOLD_LIMITS = {"tool": (6, 480), "system": (6, 480)}
+_USUAL_FOLD_LIMITS = 18, 1500
+
+
+class TurnPrinter:
+    """Prints turns. Every logged line is indented, so that none can pass for a heading or a mark."""
+
+    def __init__(self, full: bool) -> None:
+        self._full, self._width = full, console.terminal_width()
+
+    def line(self, text: str) -> None:
+        """Prints a line of facts, unless it is empty."""
+        if text:
+            print(self._hanging(text))
+
+    def section(self, title: str) -> None:
+        print(f"\n=== {title}")
+
+    def tools(self, definitions: list[str]) -> None:
+        """Prints the names of the tools, or with `--full` their definitions."""
+        if definitions and self._full:
+            self.turn("tools", "system", [Piece("text", text) for text in definitions], trained=False)
+        elif definitions:
+            names = (tool.get("function", tool).get("name") or tool.get("type") for tool in map(loads, definitions))
+            self.line(f"tools {', '.join(map(str, names))}")
+
+    def turn(self, heading: str, role: str, said: Iterable[Piece], trained: bool, went_wrong: bool = False) -> None:
+        """Prints one turn under its heading, and marks each line with `>` if the turn is trained."""
+        colour, margin = ("green", "> ") if trained else (None, "  ")
+        typer.secho(self._hanging(heading), bold=True, fg="red" if went_wrong else colour)
+        limits = _FOLD_LIMITS.get(role, _USUAL_FOLD_LIMITS)
+        for piece in said:
+            text = piece.text.replace("\r\n", "\n").rstrip("\n")
+            head, folded, tail = (text, "", "") if self._full else fold(text, *limits)
+            typer.secho(self._indented(head if piece.kind == "text" else f"({piece.kind}) {head}", margin), fg=colour)
+            if folded:
+                typer.secho(f"{margin}[{amount(folded)}; see --full]", dim=True)
+                typer.secho(self._indented(tail, margin), fg=colour)
+
+    def _hanging(self, text: str) -> str:
+        """Wraps a text as one paragraph, and indents all its lines but the first."""
+        return "\n    ".join(self._wrapped(console.one_line(text), 4))
+
+    def _indented(self, text: str, margin: str) -> str:
+        """Returns logged text with the margin before each of its lines."""
+        logged = for_terminal(text).splitlines() or [""]
+        return "\n".join(margin + part for line in logged for part in self._wrapped(line, len(margin)))
+
+    def _wrapped(self, line: str, margin: int) -> Iterator[str]:
+        """Breaks a line to fit beside the margin. A terminal would break it too, but without the margin."""
+        from rich.cells import chop_cells
+
+        if self._width is None:
+            yield line
+            return
+        room, current = max(self._width - margin, 10), ""
+        for word in re.findall(r" *[^ ]+", line.expandtabs(4)):
+            if current and console.width_of(current + word) > room:
+                yield current
+                current, word = "", word.lstrip(" ")
+            *whole, current = chop_cells(current + word, room)
+            yield from whole
+        yield current
+
 
 def show(
     out: Folder,
-    trace_id: Annotated[str | None, Argument(metavar="[TRACE_ID]", help="A trace's id, or the start of one.")] = None,
-    view: Annotated[str | None, value("--view", "NAME", "Print the rows that this view wrote for the trace.")] = None,
+    trace_id: Annotated[str | None, argument("[TRACE_ID]", "Show the trace whose id is, or starts with, this.")] = None,
+    view: Annotated[str | None, flag("--view", "NAME", "Print the rows that this view wrote for the trace.")] = None,
     turns: Annotated[
-        str | None, value("--turns", "A:B", "Only the turns numbered from A to before B. -4: is the last four.")
+        str | None, flag("--turns", "A:B", "Print only the turns from A up to, but not including, B. Give -4: for the last four.")
     ] = None,
-    full: Annotated[bool, value("--full", "", "Do not fold long messages.")] = False,
+    full: Annotated[bool, flag("--full", "", "Print long messages in full.")] = False,
 ) -> None:
-    """Show a dataset's summary, or one conversation with its trained turns and what each view did with it."""
+    """Prints a folder's summary, one trace's conversation, or the rows that a view wrote for the trace."""
     if trace_id is None and (view or turns):
         raise UsageError(f"--view and --turns need a trace's id. `tracemill list {shlex.quote(out)}` gives the ids.")
-    wanted, dataset = _range(turns), open_dataset(out)
+    wanted, dataset = _parse_turns(turns), open_dataset(out)
 
-    with lines.until_closed():
+    with console.allow_closed_pipe():
         if trace_id is None:
             with one_build(dataset.folder, dataset.manifest):
                 steps = list(_next_steps(dataset, out))
@@ -50,18 +112,22 @@ def show(
             _show_rows(dataset, trace_id, view, wanted, TurnPrinter(full))
 
 
-def _range(turns: str | None) -> slice:
-    if not (found := re.fullmatch(r"(-?\d+)?(:)?(-?\d+)?", "".join((turns or ":").split()))) or (
-        found[3] and not found[2]
-    ):
+def _parse_turns(turns: str | None) -> slice:
+    """Parses the value of `--turns`, which is written as a Python slice or as one number."""
+    found = re.fullmatch(r"(-?\d+)?(:)?(-?\d+)?", "".join((turns or ":").split()))
+    if not found or (found[3] and not found[2]):
         raise UsageError(
             f"--turns {turns!r} is not a range. Write 4:10 for turns 4 to 9, 4: for all from 4, or just 4."
         )
     start, end = (int(number) if number else None for number in (found[1], found[3]))
-    return slice(start, end) if found[2] else slice(start, (start or 0) + 1 or None)
+    if not found[2]:
+        # One turn. The slice of the last one, -1, has no end.
+        end = (start or 0) + 1 or None
+    return slice(start, end)
 
 
 def _summary(manifest: Manifest) -> Iterator[str]:
+    """Yields the lines that count a folder's records, tables and views."""
     if "records" in (counts := manifest["counts"]):
         yield f"Records: {counts['records']:,} read, {counts['stored']:,} stored, {counts['rejected']:,} rejected"
     yield "Tables:"
@@ -72,147 +138,92 @@ def _summary(manifest: Manifest) -> Iterator[str]:
         yield f"  {view:<12}{sum(entry['rows'].values()):>12,}  ({splits})"
         for unit, counts in (("trace", entry["traces_left_out"]), ("row", entry["rows_left_out"])):
             for why, count in counts.items():
-                yield f"      {count:,} {unit}{'s' * (count != 1)} left out: {why}"
+                yield f"      {counted(count, unit)} left out: {why}"
 
 
 def _next_steps(dataset: "Dataset", out: str) -> Iterator[str]:
-    from tracemill.folder import shards
-
-    all_shards = shards.shards_in(files_of(dataset.folder, dataset.manifest)).values()
-    for trace in islice((t for shard in all_shards for t in shards.rows(shard, "traces", ["trace_id"])), 1):
+    """Yields commands to try next, if the folder holds a trace."""
+    if "traces" not in dataset.tables:
+        return
+    for trace_id in dataset.traces.select("trace_id").head(1).collect().to_series():
         yield "\nTo look further:"
         yield f"  tracemill list {shlex.quote(out)}"
-        yield f"  tracemill show {shlex.join([out, trace['trace_id']])}"
+        yield f"  tracemill show {shlex.join([out, trace_id])}"
 
 
-def _show_conversation(dataset: "Dataset", trace_id: str, wanted: slice, printer: "TurnPrinter") -> None:
-    import polars as pl
-
-    from tracemill.explore.transcript import SIGNALS, find_trace, signals_in_words, transcript
-    from tracemill.views.readable import pieces
-    from tracemill.views.trainer_json import message_dict
+def _show_conversation(dataset: "Dataset", trace_id: str, wanted: slice, printer: TurnPrinter) -> None:
+    """Prints a trace's facts, what each view did with it, and the wanted turns of each of its branches."""
+    from tracemill.explore.transcript import read_transcript
 
     if "traces" not in dataset.tables:
         raise TracemillError(f"{dataset.folder} is a release without the table traces. Add --view NAME for its rows.")
-    files = files_of(dataset.folder, dataset.manifest)
     with one_build(dataset.folder, dataset.manifest):
-        found = transcript(dataset.manifest, files, *find_trace(files, trace_id))
-        of_signals = dataset.traces.select(SIGNALS).collect_schema()
-    trace = found.trace
-    if not (numbers := range(trace["nodes"])[wanted]) and trace["nodes"]:
+        transcript = read_transcript(dataset.manifest, dataset.files, trace_id)
+    trace = transcript.trace
+    numbers = range(trace["nodes"])[wanted]
+    if trace["nodes"] and not numbers:
         raise UsageError(f"--turns picks none of this trace's turns, which are 0 to {trace['nodes'] - 1}.")
-    signals = pl.DataFrame([{name: trace[name] for name in SIGNALS}], of_signals)
+
     printer.line(f"trace {trace['trace_id']}")
     for names in (("path", "line"), ("agent", "model", "reward", "step", "dropped")):
-        printer.line(_facts({name: trace[name] for name in names}))
-    size = [counted(trace["nodes"], "turn"), trace["tool_calls"] and counted(trace["tool_calls"], "call")]
-    printer.line(", ".join(filter(None, [*size, signals.select(signals_in_words()).item()])))
-    for verdict in found.verdicts or _without_decisions(dataset):
+        printer.line(_format_facts({name: trace[name] for name in names}))
+    calls = counted(trace["tool_calls"], "call") if trace["tool_calls"] else ""
+    printer.line(", ".join(filter(None, [counted(trace["nodes"], "turn"), calls, transcript.signals])))
+    for verdict in transcript.verdicts or _rebuild_hint(dataset):
         printer.line(verdict)
-    printer.line(f"Lines marked > are {f'in the loss of {found.view}' if found.view else 'trainable'}.")
-    seen: set[int] = set()
-    for number, turns in enumerate(found.branches):
-        shared = {turn.number for turn in turns if turn.number in seen and not turn.trained}
-        seen.update(turn.number for turn in turns)
-        if own := [turn for turn in turns if turn.number in numbers and turn.number not in shared]:
-            printer.section(f"branch {number}" + (f", sharing nodes {_runs(sorted(shared))}" if shared else ""))
-        for turn in own:
-            said = pieces(message_dict(turn.node))
-            printer.turn(turn.heading, turn.node.role, said, turn.trained, bool(turn.went_wrong))
+    printer.line(f"Lines marked > are {transcript.meaning_of_marks}.")
+
+    for number, (shared, turns) in enumerate(transcript.without_repeats()):
+        turns = [turn for turn in turns if turn.number in numbers]
+        if turns:
+            printer.section(f"branch {number}" + (f", sharing nodes {_format_ranges(shared)}" if shared else ""))
+        for turn in turns:
+            printer.turn(turn.heading, turn.node.role, turn.pieces, turn.trained, bool(turn.went_wrong))
 
 
-def _without_decisions(dataset: "Dataset") -> list[str]:
+def _rebuild_hint(dataset: "Dataset") -> list[str]:
+    """Returns the line that stands in for the verdicts in a folder built before decisions were stored."""
     is_older = dataset.views and dataset.manifest["kind"] == "build"
     return ["Rebuild this folder to see what each view did with the trace."] if is_older else []
 
 
-def _show_rows(dataset: "Dataset", trace_id: str, view: str, wanted: slice, printer: "TurnPrinter") -> None:
-    from tracemill.explore.transcript import decisions_on, find_trace, verdict
-    from tracemill.explore.written_rows import id_in_view, written_rows
-    from tracemill.folder import shards
+def _show_rows(dataset: "Dataset", trace_id: str, view: str, wanted: slice, printer: TurnPrinter) -> None:
+    """Prints the rows that a view wrote for a trace."""
+    from tracemill.explore.transcript import decisions_on, describe_decision
+    from tracemill.explore.written_rows import whole_trace_id, written_rows
 
-    files = files_of(dataset.folder, dataset.manifest)
     with one_build(dataset.folder, dataset.manifest):
-        if "traces" in dataset.tables:
-            shard, at = find_trace(files, trace_id)
-            trace_id = shards.read(shards.shards_in(files)[shard], "traces", ["trace_id"])["trace_id"][at].as_py()
-        else:
-            trace_id = id_in_view(dataset, view, trace_id)
-        rows, decision = written_rows(dataset, view, trace_id), decisions_on(files, trace_id).get(view)
+        trace_id = whole_trace_id(dataset, view, trace_id)
+        rows = written_rows(dataset, view, trace_id)
+        decision = decisions_on(dataset.files, trace_id).get(view)
     printer.line(f"trace {trace_id}")
-    printer.line(verdict(decision, dataset.manifest["options"]) if decision else f"{view}: {counted(len(rows), 'row')}")
+    if decision:
+        printer.line(describe_decision(decision, dataset.manifest["options"]))
+    else:
+        printer.line(f"{view}: {counted(len(rows), 'row')}")
     for number, row in enumerate(rows, 1):
         printer.section(f"row {number} of {len(rows)}")
-        printer.line(_facts(row.facts))
+        printer.line(_format_facts(row.facts))
         printer.tools(row.tools)
         for at, passage in list(enumerate(row.passages))[wanted]:
             printer.turn(f"[{at}] {passage.role} ({passage.remark})", passage.role, passage.pieces, passage.trained)
 
 
-def _facts(facts: Mapping[str, Any]) -> str:
+def _format_facts(facts: Mapping[str, Any]) -> str:
+    """Lists the facts that are known, as in `reward 0.5, step 3`."""
     known = {
         name: f"{fact:.6g}" if isinstance(fact, float) else fact for name, fact in facts.items() if fact is not None
     }
     return ", ".join(f"{name} {fact}" for name, fact in known.items())
 
 
-def _runs(numbers: list[int]) -> str:
-    """As in `0-4, 7`."""
+def _format_ranges(numbers: list[int]) -> str:
+    """Writes ascending numbers as ranges, as in `0-4, 7`."""
     members = set(numbers)
     firsts, lasts = ([n for n in numbers if n + step not in members] for step in (-1, 1))
     return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
 
 
-# Lines and characters. What the model did not write is folded sooner.
-_LIMITS = {"tool": (6, 480), "system": (6, 480)}
-_USUAL_LIMITS = 18, 1500
 
 
-class TurnPrinter:
-    def __init__(self, full: bool) -> None:
-        self._full, self._width = full, lines.terminal_width()
 
-    def line(self, text: str) -> None:
-        if text:
-            print("\n    ".join(self._wrapped(lines.one_line(text), 4)))
-
-    def section(self, title: str) -> None:
-        print(f"\n=== {title}")
-
-    def tools(self, definitions: list[str]) -> None:
-        if definitions and self._full:
-            self.turn("tools", "system", [Piece("text", text) for text in definitions], trained=False)
-        elif definitions:
-            names = (tool.get("function", tool).get("name") or tool.get("type") for tool in map(loads, definitions))
-            self.line(f"tools {', '.join(map(str, names))}")
-
-    def turn(self, heading: str, role: str, said: Iterable[Piece], trained: bool, went_wrong: bool = False) -> None:
-        colour, margin = ("green", "> ") if trained else (None, "  ")
-        typer.secho(
-            "\n    ".join(self._wrapped(lines.one_line(heading), 4)), bold=True, fg="red" if went_wrong else colour
-        )
-        for piece in said:
-            text = piece.text.replace("\r\n", "\n").rstrip("\n")
-            head, folded, tail = (text, "", "") if self._full else fold(text, *_LIMITS.get(role, _USUAL_LIMITS))
-            typer.secho(self._indented(head if piece.kind == "text" else f"({piece.kind}) {head}", margin), fg=colour)
-            if folded:
-                typer.secho(f"{margin}[{amount(folded)}; see --full]", dim=True)
-                typer.secho(self._indented(tail, margin), fg=colour)
-
-    def _indented(self, text: str, margin: str) -> str:
-        logged = for_terminal(text).splitlines() or [""]
-        return "\n".join(margin + part for line in logged for part in self._wrapped(line, len(margin)))
-
-    def _wrapped(self, line: str, margin: int) -> Iterator[str]:
-        """A terminal would wrap it too, but without the margin."""
-        if self._width is None:
-            yield line
-            return
-        room, current = max(self._width - margin, 10), ""
-        for word in re.findall(r" *[^ ]+", line.expandtabs(4)):
-            if current and lines.width_of(current + word) > room:
-                yield current
-                current, word = "", word.lstrip(" ")
-            *whole, current = chop_cells(current + word, room)
-            yield from whole
-        yield current

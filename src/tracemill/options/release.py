@@ -1,7 +1,7 @@
 """The options of a release. After changing one, run `make schemas`."""
 
 import re
-from typing import Annotated as Option
+from typing import Annotated
 
 import msgspec
 
@@ -26,29 +26,69 @@ PUBLISHABLE_TABLES = ("runs", "ideas", "episodes", "traces", "messages", "calls"
 
 # fmt: off
 class ReleaseOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """Where a build has an option of the same name, its release runs with that value."""
+    """The checked options of a release. With `--release`, those that a build also has take the build's values."""
 
-    license: Option[str | None, Flag(RELEASE, "ID", "The release's licence, such as mit, apache-2.0 or cc-by-4.0.", parse=str.lower)] = None
-    name: Option[str | None, Flag(RELEASE, "TEXT", "The title of the release's card. Default: its folder's name.")] = None
-    tables: Option[Names, Flag(RELEASE, "NAME", f"Also release this table: {', '.join(PUBLISHABLE_TABLES)}.", alias="table")] = ()
-    redact: Option[Names, Flag(RELEASE, "TEXT", "Also redact this text, in any case.")] = ()
-    redact_file: Option[Names, Flag(RELEASE, "FILE", "As --redact, for each line of the file.", path=True)] = ()
-    secrets_from: Option[Names, Flag(RELEASE, "FILE", "Redact the values of this .env file wherever they stand.", path=True)] = ()
-    also_redact: Option[Names, Flag(RELEASE, "KIND", "Also redact this kind: names, of people, which a local model finds.")] = ()
-    names_model: Option[str, Flag(RELEASE, "NAME_OR_FOLDER", "The model that finds names.")] = "dslim/bert-base-NER"
-    allow: Option[Names, Flag(RELEASE, "TEXT", "Do not redact a finding that is exactly this.")] = ()
-    no_redact: Option[Names, Flag(RELEASE, "KIND", f"Do not redact this kind: {', '.join(SWITCHES)}. With tokens, token ids are judged by the logged text alone.")] = ()
-    keep_images: Option[bool, Flag(RELEASE, "", "Publish the pixels of images, which nothing searches, and the replies behind them.")] = False
-    review: Option[str | None, Flag(RELEASE, "FILE", "The private list of findings. Default: PUBLIC.review.jsonl.", path=True)] = None
-    key_file: Option[str | None, Flag(RELEASE, "FILE", "The private key of the stand-ins and placeholders. Default: ~/.config/tracemill/release.key.", path=True)] = None
-    dry_run: Option[bool, Flag(RELEASE, "", "Sum up what would be redacted and what would not, and write only the review file.")] = False
-    tokenizer: Option[str | None, Flag(RELEASE, "NAME_OR_FOLDER", "The tokenizer that decodes recorded token ids, so that they can be searched and published. Default: the build's.")] = None
-    chat_template: Option[str | None, Flag(RELEASE, "FILE", "The build's template, if it has moved.", path=True)] = None
-    workers: Option[Count | None, Flag(RUN, "N", "Default: the usable cores.")] = None
-    ray: Option[str | None, Flag(RUN, "ADDRESS", "Run the tasks on this existing Ray cluster.")] = None
+    license: Annotated[str | None, Flag(RELEASE, "ID", parse=str.lower, help=(
+        "Publish under this licence, such as mit, apache-2.0 or cc-by-4.0. Only a dry run can do without one."
+    ))] = None
+    name: Annotated[str | None, Flag(RELEASE, "TEXT", help=(
+        "Use this title for the release's card. The default is the name of its folder."
+    ))] = None
+    tables: Annotated[Names, Flag(RELEASE, "NAME", alias="table", help=(
+        f"Also release this table: {', '.join(PUBLISHABLE_TABLES)}."
+    ))] = ()
+    redact: Annotated[Names, Flag(RELEASE, "TEXT", help=(
+        "Also redact this text, in upper or lower case."
+    ))] = ()
+    redact_file: Annotated[Names, Flag(RELEASE, "FILE", path=True, help=(
+        "Also redact each line of this file, as --redact does."
+    ))] = ()
+    secrets_from: Annotated[Names, Flag(RELEASE, "FILE", path=True, help=(
+        "Redact the values in this .env file wherever they occur."
+    ))] = ()
+    also_redact: Annotated[Names, Flag(RELEASE, "KIND", help=(
+        "Also redact this kind of finding. The kind names stands for people's names, which a local model finds."
+    ))] = ()
+    names_model: Annotated[str, Flag(RELEASE, "NAME_OR_FOLDER", advanced=True, help=(
+        "Find people's names with this model."
+    ))] = "dslim/bert-base-NER"
+    allow: Annotated[Names, Flag(RELEASE, "TEXT", help=(
+        "Do not redact a finding that is exactly this text."
+    ))] = ()
+    no_redact: Annotated[Names, Flag(RELEASE, "KIND", help=(
+        f"Do not redact this kind of finding: {', '.join(SWITCHES)}. With --no-redact tokens, token ids are judged by "
+        "the logged text alone."
+    ))] = ()
+    keep_images: Annotated[bool, Flag(RELEASE, "", help=(
+        "Publish images, and the replies that follow them. Their pixels are not searched for anything private."
+    ))] = False
+    review: Annotated[str | None, Flag(RELEASE, "FILE", path=True, help=(
+        "Write the private list of findings to this file. The default is PUBLIC.review.jsonl."
+    ))] = None
+    key_file: Annotated[str | None, Flag(RELEASE, "FILE", path=True, advanced=True, help=(
+        "Derive stand-ins and placeholders from the private key in this file. The default is "
+        "~/.config/tracemill/release.key."
+    ))] = None
+    dry_run: Annotated[bool, Flag(RELEASE, "", help=(
+        "Show what would be redacted and what would be left, and write only the review file."
+    ))] = False
+    tokenizer: Annotated[str | None, Flag(RELEASE, "NAME_OR_FOLDER", help=(
+        "Decode recorded token ids with this tokenizer, so that they can be searched and published. The default is "
+        "the build's tokenizer."
+    ))] = None
+    chat_template: Annotated[str | None, Flag(RELEASE, "FILE", path=True, advanced=True, help=(
+        "Read the build's chat template from this file, if it has moved."
+    ))] = None
+    workers: Annotated[Count | None, Flag(RUN, "N", help=(
+        "Run this many worker processes. The default is one for each usable core."
+    ))] = None
+    ray: Annotated[str | None, Flag(RUN, "ADDRESS", help=(
+        "Run the tasks on this existing Ray cluster."
+    ))] = None
     # fmt: on
 
     def __post_init__(self) -> None:
+        """Checks the rules that a field's type cannot express. Raises `UsageError`."""
         if self.license is None and not self.dry_run:
             raise UsageError("a release needs --license ID, such as mit, apache-2.0, cc-by-4.0 or other")
         if self.license is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.+_-]*", self.license):

@@ -1,4 +1,4 @@
-"""Name, load, send and call a user's function. Nothing is read or run until a build needs it."""
+"""Names, loads and calls a user's function, and sends it to workers. Nothing is read or run until a build needs it."""
 
 import io
 import os
@@ -20,13 +20,15 @@ from tracemill.options.hooks.program import Program
 # In a manifest, in place of the file of a function that was given in Python.
 _NO_FILE = "<python>"
 
-# What a running hook is given belongs to the whole process, so hooks take turns.
-_turn = threading.RLock()
+# A running hook changes `sys.path`, `sys.modules` and standard input for the whole process, so hooks take turns.
+_hook_lock = threading.RLock()
 # The files that this process has loaded, by build and path. Those of earlier builds are dropped.
 _programs: dict[tuple[str, str], Program] = {}
 
 
 class _Source(NamedTuple):
+    """A hook's file, as the driver read it."""
+
     path: str
     text: bytes
 
@@ -39,10 +41,12 @@ def start_build(hooks: Iterable["Hook"]) -> None:
 
 
 class Hook:
+    """A function for `--transform`, given as `FILE.py:FUNCTION` or as a Python callable."""
+
     flag, form = "--transform", "FILE.py:FUNCTION"
 
     def __init__(self, given: object) -> None:
-        """Raises ValueError if it is neither a function nor the name of one."""
+        """Takes a function or the name of one. Raises ValueError for anything else."""
         self._given: Callable[[Any], Any] | bytes | None = None
         self.build = uuid.uuid4().hex
         self.source: _Source | None = None
@@ -59,22 +63,23 @@ class Hook:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """Returns the names that identify the hook in its `version`."""
         return (self.function,)
 
     @property
     def declared_version(self) -> str | None:
-        """The function's `version` attribute, by which the user says when results may be reused."""
+        """Returns the function's `version` attribute, by which the user says when results may be reused."""
         version = getattr(self.load(), "version", None)
         return None if version is None else str(version)
 
     @property
     def is_reusable(self) -> bool:
-        """Whether its results may outlast the build. Nothing can tell what a function from Python depends on."""
+        """Tells whether later builds may reuse its results. Nothing shows what a function from Python depends on."""
         return self.file is not None or self.declared_version is not None
 
     @property
     def version(self) -> str:
-        """Results are reused while this stays the same, and so do the files in `file_log`."""
+        """Returns a hash of the hook. Results are reused while it and the files in `file_log` stay the same."""
         if (declared := self.declared_version) is not None:
             parts: tuple[object, ...] = ("declared", *self.names, declared)
         elif self.file is not None:
@@ -85,15 +90,17 @@ class Hook:
 
     @property
     def file_log(self) -> list[tuple[str, str]]:
-        """The files that its results in this process depend on. The list grows while the hook runs."""
+        """Returns the files that its results in this process depend on. The list grows while the hook runs."""
         return self.program.file_log if self.file is not None and self.declared_version is None else []
 
     @property
     def folder(self) -> str:
+        """Returns the folder of the hook's file, or the working folder if it has none."""
         return os.path.dirname(self._read().path) if self.file is not None else os.curdir
 
     @property
     def program(self) -> Program:
+        """Returns the hook's file as a `Program`, which is compiled once in each process and build."""
         source = self._read()
         if (self.build, source.path) not in _programs:
             try:
@@ -101,7 +108,7 @@ class Hook:
             except (SyntaxError, ValueError) as error:
                 line = f", line {number}" if (number := getattr(error, "lineno", None)) else ""
                 raise TracemillError(f"{source.path}{line}: not Python: {error.args[0]}. Check {self.flag}.") from None
-            with _turn:
+            with _hook_lock:
                 for key in [key for key in _programs if key[0] != self.build]:
                     del _programs[key]
                 _programs.setdefault((self.build, source.path), program)
@@ -121,6 +128,7 @@ class Hook:
         return self.source
 
     def load(self) -> Callable[[Any], Any]:
+        """Returns the function, and first runs its file if this process has not yet done so."""
         if self._given is not None:
             self._given = pickle.loads(self._given) if isinstance(self._given, bytes) else self._given
             return self._given
@@ -129,7 +137,7 @@ class Hook:
                 try:
                     program.load()
                 except (Exception, SystemExit) as error:
-                    raise TracemillError(f"{self._failure(error)}. {self.flag} cannot load the file.") from error
+                    raise TracemillError(f"{self._describe_failure(error)}. {self.flag} cannot load the file.") from error
         if not callable(function := getattr(program.module, self.function, None)):
             raise TracemillError(f"{self.file} has no function {self.function}. Check {self.flag}.")
         return function  # type: ignore[no-any-return]
@@ -137,35 +145,37 @@ class Hook:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Sets the process up for calls of this hook, which any thread may then make."""
-        with _turn, _unattended(), nullcontext() if self._given is not None else self.program.running():
+        with _hook_lock, _unattended(), nullcontext() if self._given is not None else self.program.running():
             yield
 
     def call(self, conversation: dict[str, Any]) -> Any:
-        """Calls the function, which must be `running`."""
+        """Calls the function on a conversation. The caller must be inside `running`."""
         function, trace = self.load(), dict(conversation["trace"])
         try:
             return function(conversation)
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            raise TracemillError(f"{self._failure(error)}. {self.flag} {self} failed on {_named(trace)}.") from error
+            raise TracemillError(f"{self._describe_failure(error)}. {self.flag} {self} failed on {_describe_trace(trace)}.") from error
 
     def bad_result(self, cause: object, trace: Mapping[str, Any]) -> TracemillError:
+        """Returns the error for a result that cannot be used, naming the function and the trace."""
         code = getattr(self.load(), "__code__", None)
         place = f"{code.co_filename}, line {code.co_firstlineno}" if code else self.file or self.flag
-        return TracemillError(f"{place}: what {self.function} returned for {_named(trace)} is of no use: {cause}.")
+        return TracemillError(f"{place}: what {self.function} returned for {_describe_trace(trace)} is of no use: {cause}.")
 
-    def _failure(self, error: BaseException) -> str:
+    def _describe_failure(self, error: BaseException) -> str:
         """Names the last line of the user's own file that ran, however deep in a library the error arose."""
         frames = traceback.extract_tb(error.__traceback__)[1:]
-        home = self._read().path if self.file else frames and frames[0].filename
-        own = [f"{frame.filename}, line {frame.lineno}" for frame in frames if frame.filename == home]
+        own_file = self._read().path if self.file else frames and frames[0].filename
+        own = [f"{frame.filename}, line {frame.lineno}" for frame in frames if frame.filename == own_file]
         cause = f"{type(error).__name__}: {str(error).rstrip('.'):.300}"
         if isinstance(error, SystemExit):
             cause = f"it tried to end the program, with exit({error.code!r:.300})"
         return f"{own[-1] if own else self}: {cause}"
 
     def __getstate__(self) -> dict[str, Any]:
+        """Pickles a function from Python with cloudpickle, so that lambdas and notebook cells reach workers."""
         if not callable(self._given):
             return self.__dict__
         import cloudpickle
@@ -180,6 +190,8 @@ class Hook:
 
 
 class Scorer(Hook):
+    """A function for `--score`, with the name of the score that it gives."""
+
     flag, form = "--score", "NAME=FILE.py:FUNCTION"
 
     def __init__(self, given: object) -> None:
@@ -197,12 +209,14 @@ class Scorer(Hook):
         return self.name, self.function
 
 
-def _named(trace: Mapping[str, Any]) -> str:
+def _describe_trace(trace: Mapping[str, Any]) -> str:
     line = f", line {trace['line']}" if trace["line"] else ""
     return f"the trace {trace['trace_id']} ({trace['path']}{line})"
 
 
 class _NoInput(io.TextIOBase):
+    """Standard input for a hook, which fails at once instead of waiting."""
+
     def read(self, size: int | None = -1, /) -> NoReturn:
         raise EOFError("it waits for input, which a hook cannot get. Pass the value in a file or a variable")
 
@@ -225,9 +239,8 @@ def _unattended() -> Iterator[None]:
             end_process(status)
         raise SystemExit(status)
 
-    if sys.platform != "win32":
-        # Polars has the system resume a wait that Ctrl-C breaks, so that Python would never hear of it.
-        signal.siginterrupt(signal.SIGINT, True)
+    # Polars has the system resume a wait that Ctrl-C breaks, so that Python would never hear of it.
+    signal.siginterrupt(signal.SIGINT, True)
     sys.stdin, os._exit = _NoInput(), leave
     try:
         yield

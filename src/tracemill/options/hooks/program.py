@@ -1,4 +1,4 @@
-"""Run a hook's file as a program of its own, and note which of the files beside it it depends on.
+"""Runs a hook's file as a program of its own, and notes which of the files beside it the hook depends on.
 
 A result holds for as long as those files are unchanged. Python reports each file that is opened to an audit hook,
 which covers imports and data alike, whether they are read when the file is loaded or in a later call.
@@ -50,6 +50,7 @@ class FileCheck:
         self._digest_of = cache(digest_of)
 
     def unchanged(self, files: Mapping[str, str]) -> bool:
+        """Tells whether all these files still have their noted digests. Those that the hook writes are ignored."""
         return all(digest == self._digest_of(path) for path, digest in files.items() if digest != WRITTEN)
 
 
@@ -79,13 +80,14 @@ class Program:
         self._search_path = [self._folder, *sys.path] if own == beside else [*sys.path, self._folder]
         self._modules = {self.module.__name__: self.module}
         # The caller may hold older versions of the same modules, or others of the same names.
-        self._rivals = [
+        self._clashing_modules = [
             name
             for name, module in list(sys.modules.items())
-            if name != "__main__" and (name.partition(".")[0] in own or self._is_own(module))
+            if name != "__main__" and (name.partition(".")[0] in own or self._is_own_module(module))
         ]
 
     def load(self) -> None:
+        """Runs the file's top-level code."""
         exec(self._code, self.module.__dict__)
         self.is_loaded = True
 
@@ -94,7 +96,7 @@ class Program:
         """Gives this program its own modules and search path for a while, and notes the files that it uses."""
         global _running
         _start_auditing()
-        displaced = {name: sys.modules.pop(name) for name in (*self._rivals, *self._modules) if name in sys.modules}
+        displaced = {name: sys.modules.pop(name) for name in (*self._clashing_modules, *self._modules) if name in sys.modules}
         sys.modules.update(self._modules)
         outer, search_path, count = _running, sys.path, len(sys.modules)
         _running, sys.path = self, self._search_path
@@ -106,7 +108,7 @@ class Program:
                 self._modules |= {
                     name: module
                     for name, module in list(sys.modules.items())
-                    if name != "__main__" and self._is_own(module)
+                    if name != "__main__" and self._is_own_module(module)
                 }
             for name in self._modules:
                 sys.modules.pop(name, None)
@@ -120,8 +122,9 @@ class Program:
         return not any(name.startswith(".") or name in _INSTALLED for name in inside.split(os.sep)[:-1])
 
     def observe(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Notes the file of an audit event, if the hook's code caused the event and the file lies beside it."""
         given = arguments[1 if event == "os.rename" else 0]
-        if not isinstance(given, (str, bytes, os.PathLike)) or not self._is_caller():
+        if not isinstance(given, (str, bytes, os.PathLike)) or not self._is_hook_calling():
             return
         path = os.path.abspath(os.fsdecode(given))
         if ".pyc" in path:
@@ -134,6 +137,7 @@ class Program:
             self._note(path, bool(writes))
 
     def _note(self, path: str, writes: bool = False) -> None:
+        """Adds a file to `file_log` when it is first read, and again when it is first written."""
         with self._lock:
             if self._noted.get(path) == WRITTEN or (path in self._noted and not writes):
                 return
@@ -149,6 +153,7 @@ class Program:
                     self._note_names(file.read())
 
     def _note_names(self, source: bytes) -> None:
+        """Notes the paths beside the hook that this code's strings and imports could stand for."""
         for node in ast.walk(ast.parse(source)):
             match node:
                 case ast.Constant(value=str(name)) if _FILE_NAME.fullmatch(name):
@@ -162,14 +167,15 @@ class Program:
                 if _READ_NATIVELY.fullmatch(path):
                     self._note(path)
 
-    def _is_caller(self) -> bool:
+    def _is_hook_calling(self) -> bool:
         """Tells whether the hook's code is on this thread's stack. Other threads read the build's own files."""
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code.co_filename not in self._code_files:
             frame = frame.f_back
         return frame is not None
 
-    def _is_own(self, module: object) -> bool:
+    def _is_own_module(self, module: object) -> bool:
+        """Tells whether a module was imported from beside the hook's file."""
         # Asking for an attribute would make a lazy module import things.
         fields = module.__dict__ if type(module) is ModuleType else {}
         file = fields.get("__file__")
@@ -188,6 +194,7 @@ def _is_free_name(name: str) -> bool:
 
 @cache
 def _start_auditing() -> None:
+    """Installs the audit hook, once, since Python cannot remove one."""
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _FILE_EVENTS and (program := _running):
             program.observe(event, arguments)
