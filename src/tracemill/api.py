@@ -143,9 +143,3 @@ def _take_release(values: dict[str, Any]) -> tuple[str, ReleaseOptions] | None:
         raise UsageError(f"--release cannot be {public!r}: it names the folder to write")
     shared = {name: values.get(name) for name in declared(ReleaseOptions)}
     return public, parse_options(ReleaseOptions, shared | own)
-
-
-
-
-
-

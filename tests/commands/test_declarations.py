@@ -1,13 +1,18 @@
 """What must follow from the declarations of views, exports, options and filters."""
 
+import shlex
 import subprocess
 import sys
 from typing import Annotated, get_args, get_type_hints
 
 import pytest
+from asking import ask
 from support import ROOT, SAMPLES, build, episode, manifest, needs_module, run, view, write_jsonl
+from typer.main import get_command
 
+import tracemill
 from tracemill.api import BUILD_OPTIONS, read_recipe
+from tracemill.cli import app
 from tracemill.engine.state import options_key
 from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.schema.views import row_type
@@ -67,7 +72,26 @@ def test_help_shows_each_option_under_its_heading():
     for command, options in ((["build-dataset"], BUILD_OPTIONS), (["tracemill", "release"], declared(ReleaseOptions))):
         sections = {part.partition(":\n")[0]: part for part in run(*command, "--help").stdout.split("\n\n")}
         for option in options.values():
-            assert f"  {option.spelling} " in sections[option.flag.group]
+            assert f"  {option.spelling} " in sections[option.heading]
+        assert list(sections)[-1] == "Advanced"
+
+
+@pytest.mark.parametrize("name", get_command(app).commands)
+def test_help_opens_with_three_examples_that_parse_and_has_whole_sentences(name):
+    command = get_command(app).commands[name]
+    heading, *examples = ask(name, "--help").stdout.split("\n\n")[2].splitlines()
+    assert (heading.strip(), len(examples)) == ("Examples:", 3)
+    for words in map(shlex.split, examples):
+        assert words[:2] == ["tracemill", name]
+        command.make_context(name, words[2:])
+    assert all(each.help[0].isupper() and each.help.endswith(".") for each in command.params)
+
+
+@pytest.mark.parametrize(("key", "meant"), [("source", "sources"), ("output", "out")])
+def test_a_misnamed_recipe_key_is_refused_with_the_right_one(key, meant, tmp_path):
+    (tmp_path / "recipe.toml").write_text(f'{key} = "folder"')
+    with pytest.raises(tracemill.UsageError, match=f"unknown option '{key}'. Did you mean '{meant}'"):
+        tracemill.build(config=tmp_path / "recipe.toml")
 
 
 def test_the_commands_start_without_the_heavy_packages():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import ROOT, episode, run, table, write_jsonl
 
 from tracemill.errors import TracemillError, UsageError
-from tracemill.views.readable import fold
+from tracemill.explore.readable import fold
 
 STORED = ROOT / "tests/stored/v1"
 

@@ -169,7 +169,7 @@ def test_a_tree_puts_each_idea_below_its_parent_and_none_on_another():
 
 
 def test_tokens_are_counted_from_usable_traces_of_the_run(tmp_path):
-    from tracemill.explore.plots.rollouts import sample_tokens
+    from tracemill.explore.runs import sample_tokens
 
     reply = node("assistant", "ab", 0, routed_experts=[[[0, 1], [2, 2]], [[0, 3], [2, -1]]], logprobs=[-9999, None])
     nodes = [node("user", "q"), reply]

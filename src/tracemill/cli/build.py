@@ -27,16 +27,19 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-VersionFlag = Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")]
+VersionFlag = Annotated[
+    bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+]
 
 
 @with_flags(BUILD_OPTIONS)
 def build(
     sources: Annotated[
-        list[str] | None,
-        argument("SOURCE...", "Read these files, folders, globs, s3:// URLs or built folders."),
+        list[str] | None, argument("SOURCE...", "Read these files, folders, globs, s3:// URLs or built folders.")
     ] = None,
-    out: Annotated[str | None, flag("--out -o", "OUT", "Write the dataset to this folder, or update the one that is there.", WRITE)] = None,
+    out: Annotated[
+        str | None, flag("--out -o", "OUT", "Write the dataset to this folder, or update the one that is there.", WRITE)
+    ] = None,
     config: Annotated[
         str | None, flag("--config", "FILE", "Read options from this TOML recipe. Flags override it.", WRITE)
     ] = None,

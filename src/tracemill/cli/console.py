@@ -97,12 +97,6 @@ def warn(warnings: list[str]) -> None:
         say(warning if isinstance(warning, Notice) else f"warning: {warning}")
 
 
-
-
-
-
-
-
 @contextmanager
 def progress_bar() -> Iterator[Progress | None]:
     """Yields a function that draws a progress bar, or None if standard error is not a terminal."""

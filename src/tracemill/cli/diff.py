@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-
 from tracemill.cli import console
 from tracemill.cli.console import cell
+from tracemill.cli.flags import argument
 from tracemill.cli.folder import AsJson, open_dataset
 from tracemill.folder.manifest import from_one_build, one_build
 from tracemill.model.numbers import counted

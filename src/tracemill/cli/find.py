@@ -80,9 +80,7 @@ def list_traces(
 def grep(
     out: Folder,
     pattern: Annotated[str, argument("PATTERN", "Search text, reasoning and tool calls for this regular expression.")],
-    roles: Annotated[
-        list[str] | None, flag("--role", "ROLE", _ROLE_HELP)
-    ] = None,
+    roles: Annotated[list[str] | None, flag("--role", "ROLE", _ROLE_HELP)] = None,
     where: Where = None,
     ignore_case: Annotated[bool, flag("--ignore-case -i", "", "Match upper and lower case alike.")] = False,
     literal: Annotated[bool, flag("--fixed-strings -F", "", "Take the pattern as plain text.")] = False,
@@ -184,6 +182,7 @@ def _format_match(room: int, *pieces: str) -> str:
 
 def _match_summary(search: "Search") -> Iterator[str]:
     """Yields the lines that say how many traces matched and what their reward was, overall and by step."""
+
     def share(row: dict[str, Any]) -> str:
         part = row["matches"] / row["traces"]
         return "<0.1%" if 0 < part < 0.001 else f"{part:.1%}"

@@ -3,7 +3,7 @@
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
@@ -60,9 +60,6 @@ def verify(out: Folder) -> None:
     if faults:
         raise typer.Exit(1)
     console.show(f"{out} is whole.")
-
-
-
 
 
 def report(

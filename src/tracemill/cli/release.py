@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from tracemill.cli.console import progress_bar, say, show, warn
-from tracemill.cli.flags import argument, flag, with_flags
+from tracemill.cli.flags import flag, with_flags
 from tracemill.cli.folder import Folder
 from tracemill.engine.executors.worker import keep_pandas_out
 from tracemill.options.building import RELEASE

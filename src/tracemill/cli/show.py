@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,11 +11,11 @@ from tracemill.cli import console
 from tracemill.cli.flags import argument, flag
 from tracemill.cli.folder import Folder, open_dataset
 from tracemill.errors import TracemillError, UsageError
-from tracemill.folder.manifest import Manifest, files_of, one_build
+from tracemill.explore.readable import Piece, describe_folded, fold
+from tracemill.folder.manifest import Manifest, one_build
 from tracemill.model.escaping import for_terminal
 from tracemill.model.jsontext import loads
 from tracemill.model.numbers import counted
-from tracemill.views.readable import Piece, amount, fold
 
 if TYPE_CHECKING:
     from tracemill.explore.dataset import Dataset
@@ -58,7 +57,7 @@ class TurnPrinter:
             head, folded, tail = (text, "", "") if self._full else fold(text, *limits)
             typer.secho(self._indented(head if piece.kind == "text" else f"({piece.kind}) {head}", margin), fg=colour)
             if folded:
-                typer.secho(f"{margin}[{amount(folded)}; see --full]", dim=True)
+                typer.secho(f"{margin}[{describe_folded(folded)}; see --full]", dim=True)
                 typer.secho(self._indented(tail, margin), fg=colour)
 
     def _hanging(self, text: str) -> str:
@@ -92,7 +91,8 @@ def show(
     trace_id: Annotated[str | None, argument("[TRACE_ID]", "Show the trace whose id is, or starts with, this.")] = None,
     view: Annotated[str | None, flag("--view", "NAME", "Print the rows that this view wrote for the trace.")] = None,
     turns: Annotated[
-        str | None, flag("--turns", "A:B", "Print only the turns from A up to, but not including, B. Give -4: for the last four.")
+        str | None,
+        flag("--turns", "A:B", "Print only the turns from A up to, but not including, B. Give -4: for the last four."),
     ] = None,
     full: Annotated[bool, flag("--full", "", "Print long messages in full.")] = False,
 ) -> None:
@@ -222,8 +222,3 @@ def _format_ranges(numbers: list[int]) -> str:
     members = set(numbers)
     firsts, lasts = ([n for n in numbers if n + step not in members] for step in (-1, 1))
     return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
-
-
-
-
-

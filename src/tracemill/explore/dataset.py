@@ -1,10 +1,11 @@
-"""A built or released folder, opened for reading."""
+"""Opens a built or released folder for reading from Python."""
 
 import html
 import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ import polars as pl
 
 from tracemill import storage
 from tracemill.errors import TracemillError, UsageError, unknown_name
-from tracemill.explore.notebook import Conversation
+from tracemill.explore.notebook import DisplayedMessages
 from tracemill.explore.statistics import PASS_THRESHOLD, USUAL_K, by_step, by_task, scores_by_step
-from tracemill.explore.transcript import find_trace, transcript
+from tracemill.explore.transcript import find_trace, read_transcript
 from tracemill.folder import shards, verification
 from tracemill.folder.frames import decision_files, scan
 from tracemill.folder.manifest import Manifest, files_of, made_views, read_manifest
@@ -29,6 +30,8 @@ from tracemill.views.trainer_json import message_dict
 
 
 class _Table:
+    """An attribute of `Dataset` that gives the table of its own name."""
+
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
@@ -37,7 +40,10 @@ class _Table:
 
 
 class Dataset:
-    """Each table is an attribute, and a Polars LazyFrame. The start of a trace's id will do for the whole."""
+    """A built or released folder. Each table is an attribute, and a Polars LazyFrame.
+
+    A method that takes a trace's id also takes the start of one.
+    """
 
     runs = _Table()
     events = _Table()
@@ -52,54 +58,55 @@ class Dataset:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = storage.absolute(os.fspath(folder))
         self.manifest: Manifest = read_manifest(self.folder)
-        self._files = files_of(self.folder, self.manifest)
+        self.files = files_of(self.folder, self.manifest)
 
     @property
     def tables(self) -> list[str]:
-        """The tables that the folder holds: all of them, unless it is a release."""
+        """Returns the names of the folder's tables. Only a release can lack any."""
         return list(self.manifest["tables"])
 
     @property
     def views(self) -> list[str]:
-        """The views that have rows or were asked for by name."""
+        """Returns the names of the views that have rows or were asked for by name."""
         return list(self.manifest["views"])
 
     @property
     def decisions(self) -> pl.LazyFrame:
-        """For each trace and view: why it was left out, or its split, rows and trained tokens."""
+        """Returns a row for each trace and view: why it was left out, or its split, rows and trained tokens."""
         if self.manifest["kind"] == "release":
             raise TracemillError(f"{self.folder} is a release, which holds no decisions. Open the built folder.")
-        files = decision_files(self._files)
+        files = decision_files(self.files)
         if not files and self.views and self.manifest["tables"]["traces"]:
             raise TracemillError(f"{self.folder} was built before decisions were recorded. Rebuild it to get them.")
         return scan(files, Decision)
 
     @property
     def steps(self) -> pl.LazyFrame:
-        """One row per run, phase and training step: reward, length, zero advantages, truncation and token figures."""
+        """Returns a row for each run, phase and training step, with its reward, length and token figures."""
         messages = self.messages if "messages" in self.tables else scan([], TABLES["messages"])
         return by_step(self.traces, messages)
 
     @property
     def step_scores(self) -> pl.LazyFrame:
-        """One row per run, phase, step and part of the reward, with its `name` and `mean_score`."""
+        """Returns a row for each run, phase, step and part of the reward, with its `name` and `mean_score`."""
         return scores_by_step(self.traces)
 
     @property
     def tasks(self) -> pl.LazyFrame:
-        """One row per run and task, with its pass rate and pass@k. A rollout passes with a reward of 1 or more."""
+        """Returns a row for each run and task, with its pass rate and pass@k. A reward of 1 or more passes."""
         return self.pass_rates()
 
     def pass_rates(self, threshold: float = PASS_THRESHOLD, k: int | Iterable[int] = USUAL_K) -> pl.LazyFrame:
-        """As `tasks`, for another least reward that passes, or other values of k."""
+        """Returns the rows of `tasks` for another least reward that passes, or for other values of k."""
         return by_task(self.traces, threshold, k)
 
     def table(self, name: str) -> pl.LazyFrame:
-        self._require_table(name)
-        return scan((blob for path, blob in self._files.items() if path.startswith(f"tables/{name}/")), TABLES[name])
+        """Returns the table with this name."""
+        self.require_table(name)
+        return scan((blob for path, blob in self.files.items() if path.startswith(f"tables/{name}/")), TABLES[name])
 
     def view(self, name: str, split: str | None = None) -> pl.LazyFrame:
-        """The rows of one split, or of all. Each message and tool is a string of JSON."""
+        """Returns a view's rows, of one split or of all. Each message and tool is a string of JSON."""
         if name not in VIEW_ROWS:
             raise unknown_name("view", name, VIEW_ROWS)
         if name not in made_views(self.manifest):
@@ -107,18 +114,18 @@ class Dataset:
                 f"{self.folder} has no view {name}; it has {', '.join(self.views) or 'none'}. "
                 f"Build it with --view {name}."
             )
-        splits = view_splits(self._files, name, self.manifest["options"]["split"])
-        if split is not None and split not in splits and split not in held_out_splits(self._files):
+        splits = view_splits(self.files, name, self.manifest["options"]["split"])
+        if split is not None and split not in splits and split not in held_out_splits(self.files):
             raise unknown_name("split", split, splits)
-        return scan(shards.view_files(self._files, name, split).values(), VIEW_ROWS[name])
+        return scan(shards.view_files(self.files, name, split).values(), VIEW_ROWS[name])
 
     def branches(self, trace_id: str) -> list[list[int]]:
-        """The nodes on each of a trace's root-to-leaf paths, numbered as the views number them."""
+        """Returns the nodes on each of a trace's root-to-leaf paths, in the order in which views number them."""
         with self._tree(trace_id) as tree:
             return [tree.path_to(leaf) for leaf in leaves(tree.column("parent"))]
 
     def conversation(self, trace_id: str, branch: int = 0) -> list[dict[str, Any]]:
-        """One branch of a trace, as the message dicts that chat templates take. Branch -1 is the last.
+        """Returns one branch of a trace, as the message dicts that chat templates take. Branch -1 is the last.
 
         A notebook displays it with the trained turns marked.
         """
@@ -128,23 +135,21 @@ class Dataset:
             if not -len(ends) <= branch < len(ends):
                 raise UsageError(f"trace {trace_id} has no branch {branch}. Choose from 0 to {len(ends) - 1}.")
             messages = [message_dict(tree.nodes[node]) for node in tree.path_to(ends[branch])]
-        return Conversation(
-            messages, lambda: transcript(self.manifest, self._files, *find_trace(self._files, trace_id)), branch
-        )
+        return DisplayedMessages(messages, partial(read_transcript, self.manifest, self.files, trace_id), branch)
 
     def arrays(self, trace_id: str, node: int) -> dict[str, np.ndarray]:
-        """Every array recorded on one message, by name, in its own type and shape."""
+        """Returns every array recorded on one message, by name, in its own type and shape."""
         with self._tree(trace_id) as tree:
             if not 0 <= node < tree.size:
                 raise UsageError(f"trace {trace_id} has no node {node}. It has {tree.size}, numbered from 0.")
             return node_arrays(tree.batch, tree.first + node)
 
     def verify(self) -> list[str]:
-        """The faults that `tracemill verify` would print. An empty list means that the folder is whole."""
+        """Returns the faults that `tracemill verify` would print. An empty list means that the folder is whole."""
         return verification.verify(self.folder)
 
     def export(self, name: str, file: str | os.PathLike[str], split: str | None = None) -> int:
-        """Write one export as `tracemill export` does, and give the number of its rows."""
+        """Writes one export as `tracemill export` does, and returns the number of its rows."""
         check_target(self.folder, os.fspath(file))
         with atomic_write(os.fspath(file)) as stream:
             done = export_from(self.folder, name, stream, split)
@@ -165,13 +170,15 @@ class Dataset:
         return f"<div>{heading}<table><tr><th>Kind<th>Name<th>Rows<th>Splits{rows}</table></div>"
 
     def _sizes(self) -> Iterator[tuple[str, str, int, str]]:
+        """Yields the kind, name, row count and splits of each table and view."""
         for name, rows in self.manifest["tables"].items():
             yield "table", name, rows, ""
         for name, entry in self.manifest["views"].items():
             splits = ", ".join(f"{split} {rows:,}" for split, rows in entry["rows"].items())
             yield "view", name, sum(entry["rows"].values()), splits
 
-    def _require_table(self, name: str) -> None:
+    def require_table(self, name: str) -> None:
+        """Raises `TracemillError` unless the folder holds this table."""
         if name not in TABLES:
             raise unknown_name("table", name, TABLES)
         if name not in self.tables:
@@ -179,7 +186,8 @@ class Dataset:
 
     @contextmanager
     def _tree(self, trace_id: str) -> Iterator[Tree]:
-        self._require_table("traces")
-        self._require_table("messages")
-        shard, row = find_trace(self._files, trace_id)
-        yield from trees(shards.shards_in(self._files)[shard], ["trace_id"], [row])
+        """Yields a trace's message tree, which can be read until the block ends."""
+        self.require_table("traces")
+        self.require_table("messages")
+        shard, row = find_trace(self.files, trace_id)
+        yield from trees(shards.shards_in(self.files)[shard], ["trace_id"], [row])

@@ -1,6 +1,6 @@
-"""Gather the sections of the report and fill in its template."""
+"""Makes the page of `tracemill report`: a dataset as one HTML file that needs no network and runs no script."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jinja2
@@ -9,29 +9,49 @@ from polars import col
 
 from tracemill.explore.dataset import Dataset
 from tracemill.explore.plots.ideas import idea_charts
-from tracemill.explore.plots.rollouts import length_charts, rollout_charts, sample_tokens
+from tracemill.explore.plots.rollouts import length_charts, rollout_charts
 from tracemill.explore.plots.training import training_charts
 from tracemill.explore.plots.walltime import duration, time_charts
-from tracemill.explore.runs import POLICY_REWARD, USABLE, run_totals, table_or_empty
-from tracemill.explore.transcript import Transcript, Turn, find_trace, transcript
+from tracemill.explore.runs import POLICY_REWARD, run_totals, sample_tokens, table_or_empty
+from tracemill.explore.statistics import USABLE
+from tracemill.explore.transcript import Transcript, Turn, read_transcript
 from tracemill.folder import shards
-from tracemill.folder.manifest import files_of
 from tracemill.model.escaping import for_terminal
 from tracemill.pipeline.describe.card import KEPT, LOST, token_rows
-from tracemill.storage.blobs import Blob
 
 _RUNS_PLOTTED = 6
 _RUNS_LISTED = 50
 _REJECTS_LISTED = 20
 _REJECT_BYTES = 160
 
+_CONVERSATIONS = 5
+_OPENING_TURNS = 2
+_LATER_TURNS = 12
+# A trace with more messages than this is shown only if there is no shorter one.
+_LONG_TRACE = 500
+
+
+class Excerpt(NamedTuple):
+    """A few turns of one conversation, as the report shows them."""
+
+    # Why it was picked, such as `Highest reward`.
+    why: str
+    run: str
+    trace: dict[str, Any]
+    # The view whose rows decided the marks.
+    view: str | None
+    branch: int
+    branches: int
+    # A number stands for that many turns left out.
+    turns: list[Turn | int]
+
 
 def report_html(dataset: Dataset) -> str:
-    files = files_of(dataset.folder, dataset.manifest)
+    """Returns the whole page. A section is left out if the folder has nothing to show in it."""
     runs = run_totals(dataset)
     with_ideas = _largest(runs.filter(col("ideas") > 0), "ideas")
     with_traces = _largest(runs.filter(col("usable") > 0), "scored", "usable")
-    tokens = sample_tokens(shards.shards_in(files), [run["run_id"] for run in with_traces])
+    tokens = sample_tokens(shards.shards_in(dataset.files), [run["run_id"] for run in with_traces])
     rollouts = (rollout_charts(dataset, run, tokens[run["run_id"]]) for run in with_traces)
     return _template().render(
         name=dataset.manifest.get("name") or dataset.folder.rpartition("/")[2],
@@ -47,11 +67,12 @@ def report_html(dataset: Dataset) -> str:
         rollout_runs=sorted((run for run in rollouts if run.charts), key=lambda run: -len(run.charts)),
         times=time_charts(table_or_empty(dataset, "timings"), runs),
         rejects=_first_rejects(dataset),
-        samples=sample_conversations(dataset, files, runs),
+        samples=_sample_conversations(dataset, runs),
     )
 
 
 def _largest(runs: pl.DataFrame, *sizes: str) -> list[dict[str, Any]]:
+    """Returns the runs to plot: the largest by these columns."""
     return runs.sort(sizes, descending=True, maintain_order=True).head(_RUNS_PLOTTED).to_dicts()
 
 
@@ -77,8 +98,53 @@ def _run_figures(runs: pl.DataFrame) -> list[tuple[str, str, Callable[[float | N
 
 
 def _first_rejects(dataset: Dataset) -> list[dict[str, Any]]:
+    """Returns the first rejected records, each with the start of its bytes as text."""
     rejects = table_or_empty(dataset, "rejects").head(_REJECTS_LISTED).collect()
     return [row | {"raw": row["raw"][:_REJECT_BYTES].decode(errors="replace")} for row in rejects.iter_rows(named=True)]
+
+
+def _sample_conversations(dataset: Dataset, runs: pl.DataFrame) -> list[Excerpt]:
+    """Picks a few conversations to read, and cuts each to a bounded length."""
+    if not {"traces", "messages"} <= set(dataset.tables):
+        return []
+    samples: dict[str, Excerpt] = {}
+    for why, run, candidates in _candidates(dataset, runs):
+        for trace_id in candidates.select("trace_id").collect().to_series():
+            if trace_id not in samples:
+                found = read_transcript(dataset.manifest, dataset.files, trace_id)
+                samples[trace_id] = _excerpt(why, run["name"], found)
+            if len(samples) == _CONVERSATIONS:
+                return list(samples.values())
+    return list(samples.values())
+
+
+def _candidates(dataset: Dataset, runs: pl.DataFrame) -> Iterator[tuple[str, dict[str, Any], pl.LazyFrame]]:
+    """Yields a reason, a run and some of its traces, in the order in which the report prefers them.
+
+    First come the best and the worst of the run with most rewards, then a trace of each format, then more of any.
+    """
+    traces = dataset.traces.filter(col("nodes") > 0)
+    length = col("nodes").clip(lower_bound=_LONG_TRACE)
+    for run in runs.filter(col("scored") > 1).top_k(1, by=["scored", "run_id"]).iter_rows(named=True):
+        scored = traces.filter(col("run_id") == run["run_id"], POLICY_REWARD.is_not_null())
+        yield "Highest reward", run, scored.bottom_k(1, by=[-col("reward"), length, "trace_id"])
+        yield "Lowest reward", run, scored.bottom_k(1, by=["reward", length, "trace_id"])
+    ranked = runs.filter(col("traces") > 0).sort(col("usable") == 0, maintain_order=True)
+    one_of_each_format = ranked.unique("format", keep="first", maintain_order=True)
+    for chosen, count in ((one_of_each_format, 1), (ranked.head(_CONVERSATIONS), _CONVERSATIONS)):
+        for run in chosen.iter_rows(named=True):
+            own = traces.filter(col("run_id") == run["run_id"])
+            yield f"From {run['format']}", run, own.sort(~USABLE, length, "trace_id").head(count)
+
+
+def _excerpt(why: str, run: str, found: Transcript) -> Excerpt:
+    """Takes from the branch that trains most its opening, and the turns from just before its first trained one."""
+    branch, turns = max(enumerate(found.branches), key=lambda numbered: sum(turn.trained for turn in numbered[1]))
+    first_trained = next((at for at, turn in enumerate(turns) if turn.trained), 0)
+    start = max(_OPENING_TURNS, first_trained - 2)
+    end = start + _LATER_TURNS
+    shown: list[Turn | int] = [*turns[:_OPENING_TURNS], start - _OPENING_TURNS, *turns[start:end], len(turns[end:])]
+    return Excerpt(why, run, found.trace, found.view, branch, len(found.branches), [part for part in shown if part])
 
 
 def _template() -> jinja2.Template:
@@ -94,7 +160,7 @@ def _template() -> jinja2.Template:
 
 
 def _logged(text: str | None, most: int = 120) -> str:
-    """Logged text, cut short and with its control characters spelled out. The template escapes its markup."""
+    """Cuts logged text short and spells out its control characters. The template escapes its markup."""
     if text is None:
         return "–"
     rest = f"… [{len(text) - most:,} more]" if len(text) > most else ""
@@ -107,62 +173,3 @@ def _whole(number: float | None) -> str:
 
 def _figure(number: float | None) -> str:
     return "–" if number is None else f"{number:.4g}"
-
-
-_CONVERSATIONS = 5
-_OPENING_TURNS = 2
-_LATER_TURNS = 12
-# A trace with more messages than this is shown only if there is no shorter one.
-_LONG_TRACE = 500
-
-
-class Sample(NamedTuple):
-    why: str
-    run: str
-    trace: dict[str, Any]
-    # The view whose rows decided the marks.
-    view: str | None
-    branch: int
-    branches: int
-    # A number stands for that many turns left out.
-    turns: list[Turn | int]
-
-
-def sample_conversations(dataset: Dataset, files: Mapping[str, Blob], runs: pl.DataFrame) -> list[Sample]:
-    if not {"traces", "messages"} <= set(dataset.tables):
-        return []
-    samples: dict[str, Sample] = {}
-    for why, run, candidates in _choices(dataset, runs):
-        for trace_id in candidates.select("trace_id").collect().to_series():
-            if trace_id not in samples:
-                found = transcript(dataset.manifest, files, *find_trace(files, trace_id))
-                samples[trace_id] = _sample(why, run["name"], found)
-            if len(samples) == _CONVERSATIONS:
-                return list(samples.values())
-    return list(samples.values())
-
-
-def _choices(dataset: Dataset, runs: pl.DataFrame) -> Iterator[tuple[str, dict[str, Any], pl.LazyFrame]]:
-    """The best and the worst of the run with most rewards, then a trace of each format, then more of any."""
-    traces = dataset.traces.filter(col("nodes") > 0)
-    length = col("nodes").clip(lower_bound=_LONG_TRACE)
-    for run in runs.filter(col("scored") > 1).top_k(1, by=["scored", "run_id"]).iter_rows(named=True):
-        scored = traces.filter(col("run_id") == run["run_id"], POLICY_REWARD.is_not_null())
-        yield "Highest reward", run, scored.bottom_k(1, by=[-col("reward"), length, "trace_id"])
-        yield "Lowest reward", run, scored.bottom_k(1, by=["reward", length, "trace_id"])
-    ranked = runs.filter(col("traces") > 0).sort(col("usable") == 0, maintain_order=True)
-    one_of_each_format = ranked.unique("format", keep="first", maintain_order=True)
-    for chosen, count in ((one_of_each_format, 1), (ranked.head(_CONVERSATIONS), _CONVERSATIONS)):
-        for run in chosen.iter_rows(named=True):
-            own = traces.filter(col("run_id") == run["run_id"])
-            yield f"From {run['format']}", run, own.sort(~USABLE, length, "trace_id").head(count)
-
-
-def _sample(why: str, run: str, found: Transcript) -> Sample:
-    """The branch that trains most: its opening, then the turns from just before the first trained one."""
-    branch, turns = max(enumerate(found.branches), key=lambda numbered: sum(turn.trained for turn in numbered[1]))
-    first_trained = next((at for at, turn in enumerate(turns) if turn.trained), 0)
-    start = max(_OPENING_TURNS, first_trained - 2)
-    end = start + _LATER_TURNS
-    shown: list[Turn | int] = [*turns[:_OPENING_TURNS], start - _OPENING_TURNS, *turns[start:end], len(turns[end:])]
-    return Sample(why, run, found.trace, found.view, branch, len(found.branches), [part for part in shown if part])

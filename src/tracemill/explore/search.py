@@ -1,4 +1,4 @@
-"""Search the text, reasoning and tool calls of messages, a shard at a time."""
+"""Finds traces in a built folder, by a condition on their columns or by their text. It holds one shard at a time."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +10,6 @@ from tracemill.errors import UsageError
 from tracemill.explore.dataset import Dataset
 from tracemill.folder import shards
 from tracemill.folder.frames import scan
-from tracemill.folder.manifest import files_of
 from tracemill.folder.paths import decisions_path
 from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.schema.views import Decision
@@ -22,29 +21,53 @@ from tracemill.pipeline.select.where import where_condition
 
 DECISION_COLUMNS = ("reason", "split", "rows", "trained_tokens", "copy_of")
 
+# What a search needs of each trace.
+TRACE_COLUMNS = ("trace_id", "content_id", "reward", "phase", "step")
+_CONTEXT_CHARACTERS = 120
+_MOST_STEP_RANGES = 20
+_FIELDS = "content", "tool_calls", "reasoning"
+_MATCH_COLUMNS = "trace_id content_id node role field reward step before match after".split()
+_JSON_UNESCAPES = {
+    "\\\\": "\\",
+    '\\"': '"',
+    "\\/": "/",
+    "\\b": "\b",
+    "\\f": "\f",
+    "\\n": "\n",
+    "\\r": "\r",
+    "\\t": "\t",
+}
+_AS_ONE_STRING = {"\\\\": "\\\\", '\\"': '\\"', '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+
 
 def chosen_traces(
     dataset: Dataset, columns: Sequence[str], where: str | None, view: str | None = None, kept: bool = True
 ) -> Iterator[tuple[Shard, pl.DataFrame]]:
-    """With `row`, and for a view with its decisions. `kept` says whether to take what it kept or what it left out."""
-    dataset.table("traces")
+    """Yields each shard with those of its traces that meet `where` and that `view` kept, or else left out.
+
+    Each frame has `row`, the given columns and, if there is a view, the columns of its decision.
+    """
+    dataset.require_table("traces")
     options = parse_options(Options, {"where": where, "score": dataset.manifest["options"].get("score")})
     condition = where_condition(options)
     needed = list(dict.fromkeys([*columns, *condition.meta.root_names()]))
-    files = files_of(dataset.folder, dataset.manifest)
     if view is not None:
+        # This raises if the folder lacks the view.
         dataset.view(view)
         decisions = dataset.decisions.filter(view=view)
         # The decision on the worse side of a pair lies in the shard of the better one.
         pairs = decisions.filter(col("paired_with").is_not_null()) if view == "preference" else decisions.clear()
         paired = pairs.select("trace_id", *DECISION_COLUMNS).collect()
-    read = trace_reader(all_shards := shards.shards_in(files), needed, options)
+    all_shards = shards.shards_in(dataset.files)
+    read = trace_reader(all_shards, needed, options)
     for number, shard in all_shards.items():
         if "traces" not in shard:
             continue
         traces = read(number, shard)
         if view is not None:
-            own = scan([files[decisions_path(number)]], Decision).filter(col("paired_with").is_null(), view=view)
+            own = scan([dataset.files[decisions_path(number)]], Decision).filter(
+                col("paired_with").is_null(), view=view
+            )
             found = pl.concat([own.select(paired.columns).collect(), paired]).filter(col("reason").is_null() == kept)
             traces = traces.join(found, on="trace_id", maintain_order="left")
         try:
@@ -56,7 +79,10 @@ def chosen_traces(
 
 
 def short_ids(dataset: Dataset, longest: int) -> pl.Expr:
-    """A longer id becomes `START..END`, unless another has the same ends. Related traces often share a start."""
+    """Returns an expression that shortens a long id to `START..END`, unless another id has the same two ends.
+
+    The end is kept because related traces often share a start.
+    """
     whole, each = col("trace_id"), (longest - 2) // 2
     ends = whole.str.head(each) + ".." + whole.str.tail(each)
     hashes = dataset.traces.select(ends.hash()).collect(engine="streaming").to_series().sort()
@@ -64,37 +90,29 @@ def short_ids(dataset: Dataset, longest: int) -> pl.Expr:
     return pl.when((whole.str.len_chars() > longest) & ~ends.hash().is_in(shared)).then(ends).otherwise(whole)
 
 
-# What a search needs of each trace.
-TRACE_COLUMNS = ("trace_id", "content_id", "reward", "phase", "step")
-_CONTEXT_CHARACTERS = 120
-_MOST_STEPS = 20
-_FIELDS = "content", "tool_calls", "reasoning"
-_MATCH_COLUMNS = "trace_id content_id node role field reward step before match after".split()
-_ESCAPES = {"\\\\": "\\", '\\"': '"', "\\/": "/", "\\b": "\b", "\\f": "\f", "\\n": "\n", "\\r": "\r", "\\t": "\t"}
-_AS_ONE_STRING = {"\\\\": "\\\\", '\\"': '\\"', '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
-
-
 class Search:
-    """Gives the matches of one shard after another, and keeps count of the traces that had one."""
+    """A search of messages. It gives the matches of one shard after another, and counts the traces that had one."""
 
     def __init__(self, pattern: str, roles: list[str], ignore_case: bool, literal: bool) -> None:
         expression = pl.escape_regex(pattern) if literal else pattern
-        self._pattern, self._roles = f"(?m{'i' * ignore_case}){expression}", roles
+        self._pattern = ("(?mi)" if ignore_case else "(?m)") + expression
+        self._roles = roles
         self._tallies: list[pl.DataFrame] = []
         try:
             pl.Series([""]).str.contains(self._pattern)
         except pl.exceptions.PolarsError as error:
-            cause = next((line[7:] for line in str(error).splitlines() if line.startswith("error: ")), error)
+            causes = (line.removeprefix("error: ") for line in str(error).splitlines() if line.startswith("error: "))
+            cause = next(causes, error)
             raise UsageError(f"{pattern!r} is no regular expression: {cause}. To find it as typed, add -F.") from None
 
     def matches(self, shard: Shard, traces: pl.DataFrame) -> pl.DataFrame:
-        """One row for each matching message of these traces. `row` gives their places in the shard."""
+        """Returns a row for each matching message of these traces, which come from `chosen_traces`."""
         sizes = shards.read(shard, "traces", ["nodes"])["nodes"].to_numpy()
         ends, first, last = np.cumsum(sizes), traces["row"][0], traces["row"][-1]
         start = int(ends[first] - sizes[first])
         messages = scan([shard["messages"]] if "messages" in shard else [], TABLES["messages"])
         messages = messages.slice(start, int(ends[last]) - start).with_row_index("at", start)
-        found = self._in_context(self._first_matches(messages)).collect(engine="streaming")
+        found = self._with_context(self._first_matches(messages)).collect(engine="streaming")
         owners = np.searchsorted(ends, found["at"].to_numpy(), side="right").astype(np.uint32)
         found = found.with_columns(row=owners).join(traces, on="row", maintain_order="left")
         has_match = col("row").is_in(found["row"].implode())
@@ -103,21 +121,23 @@ class Search:
         return found.select(_MATCH_COLUMNS)
 
     def shares(self, by_step: bool) -> pl.DataFrame:
-        """How many traces matched, and the mean reward of those and of the rest. Many steps are taken in ranges."""
+        """Returns how many traces have matched so far, and the mean reward of those and of the rest.
+
+        With `by_step` there is a row for each step, or for each range of steps if there are many.
+        """
         if not self._tallies:
             return pl.DataFrame()
         tallies = pl.concat(self._tallies)
         if not by_step:
             return tallies.select(_SHARES)
         rank = col("step").rank("dense").over("phase")
-        in_ranges = tallies.drop_nulls("step").with_columns(
-            range=(rank - 1) // ((rank.max().over("phase") - 1) // _MOST_STEPS + 1)
-        )
+        steps_per_range = (rank.max().over("phase") - 1) // _MOST_STEP_RANGES + 1
+        in_ranges = tallies.drop_nulls("step").with_columns(range=(rank - 1) // steps_per_range)
         ranges = in_ranges.group_by("phase", "range").agg(*_SHARES, first=col("step").min(), last=col("step").max())
         return ranges.sort("phase", "first", descending=[True, False])
 
     def _first_matches(self, messages: pl.LazyFrame) -> pl.LazyFrame:
-        """The messages that match, each with the first field that does and that field's text."""
+        """Keeps the messages that match, each with the first field that does and that field's text."""
         if self._roles:
             messages = messages.filter(col("role").is_in(self._roles))
         call, holds = _call_text(pl.element()), pl.element().str.contains(self._pattern)
@@ -131,7 +151,8 @@ class Search:
             text=pl.coalesce(matches.then(name) for name, matches in fields.items()),
         )
 
-    def _in_context(self, found: pl.LazyFrame) -> pl.LazyFrame:
+    def _with_context(self, found: pl.LazyFrame) -> pl.LazyFrame:
+        """Replaces each text with its first match and what stands before and after that."""
         text = col("text").str
         found = found.with_columns(start=text.find(self._pattern).cast(pl.Int64), match=text.extract(self._pattern, 0))
         shown = col("start").clip(upper_bound=_CONTEXT_CHARACTERS)
@@ -142,16 +163,17 @@ class Search:
 
 
 def _call_text(call: pl.Expr) -> pl.Expr:
-    """Arguments are JSON, where `print("é")` may be spelled `print(\\"\\u00e9\\")`. Free text stays as it is."""
+    """Returns a call's name and arguments with JSON's escapes undone, so that text is found as it was written."""
     logged = call.struct.field("arguments")
     escaped = pl.when(logged.str.contains(r'^\s*[{\["]')).then(logged)
     # Only a parser knows `\u`, and it takes the whole as one string once the quotes and layout are escaped.
     rare = pl.when(logged.str.contains(r"\\u")).then(escaped)
     parsed = ('"' + rare.str.replace_many(_AS_ONE_STRING) + '"').str.json_path_match("$")
-    return call.struct.field("name") + " " + pl.coalesce(parsed, escaped.str.replace_many(_ESCAPES), logged)
+    return call.struct.field("name") + " " + pl.coalesce(parsed, escaped.str.replace_many(_JSON_UNESCAPES), logged)
 
 
 def _mean_reward(which: pl.Expr) -> pl.Expr:
+    """Returns the mean reward over the chosen tallies."""
     return (col("reward").filter(which).sum() / col("scored").filter(which).sum()).fill_nan(None)
 
 

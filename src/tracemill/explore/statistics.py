@@ -1,4 +1,4 @@
-"""How each run went, step by step. Figures cover usable traces only."""
+"""Works out how each run went: step by step, and task by task. The figures cover usable traces only."""
 
 from collections.abc import Iterable
 
@@ -12,19 +12,24 @@ from tracemill.pipeline.select.filters import UNUSABLE
 
 STEP = ["run_id", "phase", "step"]
 
-_USABLE = UNUSABLE.is_null()
+USABLE = UNUSABLE.is_null()
 _SUMS = pl.Struct({"total": pl.Float64, "tokens": pl.Int64})
 # An entry of `traces.rewards`, whose names differ from run to run.
-_NAME = r'"(?:[^"\\]|\\.)*"'
-_ENTRY = _NAME + r":(?:\{[^{}]*\}|null)"
+_JSON_STRING = r'"(?:[^"\\]|\\.)*"'
+_SCORE_ENTRY = _JSON_STRING + r":(?:\{[^{}]*\}|null)"
+
+# Full marks, with or without a bonus for format on top.
+PASS_THRESHOLD = 1.0
+USUAL_K = (1, 2, 4, 8, 16)
 
 
 def by_step(traces: pl.LazyFrame, messages: pl.LazyFrame) -> pl.LazyFrame:
+    """Returns a row for each run, phase and step, with its rollouts, reward, length and token figures."""
     stepped = traces.drop_nulls("step")
     counts = stepped.group_by(STEP).agg(
-        rollouts=col("episode_id").filter(_USABLE).n_unique(), episodes=col("episode_id").n_unique()
+        rollouts=col("episode_id").filter(USABLE).n_unique(), episodes=col("episode_id").n_unique()
     )
-    usable = stepped.filter(_USABLE).select(
+    usable = stepped.filter(USABLE).select(
         *STEP, "trace_id", "group_id", "reward", "advantage", "output_tokens", "truncated"
     )
     above_group = col("reward") - col("reward").mean().over("group_id")
@@ -44,20 +49,21 @@ def by_step(traces: pl.LazyFrame, messages: pl.LazyFrame) -> pl.LazyFrame:
     result = counts
     for part in (
         figures,
-        _per_token(owners, _stream(replies, "entropies"), "entropy"),
-        _per_token(owners, _stream(replies, "trainer_logprobs", "logprobs"), "logprob_mismatch"),
-        _characters(owners, replies),
+        _mean_per_token(owners, _stream_sums(replies, "entropies"), "entropy"),
+        _mean_per_token(owners, _stream_sums(replies, "trainer_logprobs", "logprobs"), "logprob_mismatch"),
+        _mean_characters(owners, replies),
     ):
         result = result.join(part, on=STEP, how="left", nulls_equal=True)
     return result.with_columns(unusable=col("episodes") - col("rollouts")).drop("episodes").sort(STEP)
 
 
 def scores_by_step(traces: pl.LazyFrame) -> pl.LazyFrame:
-    entries = traces.drop_nulls("step").filter(_USABLE).select(*STEP, entry=col("rewards").str.extract_all(_ENTRY))
+    """Returns the mean of each named score, for each run, phase and step."""
+    entries = traces.drop_nulls("step").filter(USABLE).select(*STEP, entry=col("rewards").str.extract_all(_SCORE_ENTRY))
     score = col("entry").str.extract(r'[{,]"score":([^,}]+)').replace({"true": "1", "false": "0"})
     return (
         entries.explode("entry")
-        .with_columns(name=col("entry").str.extract(f"^({_NAME})"), score=score.cast(pl.Float64, strict=False))
+        .with_columns(name=col("entry").str.extract(f"^({_JSON_STRING})"), score=score.cast(pl.Float64, strict=False))
         .drop_nulls("score")
         .group_by(*STEP, "name")
         .agg(mean_score=col("score").mean())
@@ -66,8 +72,8 @@ def scores_by_step(traces: pl.LazyFrame) -> pl.LazyFrame:
     )
 
 
-def _characters(owners: pl.LazyFrame, replies: pl.LazyFrame) -> pl.LazyFrame:
-    """Most trainers log text and no count of tokens."""
+def _mean_characters(owners: pl.LazyFrame, replies: pl.LazyFrame) -> pl.LazyFrame:
+    """Returns each step's mean characters of output per trace, since most trainers log no count of tokens."""
     texts = [col(name).str.len_chars().cast(pl.Int64) for name in ("content", "reasoning")]
     calls = col("tool_calls").list.eval(pl.element().struct["arguments"].str.len_chars()).list.sum()
     lengths = replies.select("trace_id", length=pl.sum_horizontal(*texts, calls))
@@ -75,24 +81,28 @@ def _characters(owners: pl.LazyFrame, replies: pl.LazyFrame) -> pl.LazyFrame:
     return owners.join(lengths, on="trace_id").group_by(STEP).agg(mean_output_characters=mean)
 
 
-def _per_token(owners: pl.LazyFrame, sums: pl.LazyFrame, name: str) -> pl.LazyFrame:
+def _mean_per_token(owners: pl.LazyFrame, sums: pl.LazyFrame, name: str) -> pl.LazyFrame:
+    """Returns each step's mean over all tokens, as the column `name`, from the result of `_stream_sums`."""
     mean = (col("total").sum() / col("tokens").sum()).fill_nan(None)
     return owners.join(sums, on="trace_id").group_by(STEP).agg(mean.alias(name))
 
 
-def _stream(replies: pl.LazyFrame, name: str, *against: str) -> pl.LazyFrame:
-    """For each reply with this stream: the sum of its values, or of their distances from a list column."""
+def _stream_sums(replies: pl.LazyFrame, name: str, *against: str) -> pl.LazyFrame:
+    """Returns, for each reply that has the array `name`, the sum and the count of its finite values.
+
+    If a list column is given as `against`, the distances from that column's values are summed instead.
+    """
     entry = pl.element().struct
     found = col("arrays").list.filter((entry["name"] == name) & (entry["dtype"] == "float32")).list.first()
     streams = replies.select("trace_id", *against, data=found.struct["data"]).drop_nulls()
     for column in against:
         streams = streams.filter(col("data").bin.size() == 4 * col(column).list.len())
-    sums = pl.struct("data", *against).map_batches(_sums, _SUMS, is_elementwise=True)
+    sums = pl.struct("data", *against).map_batches(_sum_rows, _SUMS, is_elementwise=True)
     return streams.select("trace_id", sums=sums).unnest("sums")
 
 
-def _sums(rows: pl.Series) -> pl.Series:
-    """Polars cannot read bytes as a list of numbers of any length."""
+def _sum_rows(rows: pl.Series) -> pl.Series:
+    """Sums each row's float32 bytes in NumPy, since Polars cannot read bytes as a list of any length."""
     data, *against = rows.struct.unnest()
     values = np.frombuffer(b"".join(data), np.float32).astype(np.float64)
     for lists in against:
@@ -103,18 +113,14 @@ def _sums(rows: pl.Series) -> pl.Series:
     return pl.DataFrame(sums, _SUMS.to_schema()).to_struct()
 
 
-# Full marks, with or without a bonus for format on top.
-PASS_THRESHOLD = 1.0
-USUAL_K = (1, 2, 4, 8, 16)
-
-
 def by_task(traces: pl.LazyFrame, threshold: float, k: int | Iterable[int]) -> pl.LazyFrame:
+    """Returns a row for each run and task, with its pass rate and pass@k. A reward of `threshold` or more passes."""
     sizes = list(dict.fromkeys(k)) if isinstance(k, Iterable) else [k]
     if not all(type(size) is int and size > 0 for size in sizes):
         raise UsageError(f"`k` must be whole numbers from 1, not {k!r:.60}")
     passed = col("reward") >= threshold - ROUNDING * abs(threshold)
     return (
-        traces.filter(UNUSABLE.is_null())
+        traces.filter(USABLE)
         .drop_nulls("task_key")
         .group_by("run_id", "task_key")
         .agg(
@@ -130,7 +136,7 @@ def by_task(traces: pl.LazyFrame, threshold: float, k: int | Iterable[int]) -> p
 
 
 def _pass_at(k: int) -> pl.Expr:
-    """The chance that k of the scored rollouts, drawn without replacement, include one that passed."""
+    """Returns the chance that k of the scored rollouts, drawn without replacement, include one that passed."""
     failed = col("scored") - col("passed")
     misses = [(failed - drawn).clip(0) / (col("scored") - drawn) for drawn in range(k)]
     return pl.when(col("scored") >= k).then(1 - pl.fold(pl.lit(1.0), lambda chance, miss: chance * miss, misses))

@@ -1,7 +1,10 @@
-"""One trace as conversations, with each turn marked by what the loss will do with it."""
+"""Reads one trace as conversations, with each turn marked by what the loss does with it.
+
+A `Transcript` holds no layout. `tracemill show`, the notebook display and the report each render it in their own way.
+"""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,25 +14,34 @@ import pyarrow.compute as pc
 from polars import col
 
 from tracemill.errors import TracemillError
+from tracemill.explore.readable import Piece, pieces
 from tracemill.folder import shards
 from tracemill.folder.frames import decision_files, scan
 from tracemill.folder.manifest import Manifest, made_views
+from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.schema.views import VIEW_ROWS, Decision, Loss
-from tracemill.folder.trees import Node, leaves, path_to, trees
+from tracemill.folder.trees import Node, Tree, leaves, path_to, trees
 from tracemill.model.numbers import counted
+from tracemill.options import Options
 from tracemill.options.building import FAULTS, masked_kinds
+from tracemill.options.parsing import declared
 from tracemill.pipeline.select.filters import UNUSABLE
 from tracemill.storage.blobs import Blob
-from tracemill.views.edits.editor import MASK, TRANSFORM
-from tracemill.views.trainer_json import text_of
+from tracemill.views.edits.editor import TRANSFORM
+from tracemill.views.trainer_json import message_dict, text_of
 from tracemill.views.view_input import TOO_LONG
 
-# The views that say which nodes they train, in the order in which they are believed.
-_NAMING_VIEWS = ("sft", "sft-tokens")
-_MARKED_BY = ("outcome", "faults", "incomplete", "interruption")
+# The views whose rows list the nodes that they train. The first that a build made decides the marks.
+_VIEWS_WITH_NODES = ("sft", "sft-tokens")
+_OPTION_OF_FLAG = {option.spelling: name for name, option in declared(Options).items()}
+
+# The columns of `traces` that `signals_in_words` describes.
+SIGNALS = ("tool_calls", *(f"{kind}_calls" for kind in FAULTS), "interruptions", "finished", "truncated", "ok")
 
 
 class Turn(NamedTuple):
+    """One message of a branch, with what training does with it."""
+
     number: int
     node: Node
     trained: bool
@@ -40,11 +52,20 @@ class Turn(NamedTuple):
 
     @property
     def heading(self) -> str:
+        """Returns the turn's number, role and remarks, as in `[3] assistant (trained)`."""
         remarks = "; ".join(filter(None, ["trained" if self.trained else self.note, *self.went_wrong]))
         return f"[{self.number}] {self.node.role}" + (f" ({remarks})" if remarks else "")
 
+    @property
+    def pieces(self) -> list[Piece]:
+        """Returns what the message says: its reasoning, text, attachments and calls."""
+        return list(pieces(message_dict(self.node)))
+
 
 class Transcript(NamedTuple):
+    """One trace, ready to be shown."""
+
+    # Its row in `traces`.
     trace: dict[str, Any]
     # Every root-to-leaf path, in leaf order.
     branches: list[list[Turn]]
@@ -52,33 +73,172 @@ class Transcript(NamedTuple):
     view: str | None
     # What each view did with the trace, in words.
     verdicts: list[str]
+    # What went wrong in the trace, such as `2 failed, truncated`. Empty if nothing did.
+    signals: str
+
+    @property
+    def meaning_of_marks(self) -> str:
+        """Returns the words that complete "Marked turns are ..."."""
+        return f"in the loss of {self.view}" if self.view else "trainable"
+
+    def without_repeats(self) -> Iterator[tuple[list[int], list[Turn]]]:
+        """Yields, for each branch, the numbers of the turns that only repeat an earlier one, and its other turns."""
+        seen: set[int] = set()
+        for turns in self.branches:
+            shared = {turn.number for turn in turns if turn.number in seen and not turn.trained}
+            seen.update(turn.number for turn in turns)
+            yield sorted(shared), [turn for turn in turns if turn.number not in shared]
+
+
+def read_transcript(manifest: Manifest, files: Mapping[str, Blob], trace_id: str) -> Transcript:
+    """Reads one trace from a built folder, and marks its turns. It takes any id that `find_trace` does."""
+    shard, row = find_trace(files, trace_id)
+    if "messages" not in manifest["tables"]:
+        raise TracemillError("this release holds no messages. Show the built folder, or release with --table messages.")
+    # A tree can be read only while the iteration lasts.
+    (marker,) = (_TurnMarker(tree, manifest, files) for tree in trees(shards.shards_in(files)[shard], rows=[row]))
+    parents = marker.parents
+    branches = [
+        [marker.turn(branch, node) for node in path_to(parents, leaf)] for branch, leaf in enumerate(leaves(parents))
+    ]
+    decisions = [marker.decisions[view] for view in manifest["views"] if view in marker.decisions]
+    verdicts = [describe_decision(decision, manifest["options"]) for decision in decisions]
+    return Transcript(marker.trace, branches, marker.view, verdicts, _evaluate(signals_in_words(), marker.trace))
+
+
+class _TurnMarker:
+    """Works out, for each message of one trace, whether it is trained, and if not then why."""
+
+    def __init__(self, tree: Tree, manifest: Manifest, files: Mapping[str, Blob]) -> None:
+        options = manifest["options"]
+        self.trace, self.parents = tree.trace, tree.column("parent")
+        self.decisions = decisions_on(files, self.trace["trace_id"])
+        self.view = next((view for view in _VIEWS_WITH_NODES if view in made_views(manifest)), None)
+
+        self._nodes = list(tree.nodes)
+        self._faults, self._outcomes = tree.column("faults"), tree.column("outcome")
+        self._interruptions = tree.column("interruption")
+        self._hidden_summaries: set[int] = set()
+        self._hide_untrained_reasoning(options)
+
+        # For each reply that could be trained, the branch that would train it.
+        self._branch_of = {node: branch.number for branch in tree.branches() for node in branch.trained}
+        self._why_unusable: str | None = _evaluate(UNUSABLE, self.trace)
+        # The replies that stay out of the loss whatever becomes of their trace, each with a note.
+        self._incomplete: dict[int, str] = {}
+        self._masked: dict[int, str] = {}
+        self._hold_back_replies(tree.column("incomplete"), options)
+
+        if self.view:
+            self._trained = _trained_in(files, self.view, self.trace["trace_id"])
+        elif self._why_unusable:
+            self._trained = set()
+        else:
+            self._trained = self._branch_of.keys() - self._incomplete.keys() - self._masked.keys()
+
+    def turn(self, branch: int, number: int) -> Turn:
+        """Returns a message as it stands in one branch."""
+        node, note = self._nodes[number], None
+        home = self._branch_of.get(number, branch)
+        if number not in self._trained:
+            note = self._why_untrained(number) if node.role == "assistant" else None
+        elif home != branch:
+            note = f"trained in branch {home}"
+        is_trained = number in self._trained and home == branch
+        return Turn(number, node, is_trained, note, self._went_wrong(number, note))
+
+    def _hide_untrained_reasoning(self, options: Mapping[str, Any]) -> None:
+        """Takes out the reasoning that the build's views leave out."""
+        for number, node in enumerate(self._nodes):
+            if options.get("no_reasoning"):
+                node = msgspec.structs.replace(node, content=text_of(node, False), reasoning=None)
+            if node.summarised and not options.get("train_summaries"):
+                node = msgspec.structs.replace(node, reasoning=None)
+                self._hidden_summaries.add(number)
+            self._nodes[number] = node
+
+    def _hold_back_replies(self, why_incomplete: list[str | None], options: Mapping[str, Any]) -> None:
+        masked = masked_kinds(options.get("mask", ()))
+        for number in self._branch_of:
+            if why_incomplete[number] and not options.get("train_incomplete"):
+                self._incomplete[number] = f"incomplete: {why_incomplete[number]}"
+            elif kinds := [kind for kind in self._faults[number] or () if kind in masked]:
+                self._masked[number] = f"masked: {', '.join(kinds)} call"
+
+    def _why_untrained(self, number: int) -> str:
+        if self._nodes[number].withdrawn:
+            return "withdrawn"
+        if not self._nodes[number].sampled:
+            return "not sampled here"
+        if note := self._incomplete.get(number) or self._masked.get(number):
+            return note
+        left_out = f"left out of {self.view}"
+        if self.view not in self.decisions:
+            return self._why_unusable or left_out
+        decision = self.decisions[self.view]
+        if decision.reason:
+            return f"{left_out}: {decision.reason}"
+        # A decision does not say which reply each reason cost, so all that could apply are named.
+        cuts = [loss.reason for loss in decision.tokens_lost or () if loss.reason in (TOO_LONG, TRANSFORM)]
+        reasons = dict.fromkeys([*(decision.rows_left_out or ()), *cuts])
+        return f"{left_out}: {' or '.join(reasons)}" if reasons else left_out
+
+    def _went_wrong(self, number: int, note: str | None) -> list[str]:
+        remarks: list[str] = []
+        note_names_calls = number in self._masked and note == self._masked[number]
+        if not note_names_calls:
+            remarks += [f"{kind} call" for kind in self._faults[number] or ()]
+        if self._outcomes[number] not in (None, "ok"):
+            remarks.append(self._outcomes[number])
+        if self._interruptions[number]:
+            remarks.append("interruption")
+        if number in self._hidden_summaries:
+            remarks.append("its reasoning is only a summary, and is left out")
+        return remarks
+
+
+def _evaluate(expression: pl.Expr, trace: Mapping[str, Any]) -> Any:
+    """Returns the value of an expression for one row of `traces`."""
+    types = scan([], TABLES["traces"]).collect_schema()
+    names = list(dict.fromkeys(expression.meta.root_names()))
+    row = pl.DataFrame([{name: trace[name] for name in names}], {name: types[name] for name in names})
+    return row.select(expression).item()
+
+
+def _trained_in(files: Mapping[str, Blob], view: str, trace_id: str) -> set[int]:
+    """Returns the nodes of a trace that the view's rows train."""
+    rows = scan(shards.view_files(files, view).values(), VIEW_ROWS[view]).filter(trace_id=trace_id)
+    return {node for nodes in rows.select("nodes").collect()["nodes"].to_list() for node in nodes}
 
 
 def find_trace(files: Mapping[str, Blob], trace_id: str) -> tuple[int, int]:
-    """The shard and row of the trace with this id, of the only one whose id starts so, or the first of this content."""
-    found = []
-    for number, shard in shards.shards_in(files).items():
+    """Returns the shard and row of a trace, given its id, a shortened id that fits no other, or its `content_id`."""
+    all_shards = shards.shards_in(files)
+    near: list[tuple[int, int]] = []
+    for number, shard in all_shards.items():
         ids = shards.read(shard, "traces", ["trace_id"])["trace_id"].combine_chunks()
         if (row := ids.index(trace_id).as_py()) >= 0:
             return number, row
-        found += [(number, row) for row in pc.indices_nonzero(_may_be(ids, trace_id))[:2].to_pylist()]
-    for number, shard in () if found else shards.shards_in(files).items():
-        if (row := pc.index(shards.read(shard, "traces", ["content_id"])["content_id"], trace_id).as_py()) >= 0:
-            return number, row
-    if len(found) != 1:
-        how_many = "more than one trace" if found else "no trace"
-        raise TracemillError(f"{how_many} has an id that starts with {trace_id!r}. `tracemill list` gives the ids.")
-    return found[0]
+        near += [(number, row) for row in pc.indices_nonzero(_fits_short_id(ids, trace_id))[:2].to_pylist()]
+    if len(near) == 1:
+        return near[0]
+    if not near:
+        for number, shard in all_shards.items():
+            content_ids = shards.read(shard, "traces", ["content_id"])["content_id"]
+            if (row := pc.index(content_ids, trace_id).as_py()) >= 0:
+                return number, row
+    how_many = "more than one trace" if near else "no trace"
+    raise TracemillError(f"{how_many} has an id that starts with {trace_id!r}. `tracemill list` gives the ids.")
 
 
-def _may_be(ids: pa.Array, shortened: str) -> pa.Array:
-    """`shortened` is the start of an id, or `START..END`."""
+def _fits_short_id(ids: pa.Array, shortened: str) -> pa.Array:
+    """Tells which ids fit `shortened`, which is the start of an id or has the form `START..END`."""
     start, _, end = shortened.partition("..")
     return pc.or_(pc.starts_with(ids, shortened), pc.and_(pc.starts_with(ids, start), pc.ends_with(ids, end)))
 
 
 def decisions_on(files: Mapping[str, Blob], trace_id: str) -> dict[str, Decision]:
-    """By view. Empty for a release, and for a folder from before decisions were recorded."""
+    """Returns each view's decision on a trace. A release has none, nor has a folder from before they were stored."""
     found = scan(decision_files(files), Decision).filter(trace_id=trace_id).collect()
     decisions = {}
     for row in found.to_dicts():
@@ -87,99 +247,46 @@ def decisions_on(files: Mapping[str, Blob], trace_id: str) -> dict[str, Decision
     return decisions
 
 
-def verdict(decision: Decision, options: Mapping[str, Any]) -> str:
-    def with_value(reason: str) -> str:
-        value = options.get(reason.removeprefix("--").replace("-", "_")) if reason.startswith("--") else None
-        value = sorted(masked_kinds(options.get("mask", ()))) if reason == MASK else value
-        value = [f"{name}={share}" for name, share in value.items()] if type(value) is dict else value
-        values = value if type(value) is list else [] if value is None or type(value) is bool else [value]
-        return " ".join([reason, *map(str, values)])
-
+def describe_decision(decision: Decision, options: Mapping[str, Any]) -> str:
+    """Says in one line what a view did with a trace. `options` are those in the build's manifest."""
     if decision.reason is not None:
-        facts = [f"left out: {with_value(decision.reason)}"]
+        facts = [f"left out: {_with_option_value(decision.reason, options)}"]
     elif decision.rows:
-        facts = [
-            f"{counted(decision.rows, 'row')} in {decision.split}",
-            counted(decision.trained_tokens, "trained token"),
-        ]
+        rows = counted(decision.rows, "row")
+        facts = [f"{rows} in {decision.split}", counted(decision.trained_tokens, "trained token")]
     else:
         facts = [f"the rejected side of a row in {decision.split}"]
     rows_lost = Counter(decision.rows_left_out or ())
-    facts += [f"{counted(n, 'row')} left out: {with_value(why)}" for why, n in rows_lost.items()]
-    losses = (
-        loss
-        for loss in decision.tokens_lost or ()
-        if loss.reason not in (decision.reason, *(decision.rows_left_out or ()))
-    )
-    facts += [f"{counted(loss.tokens, 'token')} not trained: {with_value(loss.reason)}" for loss in losses]
-    facts += [f"a copy of {decision.copy_of}"] if decision.copy_of else []
-    facts += [f"paired with {decision.paired_with}"] if decision.paired_with else []
+    for reason, count in rows_lost.items():
+        facts.append(f"{counted(count, 'row')} left out: {_with_option_value(reason, options)}")
+    for loss in decision.tokens_lost or ():
+        if loss.reason != decision.reason and loss.reason not in rows_lost:
+            facts.append(f"{counted(loss.tokens, 'token')} not trained: {_with_option_value(loss.reason, options)}")
+    if decision.copy_of:
+        facts.append(f"a copy of {decision.copy_of}")
+    if decision.paired_with:
+        facts.append(f"paired with {decision.paired_with}")
     return f"{decision.view}: {', '.join(facts)}"
 
 
-def transcript(manifest: Manifest, files: Mapping[str, Blob], shard: int, row: int) -> Transcript:
-    if "messages" not in manifest["tables"]:
-        raise TracemillError("this release holds no messages. Show the built folder, or release with --table messages.")
-    (trace, nodes, candidates, marks), *_ = (
-        (tree.trace, tree.nodes, tree.branches(), {name: tree.column(name) for name in _MARKED_BY})
-        for tree in trees(shards.shards_in(files)[shard], rows=[row])
-    )
-    options, decisions = manifest["options"], decisions_on(files, trace["trace_id"])
-    if options.get("no_reasoning"):
-        nodes = [msgspec.structs.replace(node, content=text_of(node, False), reasoning=None) for node in nodes]
-    summarised = set() if options.get("train_summaries") else {n for n, node in enumerate(nodes) if node.summarised}
-    for number in summarised:
-        nodes[number] = msgspec.structs.replace(nodes[number], reasoning=None)
-    view = next((view for view in _NAMING_VIEWS if view in made_views(manifest)), None)
-    home = {node: branch.number for branch in candidates for node in branch.trained}
-    unusable = pl.DataFrame([{name: trace[name] for name in UNUSABLE.meta.root_names()}]).select(UNUSABLE).item()
-    held_back = {node: why for node in home if (why := _held_back(node, marks, options))}
-    trained = _trained_in(files, view, trace["trace_id"]) if view else set() if unusable else home.keys() - held_back
-
-    def why_untrained(number: int) -> str:
-        if nodes[number].withdrawn or not nodes[number].sampled:
-            return "withdrawn" if nodes[number].withdrawn else "not sampled here"
-        if number in held_back or view not in decisions:
-            return held_back.get(number) or unusable or f"left out of {view}"
-        decision = decisions[view]
-        cuts = (loss.reason for loss in decision.tokens_lost or () if loss.reason in (TOO_LONG, TRANSFORM))
-        reasons = [decision.reason] if decision.reason else dict.fromkeys([*(decision.rows_left_out or ()), *cuts])
-        return ": ".join(filter(None, [f"left out of {view}", " or ".join(reasons)]))
-
-    def turn(branch: int, number: int) -> Turn:
-        node, is_trained, note = nodes[number], number in trained and home.get(number, branch) == branch, None
-        if not is_trained and (number in trained or node.role == "assistant"):
-            note = f"trained in branch {home[number]}" if number in trained else why_untrained(number)
-        went_wrong = [f"{kind} call" for kind in marks["faults"][number] or () if not (note or "").startswith("masked")]
-        went_wrong += [outcome] if (outcome := marks["outcome"][number]) not in (None, "ok") else []
-        went_wrong += ["interruption"] if marks["interruption"][number] else []
-        went_wrong += ["its reasoning is only a summary, and is left out"] if number in summarised else []
-        return Turn(number, node, is_trained, note, went_wrong)
-
-    parents = [node.parent for node in nodes]
-    paths = [[turn(branch, node) for node in path_to(parents, leaf)] for branch, leaf in enumerate(leaves(parents))]
-    verdicts = [verdict(decisions[name], options) for name in manifest["views"] if name in decisions]
-    return Transcript(trace, paths, view, verdicts)
-
-
-def _held_back(node: int, marks: Mapping[str, list[Any]], options: Mapping[str, Any]) -> str | None:
-    """Why this one reply stays out of the loss, whatever becomes of its trace."""
-    if (why := marks["incomplete"][node]) and not options.get("train_incomplete"):
-        return f"incomplete: {why}"
-    masked = [kind for kind in marks["faults"][node] or () if kind in masked_kinds(options.get("mask", ()))]
-    return f"masked: {', '.join(masked)} call" if masked else None
-
-
-def _trained_in(files: Mapping[str, Blob], view: str, trace_id: str) -> set[int]:
-    rows = scan(shards.view_files(files, view).values(), VIEW_ROWS[view]).filter(trace_id=trace_id)
-    return {node for nodes in rows.select("nodes").collect()["nodes"].to_list() for node in nodes}
-
-
-SIGNALS = ("tool_calls", *(f"{kind}_calls" for kind in FAULTS), "interruptions", "finished", "truncated", "ok")
+def _with_option_value(reason: str, options: Mapping[str, Any]) -> str:
+    """Adds the build's value to a reason that is a flag, as in `--min-reward 0.5`."""
+    name = _OPTION_OF_FLAG.get(reason, "")
+    value = sorted(masked_kinds(options.get("mask", ()))) if name == "mask" else options.get(name)
+    match value:
+        case None | bool():
+            words = []
+        case dict():
+            words = [f"{key}={share}" for key, share in value.items()]
+        case list():
+            words = list(map(str, value))
+        case _:
+            words = [str(value)]
+    return " ".join([reason, *words])
 
 
 def signals_in_words() -> pl.Expr:
-    """Only what is amiss. Empty if nothing is."""
+    """Returns an expression that says what went wrong in a trace, and is empty if nothing did."""
     counts = [pl.when(col(f"{kind}_calls") > 0).then(pl.format(f"{{}} {kind}", f"{kind}_calls")) for kind in FAULTS]
     states = {
         "interrupted": col("interruptions") > 0,

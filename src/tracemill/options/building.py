@@ -3,8 +3,7 @@
 import math
 import re
 from collections.abc import Collection
-from typing import Annotated
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta

@@ -97,8 +97,6 @@ def _value_type(kind: Any) -> Any:
     return kind
 
 
-
-
 def parse_options(struct: type[Struct], values: Mapping[str, Any]) -> Struct:
     """Checks the values and returns them as the struct. Raises `UsageError`, which names the flag."""
     options = declared(struct)

@@ -1,1 +1,4 @@
-"""`tracemill report`: a dataset as one HTML page that needs no network and runs no script."""
+"""Draws plots of a dataset. Each is a `Chart`, an image with a title, which any page can embed.
+
+Start with charts.py, which has the shared style. Each of the other modules plots one subject.
+"""

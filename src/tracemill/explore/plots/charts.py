@@ -1,4 +1,4 @@
-"""Matplotlib plots as images to embed in the page, all in one style."""
+"""Draws Matplotlib plots in one style, as SVG images that a page can embed."""
 
 import base64
 import io
@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import matplotlib.style
-import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
@@ -43,6 +42,8 @@ _NOT_IN_XML = re.compile("[\ufffe\uffff]")
 
 
 class Chart(NamedTuple):
+    """A finished plot, with the words that go around it."""
+
     title: str
     caption: str
     # A `data:` URL.
@@ -51,14 +52,17 @@ class Chart(NamedTuple):
 
 
 class RunCharts(NamedTuple):
+    """The plots of one run, with a line of facts about it."""
+
     name: str
-    # A release gives none.
+    # None in a release, which holds no paths.
     path: str | None
     facts: str
     charts: list[Chart]
 
 
 def chart(title: str, caption: str, draw: Callable[[Axes], object], *, wide: bool = False) -> Chart:
+    """Calls `draw` on new axes, and returns the result as a chart."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # Matplotlib only measures the text, so a glyph that its fonts lack does no harm.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
@@ -69,23 +73,18 @@ def chart(title: str, caption: str, draw: Callable[[Axes], object], *, wide: boo
 
 
 def label(text: str, width: int = 16) -> str:
-    """Logged text as one short line. A Chinese character is two wide."""
+    """Returns logged text as one line of at most `width` columns. A Chinese character takes two."""
     line = _NOT_IN_XML.sub("\ufffd", for_terminal(" ".join(text[:200].split())))
     return line if cell_len(line) <= width else f"{set_cell_size(line, width - 1).rstrip()}…"
 
 
-def drawable(column: str) -> pl.Expr:
-    """Null where a number is NaN, or so large that scaling an axis to it would overflow."""
-    return pl.when(pl.col(column).abs() < 1e100).then(pl.col(column))
-
-
 def short_counts() -> EngFormatter:
-    """Ticks such as 20k and 1.5M."""
+    """Returns a formatter for ticks such as 20k and 1.5M."""
     return EngFormatter(sep="")
 
 
 def bars(axes: Axes, names: Sequence[str], values: Sequence[float], texts: Sequence[str], colours: list[str]) -> None:
-    """From the top down, each with its value written beside it."""
+    """Draws horizontal bars from the top down, each with its text beside it."""
     drawn = axes.barh(range(len(names)), values, height=0.68, color=colours)
     for bar, value, text in zip(drawn, values, texts, strict=True):
         place = (max(value, 0), bar.get_center()[1])

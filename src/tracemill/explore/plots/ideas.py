@@ -1,4 +1,4 @@
-"""Plots of the ideas of one run. Scores of different runs are on different scales, so no plot mixes them."""
+"""Plots the ideas of one run. Scores of different runs are on different scales, so no plot mixes them."""
 
 from collections import defaultdict
 from typing import Any
@@ -21,9 +21,9 @@ from tracemill.explore.plots.charts import (
     RunCharts,
     bars,
     chart,
-    drawable,
     label,
 )
+from tracemill.explore.runs import drawable
 
 _TREE_SIZE = 200
 _LABELLED_TREE_SIZE = 25
@@ -32,6 +32,7 @@ _COLOUR = pl.when(col("improvement") > 0).then(pl.lit(GREEN)).when(col("improvem
 
 
 def idea_charts(dataset: Dataset, run: dict[str, Any]) -> RunCharts:
+    """Returns the plots of one run's ideas. `run` is a row of `run_totals`."""
     ideas = (
         dataset.ideas.filter(col("run_id") == run["run_id"])
         .select("node_id", "parent_id", "step", "merged", "tokens", *map(drawable, ("score", "reward", "improvement")))
@@ -45,7 +46,7 @@ def idea_charts(dataset: Dataset, run: dict[str, Any]) -> RunCharts:
 
 
 def tree_places(parents: dict[str, str | None]) -> dict[str | None, tuple[float, int]]:
-    """Where each idea goes, across and down. None is the root, and stands for any parent that is not an idea."""
+    """Returns where to draw each idea, across and down. None is the root, and any parent that is not an idea."""
     children = defaultdict(list)
     for idea, parent in parents.items():
         children[parent if parent in parents else None].append(idea)
@@ -63,10 +64,11 @@ def tree_places(parents: dict[str, str | None]) -> dict[str | None, tuple[float,
 
 
 def _tree(ideas: pl.DataFrame) -> Chart:
+    """Plots the earliest ideas as a tree, coloured by whether each beat its trunk."""
     first = ideas.head(_TREE_SIZE)
     places = tree_places(dict(first.select("node_id", "parent_id").iter_rows()))
     shown = [idea for idea in first.iter_rows(named=True) if idea["node_id"] in places]
-    roomy = len(shown) <= _LABELLED_TREE_SIZE
+    has_labels = len(shown) <= _LABELLED_TREE_SIZE
 
     def draw(axes: Axes) -> None:
         points = [places[idea["node_id"]] for idea in shown]
@@ -78,13 +80,14 @@ def _tree(ideas: pl.DataFrame) -> Chart:
         axes.scatter(
             across,
             down,
-            s=110 if roomy else 20,
+            s=110 if has_labels else 20,
             c=[INK, *(idea["colour"] for idea in shown)],
             edgecolors=["white", *("black" if idea["merged"] else "white" for idea in shown)],
-            linewidths=1.6 if roomy else 0.6,
+            linewidths=1.6 if has_labels else 0.6,
         )
-        for idea, point in zip(shown, points, strict=True) if roomy else ():
-            axes.annotate(label(idea["node_id"]), point, xytext=(8, 0), textcoords="offset points", va="center")
+        if has_labels:
+            for idea, point in zip(shown, points, strict=True):
+                axes.annotate(label(idea["node_id"]), point, xytext=(8, 0), textcoords="offset points", va="center")
         axes.margins(0.08, 0.12)
         axes.invert_yaxis()
         axes.set_axis_off()
@@ -96,13 +99,14 @@ def _tree(ideas: pl.DataFrame) -> Chart:
 
 
 def best_scores(ideas: pl.DataFrame, baseline: float | None, direction: str | None) -> pl.Series:
-    """After each idea, the best of the baseline and the trusted scores so far."""
+    """Returns, for each idea, the best of the baseline and of the trusted scores up to that idea."""
     sign = -1 if direction == "minimize" else 1
     start = pl.lit(None if baseline is None else sign * baseline, pl.Float64)
     return ideas.select(sign * pl.max_horizontal("reward", start).cum_max().forward_fill()).to_series()
 
 
 def _best_so_far(ideas: pl.DataFrame, run: dict[str, Any]) -> Chart | None:
+    """Plots each idea's score, and the best score so far as a line."""
     if (scored := ideas.drop_nulls("reward")).is_empty():
         return None
     baseline = pl.DataFrame({"score": [run["baseline_score"]]}, {"score": pl.Float64}).select(drawable("score")).item()
@@ -123,15 +127,16 @@ def _best_so_far(ideas: pl.DataFrame, run: dict[str, Any]) -> Chart | None:
 
 
 def _improvement_per_token(ideas: pl.DataFrame) -> Chart | None:
-    priced = (
+    """Plots the ideas that gained most for the tokens that they cost."""
+    with_cost = (
         ideas.filter(col("tokens") > 0).with_columns(rate=1000 * col("improvement") / col("tokens")).drop_nulls("rate")
     )
-    if priced.is_empty():
+    if with_cost.is_empty():
         return None
-    best = priced.sort("rate", descending=True, maintain_order=True).head(_BARS)
+    best = with_cost.sort("rate", descending=True, maintain_order=True).head(_BARS)
     names, rates = [label(name) for name in best["node_id"]], best["rate"].to_list()
     return chart(
         "Improvement per token spent",
-        "Over the trunk, per 1,000 executor tokens." + (f" The best {_BARS}." if priced.height > _BARS else ""),
+        "Over the trunk, per 1,000 executor tokens." + (f" The best {_BARS}." if with_cost.height > _BARS else ""),
         lambda axes: bars(axes, names, rates, [f"{rate:+.3g}" for rate in rates], best["colour"].to_list()),
     )

@@ -1,8 +1,6 @@
-"""Plots of traces: their lengths over the whole dataset, and rewards and tokens within one run."""
+"""Plots traces: their lengths over the whole dataset, and their rewards and tokens within one run."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,69 +10,7 @@ from polars import col
 
 from tracemill.explore.dataset import Dataset
 from tracemill.explore.plots.charts import BLUE, GREY, Chart, RunCharts, chart, short_counts
-from tracemill.explore.runs import POLICY_REWARD, USABLE
-from tracemill.folder.frames import shard_frame
-from tracemill.folder.schema.columns import RawArray
-from tracemill.folder.shards import Shard
-from tracemill.folder.trees import Tree, trees
-from tracemill.model.arrays import to_numpy
-
-_Item = TypeVar("_Item")
-
-_SHARDS = 8
-_TRACES = 200
-_TOKENS_PER_MESSAGE = 4096
-_LAYERS, _EXPERTS = 256, 2048
-LOGPROB_EDGES = np.linspace(-20, 0, 201)
-
-
-@dataclass
-class TokenSample:
-    traces: int = 0
-    # How many logprobs lie between each two of `LOGPROB_EDGES`. The outer bins also hold what lies beyond them.
-    logprobs: np.ndarray = field(default_factory=lambda: np.zeros(len(LOGPROB_EDGES) - 1, np.int64))
-    # How often each layer chose each expert.
-    choices: np.ndarray = field(default_factory=lambda: np.zeros((_LAYERS, _EXPERTS), np.int64))
-
-    def add(self, tree: Tree) -> None:
-        self.traces += 1
-        logprobs = tree.batch.numbers("logprobs")
-        values = logprobs.flat[logprobs.offsets[tree.first] : logprobs.offsets[tree.first + tree.size]]
-        self.logprobs += np.histogram(values.clip(LOGPROB_EDGES[0], 0), LOGPROB_EDGES)[0]
-        for logged in filter(None, tree.column("routed_experts")):
-            routed = to_numpy(RawArray(**logged))
-            routed = routed[:: len(routed) // _TOKENS_PER_MESSAGE + 1, :_LAYERS].astype(np.int64)
-            cells = routed + _EXPERTS * np.arange(routed.shape[1])[:, None]
-            np.add.at(self.choices.reshape(-1), cells[(routed >= 0) & (routed < _EXPERTS)], 1)
-
-    def expert_load(self) -> np.ndarray:
-        """Layers x experts: each expert's share of its layer's choices. Empty if no routing was recorded."""
-        layers, experts = self.choices.nonzero()
-        used = self.choices[: layers.max(initial=-1) + 1, : experts.max(initial=-1) + 1]
-        return cast(np.ndarray, used / used.sum(axis=1, keepdims=True).clip(1))
-
-
-def sample_tokens(all_shards: Mapping[int, Shard], run_ids: Sequence[str]) -> dict[str, TokenSample]:
-    """Evenly spaced traces from a few evenly spaced shards, so that the cost does not grow with a run."""
-    homes: dict[str, list[int]] = {run_id: [] for run_id in run_ids}
-    for number, shard in all_shards.items():
-        for run_id in homes.keys() & set(shard_frame(number, shard, "traces", ["run_id"])["run_id"].unique()):
-            homes[run_id].append(number)
-    samples = {run_id: TokenSample() for run_id in run_ids}
-    for run_id, numbers in homes.items():
-        for number in (chosen := evenly_spaced(numbers, _SHARDS)):
-            if "messages" in (shard := all_shards[number]):
-                traces = shard_frame(number, shard, "traces", ["run_id", *USABLE.meta.root_names()])
-                rows = traces.filter(USABLE, col("run_id") == run_id)["row"].to_list()
-                for tree in trees(shard, ["trace_id"], evenly_spaced(rows, _TRACES // len(chosen))):
-                    samples[run_id].add(tree)
-    return samples
-
-
-def evenly_spaced(items: Sequence[_Item], most: int) -> list[_Item]:
-    """The first and the last are among them."""
-    return [items[round(at)] for at in np.linspace(0, len(items) - 1, min(most, len(items)))]
-
+from tracemill.explore.runs import LOGPROB_EDGES, POLICY_REWARD, TokenSample, evenly_spaced, sampled
 
 _LENGTHS = {"nodes": "Messages", "replies": "Replies", "input_tokens": "Tokens in", "output_tokens": "Tokens out"}
 _GROUPS_MEASURED = 20_000
@@ -83,11 +19,13 @@ _POINTS = 300
 
 
 def length_charts(traces: pl.LazyFrame) -> list[Chart]:
+    """Returns a histogram for each measure of length that the traces record."""
     counted = {column: traces.drop_nulls(column).group_by(value=column).len().collect() for column in _LENGTHS}
     return [_histogram(_LENGTHS[column], counts) for column, counts in counted.items() if counts.height]
 
 
 def rollout_charts(dataset: Dataset, run: dict[str, Any], sample: TokenSample) -> RunCharts:
+    """Returns the plots of one run's rewards and tokens. `run` is a row of `run_totals`."""
     scored = (
         dataset.traces.filter(col("run_id") == run["run_id"])
         .select("trace_id", "group_id", "output_tokens", reward=POLICY_REWARD)
@@ -105,6 +43,7 @@ def rollout_charts(dataset: Dataset, run: dict[str, Any], sample: TokenSample) -
 
 
 def _histogram(what: str, counts: pl.DataFrame) -> Chart:
+    """Plots how many traces have each length, up to the 99th percentile."""
     values, traces = (column.to_numpy() for column in counts.sort("value"))
     median, p99 = values[np.searchsorted(traces.cumsum(), traces.sum() * np.array([0.5, 0.99]))]
 
@@ -122,12 +61,8 @@ def _histogram(what: str, counts: pl.DataFrame) -> Chart:
     return chart(f"{what} per trace", caption + (" The last bar holds the top 1%." if values[-1] > p99 else ""), draw)
 
 
-def sampled(frame: pl.LazyFrame, key: str, size: int, wanted: int) -> pl.LazyFrame:
-    """The rows of about `wanted` of the `size` keys, the same ones every time."""
-    return frame.filter(col(key).hash() % (size // (wanted + 1) + 1) == 0)
-
-
 def _reward_by_group(scored: pl.LazyFrame) -> Chart | None:
+    """Plots the mean and the range of the rewards in a sample of groups."""
     grouped = scored.drop_nulls("group_id")
     estimate = grouped.select(col("group_id").approx_n_unique()).collect().item()
     groups = (
@@ -155,6 +90,7 @@ def _reward_by_group(scored: pl.LazyFrame) -> Chart | None:
 
 
 def _reward_by_length(scored: pl.LazyFrame, size: int) -> Chart | None:
+    """Plots reward against output tokens for a sample of the `size` scored traces."""
     points = sampled(scored, "trace_id", size, _POINTS).drop_nulls("output_tokens").collect()
     if points.is_empty():
         return None
@@ -169,6 +105,7 @@ def _reward_by_length(scored: pl.LazyFrame, size: int) -> Chart | None:
 
 
 def _logprobs(counts: np.ndarray, source: str) -> Chart | None:
+    """Plots how many sampled tokens have each logprob."""
     if not counts.any():
         return None
     first = min(counts.nonzero()[0][0], len(counts) - 8)
@@ -183,6 +120,7 @@ def _logprobs(counts: np.ndarray, source: str) -> Chart | None:
 
 
 def _expert_load(shares: np.ndarray, source: str) -> Chart | None:
+    """Plots each expert's share of its layer's choices as a heat map."""
     if not shares.size:
         return None
 

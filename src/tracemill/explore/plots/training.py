@@ -1,4 +1,4 @@
-"""Plots of training runs by step. Runs are overlaid, each in one colour; a run's evaluations are dashed."""
+"""Plots training runs by step. Runs are overlaid, each in one colour, and a run's evaluations are dashed."""
 
 from typing import Any, NamedTuple
 
@@ -8,16 +8,15 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from polars import col
 
 from tracemill.explore.dataset import Dataset
-from tracemill.explore.plots.charts import BLUE, GREEN, INK, ORANGE, Chart, chart, drawable
-from tracemill.explore.plots.rollouts import sampled
-from tracemill.explore.runs import table_or_empty
+from tracemill.explore.plots.charts import BLUE, GREEN, INK, ORANGE, Chart, chart
+from tracemill.explore.runs import drawable, sampled, table_or_empty
 from tracemill.explore.statistics import PASS_THRESHOLD, STEP, by_step, by_task, scores_by_step
 
-# As `.run-0` and so on in style.css.
+# These must match `.run-0` and the following classes in style.css.
 _COLOURS = (BLUE, ORANGE, GREEN, "#9a4fc4", "#c93552", INK)
-_TRACES = 200_000
-_POINTS = 200
-_SCORES = 8
+_MOST_TRACES = 200_000
+_MOST_POINTS = 200
+_MOST_SCORES = 8
 _BINS = 10
 _FIGURES = {
     "zero_advantage_share": ("Zero advantage", "Rollouts that equal their group's mean, and so teach nothing."),
@@ -28,6 +27,8 @@ _FIGURES = {
 
 
 class Training(NamedTuple):
+    """The plots of the runs with most steps, and what their legend needs."""
+
     # In the order of their colours.
     runs: list[dict[str, Any]]
     run_count: int
@@ -36,15 +37,16 @@ class Training(NamedTuple):
 
 
 def training_charts(dataset: Dataset, runs: pl.DataFrame) -> Training | None:
+    """Returns the plots of the runs with most steps, or None if no run has steps."""
     stepped = runs.filter(col("steps") > 0, col("usable") > 0).sort("steps", descending=True, maintain_order=True)
     shown = stepped.head(len(_COLOURS))
     if shown.is_empty():
         return None
     run_ids = shown["run_id"].to_list()
     traces = table_or_empty(dataset, "traces").filter(col("run_id").is_in(run_ids))
-    # Whole groups, so that advantages stay what they are.
+    # The sample takes whole groups, so that advantages stay what they are.
     size = int(shown["traces"].sum())
-    by_group, tasks = (sampled(traces, key, size, _TRACES) for key in ("group_id", "task_key"))
+    by_group, tasks = (sampled(traces, key, size, _MOST_TRACES) for key in ("group_id", "task_key"))
     steps = by_step(by_group, table_or_empty(dataset, "messages")).collect()
     # Characters stand in for the runs that log no count of tokens.
     uncounted = steps.filter(col("mean_output_tokens").count().over("run_id") == 0)
@@ -62,13 +64,13 @@ def training_charts(dataset: Dataset, runs: pl.DataFrame) -> Training | None:
         *(_curves(*texts, steps, column, run_ids) for column, texts in _FIGURES.items()),
         _pass_rates(by_task(tasks, PASS_THRESHOLD, ()).drop_nulls("pass_rate").collect(), run_ids),
     ]
-    return Training(shown.to_dicts(), stepped.height, size > _TRACES, [found for found in charts if found])
+    return Training(shown.to_dicts(), stepped.height, size > _MOST_TRACES, [found for found in charts if found])
 
 
 def _score_curves(scores: pl.DataFrame, run_ids: list[str]) -> list[Chart | None]:
-    """A run's only score is its reward, which has its own plot."""
+    """Plots each part of the reward. A run with only one score is skipped, since that is its reward."""
     parts = scores.filter(col("name").n_unique().over("run_id") > 1)
-    names = parts.group_by("name").len().sort("len", "name", descending=[True, False])["name"].head(_SCORES)
+    names = parts.group_by("name").len().sort("len", "name", descending=[True, False])["name"].head(_MOST_SCORES)
     return [
         _curves(f"Score: {name}", "One part of the reward, unweighted.", parts.filter(name=name), "mean_score", run_ids)
         for name in sorted(names)
@@ -76,11 +78,12 @@ def _score_curves(scores: pl.DataFrame, run_ids: list[str]) -> list[Chart | None
 
 
 def _curves(title: str, caption: str, rows: pl.DataFrame, column: str, run_ids: list[str]) -> Chart | None:
+    """Plots one column against the step, with a line for each run and phase. Returns None if it has no values."""
     known = rows.select(*STEP, value=drawable(column)).drop_nulls("value")
     if known.is_empty():
         return None
     # A long run is averaged over stretches of steps, so that the page does not grow with it.
-    stretch = (pl.int_range(pl.len()) * _POINTS // pl.len()).over("run_id", "phase")
+    stretch = (pl.int_range(pl.len()) * _MOST_POINTS // pl.len()).over("run_id", "phase")
     points = (
         known.with_columns(stretch=stretch)
         .group_by("run_id", "phase", "stretch", maintain_order=True)
@@ -110,6 +113,7 @@ def _curves(title: str, caption: str, rows: pl.DataFrame, column: str, run_ids: 
 
 
 def _pass_rates(tasks: pl.DataFrame, run_ids: list[str]) -> Chart | None:
+    """Plots how many tasks of each run have each pass rate."""
     if tasks.is_empty():
         return None
     # Never and always get bars of their own: such a task gives no signal.

@@ -137,7 +137,9 @@ class Hook:
                 try:
                     program.load()
                 except (Exception, SystemExit) as error:
-                    raise TracemillError(f"{self._describe_failure(error)}. {self.flag} cannot load the file.") from error
+                    raise TracemillError(
+                        f"{self._describe_failure(error)}. {self.flag} cannot load the file."
+                    ) from error
         if not callable(function := getattr(program.module, self.function, None)):
             raise TracemillError(f"{self.file} has no function {self.function}. Check {self.flag}.")
         return function  # type: ignore[no-any-return]
@@ -156,13 +158,17 @@ class Hook:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            raise TracemillError(f"{self._describe_failure(error)}. {self.flag} {self} failed on {_describe_trace(trace)}.") from error
+            raise TracemillError(
+                f"{self._describe_failure(error)}. {self.flag} {self} failed on {_describe_trace(trace)}."
+            ) from error
 
     def bad_result(self, cause: object, trace: Mapping[str, Any]) -> TracemillError:
         """Returns the error for a result that cannot be used, naming the function and the trace."""
         code = getattr(self.load(), "__code__", None)
         place = f"{code.co_filename}, line {code.co_firstlineno}" if code else self.file or self.flag
-        return TracemillError(f"{place}: what {self.function} returned for {_describe_trace(trace)} is of no use: {cause}.")
+        return TracemillError(
+            f"{place}: what {self.function} returned for {_describe_trace(trace)} is of no use: {cause}."
+        )
 
     def _describe_failure(self, error: BaseException) -> str:
         """Names the last line of the user's own file that ran, however deep in a library the error arose."""

@@ -96,7 +96,9 @@ class Program:
         """Gives this program its own modules and search path for a while, and notes the files that it uses."""
         global _running
         _start_auditing()
-        displaced = {name: sys.modules.pop(name) for name in (*self._clashing_modules, *self._modules) if name in sys.modules}
+        displaced = {
+            name: sys.modules.pop(name) for name in (*self._clashing_modules, *self._modules) if name in sys.modules
+        }
         sys.modules.update(self._modules)
         outer, search_path, count = _running, sys.path, len(sys.modules)
         _running, sys.path = self, self._search_path
@@ -195,6 +197,7 @@ def _is_free_name(name: str) -> bool:
 @cache
 def _start_auditing() -> None:
     """Installs the audit hook, once, since Python cannot remove one."""
+
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _FILE_EVENTS and (program := _running):
             program.observe(event, arguments)
