@@ -55,12 +55,19 @@ class GroupedHelp(TyperCommand):
     Typer can do that only through Rich, whose import would double the time of `--help`.
     """
 
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Returns the words of the usage line, with each argument spelled as it was declared."""
+        return ["[OPTIONS]", *(each.metavar or "" for each in self.params if each.param_type_name == "argument")]
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Writes the arguments, then the flags by topic, and the advanced ones last."""
         groups: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", *GROUPS, "Options", ADVANCED)}
         for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
-                usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
-                groups[getattr(parameter, "rich_help_panel", None) or usual].append(record)
-        for title in filter(groups.get, groups):
-            with formatter.section(title):
-                formatter.write_dl(groups[title])
+            if parameter.param_type_name == "argument":
+                groups["Arguments"].append((parameter.metavar or "", getattr(parameter, "help", "")))
+            elif record := parameter.get_help_record(ctx):
+                groups[getattr(parameter, "rich_help_panel", None) or "Options"].append(record)
+        for title, records in groups.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
