@@ -1,14 +1,19 @@
-"""One adapter per log format, and what another package needs in order to add one."""
+"""Turns logs into rows. Each format has an adapter, which recognises its files and gives their records to a sink.
+
+Start with `base.py`, which says what an adapter is, and `sink.py`, which stores what it reads. The adapters are in
+families that do not import each other: `sessions`, `chats`, `calls`, `evals`, `rl` and `arbor`. `registry.py` lists
+them, and the other modules here are what several families share.
+
+The names below are what another package needs to add a format, as docs/adapters.md shows.
+"""
 
 from tracemill.adapters.base import Adapter, Skip, Unit
-from tracemill.adapters.metadata import main_reward
-from tracemill.adapters.records import expect, records_in
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.columns import ToolCall
-from tracemill.folder.schema.tables import Call, Episode, Event, Idea, Message, Run, Timing, Trace
+from tracemill.folder.schema.tables import Call, Episode, Message, Run, Timing, Trace
 from tracemill.model.ids import stable_id
-from tracemill.providers.messages import chain, to_conversation
+from tracemill.model.message import ToolCall, chain
+from tracemill.providers.messages import to_conversation
 from tracemill.reading.head import Head
 
 __all__ = [
@@ -16,9 +21,7 @@ __all__ = [
     "BadRecord",
     "Call",
     "Episode",
-    "Event",
     "Head",
-    "Idea",
     "Message",
     "Run",
     "Sink",
@@ -28,9 +31,6 @@ __all__ = [
     "Trace",
     "Unit",
     "chain",
-    "expect",
-    "main_reward",
-    "records_in",
     "stable_id",
     "to_conversation",
 ]

@@ -1,4 +1,4 @@
-"""What an adapter is. docs/adapters.md shows how to write one."""
+"""Defines what an adapter is. docs/adapters.md shows how to write one."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -25,6 +25,7 @@ class Unit:
 
     @property
     def file(self) -> SourceFile:
+        """The first file, which is often the only one."""
         return self.files[0]
 
 
@@ -46,11 +47,14 @@ class Recognised:
 
 
 def one_unit_per_file(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip]:
+    """Groups files so that each is read alone."""
     return (Unit([file]) for file in files)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
+    """The reader of one log format. A build calls `recognise`, then `group`, then `read`."""
+
     name: str
     # A word for the kind of file if it is this adapter's, and otherwise None. `True` will do for a single kind.
     recognise: Callable[[Head], str | bool | Recognised | None]

@@ -1,6 +1,7 @@
-"""Many episodes at once, as columns. Short episodes cost several times less this way than as rows.
+"""Completes many episodes at once, as columns. Short episodes cost several times less this way than as rows.
 
-`complete_batch` gives the tables that `episodes.complete` and the row checks would give for the same episodes.
+`complete_batch` gives the tables that `episodes.complete` and the row checks would give for the same episodes, so a
+change to one needs the same change to the other.
 """
 
 from collections import ChainMap, Counter
@@ -13,28 +14,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.adapters.episodes import derived_group
-from tracemill.adapters.incomplete import PLACEHOLDER_HINTS, mark_incomplete
-from tracemill.adapters.outcomes import OUTCOME_HINTS, fill_outcomes
-from tracemill.adapters.records import expect, extra_fields
+from tracemill.adapters.episodes import NOTABLE_TEXT, derived_group, fill_outcomes, mark_incomplete
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrow import Columns, Nesting, checked_columns, defaults_of, flags, table_of
 from tracemill.folder.schema.columns import Row
 from tracemill.folder.schema.tables import Call, Episode, Message, Timing, Trace
 from tracemill.folder.schema.working import Placement
+from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps_each
 from tracemill.providers.stop_reasons import why_unfinished
 
-_ROW_TYPES = (Episode, Trace, Message, Call, Timing)
-# What `fill_outcomes` and `mark_incomplete` set, and what else they read.
+# The columns of `messages` that `fill_outcomes` and `mark_incomplete` set, and the others that they read.
 _SETTLED = ("outcome", "interruption", "incomplete")
 _READ = ("parent", "role", "content", "parts", "reasoning", "tool_calls", "sampled", "withdrawn", "gap", "unknown")
 
 
 class Batch(NamedTuple):
-    """The fields of the rows by name, each a list with one value for each row. A field left out has its default.
+    """Many episodes as columns: for each table, a list of values under each field's name.
 
-    One that needs no check may be an Arrow array of the column's type. `traces` must have `nodes`.
+    A field that is left out has its default. One that needs no check may be an Arrow array of the column's type.
+    `traces` must have `nodes`.
     """
 
     episodes: Columns
@@ -43,25 +42,81 @@ class Batch(NamedTuple):
     calls: Columns = {}
     timings: Columns = {}
     # How many rows belong to each episode or trace. One number stands for all.
-    traces_per_episode: Sequence[int] | int = 1
-    calls_per_trace: Sequence[int] | int = 0
-    timings_per_trace: Sequence[int] | int = 0
+    traces_per_episode: Sequence[int] | np.ndarray | int = 1
+    calls_per_trace: Sequence[int] | np.ndarray | int = 0
+    timings_per_trace: Sequence[int] | np.ndarray | int = 0
     replaceable: bool = False
 
 
+class Objects:
+    """Many JSON objects, from which one key is read at a time. A key that none has costs next to nothing."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        if not set(map(type, objects)) <= {dict}:
+            objects = [expect(each, dict, "a field") for each in objects]
+        self.all: list[dict[str, Any]] = objects
+        self.keys: set[str] = set().union(*objects)
+
+    def __getitem__(self, key: str) -> list[Any]:
+        return self.get(key, None)
+
+    def get(self, key: str, default: Any) -> list[Any]:
+        """Returns each object's value for the key."""
+        if key not in self.keys:
+            return [default] * len(self.all)
+        return list(map(dict.get, self.all, repeat(key), repeat(default)))
+
+    def mapped(self, function: Callable[[Any], Any], key: str) -> list[Any]:
+        """Returns what the function makes of each object's value for the key."""
+        return list(map(function, self[key])) if key in self.keys else [function(None)] * len(self.all)
+
+    def lists(self, key: str) -> list[list[Any]]:
+        """Returns each object's list under the key. Null stands for an empty list."""
+        values = self[key]
+        if not (kinds := set(map(type, values))) <= {list, type(None)}:
+            raise BadRecord(f"`{key}` must be a list")
+        return values if kinds == {list} else [value or [] for value in values]
+
+    def json(self, key: str) -> list[str | None]:
+        """Returns each object's value for the key as JSON text."""
+        return dumps_each(self[key]) if key in self.keys else self[key]
+
+    def extra(self, known: frozenset[str]) -> list[str | None]:
+        """Returns each object's `extra` column, which holds the keys that are not known."""
+        if self.keys <= known:
+            return [None] * len(self.all)
+        return dumps_each(list(map(extra_fields, self.all, repeat(known))))
+
+
+def columns_of(row_type: type[Row], rows: Sequence[Row]) -> Columns:
+    """Turns rows into columns."""
+    return {name: list(map(attrgetter(name), rows)) for name in row_type.__struct_fields__}
+
+
 def joined(batches: Sequence[Batch]) -> Batch:
-    """A column is a list in all of them that have it, or an Arrow array in all."""
-    tables = (_joined_columns(row_type, parts) for row_type, *parts in zip(_ROW_TYPES, *batches, strict=False))
-    owners = [(len(batch.episodes["episode_id"]), *[len(batch.traces["trace_id"])] * 2) for batch in batches]
-    sizes = (
-        np.concatenate([np.broadcast_to(getattr(b, name), own[at]) for b, own in zip(batches, owners, strict=True)])
-        for at, name in enumerate(("traces_per_episode", "calls_per_trace", "timings_per_trace"))
+    """Joins batches end to end. A column must be a list in all that have it, or an Arrow array in all."""
+    traces, calls, timings = [], [], []
+    for batch in batches:
+        traces.append(np.broadcast_to(batch.traces_per_episode, len(batch.episodes["episode_id"])))
+        calls.append(np.broadcast_to(batch.calls_per_trace, len(batch.traces["trace_id"])))
+        timings.append(np.broadcast_to(batch.timings_per_trace, len(batch.traces["trace_id"])))
+    return Batch(
+        episodes=_joined_columns(Episode, [batch.episodes for batch in batches]),
+        traces=_joined_columns(Trace, [batch.traces for batch in batches]),
+        messages=_joined_columns(Message, [batch.messages for batch in batches]),
+        calls=_joined_columns(Call, [batch.calls for batch in batches]),
+        timings=_joined_columns(Timing, [batch.timings for batch in batches]),
+        traces_per_episode=np.concatenate(traces),
+        calls_per_trace=np.concatenate(calls),
+        timings_per_trace=np.concatenate(timings),
+        replaceable=batches[0].replaceable,
     )
-    return Batch._make([*tables, *sizes, batches[0].replaceable])
 
 
 def _joined_columns(row_type: type[Row], parts: Sequence[Columns]) -> Columns:
-    counts, columns = [len(next(iter(part.values()), ())) for part in parts], {}
+    """Joins the columns of one table, with the default where a part lacks a column."""
+    counts = [len(next(iter(part.values()), ())) for part in parts]
+    columns = {}
     for name, example in ChainMap(*parts).items():
         own = [(part.get(name), count) for part, count in zip(parts, counts, strict=True)]
         if isinstance(example, pa.Array):
@@ -75,13 +130,15 @@ def _joined_columns(row_type: type[Row], parts: Sequence[Columns]) -> Columns:
 
 
 class Completed(NamedTuple):
+    """The tables of a batch, ready to be written."""
+
     tables: dict[str, pa.Table]
     # How many messages of each file hold each thing that was not understood.
     unknown: Counter[tuple[str, str]]
 
 
 def complete_batch(batch: Batch, stored: dict[str, int]) -> Completed:
-    """`stored` is the number of episodes, calls and timings that the shard already has."""
+    """Fills in and checks a batch. `stored` says how many episodes, calls and timings the shard already has."""
     count = len(batch.traces["trace_id"])
     of_episode = Nesting(np.broadcast_to(batch.traces_per_episode, len(batch.episodes["episode_id"])))
     of_messages, of_calls, of_timings = (
@@ -103,7 +160,7 @@ def complete_batch(batch: Batch, stored: dict[str, int]) -> Completed:
     timings |= of_timings.inherited(traces, "run_id", "trace_id")
     _complete_calls(traces, calls, of_calls, of_messages)
     _complete_messages(traces, messages, of_messages)
-    unknown = _settle_doubts(batch, traces, messages, of_messages, of_calls)
+    unknown = _apply_row_rules(batch, traces, messages, of_messages, of_calls)
 
     placements = {
         "episode_row": stored["episodes"] + of_episode.owner,
@@ -126,11 +183,16 @@ def complete_batch(batch: Batch, stored: dict[str, int]) -> Completed:
 
 
 def _with_groups(batch: Batch, of_episode: Nesting) -> Columns:
-    episodes, unset = dict(batch.episodes), [None] * len(of_episode.sizes)
+    """Returns the columns of the episodes, with `step` and `group_id` filled in."""
+    episodes = dict(batch.episodes)
+    unset = [None] * len(of_episode.sizes)
 
     def of_first_trace(name: str) -> list[Any]:
-        values, places = batch.traces.get(name), zip(of_episode.starts.tolist(), of_episode.sizes.tolist(), strict=True)
-        return [values[start] if size else None for start, size in places] if values else unset
+        values = batch.traces.get(name)
+        if not values:
+            return unset
+        places = zip(of_episode.starts.tolist(), of_episode.sizes.tolist(), strict=True)
+        return [values[start] if size else None for start, size in places]
 
     if "step" in batch.traces:
         steps = zip(episodes.get("step", unset), of_first_trace("step"), strict=True)
@@ -145,16 +207,21 @@ def _with_groups(batch: Batch, of_episode: Nesting) -> Columns:
 
 
 def _complete_calls(traces: Columns, calls: Columns, of_calls: Nesting, of_messages: Nesting) -> None:
+    """Checks the node of each call, and adds its tokens to its trace's totals."""
     _check_nodes(calls.get("node"), of_messages.sizes[of_calls.owner], "a call names a node that its trace lacks")
     for name in calls.keys() & {"input_tokens", "output_tokens"}:
         counts = calls[name].fill_null(0).to_numpy()
         if counts.sum(dtype=float) > 2**62:
             raise BadRecord(f"`{name}` is too large")
-        sums = pa.array(of_calls.total(counts), mask=of_calls.total(flags(calls[name].is_valid())) == 0)
-        traces[name] = pc.coalesce(pc.add_checked(traces[name], sums), traces[name], sums) if name in traces else sums
+        is_unknown = of_calls.total(flags(calls[name].is_valid())) == 0
+        sums = pa.array(of_calls.total(counts), mask=is_unknown)
+        if name in traces:
+            sums = pc.coalesce(pc.add_checked(traces[name], sums), traces[name], sums)
+        traces[name] = sums
 
 
 def _complete_messages(traces: Columns, messages: Columns, of_messages: Nesting) -> None:
+    """Numbers and checks the messages, and counts each trace's replies."""
     nodes = of_messages.place
     messages |= of_messages.inherited(traces, "trace_id") | {"node": pa.array(nodes, pa.int32())}
     _check_nodes(messages.get("parent"), nodes, "a node's parent is not an earlier node")
@@ -166,27 +233,30 @@ def _complete_messages(traces: Columns, messages: Columns, of_messages: Nesting)
 
 
 def _check_nodes(nodes: pa.Array | None, limits: np.ndarray, complaint: str) -> None:
+    """Checks that each node is null, or from 0 to below its limit."""
     if nodes is not None and (flags(pc.less(nodes, 0)) | flags(pc.greater_equal(nodes, limits))).any():
         raise BadRecord(complaint)
 
 
-def _settle_doubts(
+def _apply_row_rules(
     batch: Batch, traces: Columns, messages: Columns, of_messages: Nesting, of_calls: Nesting
 ) -> Counter[tuple[str, str]]:
-    """Outcomes and incomplete replies are left to the rules for rows. Only traces that they could touch become rows."""
+    """Runs `fill_outcomes` and `mark_incomplete` on the traces that they could change, which alone become rows.
+
+    Returns how many messages of each file hold each thing that was not understood.
+    """
     given = {name: batch.messages[name] for name in (*_READ, *_SETTLED) if name in batch.messages}
     settled = {name: list(given.get(name) or [None] * len(of_messages.owner)) for name in _SETTLED}
     submitted = list(batch.traces.get("submitted") or [None] * len(of_messages.sizes))
-    nodes, reasons = (batch.calls.get(name) or [None] * len(of_calls.owner) for name in ("node", "finish_reason"))
+    nodes = batch.calls.get("node") or [None] * len(of_calls.owner)
+    reasons = batch.calls.get("finish_reason") or [None] * len(of_calls.owner)
     unfinished = {reason for reason in set(reasons) if reason and why_unfinished(reason)}
-    doubtful = of_messages.total(_doubtful(given, messages))
-    doubtful += of_calls.total(np.fromiter(map(unfinished.__contains__, reasons), bool))
+    needs_rules = of_messages.total(_needs_row_rules(given, messages))
+    needs_rules += of_calls.total(np.fromiter(map(unfinished.__contains__, reasons), bool))
     unknown = Counter[tuple[str, str]]()
-    for at in np.flatnonzero(doubtful).tolist():
+    for at in np.flatnonzero(needs_rules).tolist():
         rows, own = of_messages.rows(at), of_calls.rows(at)
-        own_values = (values[rows] for values in given.values())
-        fields = zip(*(each.to_pylist() if isinstance(each, pa.Array) else each for each in own_values), strict=True)
-        said = [Message(**dict(zip(given, values, strict=True))) for values in fields]
+        said = _message_rows(given, rows)
         calls = [Call(node=node, finish_reason=reason) for node, reason in zip(nodes[own], reasons[own], strict=True)]
         trace = Trace(trace_id="", submitted=submitted[at], messages=said, calls=calls)
         fill_outcomes(trace)
@@ -194,69 +264,35 @@ def _settle_doubts(
         submitted[at] = trace.submitted
         for name, values in settled.items():
             values[rows] = map(getattr, said, repeat(name))
-        for what in [what for message in said if message.unknown for what in set(message.unknown)]:
-            unknown[traces["path"][at].as_py(), what] += 1
-    if doubtful.any():
+        for message in said:
+            for what in set(message.unknown or ()):
+                unknown[traces["path"][at].as_py(), what] += 1
+    if needs_rules.any():
         messages |= checked_columns(Message, settled)
         traces |= checked_columns(Trace, {"submitted": submitted})
     return unknown
 
 
-def _doubtful(given: Columns, messages: Columns) -> np.ndarray:
-    """False for a message that is plainly words and no more."""
+def _message_rows(columns: Columns, rows: slice) -> list[Message]:
+    sliced = [values[rows] for values in columns.values()]
+    lists = [values.to_pylist() if isinstance(values, pa.Array) else values for values in sliced]
+    return [Message(**dict(zip(columns, values, strict=True))) for values in zip(*lists, strict=True)]
+
+
+def _needs_row_rules(given: Columns, messages: Columns) -> np.ndarray:
+    """Returns for each message whether it is anything but ordinary text."""
     text = messages.get("content", pa.nulls(len(messages["role"]), pa.string()))
-    doubtful = (
-        flags(pc.equal(messages["role"], "tool")) | flags(pc.utf8_is_space(text)) | ~flags(pc.not_equal(text, ""))
-    )
+    is_blank = flags(pc.utf8_is_space(text)) | ~flags(pc.not_equal(text, ""))
+    needs_rules = is_blank | flags(pc.equal(messages["role"], "tool"))
     for name in messages.keys() & {"content", "reasoning"}:
-        doubtful |= flags(pc.match_substring_regex(messages[name], f"{PLACEHOLDER_HINTS}|{OUTCOME_HINTS}"))
+        needs_rules |= flags(pc.match_substring_regex(messages[name], NOTABLE_TEXT))
     for name in given.keys() & {"tool_calls", "incomplete", "gap", "unknown"}:
-        doubtful |= np.fromiter(map(bool, given[name]), bool)
-    return np.asarray(doubtful)
-
-
-class Objects:
-    """A key that none of them has costs next to nothing."""
-
-    def __init__(self, objects: list[Any]) -> None:
-        if not set(map(type, objects)) <= {dict}:
-            objects = [expect(each, dict, "a field") for each in objects]
-        self.all: list[dict[str, Any]] = objects
-        self.keys: set[str] = set().union(*objects)
-
-    def __getitem__(self, key: str) -> list[Any]:
-        return self.get(key, None)
-
-    def get(self, key: str, default: Any) -> list[Any]:
-        if key not in self.keys:
-            return [default] * len(self.all)
-        return list(map(dict.get, self.all, repeat(key), repeat(default)))
-
-    def mapped(self, function: Callable[[Any], Any], key: str) -> list[Any]:
-        return list(map(function, self[key])) if key in self.keys else [function(None)] * len(self.all)
-
-    def lists(self, key: str) -> list[list[Any]]:
-        """Null stands for an empty list."""
-        values = self[key]
-        if not (kinds := set(map(type, values))) <= {list, type(None)}:
-            raise BadRecord(f"`{key}` must be a list")
-        return values if kinds == {list} else [value or [] for value in values]
-
-    def json(self, key: str) -> list[str | None]:
-        return dumps_each(self[key]) if key in self.keys else self[key]
-
-    def extra(self, known: frozenset[str]) -> list[str | None]:
-        if self.keys <= known:
-            return [None] * len(self.all)
-        return dumps_each(list(map(extra_fields, self.all, repeat(known))))
-
-
-def columns_of(row_type: type[Row], rows: Sequence[Row]) -> Columns:
-    return {name: list(map(attrgetter(name), rows)) for name in row_type.__struct_fields__}
+        needs_rules |= np.fromiter(map(bool, given[name]), bool)
+    return np.asarray(needs_rules)
 
 
 def richness(traces: Columns, messages: Columns, of_messages: Nesting) -> np.ndarray:
-    """Returns a number for each trace that orders by nodes, then by the arrays and scores recorded."""
+    """Returns for each trace a number that ranks its copies: by nodes, then by the arrays and scores recorded."""
     found = np.zeros(len(of_messages.owner), np.int64)
     for name in messages.keys() & {"token_ids", "logprobs", "arrays"}:
         lengths = pc.list_value_length(messages[name]).fill_null(0).to_numpy()

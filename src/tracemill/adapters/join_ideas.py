@@ -1,11 +1,14 @@
-"""Join ideas to their attempts and rewards, and replies to the ideas that they proposed."""
+"""Joins ideas to their attempts and rewards, and replies to the ideas that they proposed.
+
+It stands apart from the sink because it imports Polars.
+"""
 
 import polars as pl
 import pyarrow as pa
 
 
 def join_ideas(ideas: pa.Table, attempts: pa.Table, runs: pa.Table) -> pa.Table:
-    """Fill in effort, `reward`, `gain` and `improvement`. An idea whose `attempts` is null stays so."""
+    """Fills in each idea's effort, `reward`, `gain` and `improvement`. Where `attempts` is null, it stays so."""
 
     def total(column: str) -> pl.Expr:
         # Summing a list fixes the order of additions, and so the last bit, for any number of threads.
@@ -53,7 +56,7 @@ def join_ideas(ideas: pa.Table, attempts: pa.Table, runs: pa.Table) -> pa.Table:
 
 
 def reply_rewards(calls: pa.Table, ideas: pa.Table) -> pl.DataFrame:
-    """For each reply that proposed ideas: their best `reward`, and whether any of them is `picked`, and `helped`."""
+    """Returns for each reply that proposed ideas their best `reward`, and whether any was `picked` or `helped`."""
     return (
         pl.DataFrame(calls)
         .lazy()

@@ -1,22 +1,16 @@
-"""Whether a call could have been run as it was written."""
+"""Tells whether a tool call could have been run as it was written."""
 
-import re
-from collections.abc import Collection, Iterable, Iterator
-from functools import lru_cache
-from typing import Any
+from collections.abc import Collection
 
 import msgspec
 
 from tracemill.errors import BadRecord
 from tracemill.model.jsontext import is_free_text, loads
+from tracemill.model.tool import tools_by_name
 
 _keys_of = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-# Codex logs no tool definitions.
+# Codex's tools that take free text. It logs no definitions that would say so.
 _FREE_TEXT_TOOLS = ("apply_patch", "exec", "js_repl")
-# These stand for tools that the request does not list.
-_SERVERS = frozenset(("mcp", "mcp_toolset", "tool_search"))
-# A call to `computer_use_preview` is named `computer`.
-_RELEASE = re.compile(r"(_use)?(_preview)?(_\d[\d_]*)?$")
 # How a result starts where the harness could not run the call: it names no tool, or its arguments do not fit.
 REPORTED = (
     r"^\s*(<tool_use_error>)?(Error: )?("
@@ -32,44 +26,28 @@ REPORTED = (
     r"|\S+ is not a valid tool, try|Unknown tool( name)?[: ]"
     r"|An error occurred while running the tool[^\n]*Invalid JSON input)"
 )
-# The required arguments of a tool. None for one that takes free text or is the provider's own.
-Required = frozenset[str] | None
 
 
 def is_malformed(name: str, arguments: str, tools: str | None) -> bool:
-    declared = declared_tools(tools)
-    if declared and name not in declared and _SERVERS.isdisjoint(declared):
+    """Returns whether a call names no declared tool, or its arguments are no JSON object or lack a required one."""
+    declared = tools_by_name(tools)
+    tool = declared.get(name)
+    if tool is None and declared and not any(each.is_server for each in declared.values()):
         return True
     if not declared and name in _FREE_TEXT_TOOLS and is_free_text(arguments):
         return False
-    required = declared.get(name, frozenset())
+    required = tool.required if tool else frozenset()
     if required is None:
         return False
     given = _argument_names(arguments)
     return given is None or not required.issubset(given)
 
 
-@lru_cache(64)
-def declared_tools(tools: str | None) -> dict[str, Required]:
-    logged = loads(tools) if tools else []
-    return dict(_declarations(logged if type(logged) is list else [], ""))
-
-
-def _declarations(tools: Iterable[Any], namespace: str) -> Iterator[tuple[str, Required]]:
-    for tool in (tool for tool in tools if type(tool) is dict):
-        flat = next((tool[key] for key in ("function", "custom") if type(tool.get(key)) is dict), tool)
-        name = str(flat.get("name") or _RELEASE.sub("", str(tool.get("type"))))
-        if type(flat.get("tools")) is list:
-            yield from _declarations(flat["tools"], name)
-            continue
-        schema = flat.get("parameters") or flat.get("input_schema")
-        listed = schema.get("required") if type(schema) is dict else None
-        required = frozenset(map(str, listed if type(listed) is list else ()))
-        for prefix in ("", f"{namespace}.", f"{namespace}__", namespace) if namespace else ("",):
-            yield prefix + name, required if tool.get("type") in (None, "function") or schema else None
+declared_tools = tools_by_name  # TRANSITION
 
 
 def _argument_names(arguments: str) -> Collection[str] | None:
+    """Returns the keys of a call's arguments, or None if they are not a JSON object."""
     try:
         return _keys_of(arguments)
     except (msgspec.DecodeError, RecursionError):

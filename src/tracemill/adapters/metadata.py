@@ -1,45 +1,15 @@
-"""The group, training step, phase and held-out split that a record names, in any format."""
+"""Reads what a record says about its rollout, in any format: its task, its group, step and phase, and its reward."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tracemill.adapters.records import expect
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Episode, Message, Phase
+from tracemill.model.fields import expect
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none, finite
 from tracemill.reading.held_out import logged_split
-
-
-def opening_task(messages: Sequence[Message], data: Mapping[str, Any]) -> tuple[str, str]:
-    """`task_key` and `task`, from all before the first reply to a user. A greeting does not end the opening."""
-    opening, asked = [], None
-    for message in messages:
-        if message.sampled and asked is not None:
-            break
-        calls = [(call.name, call.arguments) for call in message.tool_calls or ()]
-        opening.append((message.role, message.content or "", message.parts, calls))
-        if message.role == "user":
-            asked = message.content or ""
-    return _task(opening, asked, data)
-
-
-def text_opening_task(roles: Sequence[str], texts: Sequence[str], data: Mapping[str, Any]) -> tuple[str, str]:
-    """The same, where every message is only text and every reply is sampled."""
-    opening, asked = [], None
-    for at, role in enumerate(roles):
-        if role == "assistant" and asked is not None:
-            break
-        opening.append((role, texts[at], None, ()))
-        if role == "user":
-            asked = texts[at]
-    return _task(opening, asked, data)
-
-
-def _task(opening: list[Any], asked: str | None, data: Mapping[str, Any]) -> tuple[str, str]:
-    return stable_id(opening), dumps({"type": "Task", "data": {"prompt": asked, **data}})
-
 
 GROUPING_KEYS = frozenset(("group_id", "step", "global_step", "training_step", "phase"))
 _PHASES: dict[str, Phase] = {
@@ -52,35 +22,79 @@ _PHASES: dict[str, Phase] = {
 }
 
 
+def task_column(data: Mapping[str, Any]) -> str:
+    """Returns the `task` column for a task's data, in the shape that verifiers logs."""
+    return dumps({"type": "Task", "data": data})
+
+
+def opening_task(messages: Sequence[Message], data: Mapping[str, Any]) -> tuple[str, str]:
+    """Returns `task_key` and `task` for a conversation whose log names no task.
+
+    The key hashes all that comes before the first reply to a user, so a greeting does not end the opening.
+    """
+    opening, asked = [], None
+    for message in messages:
+        if message.sampled and asked is not None:
+            break
+        calls = [(call.name, call.arguments) for call in message.tool_calls or ()]
+        opening.append((message.role, message.content or "", message.parts, calls))
+        if message.role == "user":
+            asked = message.content or ""
+    return stable_id(opening), task_column({"prompt": asked, **data})
+
+
+def text_opening_task(roles: Sequence[str], texts: Sequence[str], data: Mapping[str, Any]) -> tuple[str, str]:
+    """Returns what `opening_task` would, where every message is only text and every reply is sampled."""
+    opening, asked = [], None
+    for at, role in enumerate(roles):
+        if role == "assistant" and asked is not None:
+            break
+        opening.append((role, texts[at], None, ()))
+        if role == "user":
+            asked = texts[at]
+    return stable_id(opening), task_column({"prompt": asked, **data})
+
+
 class Grouping(NamedTuple):
+    """The group, training step, phase and held-out split that a record names."""
+
     group: str | int | None = None
     step: int | None = None
     phase: Phase | None = None
     held_out: str | None = None
 
     def or_else(self, other: "Grouping") -> "Grouping":
-        if self is NO_GROUPING or other is NO_GROUPING:
-            return other if self is NO_GROUPING else self
-        group, step = other.group if self.group is None else self.group, other.step if self.step is None else self.step
-        return Grouping(group, step, self.phase or other.phase, self.held_out or other.held_out)
+        """Returns this grouping, with what it lacks taken from the other."""
+        if self is NO_GROUPING:
+            return other
+        if other is NO_GROUPING:
+            return self
+        return Grouping(
+            group=other.group if self.group is None else self.group,
+            step=other.step if self.step is None else self.step,
+            phase=self.phase or other.phase,
+            held_out=self.held_out or other.held_out,
+        )
 
     def apply(self, episode: Episode) -> None:
-        """Where the record names no group, the sink derives one from the task, the step and the phase."""
+        """Sets what is known on an episode and its traces. Where no group is named, the sink derives one."""
         if self.step is not None:
             episode.step = self.step
-        if self.group is not None:
-            # A number counts the groups of one step, while a name is the run's.
-            within = [episode.step] if type(self.group) is int and episode.step is not None else []
-            episode.group_id = stable_id(episode.run_id, self.group, *within)
+        if type(self.group) is int and episode.step is not None:
+            # A number counts the groups of one step, while a name is unique in the run.
+            episode.group_id = stable_id(episode.run_id, self.group, episode.step)
+        elif self.group is not None:
+            episode.group_id = stable_id(episode.run_id, self.group)
         for trace in episode.traces:
-            trace.phase, trace.held_out = self.phase or trace.phase, self.held_out or trace.held_out
+            trace.phase = self.phase or trace.phase
+            trace.held_out = self.held_out or trace.held_out
 
 
 NO_GROUPING = Grouping()
 
 
 def grouping_in(*holders: Any) -> Grouping:
-    """From a record and the objects that hold its metadata. The first to name a value decides."""
+    """Returns the grouping in a record and the objects that hold its metadata. The first to name a value decides."""
     found = {
         key: holder[key]
         for holder in reversed(holders)
@@ -91,40 +105,43 @@ def grouping_in(*holders: Any) -> Grouping:
     held_out = logged_split(*holders)
     if not found and not held_out:
         return NO_GROUPING
-    step = _whole(found.get("global_step", found.get("training_step", found.get("step"))))
+    step = _whole_number(found.get("global_step", found.get("training_step", found.get("step"))))
     group = found.get("group_id")
-    if type(group) not in (str, type(None)):
-        group = stable_id(group) if _whole(group) is None else _whole(group)
+    if group is not None and type(group) is not str:
+        number = _whole_number(group)
+        group = stable_id(group) if number is None else number
     return Grouping(group, step, phase_of(found.get("phase")), held_out)
 
 
 def phase_of(logged: Any) -> Phase | None:
+    """Returns the phase that a word such as `val` or `test` stands for."""
     return _PHASES.get(logged) if type(logged) is str else None
 
 
-def _whole(logged: Any) -> int | None:
+def _whole_number(logged: Any) -> int | None:
     number = logged if type(logged) is int else finite(logged)
-    return int(number) if number is not None and abs(number) < 2**63 and number == int(number) else None
+    if number is None or abs(number) >= 2**63 or number != int(number):
+        return None
+    return int(number)
 
 
 def weighted_rewards(logged: Any) -> tuple[float | None, str | None]:
-    """From `{name: {score, weight} | number | null}`: the weighted sum, and the entries in their stored shape.
-
-    A score that is NaN or infinite leaves the sum unknown.
-    """
+    """Returns the `reward` and `rewards` columns for `{name: {score, weight} | number | null}`."""
     reward, entries = weighted_entries(logged)
     return reward, dumps_or_none(entries)
 
 
 def weighted_entries(logged: Any) -> tuple[float | None, dict[str, Any]]:
+    """Returns the weighted sum, and the entries in their stored shape. A NaN or infinite score leaves no sum."""
     entries, terms = {}, []
     for name, entry in expect(logged, dict, "`rewards`").items():
         if entry is not None and type(entry) is not dict:
             entry = {"score": entry, "weight": 1.0}
         entries[name] = entry
         if entry is not None and entry.get("score") is not None:
+            score = _reward_number(entry["score"], name)
             weight = entry.get("weight")
-            terms.append(_number(entry["score"], name) * (1.0 if weight is None else _number(weight, name)))
+            terms.append(score if weight is None else score * _reward_number(weight, name))
     return finite(sum(terms)) if terms else None, entries
 
 
@@ -151,7 +168,7 @@ def main_reward(scores: Mapping[str, float | None], main: str | None = None) -> 
     return None if main is None else finite(scores[main]), dumps_or_none(entries)
 
 
-def _number(value: Any, name: str) -> float:
+def _reward_number(value: Any, name: str) -> float:
     if isinstance(value, (float, int)):
         return float(value)
     if value in ("NaN", "Infinity", "-Infinity"):

@@ -1,4 +1,8 @@
-"""Account for every record: each is stored, rejected with its place and cause, or skipped for a reason."""
+"""Accounts for every record of a log: each is stored, rejected with its place and cause, or skipped for a reason.
+
+It also tells a record of the wrong shape, which is rejected, from a bug in the adapter, which ends the build, and
+reads the records of formats that may come as JSON lines, as a JSON array or as the rows of a Parquet file.
+"""
 
 import os
 import re
@@ -14,6 +18,7 @@ from msgspec.structs import replace
 from tracemill.errors import BadRecord, TracemillError
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Message, Reject
+from tracemill.model.fields import expect, extra_fields, first_of, identifier, type_name  # noqa: F401  TRANSITION
 from tracemill.model.jsontext import TOO_DEEP
 from tracemill.reading import json_array, parquet_rows
 from tracemill.reading.files import SourceFile
@@ -25,25 +30,35 @@ from tracemill.reading.token_json import Decoded
 if TYPE_CHECKING:
     from tracemill.adapters.sink import Sink
 
-_TYPE_NAMES = {
-    dict: "an object",
-    list: "a list",
-    str: "text",
-    bool: "true or false",
-    bytes: "bytes",
-    type(None): "null",
-}
+# The kind of a file that `--format` named and that was not recognised, so that its container is not yet known.
+UNSEEN = "unseen"
+
+_LONGEST_REASON = 500
+# What plain Python code raises when a record lacks a key or holds the wrong type of value.
+_SHAPE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+_JSON_TYPES = (dict, list, str, int, float, bytes)
+# Python has no separate exception for calling a function wrongly, so its message is all that tells.
+_WRONG_CALL = re.compile(
+    r"(?i)\bnot callable|\b(keyword|positional|required|keyword-only) argument|values for argument"
+)
 
 
 class FileCounts(msgspec.Struct):
+    """What became of the records of one file."""
+
     records: int = 0
     rejected: int = 0
+    # How many records were skipped for each reason.
     skipped: dict[str, int] = {}
     lone_surrogates: int = 0
     # How many stored messages hold each block, stop reason or key that was not understood.
     unknown: dict[str, int] = {}
     # The fields of `--map` that some record had.
     mapped: set[str] = set()
+
+    @property
+    def stored(self) -> int:
+        return self.records - self.rejected - sum(self.skipped.values())
 
     def note_unknown(self, what: str, count: int = 1) -> None:
         self.unknown[what] = self.unknown.get(what, 0) + count
@@ -52,6 +67,7 @@ class FileCounts(msgspec.Struct):
         self.skipped[reason] = self.skipped.get(reason, 0) + count
 
     def add(self, other: "FileCounts") -> None:
+        """Adds the counts of another piece of the same file."""
         self.records += other.records
         self.mapped |= other.mapped
         self.rejected += other.rejected
@@ -60,10 +76,6 @@ class FileCounts(msgspec.Struct):
             self.skip(reason, count)
         for what, count in other.unknown.items():
             self.note_unknown(what, count)
-
-    @property
-    def stored(self) -> int:
-        return self.records - self.rejected - sum(self.skipped.values())
 
 
 class Record:
@@ -81,15 +93,18 @@ class Record:
         counts.records += 1
 
     def skip(self, reason: str) -> None:
+        """Counts the record as holding nothing to store."""
         if not self.settled:
             self.settled = True
             self._counts.skip(reason)
 
     def reject(self, reason: str) -> None:
+        """Stores the record's bytes in `rejects`, with the reason."""
         if not self.settled:
             self.settled = True
             self._counts.rejected += 1
-            reason = reason[:500].encode(errors="replace").decode()
+            # The reason may quote the record, and so hold a lone surrogate.
+            reason = reason[:_LONGEST_REASON].encode(errors="replace").decode()
             self._store_reject(Reject(path=self.path, line=self.line, reason=reason, raw=self.raw.removesuffix(b"\n")))
 
     def __enter__(self) -> Any:
@@ -100,25 +115,6 @@ class Record:
             return False
         self.reject(cause_of(error))
         return True
-
-
-def cause_of(error: BaseException) -> str:
-    if isinstance(error, BadRecord):
-        return str(error)
-    if isinstance(error, KeyError):
-        return f"lacks the field `{error.args[0]}`"
-    if isinstance(error, RecursionError):
-        return TOO_DEEP
-    return f"a field has the wrong type or value ({error})"
-
-
-def expect(value: Any, kind: type, name: str) -> Any:
-    """`value` if it is of that JSON type. Null stands for an empty object or list."""
-    if type(value) is kind:
-        return value
-    if value is None and kind in (dict, list):
-        return kind()
-    raise BadRecord(f"{name} must be {_TYPE_NAMES[kind]}, not {type_name(value)}")
 
 
 def checked(messages: Iterable[Message], timestamp: float | None = None) -> list[Message]:
@@ -134,53 +130,43 @@ def checked(messages: Iterable[Message], timestamp: float | None = None) -> list
     return rows
 
 
-def type_name(value: Any) -> str:
-    return _TYPE_NAMES.get(type(value), "a number")
-
-
-def identifier(value: Any, name: str) -> str | None:
-    """An id, which some producers write as a number."""
-    if value is None or value == "":
-        return None
-    return str(value) if type(value) is int else expect(value, str, name)
-
-
-def extra_fields(values: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
-    """What is left for `extra` once the known keys and the nulls are taken out."""
-    return {key: value for key, value in values.items() if key not in known and value is not None}
-
-
-def first_of(holder: dict[str, Any], *keys: str) -> Any:
-    """The value of the first of these keys that is there and not null."""
-    for key in keys:
-        if holder.get(key) is not None:
-            return holder[key]
-    return None
-
-
-# What plain Python code raises when a record lacks a key or holds the wrong type of value.
-_SHAPE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
-_JSON_TYPES = (dict, list, str, int, float, bytes)
-_WRONG_CALL = re.compile(
-    r"(?i)\bnot callable|\b(keyword|positional|required|keyword-only) argument|values for argument"
-)
-
-
 def is_bad_data(error: BaseException) -> bool:
-    """A misspelt key cannot be told from a missing one, so TRACEMILL_DEBUG=1 shows where each such error arose."""
+    """Returns whether a record's content could have caused the error, rather than a bug in the adapter.
+
+    A misspelt key cannot be told from a missing one, so TRACEMILL_DEBUG=1 prints where each such error arose.
+    """
     if isinstance(error, AttributeError):
-        # Data can put one JSON type in the place of another, but cannot invent a method.
-        is_json = isinstance(error.obj, _JSON_TYPES) or hasattr(error.obj, "dtype")
-        exists = any(hasattr(kind, error.name or "") for kind in _JSON_TYPES)
-        found = (error.obj is None and error.name is not None) or (is_json and exists)
+        from_data = _is_wrong_json_type(error)
+    elif type(error) is TypeError:
+        from_data = not _WRONG_CALL.search(str(error))
     else:
-        found = isinstance(error, _SHAPE_ERRORS) and not (type(error) is TypeError and _WRONG_CALL.search(str(error)))
-    if found and os.environ.get("TRACEMILL_DEBUG") and not isinstance(error, BadRecord):
+        from_data = isinstance(error, _SHAPE_ERRORS)
+    if from_data and os.environ.get("TRACEMILL_DEBUG") and not isinstance(error, BadRecord):
         traceback.print_exception(error)
-    return found
+    return from_data
+
+
+def _is_wrong_json_type(error: AttributeError) -> bool:
+    """Checks that one JSON type stood in the place of another. Data can do that, but cannot invent a method."""
+    if error.obj is None:
+        return error.name is not None
+    is_json = isinstance(error.obj, _JSON_TYPES) or hasattr(error.obj, "dtype")
+    return is_json and any(hasattr(kind, error.name or "") for kind in _JSON_TYPES)
+
+
+def cause_of(error: BaseException) -> str:
+    """Returns the words with which a record is rejected for this error."""
+    if isinstance(error, BadRecord):
+        return str(error)
+    if isinstance(error, KeyError):
+        return f"lacks the field `{error.args[0]}`"
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    return f"a field has the wrong type or value ({error})"
 
 
 def adapter_bug(adapter: str, location: str, error: Exception) -> TracemillError:
+    """Returns the error that ends the build where an adapter failed by its own fault."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return TracemillError(
         f"{location}: the {adapter} adapter failed at {frame.filename}, line {frame.lineno}: {type(error).__name__}: "
@@ -188,13 +174,11 @@ def adapter_bug(adapter: str, location: str, error: Exception) -> TracemillError
     )
 
 
-# The kind of a file that `--format` named and whose first records say nothing.
-UNSEEN = "unseen"
-
-
 def recognise_container(head: Head, keys: Set[str], is_record: IsRecord) -> str | None:
-    """The file's container, if a fair share of its first objects are records. Each record has one of `keys`."""
-    sample = [] if keys.isdisjoint(head.keys) else head.first_objects(is_record)
+    """Returns the file's container if a quarter or more of its first objects are records. Each has one of `keys`."""
+    if keys.isdisjoint(head.keys):
+        return None
+    sample = head.first_objects(is_record)
     found = sum(1 for value in sample if is_record(value))
     return head.container if found and 4 * found >= len(sample) else None
 
@@ -205,7 +189,8 @@ def records_in(
     is_record: IsRecord,
     decode_lines: Callable[[Iterable[Frame]], Iterable[Decoded]] | None = None,
 ) -> Iterator[Record]:
-    container = _look(file) if file.kind == UNSEEN else file.kind
+    """Yields the records of a file whose kind is what `recognise_container` returned, or `UNSEEN`."""
+    container = _find_container(file) if file.kind == UNSEEN else file.kind
     if container == "parquet":
         return sink.decoded(file, parquet_rows.rows(file, sink.record_limit))
     if container == "array":
@@ -214,11 +199,11 @@ def records_in(
 
 
 def objects_in(file: SourceFile, sink: "Sink", is_record: IsRecord) -> Iterator[Record]:
-    """`records_in` for an adapter whose kinds are not containers."""
+    """Yields the records of a file in any container, for an adapter whose kinds do not name the container."""
     return records_in(replace(file, kind=UNSEEN), sink, is_record)
 
 
-def _look(file: SourceFile) -> str:
+def _find_container(file: SourceFile) -> str:
     with suppress(BadRecord), file.open() as stream:
         return container_of(stream.read(HEAD_BYTES))
     return "lines"

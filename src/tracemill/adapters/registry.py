@@ -1,4 +1,4 @@
-"""The adapters in the order in which they are asked."""
+"""Lists the adapters in the order in which they are asked about a file."""
 
 from collections import defaultdict
 from collections.abc import Set
@@ -9,7 +9,7 @@ from tracemill.adapters.base import Adapter
 from tracemill.errors import TracemillError
 from tracemill.options.plugins import adapter_entry_points
 
-# A format that can contain another comes before it, and the loosest comes last.
+# The first to recognise a file gets it, so a format comes before any looser one that would also take its files.
 _BUILT_IN = (
     "rl.recorded",
     "rl.trl",
@@ -47,7 +47,7 @@ _BUILT_IN = (
 
 @cache
 def adapters() -> dict[str, Adapter]:
-    """Other packages' adapters come first, so that they can claim a dialect of a built-in format."""
+    """Returns the adapters by name. Other packages' come first, so that they can claim a built-in format's dialect."""
     found: dict[str, Adapter] = {}
     for entry in adapter_entry_points():
         try:
@@ -66,7 +66,7 @@ def adapters() -> dict[str, Adapter]:
 
 
 def candidates(keys: Set[str]) -> list[Adapter]:
-    """The adapters that might claim a file with these keys, in order. The others cost it nothing."""
+    """Returns the adapters that might claim a file with these keys, in order. The others cost it no time."""
     ordered, places = _index()
     found = {place for key in (None, *keys) for place in places.get(key, ())}
     return [ordered[place] for place in sorted(found)]
@@ -74,7 +74,7 @@ def candidates(keys: Set[str]) -> list[Adapter]:
 
 @cache
 def _index() -> tuple[list[Adapter], dict[str | None, list[int]]]:
-    """For each key, the places of the adapters that name it. Under None are those that name no key."""
+    """Returns the adapters in order, and for each key the places of those that name it. None stands for no key."""
     ordered = list(adapters().values())
     places: dict[str | None, list[int]] = defaultdict(list)
     for place, adapter in enumerate(ordered):

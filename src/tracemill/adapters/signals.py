@@ -1,4 +1,8 @@
-"""Fill in the columns of `traces` and `messages` that follow from the messages."""
+"""Fills in the columns of `traces` and `messages` that follow from the messages, in the same way for every format.
+
+These are the counts of tool calls and their faults, whether a trace finished, its opening words and its hashes. They
+are worked out on Arrow columns for many traces at once. Start at `add_signals`.
+"""
 
 from itertools import pairwise
 from typing import cast
@@ -15,13 +19,20 @@ from tracemill.model.jsontext import loads
 from tracemill.options.building import FAULTS
 
 NO_ROW = -1
+OUTCOMES = ("failed", "refused", "nonzero")
+_TEXT_COLUMNS = ("content", "parts", "reasoning")
+_OPENING_CHARACTERS = 120
+# What a client puts before the user's own words, such as <system-reminder> or <environment_context>.
+_INJECTED = r"(?s)\A(?:\s*<\w+[-_][\w-]+>.*?\n</\w+[-_][\w-]+>)+\s*"
 
 
 class Forest:
+    """The message trees of many whole traces, as arrays over their rows."""
+
     def __init__(self, traces: pa.Table, messages: pa.Table) -> None:
         self.traces, self._messages = traces, messages
         self.sizes = traces["nodes"].to_numpy()
-        # Each trace's first row, then the number of rows.
+        # The first row of each trace, and at the end the number of rows.
         self.starts = np.concatenate([[0], np.cumsum(self.sizes)])
         self.rows = np.arange(messages.num_rows)
         self.trace_of = np.repeat(np.arange(traces.num_rows), self.sizes)
@@ -32,104 +43,45 @@ class Forest:
         return self._messages[column].chunk(0)
 
     def equals(self, column: str, value: object) -> np.ndarray:
+        """Returns for each row whether its column has this value."""
         return flags(pc.equal(self[column], value))
 
     def nearest(self, wanted: np.ndarray) -> np.ndarray:
-        """For each row, itself or its nearest ancestor that is wanted; failing that, its root."""
+        """Returns for each row itself or its nearest ancestor that is wanted, or else its root."""
         found = np.where(wanted | (self.parents == NO_ROW), self.rows, self.parents)
         while not np.array_equal(further := found[found], found):
             found = further
         return found
 
     def count(self, rows: np.ndarray) -> np.ndarray:
-        """How many of these rows each trace has. They are given by number or by a mask."""
+        """Returns how many of these rows each trace has. The rows are given by number or by a mask."""
         return np.bincount(self.trace_of[rows], minlength=len(self.sizes))
 
 
-def joined(*texts: pa.Array) -> pa.Array:
-    """Row by row, each followed by a separator. Null is as empty text."""
-    parts = [text.cast(pa.large_string()) for text in texts]
-    empty, separator = (pa.scalar(text, pa.large_string()) for text in ("", "\x1f"))
-    return pc.binary_join_element_wise(*parts, empty, separator, null_handling="replace")
-
-
-def add_signals(traces: pa.Table, messages: pa.Table) -> tuple[pa.Table, pa.Table]:
-    """`messages` holds all the messages of these traces, in order. Each column is one chunk."""
-    forest = Forest(traces, messages)
-    none = np.zeros(traces.num_rows, np.int32)
-    counts = {f"{kind}_calls": pa.array(none) for kind in ("tool", *FAULTS)}
-    if len(forest["tool_calls"].values):
-        calls = Calls(forest)
-        faults = calls.faults()
-        counts = _counts(forest, calls, faults)
-        messages = _with(messages, faults=_faults_by_reply(forest, calls, faults))
-    can_tell = forest.count(flags(forest["interruption"].is_valid())) > 0
-    interruptions = pa.array(forest.count(flags(forest["interruption"])), mask=~can_tell)
-    content_id = pa.array(content_ids(forest))
-    traces = _with(traces, **counts, content_id=content_id, interruptions=interruptions, finished=_finished(forest))
-    is_evaluation = flags(pc.equal(traces["phase"].chunk(0), "eval"))
-    held_out = pc.if_else(pa.array(is_evaluation), "eval", traces["held_out"].chunk(0))
-    return _with(traces, **opening_columns(forest), held_out=held_out), messages
-
-
-def _counts(forest: Forest, calls: "Calls", faults: dict[str, np.ndarray]) -> dict[str, pa.Array]:
-    results = calls.result[calls.sampled & (calls.result != NO_ROW)]
-    judged = results[flags(forest["outcome"].is_valid())[results]]
-    unknown = (forest.count(results) > 0) & (forest.count(judged) == 0)
-    return {
-        f"{kind}_calls": pa.array(forest.count(calls.reply[marked]), mask=unknown if kind in OUTCOMES else None)
-        for kind, marked in {"tool": calls.sampled, **faults}.items()
-    }
-
-
-def _faults_by_reply(forest: Forest, calls: "Calls", faults: dict[str, np.ndarray]) -> pa.Array:
-    has = np.zeros((len(forest.rows), len(FAULTS)), bool)
-    for at, kind in enumerate(FAULTS):
-        has[calls.reply[faults[kind]], at] = True
-    sizes = has.sum(axis=1)
-    offsets = pa.array(np.concatenate([[0], np.cumsum(sizes)]), pa.int32())
-    return pa.ListArray.from_arrays(offsets, pa.array(FAULTS).take(np.nonzero(has)[1]), mask=pa.array(sizes == 0))
-
-
-def _finished(forest: Forest) -> pa.Array:
-    """The end is the last turn that was not withdrawn. A closing note from the client is no turn."""
-    turns = np.flatnonzero(~flags(forest["withdrawn"]) & ~forest.equals("role", "system"))
-    is_last = np.diff(forest.trace_of[turns], append=-1) != 0
-    closes = forest.equals("role", "assistant") & ~flags(pc.greater(pc.list_value_length(forest["tool_calls"]), 0))
-    finished = (forest.count(turns[is_last & closes[turns]]) > 0) | flags(forest.traces["submitted"].chunk(0))
-    return pa.array(finished, mask=~finished & (forest.sizes == 0))
-
-
-def _with(table: pa.Table, **columns: pa.Array) -> pa.Table:
-    for name, values in columns.items():
-        field = table.schema.field(name)
-        table = table.set_column(table.schema.get_field_index(name), field, values.cast(field.type))
-    return table
-
-
-OUTCOMES = ("failed", "refused", "nonzero")
-
-
-class Calls:
-    """Every call of a forest, in order."""
+class ToolCalls:
+    """Every tool call of a forest, in order, each paired with its result."""
 
     def __init__(self, forest: Forest) -> None:
         self._forest, self._calls = forest, forest["tool_calls"].values
         self._starts = forest["tool_calls"].offsets.to_numpy()
+        # For each call: the row of its reply, whether that was sampled, and the row of its result or `NO_ROW`.
         self.reply = np.repeat(forest.rows, np.diff(self._starts))
         self.sampled = flags(forest["sampled"])[self.reply]
         self._last_reply = forest.nearest(forest.equals("role", "assistant"))
         self.result = self._results()
 
     def faults(self) -> dict[str, np.ndarray]:
-        """For each kind, whether each call is a sampled one of that kind."""
+        """Returns for each kind of fault which calls were sampled and have it."""
         answered = self.result != NO_ROW
         found = {kind: answered & self._forest.equals("outcome", kind)[self.result] for kind in OUTCOMES}
         found |= {"malformed": self._malformed() | self._reported_malformed(), "repeated": self._repeated()}
         return {kind: marked & self.sampled for kind, marked in found.items()}
 
     def _results(self) -> np.ndarray:
-        """Ids may be reused or missing, and a result may follow an unsampled copy of its reply."""
+        """Returns the row of each call's result.
+
+        Ids may be reused or missing, and a result may follow an unsampled copy of its reply.
+        """
         forest, ids = self._forest, self._calls.field("id")
         is_result = forest.equals("role", "tool")
         rows = np.flatnonzero(is_result)
@@ -144,6 +96,7 @@ class Calls:
         fits = fits[~names_one[fits] | ~has_id[place[fits]]]
         results[place[fits]] = rows[fits]
 
+        # A result with an id answers the latest call that has it. A sampled call is paired even if a copy follows it.
         for among in (has_id & self.sampled, has_id):
             calls = self._latest(np.flatnonzero(among), codes[: len(ids)], codes[len(ids) :], reply)
             answered, first = np.unique(calls[calls != NO_ROW], return_index=True)
@@ -151,7 +104,7 @@ class Calls:
         return results
 
     def _latest(self, among: np.ndarray, codes: np.ndarray, wanted: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """For each wanted code, the last of these calls that has it, at or before that row of the same trace."""
+        """Returns for each wanted code the last of these calls that has it, at or before that row of its trace."""
         if not len(among):
             return np.full(len(wanted), NO_ROW)
         forest = self._forest
@@ -163,15 +116,16 @@ class Calls:
         return np.where(same, calls, NO_ROW)
 
     def _repeated(self) -> np.ndarray:
+        """Returns which calls repeat one of the reply before, and got the same result."""
         forest, answered = self._forest, np.flatnonzero(self.result != NO_ROW)
-        codes = _codes(joined(self._calls.field("name"), self._calls.field("arguments")))
+        codes = _codes(_joined(self._calls.field("name"), self._calls.field("arguments")))
         parents = forest.parents[self.reply]
         before = self._last_reply[parents]
         twins = self._latest(answered, codes, codes, before)
         has_twin = (parents != NO_ROW) & (twins != NO_ROW) & (self.reply[twins] == before)
         alike = np.flatnonzero(has_twin & (self.result != NO_ROW))
         own, other = (
-            joined(forest["content"].take(rows), forest["parts"].take(rows))
+            _joined(forest["content"].take(rows), forest["parts"].take(rows))
             for rows in (self.result[alike], self.result[twins[alike]])
         )
         repeated = np.zeros(len(codes), bool)
@@ -188,27 +142,92 @@ class Calls:
         return reported
 
     def _malformed(self) -> np.ndarray:
+        """Returns which calls do not fit the tools that were declared."""
         forest = self._forest
-        traces, roots = forest.trace_of[self.reply], forest.nearest(np.zeros(len(forest.rows), bool))[self.reply]
+        traces = forest.trace_of[self.reply]
+        roots = forest.nearest(np.zeros(len(forest.rows), bool))[self.reply]
+        # A call's tools are its root's if the roots of that trace have their own, and otherwise the trace's.
         by_root = forest.count(flags(forest["tools"].is_valid())) > 0
         declared = pa.concat_arrays([forest["tools"], forest.traces["tools"].chunk(0)]).dictionary_encode()
-        which = declared.indices.fill_null(NO_ROW).to_numpy()[
-            np.where(by_root[traces], roots, len(forest.rows) + traces)
-        ]
+        holders = np.where(by_root[traces], roots, len(forest.rows) + traces)
+        which = declared.indices.fill_null(NO_ROW).to_numpy()[holders]
         tools = [*declared.dictionary.to_pylist(), None]
         names, arguments = (self._calls.field(name).to_pylist() for name in ("name", "arguments"))
         return np.fromiter(map(is_malformed, names, arguments, map(tools.__getitem__, which.tolist())), bool)
 
 
-def _codes(texts: pa.Array) -> np.ndarray:
-    return cast(np.ndarray, texts.dictionary_encode().indices.to_numpy().astype(np.int64))
+def add_signals(traces: pa.Table, messages: pa.Table) -> tuple[pa.Table, pa.Table]:
+    """Returns both tables with their derived columns filled in.
+
+    `messages` must hold all the messages of these traces, in order, and each column must be one chunk.
+    """
+    forest = Forest(traces, messages)
+    none = np.zeros(traces.num_rows, np.int32)
+    counts = {f"{kind}_calls": pa.array(none) for kind in ("tool", *FAULTS)}
+    if len(forest["tool_calls"].values):
+        calls = ToolCalls(forest)
+        faults = calls.faults()
+        counts = _call_counts(forest, calls, faults)
+        messages = _with_columns(messages, faults=_faults_by_reply(forest, calls, faults))
+    can_tell = forest.count(flags(forest["interruption"].is_valid())) > 0
+    interruptions = pa.array(forest.count(flags(forest["interruption"])), mask=~can_tell)
+    is_evaluation = flags(pc.equal(traces["phase"].chunk(0), "eval"))
+    held_out = pc.if_else(pa.array(is_evaluation), "eval", traces["held_out"].chunk(0))
+    traces = _with_columns(
+        traces,
+        **counts,
+        **_opening_columns(forest),
+        content_id=pa.array(_content_ids(forest)),
+        interruptions=interruptions,
+        finished=_finished(forest),
+        held_out=held_out,
+    )
+    return traces, messages
 
 
-_SAID = ("content", "parts", "reasoning")
+def _call_counts(forest: Forest, calls: ToolCalls, faults: dict[str, np.ndarray]) -> dict[str, pa.Array]:
+    """Returns each trace's counts of calls. A count of outcomes is null where none of its results has one."""
+    results = calls.result[calls.sampled & (calls.result != NO_ROW)]
+    judged = results[flags(forest["outcome"].is_valid())[results]]
+    unknown = (forest.count(results) > 0) & (forest.count(judged) == 0)
+    return {
+        f"{kind}_calls": pa.array(forest.count(calls.reply[marked]), mask=unknown if kind in OUTCOMES else None)
+        for kind, marked in {"tool": calls.sampled, **faults}.items()
+    }
 
 
-def content_ids(forest: Forest) -> list[str]:
-    said = joined(*(forest[name] for name in ("parent", "role", "sampled", "name", "tools", *_SAID)), _calls(forest))
+def _faults_by_reply(forest: Forest, calls: ToolCalls, faults: dict[str, np.ndarray]) -> pa.Array:
+    """Returns the `faults` column: for each reply, the kinds of fault among its calls."""
+    has = np.zeros((len(forest.rows), len(FAULTS)), bool)
+    for at, kind in enumerate(FAULTS):
+        has[calls.reply[faults[kind]], at] = True
+    sizes = has.sum(axis=1)
+    offsets = pa.array(np.concatenate([[0], np.cumsum(sizes)]), pa.int32())
+    return pa.ListArray.from_arrays(offsets, pa.array(FAULTS).take(np.nonzero(has)[1]), mask=pa.array(sizes == 0))
+
+
+def _finished(forest: Forest) -> pa.Array:
+    """Returns for each trace whether it was submitted, or ends in a reply without calls.
+
+    The end is the last turn that was not withdrawn. A closing note from the client is no turn.
+    """
+    turns = np.flatnonzero(~flags(forest["withdrawn"]) & ~forest.equals("role", "system"))
+    is_last = np.diff(forest.trace_of[turns], append=-1) != 0
+    has_calls = flags(pc.greater(pc.list_value_length(forest["tool_calls"]), 0))
+    closes = forest.equals("role", "assistant") & ~has_calls
+    finished = (forest.count(turns[is_last & closes[turns]]) > 0) | flags(forest.traces["submitted"].chunk(0))
+    return pa.array(finished, mask=~finished & (forest.sizes == 0))
+
+
+def _content_ids(forest: Forest) -> list[str]:
+    """Returns a hash of each conversation that ignores its file, ids and times.
+
+    Users keep lists of these hashes, so they must not change.
+    """
+    said = _joined(
+        *(forest[name] for name in ("parent", "role", "sampled", "name", "tools", *_TEXT_COLUMNS)),
+        _calls_as_text(forest),
+    )
     bounds = np.frombuffer(said.buffers()[1], np.int64)[forest.starts].tolist()
     text = memoryview(said.buffers()[2])
     ids = [
@@ -218,7 +237,7 @@ def content_ids(forest: Forest) -> list[str]:
     # Where a reply was logged only as tokens, they are all that tells two conversations apart.
     tokens = forest["token_ids"]
     silent = flags(forest["sampled"]) & flags(tokens.is_valid()) & flags(forest["tool_calls"].is_null())
-    for name in _SAID:
+    for name in _TEXT_COLUMNS:
         silent &= ~flags(pc.not_equal(forest[name], ""))
     for trace in np.flatnonzero(forest.count(silent)):
         own = tokens.slice(forest.starts[trace], forest.sizes[trace]).flatten()
@@ -226,23 +245,18 @@ def content_ids(forest: Forest) -> list[str]:
     return ids
 
 
-def _calls(forest: Forest) -> pa.Array:
-    """Without their ids, which are random."""
+def _calls_as_text(forest: Forest) -> pa.Array:
+    """Returns the names and arguments of each row's calls. Their ids are random, and are left out."""
     calls = forest["tool_calls"]
-    each = joined(calls.values.field("name"), calls.values.field("arguments"))
+    each = _joined(calls.values.field("name"), calls.values.field("arguments"))
     return pc.binary_join(pa.ListArray.from_arrays(calls.offsets, each), pa.scalar("", pa.large_string()))
 
 
-_CHARACTERS = 120
-# What a client puts before the user's own words, such as <system-reminder> or <environment_context>.
-_INJECTED = r"(?s)\A(?:\s*<\w+[-_][\w-]+>.*?\n</\w+[-_][\w-]+>)+\s*"
-
-
-def opening_columns(forest: Forest) -> dict[str, pa.Array]:
+def _opening_columns(forest: Forest) -> dict[str, pa.Array]:
     """Returns `opening`, `opening_id` and `question_id`, from the user's turns before the first sampled reply.
 
     The last of those is the request. The first question is the last before any assistant turn, so it is another turn
-    only where examples or history come first.
+    only where examples or history come first. With these stored, lists and splits need read no messages.
     """
     asks, starts = forest.equals("role", "user"), forest.starts[forest.trace_of]
     is_after_user = _follows(asks, starts)
@@ -260,26 +274,45 @@ def opening_columns(forest: Forest) -> dict[str, pa.Array]:
 
     is_later = _follows(forest.equals("role", "assistant") & is_after_user, starts)[rows]
     questions, requests = last_of(np.flatnonzero(~is_later)), last_of(np.arange(len(rows)))
-    ids = list(map(_id_of, texts.to_pylist(), forest["parts"].take(rows).to_pylist()))
+    ids = list(map(_turn_id, texts.to_pylist(), forest["parts"].take(rows).to_pylist()))
     counts = forest.count(rows)
     opening_ids = [
         None if not count else ids[end - 1] if count == 1 else stable_id(ids[end - count : end])
         for count, end in zip(counts.tolist(), np.cumsum(counts).tolist(), strict=True)
     ]
     return {
-        "opening": pc.utf8_slice_codeunits(texts, 0, _CHARACTERS).take(requests),
+        "opening": pc.utf8_slice_codeunits(texts, 0, _OPENING_CHARACTERS).take(requests),
         "opening_id": pa.array(opening_ids, pa.string()),
         "question_id": pa.array(ids, pa.string()).take(questions),
     }
 
 
-def _id_of(text: str, parts: str | None) -> str:
+def _turn_id(text: str, parts: str | None) -> str:
     """Hashes a turn. The same words about another picture are another question."""
     media = [part for part in loads(parts) if type(part) is dict and part.get("type") != "text"] if parts else []
     return stable_id(text.strip(), *media)
 
 
 def _follows(marked: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """For each row, whether an earlier row of its trace is marked."""
+    """Returns for each row whether an earlier row of its trace is marked."""
     before = np.cumsum(marked) - marked
     return np.asarray(before > before[starts])
+
+
+def _codes(texts: pa.Array) -> np.ndarray:
+    """Returns a number for each text, which is the same for equal texts."""
+    return cast(np.ndarray, texts.dictionary_encode().indices.to_numpy().astype(np.int64))
+
+
+def _joined(*texts: pa.Array) -> pa.Array:
+    """Joins columns of text row by row, with a separator after each. Null counts as empty text."""
+    parts = [text.cast(pa.large_string()) for text in texts]
+    empty, separator = (pa.scalar(text, pa.large_string()) for text in ("", "\x1f"))
+    return pc.binary_join_element_wise(*parts, empty, separator, null_handling="replace")
+
+
+def _with_columns(table: pa.Table, **columns: pa.Array) -> pa.Table:
+    for name, values in columns.items():
+        field = table.schema.field(name)
+        table = table.set_column(table.schema.get_field_index(name), field, values.cast(field.type))
+    return table

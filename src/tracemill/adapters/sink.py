@@ -1,4 +1,7 @@
-"""The one object that an adapter reads records from and gives rows to."""
+"""Takes the rows that adapters read, checks them, and writes them to shards.
+
+`Sink` is the one object that an adapter reads records from and gives rows to. `ShardWriter` lies behind it.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +12,7 @@ import pyarrow as pa
 
 from tracemill.adapters.batches import Batch, complete_batch
 from tracemill.adapters.episodes import complete
-from tracemill.adapters.records import FileCounts, Record, type_name
+from tracemill.adapters.records import FileCounts, Record
 from tracemill.adapters.signals import add_signals
 from tracemill.folder.parquet import LARGE_BYTES, SHARD_BYTES, ParquetFile, release_freed
 from tracemill.folder.schema.arrow import Values, checker, to_table
@@ -17,43 +20,52 @@ from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.schema.tables import Call, Episode, Event, Idea, Message, Reject, Run, Timing, Trace
 from tracemill.folder.schema.working import Annotation, Attempt
 from tracemill.folder.shards import ROW_TYPES, Shard
+from tracemill.model.fields import type_name
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
 from tracemill.reading.token_json import Decoded, decode_frame
 from tracemill.storage.blobs import BlobStore
 
-_MODEL = schema_of(Run).get_field_index("model")
+_MODEL_COLUMN = schema_of(Run).get_field_index("model")
+# Even a small piece of a file fills this buffer, so larger pieces take no more memory.
+_BUFFER_BYTES = 10 << 20
+# Roughly what a row's Python objects take beyond their payload.
+_ROW_BYTES = 400
 
 
 class Sink:
-    """A method that takes rows stores all of them, or raises `BadRecord` and stores none."""
+    """An adapter's source of records and store for rows.
+
+    A method that takes rows stores all of them, or raises `BadRecord` and stores none.
+    """
 
     def __init__(self, writer: "ShardWriter", record_limit: int) -> None:
         self.record_limit = record_limit
         self.counts: dict[str, FileCounts] = defaultdict(FileCounts)
-        # Of the unit being read.
+        # The format and the source of the unit being read.
         self.format = self.source = ""
-        # The split that its file is held out in. A record that names one of its own keeps that.
+        # The split in which the unit's file is held out. A record that names a split of its own keeps that.
         self.held_out: str | None = None
-        # `--map`: for each field, its path.
+        # The path that `--map` gives for each field.
         self.field_map: Mapping[str, str] = {}
         self._writer = writer
+        # Events, ideas and a run's own timings must lie in the same shard as their run's other rows.
         self._unit_needs_one_shard = False
 
     def records(
         self, file: SourceFile, decode: Callable[[Iterable[Frame]], Iterable[Decoded]] | None = None
     ) -> Iterator[Record]:
-        """The JSON objects on the lines of a file. Any other line is rejected here."""
+        """Yields the JSON objects on the lines of a file, and rejects any other line."""
         frames = framing.lines(file, self.record_limit)
         return self.decoded(file, decode(frames) if decode else map(decode_frame, frames))
 
     def document(self, file: SourceFile) -> Iterator[Record]:
-        """The JSON object that is the whole file, or nothing if it was rejected."""
+        """Yields the JSON object that is the whole file, or rejects the file and yields nothing."""
         return self.decoded(file, [decode_frame(framing.document(file, self.record_limit))])
 
     def decoded(self, file: SourceFile, decoded: Iterable[Decoded]) -> Iterator[Record]:
-        """Records from frames that the adapter cut and decoded itself."""
+        """Yields records from frames that the adapter cut and decoded itself."""
         counts = self.counts[file.path]
         for frame, value, surrogates in decoded:
             record = Record(file.path, frame.line, frame.raw, value, counts, self._reject)
@@ -66,18 +78,18 @@ class Sink:
                 record.reject(f"a record must be an object, not {type_name(value)}")
 
     def record(self, file: SourceFile, line: int, raw: bytes, value: Any = None) -> Record:
-        """Count one record of a file that is not JSON."""
+        """Counts and returns one record of a file that is not JSON."""
         return Record(file.path, line, raw, value, self.counts[file.path], self._reject)
 
     def run(self, run: Run) -> None:
-        """May be called for every record. The first row that names a model stays."""
+        """Stores a run. It may be called for every record: the first row that names a model stays."""
         known = self._writer.runs.get(run.run_id)
-        if known is None or (known[_MODEL] is None and run.model is not None):
+        if known is None or (known[_MODEL_COLUMN] is None and run.model is not None):
             self._writer.runs[run.run_id] = checker(Run)(run)
 
     def episode(self, episode: Episode) -> None:
-        """Store an episode with its traces and their messages, calls and timings."""
-        self._settle()
+        """Stores an episode with its traces and their messages, calls and timings."""
+        self._write_if_full()
         sizes = complete(episode)
         traces = episode.traces
         for trace in traces:
@@ -91,23 +103,26 @@ class Sink:
             "timings": list(map(checker(Timing), [row for trace in traces for row in trace.timings])),
         }
         writer = self._writer
-        row, call, timing = writer.count("episodes"), writer.count("calls"), writer.count("timings")
+        episode_row, first_call, first_timing = writer.count("episodes"), writer.count("calls"), writer.count("timings")
         for trace, size in zip(traces, sizes, strict=True):
             calls, timings = len(trace.calls), len(trace.timings)
-            placement = (row, call, calls, timing, timings, size.richness, episode.replaceable)
+            placement = (episode_row, first_call, calls, first_timing, timings, size.richness, episode.replaceable)
             writer.add("placements", [placement], size.payload)
-            call, timing = call + calls, timing + timings
-            for what in [what for message in trace.messages if message.unknown for what in set(message.unknown)]:
-                self.counts[trace.path].note_unknown(what)
+            first_call += calls
+            first_timing += timings
+            for message in trace.messages:
+                if message.unknown:
+                    for what in set(message.unknown):
+                        self.counts[trace.path].note_unknown(what)
         writer.add("episodes", rows.pop("episodes"), len(episode.task or "") + len(episode.extra or ""))
         for table, values in rows.items():
             writer.add(table, values)
-        # A large one is written once the adapter has let go of it, so that its text is not held twice over.
+        # A large episode is written once the adapter has let go of it, so that its text is not held twice over.
         if sum(size.payload for size in sizes) < LARGE_BYTES:
-            self._settle()
+            self._write_if_full()
 
     def batch(self, batch: Batch) -> None:
-        """Store many episodes. It takes milliseconds, so it pays from about 100 on.
+        """Stores many episodes. A call takes milliseconds, so it pays from about 100 episodes on.
 
         `BadRecord` does not say which is at fault: the adapter then reads the same records one by one.
         """
@@ -121,32 +136,36 @@ class Sink:
         for (path, what), messages in unknown.items():
             self.counts[path].note_unknown(what, messages)
         writer.add_tables(tables)
-        self._settle()
+        self._write_if_full()
 
     def event(self, event: Event) -> None:
+        """Stores one event of a run."""
         self._unit_needs_one_shard = True
         self._writer.add("events", [checker(Event)(event)], len(event.data or ""))
-        self._settle()
+        self._write_if_full()
 
     def ideas(self, ideas: Sequence[Idea], attempts: Sequence[Attempt]) -> None:
-        """All ideas of a run at once, after `run`. Their effort, reward and gain are joined in."""
+        """Stores all the ideas of a run at once, after `run`. Their effort, reward and gain are joined in."""
         self._unit_needs_one_shard = True
-        idea_rows, attempt_rows = list(map(checker(Idea), ideas)), list(map(checker(Attempt), attempts))
+        idea_rows = list(map(checker(Idea), ideas))
+        attempt_rows = list(map(checker(Attempt), attempts))
         self._writer.add("ideas", idea_rows)
         self._writer.add("attempts", attempt_rows)
 
     def timing(self, timing: Timing) -> None:
-        """A span that belongs to a run and to none of its traces."""
+        """Stores a span that belongs to a run and to none of its traces."""
         self._unit_needs_one_shard = True
         self._writer.add("timings", [checker(Timing)(timing)])
-        self._settle()
+        self._write_if_full()
 
     def annotation(self, annotation: Annotation) -> None:
+        """Stores what was learned about a trace after it was logged. A later stage joins it to the trace."""
         payload = sum(len(stream.data) for stream in annotation.streams)
         self._writer.add("annotations", [checker(Annotation)(annotation)], payload)
-        self._settle()
+        self._write_if_full()
 
     def end_unit(self) -> None:
+        """Notes that a unit has been read, so that the shard may end here."""
         self._unit_needs_one_shard = False
         self._writer.flush_if_full()
         self._writer.cut_if_full()
@@ -155,65 +174,58 @@ class Sink:
         self._writer.add("rejects", [checker(Reject)(reject)], len(reject.raw))
         self._writer.flush_if_full()
 
-    def _settle(self) -> None:
+    def _write_if_full(self) -> None:
         if self._writer.flush_if_full() and not self._unit_needs_one_shard:
             self._writer.cut_if_full()
 
 
-# Filled even by a small part, so that memory is the same for the large parts of a large file.
-_BUFFER_BYTES = 10 << 20
-# Roughly what a row's Python objects take beyond their payload.
-_ROW_BYTES = 400
-
-
-@contextmanager
-def _no_fault_of_a_record() -> Iterator[None]:
-    """An error here must not reject the record being read: the rows of earlier ones are gone too."""
-    try:
-        yield
-    except (ValueError, TypeError, OverflowError) as error:
-        raise RuntimeError(f"rows could not be written: {error}") from error
-
-
 class ShardWriter:
+    """A buffer that gathers checked rows into row groups, and row groups into shards."""
+
     def __init__(self, store: BlobStore) -> None:
         self.shards: list[Shard] = []
         self._store = store
         self._files: dict[str, ParquetFile] = {}
         self._rows: dict[str, list[Values]] = defaultdict(list)
-        # What came before `_rows`, already in Arrow.
+        # The rows that came before `_rows`, already in Arrow.
         self._tables: dict[str, list[pa.Table]] = defaultdict(list)
         self._counts: dict[str, int] = defaultdict(int)
+        # About how many bytes wait to be written.
         self._held = 0
         # The runs of this shard. They are written last, since a later record may name the model.
         self.runs: dict[str, Values] = {}
 
     def count(self, table: str) -> int:
-        """Rows so far in the current shard."""
+        """Returns how many rows of a table the current shard has so far."""
         return self._counts[table] + len(self._rows[table])
 
     def add(self, table: str, rows: list[Values], payload: int = 0) -> None:
+        """Adds checked rows. `payload` is about how many bytes their text and arrays take."""
         self._rows[table] += rows
         self._held += payload + _ROW_BYTES * len(rows)
 
     def add_tables(self, tables: dict[str, pa.Table]) -> None:
-        with _no_fault_of_a_record():
+        """Adds rows that are already in Arrow, after those added so far."""
+        with _as_fatal_error():
             for name, table in tables.items():
                 self._convert_rows(name)
                 self._hold(name, table)
                 self._held += table.get_total_buffer_size()
 
     def flush_if_full(self) -> bool:
+        """Writes the buffer as row groups if it is full, and returns whether it was."""
         if full := self._held >= _BUFFER_BYTES:
-            with _no_fault_of_a_record():
+            with _as_fatal_error():
                 self._flush()
         return full
 
     def cut_if_full(self) -> None:
+        """Ends the shard if it is large enough."""
         if sum(file.size for file in self._files.values()) >= SHARD_BYTES // 2:
             self.cut()
 
     def cut(self) -> None:
+        """Writes all that is held and ends the shard."""
         self._rows["runs"] = list(self.runs.values())
         self._flush()
         if self._files:
@@ -235,13 +247,14 @@ class ShardWriter:
         for name in [name for name in ROW_TYPES if self._rows.get(name) or self._tables.get(name)]:
             table = self._take(name)
             if ROW_TYPES[name] is Idea:
+                # This imports Polars, which workers load only for logs that have ideas.
                 from tracemill.adapters.join_ideas import join_ideas
 
                 table = join_ideas(table, to_table(Attempt, attempts), to_table(Run, list(self.runs.values())))
             self._write(name, table)
 
     def _take(self, name: str) -> pa.Table:
-        """All that is held of a table, with each column in one chunk."""
+        """Removes and returns all that is held of a table, with each column in one chunk."""
         self._convert_rows(name)
         tables = self._tables.pop(name, None) or [to_table(ROW_TYPES[name], [])]
         return tables[0] if len(tables) == 1 else pa.concat_tables(tables).combine_chunks()
@@ -260,3 +273,12 @@ class ShardWriter:
             if name not in self._files:
                 self._files[name] = ParquetFile(self._store, schema_of(ROW_TYPES[name]))
             self._files[name].write(table)
+
+
+@contextmanager
+def _as_fatal_error() -> Iterator[None]:
+    """Keeps an error in writing from rejecting just the record being read, since earlier rows are lost too."""
+    try:
+        yield
+    except (ValueError, TypeError, OverflowError) as error:
+        raise RuntimeError(f"rows could not be written: {error}") from error

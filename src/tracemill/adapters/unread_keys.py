@@ -1,12 +1,13 @@
-"""Keys beside a conversation that look like a part of it, and that no adapter reads."""
+"""Finds keys beside a conversation that look like a part of it, and that no adapter reads."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from enum import StrEnum
 from functools import lru_cache
 from typing import Any
 
-from tracemill.adapters.incomplete import UNREAD_KEY, note_unknown
 from tracemill.folder.schema.tables import Message
+from tracemill.model.incomplete import Gap, note_unknown
 from tracemill.providers.messages import LOOKS_LIKE_CALLS
 
 _LOOKS_LIKE_PROMPT = re.compile(
@@ -18,41 +19,52 @@ _LOOKS_LIKE_CONTEXT = re.compile(r"(?i)inputs?|input_text|(retrieved_?)?(context
 _LABEL = re.compile(r"[!-~]{0,64}")
 # A shorter text beside a longer one may be a title or an id, which a prompt need not show.
 _SHORTEST_PASSAGE = 40
-# Enough of a text to find it again.
+# How many characters of a text are enough to find it again.
 _PROBE = 100
 
 
+class KeyKind(StrEnum):
+    """The part of a conversation that a key's name suggests."""
+
+    PROMPT = "prompt"
+    CONTEXT = "context"
+    CALLS = "calls"
+    ENDING = "ending"
+
+
 def note_unread_keys(rest: Mapping[str, Any], messages: Sequence[Message]) -> None:
-    """`rest` is what is left of a record. A key that only repeats the conversation does no harm."""
+    """Marks a gap for each such key in `rest`, which is what is left of a record, unless it repeats the messages."""
     for key, value in rest.items():
         kind = kind_of_key(key)
-        if (
-            kind in (None, "ending")
-            or not messages
-            or not (texts := [text for text in _texts(value) if text not in ("", "[]")])
-        ):
+        if kind in (None, KeyKind.ENDING) or not messages:
             continue
-        if kind == "prompt":
-            is_repeated = any(_overlap(text, message, key) for message in messages for text in texts)
-        elif kind == "context":
+        texts = [text for text in _texts(value) if text not in ("", "[]")]
+        if not texts:
+            continue
+        if kind == KeyKind.PROMPT:
+            is_repeated = any(_repeats_message(text, message, key) for message in messages for text in texts)
+        elif kind == KeyKind.CONTEXT:
             is_repeated = _is_shown(key, texts, messages)
         else:
             is_repeated = texts[0].isdigit() or any(message.tool_calls for message in messages)
         if not is_repeated:
-            note_unknown(messages[0], "key", key, UNREAD_KEY)
+            note_unknown(messages[0], "key", key, Gap.UNREAD_KEY)
 
 
 @lru_cache(1024)
-def kind_of_key(key: str) -> str | None:
+def kind_of_key(key: str) -> KeyKind | None:
+    """Returns the part of a conversation that a key's name suggests, if any."""
     if key == "finish_reason":
-        return "ending"
+        return KeyKind.ENDING
     if _LOOKS_LIKE_CONTEXT.fullmatch(key):
-        return "context"
-    return "prompt" if _LOOKS_LIKE_PROMPT.fullmatch(key) else "calls" if LOOKS_LIKE_CALLS.match(key) else None
+        return KeyKind.CONTEXT
+    if _LOOKS_LIKE_PROMPT.fullmatch(key):
+        return KeyKind.PROMPT
+    return KeyKind.CALLS if LOOKS_LIKE_CALLS.match(key) else None
 
 
 def _is_shown(key: str, texts: list[str], messages: Sequence[Message]) -> bool:
-    """Whether the prompts hold each passage of a value. A reply that quotes one does not show it to the model."""
+    """Returns whether the prompts hold each passage. A reply that quotes one does not show it to the model."""
     if key == "context" and all(map(_LABEL.fullmatch, texts)):
         return True
     # An `input` may repeat the whole history, earlier replies included.
@@ -63,6 +75,7 @@ def _is_shown(key: str, texts: list[str], messages: Sequence[Message]) -> bool:
 
 
 def _texts(value: Any) -> Iterator[str]:
+    """Yields the strings in a JSON value, without those that only name a role or a type."""
     if type(value) is str:
         yield value.strip()
     elif type(value) is list:
@@ -71,7 +84,7 @@ def _texts(value: Any) -> Iterator[str]:
         yield from _texts([item for key, item in value.items() if key not in ("role", "from", "type")])
 
 
-def _overlap(text: str, message: Message, key: str) -> bool:
-    """A `prompt` may be the messages as a template rendered them."""
+def _repeats_message(text: str, message: Message, key: str) -> bool:
+    """Returns whether a message holds the text. A `prompt` may instead hold the message, as a template rendered it."""
     said = message.content.strip() if type(message.content) is str else ""
     return bool(said) and (text[:_PROBE] in said or (key == "prompt" and said[:_PROBE] in text))
