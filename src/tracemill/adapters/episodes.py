@@ -243,7 +243,7 @@ def _has_media(message: Message) -> bool:
 
 
 def _lacks_pasted_image(message: Message, text: str, pasted: set[str]) -> bool:
-    """Returns whether a message points to an image that neither it nor an earlier one holds. Adds its own to `pasted`."""
+    """Returns whether a message points to an image that no message so far holds. Adds its own images to `pasted`."""
     marks = _PASTED_IMAGE.findall(text)
     if _has_media(message):
         pasted.update(marks)
