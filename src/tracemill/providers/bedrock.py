@@ -1,15 +1,19 @@
-"""Bedrock's Converse API, whose blocks have no `type`: each is an object with one key that names its kind."""
+"""Translates the blocks of Bedrock's Converse API, each an object with no `type` and one key that names its kind."""
 
 from typing import Any
 
-from tracemill.adapters.records import expect
+from tracemill.model.fields import expect
 from tracemill.model.jsontext import dumps
+from tracemill.model.message import Image
+from tracemill.providers.blocks import call_block, image_block
 
 
 def typed_block(block: dict[str, Any]) -> Any:
-    """In Anthropic's shape, or None if it says nothing to the model. A block of another kind is left as it is."""
+    """Returns the common block, or None if it says nothing to the model. A block of another kind stays as it is."""
     given = [(kind, body) for kind, body in block.items() if body is not None]
-    kind, body = given[0] if len(given) == 1 else (None, {})
+    if len(given) != 1:
+        return block
+    kind, body = given[0]
     if kind == "text":
         return body
     if kind == "json":
@@ -17,33 +21,40 @@ def typed_block(block: dict[str, Any]) -> Any:
     if kind == "cachePoint":
         return None
     if kind == "toolUse":
-        return {"type": "tool_use", "id": body.get("toolUseId"), "name": body["name"], "input": body.get("input")}
+        return call_block(body.get("toolUseId"), body["name"], body.get("input"))
     if kind == "toolResult":
-        flag = {"is_error": body["status"] == "error"} if body.get("status") else {}
-        content = [typed_block(part) for part in expect(body.get("content"), list, "a `toolResult`'s content")]
-        return {"type": "tool_result", "tool_use_id": body.get("toolUseId"), "content": content, **flag}
+        return _to_result(body)
     if kind == "reasoningContent":
         thought = body.get("reasoningText")
         return {"type": "thinking", **thought} if thought else {"type": "redacted_thinking", **body}
     if kind == "guardContent" and body.get("text"):
         return body["text"]["text"]
     if kind in ("image", "video", "document") and type(body) is dict and type(body.get("source")) is dict:
-        source = body["source"]
-        if kind != "image":
-            return {"type": kind, **body}
-        url = f"data:image/{body['format']};base64,{source['bytes']}" if source.get("bytes") else None
-        return {"type": "image_url", "image_url": url or source["s3Location"]["uri"]}
+        return _to_image(body) if kind == "image" else {"type": kind, **body}
     return block
 
 
+def _to_result(body: dict[str, Any]) -> dict[str, Any]:
+    content = [typed_block(part) for part in expect(body.get("content"), list, "a `toolResult`'s content")]
+    block = {"type": "tool_result", "tool_use_id": body.get("toolUseId"), "content": content}
+    if body.get("status"):
+        block["is_error"] = body["status"] == "error"
+    return block
+
+
+def _to_image(body: dict[str, Any]) -> dict[str, Any]:
+    source = body["source"]
+    if source.get("bytes"):
+        return image_block(Image.from_base64(f"image/{body['format']}", source["bytes"]).url)
+    return image_block(source["s3Location"]["uri"])
+
+
 def declared_tools(config: Any) -> list[Any]:
-    """From `toolConfig`."""
-    specs = [tool["toolSpec"] for tool in expect(config.get("tools"), list, "`tools`") if tool.get("toolSpec")]
-    return [
-        {
-            "type": "function",
-            "function": {key: spec[key] for key in ("name", "description") if spec.get(key)}
-            | {"parameters": spec["inputSchema"]["json"]},
-        }
-        for spec in specs
-    ]
+    """Returns the functions that a request's `toolConfig` declares."""
+    declared = []
+    for tool in expect(config.get("tools"), list, "`tools`"):
+        if spec := tool.get("toolSpec"):
+            function = {key: spec[key] for key in ("name", "description") if spec.get(key)}
+            function["parameters"] = spec["inputSchema"]["json"]
+            declared.append({"type": "function", "function": function})
+    return declared

@@ -1,15 +1,16 @@
-"""Every content block and item that OpenAI and Anthropic define, and what becomes of each."""
+"""Reads the content blocks and items that OpenAI and Anthropic define: parts, tool calls and tool results."""
 
 from typing import Any, Literal, cast
 
-from tracemill.adapters.incomplete import WITHHELD
-from tracemill.adapters.outcomes import outcome_of
-from tracemill.adapters.records import expect, first_of, identifier
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.columns import ToolCall
-from tracemill.folder.schema.tables import Message
+from tracemill.model.fields import expect, first_of, identifier
+from tracemill.model.fields import type_of as type_of  # TRANSITION
+from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import dumps, is_free_text, loads
+from tracemill.model.message import Image, MessageRow, Part, ToolCall, content_columns
+from tracemill.model.outcome import outcome_of
 
+# What becomes of a block.
 Handling = Literal["part", "message", "reasoning", "call", "hosted", "result", "note", "gap"]
 
 # Tools that the API names for the model, and the keys that may hold their arguments.
@@ -27,9 +28,11 @@ _BUILT_IN = {
 }
 # These make the context differ from the logged messages.
 GAPS = {
-    "compaction": "a compaction by the server",
-    "item_reference": "an item that only the server holds",
-    **dict.fromkeys(("additional_tools", "tool_addition", "tool_removal"), "a change of tools within the messages"),
+    "compaction": Gap.SERVER_COMPACTION,
+    "item_reference": Gap.SERVER_ITEM,
+    "additional_tools": Gap.TOOL_CHANGE,
+    "tool_addition": Gap.TOOL_CHANGE,
+    "tool_removal": Gap.TOOL_CHANGE,
 }
 _TYPES: dict[Handling, str] = {
     "part": "text input_text output_text refusal image image_url input_image output_image audio audio_url input_audio "
@@ -55,102 +58,97 @@ _RESULT_IDS = ("tool_use_id", "call_id", "approval_request_id", "id")
 _RESULT_KEYS = ("output", "content", "result", "results", "outputs", "tools", "error", "reason")
 # The results that a client writes. Whatever list they hold is content parts.
 _CLIENT_RESULTS = ("tool_result", "function_call_output", "custom_tool_call_output")
-
-
-def type_of(block: Any) -> str | None:
-    kind = block.get("type") if type(block) is dict else None
-    return kind if type(kind) is str else None
+# What stands in `parts` for media that a provider, LiteLLM or Langfuse kept to itself.
+_HELD_MEDIA = ('"file_id":"', "[base64_data truncated", "(litellm_truncated", "@@@langfuseMedia:")
 
 
 def handling_of(block: Any) -> Handling | None:
-    """None for a block of an unknown kind."""
+    """Returns what becomes of a block, or None if its kind is unknown. Bare text counts as a part."""
     return HANDLING.get(str(block.get("type"))) if type(block) is dict else "part"
 
 
 def split_content(content: Any) -> tuple[str | None, str | None]:
-    """The `content` and `parts` columns. Parts are kept only where there is more than text."""
+    """Returns the `content` and `parts` columns for logged text or a list of parts."""
     if content is None or type(content) is str:
         return content, None
-    if content == []:
-        return None, None
     if type(content) is not list:
         raise BadRecord("a message's `content` must be text or a list of parts")
     if len(content) == 1 and type_of(only := content[0]) in _TEXT_TYPES and type(only.get("text")) is str:
         return only["text"], None
-    parts = [_part(part) for part in content]
-    texts = [part["text"] for part in parts if part.get("type") == "text"]
     # Citations cut a text in mid-sentence.
-    cited = len(texts) > 1 and any(map(is_cited, content))
-    return ("" if cited else "\n").join(texts) if texts else None, dumps(parts) if len(texts) < len(parts) else None
+    separator = "" if any(map(is_cited, content)) else "\n"
+    return content_columns([to_part(part) for part in content], separator)
+
+
+def to_part(logged: Any) -> Part:
+    """Returns a logged part as text or an image, or as it is if it is neither."""
+    if type(logged) is str:
+        return logged
+    part: dict[str, Any] = expect(logged, dict, "a content part")
+    kind, source = type_of(part), part.get("source")
+    if kind in _TEXT_TYPES:
+        return cast(str, expect(part["text"], str, "a part's `text`"))
+    if kind == "refusal":
+        return to_part(part["refusal"])
+    if kind == "image" and type_of(source) == "url":
+        return Image(part["source"]["url"])
+    if kind == "image" and type_of(source) == "base64":
+        return Image.from_base64(part["source"]["media_type"], part["source"]["data"])
+    if type(part.get("image_url")) is str:
+        return Image(part["image_url"])
+    return part
+
+
+def call_block(call_id: Any, name: Any, arguments: Any) -> dict[str, Any]:
+    """Returns the block into which another provider's tool call is translated."""
+    return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
+
+
+def result_block(call_id: Any, result: Any) -> dict[str, Any]:
+    """Returns the block into which another provider's result is translated. It may be any JSON value."""
+    if type(result) is not str:
+        result = "" if result is None else dumps(result)
+    return {"type": "function_call_output", "call_id": call_id, "output": result}
+
+
+def image_block(url: Any) -> dict[str, Any]:
+    """Returns the block into which another provider's image is translated."""
+    return {"type": "image_url", "image_url": url}
 
 
 def is_cited(part: Any) -> bool:
+    """Returns whether a text part carries citations."""
     return type(part) is dict and (part.get("citations") is not None or bool(part.get("annotations")))
 
 
+def note_held_media(message: MessageRow) -> None:
+    """Marks a gap if the message's parts only point to media that the log does not hold."""
+    if message.parts and any(mark in message.parts for mark in _HELD_MEDIA):
+        message.gap = message.gap or Gap.NO_MEDIA
+
+
 def to_tool_call(logged: Any) -> ToolCall:
-    """A flat or `function`-wrapped call, one written as JSON text, or a built-in tool's item."""
+    """Reads a flat or `function`-wrapped call, one written as JSON text, or a built-in tool's item."""
     call = expect(loads(logged) if type(logged) is str else logged, dict, "a tool call")
-    call_id, kind = identifier(call.get("call_id") or call.get("id"), "a tool call's id"), type_of(call)
+    call_id = identifier(call.get("call_id") or call.get("id"), "a tool call's id")
+    kind = type_of(call)
     if kind in _BUILT_IN:
         return ToolCall(call_id, kind.removesuffix("_call"), _built_in_arguments(call, _BUILT_IN[kind]))
     wrapped = call.get("function") or call.get("custom")
     body = wrapped if type(wrapped) is dict else call
     arguments = body["arguments"] if "arguments" in body else body.get("input")
+    is_custom = kind in ("custom", "custom_tool_call") and "input" in body
+    if is_custom and type(arguments) is str and not is_free_text(arguments):
+        # The views wrap free text, but would take this for JSON.
+        arguments = {"input": arguments}
+    return new_call(call_id, body["name"], arguments)
+
+
+def new_call(call_id: Any, name: Any, arguments: Any) -> ToolCall:
+    """Builds a call from its three logged values. Arguments that are not yet text become JSON text."""
     if type(arguments) is not str:
         arguments = "{}" if arguments is None else dumps(arguments)
-    elif kind in ("custom", "custom_tool_call") and "input" in body and not is_free_text(arguments):
-        # The views wrap free text, but would take this for JSON.
-        arguments = dumps({"input": arguments})
-    return ToolCall(call_id, expect(body["name"], str, "a tool call's name"), arguments)
-
-
-def to_result(block: dict[str, Any]) -> Message:
-    """The tool message for a result, or for the result inside a hosted call."""
-    kind, extra = block["type"], dict[str, Any]()
-    result = first_of(block, *_RESULT_KEYS)
-    flagged = block.get("is_error") or block.get("error") or block.get("status") == "failed"
-    # Anthropic's results are flagged if they failed. OpenAI's have no flag.
-    is_error = True if flagged else False if kind.endswith("tool_result") or kind not in _CLIENT_RESULTS else None
-    status = None
-    if kind not in _CLIENT_RESULTS:
-        is_error, status = _verdict(result, is_error)
-        result = _readable(block, result, extra)
-    content, parts = split_content(dumps(result) if type(result) is dict else result)
-    message = Message(
-        role="tool",
-        content=content or "",
-        parts=parts,
-        tool_call_id=identifier(first_of(block, *_RESULT_IDS), "a tool result's id"),
-        outcome="refused" if block.get("approve") is False else outcome_of(content, is_error, status),
-        extra=dumps({"is_error": True} | extra if is_error else extra) if is_error or extra else None,
-    )
-    if not is_error and _withholds_results(block, extra):
-        message.gap = WITHHELD
-    note_held_media(message)
-    return message
-
-
-def _withholds_results(block: dict[str, Any], encrypted: dict[str, Any]) -> bool:
-    """Whether the model read more of a search than is logged. Titles and addresses do not stand for the pages."""
-    if block["type"] in ("web_search_call", "file_search_call"):
-        return block.get("results") is None
-    return block["type"] == "web_search_tool_result" and bool(encrypted)
-
-
-def _part(part: Any) -> dict[str, Any]:
-    """Text and images in the OpenAI Chat shape; anything else as it is."""
-    if type(part) is str or type_of(part) in _TEXT_TYPES:
-        return {"type": "text", "text": part if type(part) is str else expect(part["text"], str, "a part's `text`")}
-    source = expect(part, dict, "a content part").get("source")
-    if part.get("type") == "refusal":
-        return _part(part["refusal"])
-    if part.get("type") == "image" and type_of(source) in ("base64", "url"):
-        url = source["url"] if source["type"] == "url" else f"data:{source['media_type']};base64,{source['data']}"
-        return {"type": "image_url", "image_url": {"url": url}}
-    if type(part.get("image_url")) is str:
-        return {"type": "image_url", "image_url": {"url": part["image_url"]}}
-    return cast(dict[str, Any], part)
+    return ToolCall(identifier(call_id, "a tool call's id"), expect(name, str, "a tool call's name"), arguments)
 
 
 def _built_in_arguments(call: dict[str, Any], keys: tuple[str, ...]) -> str:
@@ -162,40 +160,84 @@ def _built_in_arguments(call: dict[str, Any], keys: tuple[str, ...]) -> str:
     return value if key == "arguments" and type(value) is str else dumps({key: value})
 
 
-def _verdict(result: Any, is_error: bool | None) -> tuple[bool | None, int | None]:
-    """The error flag and the exit status in a built-in tool's result."""
+def to_result(block: dict[str, Any]) -> MessageRow:
+    """Returns the tool message for a result, or for the result inside a hosted call."""
+    result = first_of(block, *_RESULT_KEYS)
+    is_error, exit_status = _error_flag(block), None
+    encrypted: dict[str, Any] = {}
+    if block["type"] not in _CLIENT_RESULTS:
+        is_error, exit_status = _built_in_status(result, is_error)
+        result = _built_in_content(block, result, encrypted)
+    content, parts = split_content(dumps(result) if type(result) is dict else result)
+    extra = {"is_error": True} | encrypted if is_error else encrypted
+    message = MessageRow(
+        role="tool",
+        content=content or "",
+        parts=parts,
+        tool_call_id=identifier(first_of(block, *_RESULT_IDS), "a tool result's id"),
+        outcome="refused" if block.get("approve") is False else outcome_of(content, is_error, exit_status),
+        extra=dumps(extra) if extra else None,
+    )
+    if not is_error and _withholds_results(block, encrypted):
+        message.gap = Gap.WITHHELD
+    note_held_media(message)
+    return message
+
+
+def _error_flag(block: dict[str, Any]) -> bool | None:
+    """Returns whether a result is flagged as failed, or None for OpenAI's function results, which have no flag."""
+    if block.get("is_error") or block.get("error") or block.get("status") == "failed":
+        return True
+    return None if block["type"] in ("function_call_output", "custom_tool_call_output") else False
+
+
+def _built_in_status(result: Any, is_error: bool | None) -> tuple[bool | None, int | None]:
+    """Returns the error flag and the exit status in a built-in tool's result."""
     if type(result) is dict:
         return is_error or (type_of(result) or "").endswith("_error"), result.get("return_code")
     commands = result if type(result) is list else []
     endings = [each["outcome"] for each in commands if type(each) is dict and type(each.get("outcome")) is dict]
     timed_out = any(ending.get("type") == "timeout" for ending in endings)
-    return is_error or timed_out, next((ending["exit_code"] for ending in endings if ending.get("exit_code")), None)
+    exit_status = next((ending["exit_code"] for ending in endings if ending.get("exit_code")), None)
+    return is_error or timed_out, exit_status
 
 
-def _readable(block: dict[str, Any], result: Any, extra: dict[str, Any]) -> Any:
-    """A built-in tool's result as text or content parts. Ciphertext goes into `extra`."""
+def _built_in_content(block: dict[str, Any], result: Any, encrypted: dict[str, Any]) -> Any:
+    """Returns a built-in tool's result as text or content parts, and moves its ciphertext into `encrypted`."""
     if block["type"] == "image_generation_call" and type(result) is str:
-        return [{"type": "image_url", "image_url": f"data:image/{block.get('output_format') or 'png'};base64,{result}"}]
+        image = Image.from_base64(f"image/{block.get('output_format') or 'png'}", result)
+        return [image_block(image.url)]
     if type_of(result) == "computer_screenshot":
         return [result]
     if type_of(result) == "advisor_result":
         return result["text"]
     if result is None and type(block.get("action")) is dict:
         result = block["action"].get("sources")
-    if result is None or type(result) is str:
-        return block.get("status") if result is None else result
-    if type(result) is list and result and all(handling_of(each) == "part" for each in result):
+    if result is None:
+        return block.get("status")
+    if type(result) is str:
         return result
-    items = [dict(each) if type(each) is dict else each for each in (result if type(result) is list else [result])]
-    for item in items:
-        for key in [key for key in item if key.startswith("encrypted_")] if type(item) is dict else ():
-            extra.setdefault(key, []).append(item.pop(key))
-    return dumps(items if type(result) is list else items[0])
+    if type(result) is not list:
+        return dumps(_without_ciphertext(result, encrypted))
+    if result and all(handling_of(each) == "part" for each in result):
+        return result
+    return dumps([_without_ciphertext(each, encrypted) for each in result])
 
 
-def note_held_media(message: Message) -> None:
-    if message.parts and any(mark in message.parts for mark in _HELD_MEDIA):
-        message.gap = message.gap or "a placeholder for missing media"
+def _without_ciphertext(item: Any, encrypted: dict[str, Any]) -> Any:
+    if type(item) is not dict:
+        return item
+    readable = {}
+    for key, value in item.items():
+        if key.startswith("encrypted_"):
+            encrypted.setdefault(key, []).append(value)
+        else:
+            readable[key] = value
+    return readable
 
 
-_HELD_MEDIA = ('"file_id":"', "[base64_data truncated", "(litellm_truncated", "@@@langfuseMedia:")
+def _withholds_results(block: dict[str, Any], encrypted: dict[str, Any]) -> bool:
+    """Returns whether the model read more of a search than is logged. Titles and addresses are not the pages."""
+    if block["type"] in ("web_search_call", "file_search_call"):
+        return block.get("results") is None
+    return block["type"] == "web_search_tool_result" and bool(encrypted)

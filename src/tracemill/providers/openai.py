@@ -1,19 +1,157 @@
-"""Logprobs as providers give them: a list of `{token, logprob}`."""
+"""Reads the bodies of OpenAI's Chat Completions and Responses, with what compatible servers and proxies add."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
 
-from tracemill.adapters.records import expect
-from tracemill.folder.schema.tables import Message
-from tracemill.model.arrays import FLOAT32, vector
+import numpy as np
+
+from tracemill.errors import BadRecord
+from tracemill.model.arrays import FLOAT32, INT32, vector
+from tracemill.model.fields import expect
+from tracemill.model.message import MessageRow
+
+# The keys under which vLLM and SGLang return token ids, to a request that sets `return_token_ids`.
+ID_ARRAYS = {"prompt_token_ids": INT32, "token_ids": INT32, "response_token_ids": INT32}
+
+# What servers write where they have no logprob.
+_NO_LOGPROB = -9999.0
+# The keys of a chat message that `as_blocks` turns into blocks.
+_BLOCK_KEYS = ("role", "content", "refusal", "reasoning", "reasoning_content", "tool_calls", "function_call")
 
 
-def keep_logprobs(reply: Message, logged: Any) -> None:
-    """Set `logprobs` and `token_bytes`. A token's `bytes` win over its text, which may be half a character."""
+class Choice(NamedTuple):
+    """One reply of any provider's response, taken out of its wrapping. Its message is still as it was logged."""
+
+    message: dict[str, Any]
+    finish_reason: str | None
+    # Entries of `{token, logprob}`.
+    logprobs: Any = None
+    prompt_ids: np.ndarray | None = None
+    completion_ids: np.ndarray | None = None
+    # The stop reason of the provider behind a proxy, which `finish_reason` may hide.
+    native_finish_reason: Any = None
+
+
+class ServerState(NamedTuple):
+    """What a response of the Responses API repeats of its request, and where the server holds earlier turns."""
+
+    instructions: Any
+    tools: Any
+    response_id: Any
+    previous_response_id: Any
+    conversation: Any
+
+
+def chat_choices(response: dict[str, Any]) -> list[Choice]:
+    """Returns the choices of a Chat Completions response, or of a legacy completion."""
+    choices = expect(response["choices"], list, "`choices`")
+    return [_chat_choice(expect(choice, dict, "a choice"), response) for choice in choices]
+
+
+def output_choices(response: dict[str, Any]) -> list[Choice]:
+    """Returns the output of a response of the Responses API as its one choice."""
+    output = expect(response["output"], list, "`output`")
+    cause = expect(response.get("incomplete_details"), dict, "`incomplete_details`").get("reason")
+    parts = [part for item in output if item.get("type") == "message" for part in item["content"]]
+    logprobs = [entry for part in parts for entry in part.get("logprobs") or ()]
+    return [Choice({"content": output}, cause or response.get("status"), logprobs)]
+
+
+def server_state(response: dict[str, Any]) -> ServerState | None:
+    """Returns the server's state in a response of the Responses API, or None for any other response."""
+    if "choices" in response or "output" not in response:
+        return None
+    keys = ("instructions", "tools", "id", "previous_response_id", "conversation")
+    return ServerState(*map(response.get, keys))
+
+
+def _chat_choice(choice: dict[str, Any], response: dict[str, Any]) -> Choice:
+    is_legacy = "text" in choice and not choice.get("message")
+    message = {"content": choice["text"]} if is_legacy else expect(choice["message"], dict, "a choice's `message`")
+    reason = choice.get("finish_reason")
+    if reason is not None and type(reason) is not str:
+        raise BadRecord(f"`finish_reason` is {reason!r:.40}, which is not text")
+    holders = [*_choice_holders(choice), response]
+    return Choice(
+        message,
+        reason,
+        logprobs=_logprob_entries(expect(choice.get("logprobs"), dict, "`logprobs`")),
+        prompt_ids=_first_ids(holders, "prompt_token_ids"),
+        completion_ids=_first_ids(holders, "token_ids", "response_token_ids"),
+        # OpenRouter reports an error in mid-reply beside an ordinary reason.
+        native_finish_reason="error" if choice.get("error") else choice.get("native_finish_reason"),
+    )
+
+
+def id_holders_in(body: Any) -> Iterator[dict[str, Any]]:
+    """Yields the objects of a response that may hold one of `ID_ARRAYS`."""
+    if type(body) is not dict:
+        return
+    yield body
+    if type(body.get("choices")) is list:
+        for choice in body["choices"]:
+            if type(choice) is dict:
+                yield from _choice_holders(choice)
+
+
+def _choice_holders(choice: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the choice, and the object into which LiteLLM moves what OpenAI does not define."""
+    moved = choice.get("provider_specific_fields")
+    return [choice, moved] if type(moved) is dict else [choice]
+
+
+def _first_ids(holders: list[dict[str, Any]], *keys: str) -> np.ndarray | None:
+    for holder in holders:
+        for key in keys:
+            ids = vector(holder[key], INT32, key) if key in holder else None
+            if ids is not None and len(ids):
+                # An array from the quick decoder is a view that would keep its whole batch in memory.
+                return cast(np.ndarray, ids.copy())
+    return None
+
+
+def _logprob_entries(logprobs: dict[str, Any]) -> Any:
+    """Returns a choice's logprobs as entries. A legacy completion has two lists side by side."""
+    if not logprobs:
+        return None
+    pairs = zip(logprobs.get("tokens") or (), logprobs.get("token_logprobs") or (), strict=False)
+    entries = logprobs.get("content") or logprobs.get("refusal")
+    return entries or [{"token": token, "logprob": logprob} for token, logprob in pairs]
+
+
+def logprob_values(entries: list[Any]) -> np.ndarray:
+    """Returns the logprob of each `{token, logprob}` entry, with NaN where the server had none."""
+    values: np.ndarray = vector([entry["logprob"] for entry in entries], FLOAT32, "logprobs")
+    values[values == _NO_LOGPROB] = np.nan
+    return values
+
+
+def keep_logprobs(reply: MessageRow, logged: Any) -> None:
+    """Sets `logprobs` and `token_bytes` from a list of `{token, logprob}` entries."""
     entries = expect(logged, list, "`logprobs`")
-    if entries:
-        reply.logprobs = vector([entry["logprob"] for entry in entries], FLOAT32, "logprobs")
-        if all(entry.get("token") is not None for entry in entries):
-            reply.token_bytes = [
-                bytes(entry["bytes"]) if type(entry.get("bytes")) is list else entry["token"].encode()
-                for entry in entries
-            ]
+    if not entries:
+        return
+    reply.logprobs = logprob_values(entries)
+    if all(entry.get("token") is not None for entry in entries):
+        # A token's `bytes` win over its text, since it may be half a character.
+        reply.token_bytes = [
+            bytes(entry["bytes"]) if type(entry.get("bytes")) is list else entry["token"].encode() for entry in entries
+        ]
+
+
+def as_blocks(message: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Returns what a logged reply says as a list of blocks, and the filled keys that no block holds.
+
+    Tool calls take the Responses shape, the one in which arguments stay the text that the model wrote.
+    """
+    blocks = []
+    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+        blocks.append({"type": "thinking", "text": reasoning})
+    if content := message.get("content") or message.get("refusal"):
+        blocks += content if type(content) is list else [{"type": "text", "text": content}]
+    for call in message.get("tool_calls") or [{"function": message.get("function_call")}]:
+        if call.get("custom"):
+            blocks.append({"type": "custom_tool_call", "call_id": call.get("id"), **call["custom"]})
+        elif call["function"]:
+            blocks.append({"type": "function_call", "call_id": call.get("id"), **call["function"]})
+    return blocks, {key: value for key, value in message.items() if value and key not in _BLOCK_KEYS}

@@ -1,9 +1,9 @@
-"""Join a streamed response, logged as a list of chunks or as server-sent events, into the body it stands for."""
+"""Joins a streamed response, logged as a list of chunks or as server-sent events, into the body it stands for."""
 
 import re
 from typing import Any, cast
 
-from tracemill.adapters.records import expect
+from tracemill.model.fields import expect
 from tracemill.model.jsontext import is_cut_off, loads
 
 # On a call that came under the index of the one before it.
@@ -19,10 +19,12 @@ _GROWING = frozenset(
 
 
 def is_stream(logged: Any) -> bool:
+    """Returns whether a logged response is a list of chunks or the text of server-sent events."""
     return type(logged) is list or (type(logged) is str and bool(_DATA.search(logged)))
 
 
 def joined(logged: list[Any] | str) -> dict[str, Any]:
+    """Returns the body that the stream adds up to. One that failed or was cut off gets an `error`."""
     chunks = [loads(data) for data in _DATA.findall(logged)] if isinstance(logged, str) else logged
     chunks = [expect(chunk, dict, "a chunk of the response") for chunk in chunks]
     for chunk in reversed(chunks):
@@ -30,10 +32,12 @@ def joined(logged: list[Any] | str) -> dict[str, Any]:
             return cast(dict[str, Any], expect(chunk["response"], dict, "`response`"))
         if chunk.get("error"):
             return {"error": chunk["error"]}
-    return _anthropic(chunks) if chunks and chunks[0].get("type") == "message_start" else _chat(chunks)
+    if chunks and chunks[0].get("type") == "message_start":
+        return _join_anthropic(chunks)
+    return _join_chat(chunks)
 
 
-def _chat(chunks: list[dict[str, Any]]) -> dict[str, Any]:
+def _join_chat(chunks: list[dict[str, Any]]) -> dict[str, Any]:
     body: dict[str, Any] = {}
     for chunk in chunks:
         _merge(body, chunk)
@@ -45,8 +49,8 @@ def _chat(chunks: list[dict[str, Any]]) -> dict[str, Any]:
     return body
 
 
-def _anthropic(events: list[dict[str, Any]]) -> dict[str, Any]:
-    body = expect(events[0]["message"], dict, "`message`").copy()
+def _join_anthropic(events: list[dict[str, Any]]) -> dict[str, Any]:
+    body: dict[str, Any] = expect(events[0]["message"], dict, "`message`").copy()
     blocks: dict[int, dict[str, Any]] = {}
     for event in events:
         if event["type"] == "content_block_start":
@@ -62,17 +66,20 @@ def _anthropic(events: list[dict[str, Any]]) -> dict[str, Any]:
     for block in blocks.values():
         if arguments := block.pop("partial_json", None):
             block["arguments"] = arguments
-    return cast(dict[str, Any], body | ({"content": list(blocks.values())} if body.get("stop_reason") else _CUT_OFF))
+    if not body.get("stop_reason"):
+        return body | _CUT_OFF
+    return body | {"content": list(blocks.values())}
 
 
 def _merge(whole: dict[str, Any], piece: dict[str, Any]) -> None:
+    """Adds one chunk, or an object inside it, to what has arrived so far."""
     for key, value in piece.items():
         if value is None or (value == "" and key in whole):
             continue
         if key in ("choices", "tool_calls"):
             entries = whole.setdefault(key, [])
             for entry in value:
-                _merge(_continued(entries, entry), entry)
+                _merge(_entry_for(entries, entry), entry)
         elif type(value) is dict:
             whole[key] = whole.get(key) or {}
             _merge(whole[key], value)
@@ -86,8 +93,11 @@ def _merge(whole: dict[str, Any], piece: dict[str, Any]) -> None:
             whole[key] = value
 
 
-def _continued(entries: list[dict[str, Any]], piece: dict[str, Any]) -> dict[str, Any]:
-    """Some servers give every call the index 0, and some of those no id either. Others vary the id within a call."""
+def _entry_for(entries: list[dict[str, Any]], piece: dict[str, Any]) -> dict[str, Any]:
+    """Returns the choice or call that a piece continues, or appends a new one.
+
+    Some servers give every call the index 0, and some of those no id either. Others vary the id within a call.
+    """
     alike = [known for known in entries if known.get("index") == piece.get("index")]
     candidates = [known for known in alike if piece.get("id") and known.get("id") == piece["id"]] or alike
     if not candidates or _starts_call(piece, candidates[-1]):
@@ -97,11 +107,15 @@ def _continued(entries: list[dict[str, Any]], piece: dict[str, Any]) -> dict[str
 
 
 def _starts_call(piece: dict[str, Any], last: dict[str, Any]) -> bool:
-    new, old = (call.get("function") or call.get("custom") or {} for call in (piece, last))
+    """Returns whether a piece begins a new call, though it has the index of the last one."""
+    new = piece.get("function") or piece.get("custom") or {}
+    old = last.get("function") or last.get("custom") or {}
     if not new.get("name"):
         return False
-    arguments, so_far = (str(call.get("arguments") or "").strip() for call in (new, old))
-    opens, is_renamed = arguments.startswith("{"), new["name"] != old.get("name")
+    arguments = str(new.get("arguments") or "").strip()
+    so_far = str(old.get("arguments") or "").strip()
+    opens = arguments.startswith("{")
+    is_renamed = new["name"] != old.get("name")
     if piece.get("id") and last.get("id") and piece["id"] != last["id"]:
         return is_renamed or not arguments or (opens and not is_cut_off(so_far)) or not so_far.startswith("{")
     return (opens or is_renamed) and so_far.endswith("}") and not is_cut_off(so_far)
