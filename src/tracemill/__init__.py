@@ -1,4 +1,7 @@
-"""Turn agent and RL logs into exact Parquet tables and training sets."""
+"""Turns agent and RL logs into exact Parquet tables and training sets.
+
+Start with api.py, or with docs/development.md, which follows a log line through the packages to its training row.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

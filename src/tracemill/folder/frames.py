@@ -1,4 +1,4 @@
-"""Columns of many shards as one Polars frame."""
+"""Reads a folder's files as Polars frames, and writes a frame of a view's rows back as Parquet."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,15 +17,17 @@ from tracemill.folder.shards import Shard
 from tracemill.storage.atomic_write import atomic_write
 from tracemill.storage.blobs import Blob
 
+_ROWS_AT_ONCE = 1000
+
 
 def shard_frame(number: int, shard: Shard, table: str, columns: Sequence[str]) -> pl.DataFrame:
-    """With `shard` and `row`, which say where each row lies."""
+    """Returns columns of one shard's table, with `shard` and `row`, which say where each row lies."""
     frame = pl.DataFrame(shards.read(shard, table, columns))
     return frame.with_row_index("row").with_columns(shard=pl.lit(number, pl.UInt32))
 
 
 def gather(all_shards: Mapping[int, Shard], table: str, columns: Sequence[str]) -> pl.DataFrame:
-    """As `shard_frame`, for all shards."""
+    """Returns columns of a table over all shards, with `shard` and `row`."""
     holding = {number: shard for number, shard in all_shards.items() if table in shard} or {0: {}}
     parts = [shards.read(shard, table, columns) for shard in holding.values()]
     sizes = [part.num_rows for part in parts]
@@ -35,19 +37,21 @@ def gather(all_shards: Mapping[int, Shard], table: str, columns: Sequence[str]) 
 
 
 def rows_by_shard(frame: pl.DataFrame, *columns: str) -> dict[int, pl.DataFrame]:
+    """Splits such a frame by shard. Each part has `row`, in order, and these columns."""
     parts = frame.sort("shard", "row").partition_by("shard", as_dict=True)
     return {key[0]: part.select("row", *columns) for key, part in parts.items()}
 
 
-_ROWS_AT_ONCE = 1000
-
-
 def scan(files: Iterable[Blob], row_type: type[Row]) -> pl.LazyFrame:
-    """JSON columns become plain strings, since Polars cannot write nested `arrow.json`."""
+    """Returns files of one row class as a LazyFrame. A column that was added since they were written is null.
+
+    JSON columns become plain strings, since Polars cannot write nested `arrow.json`.
+    """
     schema = schema_of(row_type)
     plain = pa.schema(field.with_type(pa.list_(TEXT)) if field.type == JSON_LIST else field for field in schema)
     empty = pl.DataFrame(plain.empty_table())
-    if not (locations := [blob.location for blob in files]):
+    locations = [blob.location for blob in files]
+    if not locations:
         return empty.lazy()
     frame = pl.scan_parquet(locations, glob=False, hive_partitioning=False, **storage.polars_options(locations[0]))
     stored = frame.collect_schema()
@@ -59,11 +63,12 @@ def scan(files: Iterable[Blob], row_type: type[Row]) -> pl.LazyFrame:
 
 
 def decision_files(files: Mapping[str, Blob]) -> list[Blob]:
+    """Returns the files that hold a folder's decisions."""
     return [blob for path, blob in files.items() if path.startswith(f"{DECISIONS}/")]
 
 
 def save_view(rows: pl.LazyFrame | pl.DataFrame, file: str | os.PathLike[str]) -> int:
-    """Write rows from `Dataset.view` as Parquet whose messages `datasets` decodes, and give their number."""
+    """Writes rows from `Dataset.view` as Parquet whose messages `datasets` decodes, and returns their number."""
     frame = rows.lazy()
     names = {field.name for row in VIEW_ROWS.values() for field in schema_of(row) if field.type == JSON_LIST}
     conversations = [name for name, kind in frame.collect_schema().items() if name in names and kind == pl.List(str)]

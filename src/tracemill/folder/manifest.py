@@ -1,4 +1,4 @@
-"""Find and read the manifest that makes a folder ours."""
+"""Reads and writes the manifest that describes a folder, and notices when a folder is rebuilt while it is read."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -12,8 +12,19 @@ from tracemill.errors import TracemillError
 from tracemill.storage.blobs import Blob
 from tracemill.version import FORMAT_VERSION
 
+NAME = "manifest.json"
+# Inside a built folder: what the next build can reuse. Deleting it costs only time, unless a `Pending` needs it.
+CACHE_FOLDER = ".tracemill"
+PENDING: Final = "pending"
+
+_Hash = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+
+T = TypeVar("T")
+
 
 class SourceEntry(TypedDict):
+    """What one source gave to a view."""
+
     rows: int
     trained_tokens: int
     # By reason.
@@ -21,6 +32,8 @@ class SourceEntry(TypedDict):
 
 
 class ViewEntry(TypedDict):
+    """The counts of one view."""
+
     traces_kept: int
     # By reason.
     traces_left_out: dict[str, int]
@@ -50,25 +63,17 @@ class Manifest(TypedDict, total=False):
     exports: dict[str, dict[str, Any]]
     warnings: list[str]
     files: dict[str, dict[str, Any]]
-    # On S3 only: a `Pending`.
+    # Only on S3: a `Pending`.
     pending: dict[str, Any]
-    # Of a build.
+    # Only a build has these.
     inputs: list[dict[str, Any]]
     skipped_files: list[dict[str, str]]
     unrecognised: list[str]
-    # Of a release.
+    # Only a release has these.
     name: str
     license: str | None
     redaction: dict[str, Any]
     provenance: dict[str, Any]
-
-
-NAME = "manifest.json"
-# Inside a built folder: what the next build can reuse. Deleting it costs only time, unless a `Pending` needs it.
-CACHE_FOLDER = ".tracemill"
-PENDING: Final = "pending"
-
-_Hash = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
 
 
 class Pending(msgspec.Struct):
@@ -83,6 +88,7 @@ class Pending(msgspec.Struct):
 
 
 def is_built(folder: str) -> bool:
+    """Tells whether a folder has a tracemill manifest. It reads only the start, as another tool's file may be huge."""
     location = f"{folder}/{NAME}"
     if storage.stat(location) is None:
         return False
@@ -91,6 +97,7 @@ def is_built(folder: str) -> bool:
 
 
 def read_manifest(folder: str) -> Manifest:
+    """Returns a folder's manifest. Raises `TracemillError` if it is absent, damaged or of a later format."""
     if not is_built(folder):
         raise TracemillError(f"{folder}: not a built folder, as it has no tracemill {NAME}. Run build-dataset first.")
     try:
@@ -118,8 +125,19 @@ def _with_older_defaults(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def file_entries(files: dict[str, Blob]) -> dict[str, dict[str, Any]]:
+    """Returns the manifest's `files` for these files."""
+    return {path: {"rows": b.rows, "bytes": b.size, "sha256": b.sha256} for path, b in sorted(files.items())}
+
+
+def encode_manifest(body: Manifest) -> bytes:
+    """Returns the bytes of manifest.json, opening with the key that `is_built` looks for."""
+    manifest = {"generator": "tracemill", "format_version": FORMAT_VERSION, **body}
+    return json.dumps(manifest, indent=1, allow_nan=False).encode() + b"\n"
+
+
 def files_of(folder: str, manifest: Manifest) -> dict[str, Blob]:
-    """Every file that the manifest lists, by its path within the folder."""
+    """Returns every file that the manifest lists, by its path within the folder."""
     pending = pending_of(manifest)
     for path in (*manifest["files"], *pending.remove):
         if path.startswith("/") or ".." in path.split("/"):
@@ -139,30 +157,19 @@ def made_views(manifest: Manifest) -> list[str]:
 
 
 def pending_of(manifest: Manifest) -> Pending:
+    """Returns what the manifest's build has yet to do, which is nothing for a local folder."""
     return msgspec.convert(manifest.get(PENDING, {}), Pending)
 
 
-def file_entries(files: dict[str, Blob]) -> dict[str, dict[str, Any]]:
-    return {path: {"rows": b.rows, "bytes": b.size, "sha256": b.sha256} for path, b in sorted(files.items())}
-
-
-def encode_manifest(body: Manifest) -> bytes:
-    manifest = {"generator": "tracemill", "format_version": FORMAT_VERSION, **body}
-    return json.dumps(manifest, indent=1, allow_nan=False).encode() + b"\n"
-
-
-T = TypeVar("T")
-
-
 class Rebuilt(TracemillError):
-    """What was read may come from two builds."""
+    """The folder was rebuilt while it was read. Its files kept their names, so the rows may come from two builds."""
 
 
 @contextmanager
 def one_build(folder: str, manifest: Manifest) -> Iterator[Callable[[], None]]:
     """Raises `Rebuilt` if, when the block ends or fails, the folder is no longer the one that `manifest` describes.
 
-    It gives the same check, to be called between reading something and passing it on.
+    It yields the same check as a function, to be called between reading something and passing it on.
     """
     files, confirmed = files_of(folder, manifest), None
 

@@ -1,4 +1,4 @@
-"""The arrays of one stored message, as NumPy."""
+"""Reads the arrays of one stored message as NumPy arrays."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -15,7 +15,10 @@ _OTHERS = ("token_bytes", "routed_experts", "sampling_mask", "top_logprobs", "ar
 
 
 def node_arrays(batch: MessageBatch, row: int) -> dict[str, np.ndarray]:
-    """A column that is null has no entry. The arrays are copies: they can be changed, and hold no row group alive."""
+    """Returns a message's arrays by name, with no entry for a column that is null.
+
+    The arrays are copies, so they can be changed and keep no row group in memory.
+    """
     table = batch.table([*_FLAT, *_OTHERS])
     cells = {name: cell for name in table.column_names if (cell := table[name][row]).is_valid}
     found = {name: _flat(cells[name]) for name in _FLAT if name in cells}
@@ -37,7 +40,7 @@ def _flat(cell: pa.ListScalar) -> np.ndarray:
 
 
 def _per_token(cell: pa.StructScalar, field: str) -> np.ndarray:
-    """A row for each token: a matrix if all rows are as long, and otherwise an array of arrays, never padded."""
+    """Returns a row for each token: a matrix if all rows are as long, and otherwise an array of unpadded arrays."""
     values, counts = _flat(cell[field]), _flat(cell["counts"])
     if len(np.unique(counts)) <= 1:
         return values.reshape(len(counts), counts.max(initial=0))

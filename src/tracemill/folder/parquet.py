@@ -1,4 +1,4 @@
-"""Write Parquet files whose row groups are bounded by bytes."""
+"""Writes Parquet files whose row groups are bounded by bytes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from tracemill.storage.blobs import Blob, BlobStore
 
 ROW_GROUP_BYTES = 64 << 20
 SHARD_BYTES = 256 << 20
-# From here on, a copy of one trace counts beside what a process needs anyway.
+# A trace of this size is large enough that each copy of it shows in a process's peak memory.
 LARGE_BYTES = 24 << 20
 
 # Short values that repeat and that people filter on. Everything else is quicker without dictionary and statistics.
@@ -23,7 +23,7 @@ _ENCODINGS = {INTS: "BYTE_STREAM_SPLIT", FLOATS: "BYTE_STREAM_SPLIT", BOOLS: "PL
 
 
 class ParquetFile:
-    """Writes to a scratch file that enters the store only when it is finished."""
+    """A Parquet file that is being written. It enters the store only when it is finished."""
 
     def __init__(self, store: BlobStore, schema: pa.Schema, **settings: Any) -> None:
         self.rows = self.size = 0
@@ -41,34 +41,38 @@ class ParquetFile:
         self._writer = pq.ParquetWriter(self._path, schema, **defaults | settings)
 
     def write(self, table: pa.Table) -> None:
+        """Adds a table's rows, as one or more row groups."""
         for group in _row_groups(table):
             self._writer.write_table(group, row_group_size=max(1, group.num_rows))
         self.rows += table.num_rows
         self.size += table.nbytes
 
     def finish(self) -> Blob:
+        """Closes the file and puts it into the store."""
         self._writer.close()
         return self._store.put(self._path, self.rows)
 
 
 def release_freed(size: int) -> None:
-    """Large buffers cannot reuse the room that many small objects left, so that is given back to the system."""
+    """Gives freed memory back to the system if `size` is large, since big buffers cannot reuse scattered room."""
     if size >= LARGE_BYTES:
         pa.system_memory_pool().release_unused()
 
 
 def interim_file(store: BlobStore, schema: pa.Schema) -> ParquetFile:
-    """For rows that will be written again, where speed counts for more than size."""
+    """Opens a file for rows that will be written again, where speed counts for more than size."""
     return ParquetFile(store, schema, compression="lz4", compression_level=None)
 
 
 def write_table(store: BlobStore, table: pa.Table) -> Blob:
+    """Writes a whole table to the store as one file."""
     file = ParquetFile(store, table.schema)
     file.write(table)
     return file.finish()
 
 
 def _row_groups(table: pa.Table) -> Iterator[pa.Table]:
+    """Halves a table until each part fits a row group or is a single row."""
     if table.num_rows > 1 and table.nbytes > ROW_GROUP_BYTES:
         yield from _row_groups(table.slice(0, table.num_rows // 2))
         yield from _row_groups(table.slice(table.num_rows // 2))

@@ -1,4 +1,4 @@
-"""Where a folder keeps its Parquet files."""
+"""Names the Parquet files of a folder, and reads those names back."""
 
 import re
 from collections.abc import Iterable
@@ -16,6 +16,8 @@ _PATH = re.compile(r"(?:\A|/)(tables|data)/([^/]+)/(?:(\w+)-(\d+)(?:-\d+)?|[^/]+
 
 
 class ShardPath(NamedTuple):
+    """What the path of a table's or view's file says about it."""
+
     is_table: bool
     # The table or view.
     name: str
@@ -25,6 +27,7 @@ class ShardPath(NamedTuple):
 
     @property
     def row_type(self) -> type[Row] | None:
+        """Returns the row class of its table or view, or None if there is no such table or view."""
         return (TABLES if self.is_table else VIEW_ROWS).get(self.name)
 
 
@@ -45,16 +48,21 @@ def decisions_path(number: int) -> str:
 
 
 def parse_path(path: str) -> ShardPath | None:
-    """None unless a reader would take the file for part of a table or view."""
+    """Returns the parts of a path, or None if no reader would take the file for part of a table or view."""
     found = _PATH.search(path)
-    return ShardPath(found[1] == "tables", found[2], found[3], int(found[4]) if found[4] else None) if found else None
+    if not found:
+        return None
+    top, name, split, number = found.groups()
+    return ShardPath(top == "tables", name, split, int(number) if number else None)
 
 
 def shard_paths(paths: Iterable[str]) -> dict[str, ShardPath]:
+    """Parses those of the paths that belong to a table or view."""
     return {path: found for path in paths if (found := parse_path(path))}
 
 
 def schema_for(path: str) -> pa.Schema:
+    """Returns the schema of the table or view that a path belongs to."""
     row_type = shard_paths([path])[path].row_type
     assert row_type
     return schema_of(row_type)

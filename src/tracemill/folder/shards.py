@@ -1,4 +1,7 @@
-"""A shard is one file per table, all with the same number. A trace's rows lie in one shard, in order."""
+"""Finds and reads a folder's shards with Arrow.
+
+A shard is one file per table, all with the same number. A trace's rows lie in one shard, in order.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,7 +26,7 @@ ROW_TYPES = TABLES | WORKING
 
 
 def shards_in(files: Mapping[str, Blob]) -> dict[int, Shard]:
-    """The shards among a manifest's files, by number."""
+    """Returns the shards among a manifest's files, by number."""
     shards: dict[int, Shard] = {}
     for path, found in shard_paths(files).items():
         if found.is_table and found.number is not None and files[path].rows:
@@ -32,22 +35,39 @@ def shards_in(files: Mapping[str, Blob]) -> dict[int, Shard]:
 
 
 def view_files(files: Mapping[str, Blob], view: str, split: str | None = None) -> dict[str, Blob]:
-    prefix = f"data/{view}/{f'{split}-' if split else ''}"
+    """Returns the files of a view, or of one of its splits, in order."""
+    prefix = f"data/{view}/{split}-" if split else f"data/{view}/"
     return {path: blob for path, blob in sorted(files.items()) if path.startswith(prefix)}
+
+
+def held_out_splits(files: Mapping[str, Blob]) -> list[str]:
+    """Returns the names in `traces.held_out`."""
+    names: set[str | None] = set()
+    for shard in shards_in(files).values():
+        names.update(read(shard, "traces", ["held_out"])["held_out"].unique().to_pylist())
+    return sorted(filter(None, names))
+
+
+def view_splits(files: Mapping[str, Blob], view: str, shares: Iterable[str]) -> list[str]:
+    """Returns the splits that have a share, and then the held-out ones in which the view has rows."""
+    written = (path.rpartition("/")[2].partition("-")[0] for path in view_files(files, view))
+    return list(dict.fromkeys([*shares, *written]))
 
 
 @contextmanager
 def open_parquet(blob: Blob) -> Iterator[pq.ParquetFile]:
+    """Opens a file of a folder. Columns that were added since it was written read as null."""
     remote = storage.is_remote(blob.location)
     with storage.open_read(blob.location) if remote else pa.OSFile(blob.location) as file:
         try:
             parquet = pq.ParquetFile(file, pre_buffer=False)
         except pa.ArrowInvalid as error:
             raise TracemillError(f"{blob.location} is damaged ({error}). Build it again with --fresh.") from None
-        yield with_added_columns(parquet, blob.location)
+        yield _with_added_columns(parquet, blob.location)
 
 
 def row_groups(blob: Blob | None, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    """Yields a file's row groups, or nothing if there is no file."""
     if blob is not None:
         with open_parquet(blob) as file:
             for group in range(file.num_row_groups):
@@ -67,40 +87,44 @@ def whole_trees(shard: Shard) -> Iterator[pa.Table]:
 
 
 def read(shard: Shard, table: str, columns: Sequence[str] | None = None) -> pa.Table:
+    """Returns one table of a shard, which is empty if the shard has no file for it."""
     if groups := list(row_groups(shard.get(table), columns)):
         return pa.concat_tables(groups)
     return to_table(ROW_TYPES[table], []).select(columns or schema_of(ROW_TYPES[table]).names)
 
 
 def rows(shard: Shard, table: str, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
+    """Yields the rows of one table of a shard as dicts."""
     for group in row_groups(shard.get(table), columns):
         yield from group.to_pylist()
 
 
 def content_of(files: Mapping[str, Blob]) -> dict[str, str]:
-    """What a cache key needs to know of some files."""
+    """Returns each file's hash, which is all that a cache key needs to know of it."""
     return {name: blob.sha256 for name, blob in files.items()}
 
 
 def weight_of(files: Mapping[str, Blob]) -> int:
-    """About how many bytes of logs these files came from."""
+    """Returns about how many bytes of logs these files came from."""
     return sum(4 * blob.size + 100 * (blob.rows or 0) for blob in files.values())
 
 
-def with_added_columns(parquet: pq.ParquetFile, location: str) -> Any:
-    """The file, or a stand-in for it that also has the columns which it lacks."""
-    row_type = (found := parse_path(location)) and found.row_type
+def _with_added_columns(parquet: pq.ParquetFile, location: str) -> Any:
+    """Returns the file, or a stand-in for it that also has the columns which it lacks."""
+    found = parse_path(location)
+    row_type = found.row_type if found else None
     if row_type and len(parquet.schema_arrow) < len(schema_of(row_type)):
         return _OlderFile(parquet, schema_of(row_type))
     return parquet
 
 
 def is_same_or_older(stored: pa.Schema, declared: pa.Schema) -> bool:
+    """Tells whether a stored schema is the declared one, or that with some columns missing."""
     return bool(stored.equals(pa.schema(field for field in declared if field.name in stored.names)))
 
 
 class _OlderFile:
-    """The part of `ParquetFile` that tracemill uses. `schema_arrow` is the file's own."""
+    """A stand-in for the part of `ParquetFile` that tracemill uses. `schema_arrow` is the file's own."""
 
     def __init__(self, parquet: pq.ParquetFile, declared: pa.Schema) -> None:
         self._parquet, self._declared = parquet, declared
@@ -111,32 +135,18 @@ class _OlderFile:
         return self.read_row_groups([group], columns, **settings)
 
     def read_row_groups(self, groups: Sequence[int], columns: Sequence[str] | None, **settings: Any) -> pa.Table:
-        return self._filled(self._parquet.read_row_groups(groups, columns, **settings), columns)
+        return self._with_null_columns(self._parquet.read_row_groups(groups, columns, **settings), columns)
 
     def iter_batches(
         self, rows: int, groups: Sequence[int], columns: Sequence[str] | None, **settings: Any
     ) -> Iterator[pa.RecordBatch]:
         for batch in self._parquet.iter_batches(rows, groups, columns, **settings):
-            yield self._filled(batch, columns)
+            yield self._with_null_columns(batch, columns)
 
-    def _filled(self, rows: Any, columns: Sequence[str] | None) -> Any:
+    def _with_null_columns(self, rows: Any, columns: Sequence[str] | None) -> Any:
         # A dotted name asks for one field of a nested column.
         names = self._declared.names if columns is None else list(dict.fromkeys(c.partition(".")[0] for c in columns))
         for field in self._declared:
             if field.name in names and field.name not in rows.schema.names:
                 rows = rows.append_column(field, pa.nulls(rows.num_rows, field.type))
         return rows.select(names)
-
-
-def held_out_splits(files: Mapping[str, Blob]) -> list[str]:
-    """Returns the names in `traces.held_out`."""
-    names: set[str | None] = set()
-    for shard in shards_in(files).values():
-        names.update(read(shard, "traces", ["held_out"])["held_out"].unique().to_pylist())
-    return sorted(filter(None, names))
-
-
-def view_splits(files: Mapping[str, Blob], view: str, shares: Iterable[str]) -> list[str]:
-    """Returns the splits that have a share, and then the held-out ones in which the view has rows."""
-    written = (path.rpartition("/")[2].partition("-")[0] for path in view_files(files, view))
-    return list(dict.fromkeys([*shares, *written]))

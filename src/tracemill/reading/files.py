@@ -1,4 +1,4 @@
-"""A source file, or a stretch of one, as a stream of UTF-8 or binary data."""
+"""Opens a source file, or a piece of one, as a decompressed stream of UTF-8 text or binary data."""
 
 import codecs
 import gzip
@@ -16,23 +16,12 @@ import msgspec
 from tracemill import storage
 from tracemill.errors import BadRecord
 
+BLOCK = 1 << 20
 
-class NotUtf8(BadRecord):
-    def __init__(self, line: int) -> None:
-        super().__init__('not UTF-8. Save the file as UTF-8, which a spreadsheet calls "CSV UTF-8"')
-        self.line = line
+_GZIP = re.compile(rb"\x1f\x8b")
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 
-
-def decode(raw: bytes) -> str:
-    """Returns the text of UTF-8 or marked UTF-16, without the byte-order mark."""
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        raise NotUtf8(error.object.count(b"\n", 0, error.start) + 1) from None
-    # No text holds this, but UTF-16 with no mark does, and can otherwise pass for UTF-8.
-    if "\0" in text:
-        raise NotUtf8(text.count("\n", 0, text.index("\0")) + 1)
-    return text
+COMPRESSED_COPY = "a compressed copy of the file beside it"
 
 
 if sys.version_info >= (3, 14):
@@ -40,19 +29,18 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-BLOCK = 1 << 20
-
-_GZIP = re.compile(rb"\x1f\x8b")
-_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
-
 
 class SourceFile(msgspec.Struct):
-    """`path` is what tables call the file: the source folder's name, then the way down. `location` opens it."""
+    """A file among the sources, or a piece of one."""
 
+    # What tables call the file: the source folder's name, then the way down.
     path: str
+    # What opens it: an absolute path or a URL.
     location: str
     size: int
+    # Changes when the file does, as a modification time or an ETag.
     stamp: str
+    # For a piece of a file: the byte at which its `size` bytes begin, and the number of its first line.
     start: int = 0
     first_line: int = 1
     digest: str = ""
@@ -70,7 +58,7 @@ class SourceFile(msgspec.Struct):
 
     @property
     def name(self) -> str:
-        """The file's name without a compression suffix."""
+        """Returns the file's name without a compression suffix."""
         return without_compression(self.path.rpartition("/")[2])
 
     @property
@@ -79,18 +67,43 @@ class SourceFile(msgspec.Struct):
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        """The content as it was listed, decompressed, with text in UTF-8. Damaged data raises `BadRecord`."""
+        """Opens the bytes that were listed, decompressed and with text in UTF-8. Damaged data raises `BadRecord`."""
         with storage.open_read(self.unpacked or self.location) as file:
             file.seek(self.start)
-            stream = io.BufferedReader(_Stretch(file, self.size), min(max(self.size, 16), BLOCK // 4))
-            yield _decoded(stream) if self.start == 0 else stream
+            stream = io.BufferedReader(_LimitedStream(file, self.size), min(max(self.size, 16), BLOCK // 4))
+            yield _as_utf8_or_binary(stream) if self.start == 0 else stream
+
+
+class NotUtf8(BadRecord):
+    """A file's text cannot be decoded. `line` is where that shows."""
+
+    def __init__(self, line: int) -> None:
+        super().__init__('not UTF-8. Save the file as UTF-8, which a spreadsheet calls "CSV UTF-8"')
+        self.line = line
+
+
+def decode(raw: bytes) -> str:
+    """Returns the text of a file that a person saved as UTF-8 or marked UTF-16, without the byte-order mark.
+
+    Anything else raises `NotUtf8`, since a wrong guess at its encoding would garble it.
+    """
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        raise NotUtf8(error.object.count(b"\n", 0, error.start) + 1) from None
+    # No text holds this, but UTF-16 with no mark does, and can otherwise pass for UTF-8.
+    if "\0" in text:
+        raise NotUtf8(text.count("\n", 0, text.index("\0")) + 1)
+    return text
 
 
 def without_compression(path: str) -> str:
+    """Returns a path without its compression suffix."""
     return re.sub(r"\.(gz|zst|zstd)$", "", path)
 
 
 def is_plain(first_bytes: bytes) -> bool:
+    """Tells whether a file that begins so can be cut at byte offsets, being neither compressed nor in UTF-16 or -32."""
     return not (_GZIP.match(first_bytes) or _ZSTD.match(first_bytes) or _wide_encoding(first_bytes))
 
 
@@ -101,11 +114,13 @@ def _wide_encoding(first_bytes: bytes) -> str | None:
 
 
 def seekable_zstd(raw: BinaryIO) -> BinaryIO:
+    """Opens zstd data, even if it was compressed with `--long`."""
     long_window: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
     return cast(BinaryIO, zstd.ZstdFile(raw, options=long_window))
 
 
 def read_at(stream: BinaryIO, offset: int, size: int) -> bytes:
+    """Returns the bytes at an offset of a decompressing stream. Damaged data raises `BadRecord`."""
     try:
         stream.seek(offset)
         return stream.read(size)
@@ -113,8 +128,8 @@ def read_at(stream: BinaryIO, offset: int, size: int) -> bytes:
         raise BadRecord(f"the compressed data that it points into is cut off or damaged ({error})") from None
 
 
-class _Pull(io.RawIOBase):
-    """A raw stream over a function that gives some bytes at a time, and none at the end."""
+class _PulledStream(io.RawIOBase):
+    """A raw stream over a function that returns some bytes at a time, and none at the end."""
 
     def __init__(self, pull: Callable[[int], bytes]) -> None:
         self._pull, self._left = pull, memoryview(b"")
@@ -131,11 +146,11 @@ class _Pull(io.RawIOBase):
 
 
 def _buffered(pull: Callable[[int], bytes]) -> Any:
-    return io.BufferedReader(_Pull(pull), BLOCK)
+    return io.BufferedReader(_PulledStream(pull), BLOCK)
 
 
-class _Stretch(io.RawIOBase):
-    """The next `size` bytes of a file."""
+class _LimitedStream(io.RawIOBase):
+    """A stream of the next `size` bytes of a file, so that what is appended during a build is not read."""
 
     def __init__(self, file: Any, size: int) -> None:
         self._file, self._left = file, size
@@ -149,7 +164,8 @@ class _Stretch(io.RawIOBase):
         return int(count)
 
 
-def _decoded(stream: Any) -> Any:
+def _as_utf8_or_binary(stream: Any) -> Any:
+    """Decompresses a stream if it is compressed, recodes UTF-16 and UTF-32, and drops a byte-order mark."""
     first = stream.peek(4)[:4]
     if _GZIP.match(first):
         stream = _decompressed(gzip.GzipFile(fileobj=stream))
@@ -164,6 +180,8 @@ def _decoded(stream: Any) -> Any:
 
 
 def _decompressed(file: Any) -> Any:
+    """Wraps a decompressing file so that damage raises `BadRecord`, after all that came before it is read."""
+
     def pull(count: int) -> bytes:
         try:
             return cast(bytes, file.read1(count))
@@ -174,6 +192,7 @@ def _decompressed(file: Any) -> Any:
 
 
 def _transcoded(stream: Any, encoding: str) -> Any:
+    """Returns a stream of the same text in UTF-8."""
     decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
 
     def pull(count: int) -> bytes:
@@ -188,17 +207,18 @@ def _transcoded(stream: Any, encoding: str) -> Any:
     return _buffered(pull)
 
 
-COMPRESSED_COPY = "a compressed copy of the file beside it"
-
-
 def compressed_copies(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
-    """Each recognised file that holds nothing but the start, or all, of an earlier one with the same `name`."""
+    """Yields each recognised file that only repeats all, or the start, of an earlier one of the same `name`.
+
+    `gzip -k` and `zstd` leave the original beside its copy, and reading both would count every record twice.
+    """
     first: dict[tuple[str, str], SourceFile] = {}
     for file in files:
-        if file.format:
-            original = first.setdefault((file.folder, file.name), file)
-            if original is not file and _is_start_of(file, original):
-                yield file
+        if not file.format:
+            continue
+        original = first.setdefault((file.folder, file.name), file)
+        if original is not file and _is_start_of(file, original):
+            yield file
 
 
 def _is_start_of(copy: SourceFile, original: SourceFile) -> bool:

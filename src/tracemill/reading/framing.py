@@ -1,4 +1,7 @@
-"""Cut a file into records: lines, msgpack objects or one whole document."""
+"""Cuts a file into records: lines, msgpack objects or one whole document.
+
+Bad input never raises here. A record that is damaged, or larger than `limit` bytes, becomes a frame with a fault.
+"""
 
 from collections.abc import Iterable, Iterator
 from io import BytesIO
@@ -9,11 +12,15 @@ import msgpack
 from tracemill.errors import BadRecord
 from tracemill.reading.files import BLOCK, SourceFile
 
+# How many bytes `rejects` keeps of a record that is past the size limit.
 KEPT_OF_OVERSIZE = 64 << 10
 _LINE_FEED = ord("\n")
 
 
 class Frame(NamedTuple):
+    """The bytes of one record, not yet decoded."""
+
+    # The line, or in other containers the record's number. From 1.
     line: int
     raw: bytes
     # Why the record cannot be read, if that is already known.
@@ -21,11 +28,15 @@ class Frame(NamedTuple):
 
 
 def too_large(limit: int) -> str:
+    """Returns the fault of a record that is past the size limit."""
     return f"larger than the record limit of {limit / 2**20:g} MiB; raise it with --max-record-mb"
 
 
 def lines(file: SourceFile, limit: int) -> Iterator[Frame]:
-    """Split on the byte LF alone, since logs hold U+2028 and its kin unescaped. Blank lines are passed over."""
+    """Yields the lines that are not blank.
+
+    Only the byte LF ends a line, since logs hold U+2028 and the like unescaped.
+    """
     number = file.first_line
     try:
         with file.open() as stream:
@@ -40,6 +51,7 @@ def lines(file: SourceFile, limit: int) -> Iterator[Frame]:
 
 
 def batched(frames: Iterable[Frame], most_bytes: int, most_frames: int | None = None) -> Iterator[list[Frame]]:
+    """Groups frames into lists, and ends a list once it reaches either limit."""
     batch, size = [], 0
     for frame in frames:
         batch.append(frame)
@@ -52,8 +64,11 @@ def batched(frames: Iterable[Frame], most_bytes: int, most_frames: int | None = 
 
 
 def _split_lines(stream: Any, limit: int) -> Iterator[tuple[bytes, int]]:
-    """Each line, cut short if past the limit, and its true size. A buffered `readline` is several times slower."""
-    begun: list[bytes] = []
+    """Yields each line, cut short if it is past the limit, with its true size.
+
+    A buffered `readline` would be several times slower.
+    """
+    unfinished: list[bytes] = []
     size = 0
     while block := stream.read1(BLOCK):
         for piece in BytesIO(block):
@@ -62,18 +77,19 @@ def _split_lines(stream: Any, limit: int) -> Iterator[tuple[bytes, int]]:
                 continue
             size += len(piece)
             if size <= max(limit + 1, KEPT_OF_OVERSIZE + len(piece)):
-                begun.append(piece)
-            elif len(begun) > 1:
-                begun = [_first_bytes(begun)]
+                unfinished.append(piece)
+            elif len(unfinished) > 1:
+                unfinished = [_first_bytes(unfinished)]
             if piece[-1] == _LINE_FEED:
-                line, begun = b"".join(begun), []
+                line, unfinished = b"".join(unfinished), []
                 yield line, size
                 size = 0
     if size:
-        yield b"".join(begun), size
+        yield b"".join(unfinished), size
 
 
 def _first_bytes(pieces: list[bytes]) -> bytes:
+    """Joins as much of the pieces as `rejects` keeps."""
     kept = b""
     for piece in pieces:
         kept += piece[: KEPT_OF_OVERSIZE - len(kept)]
@@ -81,6 +97,7 @@ def _first_bytes(pieces: list[bytes]) -> bytes:
 
 
 def document(file: SourceFile, limit: int) -> Frame:
+    """Returns the whole file as one frame."""
     blocks, size = [], 0
     try:
         with file.open() as stream:
@@ -89,11 +106,13 @@ def document(file: SourceFile, limit: int) -> Frame:
                 size += len(block)
     except BadRecord as error:
         return Frame(1, b"".join(blocks), str(error))
-    return Frame(1, blocks[0][:KEPT_OF_OVERSIZE], too_large(limit)) if size > limit else Frame(1, b"".join(blocks))
+    if size > limit:
+        return Frame(1, blocks[0][:KEPT_OF_OVERSIZE], too_large(limit))
+    return Frame(1, b"".join(blocks))
 
 
 def packed(file: SourceFile, limit: int) -> Iterator[Frame]:
-    """Concatenated msgpack objects, numbered from 1."""
+    """Yields the concatenated msgpack objects of a file, numbered from 1."""
     number = file.first_line
     try:
         with file.open() as stream:
@@ -105,7 +124,10 @@ def packed(file: SourceFile, limit: int) -> Iterator[Frame]:
 
 
 def _packed_objects(stream: BinaryIO, limit: int) -> Iterator[tuple[bytes, str | None]]:
-    """Msgpack has no separators. After damage, reading goes on at the next bytes that open as the last record did."""
+    """Yields the bytes of each msgpack object, and its fault if it has one.
+
+    Msgpack has no separators, so after damage, reading goes on at the next bytes that open as the last record did.
+    """
     held = bytearray()
     opening = b""
     unpacker, position = _unpacker(held), 0
@@ -147,7 +169,7 @@ def _unpacker(held: bytearray) -> msgpack.Unpacker:
 
 
 def _skip_to(opening: bytes, held: bytearray, stream: BinaryIO, limit: int) -> bytes:
-    """Drop from `held` all that comes before the next `opening`, and give what `rejects` keeps of it."""
+    """Drops from `held` all that comes before the next `opening`, and returns what `rejects` keeps of it."""
     kept, searched = b"", 1
     while (at := held.find(opening, searched)) < 0:
         if len(held) > limit:

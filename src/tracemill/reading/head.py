@@ -1,4 +1,4 @@
-"""The beginning of a file, as adapters see it when they decide whether it is theirs."""
+"""Reads the beginning of a file, from which adapters decide whether the file is theirs."""
 
 import re
 from contextlib import suppress
@@ -21,63 +21,60 @@ _LINES_SEARCHED = 200
 _BYTES_SEARCHED = 16 << 20
 _JSON_LINE = re.compile(rb'^[ \t]*\{[ \t]*"', re.MULTILINE)
 _KEY = re.compile(rb'"([^"\\]{1,100}+)"\s*+:')
-_SAMPLED = 8
-_SAMPLE_LIMIT = 32 << 20
+_SAMPLE_RECORDS = 8
+_SAMPLE_BYTES = 32 << 20
 # An array that ends on its first line, with objects on the next, is only a bad line of JSONL.
 _ARRAY = re.compile(rb"\s*\[(?![^\n]*\]\s*\n\s*\{)")
 _INDENTED_OBJECT = re.compile(rb'\s*\{[ \t\r]*\n\s*"')
 
+_STRING_OR_BRACKET = re.compile(rb'"((?:[^"\\]++|\\.)*+)(?:"(\s*:)?|\\?\Z)|([\[{])|([\]}])', re.DOTALL)
+
 
 def container_of(first_bytes: bytes) -> str:
+    """Returns how a file holds its records: `lines`, `parquet`, or `array`, as which an indented object counts."""
     if first_bytes.startswith(parquet_rows.MAGIC):
         return "parquet"
     return "array" if _ARRAY.match(first_bytes) or _INDENTED_OBJECT.match(first_bytes) else "lines"
 
 
 class Head:
-    """Every adapter is first shown one record. If none claims the file, all are asked again with more.
+    """The beginning of a file. Whatever takes a search or a parse is worked out once, however many adapters ask.
 
-    Whatever takes a search or a parse is worked out once here, however many adapters ask.
+    Every adapter is first shown one record. If none claims the file, all are asked again after `widen`.
     """
 
     def __init__(self, file: SourceFile, limit: int) -> None:
         self.file = file
         self._limit = max(limit, _BYTES_SEARCHED)
-        self.data = b""
+        self.data = _read_start(file)
         # Whether its first rows were wanted, and all were too large to look at.
         self.is_oversize = False
-        with suppress(BadRecord), file.open() as stream:
-            # `read` would drop what came before the damage in a compressed file.
-            while len(self.data) < HEAD_BYTES and (
-                block := cast(BufferedReader, stream).read1(HEAD_BYTES - len(self.data))
-            ):
-                self.data += block
+        # The JSON objects among the first lines.
         self.records = self._read_records(1) if _JSON_LINE.search(self.data) else []
-        """The JSON objects among the first lines."""
 
     def widen(self) -> bool:
-        """Read further; false if that shows nothing new."""
+        """Reads more records, and tells whether there were any."""
         before = len(self.records)
         if before or (len(self.data) >= HEAD_BYTES and b"\0" not in self.data):
             self.records = self._read_records(_LINES_SEARCHED)
         return len(self.records) > before
 
     def opens_with_keys(self, *keys: str) -> bool:
-        """Whether this is JSON with all these keys, at any depth, in its first 64 KiB."""
+        """Tells whether this is JSON that has all these keys, at any depth, in its first 64 KiB."""
         return self._is_json and self._early_keys.issuperset(keys)
 
     @property
     def keys(self) -> set[str]:
-        """The JSON keys at any depth in the first 64 KiB and the outermost ones of `records`, or Parquet's columns."""
+        """Returns Parquet's columns, or the JSON keys in the first 64 KiB and the outer ones of `records`."""
         return self._early_keys.union(*self.records)
 
     @cached_property
     def container(self) -> str:
-        """`lines`, `parquet`, or `array`, which an indented object counts as."""
+        """Returns `lines`, `parquet` or `array`."""
         return container_of(self.data)
 
     def first_objects(self, is_record: IsRecord = lambda _: False) -> list[dict[str, Any]]:
-        """The first few records in any container. `is_record` finds the way back into a damaged array."""
+        """Returns the first few records, in any container. `is_record` finds the way back into a damaged array."""
         if self.container == "lines":
             return self.records
         sample = self._sample
@@ -87,7 +84,7 @@ class Head:
 
     @cached_property
     def packed_keys(self) -> set[Any]:
-        """The keys of the first msgpack object, as far as it can be read, if it is a map."""
+        """Returns the keys of the first msgpack object, if that is a map, as far as it can be read."""
         keys: set[Any] = set()
         if self.data[:1] >= b"\x80":
             with suppress(ValueError, TypeError, msgpack.UnpackException), self.file.open() as stream:
@@ -112,15 +109,17 @@ class Head:
         return self._read_sample(lambda _: False)
 
     def _read_sample(self, is_record: IsRecord) -> list[Decoded]:
+        """Decodes the first few records of a JSON array or a Parquet file."""
         if self.container == "parquet":
             return self._read_parquet_sample()
         # A lone object is judged whole, so that records nested in some other format are not taken for the file's own.
         lone = self.data.lstrip().startswith(b"{")
-        if lone and self.file.size > _SAMPLE_LIMIT:
+        if lone and self.file.size > _SAMPLE_BYTES:
             return []
-        return list(islice(json_array.elements(self.file, _SAMPLE_LIMIT, is_record), 1 if lone else _SAMPLED))
+        return list(islice(json_array.elements(self.file, _SAMPLE_BYTES, is_record), 1 if lone else _SAMPLE_RECORDS))
 
     def _read_parquet_sample(self) -> list[Decoded]:
+        """Decodes the first few rows that are within the size limit."""
         sample, size, oversize = [], 0, framing.too_large(self._limit)
         for row in islice(parquet_rows.rows(self.file, self._limit), _LINES_SEARCHED):
             if (row[0].fault or "").endswith(oversize):
@@ -128,12 +127,13 @@ class Head:
                 continue
             sample.append(row)
             size += len(row[0].raw)
-            if len(sample) == _SAMPLED or size > _SAMPLE_LIMIT:
+            if len(sample) == _SAMPLE_RECORDS or size > _SAMPLE_BYTES:
                 break
         self.is_oversize &= not sample
         return sample
 
     def _read_records(self, count: int) -> list[dict[str, Any]]:
+        """Returns up to `count` JSON objects from the first lines, and skips the lines that hold none."""
         records, size = [], 0
         for line, raw, fault in framing.lines(self.file, self._limit):
             if not fault and raw.lstrip().startswith(b"{"):
@@ -145,17 +145,33 @@ class Head:
         return records
 
 
-_STRING_OR_BRACKET = re.compile(rb'"((?:[^"\\]++|\\.)*+)(?:"(\s*:)?|\\?\Z)|([\[{])|([\]}])', re.DOTALL)
+def _read_start(file: SourceFile) -> bytes:
+    """Returns the first `HEAD_BYTES` of a file, or as many as come before any damage."""
+    data = b""
+    with suppress(BadRecord), file.open() as stream:
+        while len(data) < HEAD_BYTES:
+            # `read` would drop what came before the damage in a compressed file.
+            block = cast(BufferedReader, stream).read1(HEAD_BYTES - len(data))
+            if not block:
+                break
+            data += block
+    return data
 
 
 def top_level_keys(data: bytes, until: str | None = None) -> list[str]:
-    """In order, and no further than the key `until`. Empty if the data does not open an object."""
+    """Returns the outermost keys of a JSON object, of which `data` may be only the beginning.
+
+    The keys are in order and end at `until`. The list is empty if the data does not open an object.
+    """
+    if not data.lstrip().startswith(b"{"):
+        return []
     keys: list[str] = []
     depth = 0
-    for token in _STRING_OR_BRACKET.finditer(data) if data.lstrip().startswith(b"{") else ():
-        depth += bool(token[3]) - bool(token[4])
-        if depth == 1 and token[2]:
-            keys.append(token[1].decode(errors="replace"))
+    for token in _STRING_OR_BRACKET.finditer(data):
+        string, colon, opening, closing = token.groups()
+        depth += bool(opening) - bool(closing)
+        if depth == 1 and colon:
+            keys.append(string.decode(errors="replace"))
         if depth == 0 or keys[-1:] == [until]:
             break
     return keys

@@ -1,4 +1,4 @@
-"""Tell held-out data by its name: that of a record's `split`, or of its file or folder."""
+"""Tells held-out data by its name: that of a record's `split`, or of its file or folder."""
 
 import re
 from collections import defaultdict
@@ -9,11 +9,11 @@ from typing import Any
 # The keys of a record that are its split, or may hold it.
 SPLIT_KEYS = ("split", "metadata", "meta", "info", "extra_info")
 
-_TRAINING = frozenset(("train", "training"))
-_FOLDERS = frozenset(("test", "validation", "valid", "val", "dev"))
+_TRAINING_WORDS = frozenset(("train", "training"))
+_FOLDER_WORDS = frozenset(("test", "validation", "valid", "val", "dev"))
 # A folder named `eval` is where harnesses write any run that trains nothing, such as a teacher's.
-_FILES = _FOLDERS | {"eval", "holdout", "heldout"}
-_SPLITS = _FILES | {"testing", "evaluation"}
+_FILE_WORDS = _FOLDER_WORDS | {"eval", "holdout", "heldout"}
+_SPLIT_WORDS = _FILE_WORDS | {"testing", "evaluation"}
 _LONGEST_NAME = 64
 
 
@@ -33,10 +33,10 @@ def logged_split(*records: Any) -> str | None:
 
 @lru_cache(256)
 def _split_name(logged: str) -> str | None:
-    """Datasets also use `split` for subsets, such as `code` or `easy`. Those are not held out."""
+    """Returns a logged split's name if it is held out. Datasets also use `split` for subsets such as `easy`."""
     name = "_".join(re.findall("[a-z0-9]+", logged.lower()))
     words = set(_words(re.sub("(h[eo]ld)_out", r"\1out", name)))
-    return name[:_LONGEST_NAME] if words & _SPLITS and not words & _TRAINING else None
+    return name[:_LONGEST_NAME] if words & _SPLIT_WORDS and not words & _TRAINING_WORDS else None
 
 
 def held_out_files(paths: Iterable[str]) -> dict[str, str]:
@@ -49,21 +49,25 @@ def held_out_files(paths: Iterable[str]) -> dict[str, str]:
     training: dict[str, set[tuple[str, ...]]] = defaultdict(set)
     paths = list(paths)
     for path in paths:
-        for folder, words, _ in _steps(path) if "train" in path.lower() else ():
-            if not _TRAINING.isdisjoint(words):
-                training[folder].add(tuple(word for word in words if word not in _TRAINING))
+        if "train" not in path.lower():
+            continue
+        for folder, words, _ in _names_on_path(path):
+            if not _TRAINING_WORDS.isdisjoint(words):
+                training[folder].add(tuple(word for word in words if word not in _TRAINING_WORDS))
+    if not training:
+        return {}
     found = {}
-    for path in paths if training else ():
-        for folder, words, is_file in _steps(path):
-            name = next((word for word in words if word in (_FILES if is_file else _FOLDERS)), None)
-            if name and folder in training and _TRAINING.isdisjoint(words):
+    for path in paths:
+        for folder, words, is_file in _names_on_path(path):
+            name = next((word for word in words if word in (_FILE_WORDS if is_file else _FOLDER_WORDS)), None)
+            if name and folder in training and _TRAINING_WORDS.isdisjoint(words):
                 others = tuple(word for word in words if word != name)
                 if others in training[folder] or (words[0] == name and () in training[folder]):
                     found[path] = name
     return found
 
 
-def _steps(path: str) -> Iterable[tuple[str, list[str], bool]]:
+def _names_on_path(path: str) -> Iterable[tuple[str, list[str], bool]]:
     """Yields for each name on a path its folder, its words, and whether it is the file's."""
     *folders, file = path.split("/")
     for depth, name in enumerate(folders):
@@ -72,5 +76,5 @@ def _steps(path: str) -> Iterable[tuple[str, list[str], bool]]:
 
 
 def _words(name: str) -> list[str]:
-    """Leaves out numbers, and the end of a shard's name such as `-00000-of-00002-3f9a`."""
+    """Returns the words of a name, without numbers and without a shard's ending such as `-00000-of-00002-3f9a`."""
     return re.findall("[a-z]+", re.sub(r"-\d+-of-\d+.*", "", name.lower()))

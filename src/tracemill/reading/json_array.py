@@ -1,4 +1,4 @@
-"""Cut a JSON array of any size into its elements, and find the way back in after a damaged one."""
+"""Cuts a JSON array of any size into its elements, and finds the way back in after a damaged one."""
 
 import json
 import re
@@ -23,7 +23,7 @@ _LONGEST_OPENING = 1024
 
 
 def elements(file: SourceFile, limit: int, is_record: IsRecord) -> Iterator[Decoded]:
-    """The elements, numbered from 1. Objects that follow each other with no array around them count too.
+    """Yields the decoded elements, numbered from 1. Objects that follow each other with no array around them count.
 
     Damage leaves quotes and brackets unbalanced, so reading goes on at the next object that `is_record` accepts.
     """
@@ -31,7 +31,7 @@ def elements(file: SourceFile, limit: int, is_record: IsRecord) -> Iterator[Deco
     try:
         with file.open() as stream:
             window = _Window(stream, limit)
-            for line, raw, fault in _cut(window, is_record):
+            for line, raw, fault in _element_frames(window, is_record):
                 frame, value, surrogates = decode_frame(Frame(number, raw, fault))
                 if frame.fault:
                     frame = frame._replace(fault=f"element {number}, from line {line} of the file: {frame.fault}")
@@ -44,7 +44,7 @@ def elements(file: SourceFile, limit: int, is_record: IsRecord) -> Iterator[Deco
 
 
 class _Window:
-    """The unread bytes as Latin-1 text, so that the standard parser can measure values at byte offsets."""
+    """The unread bytes of a stream as Latin-1 text, so that the standard parser measures values in bytes."""
 
     def __init__(self, stream: Any, limit: int) -> None:
         self._stream, self.limit = stream, limit
@@ -52,7 +52,10 @@ class _Window:
         self.fault: str | None = None
 
     def grow(self) -> bool:
-        """At least double what is unread, so that a long value is parsed only a few times."""
+        """Reads on, and tells whether there was more.
+
+        Doubling what is unread means that a value is parsed few times.
+        """
         blocks = [self.text[self.at :]]
         wanted = max(1, min(len(blocks[0]), self.limit + _MARGIN - len(blocks[0])))
         try:
@@ -66,13 +69,14 @@ class _Window:
         return len(blocks) > 1
 
     def take(self, size: int) -> bytes:
+        """Returns the next `size` bytes, and moves past them."""
         taken = self.text[self.at : self.at + size]
         self.at += len(taken)
         self.line += taken.count("\n")
         return taken.encode("latin-1")
 
     def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
+        """Moves past white space and returns the next character, or an empty string at the end."""
         while not (found := _NOT_SPACE.search(self.text, self.at)):
             self.take(len(self.text))
             if not self.grow():
@@ -81,7 +85,7 @@ class _Window:
         return found[0]
 
     def measure(self) -> tuple[Any, int]:
-        """The value that begins here and its size, or else `_DAMAGED` and how far the parser got."""
+        """Returns the value that begins here and its size, or else `_DAMAGED` and how far the parser got."""
         while True:
             try:
                 value, stop = _parse(self.text, self.at)
@@ -89,24 +93,27 @@ class _Window:
                 value, stop = _DAMAGED, len(self.text) if error.msg.startswith("Unterminated") else error.pos
             except (ValueError, RecursionError):
                 return _DAMAGED, 0
-            if stop < len(self.text) - _MARGIN or len(self.text) - self.at > self.limit + _MARGIN or not self.grow():
+            stopped_early = stop < len(self.text) - _MARGIN
+            is_too_large = len(self.text) - self.at > self.limit + _MARGIN
+            if stopped_early or is_too_large or not self.grow():
                 is_fragment = type(value) is not dict and not _ELEMENT_END.match(self.text, stop)
                 return _DAMAGED if is_fragment else value, stop - self.at
 
     def opening(self) -> str | None:
-        """The object that begins here, up to its first key."""
+        """Returns the text of the object that begins here, up to the end of its first key."""
         while len(self.text) - self.at < _LONGEST_OPENING and self.grow():
             pass
         found = _OBJECT.match(self.text, self.at, self.at + _LONGEST_OPENING)
         return found[0] if found else None
 
 
-def _cut(window: _Window, is_record: IsRecord) -> Iterator[Frame]:
-    """Here a frame's `line` is the line of the file on which the element begins."""
+def _element_frames(window: _Window, is_record: IsRecord) -> Iterator[Frame]:
+    """Yields a frame for each element, whose `line` is the line of the file on which the element begins."""
     inside, usual_opening = False, None
     while mark := window.peek():
         if mark in ",]" or (mark == "[" and not inside):
-            inside = inside if mark == "," else mark == "["
+            if mark != ",":
+                inside = mark == "["
             window.take(1)
             continue
         line, opening = window.line, window.opening()
@@ -117,13 +124,19 @@ def _cut(window: _Window, is_record: IsRecord) -> Iterator[Frame]:
         else:
             raw, size = _take_damage(window, size, is_record, usual_opening or opening)
             inside = inside and bool(window.peek())
-        yield Frame(line, raw) if size <= window.limit else Frame(line, raw[:KEPT_OF_OVERSIZE], too_large(window.limit))
+        if size > window.limit:
+            yield Frame(line, raw[:KEPT_OF_OVERSIZE], too_large(window.limit))
+        else:
+            yield Frame(line, raw)
     if inside and not window.fault:
         yield Frame(window.line, b"", "the array is cut off before its closing bracket")
 
 
 def _take_damage(window: _Window, fault_at: int, is_record: IsRecord, usual_opening: str | None) -> tuple[bytes, int]:
-    """Pass over all before the next record, or before a damaged object past this fault that opens as records do."""
+    """Moves past a damaged element, and returns what `rejects` keeps of it and its size.
+
+    It ends before the next record, or before another damaged object, past `fault_at`, that opens as records do.
+    """
     kept = bytearray(window.take(1))
     size = 1
     while window.at < len(window.text) or window.grow():

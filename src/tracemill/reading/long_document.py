@@ -1,4 +1,4 @@
-"""A JSON object with one long list, whose entries are cut out one at a time, as the whole may not fit in memory."""
+"""Reads a JSON object that has one long list, an entry at a time, since the whole may not fit in memory."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTA
 
 
 def entries(file: SourceFile, limit: int, key: str) -> Iterator[tuple[str, Decoded]]:
-    """The header, the entries under `key`, numbered from 1, and what follows. Each comes with a name for messages."""
+    """Yields the header, the entries under `key`, numbered from 1, and what follows. Each has a name for messages."""
     try:
         with file.open() as stream:
             for name, frame in _frames(_Scanner(stream, limit), key):
@@ -35,7 +35,7 @@ class _Scanner:
         self._start_of_oversize: bytes | None = None
 
     def advance(self) -> bool:
-        """Move past the next bracket outside a string. False at the end of the file."""
+        """Moves past the next bracket outside a string. Returns False at the end of the file."""
         held = self._held
         while True:
             passed = _UP_TO_BRACKET.match(held, self._at)
@@ -46,18 +46,19 @@ class _Scanner:
                 self._at += 1
                 return True
             if len(held) > self._limit:
-                self._drop()
+                self._drop_oversize()
             # An unfinished string is searched again from its start, so the reads grow with it.
             if not (block := self._stream.read(max(BLOCK, (len(held) - self._at) // 2))):
                 self._at = len(held)
                 return False
             held += block
 
-    def opened(self, opening: re.Pattern[bytes]) -> bool:
+    def has_opened(self, opening: re.Pattern[bytes]) -> bool:
+        """Tells whether the last bracket opened a value of the outermost object, after text that fits `opening`."""
         return self.depth == 2 and bool(opening.search(self._held, max(0, self._at - 256), self._at))
 
     def take(self) -> tuple[bytes, str | None]:
-        """The bytes passed, and a fault if they were too many."""
+        """Returns the bytes passed since the last call, and a fault if they were too many."""
         raw, start = bytes(self._held[: self._at]).lstrip(b", \t\r\n"), self._start_of_oversize
         del self._held[: self._at]
         self._at, self._start_of_oversize = 0, None
@@ -65,8 +66,8 @@ class _Scanner:
             return start or raw[:KEPT_OF_OVERSIZE], too_large(self._limit)
         return raw, None
 
-    def _drop(self) -> None:
-        """Keep only what says whether a string, and an escape within it, are open."""
+    def _drop_oversize(self) -> None:
+        """Drops the held bytes, and keeps only what says whether a string, and an escape in it, are open."""
         held = self._held
         self._start_of_oversize = self._start_of_oversize or bytes(held[:KEPT_OF_OVERSIZE])
         backslashes = len(held) - len(held.rstrip(b"\\"))
@@ -75,11 +76,14 @@ class _Scanner:
 
 
 def _frames(scanner: _Scanner, key: str) -> Iterator[tuple[str, Frame]]:
-    """The text before and after the list is closed off, so that each is JSON by itself."""
+    """Yields the frames of `entries`.
+
+    The text before and after the list is closed off, so that each is JSON by itself.
+    """
     opening, entry = re.compile(rb'"%s"\s*:\s*\[\Z' % key.encode()), key.removesuffix("s")
-    while scanner.advance() and not scanner.opened(opening):
+    while scanner.advance() and not scanner.has_opened(opening):
         pass
-    has_list = scanner.opened(opening)
+    has_list = scanner.has_opened(opening)
     raw, fault = scanner.take()
     yield HEADER, Frame(1, raw + b"]}" if has_list else raw, fault)
     if not has_list:

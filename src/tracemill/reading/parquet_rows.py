@@ -1,4 +1,4 @@
-"""The rows of someone else's Parquet file, as the JSON objects that they stand for."""
+"""Reads the rows of someone else's Parquet file as the JSON objects that they stand for."""
 
 import math
 import re
@@ -33,7 +33,7 @@ _NO_MEMORY = re.compile(r"(?i)not enough memory|out of memory|bad_alloc")
 
 
 def columns(file: SourceFile) -> set[str]:
-    """Empty if the file is damaged."""
+    """Returns the names of a file's columns, or none if the file is damaged."""
     with storage.open_read(file.location) as stream:
         try:
             return set(pq.read_schema(stream).names)
@@ -43,7 +43,7 @@ def columns(file: SourceFile) -> set[str]:
 
 
 def rows(file: SourceFile, limit: int) -> Iterator[Decoded]:
-    """Numbered from 1."""
+    """Yields the decoded rows, numbered from 1. Damaged and oversize rows come as frames with a fault."""
     with storage.open_read(file.location) as stream:
         try:
             parquet = pq.ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False, arrow_extensions_enabled=True)
@@ -58,21 +58,29 @@ def rows(file: SourceFile, limit: int) -> Iterator[Decoded]:
             done, end = end, end + stored.num_rows
             try:
                 size = _decoded_size(stream, parquet, group, limit)
-                if fault := _refusal(size, stored, limit):
+                if fault := _why_refused(size, stored, limit):
                     yield from ((Frame(number, b"", fault), None, 0) for number in range(done + 1, end + 1))
                     continue
-                batch_rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * stored.num_rows // max(size, 1)))
-                for batch in parquet.iter_batches(batch_rows, [group], use_threads=False):
-                    is_large = batch.nbytes > max(limit, _BATCH_BYTES)
-                    for at, row in enumerate(_with_times_as_text(batch).to_struct_array()):
-                        done += 1
-                        if is_large and batch.slice(at, 1).nbytes > max(limit, _BATCH_BYTES):
-                            yield Frame(done, b"", too_large(limit)), None, 0
-                        else:
-                            yield _decoded(done, row, convert, limit)
+                for row in _group_rows(parquet, group, size, limit):
+                    done += 1
+                    if row is None:
+                        yield Frame(done, b"", too_large(limit)), None, 0
+                    else:
+                        yield _decode_row(done, row, convert, limit)
             except (pa.ArrowException, OSError) as error:
                 _raise_unless_damage(error)
                 yield _damaged(done + 1, f"rows {done + 1} to {end}", error)
+
+
+def _group_rows(parquet: pq.ParquetFile, group: int, size: int, limit: int) -> Iterator[pa.StructScalar | None]:
+    """Yields the rows of a group that takes about `size` bytes, with None for each that is plainly past the limit."""
+    count = parquet.metadata.row_group(group).num_rows
+    batch_rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * count // max(size, 1)))
+    most = max(limit, _BATCH_BYTES)
+    for batch in parquet.iter_batches(batch_rows, [group], use_threads=False):
+        is_large = batch.nbytes > most
+        for at, row in enumerate(_with_times_as_text(batch).to_struct_array()):
+            yield None if is_large and batch.slice(at, 1).nbytes > most else row
 
 
 def _raise_unless_damage(error: Exception) -> None:
@@ -125,8 +133,8 @@ def _text_size(stream: BinaryIO, parquet: pq.ParquetFile, group: int, column: in
     return size
 
 
-def _refusal(size: int, stored: pq.RowGroupMetaData, limit: int) -> str | None:
-    """Returns why no row of a group of this size is decoded, if that is so."""
+def _why_refused(size: int, stored: pq.RowGroupMetaData, limit: int) -> str | None:
+    """Returns why no row of a group of this size is decoded, or None if its rows can be."""
     if stored.num_rows == 1:
         return too_large(limit) if size > max(limit, _BATCH_BYTES) else None
     on_disk = sum(stored.column(at).total_compressed_size for at in range(stored.num_columns))
@@ -136,10 +144,12 @@ def _refusal(size: int, stored: pq.RowGroupMetaData, limit: int) -> str | None:
 
 
 def _damaged(number: int, what: str, error: Exception) -> Decoded:
+    """Returns the faulty frame that stands for a damaged file or group of rows."""
     return Frame(number, b"", f"not valid Parquet: {what} cannot be read ({str(error).strip()})"), None, 0
 
 
-def _decoded(number: int, row: pa.StructScalar, convert: Converter, limit: int) -> Decoded:
+def _decode_row(number: int, row: pa.StructScalar, convert: Converter, limit: int) -> Decoded:
+    """Converts one row to its JSON value, with the JSON text as its frame."""
     plain = None
     try:
         plain = row.as_py()
@@ -153,7 +163,7 @@ def _decoded(number: int, row: pa.StructScalar, convert: Converter, limit: int) 
 
 
 def _with_times_as_text(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Python's own times cannot hold nanoseconds."""
+    """Turns timestamp columns into text, since Python's own times cannot hold nanoseconds."""
     for at, field in enumerate(batch.schema):
         if pa.types.is_timestamp(field.type):
             batch = batch.set_column(at, field.name, batch.column(at).cast(pa.string()))
@@ -161,7 +171,10 @@ def _with_times_as_text(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def _converter(kind: pa.DataType) -> Converter:
-    """A function from a value of this type, never null, to its JSON value. Null fields are padding, and go."""
+    """Returns a function that turns a value of this type, never null, into its JSON value.
+
+    A null field of a struct is only padding, and is left out.
+    """
     if isinstance(kind, pa.JsonType):
         return loads
     if isinstance(kind, pa.BaseExtensionType):
@@ -177,10 +190,10 @@ def _converter(kind: pa.DataType) -> Converter:
     if hasattr(kind, "value_type"):
         convert = _converter(kind.value_type)
         return lambda items: [None if item is None else convert(item) for item in items]
-    return _scalar
+    return _json_scalar
 
 
-def _scalar(value: Any) -> Any:
+def _json_scalar(value: Any) -> Any:
     if type(value) is float:
         return value if math.isfinite(value) else NonFinite(value)
     if type(value) is bytes:

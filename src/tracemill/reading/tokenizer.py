@@ -1,4 +1,4 @@
-"""Load the tokenizer and chat template that sft-tokens renders with."""
+"""Loads the tokenizer and the chat template that `--tokenizer` and `--chat-template` name."""
 
 import copy
 import io
@@ -22,6 +22,7 @@ from tracemill.reading.files import decode
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = date(2025, 1, 1)
+# A program that loads a tokenizer with torch hidden, and prints it pickled.
 _WITHOUT_TORCH = """
 import pickle, sys
 sys.path[:], sys.modules["torch"], out, sys.stdout = sys.argv[2:], None, sys.stdout.buffer, sys.stderr
@@ -31,6 +32,7 @@ pickle.dump(_from_pretrained(sys.argv[1]), out)
 
 
 def load_tokenizer(options: Options) -> Any:
+    """Returns the tokenizer with its chat template. A process loads each one only once."""
     template = None
     if options.chat_template:
         try:
@@ -38,8 +40,10 @@ def load_tokenizer(options: Options) -> Any:
         except (OSError, ValueError) as error:
             raise TracemillError(f"{options.chat_template}: cannot read the chat template: {error}") from None
     name = options.tokenizer or ""
-    changes = tuple(sorted((f.name, f.stat().st_mtime_ns) for f in os.scandir(name))) if os.path.isdir(name) else ()
-    tokenizer = _load(name, template, changes)
+    # These are part of the cache's key, so that a folder which has changed is loaded again.
+    files = os.scandir(name) if os.path.isdir(name) else ()
+    file_times = tuple(sorted((file.name, file.stat().st_mtime_ns) for file in files))
+    tokenizer = _with_template(name, template, file_times)
     if not tokenizer.chat_template and "sft-tokens" in options.named_views:
         raise TracemillError(f"the tokenizer {name} has no chat template. Give one with --chat-template FILE")
     if options.chat_template:
@@ -48,21 +52,23 @@ def load_tokenizer(options: Options) -> Any:
 
 
 def tokenizer_fingerprint(options: Options) -> str:
-    """Changes whenever the tokens may."""
+    """Returns a hash that changes whenever the tokens might."""
     tokenizer = load_tokenizer(options)
     parts = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, str(tokenizer.special_tokens_map)
     return stable_id(*parts, version("transformers"))
 
 
 @lru_cache(2)
-def _load(name: str, template: str | None, changes: object) -> Any:
-    tokenizer = copy.copy(_pretrained(name, changes))
-    tokenizer.chat_template = _undated(tokenizer.chat_template if template is None else template)
+def _with_template(name: str, template: str | None, file_times: object) -> Any:
+    """Returns a copy of the tokenizer with this template, or with its own if `template` is None."""
+    tokenizer = copy.copy(_pretrained(name, file_times))
+    tokenizer.chat_template = _with_fixed_date(tokenizer.chat_template if template is None else template)
     return tokenizer
 
 
 @lru_cache(2)
-def _pretrained(name: str, changes: object) -> Any:
+def _pretrained(name: str, file_times: object) -> Any:
+    """Loads a tokenizer, checks that it gives character offsets, and switches off its truncation and padding."""
     require_extra("transformers", "tokenize", "--tokenizer")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if "torch" in sys.modules or not find_spec("torch"):
@@ -82,7 +88,7 @@ def _pretrained(name: str, changes: object) -> Any:
 
 
 def _from_pretrained(name: str) -> Any:
-    """The tokenizer, or why it cannot be had."""
+    """Returns the tokenizer, or else a sentence that says why it cannot be loaded."""
     try:
         from transformers import AutoTokenizer
 
@@ -91,14 +97,15 @@ def _from_pretrained(name: str) -> Any:
         return str(error).strip().partition("\n")[0]
 
 
-def _undated(template: Any) -> Any:
-    """Some templates print today's date, which would make each day's build differ."""
+def _with_fixed_date(template: Any) -> Any:
+    """Replaces today's date in a template with a fixed one, so that builds do not differ from day to day."""
     if isinstance(template, dict):
-        return {name: _undated(each) for name, each in template.items()}
+        return {name: _with_fixed_date(each) for name, each in template.items()}
     return template and _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2])), template)
 
 
 def _check_syntax(tokenizer: Any, path: str) -> None:
+    """Checks that the template is valid Jinja, by rendering one message with it."""
     from jinja2 import TemplateSyntaxError
 
     try:

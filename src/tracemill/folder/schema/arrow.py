@@ -1,4 +1,4 @@
-"""Check rows and turn them into Arrow tables, without touching single tokens."""
+"""Checks rows and turns them into Arrow tables, with no Python object per token."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -17,9 +17,21 @@ import pyarrow.compute as pc
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.columns import BOOLS, FLOATS, INTS, JSON_LIST, TEXT, Row, python_types, schema_of
 
+# The values of one row, in the order of its columns.
+Values = tuple[Any, ...]
+# By name, a list of values or an Arrow array.
+Columns = dict[str, Any]
+
+# The size of a text column is estimated from every seventh value.
+_SAMPLE_STEP, _LARGE_TEXT = 7, 4 << 20
+_NUMPY_TYPES = {INTS: np.int32, BOOLS: np.bool_, FLOATS: np.float32}
+
 
 class Nesting:
-    """Each owner has the next `sizes[owner]` rows."""
+    """Which rows belong to which owner, as messages do to traces or items to lists.
+
+    Each owns the next `sizes[owner]`.
+    """
 
     def __init__(self, sizes: Sequence[int] | np.ndarray) -> None:
         self.sizes = np.asarray(sizes, np.int64)
@@ -28,47 +40,43 @@ class Nesting:
 
     @classmethod
     def of(cls, lists: pa.Array) -> "Nesting":
-        """For the items of `lists.flatten()`."""
+        """Returns the nesting of the items of `lists.flatten()`."""
         return cls(pc.list_value_length(lists).fill_null(0).to_numpy())
 
     @cached_property
     def owner(self) -> np.ndarray:
+        """Returns each row's owner."""
         return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
     @cached_property
     def place(self) -> np.ndarray:
-        """Each row's number within its owner."""
+        """Returns each row's number within its owner."""
         return np.asarray(np.arange(self.offsets[-1]) - self.starts[self.owner])
 
     def rows(self, owner: int) -> slice:
+        """Returns the rows of one owner."""
         return slice(int(self.offsets[owner]), int(self.offsets[owner + 1]))
 
     def inherited(self, columns: dict[str, pa.Array], *names: str) -> dict[str, pa.Array]:
+        """Repeats these columns of the owners, once for each of their rows."""
         owner = pa.array(self.owner)
         return {name: columns[name].take(owner) for name in names if name in columns}
 
     def total(self, values: np.ndarray) -> np.ndarray:
+        """Sums one whole number per row into one per owner."""
         sums, filled = np.zeros(len(self.sizes), np.int64), self.sizes > 0
         sums[filled] = np.add.reduceat(values, self.starts[filled], dtype=np.int64)
         return sums
 
     def lists(self, items: pa.Array, nulls: np.ndarray | None = None) -> pa.Array:
+        """Groups one item per row into one list per owner. The owners marked in `nulls` get null."""
         mask = None if nulls is None else pa.array(nulls)
         return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), items, mask=mask)
 
 
-Values = tuple[Any, ...]
-# By name, a list of values or an Arrow array.
-Columns = dict[str, Any]
-
-# The size of a column is judged from every so many of its texts.
-_STEP, _LARGE_TEXT = 7, 4 << 20
-_NUMPY = {INTS: np.int32, BOOLS: np.bool_, FLOATS: np.float32}
-
-
 @cache
 def checker(row_type: type[Row]) -> Callable[[Row], Values]:
-    """A function that gives a row's column values, or raises `BadRecord` naming the column that cannot hold one."""
+    """Returns a function that gives a row's values, or raises `BadRecord` naming the column that cannot hold one."""
     names, types = schema_of(row_type).names, python_types(row_type)
     # msgspec analyses a Struct's types once, and any other type on every call.
     shape = msgspec.defstruct("Columns", list(zip(names, types, strict=True)), array_like=True, gc=False)
@@ -88,6 +96,7 @@ def checker(row_type: type[Row]) -> Callable[[Row], Values]:
 
 
 def to_table(row_type: type[Row], rows: Sequence[Values]) -> pa.Table:
+    """Makes a table of rows that `checker` has given."""
     schema = schema_of(row_type)
     # Slices of one flat list are quicker than `zip(*rows)`.
     cells, width = list(chain.from_iterable(rows)), len(schema)
@@ -98,7 +107,7 @@ def to_table(row_type: type[Row], rows: Sequence[Values]) -> pa.Table:
 
 
 def checked_columns(row_type: type[Row], columns: Columns) -> Columns:
-    """As `checker`, for whole columns, which it gives as Arrow arrays. What is one already is taken on trust."""
+    """Checks whole columns as `checker` does rows, and returns Arrow arrays. One that is Arrow already is trusted."""
     arrays = {}
     for name, (shape, kind) in _column_types(row_type).items():
         if isinstance(values := columns.get(name), pa.Array):
@@ -113,6 +122,7 @@ def checked_columns(row_type: type[Row], columns: Columns) -> Columns:
 
 @cache
 def _column_types(row_type: type[Row]) -> dict[str, tuple[Any, pa.DataType]]:
+    """Returns, for each column, a struct by which msgspec checks a list of its values, and its Arrow type."""
     return {
         field.name: (
             msgspec.defstruct("Column", [("values", GenericAlias(list, (item,)))], array_like=True),
@@ -123,7 +133,7 @@ def _column_types(row_type: type[Row]) -> dict[str, tuple[Any, pa.DataType]]:
 
 
 def table_of(row_type: type[Row], arrays: Columns) -> pa.Table:
-    """A column that is not among `arrays` holds its field's default."""
+    """Makes a table of Arrow arrays. A column that is not among them holds its field's default."""
     schema, size, defaults = schema_of(row_type), len(next(iter(arrays.values()), ())), defaults_of(row_type)
 
     def column(field: pa.Field) -> pa.Array:
@@ -138,73 +148,81 @@ def table_of(row_type: type[Row], arrays: Columns) -> pa.Table:
 
 @cache
 def defaults_of(row_type: type[Row]) -> dict[str, Any]:
+    """Returns the default of each field that has one."""
     return {field.name: field.default for field in msgspec.structs.fields(row_type) if not field.required}
 
 
 def to_column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    """Turns Python values into an Arrow array of this type, by the quickest way for the type."""
     if kind == JSON_LIST:
-        sizes = _sizes(values)
-        return (
-            Nesting(sizes.clip(0)).lists(_texts(list(chain.from_iterable(filter(None, values)))), sizes < 0).cast(kind)
-        )
+        sizes = _list_sizes(values)
+        texts = _text_column(list(chain.from_iterable(filter(None, values))))
+        return Nesting(sizes.clip(0)).lists(texts, sizes < 0).cast(kind)
     if values and values[0] is None and _all_none(values, kind):
         return pa.nulls(len(values), kind)
-    if kind == TEXT and sum(map(len, filter(None, values[::_STEP]))) * _STEP > _LARGE_TEXT:
-        return _texts(values)
-    if kind in _NUMPY:
+    if kind == TEXT and sum(map(len, filter(None, values[::_SAMPLE_STEP]))) * _SAMPLE_STEP > _LARGE_TEXT:
+        return _text_column(values)
+    if kind in _NUMPY_TYPES:
         return _number_lists(values, kind)
     if pa.types.is_struct(kind):
         children = [to_column([v and v[at] for v in values], field.type) for at, field in enumerate(kind)]
-        return pa.StructArray.from_arrays(children, fields=list(kind), mask=_missing(values))
+        return pa.StructArray.from_arrays(children, fields=list(kind), mask=_null_mask(values))
     if pa.types.is_list(kind) and pa.types.is_struct(kind.value_type) and FLOATS in [f.type for f in kind.value_type]:
         items = to_column([item for value in values for item in value or ()], kind.value_type)
-        sizes = _sizes(values)
+        sizes = _list_sizes(values)
         return Nesting(sizes.clip(0)).lists(items, sizes < 0)
     return pa.array(values, kind)
 
 
-def _texts(values: Sequence[str | None]) -> pa.Array:
-    """`pa.array` copies its buffer whenever it grows, and leaves a UTF-8 copy in each string that is not ASCII."""
-    data, sizes, present = BytesIO(), np.zeros(len(values), np.int64), flags(_missing(values)) == 0
-    sizes[present] = list(map(data.write, map(str.encode, cast(Iterable[str], compress(values, present.tolist())))))
+def _text_column(values: Sequence[str | None]) -> pa.Array:
+    """Makes a string array in one buffer.
+
+    `pa.array` copies its buffer whenever it grows, and leaves a UTF-8 copy in each string that is not ASCII.
+    """
+    present = flags(_null_mask(values)) == 0
+    texts = cast(Iterable[str], compress(values, present.tolist()))
+    data, sizes = BytesIO(), np.zeros(len(values), np.int64)
+    sizes[present] = list(map(data.write, map(str.encode, texts)))
     offsets = pa.array(Nesting(sizes).offsets, pa.int32())
     buffers = [bits(present).buffers()[1], offsets.buffers()[1], pa.py_buffer(data.getbuffer())]
     return pa.Array.from_buffers(TEXT, len(values), buffers)
 
 
 def _all_none(values: Sequence[Any], kind: pa.DataType) -> bool:
-    """`count` is far quicker, but would compare a NumPy array item by item."""
+    """Tells whether every value is None. `count` is far quicker, but would compare a NumPy array item by item."""
     return all(map(is_, values, repeat(None))) if pa.types.is_nested(kind) else values.count(None) == len(values)
 
 
-def _missing(values: Sequence[Any]) -> pa.Array:
+def _null_mask(values: Sequence[Any]) -> pa.Array:
     return pa.array(np.fromiter(map(is_, values, repeat(None)), np.bool_, len(values)))
 
 
 def _number_lists(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     filled = [value for value in values if value is not None and len(value)]
-    return number_lists(np.concatenate(filled) if filled else np.empty(0, _NUMPY[kind]), _sizes(values), kind)
+    return number_lists(
+        np.concatenate(filled) if filled else np.empty(0, _NUMPY_TYPES[kind]), _list_sizes(values), kind
+    )
 
 
 def number_lists(flat: np.ndarray, sizes: np.ndarray, kind: pa.DataType) -> pa.Array:
-    """`flat` cut into lists of these sizes. A size of -1 gives null."""
+    """Cuts `flat` into lists of these sizes. A size of -1 gives null."""
     items = bits(flat) if kind == BOOLS else pa.array(flat, kind.value_type)
     return Nesting(sizes.clip(0)).lists(items, sizes < 0)
 
 
 def bits(values: np.ndarray) -> pa.Array:
-    """NumPy packs and unpacks bits many times as fast as Arrow."""
+    """Turns NumPy booleans into Arrow's. NumPy packs and unpacks bits many times as fast as Arrow does."""
     return pa.Array.from_buffers(pa.bool_(), len(values), [None, pa.py_buffer(np.packbits(values, bitorder="little"))])
 
 
 def flags(values: pa.Array) -> np.ndarray:
-    """Null counts as false."""
+    """Turns Arrow booleans into NumPy's. Null counts as false."""
     values = values.fill_null(False) if values.null_count else values
-    packed = np.frombuffer(values.buffers()[1] or b"", np.uint8)[values.offset // 8 :]
-    return np.unpackbits(packed, count=values.offset % 8 + len(values), bitorder="little")[values.offset % 8 :].view(
-        bool
-    )
+    first_byte, first_bit = divmod(values.offset, 8)
+    packed = np.frombuffer(values.buffers()[1] or b"", np.uint8)[first_byte:]
+    return np.unpackbits(packed, count=first_bit + len(values), bitorder="little")[first_bit:].view(bool)
 
 
-def _sizes(values: Sequence[Any]) -> np.ndarray:
+def _list_sizes(values: Sequence[Any]) -> np.ndarray:
+    """Returns the length of each value, or -1 for None."""
     return np.fromiter([-1 if value is None else len(value) for value in values], np.int64, len(values))

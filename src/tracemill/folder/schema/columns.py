@@ -1,4 +1,4 @@
-"""The value types of columns, and how a row class becomes an Arrow schema."""
+"""Names the Arrow types of columns, and derives a schema from a row class."""
 
 from functools import cache
 from inspect import cleandoc
@@ -53,6 +53,7 @@ _ARROW_TYPES = {
 
 @cache
 def schema_of(row_type: type[Row]) -> pa.Schema:
+    """Returns the Arrow schema of a row class. A field is a column if it is annotated with a type and a description."""
     hints = get_type_hints(row_type, include_extras=True)
     fields = []
     for name in getattr(row_type, "column_order", row_type.__struct_fields__):
@@ -65,11 +66,12 @@ def schema_of(row_type: type[Row]) -> pa.Schema:
 
 @cache
 def python_types(row_type: type[Row]) -> tuple[object, ...]:
-    """What each column's values must be, in a form that msgspec can check."""
+    """Returns what each column's values must be, in a form that msgspec can check."""
     hints = get_type_hints(row_type, include_extras=True)
     parts = (get_args(hints[name])[:-2] for name in schema_of(row_type).names)
     return tuple(Annotated[part] if len(part) > 1 else part[0] for part in parts)
 
 
 def description_of(row_type: type[Row]) -> str:
+    """Returns a row class's docstring as one line, for the card and the docs."""
     return " ".join(cleandoc(row_type.__doc__ or "").split())

@@ -1,4 +1,4 @@
-"""The training views."""
+"""Declares the rows of the training views, and the decisions that say what each view did with each trace."""
 
 from typing import Annotated as Column
 from typing import NamedTuple
@@ -29,6 +29,8 @@ from tracemill.options.outputs import VIEWS, View, load
 
 
 class LossWeights(NamedTuple):
+    """A named weight for each token of a row."""
+
     name: str
     values: np.ndarray
 
@@ -177,6 +179,8 @@ class Skills(ViewRow):
 
 
 class Loss(NamedTuple):
+    """Tokens of replies that no row trains, with the reason."""
+
     reason: str
     tokens: int
 
