@@ -20,8 +20,13 @@ class Usage(NamedTuple):
 
 def read_usage(response: dict[str, Any]) -> Call:
     """Returns a row of `calls` that holds the counts in a response's `usage`."""
-    usage = usage_of(expect(response.get("usage"), dict, "`usage`"))
+    usage = read_usage_counts(response)
     return Call(input_tokens=usage.input, cached_tokens=usage.cache_read, output_tokens=usage.output)
+
+
+def read_usage_counts(response: dict[str, Any]) -> Usage:
+    """Returns the counts in a response's `usage`."""
+    return usage_of(expect(response.get("usage"), dict, "`usage`"))
 
 
 def usage_of(logged: dict[str, Any]) -> Usage:

@@ -1,6 +1,10 @@
-"""Write logs in the formats that the adapters read. Nothing here imports Arrow or Polars."""
+"""Lets a program write its own logs, in formats that the adapters read. Nothing here imports Arrow or Polars.
 
-from tracemill.record.episode_reader import read_episodes
+Start with `recorder.py`. It hands ideas to `session.py`, model calls to `calls.py`, a training loop's rollouts to
+`rollouts.py` and verifiers' episodes to `episodes.py`. `files.py` makes their writes survive kills.
+"""
+
+from tracemill.record.episodes import read_episodes
 from tracemill.record.recorder import Recorder
 
 __all__ = ["Recorder", "read_episodes"]

@@ -1,39 +1,61 @@
-"""OpenAI and Anthropic calls as lines of tokens.jsonl."""
+"""Reads a response with `providers/`, and writes the call as Arbor's event and lines of tokens.jsonl."""
 
-import json
-from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from tracemill.errors import BadRecord, UsageError
-from tracemill.providers.usage import usage_of
+import numpy as np
 
-_CHAT_FIELDS = ("role", "content", "refusal", "reasoning", "reasoning_content", "tool_calls", "function_call")
+from tracemill.errors import BadRecord, UsageError
+from tracemill.model.incomplete import Incomplete, holds
+from tracemill.providers.anthropic import iterations_in
+from tracemill.providers.openai import Choice, ServerState, as_blocks, server_state
+from tracemill.providers.responses import Reply, choices_in, has_reply, ids_add_up, read_replies
+from tracemill.providers.stop_reasons import hit_limit, why_unfinished
+from tracemill.providers.usage import Usage, read_usage_counts
+from tracemill.record import arguments
+
+# What a provider's parser raises on a value of the wrong shape.
+_SHAPE_ERRORS = (LookupError, TypeError, AttributeError, BadRecord)
+
+
+class RecordedReply(NamedTuple):
+    """One choice of a response, as far as a recording keeps it."""
+
+    choice: Choice
+    blocks: list[Any]
+    # The keys of a chat message that no block holds.
+    other_keys: dict[str, Any]
+    # Why the reply is incomplete, where its stop reason does not tell. The rest of the response is not recorded.
+    incomplete: str | None
 
 
 class Response(NamedTuple):
-    model: str | None
-    # Arbor's names. `input_tokens` includes the cached tokens, and a count that was not given is None.
-    usage: dict[str, int | None]
-    # For each choice, the fields of its line.
-    replies: list[dict[str, Any]]
-    # What the Responses API repeats of the request.
-    instructions: Any = None
-    tools: Any = None
+    """A provider's response, as far as a recording keeps it."""
 
-    def event(self) -> dict[str, Any]:
-        return {"model": self.model, **self.usage, "finish_reason": self.replies[0]["finish_reason"]}
+    model: str | None
+    usage: Usage
+    replies: list[RecordedReply]
+    # False if the usage shows that token ids are missing. The others are then recorded, but must not be trained.
+    has_all_ids: bool
+    server_state: ServerState | None
+    iterations: Any
 
 
 def parse_response(response: Any) -> Response:
-    logged = as_json("response", response)
+    """Reads an SDK's response object or its dict. Raises `UsageError` if it is neither."""
+    logged = arguments.as_json("response", response)
     try:
-        if logged.get("choices"):
-            return _chat_completion(logged)
-        if type(logged.get("output")) is list:
-            return _responses_api(logged)
-        if type(logged.get("content")) is list:
-            return _anthropic_message(logged)
-    except (LookupError, TypeError, AttributeError, BadRecord):
+        if has_reply(logged) and (choices := choices_in(logged)):
+            usage = read_usage_counts(logged)
+            reasons = _reasons_beyond_stop(logged, len(choices))
+            replies = [
+                RecordedReply(choice, *as_blocks(choice.message), reason)
+                for choice, reason in zip(choices, reasons, strict=True)
+            ]
+            has_all_ids = ids_add_up(choices, usage.output)
+            return Response(
+                logged.get("model"), usage, replies, has_all_ids, server_state(logged), iterations_in(logged)
+            )
+    except _SHAPE_ERRORS:
         pass
     raise UsageError(
         f"`response` must be a whole Chat Completions, Responses or Anthropic Messages response; this "
@@ -41,127 +63,110 @@ def parse_response(response: Any) -> Response:
     )
 
 
-def token_lines(messages: Any, response: Response, system: Any, tools: Any) -> list[dict[str, Any]]:
-    """One line per choice, less its `turn`. The provider counts all choices together, so only the first has counts."""
-    history = [{"role": "user", "content": messages}] if isinstance(messages, str) else as_json("messages", messages)
-    if type(history) is not list or not all(type(item) is dict and item.keys() & {"role", "type"} for item in history):
-        raise UsageError("`messages` must be the list of messages that was sent, each with a `role` or a `type`")
-    # A stored prompt comes back as a list of messages.
-    opening = response.instructions if type(response.instructions) is list else []
-    if not opening and (system := system or response.instructions):
-        opening = [{"role": "system", "content": as_json("system", system)}]
-    history[:0] = opening
-    tools = as_json("tools", tools) if tools else response.tools
-    if tools and type(tools) is not list:
-        raise UsageError("`tools` must be the list of tool definitions that was sent")
-    lines = []
-    for choice, reply in enumerate(response.replies):
-        usage = {} if choice else response.usage
-        line = {
-            "model": response.model,
-            "messages": history,
-            "output": reply["output"],
-            "input_tokens": usage.get("uncached_input_tokens"),
-            "output_tokens": usage.get("output_tokens"),
-            "logprobs": reply.get("logprobs"),
-            "token_ids": reply.get("token_ids"),
-        }
-        optional = reply | {
-            "cached_tokens": usage.get("cache_read_tokens"),
-            "cache_creation_tokens": usage.get("cache_creation_tokens"),
-            "tools": tools or None,
-            "choice": choice if len(response.replies) > 1 else None,
-            "has_instructions": (len(opening) == 1 or len(opening)) if opening and "response_id" in reply else None,
-        }
-        lines.append(line | {name: value for name, value in optional.items() if value is not None})
-    return lines
-
-
-def _chat_completion(logged: dict[str, Any]) -> Response:
-    replies = []
-    for choice in logged["choices"]:
-        message, logprobs = choice["message"], choice.get("logprobs") or {}
-        replies.append(
-            {
-                "output": _chat_blocks(message),
-                "logprobs": logprobs.get("content") or logprobs.get("refusal") or None,
-                # vLLM and SGLang add the ids to a request that sets `return_token_ids`.
-                "token_ids": choice.get("token_ids") or choice.get("response_token_ids"),
-                "prompt_token_ids": logged.get("prompt_token_ids") or choice.get("prompt_token_ids"),
-                "finish_reason": choice.get("finish_reason"),
-                "message": {name: value for name, value in message.items() if value and name not in _CHAT_FIELDS}
-                or None,
-            }
-        )
-    return Response(logged.get("model"), _usage(logged), replies)
-
-
-def _chat_blocks(message: dict[str, Any]) -> list[Any]:
-    """Tool calls take the Responses shape, the one in which arguments stay the text that the model wrote."""
-    blocks = []
-    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-        blocks.append({"type": "thinking", "text": reasoning})
-    if content := message.get("content") or message.get("refusal"):
-        blocks += content if type(content) is list else [{"type": "text", "text": content}]
-    for call in message.get("tool_calls") or [{"function": message.get("function_call")}]:
-        if call.get("custom"):
-            blocks.append({"type": "custom_tool_call", "call_id": call.get("id"), **call["custom"]})
-        elif call["function"]:
-            blocks.append({"type": "function_call", "call_id": call.get("id"), **call["function"]})
-    return blocks
-
-
-def _responses_api(logged: dict[str, Any]) -> Response:
-    parts = [part for item in logged["output"] if item["type"] == "message" for part in item["content"]]
-    reply = {
-        "output": logged["output"],
-        "logprobs": [entry for part in parts for entry in part.get("logprobs") or ()] or None,
-        "finish_reason": (logged.get("incomplete_details") or {}).get("reason") or logged.get("status"),
-        "response_id": logged.get("id"),
-        "previous_response_id": logged.get("previous_response_id"),
-        "conversation": logged.get("conversation"),
-    }
-    return Response(logged.get("model"), _usage(logged), [reply], logged.get("instructions"), logged.get("tools"))
-
-
-def _usage(logged: dict[str, Any]) -> dict[str, int | None]:
-    total, read, written, output = usage_of(logged.get("usage") or {})
-    counts = {
-        "input_tokens": total,
-        "uncached_input_tokens": None if total is None else total - (read or 0) - (written or 0),
-        "cache_read_tokens": read,
-        "cache_creation_tokens": written,
-        "output_tokens": output,
-    }
-    # Only Anthropic counts cache writes.
-    return counts if written or "content" in logged else {k: n for k, n in counts.items() if "creation" not in k}
-
-
-def _anthropic_message(logged: dict[str, Any]) -> Response:
-    reply = {
-        "output": logged["content"],
-        "finish_reason": logged.get("stop_reason"),
-        "iterations": (logged.get("usage") or {}).get("iterations"),
-    }
-    return Response(logged.get("model"), _usage(logged), [reply])
-
-
-def as_json(name: str, value: Any) -> Any:
-    """A copy made of plain values, with SDK objects as the SDKs themselves send them."""
+def _reasons_beyond_stop(logged: dict[str, Any], count: int) -> list[str | None]:
+    """Returns, for each of `count` choices, a reason to hold it incomplete that its stop reason does not give."""
     try:
-        return json.loads(json.dumps(value, default=_sendable))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(f"`{name}` cannot be recorded: {error}") from None
+        replies = read_replies(logged, None)
+    except _SHAPE_ERRORS:
+        # A reply that cannot be read must not stop the program. It is recorded, and the build rejects it.
+        replies = []
+    return list(map(_reason_beyond_stop, replies)) if replies else [None] * count
 
 
-def _sendable(value: Any) -> Any:
-    if hasattr(value, "model_dump") and not isinstance(value, type):
-        return value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
-    # An iterator is refused: reading it would use up a stream that the program still needs.
-    if isinstance(value, Collection) and not isinstance(value, bytes | bytearray):
-        return list(value)
-    raise TypeError(f"JSON cannot hold a {type(value).__name__}. For a stream, pass the final response.")
+def _reason_beyond_stop(reply: Reply) -> str | None:
+    message = reply.message
+    if message.gap:
+        return holds(message.gap)
+    is_cut_by_limit = message.incomplete == Incomplete.CUT_CALL and hit_limit(reply.finish_reason)
+    if message.incomplete is None or message.incomplete == why_unfinished(reply.finish_reason) or is_cut_by_limit:
+        return None
+    return str(message.incomplete)
+
+
+def call_event(response: Response) -> dict[str, Any]:
+    """Returns the data of the call's `llm.call` event, in which `input_tokens` includes the cached tokens."""
+    usage = response.usage
+    event = {
+        "model": response.model,
+        "input_tokens": usage.input,
+        "uncached_input_tokens": _uncached_tokens(usage),
+        "cache_read_tokens": usage.cache_read,
+        "cache_creation_tokens": usage.cache_write,
+        "output_tokens": usage.output,
+        "finish_reason": response.replies[0].choice.finish_reason,
+    }
+    if usage.cache_write is None:
+        del event["cache_creation_tokens"]
+    return event
+
+
+def token_lines(messages: Any, response: Response, system: Any, tools: Any) -> list[dict[str, Any]]:
+    """Returns a line of tokens.jsonl for each choice, still without its `turn`."""
+    state = response.server_state
+    instructions = _instructions(system, state)
+    sent = [*instructions, *arguments.messages(messages)]
+    shared = {
+        "tools": arguments.tools(tools) if tools else (state and state.tools) or None,
+        "iterations": response.iterations,
+    }
+    if state:
+        shared |= {
+            "response_id": state.response_id,
+            "previous_response_id": state.previous_response_id,
+            "conversation": state.conversation,
+        }
+        if instructions:
+            # How many of the first messages hold for this call alone. One is written as true.
+            shared["has_instructions"] = True if len(instructions) == 1 else len(instructions)
+    return [_token_line(response, number, sent) | without_nulls(shared) for number in range(len(response.replies))]
+
+
+def _instructions(system: Any, state: ServerState | None) -> list[Any]:
+    """Returns the messages that came before those sent. A stored prompt comes back as a list of them."""
+    echoed = state.instructions if state else None
+    if echoed and type(echoed) is list:
+        return echoed
+    system = system or echoed
+    return [{"role": "system", "content": arguments.as_json("system", system)}] if system else []
+
+
+def _token_line(response: Response, number: int, sent: list[Any]) -> dict[str, Any]:
+    reply = response.replies[number]
+    choice = reply.choice
+    # The provider counts all choices together, so only the first has counts.
+    usage = Usage(None, None, None, None) if number else response.usage
+    token_ids = _as_list(choice.completion_ids)
+    # Arbor writes these keys even where they are null.
+    line = {
+        "model": response.model,
+        "messages": sent,
+        "output": reply.blocks,
+        "input_tokens": _uncached_tokens(usage),
+        "output_tokens": usage.output,
+        "logprobs": choice.logprobs or None,
+        "token_ids": token_ids if response.has_all_ids else None,
+    }
+    optional = {
+        "prompt_token_ids": _as_list(choice.prompt_ids),
+        "partial_token_ids": None if response.has_all_ids else token_ids,
+        "finish_reason": choice.finish_reason,
+        "incomplete": reply.incomplete,
+        "message": reply.other_keys or None,
+        "cached_tokens": usage.cache_read,
+        "cache_creation_tokens": usage.cache_write,
+        "choice": number if len(response.replies) > 1 else None,
+    }
+    return line | without_nulls(optional)
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields that have a value."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _uncached_tokens(usage: Usage) -> int | None:
+    return None if usage.input is None else usage.input - (usage.cache_read or 0) - (usage.cache_write or 0)
+
+
+def _as_list(ids: np.ndarray | None) -> Any:
+    return None if ids is None else ids.tolist()

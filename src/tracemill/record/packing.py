@@ -1,4 +1,4 @@
-"""An episode as one msgpack object, with arrays in verifiers' `__nd__` form, and back."""
+"""Packs any Python value as msgpack, with arrays in verifiers' `__nd__` form, and unpacks it."""
 
 import dataclasses
 import datetime
@@ -20,30 +20,21 @@ from numpy.ma import MaskedArray
 
 from tracemill.errors import UsageError
 from tracemill.model.jsontext import MAX_DEPTH
-from tracemill.record.streams import is_episode, with_stream_arrays
 
 _NATIVE = (str, float, bool, bytes, type(None))
 _MSGPACK_INTEGERS = range(-(2**63), 2**64)
 
 
-def pack(episode: Any) -> bytes:
-    fields = _fields(episode) if hasattr(episode, "model_dump") else episode
-    if not is_episode(fields):
-        raise UsageError(
-            f"`episode` must be a verifiers Episode, or a dict with its `id` and `traces`; "
-            f"this {type(episode).__name__} is not"
-        )
-    return pack_plain(plain(with_stream_arrays(fields), ()))
-
-
-def pack_plain(record: dict[str, Any]) -> bytes:
+def pack(record: dict[str, Any]) -> bytes:
+    """Encodes a record whose values have been through `plain`."""
     return cast(bytes, msgpack.packb(record, unicode_errors="surrogatepass"))
 
 
 def from_tensor(value: Any) -> Any:
-    """A torch tensor as a NumPy array, and anything else as it is."""
+    """Returns a torch tensor as a NumPy array, and anything else as it is."""
     # Only a program that has imported torch can have a tensor.
-    if not ((torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor)):
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
         return value
     tensor = value.detach().cpu().to_dense()
     # NumPy lacks bfloat16 and the 8-bit floats, and float32 holds each of their values.
@@ -52,11 +43,12 @@ def from_tensor(value: Any) -> Any:
 
 
 def unpack(raw: bytes) -> Any:
-    return msgpack.unpackb(raw, object_hook=restored, strict_map_key=False, unicode_errors="surrogatepass")
+    """Decodes one packed record, with its arrays as NumPy."""
+    return msgpack.unpackb(raw, object_hook=restore_value, strict_map_key=False, unicode_errors="surrogatepass")
 
 
-def restored(value: dict[Any, Any]) -> Any:
-    """The array or large integer that a map stands for, or else the map."""
+def restore_value(value: dict[Any, Any]) -> Any:
+    """Returns the array or large integer that a map stands for, or else the map."""
     if "__nd__" in value or "__torch_tensor__" in value:
         # verifiers' write_episode puts array bytes into JSON as text whenever they happen to be valid UTF-8.
         data = value["data"].encode() if type(value["data"]) is str else value["data"]
@@ -66,15 +58,16 @@ def restored(value: dict[Any, Any]) -> Any:
     return value
 
 
-def _fields(model: Any) -> Any:
-    """A field declared as TaskData must keep what a subclass adds. Older pydantic has only the blunter switch."""
+def model_fields(model: Any) -> Any:
+    """Returns the fields of a pydantic model, with those that a subclass adds to a field's declared type."""
+    # Older pydantic has only the blunter switch.
     recent = "polymorphic_serialization" in inspect.signature(model.model_dump).parameters
     switch = "polymorphic_serialization" if recent else "serialize_as_any"
     return model.model_dump(context={"token_arrays": True}, warnings=False, **{switch: True})
 
 
 def plain(value: Any, place: tuple[Any, ...]) -> Any:
-    """A copy made of what msgpack holds. `place` is the way to the value, for error messages."""
+    """Returns a copy made of what msgpack holds. `place` is the path to the value, for error messages."""
     if type(value) in _NATIVE:
         return value
     if type(value) is int:
@@ -82,31 +75,31 @@ def plain(value: Any, place: tuple[Any, ...]) -> Any:
     if len(place) > MAX_DEPTH:
         raise UsageError(f"the episode's `{_dotted(place[:6])}` contains itself, or is nested over {MAX_DEPTH} deep")
     if isinstance(value, Mapping):
-        return {_key(key, place): plain(item, (*place, key)) for key, item in value.items()}
+        return {_plain_key(key, place): plain(item, (*place, key)) for key, item in value.items()}
     if isinstance(value, list | tuple | deque | range):
         return [plain(item, (*place, at)) for at, item in enumerate(value)]
-    return plain(_simpler(value, place), place)
+    return plain(_simplified(value, place), place)
 
 
-def _key(key: Any, place: tuple[Any, ...]) -> Any:
+def _plain_key(key: Any, place: tuple[Any, ...]) -> Any:
     simple = plain(key, place)
     if isinstance(simple, list | dict):
         return str(key) if isinstance(key, int) else json.dumps(simple, default=repr)
     return simple
 
 
-def _simpler(value: Any, place: Sequence[Any]) -> Any:
-    """One step towards what msgpack holds. A typed model validates the result back into the value."""
+def _simplified(value: Any, place: Sequence[Any]) -> Any:
+    """Converts a value one step towards what msgpack holds, in a way that a typed model can validate back."""
     if isinstance(value, Enum):
         return value.value
     if isinstance(value := from_tensor(value), np.ndarray | np.generic):
         return _from_numpy(value)
     if hasattr(value, "model_dump") and not isinstance(value, type):
-        return _fields(value)
+        return model_fields(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Set):
-        return _in_order(value)
+        return _sorted_set(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, datetime.date | datetime.time):
@@ -137,8 +130,8 @@ def _from_numpy(value: Any) -> Any:
     return {"__nd__": True, "dtype": array.dtype.name, "shape": list(array.shape), "data": array.tobytes()}
 
 
-def _in_order(items: Set[Any]) -> list[Any]:
-    """A set's own order differs from one process to the next."""
+def _sorted_set(items: Set[Any]) -> list[Any]:
+    """Returns the items in a fixed order. A set's own differs from one process to the next."""
     try:
         return sorted(items)
     except TypeError:

@@ -1,4 +1,4 @@
-"""The object that a program records its run through."""
+"""The `Recorder`, through which a program records its run."""
 
 import os
 import time
@@ -13,10 +13,9 @@ from typing import Any, Literal, Self
 from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.model.ideas.changes import DIRECTIONS
 from tracemill.record import arguments
-from tracemill.record.calls import parse_response, token_lines
-from tracemill.record.episode_files import append_packed
-from tracemill.record.files import LOCK_FILE, append_lines, json_lines, locked
-from tracemill.record.packing import pack
+from tracemill.record.calls import call_event, parse_response, token_lines
+from tracemill.record.episodes import pack_episode
+from tracemill.record.files import LOCK_FILE, append_lines, append_packed, json_lines, locked
 from tracemill.record.rollouts import Rollout
 from tracemill.record.session import Session
 from tracemill.record.timings import Span, append_timings, checked_span
@@ -24,7 +23,10 @@ from tracemill.record.timings import Span, append_timings, checked_span
 
 @lru_cache(8)
 def _shared_session(recorder_id: str, folder: Path) -> Session:
-    """A pool unpickles a recorder anew for each task, and each copy would read all events again."""
+    """Returns the one session of a recorder in this process.
+
+    A pool unpickles a recorder anew for each task, and each copy would otherwise read all events again.
+    """
     return Session(folder)
 
 
@@ -60,26 +62,29 @@ class Recorder:
         if "://" in os.fspath(folder):
             raise UsageError(f"{folder}: a recorder writes to a local folder. Copy that elsewhere afterwards.")
         self.folder = Path(folder).expanduser().resolve()
-        self.token_trace, self.export_trajectory, self._closed = token_trace, export_trajectory, False
+        self.token_trace = token_trace
+        self.export_trajectory = export_trajectory
+        self._closed = False
         self._id = uuid.uuid4().hex
-        self._start_afresh()
+        self._reset_process_state()
         try:
             (self.folder / LOCK_FILE).parent.mkdir(parents=True, exist_ok=True)
-            with self._up_to_date() as session:
+            with self._locked_session() as session:
                 session.configure(settings)
                 session.save_tree()
         except OSError as error:
             raise TracemillError(f"cannot record to {self.folder}: {error.strerror}") from error
 
     def idea(self, node_id: str | int, hypothesis: str, parent_id: str | int | None = None) -> None:
-        """Record an idea as proposed by the latest `call` of this thread or asyncio task, if there is one.
+        """Records an idea as proposed by the latest `call` of this thread or asyncio task, if there is one.
 
         Recording the same idea again changes nothing.
         """
         self._check_open()
-        node_id, hypothesis = arguments.word("node_id", node_id), arguments.text("hypothesis", hypothesis)
+        node_id = arguments.word("node_id", node_id)
+        hypothesis = arguments.text("hypothesis", hypothesis)
         parent_id = None if parent_id is None else arguments.word("parent_id", parent_id)
-        with self._up_to_date() as session:
+        with self._locked_session() as session:
             session.propose(node_id, hypothesis, parent_id, self._latest_turn.get())
 
     def result(
@@ -91,7 +96,7 @@ class Recorder:
         *,
         test_score: float | None = None,
     ) -> None:
-        """Record how an idea fared. What is left out keeps its value, except that an open idea becomes `done`."""
+        """Records how an idea fared. What is left out keeps its value, except that an open idea becomes `done`."""
         self._check_open()
         given = {
             "score": (arguments.number, score),
@@ -100,24 +105,24 @@ class Recorder:
             "test_score": (arguments.number, test_score),
         }
         outcome = {name: check(name, value) for name, (check, value) in given.items() if value is not None}
-        with self._up_to_date() as session:
+        with self._locked_session() as session:
             session.complete(arguments.word("node_id", node_id), outcome)
 
     def ideas(self) -> dict[str, dict[str, Any]]:
-        """The folder's ideas by id: `parent_id`, `hypothesis`, `status`, `score`, `test_score` and `insight`."""
-        with self._up_to_date() as session:
+        """Returns the ideas by id: `parent_id`, `hypothesis`, `status`, `score`, `test_score` and `insight`."""
+        with self._locked_session() as session:
             return session.ideas()
 
     def call(self, messages: Any, response: Any, *, system: Any = None, tools: Any = None) -> None:
-        """Record what was sent and the OpenAI or Anthropic response, as SDK objects or dicts.
+        """Records what was sent and the OpenAI or Anthropic response, as SDK objects or dicts.
 
         Without `token_trace`, only the model, the token counts and the finish reason are kept.
         """
         self._check_open()
         parsed = parse_response(response)
         lines = token_lines(messages, parsed, system, tools) if self.token_trace else []
-        with self._up_to_date() as session:
-            turn = session.note_call(parsed.event())
+        with self._locked_session() as session:
+            turn = session.note_call(call_event(parsed))
             if lines:
                 append_lines(self.folder / "tokens.jsonl", json_lines({"turn": turn} | line for line in lines))
         # Of several choices, any one may be behind the next idea.
@@ -133,7 +138,7 @@ class Recorder:
         index: int | None = None,
         parallel_workers: int | None = None,
     ) -> Iterator[None]:
-        """Record how long the block takes, even if it raises."""
+        """Records how long the block takes, even if it raises."""
         self._check_open()
         span = checked_span(scope, side, generation, index, parallel_workers)
         start = time.perf_counter()
@@ -146,7 +151,7 @@ class Recorder:
     def timed_batch(
         self, size: int, *, side: str | None = None, generation: int | None = None, parallel_workers: int | None = None
     ) -> Iterator[None]:
-        """Time a pool of `size` members: an `evaluation` row with an equal share for each, and a `generation` row."""
+        """Times a pool of `size` members: an `evaluation` row with an equal share for each, and a `generation` row."""
         self._check_open()
         size = arguments.whole("size", size, 0)
         whole = checked_span("generation", side, generation, size, parallel_workers)
@@ -167,7 +172,7 @@ class Recorder:
         phase: Literal["train", "eval"] | None = None,
         model: str | None = None,
     ) -> Rollout:
-        """Open a rollout for a `with` block. It is written when the block ends, as failed if the block raises.
+        """Opens a rollout for a `with` block. It is written when the block ends, as failed if the block raises.
 
         Advantages are measured among the rollouts of one step and phase that share a `group`, or else a `task`.
         """
@@ -175,14 +180,14 @@ class Recorder:
         return Rollout(self.folder, task, group, step, phase, model)
 
     def episode(self, episode: Any) -> None:
-        """Record a verifiers Episode or its dict, with every array in binary."""
+        """Records a verifiers Episode or its dict, with every array in binary."""
         self._check_open()
-        append_packed(self.folder, "episodes", pack(episode))
+        append_packed(self.folder, "episodes", pack_episode(episode))
 
     def close(self) -> None:
-        """Save the idea tree and write trajectory.jsonl. Closing again does nothing."""
+        """Saves the idea tree and writes trajectory.jsonl. Closing again does nothing."""
         if not self._closed:
-            with self._up_to_date() as session:
+            with self._locked_session() as session:
                 session.save_tree()
                 if self.export_trajectory:
                     session.write_trajectory()
@@ -203,9 +208,10 @@ class Recorder:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start_afresh()
+        self._reset_process_state()
 
-    def _start_afresh(self) -> None:
+    def _reset_process_state(self) -> None:
+        """Sets the attributes that cannot be pickled."""
         self._session: Session | None = None
         self._latest_turn: ContextVar[int | None] = ContextVar("latest_turn", default=None)
 
@@ -214,7 +220,8 @@ class Recorder:
             raise UsageError(f"the recorder of {self.folder} is closed. Open a new Recorder on the folder to go on.")
 
     @contextmanager
-    def _up_to_date(self) -> Iterator[Session]:
+    def _locked_session(self) -> Iterator[Session]:
+        """Locks the folder, and yields its session with all that other recorders have written."""
         with locked(self.folder):
             self._session = self._session or _shared_session(self._id, self.folder)
             self._session.catch_up()

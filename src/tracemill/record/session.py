@@ -1,4 +1,4 @@
-"""A folder's events, idea tree and trajectory, in Arbor's formats. Every method needs the folder locked."""
+"""Keeps a folder's events, idea tree and trajectory, in Arbor's formats. Every method needs the folder locked."""
 
 import json
 import time
@@ -11,7 +11,7 @@ from tracemill.errors import BadRecord, TracemillError, UsageError
 from tracemill.model.ideas.changes import SETTINGS_EVENT, apply_change, empty_tree, revision_of
 from tracemill.model.ideas.trajectory import trajectory_rows
 from tracemill.model.jsontext import finite, loads
-from tracemill.record.files import append_lines, json_lines, replace
+from tracemill.record.files import append_lines, json_lines, replace_file
 
 # A larger tree is saved once a twentieth of it has changed, so that a change costs the same however many came before.
 _ALWAYS_SAVED = 200
@@ -22,18 +22,22 @@ Event = tuple[str, dict[str, Any]]
 
 
 class Session:
-    """The state changes only by reading events.jsonl, so it is the same in every process and after any kill."""
+    """The ideas and calls of one folder.
+
+    The state changes only by reading events.jsonl, so it is the same in every process and after any kill.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._events_path, self._tree_path = folder / "events.jsonl", folder / ".coordinator/idea_tree.json"
+        self._events_path = folder / "events.jsonl"
+        self._tree_path = folder / ".coordinator/idea_tree.json"
         self._tree = self._load_tree()
         self._saved_revision = revision_of(self._tree)
         self._bytes_read = 0
         self._last_turn = 0
 
     def catch_up(self) -> None:
-        """Take in what was appended since the last look, by this process or another."""
+        """Applies the events that were appended since the last look, by this process or another."""
         for (kind, data), end in self._events(self._bytes_read):
             if kind == "llm.call" and type(data.get("turn")) is int:
                 self._last_turn = max(self._last_turn, data["turn"])
@@ -43,6 +47,7 @@ class Session:
             self._bytes_read = end
 
     def configure(self, settings: dict[str, Any]) -> None:
+        """Records the run's task, metric direction and baseline, if any of them changes."""
         meta, root = self._tree["meta"], self._tree["nodes"][self._tree["root_id"]]
         stored = {
             "task": root.get("hypothesis", ""),
@@ -53,6 +58,7 @@ class Session:
             self._change(SETTINGS_EVENT, stored | settings)
 
     def propose(self, node_id: str, hypothesis: str, parent_id: str | None, turn: int | None) -> None:
+        """Records a new idea, as proposed by the call with this turn. Repeating a known idea does nothing."""
         nodes, root_id = self._tree["nodes"], self._tree["root_id"]
         parent_id = parent_id or root_id
         if node_id == root_id:
@@ -68,21 +74,24 @@ class Session:
             )
 
     def complete(self, node_id: str, outcome: dict[str, Any]) -> None:
+        """Records an idea's result, and its merge if it has only now become `merged`."""
         node = self._tree["nodes"].get(node_id)
         if node is None or node_id == self._tree["root_id"]:
             raise UsageError(f"a result for the unknown idea {node_id!r}. Record it with `idea` first.")
         status = node.get("status") if node.get("status") not in (None, "pending", "running") else "done"
         data = {"node_id": node_id, "status": status, "score": node.get("score")} | outcome
-        merge = [("idea.merged", {"node_id": node_id})] if data["status"] == "merged" != node.get("status") else []
+        newly_merged = data["status"] == "merged" and node.get("status") != "merged"
+        merge = [("idea.merged", {"node_id": node_id})] if newly_merged else []
         self._change("idea.completed", data, *merge)
 
     def note_call(self, usage: dict[str, Any]) -> int:
-        """Gives the call's turn, which no other call of the folder has."""
+        """Records a model call, and returns its turn, which no other call of the folder has."""
         turn = self._last_turn + 1
         self._append(("llm.call", {"source": "agent", "turn": turn, **usage}))
         return turn
 
     def ideas(self) -> dict[str, dict[str, Any]]:
+        """Returns the ideas by id, without the root."""
         root_id = self._tree["root_id"]
         return {
             node_id: {
@@ -94,22 +103,27 @@ class Session:
         }
 
     def save_tree(self) -> None:
+        """Writes the idea tree if it has changed since it was last saved."""
         if self._saved_revision != revision_of(self._tree):
-            replace(self._tree_path, json_lines([self._tree]), self._folder)
+            replace_file(self._tree_path, json_lines([self._tree]), self._folder)
             self._saved_revision = revision_of(self._tree)
 
     def write_trajectory(self) -> None:
+        """Writes trajectory.jsonl, with a line for each idea in order of proposal."""
         events = [event for event, _ in self._events(0) if event[1].get("node_id") or event[0] == "cycle.start"]
         cycles, nodes = _proposal_cycles(events), self._tree["nodes"]
         node_ids = [node_id for node_id in cycles | nodes if node_id != self._tree["root_id"]]
         ideas = (_idea_row(node_id, nodes.get(node_id, {}), step, cycles) for step, node_id in enumerate(node_ids))
-        rows = trajectory_rows(self._folder.name, ideas, ((kind, data.get("node_id"), data) for kind, data in events))
+        by_idea = ((kind, data.get("node_id"), data) for kind, data in events)
+        rows = trajectory_rows(self._folder.name, ideas, by_idea)
         content = "".join(json.dumps(row, ensure_ascii=False).translate(_LINE_BREAKS) + "\n" for row in rows)
-        replace(self._folder / "trajectory.jsonl", content.encode(errors="replace"), self._folder)
+        replace_file(self._folder / "trajectory.jsonl", content.encode(errors="replace"), self._folder)
 
     def _change(self, kind: str, data: dict[str, Any], *more: Event) -> None:
+        """Appends an event as the tree's next revision, then `more`, and saves the tree if that is due."""
         self._append((kind, data | {"revision": revision_of(self._tree) + 1}), *more)
-        size, unsaved = len(self._tree["nodes"]) - 1, revision_of(self._tree) - self._saved_revision
+        size = len(self._tree["nodes"]) - 1
+        unsaved = revision_of(self._tree) - self._saved_revision
         if size <= _ALWAYS_SAVED or unsaved * _SAVES_PER_TREE >= size:
             self.save_tree()
 
@@ -119,7 +133,7 @@ class Session:
         self.catch_up()
 
     def _events(self, start: int) -> Iterator[tuple[Event, int]]:
-        """Each event that can be read, and where its line ends."""
+        """Yields each event that can be read from byte `start` on, and where its line ends."""
         with suppress(FileNotFoundError), open(self._events_path, "rb") as file:
             file.seek(start)
             for line in file:
@@ -145,7 +159,7 @@ class Session:
 
 
 def _proposal_cycles(events: list[Event]) -> dict[str, int]:
-    """Each proposed idea's cycle, in order of proposal. Only a session that Arbor began has cycles."""
+    """Returns each proposed idea's cycle, in order of proposal. Only a session that Arbor began has cycles."""
     proposed: dict[str, int] = {}
     started, cycle = {}, 0
     for kind, data in events:

@@ -1,4 +1,4 @@
-"""Append rows to walltime.csv."""
+"""Appends rows to walltime.csv, so that a row torn by a kill cannot pass for a whole one."""
 
 import csv
 import io
@@ -18,14 +18,18 @@ _UNFINISHED = b"#"
 
 
 class Span(NamedTuple):
+    """What was timed: the columns of a row before its seconds."""
+
     scope: str
     side: str | None
     generation: int | None
+    # The column `index`, which a tuple cannot have as a name.
     member: int | None
     parallel_workers: int | None
 
 
 def checked_span(scope: Any, side: Any, generation: Any, index: Any, parallel_workers: Any) -> Span:
+    """Checks the arguments of `timed` or `timed_batch`."""
     return Span(
         arguments.cell("scope", scope),
         None if side is None else arguments.cell("side", side),
@@ -36,7 +40,7 @@ def checked_span(scope: Any, side: Any, generation: Any, index: Any, parallel_wo
 
 
 def append_timings(path: Path, spans: Iterable[tuple[Span, float]]) -> None:
-    """The folder must be locked."""
+    """Appends a row for each span and its seconds. The folder must be locked."""
     text = io.StringIO()
     csv.writer(text).writerows((*span, f"{seconds:.6f}") for span, seconds in spans)
     rows = text.getvalue().encode()
@@ -51,7 +55,7 @@ def append_timings(path: Path, spans: Iterable[tuple[Span, float]]) -> None:
 
 
 def _before_next_row(file: io.BufferedRandom, path: Path) -> bytes:
-    """What is missing of the header, or the end of a torn row."""
+    """Returns what must precede a new row: the missing part of the header, or the end of a torn row."""
     file.seek(0)
     first = file.read(2 * len(_HEADER))
     if _HEADER.startswith(first):
