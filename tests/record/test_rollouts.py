@@ -12,8 +12,8 @@ from support import build, table, view
 
 import tracemill
 from tracemill import Recorder, UsageError
-from tracemill.record import turns
-from tracemill.record.calls import as_json
+from tracemill.record import arguments
+from tracemill.record.arguments import as_json
 from tracemill.record.session import Session
 
 
@@ -92,7 +92,9 @@ def test_a_message_that_is_edited_in_place_starts_a_branch(run):
 @pytest.mark.parametrize("instructions", [None, "s"])
 def test_each_message_is_copied_once(run, monkeypatch, instructions):
     copied, messages = [], []
-    monkeypatch.setattr(turns, "as_json", lambda name, value: copied.append((name, len(value))) or as_json(name, value))
+    monkeypatch.setattr(
+        arguments, "as_json", lambda name, value: copied.append((name, len(value))) or as_json(name, value)
+    )
     output = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "a"}]}]
     with run.rollout() as rollout:
         for _ in range(5):

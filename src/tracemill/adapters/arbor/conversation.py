@@ -16,9 +16,10 @@ from tracemill.folder.schema.tables import Call, Message
 from tracemill.model import incomplete
 from tracemill.model.arrays import INT32, vector
 from tracemill.model.jsontext import dumps_or_none, is_cut_off
+from tracemill.providers.anthropic import iteration_calls
 from tracemill.providers.messages import chain, last_reply, to_messages, to_reply, tools_text
 from tracemill.providers.openai import keep_logprobs
-from tracemill.providers.responses import side_calls
+from tracemill.providers.responses import mark_reply
 from tracemill.providers.stop_reasons import hit_limit
 from tracemill.reading.files import SourceFile
 
@@ -26,7 +27,7 @@ _REASONING_STUB = "[IDEATE reasoning elided post-commit]"
 _ADDED = re.compile(r"Added node (\S+) \(depth=")
 _RECORD_KEYS = frozenset(
     "model messages output input_tokens cached_tokens output_tokens logprobs token_ids prompt_token_ids "
-    "finish_reason tools has_instructions".split()
+    "finish_reason incomplete tools has_instructions".split()
 )
 
 
@@ -47,7 +48,7 @@ def from_token_trace(file: SourceFile, events: list[CoordinatorCall], sink: Sink
             reply = last_reply(rows) if rows else None
             context, complete = chains.extend(logged, context, rows)
             ids = [vector(logged.get(name), INT32, name) for name in ("prompt_token_ids", "token_ids")]
-            advisors = side_calls({"model": call.model, "usage": {"iterations": logged.get("iterations")}})
+            advisors = iteration_calls(logged.get("iterations"), call.model)
             tools = tools_text(expect(logged.get("tools"), list, "`tools`"))
             if found.calls and (previous := found.calls[-1]).node is not None:
                 previous.idea_ids = _ideas_added(tree.messages[previous.node], context) or previous.idea_ids
@@ -109,6 +110,7 @@ def _reply(logged: dict[str, Any]) -> list[Message]:
     keep_logprobs(reply := last_reply(rows), logged.get("logprobs"))
     if reply.tool_calls and (hit_limit(logged.get("finish_reason")) or is_cut_off(reply.tool_calls[-1].arguments)):
         reply.incomplete = incomplete.CUT_CALL
+    mark_reply(rows, text(logged.get("incomplete")))
     return rows
 
 

@@ -21,7 +21,7 @@ from tracemill.model.arrays import FLOAT32, INT32, vector
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none
 from tracemill.providers.messages import to_conversation, tools_text
-from tracemill.providers.responses import read_replies
+from tracemill.providers.responses import mark_reply, read_reply
 from tracemill.providers.stop_reasons import hit_limit
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
@@ -96,7 +96,8 @@ class _Conversation:
         self._follow(turn)
         self._trace.rewritten |= "lacks_context" in turn
         reason = turn.get("finish_reason")
-        (reply,) = read_replies({"choices": [{"message": turn["reply"], "finish_reason": reason}]}, None)
+        reply = read_reply(turn["reply"], reason)
+        mark_reply(reply.rows, turn.get("incomplete"))
         self._reply = reply.rows
         self._tree.reply(reply.rows, prompt_ids, token_ids)
         node = self._tree.reply_start

@@ -1,24 +1,12 @@
 """One build at a time per output folder. The system frees the lock when its holder dies."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tracemill.errors import TracemillError
-
-if sys.platform == "win32":
-    import msvcrt
-
-    def _try_lock(descriptor: int) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-
-else:
-    import fcntl
-
-    def _try_lock(descriptor: int) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+from tracemill.storage.file_lock import lock_file
 
 
 @contextmanager
@@ -31,11 +19,9 @@ def locked(work: Path, out: str) -> Iterator[None]:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         except FileNotFoundError:
             continue
-        try:
-            _try_lock(descriptor)
-        except (BlockingIOError, PermissionError):
+        if not lock_file(descriptor, wait=False):
             os.close(descriptor)
-            raise TracemillError(f"another build is writing {out}. Wait for it, or give -o another folder.") from None
+            raise TracemillError(f"another build is writing {out}. Wait for it, or give -o another folder.")
         # The last holder removes the file, and a lock on a removed file keeps nobody out.
         if os.fstat(descriptor).st_nlink:
             break
