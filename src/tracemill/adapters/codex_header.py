@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from tracemill.adapters.records import identifier
+from tracemill.adapters.base import Recognised
+from tracemill.model.fields import identifier
 from tracemill.model.ids import stable_id
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
@@ -21,7 +22,7 @@ _ID_IN_NAME = re.compile(r"rollout-.*([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})
 
 
 class Header(msgspec.Struct, omit_defaults=True):
-    """A thread's id and those of its relatives. It is cached as the file's `kind`."""
+    """A thread's id and those of its relatives. It is cached as the file's `details`."""
 
     thread: str
     subagent: bool = False
@@ -52,16 +53,16 @@ class Header(msgspec.Struct, omit_defaults=True):
         return [name for name in (self.thread, self.parent, self.forked_from, self.spawned_by, self.session) if name]
 
 
-def recognise(head: Head) -> str | None:
-    """Returns a rollout's header as JSON, or None if the file is no rollout."""
+def recognise(head: Head) -> Recognised | None:
+    """Recognises a rollout by its first lines, and reads its header."""
     header = _read_header(head)
-    return msgspec.json.encode(header).decode() if header else None
+    return Recognised("rollout", msgspec.json.encode(header).decode()) if header else None
 
 
 def header_of(file: SourceFile) -> Header:
     """Returns the header that `recognise` cached, or makes one for a file that `--format` named."""
-    if file.format == NAME and file.kind and file.kind.startswith("{"):
-        return msgspec.json.decode(file.kind, type=Header)
+    if file.format == NAME and file.details:
+        return msgspec.json.decode(file.details, type=Header)
     return _header_from_name(file)
 
 

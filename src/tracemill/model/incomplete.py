@@ -56,6 +56,17 @@ class Gap(StrEnum):
     MERGED_CALLS = "the calls of several replies"
     SUMMARY_REQUEST = "a request for a summary, which is not logged"
     CLIENT_TEXT = "text that the client wrote"
+    LOST_RECORD = "a record that is missing or was rejected"
+    NO_PROMPT = "a prompt that is not logged"
+    NO_RESULT = "a tool call whose result is not logged"
+    NO_CALL = "a result whose call is not logged"
+    NO_ARGUMENTS = "a summary in place of a call's arguments"
+    BINARY_RESULT = "a result that is not text"
+    ENCRYPTED_SUMMARY = "an encrypted summary"
+    CARRIED_OVER = "a history that was carried over from another file and is not logged"
+    SANITIZED = "text that `opencode export --sanitize` removed"
+    PARSED_ACTIONS = "actions that were logged without the model's responses"
+    SHORTENED_OBSERVATIONS = "observations that were shortened in a way that is not logged"
 
 
 class GapPlace(StrEnum):

@@ -10,8 +10,8 @@ from tracemill.adapters.calls.call_log.spans import seconds, span_adapter
 from tracemill.adapters.calls.otel.containers import first
 from tracemill.adapters.calls.otel.vocabularies import tools_in
 from tracemill.adapters.records import expect, identifier
-from tracemill.adapters.sessions.sessions import token_counts
 from tracemill.model.jsontext import finite
+from tracemill.providers.usage import token_counts
 from tracemill.reading.head import Head
 
 Logged = dict[str, Any]

@@ -3,16 +3,15 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tracemill.adapters.outcomes import outcome_of
-from tracemill.adapters.records import expect, extra_fields
 from tracemill.adapters.transcripts.dialect import Dialect, adapter_for
 from tracemill.adapters.transcripts.turns import add_turn, turns_of
 from tracemill.folder.schema.tables import Trace
+from tracemill.model.fields import expect, extra_fields
+from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import dumps
+from tracemill.model.outcome import outcome_of
 from tracemill.reading.files import SourceFile
 
-_NO_RESULT = "a tool call whose result is not logged"
-_NO_ARGUMENTS = "a summary in place of a call's arguments"
 # Claude Code writes these in the assistant's name.
 _BY_CLIENT = ("No response requested.", "API Error: ", "Prompt is too long", "You've hit your limit")
 
@@ -21,13 +20,16 @@ def is_record(record: dict[str, Any]) -> bool:
     turns, stats = record.get("messages"), record.get("stats")
     if "session_id" not in record or type(turns) is not list:
         return False
-    return (type(stats) is dict and "tool_uses" in stats) or any(type(t) is dict and t.get("tool_uses") for t in turns)
+    counts_uses = type(stats) is dict and "tool_uses" in stats
+    return counts_uses or any(type(turn) is dict and turn.get("tool_uses") for turn in turns)
 
 
 def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
-    trace, turns = Trace(trace_id="", logged_id=str(rest.pop("session_id"))), turns_of(rest, "messages")
+    """Returns the session's trace, and removes from `rest` the keys that it has read."""
+    trace = Trace(trace_id="", logged_id=str(rest.pop("session_id")))
+    turns = turns_of(rest, "messages")
     gap = None
-    for turn in _joined(_in_order(turns) if rest.get("source") == "codex" else turns):
+    for turn in _join_replies(_split_codex_turns(turns) if rest.get("source") == "codex" else turns):
         uses = expect(turn.pop("tool_uses", None), list, "`tool_uses`")
         if parts := turn.pop("content_parts", None):
             turn["content"] = [turn["content"], *parts] if turn.get("content") else parts
@@ -36,10 +38,10 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
         message.sampled = message.sampled and not _is_by_client(turn)
         # The first versions kept one line about each call, and no results.
         is_summary = any(type(use.get("input")) is str and not use.keys() & {"output", "status"} for use in uses)
-        message.gap = message.gap or gap or (_NO_ARGUMENTS if is_summary else None)
+        message.gap = message.gap or gap or (Gap.NO_ARGUMENTS if is_summary else None)
         for use in uses:
             if use.get("output") is None and use.get("status") is None:
-                gap = _NO_RESULT
+                gap = Gap.NO_RESULT
                 break
             _add_result(trace, use)
     if str(trace.logged_id).endswith(":subagents"):
@@ -48,43 +50,49 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
 
 
 def _add_result(trace: Trace, use: dict[str, Any]) -> None:
-    """`raw` is what the client knew besides the text, or else an image or other data."""
+    """Adds the result of one of a turn's `tool_uses` to the trace."""
     output = use.get("output") or {}
-    fields = extra_fields(output, frozenset(("raw",))) if type(output) is dict else {"text": output}
-    text = fields.get("text", fields["output"] if fields.keys() == {"output"} else fields or "")
-    raw = output.get("raw") if type(output) is dict else None
-    others = extra_fields(output, frozenset(("text", "raw"))) if "text" in fields and type(output) is dict else {}
-    turn = {"role": "tool", "name": use["tool"], "content": text if type(text) is str else dumps(text), "raw": raw}
-    turn["output"] = others or None
-    result = add_turn(trace, turn)
-    failed = {"error": True, "success": False, "completed": False}.get(str(use.get("status")))
-    result.outcome = outcome_of(result.content, failed, fields.get("exit_code"))
+    if type(output) is not dict:
+        output = {"text": output}
+    # `raw` is what the client knew besides the text, or else an image or other data.
+    raw = output.get("raw")
+    fields = extra_fields(output, frozenset(("raw",)))
+    others = None
+    if "text" in fields:
+        shown = fields["text"]
+        others = extra_fields(fields, frozenset(("text",))) or None
+    elif fields.keys() == {"output"}:
+        shown = fields["output"]
+    else:
+        shown = fields or ""
+    text = shown if type(shown) is str else dumps(shown)
+    result = add_turn(trace, {"role": "tool", "name": use["tool"], "content": text, "raw": raw, "output": others})
+    has_failed = {"error": True, "success": False, "completed": False}.get(str(use.get("status")))
+    result.outcome = outcome_of(result.content, has_failed, fields.get("exit_code"))
     if not fields and type(raw) is dict and raw.get("content"):
-        result.gap = "a result that is not text"
+        result.gap = Gap.BINARY_RESULT
 
 
 def _is_by_client(turn: dict[str, Any]) -> bool:
     return type(turn.get("content")) is str and turn["content"].startswith(_BY_CLIENT)
 
 
-def _joined(turns: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Claude Code logs a reply's thinking, its text and its call as lines of their own, and so they are exported."""
+def _join_replies(turns: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Joins the turns of one reply. From Claude Code, its thinking, its text and its call are exported apart."""
     joined: list[dict[str, Any]] = []
     for turn in turns:
         last = joined[-1] if joined else {}
         is_open = last.get("role") == turn.get("role") == "assistant" and not last.get("tool_uses")
         if is_open and not _is_by_client(last) and not _is_by_client(turn):
-            texts = {
-                key: f"{last[key]}\n\n{turn[key]}" for key in ("content", "thinking") if key in last and key in turn
-            }
-            last |= turn | texts
+            in_both = [key for key in ("content", "thinking") if key in last and key in turn]
+            last |= turn | {key: f"{last[key]}\n\n{turn[key]}" for key in in_both}
         else:
             joined.append(turn)
     return joined
 
 
-def _in_order(turns: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """From Codex, a message comes with all the calls and thoughts that led up to it."""
+def _split_codex_turns(turns: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yields a turn for each reply. From Codex, a message comes with all the calls and thoughts that led up to it."""
     for turn in turns:
         uses = expect(turn.pop("tool_uses", None), list, "`tool_uses`")
         if uses and "thinking" in turn:

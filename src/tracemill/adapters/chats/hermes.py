@@ -1,10 +1,8 @@
 """Sessions as `hermes sessions export` writes them: the rows of Hermes Agent's database, one session a line."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
-from tracemill.adapters.outcomes import outcome_of
 from tracemill.adapters.transcripts.dialect import Dialect, adapter_for
 from tracemill.adapters.transcripts.masks import flag
 from tracemill.adapters.transcripts.turns import add_turn, turns_of
@@ -12,9 +10,11 @@ from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Message, Outcome, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import loads
+from tracemill.model.outcome import outcome_of
 from tracemill.providers.usage import token_count
 from tracemill.reading.files import SourceFile
 
+# How the summary of a compaction begins.
 _SUMMARY = ("[CONTEXT COMPACTION", "[CONTEXT SUMMARY]")
 # Hermes writes these in the assistant's name.
 _BY_CLIENT = re.compile(r"\(empty\)|Operation interrupted[.:].*")
@@ -28,23 +28,19 @@ def is_record(record: dict[str, Any]) -> bool:
 
 
 def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
-    trace, live, summary = Trace(trace_id=""), None, None
+    """Returns the session's trace, and removes from `rest` the keys that it has read."""
+    trace = Trace(trace_id="")
+    last_active = summary = None
     for turn in turns_of(rest, "messages"):
         if turn.get("role") == "session_meta" or turn.get("display_kind") == "failed_turn":
             rest.setdefault("unsent", []).append(turn)
             continue
-        # `api_content` is what was sent, where that differs from what was shown.
-        turn |= {"content": turn.pop("api_content", None) or turn.get("content"), "name": turn.pop("tool_name", None)}
-        call = Call(finish_reason=turn.pop("finish_reason")) if "finish_reason" in turn else None
-        message = add_turn(trace, turn, call)
-        message.sampled = message.sampled and not _BY_CLIENT.fullmatch(message.content or "")
-        if message.role == "tool":
-            message.outcome = _outcome(message.content or "")
-        message.withdrawn = flag(turn.get("active")) is False
+        message = _add_message(trace, turn)
         if not message.withdrawn:
-            message.parent, live = live, len(trace.messages) - 1
+            message.parent = last_active
+            last_active = len(trace.messages) - 1
             if turn.get("_compressed_summary") or (message.content or "").startswith(_SUMMARY):
-                summary = live
+                summary = last_active
     if summary is not None:
         _unsample_copies(trace.messages, summary)
     trace.calls = [call for call in trace.calls if call.node is not None and trace.messages[call.node].sampled]
@@ -56,8 +52,21 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
     return [trace]
 
 
+def _add_message(trace: Trace, turn: dict[str, Any]) -> Message:
+    # `api_content` is what was sent, where that differs from what was shown.
+    turn["content"] = turn.pop("api_content", None) or turn.get("content")
+    turn["name"] = turn.pop("tool_name", None)
+    call = Call(finish_reason=turn.pop("finish_reason")) if "finish_reason" in turn else None
+    message = add_turn(trace, turn, call)
+    message.sampled = message.sampled and not _BY_CLIENT.fullmatch(message.content or "")
+    message.withdrawn = flag(turn.get("active")) is False
+    if message.role == "tool":
+        message.outcome = _outcome(message.content or "")
+    return message
+
+
 def _unsample_copies(messages: list[Message], summary: int) -> None:
-    """A compaction writes the first turns again, then its summary, then the latest turns."""
+    """Turns the replies that a compaction wrote again into context. They lie on both sides of its summary."""
     written = messages[summary].timestamp
     for node, message in enumerate(messages):
         is_new = node > summary and written is not None and (message.timestamp or 0) > written + _ONE_WRITE
@@ -65,14 +74,18 @@ def _unsample_copies(messages: list[Message], summary: int) -> None:
 
 
 def _outcome(text: str) -> Outcome | None:
-    """Its tools answer in JSON, which may stand inside a warning that it comes from outside."""
-    with suppress(BadRecord):
-        if type(result := loads(text[text.find("{") : text.rfind("}") + 1])) is dict:
-            status, failed = result.get("exit_code"), bool(result.get("error")) or result.get("success") is False
-            if result.get("status") == "blocked":
-                return "refused"
-            return "failed" if failed and status in (None, -1) else outcome_of(text, False, status)
-    return None
+    """Returns how a tool call went. Tools answer in JSON, which may stand inside a warning about outside content."""
+    try:
+        result = loads(text[text.find("{") : text.rfind("}") + 1])
+    except BadRecord:
+        return None
+    if type(result) is not dict:
+        return None
+    if result.get("status") == "blocked":
+        return "refused"
+    exit_code = result.get("exit_code")
+    has_failed = result.get("error") or result.get("success") is False
+    return "failed" if has_failed and exit_code in (None, -1) else outcome_of(text, False, exit_code)
 
 
 ADAPTER = adapter_for(Dialect(name="hermes", keys={"message_count"}, is_record=is_record, take=take))

@@ -1,22 +1,24 @@
 """SWE-agent's `.traj`: the whole conversation in `history`, and from 1.1 each step's prompt in `trajectory`."""
 
+import math
 from typing import Any
 
-from tracemill.adapters.records import expect, extra_fields
 from tracemill.adapters.transcripts.dialect import DOCUMENT, Dialect, adapter_for
 from tracemill.adapters.transcripts.endings import note_ending, unsample_exit_note
 from tracemill.adapters.transcripts.turns import read_turns, turns_of
 from tracemill.adapters.tree import Tree
 from tracemill.folder.schema.tables import Message, Trace
+from tracemill.model.fields import expect, extra_fields
+from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import loads
-from tracemill.providers.messages import chain
+from tracemill.model.message import chain
 from tracemill.providers.usage import token_count
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 
-_SHORTENED = "observations that were shortened in a way that is not logged"
+# The history processors that change no text.
 _KEEPING_TEXT = (None, "default", "cache_control", "tag_tool_call_observations")
-# Each step's copy of the conversation.
+# The keys under which each step holds a copy of the conversation.
 _COPIES = frozenset(("query", "messages"))
 
 
@@ -29,18 +31,15 @@ def find(head: Head) -> str | None:
 
 
 def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
-    history, steps = turns_of(rest, "history"), expect(rest.get("trajectory"), list, "`trajectory`")
-    # The model is sent only its own agent's turns, and not those of a subroutine.
-    agents = [turn.get("agent", history[0].get("agent")) for turn in history]
-    if unsent := [turn for turn, name in zip(history, agents, strict=True) if name != agents[0]]:
-        history, rest["unsent"] = (
-            [turn for turn, name in zip(history, agents, strict=True) if name == agents[0]],
-            unsent,
-        )
+    """Returns the rollout's trace, and removes from `rest` the keys that it has read."""
+    history = _take_history(rest)
+    steps = expect(rest.get("trajectory"), list, "`trajectory`")
     rest["trajectory"] = [extra_fields(step, _COPIES) for step in steps]
-    info, config = expect(rest.get("info"), dict, "`info`"), rest.get("replay_config")
+    info = expect(rest.get("info"), dict, "`info`")
+    config = rest.get("replay_config")
     config = expect(loads(config) if type(config) is str else config, dict, "`replay_config`")
     agent = expect(config.get("agent"), dict, "`agent`")
+
     rows = [_row(turn, number) for number, turn in enumerate(history, 1)]
     unsample_exit_note(rows)
     if queries := _queries(rows, steps):
@@ -48,17 +47,28 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
     else:
         _mark_shortened(history, rows, agent.get("history_processors") or [agent.get("history_processor") or {}])
         trace = Trace(trace_id="", messages=chain(rows))
+
     note_ending(trace, info.get("exit_status"))
     totals = expect(info.get("model_stats"), dict, "`model_stats`")
     # A replay counts 0.
-    counts = (token_count(totals.get(key), key) or None for key in ("tokens_sent", "tokens_received"))
-    trace.input_tokens, trace.output_tokens = counts
+    trace.input_tokens = token_count(totals.get("tokens_sent"), "tokens_sent") or None
+    trace.output_tokens = token_count(totals.get("tokens_received"), "tokens_received") or None
     trace.model = (agent.get("model") or {}).get("name")
     stem = file.name.removesuffix(".traj")
+    # SWE-bench names an instance `owner__repository-number`.
     if instance := (config.get("problem_statement") or {}).get("id") or ("__" in stem and stem):
         rest.setdefault("instance_id", instance)
     trace.logged_id = rest.get("instance_id", stem)
     return [trace]
+
+
+def _take_history(rest: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the first agent's turns. Its model is not sent those of a subroutine, which go into `rest`."""
+    turns = turns_of(rest, "history")
+    main = turns[0].get("agent") if turns else None
+    if unsent := [turn for turn in turns if turn.get("agent", main) != main]:
+        rest["unsent"] = unsent
+    return [turn for turn in turns if turn.get("agent", main) == main]
 
 
 def _row(turn: dict[str, Any], number: int) -> Message:
@@ -68,8 +78,12 @@ def _row(turn: dict[str, Any], number: int) -> Message:
 
 
 def _queries(rows: list[Message], steps: list[Any]) -> dict[int, list[Any]]:
-    """The prompt of each reply, by its place. A step that was retried is in `steps` alone, before its retry."""
-    found, left = {}, list(steps)
+    """Returns the prompt of each reply by its place in `rows`, or nothing if some reply has none.
+
+    It matches from the end, because a step that was retried is in `steps` alone, before its retry.
+    """
+    found = {}
+    left = list(steps)
     for at in reversed([at for at, row in enumerate(rows) if row.sampled]):
         while left and (left[-1].get("response") or "") != (rows[at].content or ""):
             left.pop()
@@ -80,6 +94,7 @@ def _queries(rows: list[Message], steps: list[Any]) -> dict[int, list[Any]]:
 
 
 def _as_sent(rows: list[Message], queries: dict[int, list[Any]]) -> list[Message]:
+    """Returns a tree of messages in which each reply follows the prompt that it was really given."""
     tree = Tree()
     for at, query in queries.items():
         context = [_row(turn, number) for number, turn in enumerate(query, 1)]
@@ -91,7 +106,7 @@ def _as_sent(rows: list[Message], queries: dict[int, list[Any]]) -> list[Message
 
 
 def _mark_shortened(history: list[dict[str, Any]], rows: list[Message], processors: list[Any]) -> None:
-    """Mark the first observation from which on the model saw less than `history` holds."""
+    """Marks the first observation from which on the model saw less than `history` holds."""
     observations = [
         row for turn, row in zip(history, rows, strict=True) if row.role in ("user", "tool") and not turn.get("is_demo")
     ]
@@ -102,9 +117,9 @@ def _mark_shortened(history: list[dict[str, Any]], rows: list[Message], processo
         if processor["type"] == "last_n_observations":
             # The task counts as an observation and is always kept. Old ones go only every `polling` steps.
             polling = processor.get("polling") or 1
-            first = -(-(processor["n"] + 2) // polling) * polling - 1
+            first = math.ceil((processor["n"] + 2) / polling) * polling - 1
         for row in observations[first : first + 1]:
-            row.gap = _SHORTENED
+            row.gap = Gap.SHORTENED_OBSERVATIONS
 
 
 ADAPTER = adapter_for(

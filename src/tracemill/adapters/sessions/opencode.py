@@ -5,21 +5,24 @@ from collections.abc import Iterator
 from heapq import heappop, heappush
 from typing import Any
 
-from tracemill.adapters.records import expect, identifier
-from tracemill.adapters.sessions.session_files import Authors, Origin, session_adapter, texts_at
-from tracemill.adapters.sessions.session_log import Position, SessionLog, total
-from tracemill.adapters.sessions.sessions import INJECTED, token_counts
+from tracemill.adapters.sessions.files import AgentTrace, Authors, Origin, session_adapter, texts_at
+from tracemill.adapters.sessions.messages import INJECTED, message_from
+from tracemill.adapters.sessions.replay import Position, Replay
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.tree import Opening
 from tracemill.folder.schema.tables import Call, Message, Trace
-from tracemill.model import incomplete
+from tracemill.model.fields import expect, identifier
+from tracemill.model.incomplete import Gap, Incomplete, follows, holds
 from tracemill.model.jsontext import dumps_or_none, finite
-from tracemill.providers.messages import split_content, to_messages
+from tracemill.model.message import Image, Part, Role
+from tracemill.providers.blocks import new_call
+from tracemill.providers.roles import role_of
+from tracemill.providers.usage import token_counts, total
 from tracemill.reading import json_array
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 
-_OPENING = re.compile(
+_FILE_START = re.compile(
     rb'\s*(?:Exporting session[^{]*)?\[?\s*\{\s*"(?:info"\s*:\s*\{|messages"\s*:\s*\[\s*\{\s*"(?:info|parts)")'
 )
 # What OpenCode sends for parts and results that have no text of their own.
@@ -29,160 +32,219 @@ _UNFINISHED = "[Tool execution was interrupted]"
 _REFUSALS = ("The user rejected permission", "The user has specified a rule", "The user dismissed")
 _SANITIZED = re.compile(r"\[redacted:text:\w+\]")
 _BOOKKEEPING = ("step-start", "step-finish", "snapshot", "patch", "agent", "retry")
+# The keys of a session that its trace keeps in `extra`, and those of a reply that its call keeps.
 _FACTS = ("version", "directory", "title", "parentID")
+_CALL_FACTS = ("providerID", "agent", "error")
 
-Part = dict[str, Any]
+Logged = dict[str, Any]
 
 
 def origin_of(head: Head) -> Origin | None:
-    if not _OPENING.match(head.data):
+    """Recognises an export, and returns what it may share with its parent and its forks."""
+    if not _FILE_START.match(head.data):
         return None
-    ids = [name for key in ("id", "sessionID", "parentID") for name in texts_at(key, head.data) if name[:4] == "ses_"]
-    # A fork does not name its parent, but keeps the time of the first message.
-    times = texts_at("created", head.data)[:2]
+    names = (name for key in ("id", "sessionID", "parentID") for name in texts_at(key, head.data))
+    ids = list(dict.fromkeys(name for name in names if name.startswith("ses_")))
     if not ids and not head.opens_with_keys("parts", "sessionID"):
         return None
-    return Origin([*dict.fromkeys(ids), *times], finite(times[0]) or 0.0 if times else 0.0)
+    # A fork does not name its parent, but keeps the time of the first message.
+    times = texts_at("created", head.data)[:2]
+    started = finite(times[0]) if times else None
+    return Origin([*ids, *times], started or 0.0)
 
 
-def read_file(file: SourceFile, sink: Sink, authors: Authors) -> Iterator[tuple[Trace, str | None]]:
+def read_file(file: SourceFile, sink: Sink, authors: Authors | None) -> Iterator[AgentTrace]:
     exports = json_array.elements(file, sink.record_limit, lambda value: value.keys() >= {"info", "messages"})
     for record in sink.decoded(file, exports):
         with record as export:
             info = export["info"]
-            session, parent = expect(info["id"], str, "`id`"), identifier(info.get("parentID"), "`parentID`")
-            trace = Trace(trace_id=session, logged_id=session, path=file.path, line=record.line)
-            trace.agent = "subagent" if parent else "main"
-            trace.extra = dumps_or_none({name: info[name] for name in _FACTS if name in info})
-            reverted = expect(info.get("revert"), dict, "`revert`").get("messageID")
-            _Replay(SessionLog(trace, authors)).run(expect(export["messages"], list, "`messages`"), reverted)
+            session_id = expect(info["id"], str, "`id`")
+            parent = identifier(info.get("parentID"), "`parentID`")
+            trace = Trace(
+                trace_id=session_id,
+                logged_id=session_id,
+                agent="subagent" if parent else "main",
+                path=file.path,
+                line=record.line,
+                extra=dumps_or_none({name: info[name] for name in _FACTS if name in info}),
+            )
+            replay = Replay(trace, authors)
+            first_reverted = expect(info.get("revert"), dict, "`revert`").get("messageID")
+            _MessageReader(replay).read_all(expect(export["messages"], list, "`messages`"), first_reverted)
+            replay.finish()
         if not record.settled:
-            yield trace, parent
+            yield AgentTrace(trace, parent)
 
 
-class _Replay:
-    def __init__(self, log: SessionLog) -> None:
-        self._log = log
+class _MessageReader:
+    """Tells a `Replay` the messages of one session. A message's number in the list is its key in the context."""
+
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+        self._numbers: dict[str, int] = {}
         # A heap of the results that were pruned: when, the number of their message, and their call.
         self._prunings: list[tuple[float, int, str]] = []
-        self._numbers: dict[str, int] = {}
-        # The last request for a summary: its number, and that of the first message kept beside the summary.
-        self._compaction = (0, 0)
+        # The numbers of the last request for a summary, and of the first message that is kept beside the summary.
+        self._summary_request = self._first_kept = 0
 
-    def run(self, messages: list[Any], reverted: str | None) -> None:
-        undone: Position | None = None
+    def read_all(self, messages: list[Any], first_reverted: str | None) -> None:
+        before_reverted: Position | None = None
         for number, message in enumerate(messages):
             info, parts = message["info"], expect(message["parts"], list, "`parts`")
             if any(part["type"] == "text" and _SANITIZED.fullmatch(part["text"]) for part in parts):
-                self._log.lose("text that `opencode export --sanitize` removed")
+                self._replay.mark_gap(Gap.SANITIZED)
             self._numbers[info["id"]] = number
-            if info["id"] == reverted:
-                undone = self._log.position
+            if info["id"] == first_reverted:
+                before_reverted = self._replay.position
             if info["role"] == "assistant":
                 self._read_assistant(info, parts, number)
             else:
                 self._read_user(info, parts, number)
-        if undone:
-            self._log.rewind(undone)
-        self._log.finish()
+        if before_reverted:
+            self._replay.rewind(before_reverted)
 
-    def _read_user(self, info: Part, parts: list[Part], number: int) -> None:
-        blocks = []
+    def _read_user(self, info: Logged, parts: list[Logged], number: int) -> None:
+        sent = []
         for part in parts:
             if part["type"] == "compaction":
-                self._compaction = number, self._numbers.get(part.get("tail_start_id") or "", number)
+                self._summary_request = number
+                self._first_kept = self._numbers.get(part.get("tail_start_id") or "", number)
             if part["type"] in _STAND_INS:
-                blocks.append({"type": "text", "text": _STAND_INS[part["type"]]})
-            elif not part.get("ignored"):
-                blocks += _blocks(part)
-        rows = to_messages({"role": info["role"], "content": blocks}) if blocks else []
-        if rows and all(part.get("synthetic") or part["type"] in _STAND_INS for part in parts):
-            rows[0].extra = INJECTED
-        self._log.add(number, rows, _seconds(info, "created"))
+                sent.append({"type": "text", "text": _STAND_INS[part["type"]]})
+            elif not part.get("ignored") and _has_content(part):
+                sent.append(part)
+        if sent:
+            message = _read_parts(role_of(info["role"]), sent)
+            if all(part.get("synthetic") or part["type"] in _STAND_INS for part in parts):
+                message.extra = INJECTED
+            self._replay.add(number, [message], _seconds(info, "created"))
 
-    def _read_assistant(self, info: Part, parts: list[Part], number: int) -> None:
-        log, error = self._log, expect(info.get("error"), dict, "`error`")
-        stopped, started = error.get("name") == "MessageAbortedError", _seconds(info, "created")
-        self._prune(started)
+    def _read_assistant(self, info: Logged, parts: list[Logged], number: int) -> None:
+        error = expect(info.get("error"), dict, "`error`")
+        self._prune(_seconds(info, "created"))
         # Older versions log the system prompt with each reply.
         if type(info.get("system")) is list and info["system"] and not info.get("summary"):
-            log.open_with(Opening("\n".join(info["system"])))
-        # Older versions keep all the calls of a turn in one message.
-        steps: list[list[Part]] = [[]]
-        for part in parts:
-            steps += [[]] if part["type"] == "step-start" and any(map(_blocks, steps[-1])) else []
-            steps[-1].append(part)
+            self._replay.open_with(Opening("\n".join(info["system"])))
+        steps = _split_steps(parts)
         for step in steps:
-            call = _call(info, step, alone=len(steps) == 1)
-            (reply,) = to_messages({"role": "assistant", "content": [b for part in step for b in _blocks(part)]})
-            reply.timestamp, spoke = started, bool(reply.content or reply.tool_calls)
-            if step is steps[-1] and (error or not (call.finish_reason or _seconds(info, "completed"))):
-                reply.incomplete = incomplete.ABORTED
-                reply.interruption = stopped
-            elif info.get("summary"):
-                reply.incomplete = incomplete.FOLLOWS + "a request for a summary, which is not logged"
-            elif any(made.name == "invalid" for made in reply.tool_calls or ()):
-                reply.incomplete = incomplete.INVALID
-            elif any(part["type"] == "text" and (part.get("synthetic") or part.get("ignored")) for part in step):
-                reply.incomplete = incomplete.HOLDS + "text that the client wrote"
-            # A command or subtask that the user ran is logged as a reply, but took no step and no tokens.
-            scripted = not call.input_tokens and all(part["type"] == "tool" for part in step)
-            sent_back = spoke and (not error or stopped)
-            if spoke and scripted:
-                log.add(number, [reply])
-            elif spoke or reply.reasoning or stopped:
-                log.reply(number, reply, call, sent_back)
+            call = _read_call(info, step, is_only_step=len(steps) == 1)
+            reply = _read_parts("assistant", step)
+            reply.timestamp = _seconds(info, "created")
+            has_ended = call.finish_reason or _seconds(info, "completed")
+            if step is steps[-1] and (error or not has_ended):
+                reply.incomplete = Incomplete.ABORTED
+                reply.interruption = _was_stopped(info)
             else:
-                log.call_without_reply(call)
-            for part in step if sent_back else ():
-                if part["type"] == "tool":
-                    log.add(number, [_result(part)], _seconds(part["state"], "end"))
-                    if pruned := _seconds(part["state"], "compacted"):
-                        heappush(self._prunings, (pruned, number, str(part["callID"])))
-        if info.get("summary") and spoke and not error:
+                reply.incomplete = _why_incomplete(info, step, reply)
+            self._add_step(info, step, reply, call, number)
+        if info.get("summary") and (reply.content or reply.tool_calls) and not error:
             self._compact()
 
+    def _add_step(self, info: Logged, step: list[Logged], reply: Message, call: Call, number: int) -> None:
+        """Adds a step's reply and, if later requests hold that, its tool results."""
+        has_output = bool(reply.content or reply.tool_calls)
+        sent_back = has_output and (not info.get("error") or _was_stopped(info))
+        # A command or subtask that the user ran is logged as a reply, but took no step and no tokens.
+        is_scripted = not call.input_tokens and all(part["type"] == "tool" for part in step)
+        if has_output and is_scripted:
+            self._replay.add(number, [reply])
+        elif has_output or reply.reasoning or _was_stopped(info):
+            self._replay.reply(number, reply, call, sent_back)
+        else:
+            self._replay.call_without_reply(call)
+        for part in step:
+            if sent_back and part["type"] == "tool":
+                self._replay.add(number, [_read_result(part)], _seconds(part["state"], "end"))
+                if pruned_at := _seconds(part["state"], "compacted"):
+                    heappush(self._prunings, (pruned_at, number, str(part["callID"])))
+
     def _compact(self) -> None:
-        request, tail = self._compaction
-        context = [(at, message) for at, message in self._log.context() if type(at) is int and at >= tail]
-        self._log.rewrite(sorted(context, key=lambda keyed: keyed[0] < request))
+        """Goes on from the request for a summary and its answer, followed by the messages that are kept."""
+        keyed = [(at, message) for at, message in self._replay.keyed_messages() if type(at) is int]
+        kept = [(at, message) for at, message in keyed if at >= self._first_kept]
+        self._replay.rewrite(sorted(kept, key=lambda pair: pair[0] < self._summary_request))
 
     def _prune(self, now: float | None) -> None:
-        """An old result keeps its text in the log, but requests made after it was pruned lack it."""
-        cleared = set()
+        """Clears the results that were pruned by now. They keep their text in the log, but requests lack it."""
+        pruned = set()
         while self._prunings and now is not None and self._prunings[0][0] <= now:
-            cleared.add(heappop(self._prunings)[1:])
-        if cleared:
-            self._log.rewrite(
-                [
-                    (at, Message(role="tool", content=_CLEARED, tool_call_id=row.tool_call_id, name=row.name))
-                    if (at, row.tool_call_id) in cleared
-                    else (at, row)
-                    for at, row in self._log.context()
-                ]
-            )
+            _, number, call_id = heappop(self._prunings)
+            pruned.add((number, call_id))
+        if not pruned:
+            return
+        keyed = self._replay.keyed_messages()
+        for at, (key, old) in enumerate(keyed):
+            if (key, old.tool_call_id) in pruned:
+                keyed[at] = key, Message(role="tool", content=_CLEARED, tool_call_id=old.tool_call_id, name=old.name)
+        self._replay.rewrite(keyed)
 
 
-def _blocks(part: Part) -> list[Part]:
-    kind = part["type"]
-    if kind == "tool":
-        return [{"type": "tool_use", "id": part["callID"], "name": part["tool"], "input": part["state"].get("input")}]
-    if kind in ("text", "reasoning"):
-        return [{"type": kind, "text": part["text"]}] if part["text"] else []
-    if kind == "file" and part["mime"].startswith("image/"):
-        return [{"type": "image_url", "image_url": part["url"]}]
-    # The content of a text file or a folder follows in parts of its own.
-    is_inlined = kind == "file" and part["mime"] in ("text/plain", "application/x-directory")
-    return [] if is_inlined or kind in _BOOKKEEPING else [part]
+def _split_steps(parts: list[Logged]) -> list[list[Logged]]:
+    """Returns the parts of each model call. Older versions keep all the calls of a turn in one message."""
+    steps: list[list[Logged]] = [[]]
+    for part in parts:
+        if part["type"] == "step-start" and any(map(_has_content, steps[-1])):
+            steps.append([])
+        steps[-1].append(part)
+    return steps
 
 
-def _result(part: Part) -> Message:
+def _was_stopped(info: Logged) -> bool:
+    return (info.get("error") or {}).get("name") == "MessageAbortedError"
+
+
+def _why_incomplete(info: Logged, step: list[Logged], reply: Message) -> str | None:
+    """Returns why a reply that ran to its end is still not to be trained, or None."""
+    if info.get("summary"):
+        return follows(Gap.SUMMARY_REQUEST)
+    # OpenCode turns a call that it cannot parse into one of this name.
+    if any(call.name == "invalid" for call in reply.tool_calls or ()):
+        return Incomplete.INVALID
+    if any(part["type"] == "text" and (part.get("synthetic") or part.get("ignored")) for part in step):
+        return holds(Gap.CLIENT_TEXT)
+    return None
+
+
+def _has_content(part: Logged) -> bool:
+    """Checks whether the model sees anything of a part."""
+    if part["type"] in ("text", "reasoning"):
+        return bool(part["text"])
+    if part["type"] == "file":
+        # The content of a text file or a folder follows in parts of its own.
+        return part["mime"] not in ("text/plain", "application/x-directory")
+    return part["type"] not in _BOOKKEEPING
+
+
+def _read_parts(role: Role, parts: list[Logged]) -> Message:
+    content: list[Part] = []
+    thoughts, calls = [], []
+    for part in filter(_has_content, parts):
+        if part["type"] == "tool":
+            calls.append(new_call(part["callID"], part["tool"], part["state"].get("input")))
+        elif part["type"] == "reasoning":
+            thoughts.append(part["text"])
+        else:
+            content.append(_read_part(part))
+    return message_from(role, content, thoughts=thoughts, calls=calls)
+
+
+def _read_part(part: Logged) -> Part:
+    """Returns a part as text or an image, or as it is if it is neither."""
+    if part["type"] == "text":
+        text: str = expect(part["text"], str, "a part's `text`")
+        return text
+    if part["type"] == "file" and part["mime"].startswith("image/"):
+        return Image(expect(part["url"], str, "a file's `url`"))
+    return part
+
+
+def _read_result(part: Logged) -> Message:
     state = part["state"]
     details = expect(state.get("metadata"), dict, "`metadata`")
     result = Message(role="tool", tool_call_id=identifier(part["callID"], "`callID`"), name=part["tool"])
     if state["status"] == "completed":
-        attached = [block for file in state.get("attachments") or () for block in _blocks(file)]
-        result.content, result.parts = split_content([state["output"], *attached])
+        attached = map(_read_part, filter(_has_content, state.get("attachments") or ()))
+        result.set_content([expect(state["output"], str, "`output`"), *attached])
         result.outcome = "nonzero" if finite(details.get("exit")) else "ok"
     elif state["status"] == "error":
         error = expect(state["error"], str, "`error`")
@@ -193,9 +255,10 @@ def _result(part: Part) -> Message:
     return result
 
 
-def _call(info: Part, step: list[Part], alone: bool) -> Call:
+def _read_call(info: Logged, step: list[Logged], is_only_step: bool) -> Call:
+    """Returns a step's call. The message's own usage and time stand for a step only if it has no other."""
     end = next((part for part in step if part["type"] == "step-finish"), {})
-    usage = expect(end.get("tokens") or (info.get("tokens") if alone else None), dict, "`tokens`")
+    usage = expect(end.get("tokens") or (info.get("tokens") if is_only_step else None), dict, "`tokens`")
     fresh, output, reasoning = token_counts(usage, "input", "output", "reasoning")
     read, written = token_counts(usage.get("cache"), "read", "write")
     return Call(
@@ -204,12 +267,13 @@ def _call(info: Part, step: list[Part], alone: bool) -> Call:
         cached_tokens=read,
         output_tokens=total(output, reasoning),
         finish_reason=end.get("reason") or info.get("finish"),
-        started_at=_seconds(info, "created") if alone else None,
-        extra=dumps_or_none({name: info[name] for name in ("providerID", "agent", "error") if info.get(name)}),
+        started_at=_seconds(info, "created") if is_only_step else None,
+        extra=dumps_or_none({name: info[name] for name in _CALL_FACTS if info.get(name)}),
     )
 
 
-def _seconds(holder: Part, moment: str) -> float | None:
+def _seconds(holder: Logged, moment: str) -> float | None:
+    """Returns one of the moments in the `time` of a message or a tool's state, which are in milliseconds."""
     milliseconds = finite(expect(holder.get("time"), dict, "`time`").get(moment))
     return None if milliseconds is None else milliseconds / 1000
 

@@ -4,19 +4,24 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tracemill.adapters.iso_times import epoch_seconds
-from tracemill.adapters.outcomes import outcome_of
-from tracemill.adapters.records import Record, expect, identifier, objects_in
-from tracemill.adapters.sessions.session_files import Authors, Origin, after_losses, session_adapter
-from tracemill.adapters.sessions.session_log import LOST_RECORD, Position, SessionLog, injected, total
-from tracemill.adapters.sessions.sessions import INJECTED, token_counts
+from tracemill.adapters.records import Record, objects_in
+from tracemill.adapters.sessions.files import AgentTrace, Authors, Origin, session_adapter, with_losses
+from tracemill.adapters.sessions.messages import INJECTED, injected, message_from
+from tracemill.adapters.sessions.replay import Position, Replay
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.tree import Opening
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Message, Trace
+from tracemill.model.fields import expect, extra_fields, identifier
 from tracemill.model.ids import stable_id
+from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import dumps_or_none
-from tracemill.providers.messages import split_content, to_messages, tools_text
+from tracemill.model.message import Image, Part, Role
+from tracemill.model.outcome import outcome_of
+from tracemill.model.times import epoch_seconds
+from tracemill.providers.blocks import new_call
+from tracemill.providers.tools import tools_text
+from tracemill.providers.usage import token_counts, total
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 
@@ -25,185 +30,257 @@ _COMPACTED = (
     "The conversation history before this point was compacted into the following summary:\n\n<summary>\n{}\n</summary>"
 )
 _BRANCHED = "The following is a summary of a branch that this conversation came back from:\n\n<summary>\n{}</summary>"
-_UNSENT = ("aborted", "error")
+# The stop reasons of the replies that later requests leave out.
+_NOT_SENT_BACK = ("aborted", "error")
+# OpenClaw logs what it delivered to a channel, or what its gateway said, as a reply by one of these.
+_SCRIPTED_MODELS = ("delivery-mirror", "gateway-injected")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_SCHEMA = ("name", "description", "parameters")
+_TOOL_KEYS = ("name", "description", "parameters")
+# The keys of the header that a trace keeps in `extra`, and those of a reply that its call keeps.
 _FACTS = ("version", "cwd", "parentSession", "branchedFrom")
+_CALL_FACTS = ("provider", "responseId", "errorMessage")
+
+Logged = dict[str, Any]
 
 
-class _Prompt(NamedTuple):
+def origin_of(head: Head) -> Origin | None:
+    """Recognises a session, and returns its id and that of the session that it was forked from."""
+    first = next(iter(head.first_objects()), {})
+    # The Hub's Session Trace Simple Format has a similar header, with `harness`.
+    if first.get("type") != "session" or type(first.get("id")) is not str or "cwd" not in first or "harness" in first:
+        return None
+    parent = _UUID.findall(str(first.get("parentSession") or first.get("branchedFrom")))[-1:]
+    return Origin([first["id"], *parent], epoch_seconds(first.get("timestamp")) or 0.0)
+
+
+def read_file(file: SourceFile, sink: Sink, authors: Authors | None) -> Iterator[AgentTrace]:
+    trace = Trace(trace_id=stable_id("pi", file.path), agent="main", path=file.path, line=1)
+    replay = Replay(trace, authors, missing_result="No result provided")
+    reader = _EntryReader(replay)
+    records = objects_in(file, sink, lambda value: "parentId" in value)
+    for number, (record, follows_loss) in enumerate(with_losses(records, file, sink)):
+        with record:
+            reader.read(record, number, follows_loss)
+    if replay.finish().messages:
+        yield AgentTrace(trace)
+
+
+class _SystemPrompt(NamedTuple):
     """What the system messages so far add up to. Each names only what it changes."""
 
     texts: tuple[str | None, ...] = ()
     sections: dict[str, str | None] = {}
     tools: dict[str, Any] = {}
 
-    def changed_by(self, message: dict[str, Any]) -> "_Prompt":
-        texts, sections, tools = _Prompt() if message.get("replace") else self
+    def changed_by(self, message: Logged) -> "_SystemPrompt":
+        base = _SystemPrompt() if message.get("replace") else self
+        text = _read_content("system", message.get("content")).content
+        sections = base.sections | expect(message.get("sections"), dict, "`sections`")
         removed = {tool["name"] for tool in message.get("toolsRemoved") or ()}
-        return _Prompt(
-            (*texts, split_content(message.get("content"))[0]),
-            sections | expect(message.get("sections"), dict, "`sections`"),
-            {name: tool for name, tool in tools.items() if name not in removed}
-            | {tool["name"]: tool for tool in message.get("toolsAdded") or ()},
-        )
+        tools = {name: tool for name, tool in base.tools.items() if name not in removed}
+        tools |= {tool["name"]: tool for tool in message.get("toolsAdded") or ()}
+        return _SystemPrompt((*base.texts, text), sections, tools)
 
     def opening(self) -> Opening:
-        schemas = ({key: tool[key] for key in _SCHEMA if key in tool} for tool in self.tools.values())
-        return Opening(
-            "\n\n".join(filter(None, (*self.texts, *self.sections.values()))) or None,
-            tools_text([{"type": "function", "function": schema} for schema in schemas]),
-        )
+        system = "\n\n".join(filter(None, (*self.texts, *self.sections.values())))
+        functions = [{key: tool[key] for key in _TOOL_KEYS if key in tool} for tool in self.tools.values()]
+        return Opening(system or None, tools_text([{"type": "function", "function": each} for each in functions]))
 
 
-def origin_of(head: Head) -> Origin | None:
-    first = next(iter(head.first_objects()), {})
-    if first.get("type") == "session" and type(first.get("id")) is str and "cwd" in first and "harness" not in first:
-        parent = _UUID.findall(str(first.get("parentSession") or first.get("branchedFrom")))[-1:]
-        return Origin([first["id"], *parent], epoch_seconds(first.get("timestamp")) or 0.0)
-    return None
+class _AfterEntry(NamedTuple):
+    """Where the session stood after an entry."""
+
+    # The entry's place in the file, which is also the key of its messages in the context.
+    number: int
+    position: Position
+    prompt: _SystemPrompt
 
 
-def read_file(file: SourceFile, sink: Sink, authors: Authors) -> Iterator[tuple[Trace, None]]:
-    trace = Trace(trace_id=stable_id("pi", file.path), agent="main", path=file.path, line=1)
-    log = SessionLog(trace, authors, no_result="No result provided")
-    prompt = _Prompt()
-    # By entry: its number in the file, which is also its key in the context, and where the session stood after it.
-    entries: dict[str | None, tuple[int, Position, _Prompt]] = {None: (0, log.position, prompt)}
-    records = objects_in(file, sink, lambda value: "parentId" in value)
-    for number, (record, lost) in enumerate(after_losses(records, file, sink)):
-        with record as entry:
-            parent = identifier(entry.get("parentId"), "`parentId`")
-            if "parentId" in entry and parent in entries:
-                _, position, prompt = entries[parent]
-                log.rewind(position)
-            elif parent or lost:
-                log.lose(LOST_RECORD)
-            if entry["type"] == "compaction":
-                kept = identifier(entry.get("firstKeptEntryId"), "`firstKeptEntryId`")
-                first = entries[kept][0] if kept and kept in entries else entry.get("firstKeptEntryIndex", number)
-                _compact(log, entry, first, number)
-                if entry.get("systemMessage"):
-                    prompt = _Prompt().changed_by(entry["systemMessage"])
-                    log.open_with(prompt.opening())
-            elif entry["type"] == "context_edit":
-                target, after, _ = entries.get(entry["targetId"], entries[None])
-                # A failed reply is edited out before each retry, though it was never sent.
-                if after.tip and after.tip.key == target:
-                    _edit(log, target, entry["replacement"])
-            elif entry["type"] == "message" and entry["message"]["role"] == "system":
-                prompt = prompt.changed_by(entry["message"])
-                log.open_with(prompt.opening())
-            else:
-                _read_entry(log, record, number)
-            if name := identifier(entry.get("id"), "`id`"):
-                entries[name] = number, log.position, prompt
-    if log.finish().messages:
-        yield trace, None
+class _EntryReader:
+    """Tells a `Replay` the entries of one file."""
+
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+        self._prompt = _SystemPrompt()
+        # By id. A root's `parentId` is null.
+        self._after: dict[str | None, _AfterEntry] = {None: _AfterEntry(0, replay.position, self._prompt)}
+
+    def read(self, record: Record, number: int, follows_loss: bool) -> None:
+        entry = record.value
+        parent = identifier(entry.get("parentId"), "`parentId`")
+        # Version 1 has no ids, and each entry follows the one before.
+        if "parentId" in entry and parent in self._after:
+            self._replay.rewind(self._after[parent].position)
+            self._prompt = self._after[parent].prompt
+        elif parent or follows_loss:
+            self._replay.mark_gap(Gap.LOST_RECORD)
+        self._read_by_type(record, number)
+        if entry_id := identifier(entry.get("id"), "`id`"):
+            self._after[entry_id] = _AfterEntry(number, self._replay.position, self._prompt)
+
+    def _read_by_type(self, record: Record, number: int) -> None:
+        entry, replay = record.value, self._replay
+        kind, timestamp = entry["type"], epoch_seconds(entry.get("timestamp"))
+        if kind == "session" and replay.trace.logged_id is None:
+            _read_header(replay.trace, entry)
+        elif kind == "message":
+            self._read_message(entry["message"], number, timestamp)
+        elif kind == "custom_message":
+            replay.add(number, _read_messages(entry | {"role": "custom"}), timestamp)
+        elif kind == "branch_summary" and entry.get("summary"):
+            replay.add(number, [injected(_BRANCHED.format(expect(entry["summary"], str, "`summary`")))], timestamp)
+        elif kind == "compaction":
+            self._compact(entry, number)
+        elif kind == "context_edit":
+            self._edit(entry)
+        elif type(entry.get("message")) is dict or (kind != "custom" and entry.get("content")):
+            raise BadRecord(f"an entry of the unknown type {kind!r:.60} holds a message")
+        else:
+            record.skip(f"not a message: {kind!s:.60}")
+
+    def _read_message(self, logged: Logged, number: int, timestamp: float | None) -> None:
+        if logged["role"] == "system":
+            self._use_prompt(self._prompt.changed_by(logged))
+        elif logged["role"] != "assistant" or logged.get("model") in _SCRIPTED_MODELS:
+            self._replay.add(number, _read_messages(logged), timestamp)
+        elif logged.get("stopReason") == "error" and not logged.get("content"):
+            self._replay.call_without_reply(_read_call(logged))
+        else:
+            call = _read_call(logged)
+            reply = _read_content("assistant", logged.get("content"))
+            reply.timestamp = timestamp
+            reply.interruption = call.finish_reason == "aborted"
+            self._replay.reply(number, reply, call, sent_back=call.finish_reason not in _NOT_SENT_BACK)
+
+    def _use_prompt(self, prompt: _SystemPrompt) -> None:
+        self._prompt = prompt
+        self._replay.open_with(prompt.opening())
+
+    def _compact(self, entry: Logged, number: int) -> None:
+        """Goes on from a summary and the latest messages, which the entry repeats or names the first of."""
+        kept_id = identifier(entry.get("firstKeptEntryId"), "`firstKeptEntryId`")
+        if "retainedTail" in entry:
+            sent = (logged for logged in entry["retainedTail"] if logged.get("stopReason") not in _NOT_SENT_BACK)
+            kept = [(number, message) for logged in sent for message in _read_messages(logged)]
+        else:
+            is_known = kept_id and kept_id in self._after
+            first = self._after[kept_id].number if is_known else entry.get("firstKeptEntryIndex", number)
+            kept = [(at, message) for at, message in self._replay.keyed_messages() if type(at) is int and at >= first]
+        summary = injected(_COMPACTED.format(expect(entry["summary"], str, "`summary`")))
+        self._replay.rewrite([(None, summary), *kept])
+        if entry.get("systemMessage"):
+            self._use_prompt(_SystemPrompt().changed_by(entry["systemMessage"]))
+
+    def _edit(self, entry: Logged) -> None:
+        """Goes on from a context that leaves an entry out, or holds other content for it."""
+        target = self._after.get(entry["targetId"], self._after[None])
+        # A failed reply is edited out before each retry, though it was never sent.
+        if not target.position.context or target.position.context.key != target.number:
+            return
+        replacement = entry["replacement"]
+        keyed = self._replay.keyed_messages()
+        place = next((at for at, (key, _) in enumerate(keyed) if key == target.number), None)
+        if place is not None:
+            messages = _edited(keyed[place][1], replacement) if replacement else []
+            keyed[place : place + 1] = [(target.number, message) for message in messages]
+            self._replay.rewrite(keyed)
 
 
-def _read_entry(log: SessionLog, record: Record, key: int) -> None:
-    entry = record.value
-    kind, timestamp = entry["type"], epoch_seconds(entry.get("timestamp"))
-    if kind == "session" and log.trace.logged_id is None:
-        log.trace.logged_id = log.trace.trace_id = expect(entry["id"], str, "`id`")
-        # OpenClaw lets a caller name the session.
-        if not _UUID.fullmatch(entry["id"]):
-            log.trace.trace_id = stable_id(entry["id"], entry.get("timestamp"), entry.get("cwd"))
-        log.trace.extra = dumps_or_none({name: entry[name] for name in _FACTS if name in entry})
-    elif kind == "message" and entry["message"]["role"] == "assistant" and not _is_scripted(entry["message"]):
-        _read_reply(log, entry["message"], key, timestamp)
-    elif kind == "message":
-        log.add(key, _rows(entry["message"]), timestamp)
-    elif kind == "custom_message":
-        log.add(key, _rows(entry | {"role": "custom"}), timestamp)
-    elif kind == "branch_summary" and entry.get("summary"):
-        log.add(key, [injected(_BRANCHED.format(expect(entry["summary"], str, "`summary`")))], timestamp)
-    elif type(entry.get("message")) is dict or (kind != "custom" and entry.get("content")):
-        raise BadRecord(f"an entry of the unknown type {kind!r:.60} holds a message")
-    else:
-        record.skip(f"not a message: {kind!s:.60}")
+def _edited(old: Message, replacement: Logged) -> list[Message]:
+    role = "toolResult" if old.role == "tool" else old.role
+    messages = _read_messages({"role": role, "toolCallId": old.tool_call_id, "toolName": old.name} | replacement)
+    messages[0].outcome, messages[0].extra = old.outcome, old.extra
+    return messages
 
 
-def _is_scripted(message: dict[str, Any]) -> bool:
-    """OpenClaw logs what it delivered to a channel, or what its gateway said, as a reply."""
-    return message.get("model") in ("delivery-mirror", "gateway-injected")
+def _read_header(trace: Trace, header: Logged) -> None:
+    trace.logged_id = trace.trace_id = expect(header["id"], str, "`id`")
+    # OpenClaw lets a caller name the session, so its name need not be unique.
+    if not _UUID.fullmatch(header["id"]):
+        trace.trace_id = stable_id(header["id"], header.get("timestamp"), header.get("cwd"))
+    trace.extra = dumps_or_none({name: header[name] for name in _FACTS if name in header})
 
 
-def _read_reply(log: SessionLog, logged: dict[str, Any], key: int, timestamp: float | None) -> None:
-    fresh, read, written, output = token_counts(logged.get("usage"), "input", "cacheRead", "cacheWrite", "output")
-    call = Call(model=logged.get("model"), finish_reason=(stop := logged.get("stopReason")))
-    call.input_tokens, call.cached_tokens, call.output_tokens = total(fresh, read, written), read, output
-    details = ("provider", "responseId", "errorMessage")
-    call.extra = dumps_or_none({name: logged[name] for name in details if logged.get(name)})
-    if stop == "error" and not logged.get("content"):
-        return log.call_without_reply(call)
-    (reply,) = _rows(logged)
-    reply.timestamp, reply.interruption = timestamp, stop == "aborted"
-    return log.reply(key, reply, call, sent_back=stop not in _UNSENT)
+def _read_call(reply: Logged) -> Call:
+    fresh, read, written, output = token_counts(reply.get("usage"), "input", "cacheRead", "cacheWrite", "output")
+    return Call(
+        model=reply.get("model"),
+        input_tokens=total(fresh, read, written),
+        cached_tokens=read,
+        output_tokens=output,
+        finish_reason=reply.get("stopReason"),
+        extra=dumps_or_none({name: reply[name] for name in _CALL_FACTS if reply.get(name)}),
+    )
 
 
-def _compact(log: SessionLog, entry: dict[str, Any], first_kept: int, key: int) -> None:
-    if "retainedTail" in entry:
-        sent = (message for message in entry["retainedTail"] if message.get("stopReason") not in _UNSENT)
-        kept = [(key, row) for message in sent for row in _rows(message)]
-    else:
-        kept = [(at, message) for at, message in log.context() if type(at) is int and at >= first_kept]
-    log.rewrite([(None, injected(_COMPACTED.format(expect(entry["summary"], str, "`summary`")))), *kept])
-
-
-def _edit(log: SessionLog, target: int, replacement: dict[str, Any] | None) -> None:
-    """Later requests leave an entry out, or hold other content for it."""
-    context = log.context()
-    for at in (at for at, (key, _) in enumerate(context) if key == target):
-        old, rows = context[at][1], []
-        if replacement:
-            role = "toolResult" if old.role == "tool" else old.role
-            rows = _rows({"role": role, "toolCallId": old.tool_call_id, "toolName": old.name} | replacement)
-            rows[0].outcome, rows[0].extra = old.outcome, old.extra
-        return log.rewrite([*context[:at], *((target, row) for row in rows), *context[at + 1 :]])
-    return None
-
-
-def _rows(logged: dict[str, Any]) -> list[Message]:
-    role, content = logged["role"], logged.get("content")
+def _read_messages(logged: Logged) -> list[Message]:
+    """Returns a logged message as the model is sent it: as one message, or as none."""
+    role = logged["role"]
     if role == "bashExecution":
         return [] if logged.get("excludeFromContext") else [injected(_shell_report(logged))]
     if role not in ("user", "assistant", "toolResult", "custom", "hookMessage"):
         raise BadRecord(f"a message has the unknown role {role!r:.40}")
-    if type(content) is list:
-        content = [block for each in content if (block := _block(each, role))]
-    (row,) = to_messages({"role": "assistant" if role == "assistant" else "user", "content": content})
+    message = _read_content("assistant" if role == "assistant" else "user", logged.get("content"))
     if role == "toolResult":
-        row.role, row.name, row.content = "tool", logged.get("toolName"), row.content or ""
-        row.tool_call_id = identifier(logged["toolCallId"], "`toolCallId`")
-        row.outcome = outcome_of(row.content, bool(logged.get("isError")))
+        message.role, message.name = "tool", logged.get("toolName")
+        message.content = message.content or ""
+        message.tool_call_id = identifier(logged["toolCallId"], "`toolCallId`")
+        message.outcome = outcome_of(message.content, bool(logged.get("isError")))
     elif role in ("custom", "hookMessage"):
-        row.extra = INJECTED
-    return [row]
+        message.extra = INJECTED
+    return [message]
 
 
-def _block(block: dict[str, Any], role: str) -> dict[str, Any] | None:
-    if block["type"] == "toolCall":
-        return {"type": "tool_use", "id": block["id"], "name": block["name"], "input": block.get("arguments")}
-    if block["type"] == "thinking" and block.get("redacted"):
-        return {"type": "redacted_thinking", "data": block.get("thinkingSignature")}
-    if block["type"] == "thinking" and '"summary_text"' in str(block.get("thinkingSignature")):
-        # The signature is OpenAI's own reasoning item.
-        return block | {"summary": [{"text": block.get("thinking")}]}
-    if block["type"] == "image":
-        return {"type": "image_url", "image_url": f"data:{block['mimeType']};base64,{block['data']}"}
-    return None if role == "assistant" and block["type"] == "text" and not block["text"].strip() else block
+def _read_content(role: Role, content: Any) -> Message:
+    """Reads text, or a list of pi's blocks."""
+    if content is None or type(content) is str:
+        return Message(role=role, content=content)
+    parts: list[Part] = []
+    calls, thinking = [], []
+    for block in expect(content, list, "a message's `content`"):
+        if block["type"] == "text":
+            text = expect(block["text"], str, "a part's `text`")
+            # pi drops a reply's blank blocks before it sends the reply back.
+            if role != "assistant" or text.strip():
+                parts.append(text)
+        elif block["type"] == "image":
+            parts.append(Image.from_base64(block["mimeType"], block["data"]))
+        elif block["type"] == "toolCall":
+            calls.append(new_call(block["id"], block["name"], block.get("arguments")))
+        elif block["type"] == "thinking":
+            thinking.append(block)
+        else:
+            parts.append(block)
+    readable = [block for block in thinking if not block.get("redacted")]
+    states = list(filter(None, map(_reasoning_state, thinking)))
+    extra = {"reasoning_state": states} if states else None
+    message = message_from(role, parts, thoughts=[each.get("thinking") for each in readable], calls=calls, extra=extra)
+    # With OpenAI's models, the signature is the provider's own reasoning item.
+    if any('"summary_text"' in str(block.get("thinkingSignature")) for block in readable):
+        message.summarised = True
+    return message
 
 
-def _shell_report(run: dict[str, Any]) -> str:
-    """A command that the user ran, as the model is told of it."""
+def _reasoning_state(block: Logged) -> Logged | None:
+    """Returns the signature or ciphertext of a thinking block, for the message's `extra`."""
+    if block.get("redacted"):
+        ciphertext = block.get("thinkingSignature")
+        return None if ciphertext is None else {"type": "redacted_thinking", "data": ciphertext}
+    state = extra_fields(block, frozenset(("type", "thinking")))
+    return {"type": "thinking", **state} if state else None
+
+
+def _shell_report(run: Logged) -> str:
+    """Returns what the model is told of a command that the user ran."""
     output = f"```\n{run['output']}\n```" if run.get("output") else "(no output)"
-    status = f"Command exited with code {run['exitCode']}" if run.get("exitCode") else None
-    saved = run.get("truncated") and run.get("fullOutputPath")
-    notes = ["(command cancelled)" if run.get("cancelled") else status]
-    notes += [f"[Output truncated. Full output: {saved}]"] if saved else []
-    return "\n\n".join([f"Ran `{run['command']}`\n{output}", *filter(None, notes)])
+    paragraphs = [f"Ran `{run['command']}`\n{output}"]
+    if run.get("cancelled"):
+        paragraphs.append("(command cancelled)")
+    elif run.get("exitCode"):
+        paragraphs.append(f"Command exited with code {run['exitCode']}")
+    if run.get("truncated") and run.get("fullOutputPath"):
+        paragraphs.append(f"[Output truncated. Full output: {run['fullOutputPath']}]")
+    return "\n\n".join(paragraphs)
 
 
 ADAPTER = session_adapter("pi", {"cwd"}, origin_of, read_file)

@@ -9,13 +9,13 @@ import numpy as np
 from tracemill.adapters.iso_times import epoch_seconds
 from tracemill.adapters.outcomes import outcome_of
 from tracemill.adapters.records import expect, extra_fields, identifier
-from tracemill.adapters.sessions.sessions import token_counts
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.columns import ToolCall
 from tracemill.folder.schema.tables import Call, Message, Outcome, Role
 from tracemill.model.arrays import FLOAT32, INT32, named, vector
 from tracemill.model.jsontext import dumps, dumps_or_none
 from tracemill.providers.messages import note_other_parts, split_content
+from tracemill.providers.usage import token_counts
 
 ROLES: dict[str, Role] = {"system": "system", "user": "user", "agent": "assistant"}
 ARRAYS = {"prompt_token_ids": INT32, "completion_token_ids": INT32, "logprobs": FLOAT32}

@@ -8,12 +8,12 @@ from tracemill.adapters.evals.inspect.contexts import Contexts
 from tracemill.adapters.evals.inspect.messages import Transcript
 from tracemill.adapters.iso_times import epoch_seconds, seconds_between
 from tracemill.adapters.records import expect, extra_fields
-from tracemill.adapters.sessions.sessions import token_counts
 from tracemill.adapters.tree import hoist_tools, identity
 from tracemill.folder.schema.tables import Call, Trace
 from tracemill.model.jsontext import dumps_or_none, finite
 from tracemill.providers.messages import last_reply
 from tracemill.providers.openai import keep_logprobs
+from tracemill.providers.usage import token_counts
 
 _EVENT_KEYS = frozenset("event model input input_refs tools output call timestamp traceback_ansi".split())
 _COUNTS = ("input_tokens", "input_tokens_cache_read", "input_tokens_cache_write", "output_tokens")

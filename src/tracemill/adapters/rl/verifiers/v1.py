@@ -9,13 +9,12 @@ from tracemill.adapters.records import Record, expect, extra_fields, identifier
 from tracemill.adapters.rl.verifiers.binary import move_arrays_out
 from tracemill.adapters.rl.verifiers.nodes import mark_rejected_compactions, read_nodes
 from tracemill.adapters.rl.verifiers.timing import phases, span
-from tracemill.adapters.sessions.sessions import token_counts
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.columns import NamedArray
 from tracemill.folder.schema.tables import Call, Episode, Phase, Run, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none, finite
-from tracemill.providers.usage import token_count
+from tracemill.providers.usage import token_count, token_counts
 from tracemill.reading.held_out import logged_split
 
 EPISODE_KEYS = frozenset(("id", "task", "ok", "errors", "traces"))

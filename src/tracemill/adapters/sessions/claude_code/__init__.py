@@ -9,16 +9,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tracemill.adapters.base import Adapter, Skip, Unit
-from tracemill.adapters.iso_times import epoch_seconds
-from tracemill.adapters.records import Record, expect, identifier
+from tracemill.adapters.records import Record
 from tracemill.adapters.sessions.claude_code.agent import Agent, is_queue_line
 from tracemill.adapters.sessions.claude_code.lines import read_call
 from tracemill.adapters.sessions.claude_code.outline import NAME, outline_of, recognise
 from tracemill.adapters.sessions.claude_code.requests import REQUEST_TYPES
-from tracemill.adapters.sessions.sessions import prompt_key, related, store_session
+from tracemill.adapters.sessions.files import prompt_key, related, store_session
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Trace
+from tracemill.model.fields import expect, identifier
 from tracemill.model.jsontext import dumps
+from tracemill.model.times import epoch_seconds
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing
 

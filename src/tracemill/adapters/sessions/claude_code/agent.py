@@ -6,13 +6,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from tracemill.adapters.outcomes import is_interruption
-from tracemill.adapters.records import Record, expect, identifier
+from tracemill.adapters.records import Record
 from tracemill.adapters.sessions.claude_code.lines import Line, LineReader, Reply, Snapshot, injected_messages
 from tracemill.adapters.sessions.claude_code.links import LinkedLines
 from tracemill.adapters.sessions.claude_code.requests import REQUEST_TYPES, Requests
-from tracemill.adapters.sessions.sessions import INJECTED, task_of
+from tracemill.adapters.sessions.files import task_of
+from tracemill.adapters.sessions.messages import INJECTED
 from tracemill.adapters.tree import Context, Opening, Tree, extended, hoist_tools
 from tracemill.folder.schema.tables import Call, Message, Trace
+from tracemill.model.fields import expect, identifier
 from tracemill.model.jsontext import dumps_or_none
 from tracemill.providers.stop_reasons import hit_limit
 
@@ -117,8 +119,7 @@ class Agent:
                 openings[reply] = request.opening or openings[reply]
             tree.rewind(context, openings[reply])
             node = tree.reply(reply.messages)
-            context = tree.context
-            contexts[line] = extended(context, reply.results)
+            contexts[line] = extended(tree.context, reply.results)
             trace.calls += _calls_of(reply, node, request.timestamp if request else None)
             if reply.id in live_replies:
                 live_nodes.append(node)

@@ -4,17 +4,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tracemill.adapters.iso_times import epoch_seconds
-from tracemill.adapters.records import Record, expect, identifier
-from tracemill.adapters.sessions.sessions import INJECTED, checked
+from tracemill.adapters.records import Record, checked
+from tracemill.adapters.sessions.messages import INJECTED
 from tracemill.adapters.tree import Opening
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message
-from tracemill.model import incomplete
+from tracemill.model.fields import expect, identifier, type_of
+from tracemill.model.incomplete import Gap, Incomplete, follows
 from tracemill.model.jsontext import dumps_or_none
-from tracemill.providers.blocks import handling_of, type_of
-from tracemill.providers.messages import last_reply, to_messages, to_reply
-from tracemill.providers.responses import CLEARED, has_cleared_results, side_calls
+from tracemill.model.message import last_reply
+from tracemill.model.times import epoch_seconds
+from tracemill.providers.anthropic import has_cleared_results, side_calls
+from tracemill.providers.blocks import handling_of
+from tracemill.providers.messages import to_messages, to_reply
 from tracemill.providers.usage import usage_of
 
 # What the client logs in place of an empty block.
@@ -116,7 +118,7 @@ class Reply:
             message.timestamp = self.timestamp
         for line in self.lines:
             if self.interleaved or line.incomplete:
-                last_reply(messages).incomplete = incomplete.INTERLEAVED if self.interleaved else line.incomplete
+                last_reply(messages).incomplete = Incomplete.INTERLEAVED if self.interleaved else line.incomplete
         return messages
 
     def add(self, line: Line) -> set[str | None]:
@@ -172,9 +174,9 @@ class LineReader:
         line.reply_id, line.request_id = reply_id, request_id
         line.blocks, line.messages = blocks, messages
         if logged.get("isAbortedMidStream"):
-            line.incomplete = incomplete.ABORTED
+            line.incomplete = Incomplete.ABORTED
         elif is_cleared:
-            line.incomplete = CLEARED
+            line.incomplete = follows(Gap.CLEARED)
 
     def _read_calls(self, response: dict[str, Any]) -> tuple[Call | None, list[Call]]:
         """Returns the call that made a reply, and the calls that the server made within it."""

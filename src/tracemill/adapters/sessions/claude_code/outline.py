@@ -9,10 +9,11 @@ from typing import Any, cast
 
 import msgspec
 
-from tracemill.adapters.iso_times import epoch_seconds
+from tracemill.adapters.base import Recognised
 from tracemill.errors import BadRecord
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import loads
+from tracemill.model.times import epoch_seconds
 from tracemill.reading.files import BLOCK, SourceFile
 from tracemill.reading.head import Head
 
@@ -29,7 +30,7 @@ _BOOKKEEPING = {
 
 
 class Outline(msgspec.Struct, omit_defaults=True):
-    """What is known of a log before it is read. It is cached as the file's `kind`."""
+    """What is known of a log before it is read. It is cached as the file's `details`."""
 
     session: str
     # Set if the whole file is one subagent's.
@@ -54,17 +55,17 @@ class Outline(msgspec.Struct, omit_defaults=True):
         return self.agent is not None, self.source is not None, self.began, self.ended, self.session
 
 
-def recognise(head: Head) -> str | None:
-    """Returns a log's outline as JSON, or None if the file is not Claude Code's."""
+def recognise(head: Head) -> Recognised | None:
+    """Recognises a log by its first lines, and outlines it."""
     if not any(map(_is_claude_code_line, head.records)):
         return None
-    return msgspec.json.encode(_scan(head.file)).decode()
+    return Recognised("log", msgspec.json.encode(_scan(head.file)).decode())
 
 
 def outline_of(file: SourceFile) -> Outline:
     """Returns the outline that `recognise` cached, or scans a file that `--format` named."""
-    if file.format == NAME and file.kind and file.kind.startswith("{"):
-        return msgspec.json.decode(file.kind, type=Outline)
+    if file.format == NAME and file.details:
+        return msgspec.json.decode(file.details, type=Outline)
     return _scan(file)
 
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tracemill.adapters.iso_times import epoch_seconds
-from tracemill.adapters.records import expect, identifier
+from tracemill.adapters.records import checked
 from tracemill.adapters.sessions.claude_code.lines import Reply, sent_messages
-from tracemill.adapters.sessions.sessions import checked
 from tracemill.adapters.tree import Context, Opening, extended
 from tracemill.folder.schema.tables import Message
+from tracemill.model.fields import expect, identifier
 from tracemill.model.jsontext import dumps_or_none
+from tracemill.model.times import epoch_seconds
 
 REQUEST_TYPES = ("api-request", "api-request-blob", "api-request-shape")
 

@@ -1,4 +1,7 @@
-"""OpenHands events, of version 0 or of the SDK: a list of them, a folder of them, or the rows of an evaluation."""
+"""OpenHands events, of version 0 or of the SDK: a list of them, a folder of them, or the rows of an evaluation.
+
+This module finds the events. `version0` and `sdk` each read one generation of them into a `session.Session`.
+"""
 
 import re
 from collections import defaultdict
@@ -9,14 +12,13 @@ from typing import Any
 from tracemill.adapters.base import Adapter, Skip, Unit
 from tracemill.adapters.metadata import main_reward
 from tracemill.adapters.records import Record, expect, identifier, objects_in
+from tracemill.adapters.sessions.files import store_session, with_losses
 from tracemill.adapters.sessions.openhands import sdk, version0
 from tracemill.adapters.sessions.openhands.session import Event, Session
-from tracemill.adapters.sessions.session_files import after_losses
-from tracemill.adapters.sessions.session_log import LOST_RECORD
-from tracemill.adapters.sessions.sessions import store_session
 from tracemill.adapters.sink import Sink
-from tracemill.folder.schema.tables import Episode, Run
+from tracemill.folder.schema.tables import Episode, Run, Trace
 from tracemill.model.ids import stable_id
+from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import dumps, dumps_or_none, finite
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
@@ -26,15 +28,19 @@ NAME = "openhands"
 
 _EVENT_FILE = re.compile(r"(?:event-)?(\d+)(?:-[\w-]+)?\.json")
 _KEYS = frozenset(("instance_id", "action", "observation", "kind"))
+# Words in a row's `error` that show that a limit ended it.
 _LIMITS = ("maximum iteration", "max_iterations", "MaxIterationsReached", "maximum budget")
 
 
 def recognise(head: Head) -> str | None:
     found = head.first_objects(_is_event)
-    return "rows" if any(map(_is_row, found)) else "events" if found and _is_event(found[0]) else None
+    if any(map(_is_row, found)):
+        return "rows"
+    return "events" if found and _is_event(found[0]) else None
 
 
 def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip]:
+    """Groups a folder that has a file for each event with its `base_state.json`. Any other file stands alone."""
     folders = defaultdict(list)
     for file in files:
         name = file.folder.rpartition("/")[2]
@@ -51,56 +57,66 @@ def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip
         siblings = (file for file in listing.below(folder) if file.folder == folder and not file.format)
         events = [*found, *(file for file in siblings if _EVENT_FILE.fullmatch(file.name))]
         state = listing.find(folder, "../base_state.json")
-        yield Unit([*sorted(events, key=_number), *([state] if state else [])], {"events": len(events)})
+        yield Unit([*sorted(events, key=_event_number), *([state] if state else [])], {"events": len(events)})
 
 
 def read(unit: Unit, sink: Sink) -> None:
     if unit.file.kind == "rows":
         for record in objects_in(unit.file, sink, _is_row):
             with record as row:
-                _read_row(row, record, unit.file, sink)
+                _read_row(row, record.line, unit.file, sink)
         return
-    session, count = Session(unit.file.folder if unit.context else unit.file.path), unit.context.get("events", 1)
-    for record in (record for state in unit.files[count:] for record in sink.document(state)):
-        with record as state:
-            session.log.trace.logged_id = identifier(state.get("id"), "`id`")
-            for metrics in ((state.get("stats") or {}).get("usage_to_metrics") or {}).values():
-                session.add_usages(metrics)
-    for file in unit.files[:count]:
-        records = sink.document(file) if unit.context else objects_in(file, sink, _is_event)
-        for record, lost in after_losses(records, file, sink):
-            if lost:
-                session.log.lose(LOST_RECORD)
-            with record as event:
-                if reason := _read_event(session, event):
-                    record.skip(reason)
-        if unit.context and sink.counts[file.path].rejected:
-            session.log.lose(LOST_RECORD)
+    session = _read_folder(unit, sink) if unit.context else _read_list(unit.file, sink)
     trace = session.finish(None)
     if trace.messages:
         store_session(sink, NAME, trace.trace_id, [trace])
 
 
-def _read_row(row: dict[str, Any], record: Record, file: SourceFile, sink: Sink) -> None:
-    instance, settings = identifier(row["instance_id"], "`instance_id`"), (row.get("metadata") or {}).get("llm_config")
-    session = Session(file.path, record.line, (settings or {}).get("max_message_chars"))
+def _read_list(file: SourceFile, sink: Sink) -> Session:
+    """Reads a file that holds all the events of a conversation."""
+    session = Session(file.path)
+    for record, follows_loss in with_losses(objects_in(file, sink, _is_event), file, sink):
+        if follows_loss:
+            session.replay.mark_gap(Gap.LOST_RECORD)
+        _read_record(session, record)
+    return session
+
+
+def _read_folder(unit: Unit, sink: Sink) -> Session:
+    """Reads a folder that has a file for each event. The unit lists those, and then any `base_state.json`."""
+    session = Session(unit.file.folder)
+    count = unit.context["events"]
+    for file in unit.files[count:]:
+        for record in sink.document(file):
+            with record as state:
+                session.trace.logged_id = identifier(state.get("id"), "`id`")
+                stats = state.get("stats") or {}
+                for metrics in (stats.get("usage_to_metrics") or {}).values():
+                    session.add_usages(metrics)
+    for file in unit.files[:count]:
+        for record in sink.document(file):
+            _read_record(session, record)
+        if sink.counts[file.path].rejected:
+            session.replay.mark_gap(Gap.LOST_RECORD)
+    return session
+
+
+def _read_row(row: dict[str, Any], line: int, file: SourceFile, sink: Sink) -> None:
+    """Stores one row of an evaluation as an episode. The file is its run."""
+    instance_id = identifier(row["instance_id"], "`instance_id`")
+    settings = (row.get("metadata") or {}).get("llm_config") or {}
+    session = Session(file.path, line, settings.get("max_message_chars"))
     session.add_usages(row.get("metrics") or {})
     for entry in expect(row["history"], list, "`history`"):
         # The oldest logs pair each action with its observation.
         for event in entry if type(entry) is list else [entry]:
             _read_event(session, event)
-    trace, error = session.finish(instance), row.get("error")
-    reports = [row, row.get("report"), row.get("test_result"), (row.get("test_result") or {}).get("report")]
-    verdict = next((each["resolved"] for each in reports if type(each) is dict and "resolved" in each), None)
-    if verdict in (0, 1):
-        trace.reward, trace.rewards = main_reward({"resolved": float(verdict)})
-    trace.logged_id = instance
-    if error:
-        trace.stop_condition, trace.truncated = str(error)[:200], any(limit in str(error) for limit in _LIMITS)
-        trace.ok = trace.truncated
+    trace = session.finish(instance_id)
+    trace.logged_id = instance_id
+    _note_outcome(trace, row)
     run = Run(run_id=stable_id(NAME, file.path), format=NAME, name=file.name, path=file.path, model=trace.model)
     # A number names a task only within its own file.
-    task_key = instance if finite(instance) is None else stable_id(run.run_id, instance)
+    task_key = instance_id if finite(instance_id) is None else stable_id(run.run_id, instance_id)
     trace.family = task_key
     sink.episode(
         Episode(
@@ -110,9 +126,9 @@ def _read_row(row: dict[str, Any], record: Record, file: SourceFile, sink: Sink)
             task_key=task_key,
             task=trace.task,
             ok=trace.ok,
-            errors=dumps([error]) if error else None,
+            errors=dumps([row["error"]]) if row.get("error") else None,
             path=file.path,
-            line=record.line,
+            line=line,
             extra=dumps_or_none({name: row[name] for name in ("test_result", "report") if row.get(name)}),
             traces=[trace] if trace.messages else [],
         )
@@ -120,13 +136,31 @@ def _read_row(row: dict[str, Any], record: Record, file: SourceFile, sink: Sink)
     sink.run(run)
 
 
+def _note_outcome(trace: Trace, row: dict[str, Any]) -> None:
+    """Gives a trace the row's verdict as its reward, and the row's error as its ending."""
+    reports = [row, row.get("report"), row.get("test_result"), (row.get("test_result") or {}).get("report")]
+    verdict = next((each["resolved"] for each in reports if type(each) is dict and "resolved" in each), None)
+    if verdict in (0, 1):
+        trace.reward, trace.rewards = main_reward({"resolved": float(verdict)})
+    if error := row.get("error"):
+        trace.stop_condition = str(error)[:200]
+        trace.ok = trace.truncated = any(limit in str(error) for limit in _LIMITS)
+
+
+def _read_record(session: Session, record: Record) -> None:
+    with record as event:
+        if skip_reason := _read_event(session, event):
+            record.skip(skip_reason)
+
+
 def _read_event(session: Session, event: Event) -> str | None:
-    """Why the event is no part of the conversation, if it is not."""
+    """Adds an event to the session, or returns why it is no part of the conversation."""
     if event.get("id") is not None and event.get("timestamp"):
-        if (digest := stable_id(event)) in session.seen:
+        digest = stable_id(event)
+        if digest in session.event_digests:
             return "an event that was logged twice"
-        session.seen.add(digest)
-    session.first = session.first or [event.get("id"), event.get("timestamp")]
+        session.event_digests.add(digest)
+    session.first_event = session.first_event or [event.get("id"), event.get("timestamp")]
     return sdk.read_event(session, event) if "kind" in event else version0.read_event(session, event)
 
 
@@ -140,7 +174,7 @@ def _is_event(value: Any) -> bool:
 
 
 def _is_row(value: dict[str, Any]) -> bool:
-    """A row that also has `messages` is a dataset's conversion, and is read as that."""
+    """Checks for a row of an evaluation. One that also has `messages` is a dataset's conversion, and read as a chat."""
     if "messages" in value or not value.keys() >= {"instance_id", "history"}:
         return False
     with suppress(LookupError, TypeError):
@@ -149,7 +183,7 @@ def _is_row(value: dict[str, Any]) -> bool:
     return "test_result" in value
 
 
-def _number(file: SourceFile) -> int:
+def _event_number(file: SourceFile) -> int:
     found = _EVENT_FILE.fullmatch(file.name)
     return int(found[1]) if found else 0
 
