@@ -5,6 +5,7 @@ import subprocess
 import sys
 from typing import Annotated, get_args, get_type_hints
 
+import pyarrow as pa
 import pytest
 from asking import ask
 from support import ROOT, SAMPLES, build, episode, manifest, needs_module, run, view, write_jsonl
@@ -14,13 +15,15 @@ import tracemill
 from tracemill.api import BUILD_OPTIONS, read_recipe
 from tracemill.cli import app
 from tracemill.engine.state import options_key
+from tracemill.folder.schema.columns import JSON_LIST, schema_of
 from tracemill.folder.schema.tables import TABLES
-from tracemill.folder.schema.views import row_type
-from tracemill.options import EXPORTS, VIEWS, Options
-from tracemill.options.outputs import load
+from tracemill.folder.schema.views import VIEW_ROWS
+from tracemill.options import EXPORTS, TEXT_VIEWS, VIEWS, Options
 from tracemill.options.parsing import Flag, declared
 from tracemill.options.release import ReleaseOptions
 from tracemill.pipeline.select.filters import FILTERS
+from tracemill.pipeline.select.view_rules import RULES
+from tracemill.views.exports.registry import EXPORTERS, VIEW_SIDE_FILES
 
 
 def test_generated_files_are_current(tmp_path):
@@ -31,15 +34,19 @@ def test_generated_files_are_current(tmp_path):
     assert {path: (ROOT / path).read_text() for path in kept} == made
 
 
-@pytest.mark.parametrize("declaration", VIEWS.values(), ids=VIEWS)
-def test_a_view_names_its_code(declaration):
-    paths = declaration.row, declaration.maker, declaration.chain_maker, declaration.exclusion, declaration.side_files
-    assert all(callable(load(path)) for path in paths if path)
+def test_every_view_and_export_has_its_code():
+    assert list(VIEW_ROWS) == list(RULES) == list(VIEWS)
+    assert list(EXPORTERS) == list(EXPORTS)
+    assert set(VIEW_SIDE_FILES) <= set(VIEWS)
+
+
+def test_a_worker_finds_the_code_of_views_and_exports_without_polars():
+    code = "import sys, tracemill.views.exports.registry; print('polars' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
 @pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
-def test_an_export_names_its_code_and_its_input(export):
-    assert all(callable(load(path)) for path in (export.writer, export.side_files, export.forecast) if path)
+def test_an_export_names_its_input(export):
     assert export.view in VIEWS if export.view else export.tables and set(export.tables) <= set(TABLES)
     assert export.media_view is None or VIEWS[export.media_view].keeps_media
     assert export.on_release == "write again" or not (export.view or "messages" in export.tables)
@@ -50,10 +57,16 @@ def test_a_declaration_says_what_a_release_does(declaration):
     assert declaration.on_release in get_args(get_type_hints(type(declaration))["on_release"])
 
 
-@pytest.mark.parametrize("name", [name for name, each in VIEWS.items() if each.on_release != "redact text"])
-def test_a_view_with_tokens_cannot_be_released_as_text(name):
-    with pytest.raises(TypeError, match="may hold tokens"):
-        row_type(VIEWS[name]._replace(on_release="redact text"))
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_view_is_released_as_text_only_if_no_column_can_hold_tokens(name):
+    """Redacting text would leave token ids as they are."""
+    plain_lists = (JSON_LIST, pa.list_(pa.bool_()), pa.list_(pa.string()))
+    may_hold_tokens = any(
+        (pa.types.is_nested(field.type) or pa.types.is_binary(field.type)) and field.type not in plain_lists
+        for field in schema_of(VIEW_ROWS[name])
+        if field.name != "nodes"
+    )
+    assert may_hold_tokens == (name not in TEXT_VIEWS)
 
 
 @pytest.mark.parametrize("stage", ["read", "views"])

@@ -23,9 +23,7 @@ from tracemill.folder.schema.columns import (
     Row,
     SamplingMask,
     TopLogprobs,
-    schema_of,
 )
-from tracemill.options.outputs import VIEWS, View, load
 
 
 class LossWeights(NamedTuple):
@@ -207,17 +205,15 @@ class Decision(Row, kw_only=True):
     rows_hash: Column[int | None, pa.uint64(), "A hash of its rows without their ids, for comparing builds."] = None
 
 
-# Of lists, only these cannot hold token ids.
-_PLAIN_LISTS = (JSON_LIST, pa.list_(pa.bool_()), pa.list_(pa.string()))
-
-
-def row_type(view: View) -> type[Row]:
-    row: type[Row] = load(view.row)
-    for field in schema_of(row) if view.on_release == "redact text" else ():
-        may_hold_tokens = pa.types.is_nested(field.type) or pa.types.is_binary(field.type)
-        if may_hold_tokens and field.type not in _PLAIN_LISTS and field.name != "nodes":
-            raise TypeError(f"{view.name}.{field.name} may hold tokens, which redacting text would leave as they are")
-    return row
-
-
-VIEW_ROWS = {name: row_type(view) for name, view in VIEWS.items()}
+# The row class of each view that options/outputs.py declares.
+VIEW_ROWS: dict[str, type[Row]] = {
+    "sft": Sft,
+    "chat": Chat,
+    "sft-tokens": SftTokens,
+    "rl": Rl,
+    "preference": Preference,
+    "kto": Kto,
+    "prompts": Prompts,
+    "ideation": Ideation,
+    "skills": Skills,
+}

@@ -16,13 +16,14 @@ from tracemill.errors import TracemillError, UsageError, unknown_name
 from tracemill.folder.manifest import NAME, Manifest, files_of, made_views, one_build, read_manifest
 from tracemill.folder.shards import held_out_splits, shards_in, view_splits
 from tracemill.options import EXPORTS, Options
-from tracemill.options.outputs import Export, load
+from tracemill.options.outputs import Export
 from tracemill.options.parsing import parse_options
 from tracemill.pipeline.export.side_copies import with_copies
 from tracemill.pipeline.select.screen import CONTAMINATED_FILE
 from tracemill.pipeline.select.splits import main_split
 from tracemill.pipeline.views import make_views
 from tracemill.storage.blobs import BlobStore
+from tracemill.views.exports.registry import EXPORTERS
 from tracemill.views.exports.target import ExportTarget
 from tracemill.views.view_input import BEHIND_MEDIA
 
@@ -75,8 +76,8 @@ def export_from(
     if manifest["kind"] != "build" and view not in made_views(manifest):
         raise TracemillError(f"{folder} is a release and lacks the data for {name}. Export from the built folder.")
     with one_build(folder, manifest) as check, tempfile.TemporaryDirectory() as scratch:
-        if forecast := EXPORTS[name].forecast:
-            for warning in load(forecast)(files):
+        if forecast := EXPORTERS[name].forecast:
+            for warning in forecast(files):
                 warn(warning)
         if view is not None and (view not in made_views(manifest) or _lacks_images(manifest, EXPORTS[name])):
             options = parse_options(Options, manifest["options"])
@@ -94,7 +95,8 @@ def export_from(
         if view is not None:
             split = split or main_split(splits)
         with io.BufferedWriter(_Checked(stream, check), _CHECKED_BYTES) as checked:
-            (target := ExportTarget(EXPORTS[name], files, checked, split)).fill()
+            target = ExportTarget(EXPORTS[name], files, checked, split)
+            EXPORTERS[name].write(target)
     return target
 
 

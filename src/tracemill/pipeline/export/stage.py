@@ -8,9 +8,10 @@ from tracemill.engine.tasks import Result, Task
 from tracemill.folder.paths import table_path
 from tracemill.folder.shards import content_of, held_out_splits, shards_in, view_files, view_splits, weight_of
 from tracemill.model.ids import stable_id
-from tracemill.options.outputs import EXPORTS, VIEWS, Export, load
+from tracemill.options.outputs import EXPORTS, Export
 from tracemill.pipeline.select.splits import main_split
 from tracemill.storage.blobs import Blob, BlobStore
+from tracemill.views.exports.registry import EXPORTERS, VIEW_SIDE_FILES
 from tracemill.views.exports.target import ExportTarget
 
 
@@ -25,24 +26,25 @@ def make_exports(
     files: Mapping[str, Blob], names: Sequence[str], splits: Mapping[str, float], runner: Runner
 ) -> Exports:
     exports, tasks = Exports({}, {}, []), {}
-    for export in (EXPORTS[name] for name in names):
+    for name in names:
+        export, exporter = EXPORTS[name], EXPORTERS[name]
         main = main_split(splits) if export.view else None
         own = {export.path(None if s == main else s): s for s in _splits_of(export, files, splits)}
         for path, split in own.items():
             needed = _needed(files, export, split)
-            for warning in load(export.forecast)(needed) if export.forecast and split == main else ():
-                runner.warn(warning)
-                exports.warnings.append(warning)
+            if exporter.forecast and split == main:
+                for warning in exporter.forecast(needed):
+                    runner.warn(warning)
+                    exports.warnings.append(warning)
             key = stable_id("export", export.name, split, content_of(needed))
             tasks[path] = Task(_write_export, (export, needed, split), f"export {export.name}", weight_of(needed), key)
-        if export.side_files:
-            made = load(export.side_files)(sorted(path.removeprefix("exports/") for path in own))
+        if exporter.side_files:
+            made = exporter.side_files(sorted(path.removeprefix("exports/") for path in own))
             exports.files.update((path, runner.store.put_bytes(content)) for path, content in made.items())
     side_tasks = [
-        Task(_write_side_files, (view.side_files, blob), path, blob.size, stable_id(view.side_files, blob.sha256))
-        for view in VIEWS.values()
-        if view.side_files
-        for path, blob in view_files(files, view.name).items()
+        Task(_write_side_files, (view, blob), path, blob.size, stable_id("side files", view, blob.sha256))
+        for view in VIEW_SIDE_FILES
+        for path, blob in view_files(files, view).items()
     ]
     results = runner.run("export", [*tasks.values(), *side_tasks])
 
@@ -77,10 +79,11 @@ def _needed(files: Mapping[str, Blob], export: Export, split: str | None) -> dic
 
 def _write_export(store: BlobStore, export: Export, files: Mapping[str, Blob], split: str | None) -> Result:
     with open(path := store.scratch_path(), "wb") as stream:
-        (target := ExportTarget(export, files, stream, split)).fill()
+        target = ExportTarget(export, files, stream, split)
+        EXPORTERS[export.name].write(target)
     losses = {"rows_left_out": dict(target.left_out), "rows_shortened": dict(target.shortened)}
     return Result({"export": store.put(path, target.rows)}, losses)
 
 
-def _write_side_files(store: BlobStore, maker: str, view_file: Blob) -> Result:
-    return Result({path: store.put_bytes(text) for path, text in load(maker)(view_file)})
+def _write_side_files(store: BlobStore, view: str, view_file: Blob) -> Result:
+    return Result({path: store.put_bytes(text) for path, text in VIEW_SIDE_FILES[view](view_file)})

@@ -7,8 +7,8 @@ import polars as pl
 from polars import col
 
 from tracemill.options.building import Options
-from tracemill.options.outputs import VIEWS, load
 from tracemill.pipeline.select.filters import REWRITTEN, because
+from tracemill.pipeline.select.view_rules import RULES
 from tracemill.views.view_input import Plan, TraceSelection
 
 
@@ -18,7 +18,7 @@ def add_reasons(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
         text_exclusion=pl.coalesce("unusable", "excluded", because(col("rewritten"), REWRITTEN))
     )
     for view in options.view_names:
-        traces = load(VIEWS[view].exclusion)(traces, options).rename({"reason": f"{view} reason"})
+        traces = RULES[view](traces, options).rename({"reason": f"{view} reason"})
     return traces
 
 

@@ -1,5 +1,7 @@
 """Each view's rule for leaving traces out. A rule adds `reason`, and fills in what its view needs of a selection."""
 
+from collections.abc import Callable
+
 import polars as pl
 from polars import col
 
@@ -90,3 +92,17 @@ def preference(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
         rejected_shard=paired.then(col("shard").gather("worst")),
         rejected_row=paired.then(col("row").gather("worst")),
     ).drop("at", "unpaired", "entry", "rounding", "margin", "entries", "best", "worst")
+
+
+# The rule of each view that options/outputs.py declares.
+RULES: dict[str, Callable[[pl.DataFrame, Options], pl.DataFrame]] = {
+    "sft": demonstrations,
+    "chat": demonstrations,
+    "sft-tokens": demonstrations,
+    "rl": rl,
+    "preference": preference,
+    "kto": kto,
+    "prompts": prompts,
+    "ideation": ideas,
+    "skills": ideas,
+}

@@ -13,7 +13,7 @@ from tracemill.folder.schema.columns import JSON_LIST, schema_of
 from tracemill.folder.schema.views import VIEW_ROWS
 from tracemill.folder.shards import Shard, shards_in
 from tracemill.model.jsontext import dumps
-from tracemill.options.outputs import Export, load
+from tracemill.options.outputs import Export
 from tracemill.storage.blobs import Blob
 
 
@@ -42,9 +42,6 @@ class ExportTarget:
     def warnings(self) -> list[str]:
         losses = (("left out", self.left_out), ("shortened", self.shortened))
         return [f"{count} rows were {how}: {why}" for how, counts in losses for why, count in counts.items()]
-
-    def fill(self) -> None:
-        load(self.export.writer)(self)
 
     def write_line(self, text: str) -> None:
         """U+2028 and its kin are escaped, since many readers break lines on them."""
