@@ -1,4 +1,4 @@
-"""The exact way from a logged array, in any of its encodings, to NumPy. A value that does not fit is refused."""
+"""Converts a logged array, in any of its encodings, exactly to NumPy. A value that does not fit is refused."""
 
 import math
 from contextlib import suppress
@@ -19,6 +19,7 @@ MAX_ELEMENTS = 2**31 - 1
 _FOREIGN_TYPES = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8", "bytes": "uint8"}
 _LIST_OF = {int: list[int], bool: list[bool]}
 _EMPTY = {dtype: np.frombuffer(b"", dtype) for dtype in (INT32, BOOL, FLOAT32)}
+# For each target type: the Python types and NumPy kinds that convert to it, and its name in a message.
 _ALLOWED: dict[np.dtype, tuple[set[type] | None, str, str]] = {
     INT32: ({int}, "iu", "integers"),
     BOOL: ({bool, int}, "biu", "booleans"),
@@ -26,11 +27,12 @@ _ALLOWED: dict[np.dtype, tuple[set[type] | None, str, str]] = {
 
 
 def is_encoded(value: Any) -> bool:
+    """Returns whether a value is an array in verifiers' form: an object with `dtype`, `shape` and `data`."""
     return type(value) is dict and ("__nd__" in value or "__torch_tensor__" in value)
 
 
 def vector(value: Any, dtype: np.dtype, name: str) -> Any:
-    """A list, an encoded array or an array as a flat array of int32, bool or float32.
+    """Returns a list, an encoded array or an array as a flat array of int32, bool or float32.
 
     None stays None, and a null among floats is NaN.
     """
@@ -52,7 +54,7 @@ def vector(value: Any, dtype: np.dtype, name: str) -> Any:
 
 
 def raw_array(value: Any, name: str) -> RawArray:
-    """An encoded array, checked against its declared shape, or nested lists of numbers."""
+    """Returns the bytes of nested lists of numbers, or of an encoded array, which must fit its declared shape."""
     if not is_encoded(value):
         try:
             array = np.asarray(value)
@@ -76,16 +78,18 @@ def raw_array(value: Any, name: str) -> RawArray:
 
 
 def named(name: str, array: np.ndarray) -> NamedArray:
+    """Returns an array as an entry of the `arrays` column."""
     return NamedArray(name, _type_name(array.dtype), list(array.shape), array.tobytes())
 
 
 @cache
 def _type_name(dtype: np.dtype) -> str:
-    """NumPy works this out anew each time, in Python."""
+    """Returns a type's name. It is cached because NumPy works it out anew each time, in Python."""
     return dtype.name
 
 
 def to_numpy(raw: RawArray | NamedArray) -> np.ndarray:
+    """Returns a read-only view of a stored array."""
     return np.frombuffer(raw.data, _numpy_type(raw.dtype, "array")).reshape(raw.shape)
 
 
@@ -118,7 +122,7 @@ def _from_list(items: list[Any], item_types: set[type] | None, complaint: str, n
 
 
 def _types_in(items: list[Any]) -> set[type]:
-    """Most lists are of one type, which msgspec confirms four times as fast."""
+    """Returns the types of the items. Most lists are of one type, which msgspec confirms four times as fast."""
     if (kind := type(items[0])) in _LIST_OF:
         with suppress(msgspec.ValidationError):
             msgspec.convert(items, _LIST_OF[kind])
@@ -127,6 +131,7 @@ def _types_in(items: list[Any]) -> set[type]:
 
 
 def _narrowed(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """Converts an array to a smaller type. Floats may be rounded, but any other change raises `BadRecord`."""
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = array.astype(dtype)
     wrong = np.isinf(narrow) != np.isinf(array) if dtype == FLOAT32 else narrow != array

@@ -1,4 +1,4 @@
-"""Parse JSON as real logs write it, and write it back as strict JSON text."""
+"""Parses JSON as real logs write it, and writes it back as strict JSON text."""
 
 import json
 import math
@@ -22,23 +22,24 @@ class NonFinite(float):
     """NaN or an infinity. JSON has neither, so `dumps` writes the strings "NaN", "Infinity" and "-Infinity"."""
 
 
-def _spell(value: Any) -> str:
+def _encode_non_finite(value: Any) -> str:
     if isinstance(value, NonFinite):
         return json.dumps(float(value))
     raise BadRecord(f"holds a {type(value).__name__} where JSON is expected")
 
 
 _decode = msgspec.json.Decoder().decode
-_encoder = msgspec.json.Encoder(enc_hook=_spell)
+_encoder = msgspec.json.Encoder(enc_hook=_encode_non_finite)
 _encode = _encoder.encode
 
 
 def loads(data: bytes | str) -> Any:
+    """Decodes JSON, and also accepts NaN, infinities and lone surrogates. Raises `BadRecord`."""
     return loads_counting(data)[0]
 
 
 def loads_counting(data: bytes | str) -> tuple[Any, int]:
-    """The value, and how many lone surrogates became U+FFFD. Raises `BadRecord`."""
+    """Returns the decoded value, and how many lone surrogates became U+FFFD. Raises `BadRecord`."""
     try:
         try:
             return _decode(data), 0
@@ -49,7 +50,7 @@ def loads_counting(data: bytes | str) -> tuple[Any, int]:
 
 
 def is_cut_off(text: str) -> bool:
-    """Whether this is the beginning of a JSON object, and no more."""
+    """Returns whether this is the beginning of a JSON object, and no more."""
     try:
         loads(text)
     except BadRecord as error:
@@ -58,11 +59,14 @@ def is_cut_off(text: str) -> bool:
 
 
 def is_free_text(arguments: str) -> bool:
-    """Whether a call's arguments are no attempt at a JSON object or list, as a patch or a program is not."""
-    return arguments.lstrip().removeprefix('"').lstrip()[:1] not in "{["
+    """Returns whether a call's arguments are no attempt at a JSON object or list, as a patch or a program is not."""
+    # Some logs encode the arguments twice, which puts a quote first.
+    opening = arguments.lstrip().removeprefix('"').lstrip()[:1]
+    return opening not in ("", "{", "[")
 
 
 def dumps(value: Any) -> str:
+    """Encodes a value as compact JSON text. Raises `BadRecord` if it is nested deeper than `MAX_DEPTH`."""
     try:
         text = _encode(value)
     except RecursionError:
@@ -73,12 +77,12 @@ def dumps(value: Any) -> str:
 
 
 def dumps_or_none(value: Any) -> str | None:
-    """For a JSON column, where an empty list or object means that nothing was logged."""
+    """Encodes a value for a JSON column, in which an empty list or object is null."""
     return None if value is None or value == {} or value == [] else dumps(value)
 
 
 def dumps_each(values: list[Any]) -> list[str | None]:
-    """`dumps_or_none` of each value."""
+    """Returns `dumps_or_none` of each value, from a single call of the encoder."""
     try:
         texts = _encoder.encode_lines(values).decode().split("\n")[:-1]
     except RecursionError:
@@ -91,7 +95,7 @@ def dumps_each(values: list[Any]) -> list[str | None]:
 
 
 def finite(value: Any) -> float | None:
-    """A finite number, or a string that spells one, as a float. Anything else is unknown."""
+    """Returns a finite number, or a string that spells one, as a float. Returns None for anything else."""
     if isinstance(value, bool) or not isinstance(value, (float, int, str)):
         return None
     try:
@@ -102,7 +106,7 @@ def finite(value: Any) -> float | None:
 
 
 def without_surrogates(decoded: Any) -> tuple[Any, int]:
-    """A copy that Arrow and `dumps` can take, and how many lone surrogates became U+FFFD."""
+    """Returns a copy that Arrow and `dumps` can take, and how many lone surrogates became U+FFFD."""
     replaced = 0
 
     def clean(value: Any) -> Any:
@@ -122,6 +126,7 @@ def without_surrogates(decoded: Any) -> tuple[Any, int]:
 
 
 def _loads_leniently(data: bytes | str) -> tuple[Any, int]:
+    """Decodes what msgspec refused with Python's own parser, which accepts more and says where a fault lies."""
     try:
         text = data if isinstance(data, str) else data.decode(errors="surrogatepass")
         value = json.loads(text.removeprefix("\ufeff"))
@@ -140,6 +145,7 @@ def _loads_leniently(data: bytes | str) -> tuple[Any, int]:
 
 
 def _check_depth(value: Any) -> None:
+    """Raises `BadRecord` if a value is nested too deep. It goes level by level, so it cannot overflow the stack."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]

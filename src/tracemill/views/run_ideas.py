@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
-from tracemill.model.ideas.history import EVENT_TYPES, History
-from tracemill.model.ideas.trunk import MERGE_TOOL
+from tracemill.model.ideas.history import EVENT_TYPES, MERGE_TOOL, History
 from tracemill.model.jsontext import loads
 from tracemill.options import Options
 from tracemill.options.building import ROUNDING

@@ -10,7 +10,7 @@ from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Event, Idea, Timing
 from tracemill.folder.schema.working import Attempt
 from tracemill.model.ideas.changes import apply_change
-from tracemill.model.ideas.trunk import Trunk
+from tracemill.model.ideas.history import Trunk
 from tracemill.model.jsontext import dumps, dumps_or_none, finite
 from tracemill.reading.files import SourceFile
 from tracemill.reading.token_json import decode_frame, split_glued

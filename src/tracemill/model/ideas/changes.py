@@ -1,4 +1,4 @@
-"""How a recorder's events change an idea tree in Arbor's format.
+"""Applies a recorder's events to an idea tree in Arbor's format.
 
 Each such event has a `revision`, and the tree names the last one that it holds. So whoever finds a tree that is
 behind its events, be it a recorder or a build, can bring it up to date.
@@ -14,17 +14,19 @@ SETTINGS_EVENT = "session.settings"
 
 
 def empty_tree() -> dict[str, Any]:
+    """Returns a tree that has only its root."""
     root = _node("ROOT", None, 0, "")
     meta = {"metric_direction": "maximize", "baseline_score": None}
     return {"version": 3, "meta": meta, "root_id": "ROOT", "max_depth": None, "nodes": {"ROOT": root}}
 
 
 def revision_of(tree: dict[str, Any]) -> int:
+    """Returns the number of the last change that a tree holds, or 0."""
     return int((tree.get("meta") or {}).get("revision", 0))
 
 
 def apply_change(tree: dict[str, Any], kind: str, data: dict[str, Any]) -> bool:
-    """Whether the event was a change that the tree lacked."""
+    """Applies an event to the tree, and returns whether it was a change that the tree lacked."""
     if type(data.get("revision")) is not int or data["revision"] <= revision_of(tree):
         return False
     nodes, meta = tree["nodes"], tree["meta"]

@@ -1,4 +1,4 @@
-"""The rows of Arbor's trajectory.jsonl, with no idea missing and no merge unreported."""
+"""Makes the rows of Arbor's trajectory.jsonl, with no idea missing and no merge unreported."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ TRAJECTORY_EVENTS = ("idea.proposed", "idea.merged", *SCORING_EVENTS)
 def trajectory_rows(
     run_name: str, ideas: Iterable[Mapping[str, Any]], events: Iterable[tuple[str, str | None, dict[str, Any]]]
 ) -> Iterator[dict[str, Any]]:
-    """`ideas` are rows of that table, in order. `events` are the run's `(type, node_id, data)`, in order."""
+    """Yields a row for each row of the `ideas` table. `events` are the run's `(type, node_id, data)`, in order."""
     proposals: dict[str | None, dict[str, Any]] = {}
     rewards: dict[str | None, dict[str, Any]] = {}
     for kind, node_id, data in events:
@@ -30,6 +30,9 @@ def trajectory_rows(
                 reward["tokens"] = data["tokens"]
     for idea in ideas:
         proposal = proposals.get(idea["node_id"], idea)
+        reward = rewards.get(idea["node_id"], {})
+        if idea["merged"]:
+            reward = reward | {"merged": True}
         yield {
             "run": run_name,
             "step": idea["step"],
@@ -37,7 +40,7 @@ def trajectory_rows(
             "parent_id": proposal.get("parent_id"),
             "cycle": idea["cycle"] or 0,
             "action": {"kind": "ideate", "hypothesis": proposal.get("hypothesis") or ""},
-            "reward": rewards.get(idea["node_id"], {}) | ({"merged": True} if idea["merged"] else {}) or None,
+            "reward": reward or None,
             "outcome": {"status": idea["status"], "score": idea["score"]},
             "insight": idea["insight"] or "",
         }
