@@ -7,7 +7,7 @@ import random
 import pytest
 from support import FIXTURES, build, manifest, table, view, write_jsonl
 
-from tracemill.adapters.calls.call_log import linking
+from tracemill.adapters.calls import linking
 from tracemill.options import EXPORTS, VIEWS
 
 SYSTEM = {"role": "system", "content": "s"}

@@ -6,7 +6,7 @@ import random
 import pytest
 from support import build, manifest, table, view, write_jsonl
 
-from tracemill.adapters.calls.call_log import span_calls, spans
+from tracemill.adapters.calls import spans
 
 ASK = {"role": "user", "content": "Tide?"}
 CALL = {"id": "c", "type": "function", "function": {"name": "tide", "arguments": '{"port": "Oban"}'}}
@@ -309,7 +309,7 @@ def test_lines_of_completion_logs_stay_a_call_log(built):
 
 
 def test_a_call_is_linked_before_other_spans_crowd_out_its_wrapper(built, monkeypatch):
-    monkeypatch.setattr(span_calls, "_REMEMBERED", 20)
+    monkeypatch.setattr(spans, "_MAX_FACTS", 20)
     call = genai([ASK], ANSWER) | {"gen_ai.operation.name": "generate_text"}
     others = [span(f"http{at}", 2, {}) for at in range(50)]
     assert len(table(built([span("1", 1, call, "0"), span("0", 0, call), *others], workers=1), "calls")) == 1

@@ -9,11 +9,8 @@ from typing import Any
 from tracemill.folder.schema.tables import Message
 from tracemill.model.incomplete import Gap, note_unknown
 from tracemill.providers.messages import LOOKS_LIKE_CALLS
+from tracemill.providers.requests import LOOKS_LIKE_PROMPT
 
-_LOOKS_LIKE_PROMPT = re.compile(
-    r"(?i)((system|sys|developer)_?(prompt|message|msg|instruction)s?|prompt|instructions?|preamble|(chat_?)?history"
-    r"|cached_?content)"
-)
 _LOOKS_LIKE_CONTEXT = re.compile(r"(?i)inputs?|input_text|(retrieved_?)?(contexts?|documents?|docs|passages?|chunks)")
 # A `context` such as "support" or an id is a label, and no text that the model read.
 _LABEL = re.compile(r"[!-~]{0,64}")
@@ -58,7 +55,7 @@ def kind_of_key(key: str) -> KeyKind | None:
         return KeyKind.ENDING
     if _LOOKS_LIKE_CONTEXT.fullmatch(key):
         return KeyKind.CONTEXT
-    if _LOOKS_LIKE_PROMPT.fullmatch(key):
+    if LOOKS_LIKE_PROMPT.fullmatch(key):
         return KeyKind.PROMPT
     return KeyKind.CALLS if LOOKS_LIKE_CALLS.match(key) else None
 

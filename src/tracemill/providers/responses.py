@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracemill.model.arrays import named
+from tracemill.model.fields import expect
 from tracemill.model.incomplete import Gap, Incomplete, follows
 from tracemill.model.jsontext import is_cut_off
 from tracemill.model.message import MessageRow, last_reply
@@ -50,6 +51,15 @@ def choices_in(response: dict[str, Any]) -> list[Choice]:
     if "choices" in response:
         return chat_choices(response)
     return output_choices(response) if "output" in response else message_choices(response)
+
+
+def finish_reason_of(response: dict[str, Any]) -> Any:
+    """Returns the stop reason of one of OpenAI's responses, even if a log has cut its messages out."""
+    choices = expect(response.get("choices"), list, "`choices`")
+    if choices:
+        return choices[0].get("finish_reason")
+    cause = expect(response.get("incomplete_details"), dict, "`incomplete_details`").get("reason")
+    return cause or response.get("status")
 
 
 def read_replies(response: dict[str, Any], output_tokens: int | None, max_tokens: Any = None) -> list[Reply]:

@@ -6,9 +6,6 @@ from typing import Any, cast
 from tracemill.model.fields import expect
 from tracemill.model.jsontext import is_cut_off, loads
 
-# On a call that came under the index of the one before it.
-SHARED_INDEX = "shares_index"
-
 _DATA = re.compile(r"^data: ?(\{.*)$", re.MULTILINE)
 _CUT_OFF = {"error": "the stream ended before the reply did"}
 # The fields that arrive in pieces. Any other is repeated or sent once.
@@ -101,7 +98,7 @@ def _entry_for(entries: list[dict[str, Any]], piece: dict[str, Any]) -> dict[str
     alike = [known for known in entries if known.get("index") == piece.get("index")]
     candidates = [known for known in alike if piece.get("id") and known.get("id") == piece["id"]] or alike
     if not candidates or _starts_call(piece, candidates[-1]):
-        entries.append({SHARED_INDEX: True} if alike else {})
+        entries.append({})
         return entries[-1]
     return candidates[-1]
 

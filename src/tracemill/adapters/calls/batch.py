@@ -1,4 +1,4 @@
-"""The files of OpenAI's Batch API, and of Anthropic's: requests in one, results in another, joined on `custom_id`."""
+"""Reads OpenAI's and Anthropic's batch files: requests in one, results in another, joined on `custom_id`."""
 
 import re
 from collections import defaultdict
@@ -9,9 +9,8 @@ from typing import IO, Any, NamedTuple
 import xxhash
 
 from tracemill.adapters.base import Adapter, Unit
-from tracemill.adapters.calls.call_log.envelope import open_envelope
-from tracemill.adapters.calls.call_log.exchange import read_exchange
-from tracemill.adapters.calls.call_log.linking import OpenConversations, Source
+from tracemill.adapters.calls.exchange import open_envelope, read_exchange
+from tracemill.adapters.calls.linking import OpenConversations, Source
 from tracemill.adapters.records import expect, objects_in
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
@@ -24,11 +23,12 @@ from tracemill.reading.listing import Listing
 
 NAME = "openai-batch"
 
-_SIDE = re.compile(r"(?i)(?<![a-z])(input|output|request|result|response|error|in|out)s?(?![a-z])|[^a-z0-9]")
+# Without these words, and without punctuation, the paths of a batch's two files are the same.
+_SIDE_WORDS = re.compile(r"(?i)(?<![a-z])(input|output|request|result|response|error|in|out)s?(?![a-z])|[^a-z0-9]")
 
 
 class _Request(NamedTuple):
-    """Where a request's body lies in the scratch file."""
+    """Where a request was logged, and where its body lies in the scratch file."""
 
     file: SourceFile
     line: int
@@ -38,6 +38,7 @@ class _Request(NamedTuple):
 
 
 def recognise(head: Head) -> str | None:
+    """Tells whether a file holds a batch's `requests` or its `results`."""
     for line in head.first_objects(_has_id):
         if "custom_id" in line and type(line.get("body") or line.get("params")) is dict and "response" not in line:
             return "requests"
@@ -51,7 +52,7 @@ def recognise(head: Head) -> str | None:
 
 
 def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit]:
-    """A folder that holds both sides stands alone. The files of all other folders are joined with one another."""
+    """Yields a unit for each folder that holds both requests and results, and one for all the other files."""
     kinds = defaultdict(set)
     for file in files:
         kinds[file.folder].add(file.kind)
@@ -62,22 +63,31 @@ def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit]:
 
 
 def read(unit: Unit, sink: Sink) -> None:
-    """Results come in any order, so the requests wait on disk."""
+    """Joins each result to its request and stores the calls. Results come in any order, so requests wait on disk."""
     requests: dict[str, list[_Request]] = defaultdict(list)
     answered: set[tuple[str, int]] = set()
     with TemporaryFile() as scratch:
-        for file in (file for file in unit.files if file.kind == "requests"):
-            for record in objects_in(file, sink, _has_id):
-                with record as line:
-                    body = dumps(expect(line["params"] if "params" in line else line["body"], dict, "`body`")).encode()
-                    found = _Request(file, record.line, scratch.tell(), len(body), xxhash.xxh3_64_intdigest(body))
-                    requests[str(line["custom_id"])].append(found)
-                    scratch.write(body)
-        for file in (file for file in unit.files if file.kind != "requests"):
-            _read_results(file, sink, requests, scratch, answered)
-    for request in (request for found in requests.values() for request in found):
-        if (request.file.path, request.line) not in answered:
-            sink.counts[request.file.path].skip("a request whose result is not among the sources")
+        for file in unit.files:
+            if file.kind == "requests":
+                _set_requests_aside(file, sink, requests, scratch)
+        for file in unit.files:
+            if file.kind != "requests":
+                _read_results(file, sink, requests, scratch, answered)
+    for found in requests.values():
+        for request in found:
+            if (request.file.path, request.line) not in answered:
+                sink.counts[request.file.path].skip("a request whose result is not among the sources")
+
+
+def _set_requests_aside(file: SourceFile, sink: Sink, requests: dict[str, list[_Request]], scratch: IO[bytes]) -> None:
+    """Writes the body of each request to the scratch file, and lists it in `requests` under its `custom_id`."""
+    for record in objects_in(file, sink, _has_id):
+        with record as line:
+            logged = line["params"] if "params" in line else line["body"]
+            body = dumps(expect(logged, dict, "`body`")).encode()
+            request = _Request(file, record.line, scratch.tell(), len(body), xxhash.xxh3_64_intdigest(body))
+            requests[str(line["custom_id"])].append(request)
+            scratch.write(body)
 
 
 def _read_results(
@@ -87,6 +97,7 @@ def _read_results(
     scratch: IO[bytes],
     answered: set[tuple[str, int]],
 ) -> None:
+    """Stores the calls of one file of results, and adds the place of each request that it uses to `answered`."""
     run = Run(run_id=stable_id(NAME, file.path), format=NAME, name=file.name, path=file.path)
     conversations = OpenConversations(run, sink.episode)
     for record in objects_in(file, sink, _has_id):
@@ -95,9 +106,8 @@ def _read_results(
             request = _request_for(name, file, requests.get(name, []))
             answered.add((request.file.path, request.line))
             scratch.seek(request.start)
-            exchange = read_exchange(
-                open_envelope({"id": name, "request": loads(scratch.read(request.size))} | _result(line))
-            )
+            call = {"id": name, "request": loads(scratch.read(request.size))} | _response_or_error(line)
+            exchange = read_exchange(open_envelope(call))
             source = Source(file.path, name=[NAME, name, line.get("id"), exchange and exchange.response_id])
             conversations.add_record(exchange, record, sink, source)
         conversations.close_idle()
@@ -105,11 +115,12 @@ def _read_results(
 
 
 def _request_for(name: str, results: SourceFile, found: list[_Request]) -> _Request:
-    """Ids such as `request-1` recur from batch to batch. The names of the files must then say which is meant."""
+    """Returns the request of a result. Ids such as `request-1` recur in batches, so file names may decide."""
     if not found:
         raise BadRecord(f"no request has the `custom_id` {name!r:.80}; add the batch's input file to the sources")
     if len({request.digest for request in found}) > 1:
-        found = [request for request in found if _SIDE.sub("", request.file.path) == _SIDE.sub("", results.path)]
+        batch = _SIDE_WORDS.sub("", results.path)
+        found = [request for request in found if _SIDE_WORDS.sub("", request.file.path) == batch]
     if len({request.digest for request in found}) != 1:
         raise BadRecord(
             f"several requests have the `custom_id` {name!r:.80}; put each batch in a folder of its own, or name its "
@@ -122,7 +133,8 @@ def _has_id(value: dict[str, Any]) -> bool:
     return "custom_id" in value
 
 
-def _result(line: dict[str, Any]) -> dict[str, Any]:
+def _response_or_error(line: dict[str, Any]) -> dict[str, Any]:
+    """Returns the `response` or `error` of a line. Anthropic keeps either under `result`."""
     if "result" not in line:
         return {"response": line.get("response"), "error": line.get("error")}
     result = line["result"]

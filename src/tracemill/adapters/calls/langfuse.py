@@ -1,75 +1,81 @@
-"""Langfuse: a downloaded trace, a trace or a page of observations from its API, or exported observations."""
+"""Reads Langfuse's logs: a downloaded trace, a trace or a page of observations from its API, or an export."""
 
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from tracemill.adapters.calls.call_log.frameworks import decoded, request_of, response_of, system_text, tools_of
-from tracemill.adapters.calls.call_log.span_calls import Bodies, Kind, Span
-from tracemill.adapters.calls.call_log.spans import seconds, span_adapter
-from tracemill.adapters.calls.otel.containers import first
-from tracemill.adapters.calls.otel.vocabularies import tools_in
+from tracemill.adapters.calls.otel import first_filled, tools_in
+from tracemill.adapters.calls.spans import Bodies, Span, SpanKind, span_adapter, span_time
 from tracemill.adapters.records import expect, identifier
 from tracemill.model.jsontext import finite
+from tracemill.providers.frameworks import decoded, request_of, response_of, system_text, tools_of
 from tracemill.providers.usage import token_counts
 from tracemill.reading.head import Head
 
 Logged = dict[str, Any]
 
 _PARENT_KEYS = ("parentObservationId", "parent_observation_id")
-_KINDS: dict[str, Kind] = {"GENERATION": "model", "TOOL": "tool", "AGENT": "agent"}
+_KINDS: dict[str, SpanKind] = {"GENERATION": "model", "TOOL": "tool", "AGENT": "agent"}
 _KINDS |= dict.fromkeys("SPAN EVENT CHAIN RETRIEVER EVALUATOR EMBEDDING GUARDRAIL".split(), "other")
 
 
 def is_mine(head: Head) -> bool:
+    """Checks whether a file has the keys of a Langfuse trace or observation."""
     keys = head.keys
     return bool(keys & set(_PARENT_KEYS)) or {"trace", "projectId"} <= keys or {"observations", "traceId"} <= keys
 
 
 def is_record(value: Logged) -> bool:
+    """Checks whether an object is a whole downloaded trace."""
     return value.keys() >= {"trace", "observations"}
 
 
 def read_spans(record: Logged) -> Iterator[Span]:
+    """Yields a span for each observation of a trace or a page, or for a record that is one observation."""
     trace = expect(record.get("trace", record), dict, "`trace`")
-    listed = first(record, "observations", "data") if "type" not in record else [record]
-    observations = {
-        each["id"]: each for each in expect(trace["observations"] if listed is None else listed, list, "`observations`")
-    }
-    scores: dict[str | None, dict[str, Any]] = {}
-    for score in sorted(
-        trace.get("scores") or record.get("scores") or (), key=lambda score: str(score.get("timestamp"))
-    ):
-        value = score.get("stringValue") if score.get("dataType") == "CATEGORICAL" else finite(score.get("value"))
-        scores.setdefault(score.get("observationId"), {})[expect(score["name"], str, "a score's name")] = value
-    for name, logged in observations.items():
-        parent = identifier(first(logged, *_PARENT_KEYS), "`parentObservationId`")
-        trace_id = identifier(first(logged, "traceId", "trace_id") or trace.get("id"), "`traceId`")
-        span = Span(trace_id or "", expect(name, str, "`id`"), parent, _kind(logged), logged)
-        span.start, span.end = (
-            seconds(first(logged, "startTime", "start_time")),
-            seconds(first(logged, "endTime", "end_time")),
-        )
-        span.scores, span.trace_scores = scores.get(name, {}), scores.get(None, {})
+    listed = [record] if "type" in record else first_filled(record, "observations", "data")
+    if listed is None:
+        listed = trace["observations"]
+    observations = {each["id"]: each for each in expect(listed, list, "`observations`")}
+    scores = _scores_by_observation(trace.get("scores") or record.get("scores") or [])
+    for span_id, logged in observations.items():
+        parent = identifier(first_filled(logged, *_PARENT_KEYS), "`parentObservationId`")
+        trace_id = identifier(first_filled(logged, "traceId", "trace_id") or trace.get("id"), "`traceId`")
+        span = Span(trace_id or "", expect(span_id, str, "`id`"), parent, _kind(logged), logged)
+        span.start = span_time(first_filled(logged, "startTime", "start_time"))
+        span.end = span_time(first_filled(logged, "endTime", "end_time"))
+        span.scores, span.trace_scores = scores.get(span_id, {}), scores.get(None, {})
         if logged.get("level") == "ERROR":
-            span.error = str(first(logged, "statusMessage", "status_message") or "the observation failed")
-        span.call_id = _attributes(logged).get("gen_ai.tool.call.id") if span.kind == "tool" else None
+            span.error = str(first_filled(logged, "statusMessage", "status_message") or "the observation failed")
+        if span.kind == "tool":
+            span.call_id = _attributes(logged).get("gen_ai.tool.call.id")
         if span.kind == "model" and logged.get("input"):
             span.bodies = partial(_bodies, logged)
         yield span
 
 
-def _kind(logged: Logged) -> Kind:
+def _scores_by_observation(logged: list[Logged]) -> dict[str | None, dict[str, Any]]:
+    """Returns the latest value of each score, by the id of its observation. Those of the trace are under None."""
+    scores: dict[str | None, dict[str, Any]] = {}
+    for score in sorted(logged, key=lambda score: str(score.get("timestamp"))):
+        name = expect(score["name"], str, "a score's name")
+        value = score.get("stringValue") if score.get("dataType") == "CATEGORICAL" else finite(score.get("value"))
+        scores.setdefault(score.get("observationId"), {})[name] = value
+    return scores
+
+
+def _kind(logged: Logged) -> SpanKind:
     return _KINDS.get(logged["type"].upper(), "model" if logged.get("model") else "other")
 
 
 def _bodies(logged: Logged) -> Bodies:
+    """Returns the request and the response of a generation, filled in from the observation's other fields."""
     request, attributes = request_of(logged["input"]), _attributes(logged)
     response = response_of(logged["output"]) if logged.get("output") else {}
-    settings = _object(first(logged, "modelParameters", "model_parameters"))
-    request["model"] = first(logged, "model", "provided_model_name", "providedModelName")
+    settings = _as_object(first_filled(logged, "modelParameters", "model_parameters"))
+    request["model"] = first_filled(logged, "model", "provided_model_name", "providedModelName")
     request["tools"] = (
-        request["tools"] or tools_in(attributes) or tools_of(_object(logged.get("metadata")).get("tools"))
+        request["tools"] or tools_in(attributes) or tools_of(_as_object(logged.get("metadata")).get("tools"))
     )
     if not request["system"] and request["messages"][0].get("role") not in ("system", "developer"):
         request["system"] = system_text(
@@ -77,7 +83,7 @@ def _bodies(logged: Logged) -> Bodies:
         )
     if response:
         response["usage"] = response.get("usage") or _usage(
-            _object(first(logged, "usageDetails", "usage_details", "usage"))
+            _as_object(first_filled(logged, "usageDetails", "usage_details", "usage"))
         )
         response["id"] = response.get("id") or attributes.get("gen_ai.response.id")
         for choice in response.get("choices") or ():
@@ -86,27 +92,30 @@ def _bodies(logged: Logged) -> Bodies:
 
 
 def _usage(details: Logged) -> Logged:
-    """Langfuse takes cached and reasoning tokens out of `input` and `output`, except where the total says otherwise."""
+    """Returns an observation's token counts as a response's `usage`.
+
+    Langfuse takes cached and reasoning tokens out of `input` and `output`, except where the total says otherwise.
+    """
     names = [name for name in details if "input" in name or "output" in name]
     counts = {
         name: count for name, count in zip(names, token_counts(details, *names), strict=True) if count is not None
     }
     is_whole = counts.get("input", 0) + counts.get("output", 0) == details.get("total")
-    usage = {
-        name: counts[side] if is_whole else sum(count for key, count in counts.items() if side in key)
-        for side, name in (("input", "prompt_tokens"), ("output", "completion_tokens"))
-        if side in counts
-    }
-    cached = first(counts, "input_cached_tokens", "input_cache_read", "cache_read_input_tokens")
+    usage = {}
+    for side, name in (("input", "prompt_tokens"), ("output", "completion_tokens")):
+        if side in counts:
+            usage[name] = counts[side] if is_whole else sum(count for key, count in counts.items() if side in key)
+    cached = first_filled(counts, "input_cached_tokens", "input_cache_read", "cache_read_input_tokens")
     return usage | {"cache_read_input_tokens": cached} if any(counts.values()) else {}
 
 
 def _attributes(logged: Logged) -> Logged:
-    """Those of the OpenTelemetry span that it was made from."""
-    return _object(_object(logged.get("metadata")).get("attributes"))
+    """Returns the attributes of the OpenTelemetry span that an observation was made from."""
+    return _as_object(_as_object(logged.get("metadata")).get("attributes"))
 
 
-def _object(logged: Any) -> Logged:
+def _as_object(logged: Any) -> Logged:
+    """Returns a value as an object, decoding JSON text. Anything else gives an empty object."""
     return value if type(value := decoded(logged)) is dict else {}
 
 

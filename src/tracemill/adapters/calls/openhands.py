@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from tracemill.adapters.base import Adapter, Unit
-from tracemill.adapters.calls.call_log.envelope import Envelope, body_of
-from tracemill.adapters.calls.call_log.exchange import read_exchange
-from tracemill.adapters.calls.call_log.linking import OpenConversations, Source
-from tracemill.adapters.calls.call_log.spans import by_folder, folder_run
+from tracemill.adapters.base import Adapter, Recognised, Unit
+from tracemill.adapters.calls.exchange import Envelope, body_of, read_exchange
+from tracemill.adapters.calls.linking import OpenConversations, Source
+from tracemill.adapters.calls.spans import by_folder, folder_run
 from tracemill.adapters.records import expect
 from tracemill.adapters.sink import Sink
 from tracemill.model.jsontext import finite
@@ -26,15 +25,18 @@ _SENT = ("messages", "input", "instructions", "tools")
 _SETTINGS = ("model", "tools", "temperature", "top_p", "max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
-def recognise(head: Head) -> str | None:
-    """The file's kind is the time of its call. Lines of such records are a call log."""
-    first = next(iter(head.first_objects()), {}) if head.data.lstrip()[:1] == b"{" else {}
+def recognise(head: Head) -> Recognised | None:
+    """Recognises the file of one call, and passes on the call's time. Lines of such records are a call log."""
+    if head.data.lstrip()[:1] != b"{" or ".jsonl" in head.file.name:
+        return None
+    first = next(iter(head.first_objects()), {})
     keys = first.keys()
     is_marked = keys & {"latency_sec", "raw_response"} or keys >= {"kwargs", "timestamp", "cost"}
-    if not (is_marked and keys & {"messages", "input"} and keys & {"response", "error"}) or ".jsonl" in head.file.name:
+    if not (is_marked and keys & {"messages", "input"} and keys & {"response", "error"}):
         return None
-    has_more = head.container == "lines" and any(islice(framing.lines(head.file, 0), 1, 2))
-    return None if has_more else str(finite(first.get("timestamp")) or 0)
+    if head.container == "lines" and any(islice(framing.lines(head.file, 0), 1, 2)):
+        return None
+    return Recognised("log", str(finite(first.get("timestamp")) or 0))
 
 
 def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit]:

@@ -21,13 +21,13 @@ from tracemill.adapters.transcripts import dialect as episodes
 from tracemill.adapters.transcripts import shapes
 from tracemill.adapters.transcripts.masks import HOLDERS, is_mask_key, masks_under
 from tracemill.adapters.transcripts.media import MEDIA_KEYS
-from tracemill.adapters.transcripts.turns import ROLES
 from tracemill.adapters.unread_keys import kind_of_key
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrow import Nesting
 from tracemill.folder.schema.tables import Run
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps
+from tracemill.providers.roles import ROLES
 from tracemill.reading.held_out import SPLIT_KEYS, logged_split
 
 _BATCH_BYTES = 1 << 20

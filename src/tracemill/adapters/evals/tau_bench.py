@@ -7,10 +7,12 @@ from tracemill.adapters.records import Record, expect
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.transcripts.dialect import Dialect, adapter_for
 from tracemill.adapters.transcripts.endings import note_ending
-from tracemill.adapters.transcripts.turns import add_turn, call_of, keep_only_called, read_turns, turns_of
+from tracemill.adapters.transcripts.turns import add_turn, keep_only_called, read_turns, turns_of
 from tracemill.folder.schema.tables import Trace
 from tracemill.model.ids import stable_id
 from tracemill.providers.messages import chain
+from tracemill.providers.responses import finish_reason_of
+from tracemill.providers.usage import read_usage
 from tracemill.reading import long_document
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
@@ -86,9 +88,11 @@ def _simulation(rest: dict[str, Any]) -> tuple[Trace, Any]:
             # The user's own tools, which the agent does not see.
             rest.setdefault("unsent", []).append(turn)
             continue
-        call = call_of({"usage": turn["usage"], "model": rest.get("model")}) if "usage" in turn else None
+        call = read_usage(turn) if "usage" in turn else None
         if call:
-            call.finish_reason = (response.get("choices") or [response])[0].get("finish_reason")
+            call.model = rest.get("model")
+            # `raw_data` is the whole response, or only its choice.
+            call.finish_reason = finish_reason_of(response) or response.get("finish_reason")
         if role == "tool":
             turn |= {"tool_call_id": turn.pop("id", None), "is_error": bool(turn.pop("error", None))}
         message = add_turn(trace, turn, call if role == "assistant" else None)

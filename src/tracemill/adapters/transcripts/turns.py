@@ -18,18 +18,12 @@ from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.jsontext import dumps, loads
 from tracemill.providers.bedrock import typed_block
 from tracemill.providers.messages import to_conversation
-from tracemill.providers.responses import read_usage
+from tracemill.providers.responses import finish_reason_of, read_usage
+from tracemill.providers.roles import find_role
 
 # The role of a turn that holds only tool calls. It is part of a reply.
 _CALL = "call"
-_SPELLINGS = {
-    "system": "system developer",
-    "user": "user human prompter",
-    "assistant": "assistant gpt chatgpt model bot ai bard bing",
-    "tool": "tool function observation ipython tool_response function_response",
-    _CALL: "function_call tool_call",
-}
-ROLES: dict[str, Any] = {name: role for role, names in _SPELLINGS.items() for name in names.split()}
+_CALL_SPELLINGS = ("function_call", "tool_call")
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text")
 _MESSAGE_BODY_KEYS = frozenset(
@@ -51,9 +45,10 @@ def is_turn(logged: Any) -> bool:
 def role_in(turn: dict[str, Any]) -> str | None:
     """Returns the usual name of a turn's role, or None if it has no known role."""
     name = turn.get("role") or turn.get("from")
-    if type(name) is not str:
-        return None
-    return ROLES.get(name) or ROLES.get(name.strip().lower().replace("-", "_"))
+    if role := find_role(name):
+        return role
+    is_call = type(name) is str and name.strip().lower().replace("-", "_") in _CALL_SPELLINGS
+    return _CALL if is_call else None
 
 
 def read_turns(logged: list[Any], first_number: int = 1) -> list[Message]:
@@ -109,9 +104,7 @@ def call_of(response: Any) -> Call | None:
     if type(response) is not dict or not response:
         return None
     call = read_usage(response)
-    choices = expect(response.get("choices"), list, "`choices`")
-    cause = expect(response.get("incomplete_details"), dict, "`incomplete_details`").get("reason")
-    call.finish_reason = choices[0].get("finish_reason") if choices else cause or response.get("status")
+    call.finish_reason = finish_reason_of(response)
     call.model = response.get("model")
     return call
 

@@ -1,4 +1,4 @@
-"""The header and the samples of an `.eval` file, which is a ZIP archive."""
+"""Unpacks the header and the samples of an `.eval` file, which is a ZIP archive."""
 
 import re
 import shutil
@@ -41,6 +41,7 @@ _SUMMARY_NAME = re.compile(r"(summaries|reductions|_journal/.+)\.json")
 
 
 def is_log(head: Head) -> bool:
+    """Checks whether a ZIP archive is an Inspect log."""
     if head.data.startswith(HEADERS[1].encode(), _FIRST_NAME):
         return True
     if not head.file.name.endswith(".eval"):
@@ -53,7 +54,7 @@ def is_log(head: Head) -> bool:
 
 
 def entries(file: SourceFile, sink: Sink) -> Iterator[tuple[str, Decoded]]:
-    """The headers, then the samples by id and epoch, numbered from 1. Each comes with its name in the archive."""
+    """Yields the headers, then the samples by id and epoch, numbered from 1. Each comes with its member's name."""
     limit = sink.record_limit
     with ExitStack() as stack:
         try:
@@ -76,21 +77,22 @@ def entries(file: SourceFile, sink: Sink) -> Iterator[tuple[str, Decoded]]:
                 sink.record(file, 1, b"").skip(SUMMARY if is_known else "an unknown archive member")
         for name in HEADERS:
             if name in members:
-                yield name, decode_frame(_member(archive, members[name], 1, limit))
+                yield name, decode_frame(_read_member(archive, members[name], 1, limit))
         for number, name in enumerate(sorted(samples, key=_natural_order), 1):
             if whole := samples[name].get(".json"):
-                yield whole.filename, decode_frame(_member(archive, whole, number, limit))
+                yield whole.filename, decode_frame(_read_member(archive, whole, number, limit))
             else:
-                yield name, _chunked(archive, samples[name], number, limit)
+                yield name, _join_chunks(archive, samples[name], number, limit)
 
 
 def _natural_order(name: str) -> tuple[str, str]:
+    """Returns a sort key under which `sample_2` comes before `sample_10`."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
 
 
 @contextmanager
 def _opened(file: SourceFile) -> Iterator[ZipFile]:
-    """An archive that was compressed again is unpacked to a temporary file, since it is not read in order."""
+    """Opens an archive. One that was compressed again goes through a temporary file, since ZIP needs to seek."""
     with storage.open_read(file.location) if file.plain else tempfile.TemporaryFile() as seekable:
         if not file.plain:
             with file.open() as stream:
@@ -99,8 +101,8 @@ def _opened(file: SourceFile) -> Iterator[ZipFile]:
             yield archive
 
 
-def _member(archive: ZipFile, info: ZipInfo, number: int, limit: int) -> Frame:
-    """No more is unpacked than the member declares, and that is checked against the limit."""
+def _read_member(archive: ZipFile, info: ZipInfo, number: int, limit: int) -> Frame:
+    """Returns a member's bytes, or its fault. No more is unpacked than it declares, nor than `limit` allows."""
     try:
         if info.file_size > limit:
             return Frame(number, _unpack(archive, info, KEPT_OF_OVERSIZE), too_large(limit))
@@ -111,6 +113,7 @@ def _member(archive: ZipFile, info: ZipInfo, number: int, limit: int) -> Frame:
 
 
 def _unpack(archive: ZipFile, info: ZipInfo, size: int) -> bytes:
+    """Returns at most `size` bytes of a member."""
     if info.compress_type in (ZIP_STORED, ZIP_DEFLATED):
         with archive.open(info) as member:
             return member.read(size)
@@ -124,19 +127,19 @@ def _unpack(archive: ZipFile, info: ZipInfo, size: int) -> bytes:
         return stream.read(size)
 
 
-def _chunked(archive: ZipFile, members: dict[str, ZipInfo], number: int, limit: int) -> Decoded:
-    """A sample stored as a folder, put back into the shape of one stored whole."""
+def _join_chunks(archive: ZipFile, members: dict[str, ZipInfo], number: int, limit: int) -> Decoded:
+    """Puts a sample that is stored as a folder of chunks back into the shape of one stored whole."""
     names = [name for name in members if name in ("/sample.json", "/metadata.json") or _CHUNK.fullmatch(name)]
     if "/sample.json" not in names:
         return Frame(number, b"", "lacks sample.json"), None, 0
-    shell, sample, surrogates = decode_frame(_member(archive, members["/sample.json"], number, limit))
+    shell, sample, surrogates = decode_frame(_read_member(archive, members["/sample.json"], number, limit))
     if sum(members[name].file_size for name in names) > limit:
         return shell._replace(fault=too_large(limit)), None, 0
     if shell.fault or type(sample) is not dict:
         return shell, sample, surrogates
     sequences: dict[str, list[Any]] = defaultdict(list)
     for name in sorted(set(names) - {"/sample.json"}, key=_natural_order):
-        frame, value, count = decode_frame(_member(archive, members[name], number, limit))
+        frame, value, count = decode_frame(_read_member(archive, members[name], number, limit))
         surrogates += count
         try:
             if frame.fault:

@@ -1,47 +1,40 @@
-"""What tracing tools log as a call's input and output, in each framework's shape, as a provider's two bodies."""
+"""Reads what tracing tools log as a call's input and output, in each framework's shape.
+
+That may be a provider's own body, or the messages of LangChain, Google's ADK, the Vercel AI SDK and others. Each comes
+out as a request or a response body, so that requests.py and responses.py read them all.
+"""
 
 import re
 from contextlib import suppress
 from typing import Any
 
-from tracemill.adapters.records import expect
-from tracemill.adapters.unread_keys import kind_of_key
 from tracemill.errors import BadRecord
+from tracemill.model.fields import expect
 from tracemill.model.jsontext import dumps, loads
 from tracemill.providers.gemini import declarations
+from tracemill.providers.requests import LOOKS_LIKE_PROMPT
+from tracemill.providers.roles import find_role
 from tracemill.providers.telemetry import to_block, to_blocks
 
 Body = dict[str, Any]
 
-_ROLES = {
-    "human": "user",
-    "ai": "assistant",
-    "aimessagechunk": "assistant",
-    "model": "assistant",
-    "tool-call": "assistant",
-}
-_ROLES |= {"tool-response": "user"}
+# Roles that only LangChain and smolagents have.
+_OWN_ROLES = {"aimessagechunk": "assistant", "tool-call": "assistant", "tool-response": "user"}
+# A `type` that stands in place of a role.
+_ROLE_TYPES = ("system", "human", "ai", "model", "tool", *_OWN_ROLES)
 _SYSTEM_KEYS = ("system_instruction", "systemInstruction", "system_prompt")
 _SCHEMA_KEYS = ("inputSchema", "parameters_json_schema")
 _OPENS_AS_PARTS = re.compile(r'\s*\[\s*\{\s*"(type|content|text)"')
 _OPENS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _CUT_OFF = "is JSON that is cut off; raise the tracing tool's limit on the length of a value"
 _SETTINGS = ("model", "previous_response_id", "conversation", "thread", "functions", "max_tokens")
-_ITEM_TYPES = re.compile("message|reasoning|(?!tool_call$).*_call")
+_ITEM_TYPES = re.compile("message|reasoning|(?!tool_call$).*_tool_call")
 # Stands for an output that may be a framework's wrapping as well as the model's JSON.
 _UNKNOWN_OUTPUT = "output of an unknown shape"
 
 
-def decoded(value: Any) -> Any:
-    """A list or object that may be JSON text, even twice over. Other text stays as it is."""
-    if type(value) is str and value.lstrip()[:1] in ('"', "[", "{"):
-        with suppress(BadRecord):
-            inner = loads(value)
-            return decoded(inner) if type(inner) is str else inner
-    return value
-
-
 def request_of(logged: Any) -> Body:
+    """Returns a call's logged input as a request body."""
     value = decoded(logged)
     if type(value) is str and _OPENS_AS_JSON.match(value):
         raise BadRecord(f"the input {_CUT_OFF}")
@@ -50,29 +43,27 @@ def request_of(logged: Any) -> Body:
     name = next((key for key in ("messages", "contents", "input", "prompt") if body.get(key)), None)
     if name is None:
         raise BadRecord(f"the input holds no messages; its keys are {sorted(body)!r:.200}")
-    # LangChain logs a batch of one, and lists the tools as if they were results.
     entries = body[name] if type(body[name]) is list else [body[name]]
-    entries = entries[0] if len(entries) == 1 and type(entries[0]) is list else entries
+    if len(entries) == 1 and type(entries[0]) is list:
+        entries = entries[0]  # LangChain logs a batch of one
     system = next(filter(None, (*map(body.get, _SYSTEM_KEYS), config.get("system_instruction"))), None)
-    return {
-        # Whatever else looks like a prompt goes along, to be read or reported.
-        **{key: body[key] for key in body if key != name and (key in _SETTINGS or kind_of_key(key) == "prompt")},
+    # Whatever else looks like a prompt goes along, to be read or reported.
+    others = {key: body[key] for key in body if key != name and (key in _SETTINGS or LOOKS_LIKE_PROMPT.fullmatch(key))}
+    listed_tools = [entry["content"] for entry in entries if _is_tool_definition(entry)]
+    return others | {
         "system": body.get("system") or system_text(system),
-        "messages": [message_of(entry) for entry in entries if not _is_schema(entry)],
-        "tools": tools_of(body.get("tools") or config.get("tools") or [e["content"] for e in entries if _is_schema(e)]),
+        "messages": [message_of(entry) for entry in entries if not _is_tool_definition(entry)],
+        "tools": tools_of(body.get("tools") or config.get("tools") or listed_tools),
     }
 
 
 def response_of(logged: Any) -> Body:
+    """Returns a call's logged output as a response body."""
     value = decoded(logged)
     if type(value) is dict and (type(value.get("choices")) is list or type(value.get("output")) is list):
         return dict(value)
     if type(value) is dict and "generations" in value:
-        value = [
-            {"message": each.get("message") or {"role": "assistant", "content": each["text"]}}
-            | {"finish_reason": (each.get("generation_info") or {}).get("finish_reason")}
-            for each in value["generations"][0]
-        ]
+        value = [_langchain_choice(generation) for generation in value["generations"][0]]
     elif type(value) is dict and "candidates" in value:
         value = value["candidates"]
     entries = value if type(value) is list else [value]
@@ -90,20 +81,23 @@ def response_of(logged: Any) -> Body:
 
 
 def message_of(entry: Any) -> Body:
-    """In OpenAI's shape, with Anthropic's blocks. A Responses item stays as it is."""
+    """Returns a framework's message in a form that `to_messages` reads. A Responses item stays as it is."""
     if type(entry) is str:
         return {"role": "user", "content": entry}
     entry = expect(entry, dict, "a message")
     if "lc" in entry:
+        # LangChain's serialised form, whose `id` ends in the name of the message's class.
         entry = {"type": entry["id"][-1].removesuffix("Message").lower()} | entry["kwargs"]
-    if "role" not in entry and entry.get("type") not in ("system", "tool", *_ROLES) and "parts" not in entry:
+    if "role" not in entry and entry.get("type") not in _ROLE_TYPES and "parts" not in entry:
         return dict(entry)
-    message: Body = (entry.get("additional_kwargs") or {}) | {k: v for k, v in entry.items() if v not in (None, [])}
+    filled = {key: value for key, value in entry.items() if value not in (None, [])}
+    message: Body = (entry.get("additional_kwargs") or {}) | filled
+    # A role may be logged as an enum's name, such as "MessageRole.USER".
     role = str(message.get("role") or message.get("type") or "user").lower().rpartition(".")[2]
     content = message.pop("parts", None) or message.get("content")
     for key in ("type", "additional_kwargs"):
         message.pop(key, None)
-    message["role"] = _ROLES.get(role, role)
+    message["role"] = _usual_role(role)
     if type(content) is list and (role != "tool" or all(type(part) is dict and "type" in part for part in content)):
         content = to_blocks(content, role)
     elif content is not None and type(content) is not str:
@@ -113,12 +107,12 @@ def message_of(entry: Any) -> Body:
     calls = [*expect(decoded(message.get("tool_calls")), list, "`tool_calls`"), *message.pop("invalid_tool_calls", ())]
     # LangChain repeats in `tool_calls` what Anthropic's blocks hold.
     in_blocks = type(content) is list and any(type(b) is dict and b.get("type") == "tool_use" for b in content)
-    message["tool_calls"] = None if in_blocks else [_call(call) for call in calls] or None
+    message["tool_calls"] = None if in_blocks else [_tool_call(call) for call in calls] or None
     return message | {"content": content}
 
 
 def system_text(logged: Any) -> Any:
-    """Instructions, as text, parts or a message, in the form that a request's `system` takes."""
+    """Returns instructions that were logged as text, parts or a message, in the form of a request's `system`."""
     value = decoded(logged)
     if type(value) is str and _OPENS_AS_PARTS.match(value):
         raise BadRecord(f"the system prompt {_CUT_OFF}")
@@ -127,6 +121,7 @@ def system_text(logged: Any) -> Any:
 
 
 def tools_of(logged: Any) -> list[Any]:
+    """Returns logged tool definitions as a list, with any schema that is JSON text decoded."""
     tools = [tool for entry in expect(decoded(logged), list, "the tools") for tool in declarations(decoded(entry))]
     for at, tool in enumerate(tools):
         schema = next((tool[key] for key in (*_SCHEMA_KEYS, "parameters") if tool.get(key)), None)
@@ -136,38 +131,58 @@ def tools_of(logged: Any) -> list[Any]:
     return tools
 
 
-def _call(call: Body) -> Body:
+def decoded(value: Any) -> Any:
+    """Decodes a list or object that is JSON text, even twice over. Any other value is returned as it is."""
+    if type(value) is str and value.lstrip()[:1] in ('"', "[", "{"):
+        with suppress(BadRecord):
+            inner = loads(value)
+            return decoded(inner) if type(inner) is str else inner
+    return value
+
+
+def _langchain_choice(generation: Body) -> Body:
+    message = generation.get("message") or {"role": "assistant", "content": generation["text"]}
+    return {"message": message, "finish_reason": (generation.get("generation_info") or {}).get("finish_reason")}
+
+
+def _usual_role(name: str) -> str:
+    return _OWN_ROLES.get(name) or find_role(name) or name
+
+
+def _tool_call(call: Body) -> Body:
+    """Returns a call of LangChain or the Vercel AI SDK with the usual keys."""
     block = to_block(call) if "toolCallId" in call else call
     return {"id": call.get("id"), "name": call["name"], "arguments": call["args"]} if "args" in block else block
 
 
-def _is_schema(entry: Any) -> bool:
+def _is_tool_definition(entry: Any) -> bool:
+    """Checks for one of LangChain's tool definitions, which it lists among the messages as if they were results."""
     if type(entry) is not dict or entry.get("role") != "tool" or "tool_call_id" in entry:
         return False
-    return type(entry.get("content")) is dict and bool(
-        entry["content"].keys() & {"function", "input_schema", "parameters"}
-    )
+    content = entry.get("content")
+    return type(content) is dict and not content.keys().isdisjoint(("function", "input_schema", "parameters"))
 
 
 def _is_item(entry: Any) -> bool:
-    """Of the Responses API. Anthropic's messages have the same `type`."""
+    """Checks for an item of the Responses API, as against a message of Anthropic's, which has the same `type`."""
     if type(entry) is not dict or "stop_reason" in entry or type(entry.get("content")) is str:
         return False
     return bool(_ITEM_TYPES.fullmatch(str(entry.get("type"))))
 
 
 def _is_choice(entry: Any) -> bool:
+    """Checks whether an entry of an output is a reply's message, or a wrapper around one."""
     if type(entry) is not dict:
         return False
     inner = entry.get("message") or entry.get("content")
     is_wrapped = type(inner) is dict and bool(inner.keys() & {"role", "parts", "lc", "additional_kwargs"})
     is_bare = "tool_calls" in entry and entry.keys() <= {"content", "tool_calls"}
     speaker = str(entry.get("role") or entry.get("type")).lower()
-    return is_wrapped or is_bare or "lc" in entry or _ROLES.get(speaker, speaker) == "assistant"
+    return is_wrapped or is_bare or "lc" in entry or _usual_role(speaker) == "assistant"
 
 
 def _choices(entries: list[Body]) -> list[Body]:
-    """Several messages are choices, unless some lack text: one reply's calls and reasoning may be listed apart."""
+    """Returns each message as a choice or, if some lack text, all as one: a reply's calls may be listed apart."""
     choices: list[Body] = []
     for entry in entries:
         inner: Any = entry.get("message") or entry.get("content")
@@ -180,16 +195,16 @@ def _choices(entries: list[Body]) -> list[Body]:
         choices.append(
             {"message": message, "finish_reason": next(filter(None, reasons), "incomplete" if is_cut else None)}
         )
-    blocks = [_blocks(choice["message"]) for choice in choices]
+    blocks = [_blocks_of(choice["message"]) for choice in choices]
     if len(choices) < 2 or all(any(block.get("type") == "text" for block in each) for each in blocks):
         return choices
     whole = {"content": [block for each in blocks for block in each]}
     return [{"message": whole, "finish_reason": choices[-1]["finish_reason"]}]
 
 
-def _blocks(message: Body) -> list[Body]:
+def _blocks_of(message: Body) -> list[Body]:
+    """Returns a message's content and then its tool calls as one list of blocks."""
     content = message["content"] or []
-    blocks = [
-        {"type": "text", "text": b} if type(b) is str else b for b in (content if type(content) is list else [content])
-    ]
+    parts = content if type(content) is list else [content]
+    blocks = [{"type": "text", "text": part} if type(part) is str else part for part in parts]
     return blocks + [call | {"type": "tool_use"} for call in message["tool_calls"] or ()]

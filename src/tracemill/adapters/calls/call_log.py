@@ -1,18 +1,18 @@
-"""Call logs: one request and its response per record, as proxies and client hooks write them."""
+"""Reads call logs: one request and its response in each record, as proxies and client hooks write them."""
 
 from tracemill.adapters.base import Adapter, Unit
-from tracemill.adapters.calls.call_log.envelope import ENVELOPE_KEYS, id_holders, is_record, open_envelope
-from tracemill.adapters.calls.call_log.exchange import read_exchange
-from tracemill.adapters.calls.call_log.linking import OpenConversations
+from tracemill.adapters.calls.exchange import ENVELOPE_KEYS, id_holders, is_record, open_envelope, read_exchange
+from tracemill.adapters.calls.linking import OpenConversations
 from tracemill.adapters.records import UNSEEN, recognise_container, records_in
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Run
 from tracemill.model.ids import stable_id
-from tracemill.providers.responses import ID_ARRAYS
+from tracemill.providers.openai import ID_ARRAYS
 from tracemill.reading.head import Head
 from tracemill.reading.token_json import TokenArrayDecoder
 
-_LIFTER = TokenArrayDecoder(ID_ARRAYS, id_holders)
+# Decodes token ids straight into arrays.
+_DECODER = TokenArrayDecoder(ID_ARRAYS, id_holders)
 
 
 def recognise(head: Head) -> str | None:
@@ -20,10 +20,11 @@ def recognise(head: Head) -> str | None:
 
 
 def read(unit: Unit, sink: Sink) -> None:
+    """Links the calls of one file, which is a run, into conversations and stores them."""
     file = unit.file
     run = Run(run_id=stable_id("call-log", file.path), format="call-log", name=file.name, path=file.path)
     conversations = OpenConversations(run, sink.episode)
-    for record in records_in(file, sink, is_record, _LIFTER.decode):
+    for record in records_in(file, sink, is_record, _DECODER.decode):
         with record as logged:
             conversations.add_record(read_exchange(open_envelope(logged)), record, sink)
         conversations.close_idle()

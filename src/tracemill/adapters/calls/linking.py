@@ -1,0 +1,351 @@
+"""Sorts interleaved calls into conversations: a call goes on the one whose reply its context repeats.
+
+Contexts are compared by digest. The digest at a message covers that message and all before it.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from functools import reduce
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+from msgspec.structs import replace
+
+from tracemill.adapters.calls.exchange import Exchange
+from tracemill.adapters.metadata import NO_GROUPING, main_reward, opening_task
+from tracemill.adapters.records import Record
+from tracemill.adapters.sink import Sink
+from tracemill.adapters.tree import Tree, hoist_tools, identity, messages_of
+from tracemill.folder.schema.tables import Episode, Message, Run, Trace
+from tracemill.model.ids import stable_id
+from tracemill.model.incomplete import Incomplete
+from tracemill.model.jsontext import loads
+from tracemill.providers.requests import provider_id
+from tracemill.providers.stop_reasons import hit_limit
+
+# Past this much memory, the conversations that have waited longest for a call are closed.
+MAX_OPEN_BYTES = 128 << 20
+# Tells the digest of a whole prompt from that of a reply.
+_PROMPT = b"?"
+
+_UNSEEN_CONTEXT = "a call follows turns that the server holds and the log lacks"
+# About what Python spends on a row and its index entries, and on one token's text.
+_ROW_BYTES = 1024
+_TOKEN_TEXT_BYTES = 48
+
+_encode = msgspec.json.Encoder(order="deterministic", enc_hook=str).encode
+
+
+class Source(NamedTuple):
+    """Where a call was logged, if that is more than a line of its run's file."""
+
+    path: str
+    # The trace of a tracing tool. Its own calls are tried first, and need only share a prompt.
+    scope: str | None = None
+    # What sets the call apart wherever its file lies. It takes the place of the path and line in a trace's id.
+    name: object = None
+
+
+class _ReplyEnd(NamedTuple):
+    """What a call that follows a reply on the server needs to know of it."""
+
+    # How many messages at the start of its path were its call's own instructions.
+    instructions: int
+    opening: str
+    digest: bytes
+
+
+class LinkedCalls:
+    """The calls of one conversation, gathered into one trace."""
+
+    def __init__(self, trace_id: str, path: str, line: int, opening: list[Message]) -> None:
+        """Begins a conversation whose first call lies at `path` and `line`, and has the context `opening`."""
+        self.path, self.line = path, line
+        self.task_key, self._task = opening_task(opening, {})
+        self._tree = Tree()
+        self.trace = Trace(trace_id=trace_id, messages=self._tree.messages)
+        self._errors: list[str] = []
+        self._answered = False
+        self._grouping = NO_GROUPING
+        self._ends: dict[int, _ReplyEnd] = {}
+        # About how many bytes it holds.
+        self.size = 2 * _ROW_BYTES + len(self._task)
+
+    def add(
+        self, below: int | None, context: list[Message], exchange: Exchange, endings: list[bytes], is_whole: bool
+    ) -> list[int]:
+        """Adds a call, and returns the node at which each of its replies ends.
+
+        `context` goes on from the node `below`. `is_whole` says whether that is all that the model saw.
+        """
+        tree, trace, call = self._tree, self.trace, exchange.call
+        known = len(tree.messages)
+        # The model sees the tools first, so other tools make another branch from the root.
+        if below is None:
+            context[0].tools = exchange.tools
+        start, nodes = tree.context_at(below), []
+        for reply in exchange.replies:
+            tree.rewind(start)
+            tree.add(context)
+            node = tree.reply(reply.rows, reply.prompt_ids, reply.completion_ids)
+            call.node = node if call.node is None else call.node
+            nodes.append(len(tree.messages) - 1)
+        if exchange.error:
+            tree.rewind(start)
+            tree.add(context)
+            self._errors.append(exchange.error)
+        else:
+            self._answered = True
+            trace.truncated, trace.stop_condition = hit_limit(call.finish_reason), call.finish_reason
+        # The tree has its own copies, so this call's history need not stay in memory.
+        tree.rewind(None)
+        # A `step` that goes up within a conversation counts its turns, so the first value stays.
+        self._grouping = self._grouping.or_else(exchange.grouping)
+        opening = _opening_digest(exchange)
+        for node, digest in zip(nodes, endings, strict=True):
+            self._ends[node] = _ReplyEnd(len(exchange.instructions), opening, digest)
+        trace.calls += [call, *exchange.side_calls]
+        trace.model = trace.model or call.model
+        trace.logged_id = exchange.session or exchange.record_id or exchange.response_id or trace.logged_id
+        if exchange.reward is not None:
+            trace.reward, trace.rewards = main_reward({"reward": exchange.reward})
+        if not is_whole:
+            trace.dropped = _UNSEEN_CONTEXT
+        self.size += _ROW_BYTES + len(call.extra or "") + sum(map(_bytes_held, tree.messages[known:]))
+        return nodes
+
+    def supersede(self, node: int) -> None:
+        """Keeps a reply from being trained, because a later reply that was prefilled with it holds its text again."""
+        self._tree.messages[node].incomplete = Incomplete.CONTINUED
+
+    def digest_to_resume(self, reply: int, exchange: Exchange) -> bytes | None:
+        """Returns the digest at a reply, if a call that follows it on the server can go on from its node.
+
+        It cannot if it has other instructions or tools, or has token ids, which must be checked along the whole path.
+        """
+        end = self._ends[reply]
+        has_ids = any(each.completion_ids is not None for each in exchange.replies)
+        return end.digest if end.opening == _opening_digest(exchange) and not has_ids else None
+
+    def history(self, reply: int) -> list[Message]:
+        """Returns what a server puts before a call that follows this reply: its path without the instructions."""
+        path = messages_of(self._tree.context_at(reply))[self._ends[reply].instructions :]
+        return [replace(message, tools=None, arrays=None, sampled=False) for message in path]
+
+    def episode(self, run: Run) -> Episode:
+        """Returns the finished conversation as an episode with one trace."""
+        trace = self.trace
+        trace.ok = self._answered
+        hoist_tools(trace, trace.messages[0].tools)
+        episode = Episode(
+            run_id=run.run_id,
+            episode_id=trace.trace_id,
+            task_key=self.task_key,
+            task=self._task,
+            ok=trace.ok,
+            errors=f"[{','.join(self._errors)}]" if self._errors else None,
+            path=self.path,
+            line=self.line,
+            traces=[trace],
+        )
+        self._grouping.apply(episode)
+        return episode
+
+
+class OpenConversations:
+    """The conversations of a run that a later call may still continue. `store` gets each as it is closed."""
+
+    def __init__(self, run: Run, store: Callable[[Episode], None]) -> None:
+        self._run, self._store = run, store
+        # From the least to the most recently used, each with the keys under which it can be found.
+        self._open: OrderedDict[LinkedCalls, list[Hashable]] = OrderedDict()
+        # A key leads to conversations, oldest first, and in each to a reply. Rollouts of one prompt can share keys.
+        self._found_by: dict[Hashable, dict[LinkedCalls, int]] = {}
+        # The same, for the replies that no call has continued yet.
+        self._waiting: dict[Hashable, dict[LinkedCalls, int]] = {}
+        self._size = 0
+
+    def add(self, exchange: Exchange, line: int, source: Source | None = None) -> LinkedCalls | None:
+        """Adds a call to its conversation and returns that, or None if this very response has been added before."""
+        path, scope, name = source or Source(self._run.path)
+        followed, node = self._find(("response", exchange.follows))
+        below, context, prefixes = _context_of(exchange, followed, node)
+        endings = [ending_of(prefixes[-1], reply.rows) for reply in exchange.replies]
+        if exchange.prefill:
+            prefixes += prefixes_of([exchange.prefill], prefixes[-1])
+        # Two loggers of one call differ in their own times. Mock servers give every response one id.
+        fingerprint = ("call", exchange.response_id, exchange.created, exchange.session, *endings)
+        if exchange.response_id and endings and fingerprint in self._found_by:
+            return None
+
+        if followed:
+            conversation: LinkedCalls | None = followed
+        elif exchange.session:
+            conversation = self._find(("session", exchange.session))[0]
+        else:
+            conversation = self._find_in_scope(scope, prefixes) or self._find_continued(prefixes, bool(endings))
+        if conversation is None:
+            # The id comes from the first call alone, so that it stays as the log grows.
+            place = [name] if name else [path, line]
+            conversation = LinkedCalls(stable_id(*place, endings or prefixes[-1:]), path, line, context)
+        else:
+            self._size -= conversation.size
+            if exchange.prefill and conversation in self._found_by.get(prefixes[-1], ()):
+                conversation.supersede(self._found_by[prefixes[-1]][conversation])
+        nodes = conversation.add(below, context, exchange, endings, is_whole=bool(followed or not exchange.follows))
+        self._size += conversation.size
+        self._open.setdefault(conversation, [])
+        self._open.move_to_end(conversation)
+
+        # Note every way in which a later call may find this one.
+        for ending, reply in zip(endings, nodes, strict=False):
+            self._index(ending, conversation, reply)
+            self._waiting.setdefault(ending, {})[conversation] = reply
+        if exchange.response_id and nodes:
+            self._index(fingerprint, conversation, nodes[0])
+            self._index(("response", provider_id(exchange.response_id)), conversation, nodes[0])
+        if exchange.session:
+            self._index(("session", exchange.session), conversation, 0)
+        if scope:
+            for key in (*endings, prefixes[-1] + _PROMPT):
+                self._index((scope, key), conversation, 0)
+        return conversation
+
+    def add_record(self, exchange: Exchange | None, record: Record, sink: Sink, source: Source | None = None) -> None:
+        """Adds the call of a record that holds one, or counts the record as skipped."""
+        if exchange is None:
+            record.skip("a call that is not to a chat model")
+        elif self.add(exchange, record.line, source):
+            self._run.model = exchange.call.model
+            sink.run(self._run)
+        else:
+            record.skip("another record holds the same response")
+
+    def close_idle(self) -> None:
+        """Closes the conversations that have waited longest, until the rest fit in `MAX_OPEN_BYTES`.
+
+        The last one used stays open however large it is, since a call that follows it may not repeat it.
+        """
+        while self._size > MAX_OPEN_BYTES and len(self._open) > 1:
+            self._close(next(iter(self._open)))
+
+    def close_all(self) -> None:
+        """Closes every conversation, in the order of their first calls in the log."""
+        for conversation in sorted(self._open, key=lambda conversation: (conversation.path, conversation.line)):
+            self._close(conversation)
+
+    def _find(self, key: Hashable) -> tuple[LinkedCalls | None, int]:
+        """Returns the newest conversation that has this key, and the node of the reply that the key names."""
+        found = self._found_by.get(key)
+        return next(reversed(found.items())) if found else (None, 0)
+
+    def _find_in_scope(self, scope: str | None, prefixes: list[bytes]) -> LinkedCalls | None:
+        """Returns the conversation of a tracing tool's trace that shares the longest prefix with a call's context."""
+        if not scope:
+            return None
+        for prefix in reversed(prefixes):
+            # Some agents send a reply back in other words, so a longer prompt also continues a shorter one.
+            keys = (prefix,) if prefix is prefixes[-1] else (prefix, prefix + _PROMPT)
+            for key in keys:
+                if (scope, key) in self._found_by:
+                    conversation = self._find((scope, key))[0]
+                    _forget(self._waiting, prefix, conversation)
+                    return conversation
+        return None
+
+    def _find_continued(self, prefixes: list[bytes], answered: bool) -> LinkedCalls | None:
+        """Returns the conversation with the latest reply that a call's context repeats.
+
+        Among rollouts that are alike so far, each gets one continuation. A call that failed does not use it up.
+        """
+        for prefix in reversed(prefixes):
+            if prefix in self._waiting:
+                conversation = next(iter(self._waiting[prefix]))
+                if answered:
+                    _forget(self._waiting, prefix, conversation)
+                return conversation
+            if prefix in self._found_by:
+                return self._find(prefix)[0]
+        return None
+
+    def _index(self, key: Hashable, conversation: LinkedCalls, node: int) -> None:
+        self._found_by.setdefault(key, {})[conversation] = node
+        self._open[conversation].append(key)
+
+    def _close(self, conversation: LinkedCalls) -> None:
+        for key in self._open.pop(conversation):
+            _forget(self._found_by, key, conversation)
+            _forget(self._waiting, key, conversation)
+        self._size -= conversation.size
+        self._store(conversation.episode(self._run))
+
+
+def _context_of(
+    exchange: Exchange, followed: LinkedCalls | None, node: int
+) -> tuple[int | None, list[Message], list[bytes]]:
+    """Returns the node that a call's context goes on from, the messages after that node, and the digest at each.
+
+    A call that follows a reply on the server costs only what it adds, unless it changes what comes first.
+    """
+    if followed and (digest := followed.digest_to_resume(node, exchange)):
+        return node, exchange.messages, [digest, *prefixes_of(exchange.messages, digest)]
+    earlier = followed.history(node) if followed else []
+    context = [*exchange.instructions, *earlier, *exchange.messages] or [Message(role="user")]
+    return None, context, list(prefixes_of(context))
+
+
+def _forget(index: dict[Hashable, dict[LinkedCalls, int]], key: Hashable, conversation: LinkedCalls | None) -> None:
+    """Removes a conversation from under one key of an index."""
+    if conversation and key in index:
+        index[key].pop(conversation, None)
+        if not index[key]:
+            del index[key]
+
+
+def prefixes_of(context: Iterable[Message], digest: bytes = b"") -> Iterator[bytes]:
+    """Yields the digest at each message of a context that goes on from `digest`."""
+    for message in context:
+        yield (digest := _digest_after(digest, message))
+
+
+def ending_of(prefix: bytes, rows: Iterable[Message]) -> bytes:
+    """Returns the digest at the last row of a reply that follows `prefix`."""
+    return reduce(_digest_after, rows, prefix)
+
+
+def _digest_after(prefix: bytes, message: Message) -> bytes:
+    """Returns the digest at a message. Trace ids derive from it, so any change here changes the ids that users hold."""
+    text, parts = message.content or "", message.parts
+    # Clients drop reasoning and respell arguments when they send a reply back, so the digest ignores both.
+    if message.role == "assistant":
+        text, parts = text.rpartition("</think>")[2].strip(), None
+    calls = [(call.id, call.name, _decoded_arguments(call.arguments)) for call in message.tool_calls or ()]
+    return xxhash.xxh3_128_digest(prefix + _encode((message.role, text, parts, calls)))
+
+
+def _decoded_arguments(arguments: str) -> object:
+    with suppress(ValueError):
+        return loads(arguments)
+    return arguments
+
+
+def _opening_digest(exchange: Exchange) -> str:
+    """Returns a digest of what the model saw ahead of the conversation: its instructions and tools."""
+    instructions = [(identity(message), message.gap) for message in exchange.instructions]
+    return xxhash.xxh3_128_hexdigest(repr((instructions, exchange.tools)).encode())
+
+
+def _bytes_held(message: Message) -> int:
+    """Estimates the memory that a row takes."""
+    texts = (message.content, message.parts, message.reasoning, message.tools, message.extra)
+    arrays = (message.token_ids, message.mask, message.logprobs)
+    return (
+        _ROW_BYTES
+        + sum(len(text) for text in texts if text)
+        + sum(len(call.arguments) for call in message.tool_calls or ())
+        + sum(array.nbytes for array in arrays if array is not None)
+        + sum(len(array.data) for array in message.arrays or ())
+        + _TOKEN_TEXT_BYTES * len(message.token_bytes or ())
+    )

@@ -1,0 +1,349 @@
+"""Reads OpenTelemetry spans.
+
+The containers are OTLP JSON, Tempo's and Jaeger's exports and plain lists. Any of them may hold any vocabulary of
+attributes: GenAI, OpenLLMetry, OpenInference or Google's ADK.
+"""
+
+import re
+from base64 import b64decode
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from tracemill.adapters.calls.spans import Bodies, Span, SpanKind, span_adapter, span_time
+from tracemill.adapters.records import expect, identifier
+from tracemill.errors import BadRecord
+from tracemill.providers.blocks import handling_of
+from tracemill.providers.frameworks import Body, decoded, request_of, response_of, system_text, tools_of
+from tracemill.reading.head import Head
+
+_KINDS: dict[str, SpanKind] = {"execute_tool": "tool", "tool": "tool", "invoke_agent": "agent", "agent": "agent"}
+_KINDS |= dict.fromkeys(("chat", "text_completion", "generate_content", "completion", "llm", "responses"), "model")
+_KINDS |= dict.fromkeys(
+    "chain workflow invoke_workflow task create_agent embedding embeddings retrieval retriever rerank reranker "
+    "guardrail evaluator prompt".split(),
+    "other",
+)
+_KIND_KEYS = ("openinference.span.kind", "gen_ai.operation.name", "llm.request.type", "traceloop.span.kind")
+_SETTINGS = ("system", "tools", "previous_response_id", "conversation", "max_tokens")
+_HIDDEN = "__REDACTED__"
+_NO_MESSAGES = (None, "", "{}", _HIDDEN)
+_LACKS_MESSAGES = "the span lacks some of its messages; raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"
+_USAGE = {
+    "prompt_tokens": ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"),
+    "completion_tokens": ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"),
+    "cache_read_input_tokens": (
+        "gen_ai.usage.cache_read.input_tokens",
+        "gen_ai.usage.cache_read_input_tokens",
+        "llm.token_count.prompt_details.cache_read",
+    ),
+}
+
+Logged = dict[str, Any]
+
+_LISTS = "resourceSpans resource_spans batches scopeSpans scope_spans instrumentationLibrarySpans data spans".split()
+_SPAN_IDS = ("spanId", "span_id", "spanID", "context.span_id")
+_STATUS_ERROR = 2
+_BASE64_ID = re.compile(r"[A-Za-z0-9+/]{11}=|[A-Za-z0-9+/]{22}==")
+# Some exports nest what the conventions write as dotted keys.
+_NAMESPACES = ("gen_ai", "llm", "openinference", "input", "output", "tool", "traceloop")
+_FLATTENED = re.compile(r"llm\.(input_messages|output_messages|tools)|gen_ai\.(prompt|completion)")
+
+_DOCUMENTS = frozenset(("resourceSpans", "resource_spans", "scopeSpans", "instrumentationLibrarySpans"))
+
+
+def is_mine(head: Head) -> bool:
+    """Checks whether a file holds documents of spans, or spans with attributes."""
+    if head.data.lstrip()[:1] not in (b"{", b"[") and not head.records and head.container != "parquet":
+        return False
+    keys = head.keys
+    has_attributes = (
+        "attributes" in keys or {"tags", "operationName"} <= keys or "attributes.llm.input_messages" in keys
+    )
+    return not keys.isdisjoint(_DOCUMENTS) or has_attributes
+
+
+def holds_spans(value: Logged) -> bool:
+    """Checks whether an object is a whole record, and not a span from the middle of a document."""
+    return "span_id" in value or "context" in value or any(key in value for key in _LISTS[:3])
+
+
+def read_spans(record: Logged) -> Iterator[Span]:
+    """Yields the spans of a record, which is one span or a document of them."""
+    logged_spans = list(_spans_in(record))
+    if not logged_spans and not holds_spans(record) and "data" not in record:
+        raise BadRecord("not a span, nor a document of spans")
+    for logged in logged_spans:
+        trace_id, span_id, parent = _ids_of(logged)
+        attributes = _attributes_of(logged)
+        if "span_kind" in logged:
+            attributes.setdefault("openinference.span.kind", logged["span_kind"])
+        span = Span(trace_id or "", span_id or "", parent, _kind_of(attributes), logged)
+        span.start, span.end = _times_of(logged)
+        span.error = _error_of(logged, attributes)
+        span.call_id = first_filled(attributes, "gen_ai.tool.call.id", "tool_call.id", "tool.id")
+        if span.kind == "model" and _has_messages(attributes):
+            dropped = first_filled(logged, "droppedAttributesCount", "dropped_attributes_count") not in (None, 0, "0")
+            span.bodies = partial(_bodies_of, attributes, dropped)
+        yield span
+
+
+def first_filled(holder: Logged, *keys: str) -> Any:
+    """Returns the value of the first of these keys that is neither null nor empty text."""
+    return next((holder[key] for key in keys if holder.get(key) not in (None, "")), None)
+
+
+def _spans_in(holder: Logged) -> Iterator[Logged]:
+    """Yields the spans in an object, however deep its lists hold them."""
+    if _is_span(holder):
+        yield holder
+        return
+    for key in _LISTS:
+        for inner in expect(holder.get(key), list, f"`{key}`"):
+            yield from _spans_in(expect(inner, dict, f"an entry of `{key}`"))
+    if type(holder.get("trace")) is dict:
+        yield from _spans_in(holder["trace"])
+
+
+def _is_span(value: Logged) -> bool:
+    if any(key in value for key in _SPAN_IDS):
+        return True
+    return type(value.get("context")) is dict and "span_id" in value["context"]
+
+
+def _ids_of(span: Logged) -> tuple[str | None, str | None, str | None]:
+    """Returns the ids of a span's trace, of the span and of its parent, in hex."""
+    fields = span | expect(span.get("context"), dict, "`context`")
+    parents = [each["spanID"] for each in span.get("references") or () if each.get("refType") == "CHILD_OF"]
+    parent = first_filled(fields, "parentSpanId", "parent_span_id", "parent_id", "parentSpanID") or next(
+        iter(parents), None
+    )
+    return (
+        _hex(first_filled(fields, "traceId", "trace_id", "traceID", "context.trace_id")),
+        _hex(first_filled(fields, *_SPAN_IDS)),
+        _hex(parent),
+    )
+
+
+def _hex(logged: Any) -> str | None:
+    """Returns an id in hex, from hex with or without `0x`, or from the base64 of protobuf's JSON."""
+    text = identifier(logged, "a span's id")
+    return text and (b64decode(text).hex() if _BASE64_ID.fullmatch(text) else text.removeprefix("0x"))
+
+
+def _times_of(span: Logged) -> tuple[float | None, float | None]:
+    """Returns a span's start and end. Jaeger gives a duration in microseconds in place of the end."""
+    start = span_time(first_filled(span, "startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime"))
+    if "operationName" in span and start is not None and "duration" in span:
+        return start, start + span["duration"] / 1e6
+    return start, span_time(first_filled(span, "endTimeUnixNano", "end_time_unix_nano", "end_time", "endTime"))
+
+
+def _error_of(span: Logged, attributes: Logged) -> str | None:
+    """Returns why a span failed, or None if it did not."""
+    status = span["status"] if type(span.get("status")) is dict else span
+    code = first_filled(status, "code", "status_code", "status") or attributes.get("otel.status_code")
+    has_error_code = code == _STATUS_ERROR or str(code).upper().endswith("ERROR")
+    if has_error_code or attributes.get("error") is True or attributes.get("error.type"):
+        return str(first_filled(status, "message", "description", "status_message") or "the span failed")
+    return None
+
+
+def _attributes_of(span: Logged) -> Logged:
+    """Returns a span's attributes as one map with dotted keys, whichever way its container keeps them."""
+    found = {key.removeprefix("attributes."): value for key, value in span.items() if key.startswith("attributes.")}
+    # An event may hold the messages.
+    events = [
+        event for event in span.get("events") or span.get("span_events") or () if "details" in event.get("name", "")
+    ]
+    for holder in (*events, span):
+        listed = holder.get("attributes") or holder.get("tags") or {}
+        found |= (
+            listed if type(listed) is dict else {entry["key"]: _unwrapped_value(entry.get("value")) for entry in listed}
+        )
+    flat: Logged = {}
+    for key, value in found.items():
+        _flatten(key, value, flat)
+    return flat
+
+
+def _flatten(key: str, value: Any, flat: Logged) -> None:
+    """Puts a value into `flat`. What an exporter nested goes under the dotted keys that the conventions give it."""
+    is_nested = (
+        type(value) is dict and key.partition(".")[0] in _NAMESPACES and not key.endswith(("value", "parameters"))
+    )
+    is_listed = type(value) is list and _FLATTENED.match(key)
+    if (is_nested or is_listed) and not key.endswith(("arguments", "json_schema", ".content")):
+        for name, inner in value.items() if is_nested else enumerate(value):
+            _flatten(f"{key}.{name}", inner, flat)
+    elif value is not None:
+        flat[key] = value
+
+
+def _unwrapped_value(value: Any) -> Any:
+    """Returns an attribute's plain value. OTLP wraps each value in the name of its type."""
+    if type(value) is not dict:
+        return value
+    kind = next(iter(value), "")
+    inner: Any = value.get(kind)
+    if kind.startswith("array"):
+        return list(map(_unwrapped_value, inner.get("values") or ()))
+    if kind.startswith("kvlist"):
+        return {entry["key"]: _unwrapped_value(entry.get("value")) for entry in inner.get("values") or ()}
+    return int(inner) if kind.startswith("int") else inner
+
+
+def _kind_of(attributes: Logged) -> SpanKind:
+    """Tells from its attributes whether a span is a model call, a tool, an agent or something else."""
+    named = str(first_filled(attributes, *_KIND_KEYS) or "").lower()
+    if named in _KINDS:
+        return _KINDS[named]
+    if not named and "gen_ai.tool.name" in attributes:
+        return "tool"
+    # Instrumentations make up names for their operations.
+    return "model" if _has_messages(attributes) or "gen_ai.request.model" in attributes else "other"
+
+
+def _has_messages(attributes: Logged) -> bool:
+    return any(attributes.get(key) not in _NO_MESSAGES for key in _VOCABULARIES)
+
+
+def _bodies_of(attributes: Logged, dropped: bool) -> Bodies:
+    """Returns the request and the response of a span that has messages.
+
+    `dropped` says whether the SDK dropped attributes past its limit, which cuts a flattened list.
+    """
+    read = next(read for key, read in _VOCABULARIES.items() if attributes.get(key) not in _NO_MESSAGES)
+    request, response = read(attributes, dropped)
+    request["system"] = request.get("system") or _separate_instructions(attributes, request)
+    request["tools"] = request.get("tools") or tools_in(attributes)
+    request["model"] = first_filled(attributes, "gen_ai.request.model", "llm.model_name") or request.get("model")
+    if response:
+        usage = {name: count for name, keys in _USAGE.items() if (count := first_filled(attributes, *keys)) is not None}
+        response["usage"] = response.get("usage") or usage
+        response["id"] = response.get("id") or attributes.get("gen_ai.response.id")
+        response["model"] = response.get("model") or attributes.get("gen_ai.response.model")
+        reasons = decoded(first_filled(attributes, "gen_ai.response.finish_reasons", "llm.finish_reason")) or []
+        reasons = reasons if type(reasons) is list else [reasons]
+        for choice, reason in zip(response.get("choices") or (), reasons, strict=False):
+            choice["finish_reason"] = choice.get("finish_reason") or reason
+    return request, response
+
+
+def tools_in(attributes: Logged) -> list[Any]:
+    """Returns the tool definitions that a span's attributes hold, in any vocabulary."""
+    pydantic = decoded(attributes.get("model_request_parameters")) or {}
+    return tools_of(
+        attributes.get("gen_ai.tool.definitions")
+        or [*(pydantic.get("function_tools") or ()), *(pydantic.get("output_tools") or ())]
+        or [each["tool"]["json_schema"] for each in _flattened_list(attributes, "llm.tools")]
+        or _flattened_list(attributes, "llm.request.functions")
+    )
+
+
+def _separate_instructions(attributes: Logged, request: Body) -> Any:
+    """Returns the system prompt that has an attribute of its own, unless the messages open with one."""
+    is_listed = any(message.get("role") in ("system", "developer") for message in request["messages"][:1])
+    return None if is_listed else system_text(attributes.get("gen_ai.system_instructions"))
+
+
+def _reader_of_json(prompt: str, reply: str) -> Callable[[Logged, bool], Bodies]:
+    """Returns the reader of a vocabulary that keeps the whole prompt and the whole reply in an attribute each."""
+
+    def read(attributes: Logged, dropped: bool) -> Bodies:
+        return request_of(attributes[prompt]), response_of(attributes[reply]) if attributes.get(reply) else {}
+
+    return read
+
+
+def _read_openllmetry(attributes: Logged, dropped: bool) -> Bodies:
+    """Reads the messages under `gen_ai.prompt.N` and `gen_ai.completion.N`."""
+    prompt, replies = (
+        _flattened_list(attributes, "gen_ai.prompt", dropped),
+        _flattened_list(attributes, "gen_ai.completion"),
+    )
+    for message in (*prompt, *replies):
+        # A list of blocks is logged as its JSON text, and no text as "null".
+        blocks = decoded(content := message.get("content"))
+        if type(blocks) is list and blocks and all(type(block) is dict and handling_of(block) for block in blocks):
+            message["content"] = blocks
+        elif content in ("null", "None") and message.get("tool_calls"):
+            message["content"] = None
+    for reply in replies:
+        if reply.setdefault("role", "assistant") == "thinking":
+            reply |= {"role": "assistant", "content": [{"type": "thinking", "text": reply["content"]}]}
+    return request_of([{"role": "user"} | message for message in prompt]), response_of(replies) if replies else {}
+
+
+def _read_openinference(attributes: Logged, dropped: bool) -> Bodies:
+    """Reads the provider's own bodies if they are logged, and else the listed messages, which hold less."""
+    sent, received = decoded(attributes.get("input.value")), decoded(attributes.get("output.value"))
+    is_body = type(received) is dict and bool(received.keys() & {"choices", "output", "stop_reason", "candidates"})
+    if type(sent) is dict and sent.keys() & {"messages", "input", "contents"} and is_body:
+        return request_of(sent), response_of(received)
+    prompt = [
+        _openinference_message(each["message"]) for each in _flattened_list(attributes, "llm.input_messages", dropped)
+    ]
+    replies = [_openinference_message(each["message"]) for each in _flattened_list(attributes, "llm.output_messages")]
+    request, response = request_of(prompt or sent), response_of(replies) if replies else {}
+    settings = decoded(attributes.get("llm.invocation_parameters"))
+    for key in _SETTINGS if type(settings) is dict else ():
+        is_listed = key == "system" and request["messages"][0].get("role") in ("system", "developer")
+        if settings.get(key) and not request.get(key) and not is_listed:
+            request[key] = tools_of(settings[key]) if key == "tools" else settings[key]
+    # LangChain's stop reasons are only in its own output.
+    if type(received) is dict and received.get("generations"):
+        for choice, own in zip(response.get("choices", ()), received["generations"][0], strict=False):
+            choice["finish_reason"] = (own.get("generation_info") or {}).get("finish_reason")
+    return request, response
+
+
+def _openinference_message(logged: Body) -> Body:
+    """Returns one of OpenInference's listed messages without the wrappers around its parts and calls."""
+    parts = []
+    for part in (each["message_content"] for each in logged.pop("contents", ())):
+        url = part.get("image", {}).get("image", {}).get("url")
+        parts.append({"type": "image_url", "image_url": url} if url else {"type": "text"} | part)
+    if _HIDDEN in (logged.get("content"), *(part.get("text") or part.get("image_url") for part in parts)):
+        raise BadRecord("the tracing tool was set to hide the text of messages")
+    calls = [each["tool_call"] for each in logged.pop("tool_calls", ())]
+    if name := logged.pop("function_call_name", None):
+        calls.append({"name": name, "arguments": logged.pop("function_call_arguments_json", None)})
+    return {"role": "assistant"} | logged | {"content": parts or logged.get("content"), "tool_calls": calls}
+
+
+def _flattened_list(attributes: Logged, name: str, dropped: bool = False) -> list[Any]:
+    """Returns the list that the keys `name.0.…`, `name.1.…` spell out. Refuses a prompt that has holes."""
+    prefix = f"{name}."
+    tree: Body = {}
+    for key, value in attributes.items():
+        if key.startswith(prefix) and key[len(prefix) :][:1].isdigit():
+            *path, last = key.removeprefix(prefix).split(".")
+            holder = tree
+            for step in path:
+                holder = holder.setdefault(step, {})
+            holder[last] = value
+    is_prompt = name.endswith(("prompt", "input_messages"))
+    if dropped or (is_prompt and any(str(at) not in tree for at in range(len(tree)))):
+        raise BadRecord(_LACKS_MESSAGES)
+    return _with_lists(tree) or []
+
+
+def _with_lists(tree: Any) -> Any:
+    """Returns a nested object in which each object whose keys are all numbers has become a list."""
+    if type(tree) is not dict:
+        return tree
+    if all(map(str.isdigit, tree)) and tree:
+        return [_with_lists(tree[key]) for key in sorted(tree, key=int)]
+    return {key: _with_lists(value) for key, value in tree.items()}
+
+
+# The reader of each vocabulary, by a key which shows that a span uses it.
+_VOCABULARIES: dict[str, Callable[[Logged, bool], Bodies]] = {
+    "gen_ai.input.messages": _reader_of_json("gen_ai.input.messages", "gen_ai.output.messages"),
+    **dict.fromkeys(("gen_ai.prompt.0.role", "gen_ai.prompt.0.content", "gen_ai.completion.0.role"), _read_openllmetry),
+    **dict.fromkeys(("llm.input_messages.0.message.role", "llm.output_messages.0.message.role"), _read_openinference),
+    "gcp.vertex.agent.llm_request": _reader_of_json("gcp.vertex.agent.llm_request", "gcp.vertex.agent.llm_response"),
+}
+
+ADAPTER = span_adapter("otel", _DOCUMENTS | set(_SPAN_IDS), is_mine, holds_spans, read_spans)

@@ -1,0 +1,410 @@
+"""Finds the model calls among the spans of a tracing tool: each call once, in order of time, with whose call it was.
+
+`span_adapter` makes an adapter from a function that reads one tool's records as `Span`s. `SpanCalls` sorts and links
+the calls, after undoing what instrumentations do to a prompt as they log it.
+"""
+
+import re
+from bisect import bisect_left, insort
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from heapq import heappop, heappush
+from typing import Any, Literal, NamedTuple
+
+from tracemill.adapters.base import Adapter, Recognised, Unit
+from tracemill.adapters.calls.exchange import Envelope, Exchange, read_exchange
+from tracemill.adapters.calls.linking import OpenConversations, Source
+from tracemill.adapters.outcomes import outcome_of
+from tracemill.adapters.records import Record, cause_of, is_bad_data, objects_in
+from tracemill.adapters.sink import Sink
+from tracemill.adapters.transcripts.media import note_missing_media
+from tracemill.errors import BadRecord
+from tracemill.folder.schema.tables import Message, Run, Trace
+from tracemill.model.ids import stable_id
+from tracemill.model.incomplete import Gap, Incomplete
+from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
+from tracemill.model.times import epoch_seconds
+from tracemill.reading.files import SourceFile
+from tracemill.reading.head import Head
+from tracemill.reading.json_array import IsRecord
+from tracemill.reading.listing import Listing
+
+# Spans are written as they end, or in no order. This many bytes of them wait to be sorted.
+MAX_WAITING_BYTES = 32 << 20
+_START = re.compile(rb'"(?:startTime|start_time)\w*"\s*:\s*"?([\w.:+-]+)')
+
+SpanKind = Literal["model", "tool", "agent", "other"]
+Bodies = tuple[dict[str, Any], dict[str, Any]]
+
+# How many facts about spans and tool calls are remembered.
+_MAX_FACTS = 200_000
+# How far up a span's ancestors are searched. Parents may form a cycle in a damaged log.
+_MAX_DEPTH = 200
+# How many tools are taken to run side by side.
+_MAX_PARALLEL_TOOLS = 32
+
+# What Langfuse, Logfire and OpenInference log in place of a value, and Python in place of a stream.
+_STAND_IN = re.compile(
+    r'"?(<truncated due to size exceeding limit>|<fully masked due to failed mask function>|__REDACTED__'
+    r"|\[Scrubbed due to '[^']*'\]|<[\w. <>]+ object( [\w.<>]+)? at 0x[0-9a-f]+>)"
+    r'"?'
+)
+
+
+@dataclass(slots=True)
+class Span:
+    """A span of any tracing tool."""
+
+    trace: str
+    id: str
+    parent: str | None
+    kind: SpanKind
+    logged: Any
+    start: float | None = None
+    end: float | None = None
+    error: str | None = None
+    # On a tool's span: the call that it ran.
+    call_id: str | None = None
+    # On a model's span that has messages: reads its request and response. Not called if a span within it has them too.
+    bodies: Callable[[], Bodies] | None = None
+    scores: dict[str, Any] = field(default_factory=dict)
+    trace_scores: dict[str, Any] = field(default_factory=dict)
+
+
+def span_adapter(
+    name: str,
+    keys: Set[str],
+    is_mine: Callable[[Head], bool],
+    is_record: IsRecord,
+    read_spans: Callable[[dict[str, Any]], Iterable[Span]],
+) -> Adapter:
+    """Returns the adapter for a tracing tool's files.
+
+    A folder is a run, and its files are read together, since a trace or a conversation may lie in several.
+    """
+
+    def recognise(head: Head) -> Recognised | None:
+        if not is_mine(head):
+            return None
+        starts = (span_time(start.decode()) for start in _START.findall(head.data))
+        return Recognised("spans", str(min(filter(None, starts), default=0.0)))
+
+    def read(unit: Unit, sink: Sink) -> None:
+        calls = SpanCalls(folder_run(name, unit.file), sink)
+        for file in unit.files:
+            for record in objects_in(file, sink, is_record):
+                with record as logged:
+                    calls.add(list(read_spans(logged)), record, file)
+                calls.drain(MAX_WAITING_BYTES)
+        calls.close()
+
+    return Adapter(name=name, recognise=recognise, keys=keys, group=by_folder, read=read, default_kind="spans")
+
+
+def by_folder(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit]:
+    """Yields a unit for each folder, with its files in order of the time that `recognise` put in their `details`."""
+    folders = defaultdict(list)
+    for file in files:
+        folders[file.folder].append(file)
+    return (Unit(sorted(found, key=lambda file: finite(file.details) or 0.0)) for found in folders.values())
+
+
+def folder_run(format_name: str, file: SourceFile) -> Run:
+    """Returns the run that stands for a file's folder."""
+    folder = file.folder
+    return Run(run_id=stable_id(format_name, folder), format=format_name, name=folder.rpartition("/")[2], path=folder)
+
+
+def span_time(logged: Any) -> float | None:
+    """Returns a span's start or end in seconds since the epoch. OTLP writes 0 for a time that is not set."""
+    seconds = epoch_seconds(logged)
+    return seconds if seconds and seconds > 0 else None
+
+
+class _Fact(Enum):
+    """The kinds of things that `SpanCalls` remembers. A key is a kind, a trace's id and mostly one more id."""
+
+    # For a span: its `_SpanSummary`.
+    SUMMARY = auto()
+    # For a span and its start: that it has been read, so that a copy of it is passed over.
+    SEEN = auto()
+    # For a span: that a span within it has a model call, which speaks for it.
+    WRAPS_CALL = auto()
+    # For a tool call: whether the tool failed.
+    TOOL_FAILED = auto()
+    # For a tool call: the id of the response that made it.
+    MADE_BY = auto()
+    # For the trace: the start, end and id of each tool's span, sorted.
+    TOOL_RUNS = auto()
+    # For the trace: the task of its main agent.
+    TASK = auto()
+
+
+class _SpanSummary(NamedTuple):
+    """What is remembered of every span."""
+
+    parent: str | None = None
+    kind: SpanKind = "other"
+    scores: Mapping[str, Any] = {}
+    start: float | None = None
+    end: float | None = None
+
+
+@dataclass(slots=True)
+class _PendingRecord:
+    """A record some of whose calls still wait to be linked."""
+
+    record: Record
+    file: SourceFile
+    waiting: int
+    is_one_span: bool
+    is_used: bool = False
+
+
+class SpanCalls:
+    """Holds back the calls of a run's spans until their order is known, and then links them."""
+
+    def __init__(self, run: Run, sink: Sink) -> None:
+        self._run, self._sink = run, sink
+        self.conversations = OpenConversations(run, sink.episode)
+        # A heap of calls by their start. The second item is `_facts` as it was when the call was read.
+        self._waiting: list[tuple[float, int, Span, _PendingRecord]] = []
+        # The size of the records whose calls wait.
+        self._bytes = 0
+        # The latest facts, and how many there have been in all.
+        self._known: OrderedDict[Hashable, Any] = OrderedDict()
+        self._facts = 0
+
+    def add(self, spans: list[Span], record: Record, file: SourceFile) -> None:
+        """Notes the spans of one record, and makes those that hold a new call wait."""
+        calls = []
+        for span in spans:
+            self._remember_span(span)
+            if span.bodies and (seen := (_Fact.SEEN, span.trace, span.id, span.start)) not in self._known:
+                self._remember(seen, True)
+                calls.append((self._facts, span))
+            if span.bodies or (_Fact.WRAPS_CALL, span.trace, span.id) in self._known:
+                self._mark_wrappers(span)
+        if not calls:
+            is_bare = any(span.kind == "model" for span in spans) and not any(span.bodies for span in spans)
+            record.skip("a model call whose messages were not captured" if is_bare else "no new model call")
+            return
+        pending = _PendingRecord(record, file, waiting=len(calls), is_one_span=len(spans) == 1)
+        self._bytes += len(record.raw)
+        for number, span in calls:
+            heappush(self._waiting, (span.start or 0.0, number, span, pending))
+
+    def drain(self, limit: int) -> None:
+        """Links the earliest calls, until those that wait fit in `limit` bytes and their facts are still known."""
+        while self._waiting and (self._bytes > limit or self._facts - self._waiting[0][1] > _MAX_FACTS // 2):
+            *_, span, pending = heappop(self._waiting)
+            if (_Fact.WRAPS_CALL, span.trace, span.id) not in self._known:
+                self._link(span, pending)
+                self.conversations.close_idle()
+            pending.waiting -= 1
+            if not pending.waiting:
+                self._bytes -= len(pending.record.raw)
+                if not pending.is_used:
+                    pending.record.skip("no new model call")
+        while len(self._known) > _MAX_FACTS:
+            self._known.popitem(last=False)
+
+    def close(self) -> None:
+        """Links every call that waits, and stores every conversation."""
+        self.drain(-1)
+        self.conversations.close_all()
+
+    def _remember_span(self, span: Span) -> None:
+        summary = _SpanSummary(span.parent, span.kind, span.scores, span.start, span.end)
+        self._remember((_Fact.SUMMARY, span.trace, span.id), summary)
+        if span.kind == "tool" and span.start and span.end:
+            runs = self._known.get((_Fact.TOOL_RUNS, span.trace), [])
+            insort(runs, (span.start, span.end, span.id))
+            self._remember((_Fact.TOOL_RUNS, span.trace), runs)
+        if span.kind == "tool" and span.call_id:
+            self._remember((_Fact.TOOL_FAILED, span.trace, str(span.call_id)), bool(span.error))
+
+    def _mark_wrappers(self, span: Span) -> None:
+        """Marks the spans around a call, which may log the same call again. The innermost speaks for it.
+
+        The marking stops at a tool or an agent, since the calls within those are their own.
+        """
+        parent, kind = span.parent, span.kind
+        while parent and kind not in ("tool", "agent") and (_Fact.WRAPS_CALL, span.trace, parent) not in self._known:
+            self._remember((_Fact.WRAPS_CALL, span.trace, parent), True)
+            above = self._summary(span.trace, parent)
+            parent, kind = above.parent, above.kind
+
+    def _link(self, span: Span, pending: _PendingRecord) -> None:
+        """Reads a span's call and adds it to its conversation, or rejects it."""
+        try:
+            exchange = self._exchange(span)
+        except Exception as error:
+            if not is_bad_data(error):
+                raise
+            # The other spans of a document are still good, so this one counts as a record of its own.
+            record = pending.record
+            if not pending.is_one_span:
+                record = self._sink.record(pending.file, record.line, dumps(span.logged).encode())
+            record.reject(f"span {span.id}: {cause_of(error)}")
+            return
+        if exchange is None:
+            return
+        source = Source(pending.file.path, scope=span.trace or None, name=[span.trace, span.id] if span.id else None)
+        conversation = self.conversations.add(exchange, pending.record.line, source)
+        if conversation is None:
+            return
+        pending.is_used = True
+        self._run.model = exchange.call.model
+        self._sink.run(self._run)
+        self._set_agent_and_scores(conversation.trace, conversation.task_key, span)
+        for reply in exchange.replies:
+            for call in reply.message.tool_calls or ():
+                if call.id:
+                    self._remember((_Fact.MADE_BY, span.trace, call.id), exchange.response_id)
+
+    def _exchange(self, span: Span) -> Exchange | None:
+        """Returns a span's call as rows, with its prompt as the model saw it."""
+        assert span.bodies is not None
+        request, response = span.bodies()
+        error = response.get("error") or (None if response else span.error or "no response was logged")
+        response["id"] = response.get("id") or f"{span.trace}:{span.id}"
+        rest = {"started_at": span.start, "ended_at": span.end, "trace_id": span.trace, "span_id": span.id}
+        exchange = read_exchange(Envelope(request, response, error, rest))
+        if exchange is None:
+            return None
+        if span.error:
+            for reply in exchange.replies:
+                reply.message.incomplete = reply.message.incomplete or Incomplete.ABORTED
+        exchange = _restored_prompt(exchange, lambda call_id: self._known.get((_Fact.TOOL_FAILED, span.trace, call_id)))
+        return _linked_by_tool_call(exchange, lambda call_id: self._known.get((_Fact.MADE_BY, span.trace, call_id)))
+
+    def _set_agent_and_scores(self, trace: Trace, task_key: str, span: Span) -> None:
+        """Marks a trace as the main agent's or a subagent's, and adds the scores of the spans around its call."""
+        scores, tool = self._scores_and_tool_above(span)
+        trace.agent = trace.agent or ("subagent" if tool else "main")
+        if trace.agent == "subagent":
+            trace.family = trace.family or self._known.get((_Fact.TASK, span.trace))
+            trace.logged_id = f"{span.trace}:{tool}"
+        else:
+            scores = span.trace_scores | scores
+            self._remember((_Fact.TASK, span.trace), task_key)
+        # For some scores high is bad, so none has a weight.
+        numbers = {name: {"score": value, "weight": 0.0} for name, value in scores.items() if type(value) is float}
+        labels = {name: value for name, value in scores.items() if type(value) is str}
+        trace.rewards = dumps_or_none(loads(trace.rewards or "{}") | numbers)
+        trace.metrics = dumps_or_none(loads(trace.metrics or "{}") | labels)
+
+    def _scores_and_tool_above(self, span: Span) -> tuple[dict[str, Any], str | None]:
+        """Walks up from a span to the nearest tool. Returns the scores on the way, and that tool's id or None."""
+        scores: dict[str, Any] = {}
+        span_id = span.id
+        for _ in range(_MAX_DEPTH):
+            above = self._summary(span.trace, span_id)
+            scores = {**above.scores, **scores}
+            tool = span_id if above.kind == "tool" else self._tool_around(span.trace, above)
+            if tool or not above.parent:
+                return scores, tool
+            span_id = above.parent
+        return scores, None
+
+    def _tool_around(self, trace: str, agent: _SpanSummary) -> str | None:
+        """Returns the id of a tool's span whose times enclose an agent's span, or None.
+
+        Some instrumentations put a subagent beside the tool that ran it, and not within it.
+        """
+        if agent.kind != "agent" or not agent.start or not agent.end:
+            return None
+        runs = self._known.get((_Fact.TOOL_RUNS, trace), [])
+        after = bisect_left(runs, (agent.start,))
+        begun_before = runs[max(0, after - _MAX_PARALLEL_TOOLS) : after]
+        return next((span_id for _, end, span_id in begun_before if end >= agent.end), None)
+
+    def _summary(self, trace: str, span_id: str) -> _SpanSummary:
+        summary: _SpanSummary = self._known.get((_Fact.SUMMARY, trace, span_id), _SpanSummary())
+        return summary
+
+    def _remember(self, key: Hashable, value: Any) -> None:
+        self._known[key] = value
+        self._facts += 1
+
+
+def _restored_prompt(exchange: Exchange, has_failed: Callable[[str | None], bool | None]) -> Exchange:
+    """Undoes what instrumentations do to a prompt as they log it, so that it repeats the replies that it holds.
+
+    `has_failed` tells, by a tool call's id, whether the tool's own span failed.
+    """
+    messages = _with_replies_joined(exchange.messages)
+    for at, message in enumerate(messages):
+        if message.tool_calls:
+            _adopt_result_ids(message, messages[at + 1 : at + 1 + len(message.tool_calls)])
+        if message.role == "tool" and (failed := has_failed(message.tool_call_id)) is not None:
+            message.outcome = outcome_of(message.content, failed or message.outcome == "failed")
+    note_missing_media(messages, {})
+    for message in (*exchange.instructions, *messages, *(row for reply in exchange.replies for row in reply.rows)):
+        if _holds_stand_in(message):
+            message.gap = message.gap or Gap.REDACTED
+        if message.tool_calls:
+            message.tool_calls = [call._replace(arguments=_respelled(call.arguments)) for call in message.tool_calls]
+    return exchange._replace(messages=messages)
+
+
+def _with_replies_joined(logged: list[Message]) -> list[Message]:
+    """Returns the messages with each reply as one. It may have been logged as a message for each of its calls."""
+    messages: list[Message] = []
+    for message in logged:
+        last = messages[-1] if messages else None
+        if last and last.role == message.role == "assistant" and (message.tool_calls or not last.content):
+            last.content = "\n".join(filter(None, (last.content, message.content))) or None
+            last.tool_calls = [*(last.tool_calls or ()), *(message.tool_calls or ())] or None
+            if not last.reasoning:
+                last.reasoning, last.summarised = message.reasoning, message.summarised
+            last.gap = last.gap or message.gap
+        else:
+            messages.append(message)
+    return messages
+
+
+def _adopt_result_ids(reply: Message, results: list[Message]) -> None:
+    """Gives a reply's calls the ids of their results, where they came back under the ids of Responses items."""
+    calls = reply.tool_calls or []
+    are_items = all((call.id or "fc_").startswith("fc_") for call in calls)
+    ids = [result.tool_call_id for result in results if result.role == "tool" and result.tool_call_id]
+    if are_items and len(ids) == len(calls) and set(ids).isdisjoint(call.id for call in calls):
+        reply.tool_calls = [call._replace(id=call_id) for call, call_id in zip(calls, ids, strict=True)]
+
+
+def _holds_stand_in(message: Message) -> bool:
+    """Checks whether a tracing tool put a placeholder in place of a message's text or arguments."""
+    text = message.content or ""
+    if _STAND_IN.fullmatch(text):
+        # A tool may well return an object's `repr`.
+        return message.role != "tool" or " at 0x" not in text
+    return any("[Scrubbed due to '" in each for each in (text, *(call.arguments for call in message.tool_calls or ())))
+
+
+def _respelled(arguments: str) -> str:
+    """Returns arguments in one spelling, since they are logged as text in one span and as an object in the next."""
+    with suppress(BadRecord):
+        if type(value := loads(arguments)) is dict:
+            return dumps(value)
+    return arguments
+
+
+def _linked_by_tool_call(exchange: Exchange, response_that_made: Callable[[str | None], str | None]) -> Exchange:
+    """Returns a call whose prompt was logged only from the last reply on as one that follows that reply.
+
+    The ids of the tool calls show which reply it is. If none is known, the prompt gets a gap.
+    """
+    turns = [message for message in exchange.messages if message.role != "system"]
+    if exchange.follows or not turns or not (turns[0].role == "tool" or turns[0].tool_calls):
+        return exchange
+    first = turns[0]
+    earlier = response_that_made(first.tool_calls[0].id if first.tool_calls else first.tool_call_id)
+    if earlier:
+        return exchange._replace(follows=earlier, messages=turns[1:] if first.tool_calls else turns)
+    first.gap = Gap.UNLOGGED_TURNS
+    return exchange
