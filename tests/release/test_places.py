@@ -201,10 +201,10 @@ def test_the_sieve_changes_no_finding(monkeypatch):
     ]
     judged = []
     monkeypatch.setattr(nearby, "_rule", lambda *given, rule=nearby._rule: judged.append(1) or rule(*given))
-    monkeypatch.setattr(nearby, "_MANY", 1)
+    monkeypatch.setattr(nearby, "_MANY_TOKENS", 1)
     sifted = outlines(texts)
     assert len(judged) < 5 * len(texts)
-    monkeypatch.setattr(nearby, "_MANY", 10**9)
+    monkeypatch.setattr(nearby, "_MANY_TOKENS", 10**9)
     assert sifted == outlines(texts)
     assert sum("SECRET" in text for text in sifted) > 0.7 * len(texts)
 

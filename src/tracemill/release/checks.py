@@ -72,7 +72,7 @@ def _covering(origins: Sequence[Origin], start: int, end: int) -> Iterator[Blob]
 def _scan_group(
     store: BlobStore, path: str, blob: Blob, group: int, first_row: int, cleared: Sequence[Blob], policy: Policy
 ) -> Result:
-    redactor = FullRedactor(policy, cleared=set[int]().union(*map(_read_hashes, cleared)))
+    redactor = FullRedactor(policy, known_clean=set[int]().union(*map(_read_hashes, cleared)))
     ledger = Ledger(store, _OUTCOME)
     with shards.open_parquet(blob) as file:
         columns = text_columns(file.schema_arrow)

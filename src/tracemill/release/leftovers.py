@@ -8,12 +8,12 @@ from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder.paths import schema_for
 from tracemill.release.redaction.buffer import Buffer
-from tracemill.release.redaction.candidates import Shape, candidates, oddness, tokens
+from tracemill.release.redaction.candidates import Shape, candidates, oddness, token_places
 from tracemill.release.redaction.cues import is_harmless, reach_of, words_of
 from tracemill.release.redaction.json_strings import Text, as_string, strings_in
 from tracemill.release.redaction.patterns import MEDIA
 from tracemill.release.redaction.policy import PLACEHOLDER, Policy
-from tracemill.release.redaction.redactor import lots
+from tracemill.release.redaction.redactor import chunks
 from tracemill.release.redaction.stand_ins import is_made_up_name
 from tracemill.release.rewrite.columns import batches, text_columns, texts_of
 from tracemill.release.rewrite.exports import line_batches
@@ -50,9 +50,9 @@ class Leftover(NamedTuple):
 
 
 def leftovers_in(texts: Iterable[Text | None]) -> Iterator[Leftover]:
-    for lot in lots(piece for text in filter(None, texts) for piece in _labelled("", text)):
-        buffer = Buffer([as_string(text).encode(errors="replace") for text in lot])
-        for start, end, shape in candidates(buffer.plain, tokens(buffer)):
+    for chunk in chunks(piece for text in filter(None, texts) for piece in _labelled("", text)):
+        buffer = Buffer([as_string(text).encode(errors="replace") for text in chunk])
+        for start, end, shape in candidates(buffer.plain, token_places(buffer)):
             first, _ = buffer.bounds(buffer.text_at(start))
             value = buffer.raw[start:end].decode()
             before = buffer.plain[max(first, start - 200) : start].decode(errors="ignore")

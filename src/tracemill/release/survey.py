@@ -25,7 +25,7 @@ from tracemill.release.redaction.names import names_in
 from tracemill.release.redaction.policy import Policy
 from tracemill.release.redaction.redactor import Redactor, SpanCache
 from tracemill.release.redaction.stand_ins import PERSONAL, avoid_clashes
-from tracemill.release.redaction.validators import is_ordinary, is_stand_in, looks_random, mixes_letters_and_digits
+from tracemill.release.redaction.validators import is_example_value, is_ordinary, looks_random, mixes_letters_and_digits
 from tracemill.release.rewrite.columns import batches, text_columns, texts_of
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 
@@ -85,7 +85,7 @@ def _survey_shard(store: BlobStore, shard: Shard, policy: Policy, names_model: s
     if "name" in policy.kinds:
         published = {table: blob for table, blob in shard.items() if table in PUBLISHABLE_TABLES}
         found["name"].update(names_in(_texts(published), names_model))
-    screened = store.put_bytes(msgspec.msgpack.encode(redactor.screening))
+    screened = store.put_bytes(msgspec.msgpack.encode(redactor.searched))
     return Result({"screened": screened}, {key: sorted(values) for key, values in found.items()})
 
 
@@ -104,7 +104,7 @@ def _is_unmistakable(secret: str) -> bool:
     unusual = mixes_letters_and_digits(secret) or looks_random(secret)
     if secret.isalpha() and is_made_of_words(secret) and oddness(secret) < 0.5:
         return False
-    return 7 <= len(secret) <= 400 and unusual and not is_stand_in(secret)
+    return 7 <= len(secret) <= 400 and unusual and not is_example_value(secret)
 
 
 COLUMNS = ("trace_id", "role", "content", "tool_calls", "tool_call_id")

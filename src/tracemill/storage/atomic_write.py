@@ -1,4 +1,4 @@
-"""Write a single file so that nobody ever sees part of it."""
+"""Writes a single file so that nobody ever sees part of it."""
 
 import os
 import tempfile
@@ -13,7 +13,7 @@ from tracemill.errors import TracemillError
 
 @contextmanager
 def atomic_write(file: str) -> Iterator[BinaryIO]:
-    """The file appears only once it is complete. A device or a pipe is written to directly."""
+    """Opens a stream whose file appears only once it is complete. A device or a pipe is written to directly."""
     location = storage.absolute(file)
     if os.path.isdir(location):
         raise TracemillError(f"{file} is a folder. Give a file's name.")

@@ -1,4 +1,4 @@
-"""The local file system as a storage backend."""
+"""Serves local paths as a storage backend. `storage.Backend` says what each function does."""
 
 import os
 import time
@@ -17,6 +17,7 @@ def stat(location: str) -> Stat | None:
     if not S_ISREG(found.st_mode):
         return None
     # A second write within one tick of the file system's clock would leave the times as they are.
+    # Times in whole seconds show a coarse clock.
     tick = 50_000_000 if found.st_ctime_ns % 1_000_000_000 else 2_000_000_000
     settled = time.time_ns() - found.st_ctime_ns > tick
     return Stat(found.st_size, f"{found.st_ino}:{found.st_mtime_ns}:{found.st_ctime_ns}" if settled else "")
@@ -25,8 +26,12 @@ def stat(location: str) -> Stat | None:
 def walk(
     folder: str, prune: Callable[[str, set[str]], bool], ignores: Callable[[str], bool] = lambda _: False
 ) -> Iterator[tuple[str, Stat]]:
-    """Follows links, but enters each folder once, by its own path where it has one."""
+    """Yields the files below a folder.
+
+    It follows links, but enters each folder once, by its own path where it has one.
+    """
     seen: set[str] = set()
+    # Folders still to enter. Those reached through a link wait until all others are done.
     pending, linked = [""], list[str]()
     while pending or linked:
         relative = (pending or linked).pop()

@@ -1,4 +1,7 @@
-"""S3, and servers that speak its protocol, as a storage backend."""
+"""Serves S3, and servers that speak its protocol, as a storage backend.
+
+The connection is made from the usual AWS settings. `storage.Backend` says what the functions that all backends have do.
+"""
 
 import errno
 import io
@@ -23,8 +26,22 @@ _UPLOAD_BUFFER = 40 << 20
 # S3 refuses to copy a larger object in one request.
 _LARGEST_COPY = 5 << 30
 
+# The waits between attempts double from 25 ms, and add up to about six seconds.
+_ATTEMPTS = 9
+_REMEDIES = {
+    "NO_SUCH_BUCKET": "Check the bucket's name, or create it.",
+    r"ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|ExpiredToken|status 401|status 400\) during Head": (
+        "Check the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE) and what they may do."
+    ),
+    "NETWORK_CONNECTION": "Check the network and AWS_ENDPOINT_URL.",
+    "HTTP status 301": "Set AWS_REGION to the bucket's region.",
+    "InvalidRange": "It shrank while it was being read. Run the command again.",
+}
+
 
 class Entry(NamedTuple):
+    """An object's size and the time at which it was written."""
+
     size: int
     # In whole seconds, by the server's clock.
     modified: int
@@ -40,11 +57,11 @@ def is_folder(location: str) -> bool:
 
 
 def entries(folder: str) -> dict[str, Entry]:
-    """Every object below a prefix, by its relative path, however many pages the listing has."""
-    with reaching(folder) as (client, path):
+    """Returns every object below a prefix, by its relative path, however many pages the listing has."""
+    with _connected(folder) as (client, path):
         found = client.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True))
     if not found:
-        _check_bucket(client, bucket_of(folder))
+        _check_bucket(client, _bucket_of(folder))
     return {info.path[len(path) + 1 :]: _entry(info) for info in found if info.is_file}
 
 
@@ -75,7 +92,7 @@ def walk(
 
 
 def open_read(location: str) -> BinaryIO:
-    with reaching(location) as (client, path):
+    with _connected(location) as (client, path):
         return io.BufferedReader(_ReadAhead(client.open_input_file(path), location))
 
 
@@ -90,42 +107,46 @@ def write_bytes(location: str, data: bytes) -> None:
 
 
 def upload(source: BinaryIO, location: str) -> None:
+    """Uploads a stream as one object. Ctrl-C cannot leave a part of it there."""
     # Arrow publishes a stream however it is closed, even by Ctrl-C, which only the main thread is given.
     with ThreadPoolExecutor(1) as shielded:
         shielded.submit(_upload, source, location).result()
 
 
 def copy(source: str, location: str, size: int) -> None:
+    """Copies an object, on the server unless it is too large for that."""
     if size > _LARGEST_COPY:
         with open_read(source) as file:
             upload(file, location)
     else:
-        with reaching(location) as (client, path):
+        with _connected(location) as (client, path):
             client.copy_file(source.removeprefix("s3://"), path)
 
 
 def remove(location: str) -> None:
-    with suppress(FileNotFoundError), reaching(location) as (client, path):
+    """Removes an object, if there is one."""
+    with suppress(FileNotFoundError), _connected(location) as (client, path):
         client.delete_file(path)
 
 
 def polars_options(location: str) -> dict[str, Any]:
-    with explained(location):
-        settings = {"aws_region": client_for(location).region or "us-east-1"}
+    with _plain_errors(location):
+        settings = {"aws_region": _client_for(location).region or "us-east-1"}
     if url := endpoint():
         settings |= {"aws_endpoint_url": url, "aws_allow_http": str(url.startswith("http://")).lower()}
     return {"storage_options": settings}
 
 
 def _info(location: str) -> Any:
-    with reaching(location) as (client, path):
+    with _connected(location) as (client, path):
         info = client.get_file_info(path)
     if info.type == fs.FileType.NotFound:
-        _check_bucket(client, bucket_of(location))
+        _check_bucket(client, _bucket_of(location))
     return info
 
 
 def _check_bucket(client: Any, bucket: str) -> None:
+    """Raises `TracemillError` if the bucket does not exist."""
     # Credentials that are limited to a prefix may not ask this.
     with suppress(OSError):
         if client.get_file_info(bucket).type == fs.FileType.NotFound:
@@ -143,8 +164,9 @@ def _stat(entry: Entry) -> Stat:
 
 
 def _upload(source: BinaryIO, location: str) -> None:
+    """Writes a stream to an object, and removes the object again if the stream cannot be read to its end."""
     unreadable = None
-    with reaching(location) as (client, path), client.open_output_stream(path, compression=None) as stream:
+    with _connected(location) as (client, path), client.open_output_stream(path, compression=None) as stream:
         while True:
             try:
                 block = source.read(_UPLOAD_BUFFER)
@@ -160,8 +182,71 @@ def _upload(source: BinaryIO, location: str) -> None:
         raise unreadable
 
 
+def endpoint() -> str | None:
+    """Returns the URL of the server that the environment names, or None for AWS itself."""
+    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or None
+
+
+def _bucket_of(location: str) -> str:
+    if bucket := location.removeprefix("s3://").partition("/")[0]:
+        return bucket
+    raise UsageError(f"{location} names no bucket. Write it as s3://BUCKET/PREFIX")
+
+
+def _client_for(location: str) -> Any:
+    """Returns a client for the location's bucket, and the same one while the AWS settings stay the same."""
+    settings = frozenset((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
+    return _client(_bucket_of(location), settings)
+
+
+@lru_cache(32)
+def _client(bucket: str, settings: frozenset[tuple[str, str]]) -> Any:
+    """Makes a client. `settings` is only the cache's key, since the AWS library reads the environment itself."""
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    if not endpoint():
+        # The library does not follow a redirect to a bucket in another region.
+        with suppress(OSError, pa.ArrowException):
+            region = fs.resolve_s3_region(bucket)
+    attempts = os.environ.get("AWS_MAX_ATTEMPTS", "")
+    retries = max(0, (int(attempts) if attempts.isdecimal() else _ATTEMPTS) - 1)
+    return fs.S3FileSystem(
+        region=region,
+        endpoint_override=endpoint(),
+        retry_strategy=fs.AwsDefaultS3RetryStrategy(retries),
+        connect_timeout=5,
+        request_timeout=60,
+        allow_delayed_open=True,
+    )
+
+
+@contextmanager
+def _plain_errors(location: str) -> Iterator[None]:
+    """Turns a missing object into `FileNotFoundError`, and other failures into a `TracemillError` with a remedy."""
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        if getattr(error, "filename", None):
+            raise
+        if isinstance(error, FileNotFoundError) or "NO_SUCH_KEY" in str(error):
+            raise FileNotFoundError(errno.ENOENT, "No such object", location) from None
+        cause = str(error).rpartition("AWS Error ")[2].removesuffix(": No response body.").rstrip(". ")
+        remedies = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, cause))
+        server = f" at {endpoint()}" if endpoint() else ""
+        raise TracemillError(f"{location}{server}: {cause}. {next(remedies, 'Run the command again.')}") from None
+
+
+@contextmanager
+def _connected(location: str) -> Iterator[tuple[Any, str]]:
+    """Yields a client and the location as the client spells it, and turns the client's errors into plain ones."""
+    with _plain_errors(location):
+        yield _client_for(location), location.removeprefix("s3://")
+
+
 class _ReadAhead(io.RawIOBase):
-    """Every request takes a round trip, so each one that continues the last asks for twice as much."""
+    """A reader that fetches more than it is asked for.
+
+    Every request takes a round trip, so each one that continues the last asks for twice as much.
+    """
 
     def __init__(self, file: Any, location: str) -> None:
         self._file, self._location, self._size = file, location, file.size()
@@ -192,77 +277,6 @@ class _ReadAhead(io.RawIOBase):
         continues = self._position == self._window_start + len(self._window)
         count = max(wanted, _FIRST_READ, min(2 * len(self._window), _LONGEST_READ) if continues else 0)
         start = max(0, min(self._position, self._size - _FIRST_READ))
-        with explained(self._location):
+        with _plain_errors(self._location):
             self._window = memoryview(self._file.read_at(min(count, self._size - start), start))
         self._window_start = start
-
-
-# The waits between attempts double from 25 ms, and add up to about six seconds.
-_ATTEMPTS = 9
-_REMEDIES = {
-    "NO_SUCH_BUCKET": "Check the bucket's name, or create it.",
-    r"ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|ExpiredToken|status 401|status 400\) during Head": (
-        "Check the credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE) and what they may do."
-    ),
-    "NETWORK_CONNECTION": "Check the network and AWS_ENDPOINT_URL.",
-    "HTTP status 301": "Set AWS_REGION to the bucket's region.",
-    "InvalidRange": "It shrank while it was being read. Run the command again.",
-}
-
-
-def endpoint() -> str | None:
-    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or None
-
-
-def bucket_of(location: str) -> str:
-    if bucket := location.removeprefix("s3://").partition("/")[0]:
-        return bucket
-    raise UsageError(f"{location} names no bucket. Write it as s3://BUCKET/PREFIX")
-
-
-def client_for(location: str) -> Any:
-    settings = frozenset((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
-    return _client(bucket_of(location), settings)
-
-
-@lru_cache(32)
-def _client(bucket: str, settings: frozenset[tuple[str, str]]) -> Any:
-    """`settings` is only the cache's key: the AWS library reads the environment itself."""
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    if not endpoint():
-        # The library does not follow a redirect to a bucket in another region.
-        with suppress(OSError, pa.ArrowException):
-            region = fs.resolve_s3_region(bucket)
-    attempts = os.environ.get("AWS_MAX_ATTEMPTS", "")
-    retries = max(0, (int(attempts) if attempts.isdecimal() else _ATTEMPTS) - 1)
-    return fs.S3FileSystem(
-        region=region,
-        endpoint_override=endpoint(),
-        retry_strategy=fs.AwsDefaultS3RetryStrategy(retries),
-        connect_timeout=5,
-        request_timeout=60,
-        allow_delayed_open=True,
-    )
-
-
-@contextmanager
-def explained(location: str) -> Iterator[None]:
-    """A missing object raises `FileNotFoundError`, as a missing file does, and all else `TracemillError`."""
-    try:
-        yield
-    except (OSError, pa.ArrowException) as error:
-        if getattr(error, "filename", None):
-            raise
-        if isinstance(error, FileNotFoundError) or "NO_SUCH_KEY" in str(error):
-            raise FileNotFoundError(errno.ENOENT, "No such object", location) from None
-        cause = str(error).rpartition("AWS Error ")[2].removesuffix(": No response body.").rstrip(". ")
-        remedies = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, cause))
-        server = f" at {endpoint()}" if endpoint() else ""
-        raise TracemillError(f"{location}{server}: {cause}. {next(remedies, 'Run the command again.')}") from None
-
-
-@contextmanager
-def reaching(location: str) -> Iterator[tuple[Any, str]]:
-    """A client, and the location as the client spells it."""
-    with explained(location):
-        yield client_for(location), location.removeprefix("s3://")

@@ -1,4 +1,7 @@
-"""Find the files that a text holds in Base64. Search those that are text, and take out the others."""
+"""Finds the files that a text holds in Base64. Redacts those that are text, and takes out the others.
+
+With `--keep-images`, an image stays and loses everything but its pixels.
+"""
 
 import base64
 import io
@@ -12,9 +15,9 @@ from urllib.parse import quote, unquote_to_bytes
 import polars as pl
 import pyarrow as pa
 
-from tracemill.release.redaction.json_strings import Text, as_string, strings_in, with_strings
+from tracemill.release.redaction.json_strings import DEEPEST_JSON, Text, as_bytes, as_string, strings_in, with_strings
 from tracemill.release.redaction.policy import Policy
-from tracemill.release.redaction.redactor import Change, Finding, Redactor, SpanCache, lots
+from tracemill.release.redaction.redactor import Change, Finding, Redactor, SpanCache, chunks
 
 REMOVED = "[attachment removed]"
 # The kinds of finding: a file that was taken out, and an image that lost its metadata.
@@ -43,11 +46,28 @@ _HOLDERS = frozenset(
     "inlineData inline_data blob binary resource screenshot computer_screenshot".split()
 )
 _SHORTEST_UNDECLARED = 16
-_DEEPEST = 200
 _NEVER_TEXT = ("image/", "audio/", "video/", "font/", "application/pdf")
+
+_IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
+_ORIENTATION = 0x0112
+# What Pillow reports of how the pixels are stored, as opposed to who made them, where and when.
+_NO_METADATA = re.compile(
+    "jfif.*|adobe.*|dpi|aspect|gamma|srgb|chromaticity|transparency|background|progressi.*|interlace|compression"
+    "|version|loop|duration"
+)
+# Within a JPEG's compressed data, 0xFF is followed only by a zero or a restart marker.
+_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_END_OF_IMAGE, _COMMENT, _APPLICATION = 0xD9, 0xFE, range(0xE0, 0xF0)
+_PNG_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
+_PNG_END = b"\0\0\0\0IEND\xae\x42\x60\x82"
+_JPEG_END = b"\xff\xd9"
+_IMAGE_ENDS = {"PNG": _PNG_END, "JPEG": _JPEG_END, "GIF": b"\0;"}
+_COLOUR_TRANSFORM = b"\xff\xee\x00\x0eAdobe"
 
 
 class _File(NamedTuple):
+    """A file that was found in a text."""
+
     # Its spelling in the log, which is a whole data URL or bare Base64.
     spelled: str
     media_type: str | None
@@ -56,6 +76,7 @@ class _File(NamedTuple):
 
     @property
     def text(self) -> str | None:
+        """Returns the file's content if it is UTF-8 text, and else None."""
         if self.data is None or (self.media_type or "").startswith(_NEVER_TEXT):
             return None
         try:
@@ -64,8 +85,8 @@ class _File(NamedTuple):
         except UnicodeDecodeError:
             return None
 
-    def holding(self, data: bytes, media_type: str | None = None) -> str:
-        """Spells other data in the same way."""
+    def respelled(self, data: bytes, media_type: str | None = None) -> str:
+        """Spells other data as this file was spelled: as a data URL or as bare Base64."""
         encoded = base64.b64encode(data).decode()
         if not self.spelled.startswith("data:"):
             return encoded
@@ -78,19 +99,20 @@ class _File(NamedTuple):
 class FullRedactor(Redactor):
     """A redactor that also looks into attachments. Whatever a release publishes goes through one."""
 
-    def __init__(self, policy: Policy, screened: SpanCache | None = None, cleared: Collection[int] = ()) -> None:
-        super().__init__(policy, screened, cleared)
+    def __init__(self, policy: Policy, surveyed: SpanCache | None = None, known_clean: Collection[int] = ()) -> None:
+        super().__init__(policy, surveyed, known_clean)
         self._keeps_images = policy.keep_images
 
     def redact(self, texts: Iterable[Text | None]) -> dict[str, Change]:
+        """Returns the change of each text that needs one, in its attachments or in the text around them."""
         changes: dict[str, Change] = {}
-        for lot in lots(filter(None, texts)):
-            holders = {at: as_string(lot[at]) for at in _hinted(lot)}
+        for chunk in chunks(filter(None, texts)):
+            holders = {at: as_string(chunk[at]) for at in _suspects(chunk)}
             cleaned = self._clean_attachments(set(holders.values()))
             for at, text in holders.items():
                 if text in cleaned:
-                    lot[at] = cleaned[text].text
-            further = super().redact(lot)
+                    chunk[at] = cleaned[text].text
+            further = super().redact(chunk)
             changes |= further
             for text, (new, findings) in cleaned.items():
                 last = further.get(new, Change(new, []))
@@ -108,30 +130,36 @@ class FullRedactor(Redactor):
         return False
 
     def _pixels(self, file: _File) -> tuple[str, bytes] | None:
+        """Returns the media type and bytes of the image to publish, or None if the file is left out."""
         return pixels_only(file.data) if self._keeps_images and file.data else None
 
     def _clean_attachments(self, texts: Collection[str]) -> dict[str, Change]:
-        held = {text: files for text in texts if (files := list(dict.fromkeys(_files_in(text, 0))))}
-        attached = {file: file.text for files in held.values() for file in files}
-        redacted = self.redact(attached.values()) if attached else {}
+        """Returns the change that each text needs for its files alone: each is redacted, removed or made bare."""
+        held = {text: list(dict.fromkeys(_files_in(text, 0))) for text in texts}
+        contents = {file: file.text for files in held.values() for file in files}
+        redacted = self.redact(contents.values()) if contents else {}
         changes = {}
         for text, files in held.items():
             new: dict[str, str] = {}
             findings: list[Finding] = []
             for file in files:
                 rule = file.media_type or "unknown type"
-                if (content := attached[file]) is not None:
+                if (content := contents[file]) is not None:
                     if content in redacted:
-                        new[file.spelled] = file.holding(redacted[content].text.encode())
+                        new[file.spelled] = file.respelled(redacted[content].text.encode())
                         findings += redacted[content].findings
-                elif (pixels := self._pixels(file)) is None:
+                    continue
+                if (bare := self._pixels(file)) is None:
                     new[file.spelled] = REMOVED
                     findings.append(Finding(ATTACHMENT, rule, file.spelled, REMOVED))
-                elif pixels[1] != file.data:
-                    new[file.spelled] = file.holding(pixels[1], pixels[0])
+                    continue
+                media_type, data = bare
+                if data != file.data:
+                    new[file.spelled] = file.respelled(data, media_type)
                     findings.append(Finding(METADATA, rule, file.spelled, ""))
+                    # The type of bare Base64 stands in a string of its own, and the image may have become a PNG.
                     if file.media_type and not file.spelled.startswith("data:"):
-                        new[file.media_type] = pixels[0]
+                        new[file.media_type] = media_type
             if new:
                 changes[text] = Change(_replaced(text, new, 0), findings)
         return changes
@@ -139,9 +167,9 @@ class FullRedactor(Redactor):
 
 def with_attached_texts(texts: Iterable[Text | None]) -> Iterator[Text | None]:
     """Yields the texts, and the content of each text attachment in them."""
-    for lot in lots(filter(None, texts)):
-        yield from lot
-        yield from (file.text for at in _hinted(lot) for file in _files_in(as_string(lot[at]), 0))
+    for chunk in chunks(filter(None, texts)):
+        yield from chunk
+        yield from (file.text for at in _suspects(chunk) for file in _files_in(as_string(chunk[at]), 0))
 
 
 def may_hold_attachments(texts: pa.Array) -> list[int]:
@@ -149,14 +177,15 @@ def may_hold_attachments(texts: pa.Array) -> list[int]:
     return pl.Series(texts).str.contains(_HINT).arg_true().to_list()
 
 
-def _hinted(texts: Sequence[Text]) -> list[int]:
-    encoded = [text.encode(errors="replace") if isinstance(text, str) else bytes(text) for text in texts]
-    return may_hold_attachments(pa.array(encoded, pa.large_binary()).view(pa.large_string()))
+def _suspects(texts: Sequence[Text]) -> list[int]:
+    """Returns what `may_hold_attachments` does, for texts that are Python objects."""
+    encoded = pa.array(list(map(as_bytes, texts)), pa.large_binary())
+    return may_hold_attachments(encoded.view(pa.large_string()))
 
 
 def _files_in(text: str, depth: int) -> Iterator[_File]:
     """Yields the files in a plain text, or in JSON and the JSON within its strings."""
-    if depth > _DEEPEST or (strings := strings_in(text)) is None:
+    if depth > DEEPEST_JSON or (strings := strings_in(text)) is None:
         # The expression has no first letter to seek, so it is slow on texts that cannot match.
         if len(text) > _SHORTEST_UNDECLARED and any(mark in text for mark in _MARKS):
             yield from (_File(m[0], m["type"], _decoded(m["payload"])) for m in _IN_TEXT.finditer(text))
@@ -171,11 +200,12 @@ def _files_in(text: str, depth: int) -> Iterator[_File]:
 
 def _whole_files(value: Any, in_holder: bool, depth: int) -> Iterator[_File]:
     """Yields the strings of a JSON value that are files by their place. A holder is an object that stands for one."""
-    if depth > _DEEPEST:
+    if depth > DEEPEST_JSON:
         return
     if isinstance(value, str):
         if in_holder and (url := _DATA_URL.fullmatch(value)):
-            yield _File(value, url["type"], (_decoded if url["base64"] else _unquoted)(url["payload"]))
+            data = _decoded(url["payload"]) if url["base64"] else unquote_to_bytes(as_bytes(url["payload"]))
+            yield _File(value, url["type"], data)
         elif in_holder and value.startswith(_MARKS) and _BASE64.fullmatch(value):
             yield _File(value, None, _decoded(value))
     elif isinstance(value, list):
@@ -197,7 +227,7 @@ def _whole_files(value: Any, in_holder: bool, depth: int) -> Iterator[_File]:
 
 
 def _decoded(payload: str) -> bytes | None:
-    """Returns None for what is not Base64, such as a payload that a proxy shortened."""
+    """Decodes Base64 of either alphabet. Returns None for anything else, such as a payload that a proxy shortened."""
     letters = "".join(payload.split()).rstrip("=")
     try:
         return base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_", validate=True)
@@ -205,36 +235,15 @@ def _decoded(payload: str) -> bytes | None:
         return None
 
 
-def _unquoted(payload: str) -> bytes:
-    return unquote_to_bytes(payload.encode(errors="replace"))
-
-
 def _replaced(text: str, new: dict[str, str], depth: int) -> str:
     """Puts in each file's new spelling. JSON keeps every other byte."""
     if text in new:
         return new[text]
-    if depth > _DEEPEST or (strings := strings_in(text)) is None:
+    if depth > DEEPEST_JSON or (strings := strings_in(text)) is None:
         if not any(mark in text for mark in _MARKS):
             return text
         return _IN_TEXT.sub(lambda match: new.get(match[0], match[0]), text)
     return with_strings(text, strings, [_replaced(string, new, depth + 1) for _, string in strings])
-
-
-_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
-_ORIENTATION = 0x0112
-# What Pillow reports of how the pixels are stored, as opposed to who made them, where and when.
-_HARMLESS = re.compile(
-    "jfif.*|adobe.*|dpi|aspect|gamma|srgb|chromaticity|transparency|background|progressi.*|interlace|compression"
-    "|version|loop|duration"
-)
-# Within a JPEG's compressed data, 0xFF is followed only by a zero or a restart marker.
-_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
-_END_OF_IMAGE, _COMMENT, _APPLICATION = 0xD9, 0xFE, range(0xE0, 0xF0)
-_PNG_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
-_PNG_END = b"\0\0\0\0IEND\xae\x42\x60\x82"
-_JPEG_END = b"\xff\xd9"
-_ENDINGS = {"PNG": _PNG_END, "JPEG": _JPEG_END, "GIF": b"\0;"}
-_COLOUR_TRANSFORM = b"\xff\xee\x00\x0eAdobe"
 
 
 # Each later row of a conversation holds the same images again.
@@ -247,10 +256,12 @@ def pixels_only(data: bytes) -> tuple[str, bytes] | None:
     from PIL import Image, ImageOps
 
     try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
         image.load()
         if image.format in ("PNG", "JPEG", "MPO") and image.getexif().get(_ORIENTATION, 1) == 1:
-            return ("image/png", _bare_png(data)) if image.format == "PNG" else ("image/jpeg", _bare_jpeg(data))
+            if image.format == "PNG":
+                return "image/png", _bare_png(data)
+            return "image/jpeg", _bare_jpeg(data)
         upright = ImageOps.exif_transpose(image)
         if upright.has_transparency_data or upright.mode not in ("1", "L", "I;16", "RGB"):
             upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
@@ -263,17 +274,17 @@ def pixels_only(data: bytes) -> tuple[str, bytes] | None:
 
 
 def is_bare_image(data: bytes) -> bool:
-    """Says whether the data is an image that has no metadata."""
+    """Tells whether the data is an image that has no metadata."""
     if pixels_only(data) is None:
         return False
     from PIL import Image
 
-    image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    image = Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
     image.load()
     # Pillow does not report what follows the end of the image.
-    if not data.endswith(_ENDINGS.get(image.format or "", b"")):
+    if not data.endswith(_IMAGE_ENDS.get(image.format or "", b"")):
         return False
-    return not image.getexif() and all(_HARMLESS.fullmatch(str(key)) for key in image.info)
+    return not image.getexif() and all(_NO_METADATA.fullmatch(str(key)) for key in image.info)
 
 
 def _bare_png(data: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Find the strings that look like a secret, wherever they stand. Their neighbours decide whether they are one."""
+"""Finds the strings that look like a secret, wherever they stand. `nearby.py` decides whether each is one."""
 
 import re
 from collections.abc import Iterator
@@ -12,12 +12,15 @@ import polars as pl
 
 from tracemill.release.redaction.buffer import Buffer
 
-# `random` is seldom anything but a key or an id. `digest` is hex or a UUID, as hashes and ids are too. `chosen` is as
-# people pick passwords, `Maple42`; with a mark it counts as random. `plain` is any other mix of letters and digits.
+# How a value looks:
+# - `random` is seldom anything but a key or an id.
+# - `digest` is hex or a UUID, as hashes and ids are too.
+# - `chosen` is as people pick passwords, such as `Maple42`. With a mark, as in `Maple42!`, it counts as random.
+# - `plain` is any other mix of letters and digits.
 Shape = Literal["random", "digest", "chosen", "plain"]
 
 _PART = "[A-Za-z0-9!#$%&*+./?@^_~-]"
-# What words and names seldom hold. It only spares Python the rest.
+# What words and names seldom hold. Polars passes over the runs without it, which spares Python most of a text.
 _ODD = "[A-Za-z][!#$%&*+.@^_-]?[0-9]|[0-9][A-Za-z]|[a-z][A-Z][a-z]?[a-z]?[A-Z]|[A-Z][A-Z][a-z]|[b-df-hj-np-tv-xz]{6}"
 _TOKEN = f"{_PART}*(?:{_ODD}){_PART}*=*"
 _WHOLE = re.compile(f"(?<!{_PART}){_PART}+=*".encode())
@@ -57,14 +60,16 @@ _ODD_PAIRS = frozenset(product(ascii_letters + digits + "!#$%&*+?@^", repeat=2))
 _RUN = re.compile("[A-Za-z0-9]+")
 _PIECE = re.compile("[A-Z][a-z]{2,}|[a-z]{3,}|(?<![A-Za-z0-9])[A-Z]{4,}(?![A-Za-z])")
 _GROUPED = re.compile("(?:[A-Za-z0-9]{4,6}-){3,}[A-Za-z0-9]{4,6}")
-_DIGEST = re.compile(r"(?i)(?:^|[\W_])(?:[0-9a-f]{16,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})=*$")
+UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+HEX_OR_UUID = f"(?:[0-9a-f]{{16,}}|{UUID})"
+_DIGEST = re.compile(rf"(?i)(?:^|[\W_]){HEX_OR_UUID}=*$")
 # Numbers, variables, formats, tests, public keys, code points, and the ids that model APIs give.
 _HARMLESS_START = re.compile(
     r"\W*(?:0[xX][0-9a-fA-F_.]{1,19}(?:[uUlL]+|p.*)?|[\d.]+e[+-]?\d+j?)$|\$[A-Z_0-9]+$|%\w+%$|%[a-z]\W?%"
     r"|Test[A-Z]\w+[a-z]\d$|AAAA[BCE]|GHSA-|\W*U\+[0-9A-F]{4}|"
     r"(?:token|user|username|key|secret)\d+$|(?:call|toolu|srvtoolu|msg|req|resp|rs|fc|run|file|chatcmpl|sha\d+)[_-]"
 )
-# Alphabets, stand-ins, sums, times, file names, conditions, patterns and drawn paths. In small letters.
+# Alphabets, example values, sums, times, file names, conditions, patterns and drawn paths. In small letters.
 _HARMLESS_PART = re.compile(
     r"a-z|(?<![0-9a-f]{3})0-9|abcdefg|0123456789|9876543210|%0[ad]%|xxxxxx|\*{4}|example|your[_-]|change[_-]?me|placeholder|dummy|redacted|/%s|\*\*\w{1,3}$|-\d\dt\d\d"
     r"|\.(?:py|js|ts|json|txt|md|pem|key|crt|log|ya?ml|html|css|png|zip|gz|so|whl|sh)$"
@@ -90,28 +95,30 @@ _TERM = re.compile(
 
 
 class Candidate(NamedTuple):
+    """The place and shape of a value that may be a secret."""
+
     start: int
     end: int
     shape: Shape
 
 
-def tokens(buffer: Buffer) -> np.ndarray:
-    """A row of start and end for each run of characters that may hold a value."""
+def token_places(buffer: Buffer) -> np.ndarray:
+    """Returns a row of start and end for each token: a run of characters that may hold a value."""
     found = buffer.texts("plain").str.extract_all(_TOKEN).to_frame("token").with_row_index("text").explode("token")
     token = pl.col("token").str
     found = found.filter(token.len_bytes().is_between(_SHORTEST, _LONGEST)).filter(~token.contains(_NAME))
+    text_starts = buffer.starts[found["text"].to_numpy()].tolist()
     places: list[int] = []
     data, end = buffer.plain, 0
-    for first, spelled in zip(
-        buffer.starts[found["text"].to_numpy()].tolist(), found["token"].cast(pl.Binary).to_list(), strict=True
-    ):
+    for first, spelled in zip(text_starts, found["token"].cast(pl.Binary).to_list(), strict=True):
         start = _place(data, spelled, max(end, first))
-        places += start, (end := start + len(spelled))
+        end = start + len(spelled)
+        places += start, end
     return np.array(places, np.int64).reshape(-1, 2)
 
 
 def candidates(data: bytearray, places: np.ndarray) -> Iterator[Candidate]:
-    """The values in these `tokens` of a buffer's `plain`."""
+    """Yields the values in some of a buffer's `token_places`. `data` is that buffer's `plain`."""
     for start, end in places.tolist():
         if (found := _values_in(data[start:end].decode())) and not _ESCAPE.match(data, start - 1):
             for first, last, shape in found:
@@ -119,21 +126,23 @@ def candidates(data: bytearray, places: np.ndarray) -> Iterator[Candidate]:
 
 
 def _place(data: bytearray, token: bytes, at: int) -> int:
-    """Where it next stands whole, and not inside a token that was passed over."""
-    while (whole := _WHOLE.match(data, at := data.index(token, at))) is None or whole[0] != token:
+    """Returns where the token next stands whole, and not inside a longer one that was passed over."""
+    while True:
+        at = data.index(token, at)
+        if (whole := _WHOLE.match(data, at)) and whole[0] == token:
+            return at
         at += 1
-    return at
 
 
 def oddness(value: str) -> float:
-    """The share of neighbouring characters that a word would not have. About 0.8 for a key."""
+    """Returns the share of neighbouring characters that a word would not have. It is about 0.8 for a key."""
     pairs = list(pairwise(value))
     odd = sum(map(_ODD_PAIRS.__contains__, pairs))
     return odd / max(odd + sum(map(_USUAL_PAIRS.__contains__, pairs)), 7)
 
 
 def is_made_of_words(value: str) -> bool:
-    """Half of it is enough, since names such as `DocXMLRPCServer` also hold abbreviations."""
+    """Tells whether half of a value reads as words. Names such as `DocXMLRPCServer` also hold abbreviations."""
     pieces = _PIECE.findall(value)
     sizes = [len(p) for p in pieces if sum(map(_ODD_PAIRS.__contains__, pairwise(p))) <= (len(p) - 1) // 4]
     return max(sizes, default=0) >= 4 and 2 * sum(sizes) >= len(value.replace("_", ""))
@@ -141,6 +150,7 @@ def is_made_of_words(value: str) -> bool:
 
 @lru_cache(1 << 14)
 def _values_in(token: str) -> tuple[Candidate, ...]:
+    """Returns the values within one token: long parts of a path, or the token less what is joined to it."""
     if "/" in token and _PATH.search(token.partition("@")[0] if token.startswith("//") else token):
         parts = re.finditer(r"(?<=/)[\w-]{20,}(?![^/?&.@])(?!\.\w)", token)
         return tuple(
@@ -153,17 +163,23 @@ def _values_in(token: str) -> tuple[Candidate, ...]:
 
 
 def shape_of(value: str) -> Shape | None:
-    shape: Shape | None
+    """Returns the way in which a value looks like a secret, or None if it does not."""
     if len(value) < _SHORTEST or len(set(value)) < 5:
         return None
+    shape: Shape | None
     if len(value) >= 16 and _DIGEST.search(value):
         shape = "digest" if re.search("[a-fA-F]", value) and len(set(value)) > 6 else None
+    elif _is_random(value):
+        shape = "random"
     else:
-        shape = "random" if _is_random(value) else _as_chosen(value)
-    return None if not shape or _HARMLESS_START.match(value) or _HARMLESS_PART.search(value.lower()) else shape
+        shape = _shape_as_password(value)
+    if shape is None or _HARMLESS_START.match(value) or _HARMLESS_PART.search(value.lower()):
+        return None
+    return shape
 
 
-def _as_chosen(value: str) -> Shape | None:
+def _shape_as_password(value: str) -> Shape | None:
+    """Returns the shape of a value that is not random, but that a person may have picked as a password."""
     if len(value) > 40 or not _CHOSEN.fullmatch(value) or _TERM.search(value.lower()):
         return None
     if _MARKED.search(value):
@@ -175,7 +191,10 @@ def _as_chosen(value: str) -> Shape | None:
 
 
 def _is_random(value: str) -> bool:
-    """Names in one case, such as `CKM_RSA_X931` and `x86_64-w64`, are full of odd pairs, but of short runs."""
+    """Tells whether a value looks drawn at random.
+
+    Odd pairs are not enough: names in one case, such as `CKM_RSA_X931` and `x86_64-w64`, have many, but in short runs.
+    """
     if len(value) < 10 or not (len(value) > 24 or oddness(value) >= 0.35):
         return False
     runs = _RUN.findall(value)

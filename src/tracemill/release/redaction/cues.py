@@ -1,4 +1,4 @@
-"""The words that tell what a value is. This file is data; `nearby.py` has the rule."""
+"""Lists the cues: the words and programs that tell what a value near them is. `nearby.py` has the rule."""
 
 import re
 from functools import cache, lru_cache
@@ -8,7 +8,7 @@ from tracemill.release.redaction.policy import PLACEHOLDER
 
 
 class Reach(NamedTuple):
-    """For each shape of value, within how many words of it a cue counts."""
+    """How near a cue must stand to count, in words, for each shape of value."""
 
     random: int = 0
     digest: int = 0
@@ -31,6 +31,7 @@ COMMAND = (
 )
 # Subcommands that set a program up, and the usual flag for a token.
 SETS_UP = r"(?:config|configure|setup|init|register|activate|enroll|install|alias set) | -t "
+# Each key is a list of expressions for one word, with spaces between them.
 _CUES = {
     r"\w*(assw(or)?d|passphrase|passcode)\w* \w*pwd (db|root|admin|user|new|bind|my)?pw psk creds? credentials? "
     r"(db|store|key|ssh|smtp|ftp|mail|user|admin|root|pg|my|new|require|proxy|bind|wifi|sql|\w+store)pass "
@@ -64,7 +65,7 @@ SAME_AS = {
 _WORD = re.compile(
     "|".join([*(f"(?P<{word}>{same})" for word, same in SAME_AS.items()), "[A-Z]?[a-z]+|[A-Z]+(?![a-z])"])
 )
-# They stand between a label and its value, and do not count.
+# Words that stand between a label and its value, and do not count towards a cue's reach.
 _FILLERS = frozenset(
     "a an the my our your is are was be to as now here it s b f r value val default string str text data const char "
     "or new env set equals cdata android final".split()
@@ -85,10 +86,10 @@ HARMLESS_KINDS = frozenset(
 
 @cache
 def any_cue(shape: str) -> str:
-    """An expression for Polars that matches at least wherever a cue for this shape stands."""
+    """Returns an expression for Polars that matches at least wherever a cue for this shape stands."""
     words = "|".join(words for words, reach in _CUES.items() if getattr(reach, shape)).replace(" ", "|")
     others = "|".join(same for word, same in SAME_AS.items() if getattr(reach_of(word), shape))
-    # It knows no look-around. A word may start anywhere, as in camel case.
+    # Polars knows no look-around. A word may start anywhere, as in camel case.
     words = re.sub(r"(?<![^|(])\\w[*+]", "", words).replace(r"\w", "[a-z]")
     others = re.sub(r"\(\?<?![^)]*\)", "", others).replace("[ ", r"[\s").replace(" ", r"\s")
     return rf"(?i-u:{words})(?:[^a-z]|$)|{others}"
@@ -96,30 +97,32 @@ def any_cue(shape: str) -> str:
 
 @lru_cache(1 << 12)
 def words_of(text: str) -> tuple[str, ...]:
-    """In small letters. `dbPassword` and `DB_PASSWORD` are two words each."""
+    """Returns the words of a text in small letters, less fillers. `dbPassword` and `DB_PASSWORD` are two words each."""
     words = (word.lastgroup or word[0].lower() for word in _WORD.finditer(" ".join(text.split()) + " "))
     return tuple(word for word in words if word not in _FILLERS)
 
 
 @lru_cache(1 << 14)
 def reach_of(word: str) -> Reach:
+    """Returns a word's reach, which is all zeros unless it is a cue."""
     return next((reach for pattern, reach in _CUE_PATTERNS if pattern.fullmatch(word)), Reach())
 
 
 @lru_cache(1 << 12)
 def names_a_secret(label: str) -> bool:
-    """As the head of a column or a key of JSON does."""
+    """Tells whether a label, such as the head of a column or a key of JSON, says that its value is a secret."""
     words = words_of(label)
     named = any(reach_of(word) in (PASSWORD, SECRET) or word in ("key", "pass", "pin") for word in words)
     return named and not is_harmless(words)
 
 
 def is_harmless(words: tuple[str, ...]) -> bool:
-    """Whether these words end in a label such as `commit` or `public key`."""
+    """Tells whether these words end in a label such as `commit` or `public key`."""
     kind, last = ("", "", *words)[-2:]
     if last in ("key", "keys", "token"):
         return kind in HARMLESS_KINDS
     # Not so in `secret_id`, nor in "the token for this build".
     links = [at for at, word in enumerate(words) if word in ("for", "of", "on", "in")]
     owned = links and any(reach_of(word).digest > 4 for word in words[max(0, links[-1] - 3) : links[-1]])
-    return last in HARMLESS and not owned and not (last == "id" and kind in ("secret", "session"))
+    is_secret_id = last == "id" and kind in ("secret", "session")
+    return last in HARMLESS and not owned and not is_secret_id

@@ -1,4 +1,4 @@
-"""Find what must not be published in plain texts: with the scanner, with rules of our own, and by known values."""
+"""Finds what must not be published in plain texts: with the scanner, with our own rules, and by known values."""
 
 import re
 from bisect import bisect_right
@@ -17,22 +17,24 @@ from tracemill.release.redaction.stand_ins import is_made_up_name
 from tracemill.release.redaction.validators import NO_VALUE, Hit
 
 # As in `Bearer your_api_key_here` and `Bearer SERVICE_KEY`.
-_ASKS_FOR_ONE = re.compile(r"(?i:your(?:[_-][a-z]+)+)|(?:[A-Z]+_)+(?:KEY|TOKEN)")
-# It takes any word after the setting, and a name opens nothing.
-_NO_SECRETS = ("betterleaks.azure-storage-account-name",)
+_ASKS_FOR_A_KEY = re.compile(r"(?i:your(?:[_-][a-z]+)+)|(?:[A-Z]+_)+(?:KEY|TOKEN)")
+# This rule takes any word after the setting, and the name of an account opens nothing.
+_IGNORED_RULES = ("betterleaks.azure-storage-account-name",)
 # A finding costs the scanner time in proportion to all that it was given.
 _SCAN_BYTES = 32 << 10
 
 
 @cache
 def scanner() -> Any:
-    """Only `Scanner` is ever used: Kingfisher's validator would send findings to their vendors."""
+    """Returns Kingfisher's scanner. Its validator is never used, since that would send findings to their vendors."""
     from kingfisher_sdk import Scanner
 
     return Scanner()
 
 
 class Detector:
+    """Runs every rule that a policy asks for."""
+
     def __init__(self, policy: Policy) -> None:
         self._allowed = {text.encode() for text in policy.allowed}
         self._kinds = policy.kinds
@@ -40,7 +42,10 @@ class Detector:
         self._known, self._listed = KnownValues(policy), Listed(policy.listed)
 
     def find(self, texts: Sequence[bytes], only_known: bool = False) -> dict[int, list[Span]]:
-        """The findings of each text that has any, by its position. They may overlap."""
+        """Returns the findings of each text that has any, by the text's position. They may overlap.
+
+        With `only_known`, it seeks only the values that the policy knows.
+        """
         buffer = Buffer(texts)
         found = self._find(buffer, only_known)
         # A code may hide a word, or be all that parts two. So a coloured text is searched both ways.
@@ -60,12 +65,16 @@ class Detector:
         return self._by_text(buffer, spans)
 
     def _by_text(self, buffer: Buffer, spans: Sequence[Span]) -> dict[int, list[Span]]:
-        """Less those that must stay."""
+        """Groups the spans by text, with offsets within each.
+
+        Drops allowed values, stand-ins, placeholders and media.
+        """
         flagged = sorted({buffer.text_at(span.start) for span in spans})
         untouchable = list(buffer.places(f"{PLACEHOLDER}|{MEDIA}", "raw", flagged))
         found = defaultdict(list)
         for span in spans:
-            first, last = buffer.bounds(at := buffer.text_at(span.start))
+            at = buffer.text_at(span.start)
+            first, last = buffer.bounds(at)
             value = buffer.raw[span.start : min(span.end, last)]
             stays = value in self._allowed or (span.kind != "listed" and is_made_up_name(value))
             if value and not stays and not _is_within(span, untouchable):
@@ -74,12 +83,15 @@ class Detector:
 
 
 def suspects(buffer: Buffer, pattern: Pattern) -> list[int]:
-    """A quick look at all texts, which picks at least those that match."""
-    cued = sorted({at for cue in pattern.cues for at in _look(buffer, cue, pattern.form)}) if pattern.cues else None
-    return _look(buffer, pattern.expression.pattern, pattern.form, cued)
+    """Returns at least the texts that match a pattern, by a quick search of all of them."""
+    cued = None
+    if pattern.cues:
+        cued = sorted({at for cue in pattern.cues for at in _roughly_matching(buffer, cue, pattern.form)})
+    return _roughly_matching(buffer, pattern.expression.pattern, pattern.form, cued)
 
 
-def _look(buffer: Buffer, expression: str, form: Form, among: list[int] | None = None) -> list[int]:
+def _roughly_matching(buffer: Buffer, expression: str, form: Form, among: list[int] | None = None) -> list[int]:
+    """Returns the texts that match a loosened form of the expression."""
     if "(?i:" in (loose := _loosened(expression)):
         return buffer.matching(loose.replace("(?i:", "(?:").lower(), "lower", among)
     return buffer.matching(loose, form, among)
@@ -87,12 +99,13 @@ def _look(buffer: Buffer, expression: str, form: Form, among: list[int] | None =
 
 @cache
 def _loosened(expression: str) -> str:
-    """Matches wherever the expression does. Counted repeats and Unicode's spaces would make it slow."""
+    """Returns an expression that matches wherever this one does. Counted repeats and Unicode's spaces make it slow."""
     unnamed = re.sub(r"\?P<\w+>", "", expression).replace(r"[^\s", r"[^ \t\r\n")
     return re.sub(r"\{(\d+),?\d*\}", lambda repeat: "*" if repeat[1] == "0" else "+", unnamed)
 
 
 def _matches(buffer: Buffer, pattern: Pattern) -> Iterator[Span]:
+    """Yields the value of each match of a pattern that its validator accepts."""
     data = getattr(buffer, pattern.form)
     for start, end in buffer.places(pattern.expression.pattern, pattern.form, suspects(buffer, pattern)):
         if not (match := pattern.expression.match(data[start:end].decode())):
@@ -107,6 +120,7 @@ def _matches(buffer: Buffer, pattern: Pattern) -> Iterator[Span]:
 
 
 def _scanner_findings(buffer: Buffer) -> Iterator[Span]:
+    """Yields what the scanner finds. It first scans many texts at a time, to learn which to scan alone."""
     data = buffer.plain
     rough = (span for start, end in buffer.stretches(_SCAN_BYTES) for span in _scanned(data[start:end], start))
     flagged = {at for span in rough for at in range(buffer.text_at(span.start), buffer.text_at(span.end) + 1)}
@@ -117,18 +131,21 @@ def _scanner_findings(buffer: Buffer) -> Iterator[Span]:
 
 
 def _scanned(data: bytearray, offset: int) -> list[Span]:
-    """Hidden findings count too: an AWS secret key is one."""
+    """Scans data that lies at `offset` in a buffer.
+
+    Findings that the scanner hides count too, as an AWS secret key does.
+    """
     return sorted(
         Span(offset + found.location["start_offset"], offset + found.location["end_offset"], "secret", found.rule_id)
         for found in scanner().scan(bytes(data))
-        if found.rule_id not in _NO_SECRETS
+        if found.rule_id not in _IGNORED_RULES
         and found.secret.lower() not in NO_VALUE
-        and not _ASKS_FOR_ONE.fullmatch(found.secret)
+        and not _ASKS_FOR_A_KEY.fullmatch(found.secret)
     )
 
 
 def _is_within(span: Span, places: Sequence[tuple[int, int]]) -> bool:
-    """Whether next to nothing of the span lies outside these ascending places."""
+    """Tells whether next to nothing of the span lies outside these ascending places."""
     covered, at = 0, bisect_right(places, (span.end, 0)) - 1
     while at >= 0 and places[at][1] > span.start:
         covered += min(span.end, places[at][1]) - max(span.start, places[at][0])

@@ -1,4 +1,4 @@
-"""One spelling for texts that differ only in case, Unicode form or kind of space, quote or dash."""
+"""Gives one spelling to texts that differ only in case, Unicode form or kind of space, quote or dash."""
 
 import re
 import unicodedata
@@ -14,11 +14,11 @@ UNIT = re.compile(rf"([!-~]+(?: [!-~]+)*)(?!{_MARK})|\s[\s{INVISIBLE}]*|.{_MARK}
 
 
 def folded(text: str) -> str:
-    """The same for all spellings of a text."""
+    """Returns the spelling that all variants of a text share."""
     return "".join(folded_unit(unit[0]) for unit in UNIT.finditer(text))
 
 
 @lru_cache(4096)
 def folded_unit(unit: str) -> str:
-    """In capitals, since a small letter can depend on its neighbours."""
+    """Folds one match of `UNIT` into capitals. Small letters would not do, since one can depend on its neighbours."""
     return " " if unit[0].isspace() else unicodedata.normalize("NFKD", unit.translate(_ALIKE)).upper()

@@ -1,8 +1,8 @@
-"""The strings inside JSON text: read them decoded, and replace some while every other byte stays."""
+"""Reads the strings inside JSON text, and replaces some of them while every other byte stays."""
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from tracemill.release.redaction.cues import names_a_secret
 
 # UTF-8 bytes are quicker, since most texts then never become strings. `Raw` is JSON that we wrote ourselves.
 Text = str | bytes | msgspec.Raw
-# What the JSON calls a string, most often its key, or "", and the string.
+# A label and a string. The label is most often the key that the string stands under, and may be empty.
 Keyed = tuple[str, str]
 
 # An object becomes a tuple of pairs, which keeps the values of a repeated key.
@@ -21,15 +21,15 @@ _OPENINGS = {str: ("{", "[", '"'), bytes: (b"{", b"[", b'"')}
 # A whole number this long may be an account or a PIN, so it counts as a string.
 _LONG_NUMBER = 10**6
 # Deeper JSON counts as plain text. Left to the recursion limit, that would depend on the caller.
-_DEEPEST = 200
+DEEPEST_JSON = 200
 # Keys that say nothing of their value, so a neighbour may.
-_HOLDERS = frozenset(["value", "Value", "ParameterValue", "val", "default", "text"])
+_NEUTRAL_KEYS = frozenset(["value", "Value", "ParameterValue", "val", "default", "text"])
 _LONGEST_LABEL = 80
 _TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")|(\d{7,}+(?![.eE]))|-?\d[\d.eE+-]*')
 
 
 def strings_in(text: Text) -> list[Keyed] | None:
-    """Keys and values in the order of the text. None if it is not JSON."""
+    """Returns the keys and values of JSON in the order of the text, or None if the text is not JSON."""
     if not isinstance(text, msgspec.Raw) and text[:16].lstrip()[:1] not in _OPENINGS[type(text)]:
         return None
     found: list[Keyed] = []
@@ -41,7 +41,7 @@ def strings_in(text: Text) -> list[Keyed] | None:
 
 
 def with_strings(text: str, old: Sequence[Keyed], new: Sequence[str]) -> str:
-    """`old` is what `strings_in` gave, and `new` has a string for each of them."""
+    """Returns the JSON text with other strings. `old` is what `strings_in` gave, and `new` has one for each."""
     pairs = zip(old, new, strict=False)
 
     def replace(token: re.Match[str]) -> str:
@@ -60,8 +60,23 @@ def as_string(text: Text) -> str:
     return text if isinstance(text, str) else str(text, "utf-8")
 
 
+def as_bytes(text: Text) -> bytes:
+    """Encodes a text as UTF-8, with a `?` for each lone surrogate, which JSON inside a string can spell."""
+    return text.encode(errors="replace") if isinstance(text, str) else bytes(text)
+
+
+def plain_strings(text: Text, label: str = "") -> Iterator[Keyed]:
+    """Yields the text, or if it is JSON each string in it, through any JSON that those strings hold in turn."""
+    inner = strings_in(text)
+    if inner is None:
+        yield label, as_string(text)
+    else:
+        for name, value in inner:
+            yield from plain_strings(value, name)
+
+
 def _parsed(text: Text) -> Any:
-    """msgspec is quicker, but drops a repeated key. Our own JSON has none."""
+    """Parses JSON. msgspec is quicker but drops a repeated key, so it gets only the JSON that we wrote."""
     with suppress(msgspec.MsgspecError, UnicodeError):
         if isinstance(text, msgspec.Raw):
             return msgspec.json.decode(text)
@@ -69,7 +84,8 @@ def _parsed(text: Text) -> Any:
 
 
 def _collect(value: Any, key: str, found: list[Keyed], depth: int = 0) -> None:
-    if depth > _DEEPEST:
+    """Appends each string within a JSON value to `found`, with the label that its surroundings give it."""
+    if depth > DEEPEST_JSON:
         raise ValueError("nested too deeply")
     kind = type(value)
     if kind is tuple or kind is dict:
@@ -77,7 +93,7 @@ def _collect(value: Any, key: str, found: list[Keyed], depth: int = 0) -> None:
         outer = f"{key} " if key and names_a_secret(key) else ""
         for name, item in pairs:
             found.append(("", name))
-            if name in _HOLDERS:
+            if name in _NEUTRAL_KEYS:
                 name = _label(pairs, name)
             elif name == "key" and any(other.startswith("user") for other, _ in pairs):
                 name = "user key"
@@ -96,7 +112,7 @@ def _collect(value: Any, key: str, found: list[Keyed], depth: int = 0) -> None:
         found.append((key, str(value)))
 
 
-def _label(pairs: Iterable[tuple[str, Any]], holder: str) -> str:
-    """As in {"name": "DB_PASSWORD", "value": "..."} and {"selector": "#password", "text": "..."}."""
-    texts = (text for name, text in pairs if name != holder and type(text) is str and len(text) < _LONGEST_LABEL)
-    return next(filter(names_a_secret, texts), holder)
+def _label(pairs: Iterable[tuple[str, Any]], neutral_key: str) -> str:
+    """Returns the neighbour that names a value, as `name` does in {"name": "DB_PASSWORD", "value": "..."}."""
+    texts = (text for name, text in pairs if name != neutral_key and type(text) is str and len(text) < _LONGEST_LABEL)
+    return next(filter(names_a_secret, texts), neutral_key)

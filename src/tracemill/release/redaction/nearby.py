@@ -1,4 +1,4 @@
-"""The general rule: a value that looks like a secret is one if a word, a flag or the head of its column says so."""
+"""Takes a value that looks like a secret for one if a word, a flag or the head of its column says so."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,12 +8,19 @@ from typing import cast
 import numpy as np
 import polars as pl
 
-from tracemill.release.redaction.buffer import Buffer, Span, cut
-from tracemill.release.redaction.candidates import Candidate, Shape, candidates, is_made_of_words, tokens
+from tracemill.release.redaction.buffer import Buffer, Span, split_at
+from tracemill.release.redaction.candidates import (
+    HEX_OR_UUID,
+    Candidate,
+    Shape,
+    candidates,
+    is_made_of_words,
+    token_places,
+)
 from tracemill.release.redaction.cues import COMMAND, SETS_UP, any_cue, is_harmless, reach_of, words_of
 from tracemill.release.redaction.passwords import chosen_passwords
 from tracemill.release.redaction.positions import generated_keys, keys_in_urls, position_of
-from tracemill.release.redaction.secret_columns import first_head, in_secret_columns
+from tracemill.release.redaction.secret_columns import in_secret_columns, table_starts
 
 _BYTES_BEFORE, _BYTES_AFTER, _LINES_BEFORE = 400, 120, 4
 _QUOTES = r"""[\\"'`:, ]*\Z"""
@@ -53,6 +60,20 @@ _NAMES_A_RECORD = re.compile(r"""(?:/(?:users|accounts|sessions)/|\.doc\(["']|[S
 # What leads on to the next line.
 _OPEN_END = re.compile(r"""[:：=>|(\[{"'`]\s*\Z""")
 
+# The rest is for `_worth_judging`.
+# Where a text has fewer tokens to the kilobyte, as code has, judging them all is quicker.
+_DENSE_TOKENS = 5
+# Setting up the search for cues takes as long as judging this many.
+_MANY_TOKENS = 2500
+_DIGEST = rf"(?i)^{HEX_OR_UUID}\.?$"
+# The end of the text before a token: the name of a hash, which keeps it, or a setting, an argument or an account.
+_CHECKSUM = r"""[^A-Za-z](?:sha[0-9]+|md5|h1|integrity|checksum)"? ?[:=] ?"?$"""
+_SETTING_OR_ACCOUNT = r"""(?:[:=] ?[bu@]?["'`]?|[({,]\s*[bu@]?\\?["'`]|(?:^|\n[^A-Za-z\n]*[A-Za-z0-9_.@-]+):|" ")$"""
+# The start of the text after a token.
+_ENDS_ITS_LINE = r"^[^A-Za-z0-9]*(?:\n|</|#|//)"
+# Anywhere in its line.
+_FLAG_OR_URL_USER = r"[^A-Za-z0-9-]-(?:[pPwWaAkKxXstuU]|-(?:proxy-)?user)|://.*@"
+
 
 def nearby_secrets(buffer: Buffer) -> Iterator[Span]:
     """Yields every secret that is known by its place."""
@@ -60,11 +81,15 @@ def nearby_secrets(buffer: Buffer) -> Iterator[Span]:
 
 
 def _cued_secrets(buffer: Buffer) -> Iterator[Span]:
-    data, places = buffer.plain, tokens(buffer)
-    is_near = worth_judging(buffer, places, 2 * _LINES_BEFORE)
-    taken, undecided = set(), set(buffer.texts_at(places[~is_near, 0]).tolist())
-    for start, end, shape in _values(data, places[is_near]):
-        first, last = buffer.bounds(text := buffer.text_at(start))
+    """Yields the candidates that `_rule` takes, and those in a table's column of secrets."""
+    data, places = buffer.plain, token_places(buffer)
+    is_near = _worth_judging(buffer, places, 2 * _LINES_BEFORE)
+    taken = set()
+    # The texts with a value that no rule took, which may yet stand in a table.
+    undecided = set(buffer.texts_at(places[~is_near, 0]).tolist())
+    for start, end, shape in _values_outside_code(data, places[is_near]):
+        text = buffer.text_at(start)
+        first, last = buffer.bounds(text)
         if shape == "chosen" and _QUOTED.fullmatch(data, start - 1, end + 1):
             shape = "random"
         before = data[max(first, start - (60 if shape == "plain" else _BYTES_BEFORE)) : start].decode(errors="ignore")
@@ -73,17 +98,17 @@ def _cued_secrets(buffer: Buffer) -> Iterator[Span]:
         lines, after = _CUT_START.sub("", before).split("\n"), _CUT_END.sub("", after)
         if rule := _rule(data[start:end].decode(), shape, lines, after):
             taken.add(start)
-            yield Span(*_whole(data, start, end), "secret", rule)
+            yield Span(*_with_rest_of_quote(data, start, end), "secret", rule)
         elif " = " not in f"{lines[-1]}_{after}":  # Such a line is no row of a table.
             undecided.add(text)
-    for text, first in first_head(buffer, sorted(undecided)).items():
+    for text, first in table_starts(buffer, sorted(undecided)).items():
         last = buffer.bounds(text)[1]
-        below = _values(data, places[slice(*np.searchsorted(places[:, 0], [first, last]))])
+        below = _values_outside_code(data, places[slice(*np.searchsorted(places[:, 0], [first, last]))])
         yield from in_secret_columns(data[first:last], first, [value for value in below if value.start not in taken])
 
 
-def _values(data: bytearray, places: np.ndarray) -> Iterator[Candidate]:
-    """Less the names in code."""
+def _values_outside_code(data: bytearray, places: np.ndarray) -> Iterator[Candidate]:
+    """Yields the candidates in these tokens, less those that are used as names in code."""
     for value in candidates(data, places):
         start, end, shape = value
         is_name = end - start < 24 and (_USED.match(data, end) or _IN_A_NAMESPACE.match(data, start - 3))
@@ -92,9 +117,10 @@ def _values(data: bytearray, places: np.ndarray) -> Iterator[Candidate]:
 
 
 def _rule(value: str, shape: Shape, lines: list[str], after: str) -> str | None:
-    """The name of the first rule that takes the value. `lines` end where it starts."""
+    """Returns the name of the first rule that takes the value. `lines` end where it starts."""
     *lines, line = lines
-    if is_harmless(own := words_of(line)) and not _UNLABELLED.search(line[-8:]):
+    own = words_of(line)
+    if is_harmless(own) and not _UNLABELLED.search(line[-8:]):
         return None
     # In JSON, a digest that is only called `key` identifies its record, unless that is an account.
     if shape == "digest" and _BARE_KEY.search(line) and "user" not in "".join([*lines[-2:], line]):
@@ -122,27 +148,36 @@ def _rule(value: str, shape: Shape, lines: list[str], after: str) -> str | None:
     alone = _LINE_END.fullmatch(after)
     if alone and shape in ("random", "chosen") and _ACCOUNT.fullmatch(line):
         return "after-account"
-    is_bare = (shape == "random" or alone) and len(own) <= {"random": 3, "digest": 1}.get(shape, 0) and "(" not in line
-    return "below-word" if is_bare and not is_wrapped and _is_cued_above(shape, lines, own) else None
+    most_words = {"random": 3, "digest": 1}.get(shape, 0)
+    is_bare = (shape == "random" or alone) and len(own) <= most_words and "(" not in line
+    if is_bare and not is_wrapped and _is_cued_above(shape, lines, own):
+        return "below-word"
+    return None
 
 
 def _is_cued_above(shape: Shape, lines: Sequence[str], own: tuple[str, ...]) -> bool:
+    """Tells whether a cue in the lines above reaches a value. `own` are the words before it in its own line."""
     above = [words for words in map(words_of, lines[-2 * _LINES_BEFORE :]) if words][-_LINES_BEFORE:]
     words = tuple(chain(*above))
     if own:
         # Under a label of its own, a value is less likely to belong to the line above.
-        return _is_cued(shape, [""] * (len(own) + (5 if shape == "random" else 7)) + list(words[::-1]), strong=True)
-    return not is_harmless(words) and _is_cued(shape, words[::-1], strong=not _OPEN_END.search("".join(lines[-2:])))
+        distance = len(own) + (5 if shape == "random" else 7)
+        return _is_cued(shape, [""] * distance + list(words[::-1]), strong=True)
+    leads_on = _OPEN_END.search("".join(lines[-2:]))
+    return not is_harmless(words) and _is_cued(shape, words[::-1], strong=not leads_on)
 
 
 def _is_cued(shape: Shape, words: Sequence[str], strong: bool = False) -> bool:
-    """The nearest word comes first. A strong cue is one that leaves no doubt, as `password` does and `key` does not."""
+    """Tells whether one of the words, nearest first, is a cue that reaches a value of this shape.
+
+    A strong cue is one that leaves no doubt, as `password` does and `key` does not.
+    """
     reaches = map(reach_of, words[:16])
     return any(at < getattr(reach, shape) and (reach.random > 10 or not strong) for at, reach in enumerate(reaches))
 
 
-def _whole(data: bytearray, start: int, end: int) -> tuple[int, int]:
-    """A quoted password may go on past a bracket or a comma."""
+def _with_rest_of_quote(data: bytearray, start: int, end: int) -> tuple[int, int]:
+    """Widens a value to the quotes around it, since a quoted password may go on past a bracket or a comma."""
     head = re.search(rb"""["'][^\s"':=/\\]{0,30}\Z""", data[max(0, start - 31) : start])
     tail = re.match(rb"""[^\s"'\\]{0,30}["']""", data[end : end + 31])
     is_opening = head and not data[start - len(head[0]) - 1 : start - len(head[0])].isalnum()
@@ -151,45 +186,36 @@ def _whole(data: bytearray, start: int, end: int) -> tuple[int, int]:
     return start, end
 
 
-# Where a text has fewer tokens to the kilobyte, as code has, judging them all is quicker.
-_DENSE = 5
-# Setting up the search for cues takes as long as judging this many.
-_MANY = 2500
-_DIGEST = r"(?i)^(?:[0-9a-f]{16,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})\.?$"
-# The end of the text before a token: the name of a hash, which keeps it, or a setting, an argument or an account.
-_CHECKSUM = r"""[^A-Za-z](?:sha[0-9]+|md5|h1|integrity|checksum)"? ?[:=] ?"?$"""
-_SETTING_OR_ACCOUNT = r"""(?:[:=] ?[bu@]?["'`]?|[({,]\s*[bu@]?\\?["'`]|(?:^|\n[^A-Za-z\n]*[A-Za-z0-9_.@-]+):|" ")$"""
-# The start of the text after a token.
-_ENDS_ITS_LINE = r"^[^A-Za-z0-9]*(?:\n|</|#|//)"
-# Anywhere in its line.
-_FLAG_OR_URL_USER = r"[^A-Za-z0-9-]-(?:[pPwWaAkKxXstuU]|-(?:proxy-)?user)|://.*@"
+def _worth_judging(buffer: Buffer, places: np.ndarray, lines_before: int) -> np.ndarray:
+    """Returns, for each row of `places`, whether `_rule` might take the token.
 
-
-def worth_judging(buffer: Buffer, places: np.ndarray, lines_before: int) -> np.ndarray:
-    """One truth value for each row of `places`."""
+    This spares Python the hashes of lock files, commit lists and logs. Each expression that it uses matches at least
+    wherever the rule that it stands for can, so a new rule needs its place here too.
+    """
     texts = buffer.texts_at(places[:, 0])
-    worth: np.ndarray = 1000 * np.bincount(texts)[texts] < _DENSE * np.diff(buffer.starts)[texts]
+    worth: np.ndarray = 1000 * np.bincount(texts)[texts] < _DENSE_TOKENS * np.diff(buffer.starts)[texts]
     if (asked := np.flatnonzero(~worth)).size:
         numbers, among = np.unique(texts[asked], return_inverse=True)
         dense = Buffer([bytes(buffer.plain[slice(*buffer.bounds(text))]) for text in numbers])
         moved = places[asked] + (dense.starts[among] - buffer.starts[texts[asked]])[:, None]
-        before = cut(dense.raw, np.append(0, moved))[::2]
-        worth[asked] = left = ~_holds(before, _CHECKSUM)
-        if left.sum() >= _MANY:
-            is_led = _holds(before.filter(left), _SETTING_OR_ACCOUNT)
+        before = split_at(dense.raw, np.append(0, moved))[::2]
+        left = ~_contains(before, _CHECKSUM)
+        worth[asked] = left
+        if left.sum() >= _MANY_TOKENS:
+            is_led = _contains(before.filter(left), _SETTING_OR_ACCOUNT)
             worth[asked[left]] = is_led | _is_near_a_cue(dense, moved[left], lines_before)
     return worth
 
 
 def _is_near_a_cue(buffer: Buffer, places: np.ndarray, lines_before: int) -> np.ndarray:
-    """Picks the digests that have a cue, and all other values, which may need none."""
+    """Returns true for the digests that have a cue, and for all other values, which may need none."""
     data, (starts, ends) = buffer.raw, places.T
-    is_digest = _holds(cut(data, places.ravel())[::2], _DIGEST)
+    is_digest = _contains(split_at(data, places.ravel())[::2], _DIGEST)
     breaks = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
     line = np.searchsorted(breaks, places[:, 0]) - 1
     top = np.maximum(line - lines_before, breaks.searchsorted(buffer.starts[buffer.texts_at(starts)] - 1))
     # A digest belongs to the lines above it only if it ends its own.
-    top = np.where(_holds(cut(data, np.append(ends, len(data))), _ENDS_ITS_LINE), top, line)
+    top = np.where(_contains(split_at(data, np.append(ends, len(data))), _ENDS_ITS_LINE), top, line)
     is_near = ~is_digest
     if is_digest.any():
         is_near[is_digest] = _has_cue(data, breaks, top[is_digest], line[is_digest])
@@ -197,13 +223,13 @@ def _is_near_a_cue(buffer: Buffer, places: np.ndarray, lines_before: int) -> np.
 
 
 def _has_cue(data: bytes, breaks: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
-    """For each range of lines, whether one of them may hold a cue. No other lines are read."""
+    """Returns, for each range of lines, whether one of them may hold a cue. No other lines are read."""
     edges = np.bincount(first, minlength=len(breaks)) - np.bincount(last + 1, minlength=len(breaks))
     needed = np.flatnonzero(edges.cumsum())
-    lines = cut(data, breaks).gather(needed)
-    cued = needed[_holds(lines, f"{any_cue('digest')}|{_FLAG_OR_URL_USER}|(?m:{COMMAND})|{SETS_UP}")]
+    lines = split_at(data, breaks).gather(needed)
+    cued = needed[_contains(lines, f"{any_cue('digest')}|{_FLAG_OR_URL_USER}|(?m:{COMMAND})|{SETS_UP}")]
     return cast(np.ndarray, cued.searchsorted(last, "right") > cued.searchsorted(first))
 
 
-def _holds(texts: pl.Series, expression: str) -> np.ndarray:
+def _contains(texts: pl.Series, expression: str) -> np.ndarray:
     return texts.str.contains(expression).to_numpy()

@@ -1,6 +1,6 @@
-"""Tell phone numbers, public IP addresses, and card and bank numbers from other digits.
+"""Tells phone numbers, public IP addresses, and card and bank numbers from other digits.
 
-Each rule is given a run of text that might hold some, and the text on either side. It gives their places.
+Each rule is given a run of text that might hold some, and the text on either side. It yields their places in the run.
 """
 
 import re
@@ -46,18 +46,18 @@ _CARD = re.compile(
 _ROUTING_WORD = re.compile(r"(?i)(?:routing|\baba\b)\D{0,20}\Z")
 
 
-def _phones(run: str, before: str, after: str) -> Places:
-    from phonenumbers import PhoneNumberMatcher
-
-    if _is_joined(before, after) or _NO_PHONE.fullmatch(run) or _ZEROED.fullmatch(run):
-        return
-    if run.isdigit() and _QUANTITY_WORD.search(before):
-        return
-    shaped = [region for region, shape in _NATIONAL.items() if re.search(rf"(?<![\d.]){shape}(?!\.?\d)", run)]
-    for region in _REGIONS if _PHONE_WORD.search(before) else [*shaped, *(["ZZ"] if "+" in run else [])]:
-        for match in PhoneNumberMatcher(run, region):
-            if not _FICTIONAL.fullmatch(re.sub(r"\D", "", match.raw_string)):
-                yield match.start, match.end
+def find_numbers(buffer: Buffer, kinds: frozenset[str]) -> Iterator[Span]:
+    """Yields the numbers of these kinds."""
+    data = buffer.plain
+    for kind, rule, expression, find_in_run in _RULES:
+        if kind not in kinds:
+            continue
+        for start, end in buffer.places(expression, "plain", buffer.matching(expression, "plain")):
+            run = data[start:end].decode()
+            before = data[max(0, start - 160) : start].rpartition(SEPARATOR)[2].decode(errors="ignore")
+            after = data[end : end + 2].decode(errors="ignore")
+            for first, last in find_in_run(run, before, after):
+                yield Span(start + len(run[:first].encode()), start + len(run[:last].encode()), kind, rule)
 
 
 def read_phone(text: str) -> tuple[int, str] | None:
@@ -74,17 +74,37 @@ def read_phone(text: str) -> tuple[int, str] | None:
     return None
 
 
-def _addresses(run: str, before: str, after: str) -> Places:
+def _phones(run: str, before: str, after: str) -> Places:
+    """Yields the valid phone numbers, less the stand-ins."""
+    from phonenumbers import PhoneNumberMatcher
+
+    if _is_joined(before, after) or _NO_PHONE.fullmatch(run) or _ZEROED.fullmatch(run):
+        return
+    if run.isdigit() and _QUANTITY_WORD.search(before):
+        return
+    shaped = [region for region, shape in _NATIONAL.items() if re.search(rf"(?<![\d.]){shape}(?!\.?\d)", run)]
+    # ZZ is no region, and takes only numbers that have a country code.
+    regions = _REGIONS if _PHONE_WORD.search(before) else [*shaped, *(["ZZ"] if "+" in run else [])]
+    for region in regions:
+        for match in PhoneNumberMatcher(run, region):
+            if not _FICTIONAL.fullmatch(re.sub(r"\D", "", match.raw_string)):
+                yield match.start, match.end
+
+
+def _public_addresses(run: str, before: str, after: str) -> Places:
+    """Yields the whole run if it is a public IP address and does not stand as a version does."""
     # One that ends in two zeros is a version or a whole network.
     if _is_joined(before, after) or run.endswith(".0.0"):
         return
     with suppress(ValueError):
-        is_public = (address := ip_address(run)).is_global and not address.is_multicast
+        address = ip_address(run)
+        is_public = address.is_global and not address.is_multicast
         if is_public and not (address.version == 4 and _VERSION.search(before)):
             yield 0, len(run)
 
 
-def _cards(run: str, before: str, after: str) -> Places:
+def _cards_and_routing_numbers(run: str, before: str, after: str) -> Places:
+    """Yields the card numbers, and a labelled routing number, that pass their checksums."""
     from stdnum import luhn
     from stdnum.us import rtn
 
@@ -104,6 +124,7 @@ def _cards(run: str, before: str, after: str) -> Places:
 
 
 def _ibans(run: str, before: str, after: str) -> Places:
+    """Yields the start of the run, if that is an IBAN with a valid checksum."""
     from stdnum import iban
 
     # Only a stand-in has these check digits, though they may pass the check.
@@ -116,23 +137,15 @@ def _ibans(run: str, before: str, after: str) -> Places:
 
 
 def _is_joined(before: str, after: str) -> bool:
-    """As digits are in a hash, a name or a decimal number."""
+    """Tells whether the digits are a part of a hash, a name or a decimal number."""
     return bool(re.search(r"(?a)(?:\w|\d\.)\Z", before) or re.match(r"(?a)\w|\.\d", after))
 
 
+# The kind, the rule's name, an expression for the runs that it is given, and the rule.
 _RULES: tuple[tuple[str, str, str, Callable[[str, str, str], Places]], ...] = (
     ("phone", "phone", r"[+(]{0,2}[0-9](?:[ \u00a0().-]{0,2}[0-9]){7,}", _phones),
-    ("ip", "ipv4", r"[0-9]+(?:\.[0-9]+){3,}", _addresses),
-    ("ip", "ipv6", r"[23][0-9a-fA-F]{3}(?::{1,2}[0-9a-fA-F]{1,4}){2,7}", _addresses),
-    ("financial", "card-or-routing-number", r"[0-9](?:[ \u00a0-]?[0-9]){8,}", _cards),
+    ("ip", "ipv4", r"[0-9]+(?:\.[0-9]+){3,}", _public_addresses),
+    ("ip", "ipv6", r"[23][0-9a-fA-F]{3}(?::{1,2}[0-9a-fA-F]{1,4}){2,7}", _public_addresses),
+    ("financial", "card-or-routing-number", r"[0-9](?:[ \u00a0-]?[0-9]){8,}", _cards_and_routing_numbers),
     ("financial", "iban", r"[A-Z]{2}[0-9]{2}(?: ?[A-Z0-9]){11,30}", _ibans),
 )
-
-
-def find_numbers(buffer: Buffer, kinds: frozenset[str]) -> Iterator[Span]:
-    data = buffer.plain
-    for kind, rule, expression, places in (rule for rule in _RULES if rule[0] in kinds):
-        for start, end in buffer.places(expression, "plain", buffer.matching(expression, "plain")):
-            run, before = data[start:end].decode(), data[max(0, start - 160) : start].rpartition(SEPARATOR)[2]
-            for first, last in places(run, before.decode(errors="ignore"), data[end : end + 2].decode(errors="ignore")):
-                yield Span(start + len(run[:first].encode()), start + len(run[:last].encode()), kind, rule)

@@ -1,4 +1,4 @@
-"""Find the passwords that people choose, such as `tiger42`, by where they stand.
+"""Finds the passwords that people choose, such as `tiger42`, by where they stand.
 
 Code and logs are full of numbered names of the same shape. So the search starts at the words and programs that go with
 a password, and takes a value only in a place that is meant for one.
@@ -14,8 +14,8 @@ from tracemill.release.redaction.buffer import Buffer, Span
 from tracemill.release.redaction.candidates import Candidate
 from tracemill.release.redaction.cues import HARMLESS, PASSWORD, PROGRAMS, SAME_AS, reach_of, words_of
 from tracemill.release.redaction.policy import PLACEHOLDER
-from tracemill.release.redaction.secret_columns import first_head, in_secret_columns
-from tracemill.release.redaction.validators import is_stand_in
+from tracemill.release.redaction.secret_columns import in_secret_columns, table_starts
+from tracemill.release.redaction.validators import is_example_value
 
 _PROGRAM = PROGRAMS.replace(" ", "|") + "|redis-cli|openssl"
 # In small letters. Every rule below needs one of these near the value.
@@ -32,7 +32,8 @@ _CUE = "|".join(
     ]
 )
 _WORD_WITH_DIGIT = "[a-z][!#$%&*+.@^_-]?[0-9]|[0-9!][a-z]{3}"
-_BYTES_BEFORE, _BYTES_AFTER, _LONGEST = 100, 260, 60
+# In bytes, how far a value may lie before its cue and after it, and how long it may be.
+_VALUE_TO_CUE, _CUE_TO_VALUE, _LONGEST = 100, 260, 60
 
 # The shape of a value.
 _CHARACTERS = (ascii_letters + digits + "!#$%&*+?@^_.~-").encode()
@@ -62,7 +63,7 @@ _NUMBERED = re.compile(
 # A word or two and a number of two digits or more, or a closing mark.
 _TYPICAL = re.compile(r"[A-Za-z]{3,}(?:[._@#-]?[A-Za-z]+)?[._@#-]?\d{2,6}[!#$*?@]*|[A-Za-z\d]*\d[A-Za-z\d]*[!#$*]+")
 
-# What stands before it.
+# What stands before a value.
 _OPENING = r"""[\s\\"'`*“「(\[]*\Z"""
 _LINK = re.compile(
     r"(?:[:=：>→/,—]|:-| -|[^\x00-\x7f]|(?<![\w-])(?i:is|was|to|be|now|still|it's|by|use|try|with|using|and|ist|lautet"
@@ -82,7 +83,7 @@ _OTHER_P = re.compile(
 )
 _HAS_USER = re.compile(r"(?<![\w-])(?:-[uU]|--user(?:name)?|/u:)|\blogin\b|unlock")
 _HAS_PROGRAM = re.compile(rf"(?<![\w.])(?:{_PROGRAM})(?:[_-]\w+)? ")
-# These take it as an argument without a flag.
+# These commands take the password as an argument without a flag.
 _SETS_ACCOUNT = re.compile(
     r"(?:passw(?:or)?d|passphrase|(?:add|create|authenticate)[_-]?(?:super)?(?:user|admin)\S*|net user?|alias set"
     r"|config host add|ACL SETUSER|\bAUTH|wifi connect"
@@ -116,7 +117,7 @@ _HOLDS_THE_VALUE = re.compile(
     r"""[\W\d]*(?:(?i:value|default|send(?:line)?|string|text|data|td|code|it's|it is|try|use)\W+)?|\s+[\w.-]+: ["']?"""
 )
 
-# What stands after it.
+# What stands after a value.
 _NAMED_AFTER = re.compile(
     r"""[\\"'`”*);,. ]*(?:[|>#(←]|//|<-|--? |(?:is|as|was|for|when|at|that's|that is|which is|should)\b|[是就为作当])"""
 )
@@ -132,7 +133,7 @@ _PLAIN_WORDS = (
 )
 _PLAIN_WORDS_CUE = "pass(?:word|wd|phrase)(?:[:=]| is| ['a-z]+['-])|identified by|sshpass|requirepass|mysql"
 # A type, a variable or a remark where the value would stand.
-_DESCRIBES_ONE = re.compile(
+_DESCRIBES_A_PASSWORD = re.compile(
     r"(?i:pass|secret|option|requir|string|hash|crypt|invalid|incorrect|missing|empty|hidden|unknown|default|callable)"
     r"|^(?:[A-Za-z][a-z]+)(?:[A-Z][a-z]+)+$"
 )
@@ -153,20 +154,23 @@ class _Place(NamedTuple):
 
 
 def chosen_passwords(buffer: Buffer) -> Iterator[Span]:
+    """Yields the passwords near a cue, and those in a table's column of passwords."""
     yield from _plain_words(buffer)
     data, undecided = buffer.plain, set()
     for first, last in _near_cues(buffer):
-        top, bottom = buffer.bounds(text := buffer.text_at(first))
+        text = buffer.text_at(first)
+        top, bottom = buffer.bounds(text)
         for start, end, _ in _values(data, first, last):
-            before = data[max(top, start - _BYTES_AFTER) : start].decode(errors="ignore")
-            after = data[end : min(bottom, end + _BYTES_BEFORE)].partition(b"\n")[0].decode(errors="ignore")
+            before = data[max(top, start - _CUE_TO_VALUE) : start].decode(errors="ignore")
+            after = data[end : min(bottom, end + _VALUE_TO_CUE)].partition(b"\n")[0].decode(errors="ignore")
             # A placeholder spells a word for a secret, but says nothing of its neighbours.
             above, _, line = re.sub(PLACEHOLDER, "other", before).rpartition("\n")
-            if rule := _rule(_Place(data[start:end].decode(), above, line, re.sub(PLACEHOLDER, "other", after))):
+            place = _Place(data[start:end].decode(), above, line, re.sub(PLACEHOLDER, "other", after))
+            if rule := _rule(place):
                 yield Span(start, end, "secret", rule)
             if "=" not in line and "\n" in before:
                 undecided.add(text)
-    for text, first in first_head(buffer, sorted(undecided)).items():
+    for text, first in table_starts(buffer, sorted(undecided)).items():
         last = buffer.bounds(text)[1]
         values = [value for value in _values(data, first, last) if not _is_numbered(data[value.start : value.end])]
         yield from in_secret_columns(data[first:last], first, values, is_named=_names_a_password)
@@ -179,7 +183,7 @@ def _plain_words(buffer: Buffer) -> Iterator[Span]:
             continue
         first, last = (start + at for at in match.span(match.lastindex or 0))
         value = buffer.plain[first:last].decode()
-        if not is_stand_in(value) and not _DESCRIBES_ONE.search(value):
+        if not is_example_value(value) and not _DESCRIBES_A_PASSWORD.search(value):
             yield Span(first, last, "secret", "password-of-words")
 
 
@@ -188,11 +192,11 @@ def _near_cues(buffer: Buffer) -> Iterator[tuple[int, int]]:
     first = last = 0
     for start, end in buffer.places(_CUE, "lower", buffer.matching(_WORD_WITH_DIGIT, "lower")):
         top, bottom = buffer.bounds(buffer.text_at(start))
-        if (start := max(top, start - _BYTES_BEFORE)) > last:
+        if (start := max(top, start - _VALUE_TO_CUE)) > last:
             if last:
                 yield first, last
             first = start
-        last = min(bottom, end + _BYTES_AFTER)
+        last = min(bottom, end + _CUE_TO_VALUE)
     if last:
         yield first, last
 
@@ -221,10 +225,11 @@ def _value_in(run: str, previous: int) -> tuple[int, int] | None:
         end = start + at_host.end(1)
     value = run[start:end]
     is_possible = len(value) >= 6 and len(re.findall("[A-Za-z]", value)) >= 3 and re.search(r"[\d!]", value)
-    return (start, end) if is_possible and not _NO_PASSWORD.search(value) and not is_stand_in(value) else None
+    return (start, end) if is_possible and not _NO_PASSWORD.search(value) and not is_example_value(value) else None
 
 
 def _is_numbered(value: bytearray) -> bool:
+    """Tells whether a value is a numbered name, such as `node12`."""
     return bool(_NUMBERED.fullmatch(value.decode()))
 
 
@@ -233,6 +238,7 @@ def _is_word_for_password(word: str) -> bool:
 
 
 def _names_a_password(label: str) -> bool:
+    """Tells whether the head of a column ends in a word for a password."""
     return any(map(_is_word_for_password, words_of(label)[-1:]))
 
 
@@ -300,6 +306,7 @@ def _has_another_label(place: _Place, words: tuple[str, ...]) -> bool:
 
 
 def _is_in_command(place: _Place) -> bool:
+    """Tells whether a command takes the value as its password, after a flag or as an argument."""
     # A command may go on from the line above.
     line = f"{place.above.rpartition(chr(10))[2]} {place.line}" if place.above.endswith("\\") else place.line
     command = re.split(r"&&|[;|] ", line)[-1]
@@ -365,6 +372,7 @@ def _is_spoken_of(place: _Place, words: tuple[str, ...]) -> bool:
 
 
 def _is_named_after(place: _Place) -> bool:
+    """Tells whether the words after the value call it a password."""
     # In `ann85, password` and `ann85 with password`, the value is the account.
     if re.match(r"""(?i)["'`]?[,:/ ]+(?:with |and |using )?(?:the |my )?[-$]*(?:pass|pw)""", place.after):
         return False
@@ -381,7 +389,10 @@ def _is_named_above(place: _Place) -> bool:
         # Under a label of its own, it must be an entry in a map of secrets.
         is_in_map = re.search(r"(?i)(?:passwords|secrets|credentials|auth_users|stringData):\s*\Z", place.above)
         return bool(is_in_map)
-    reach = 3 if re.search("(?i)value|default", place.line) else 2 if _TYPICAL.fullmatch(place.value) else 1
+    if re.search("(?i)value|default", place.line):
+        reach = 3
+    else:
+        reach = 2 if _TYPICAL.fullmatch(place.value) else 1
     return any(
         reach_of(word) is PASSWORD or word == "secret" or (word == "pass" and len(words) > 1)
         for words in lines[-reach:]

@@ -1,4 +1,4 @@
-"""What the scanner does not look for: secrets known by their context, e-mail addresses and user names.
+"""Lists what the scanner does not seek: secrets known by their context, e-mail addresses and user names.
 
 Polars finds the matches, in linear time, and `re` reads their groups, so each expression must suit both. None may
 look around or use a word boundary; the checks that need the neighbouring text are in `accept`. One with
@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 from tracemill.release.redaction import validators
 from tracemill.release.redaction.buffer import Form
-from tracemill.release.redaction.validators import Hit, is_stand_in
+from tracemill.release.redaction.validators import Hit, is_example_value
 
 
 class Pattern(NamedTuple):
+    """One rule: an expression, and a validator that accepts or rejects each of its matches."""
+
     name: str
     kind: str
     # The last group that takes part in a match is the value.
@@ -25,8 +27,10 @@ class Pattern(NamedTuple):
     cues: tuple[str, ...] = ()
 
 
-def _pattern(name: str, kind: str, expression: str, accept: Callable[[Hit], bool], *cues: str) -> Pattern:
-    return Pattern(name, kind, re.compile(expression), accept, cues=cues)
+def _pattern(
+    name: str, kind: str, expression: str, accept: Callable[[Hit], bool], *cues: str, form: Form = "plain"
+) -> Pattern:
+    return Pattern(name, kind, re.compile(expression), accept, form, cues)
 
 
 _KEY_WORDS = (
@@ -84,7 +88,10 @@ PATTERNS = (
         validators.is_key,
     ),
     _pattern(
-        "url-password", "secret", r"""://[^\s/:@"']*:([^\s/"'<>]{3,200})@""", lambda hit: not is_stand_in(hit.value)
+        "url-password",
+        "secret",
+        r"""://[^\s/:@"']*:([^\s/"'<>]{3,200})@""",
+        lambda hit: not is_example_value(hit.value),
     ),
     _pattern("url-key", "secret", r"[?&](?:key|sig|(?:X-Amz-)?Signature)=([A-Za-z0-9%_+/=-]{20,})", validators.is_key),
     _pattern(
@@ -146,8 +153,10 @@ PATTERNS = (
         r"""|[/\\](?:-mnt-c|[A-Za-z]-)?-(?:home|Users)-(\w+)|(?:[\s"'`=:(\[]|[0-9]m|[A-Z]-)-(?:home|Users)-(\w+)""",
         validators.is_user,
         "home|[Uu]sers",
-    )._replace(form="raw"),  # The \n in C:\Users\nancy is no escape.
+        form="raw",  # The \n in C:\Users\nancy is no escape.
+    ),
 )
 
-# Images, sound and video, as a data URL or by the first bytes of PNG, JPEG, GIF and WebP.
+# Images, sound and video, as a data URL or by the first bytes of PNG, JPEG, GIF and WebP. No rule may
+# change them, since whatever it finds in their Base64 is chance.
 MEDIA = r"(?:data:[\w.+-]+/[\w.+-]+;base64,|iVBORw0KGgo|/9j/[0-9]|R0lGOD[dl]h|UklGR)[A-Za-z0-9+/]{16,}=*"

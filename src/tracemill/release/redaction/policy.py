@@ -1,17 +1,23 @@
-"""What a release looks for."""
+"""Declares what a release looks for."""
 
 import msgspec
 
 # Where findings overlap, the first of these names the whole.
 KINDS = ("secret", "email", "user", "financial", "phone", "ip", "listed", "name")
 PLACEHOLDER = rf"\[(?:{'|'.join(KINDS).upper()})_[0-9a-f]{{12}}\\?\]"
+# The rule of a value that is redacted only because another rule found it in another place.
+SEEN_ELSEWHERE = "seen-elsewhere"
 
 
 class Policy(msgspec.Struct, frozen=True):
-    """It holds the key and the secrets seen so far, so it is never written down."""
+    """What to redact and what to keep.
+
+    It holds the key and the secrets seen so far, so it is never written to a file.
+    """
 
     key: bytes
     kinds: frozenset[str]
+    # The values of `--redact` and `--redact-file`, and those of `--allow`.
     listed: tuple[str, ...] = ()
     allowed: frozenset[str] = frozenset()
     # Found by their context somewhere, and now looked for everywhere.

@@ -1,11 +1,11 @@
-"""Find the keys that no word announces: in a URL, as an argument or a setting, or printed by a key generator."""
+"""Finds the keys that no word announces: in a URL, as an argument or a setting, or printed by a key generator."""
 
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from tracemill.release.redaction.buffer import Buffer, Span
-from tracemill.release.redaction.candidates import Shape, is_made_of_words, shape_of
+from tracemill.release.redaction.candidates import UUID, Shape, is_made_of_words, shape_of
 from tracemill.release.redaction.cues import COMMAND, HARMLESS, SETS_UP, is_harmless, words_of
 
 # With an id's prefix, or in the form of a ULID, a content address or a wallet's address.
@@ -15,7 +15,7 @@ _ID = re.compile(
     r"|[+-]?0[xXob][0-9a-fA-F]+|c[a-z0-9]{24}"
 )
 _KEY = re.compile(r"[A-Za-z0-9+/_.-]+=*")
-_HEX_KEY = re.compile(r"[0-9a-fA-F]{32,64}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}(?::\w+)?")
+_HEX_KEY = re.compile(rf"[0-9a-fA-F]{{32,64}}|{UUID}(?::\w+)?")
 # Words for what is looked up, compared or decoded. Its value is an id or data.
 _ABOUT_DATA = HARMLESS | frozenset(
     "get find fetch show describe inspect logs delete remove rm kill stop cancel resume checkout lookup open "
@@ -66,7 +66,7 @@ _COMMAND = re.compile(COMMAND)
 _SETS_UP = re.compile(rf"\b(?:{SETS_UP})(?:\S+ ){{0,3}}\Z")
 
 # In small letters. Programs and calls that print a new key.
-GENERATOR = (
+_GENERATOR = (
     r"openssl rand|get-random|token_(?:hex|urlsafe|bytes)|randombytes|random_bytes|securerandom|/dev/u?random|urandom\("
     r"|pwgen|mkpasswd|gen(?:key|psk|pass)|keygen"
     r"|gen(?:erat(?:e|ed|ing))?[ _.:-]?(?:[a-z]+[ _-]){0,3}(?:key|secret|token|password)"
@@ -131,6 +131,7 @@ def _is_about_data(words: Sequence[str]) -> bool:
 
 
 def keys_in_urls(buffer: Buffer) -> Iterator[Span]:
+    """Yields the parts of URLs' paths and queries that are keys."""
     for start, end in buffer.places(_URL, "plain", buffer.matching(_URL, "plain")):
         # One character for each byte, so that offsets hold.
         url = buffer.plain[start:end].decode("latin-1")
@@ -160,7 +161,7 @@ def _is_key_in_url(value: str, before: str) -> bool:
 def generated_keys(buffer: Buffer) -> Iterator[Span]:
     """Yields the keys that stand alone on the lines after a command that makes one."""
     data, done = buffer.plain, 0
-    for start, end in buffer.places(GENERATOR, "lower", buffer.matching(GENERATOR, "lower")):
+    for start, end in buffer.places(_GENERATOR, "lower", buffer.matching(_GENERATOR, "lower")):
         last = buffer.bounds(buffer.text_at(start))[1]
         at = max(end, done)
         for printed in _PRINTED.finditer(data, at, min(last, end + _PRINTED_BYTES)):

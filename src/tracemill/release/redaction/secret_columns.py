@@ -1,4 +1,4 @@
-"""Values in a column of a table whose head names a secret: CSV, Markdown, HTML, SQL, and what programs print."""
+"""Finds the values under a table head that names a secret: in CSV, Markdown, HTML, SQL, and what programs print."""
 
 import re
 from bisect import bisect_left
@@ -32,17 +32,19 @@ _LONGEST_LINE = 2000
 
 
 class _Head(NamedTuple):
+    """The head of a table: its number of cells, and which of them name a secret."""
+
     width: int
     # Counted from both sides, since a row may have a cell that its head lacks, or the other way round.
     columns: set[int]
 
 
-def first_head(buffer: Buffer, texts: list[int]) -> dict[int, int]:
-    """For those of the texts that may hold a table of secrets, where it starts."""
+def table_starts(buffer: Buffer, texts: list[int]) -> dict[int, int]:
+    """Returns, for each of the texts that may hold a table of secrets, the offset of its first head."""
     heads: dict[int, int] = {}
     for start, end in buffer.places(_MAY_BE_HEAD, "lower", texts):
         text = buffer.text_at(start + 1)
-        if text not in heads and _head(buffer.plain[start + 1 : end + 1][:_LONGEST_LINE].decode(errors="ignore")):
+        if text not in heads and _read_head(buffer.plain[start + 1 : end + 1][:_LONGEST_LINE].decode(errors="ignore")):
             heads[text] = start + 1
     return heads
 
@@ -50,43 +52,51 @@ def first_head(buffer: Buffer, texts: list[int]) -> dict[int, int]:
 def in_secret_columns(
     text: bytearray, offset: int, found: Sequence[Candidate], is_named: Callable[[str], bool] = names_a_secret
 ) -> Iterator[Span]:
-    """Yields those of `found` that stand under a head which `is_named` accepts."""
+    """Yields the candidates that stand under a head which `is_named` accepts. `text` lies at `offset` in the buffer."""
     starts = [candidate.start - offset for candidate in found]
     head, at = None, 0
     while starts and at <= starts[-1]:
         end = text.find(b"\n", at) + 1 or len(text)
         line = text[at : min(end, at + _LONGEST_LINE)].decode(errors="ignore")
-        inside, at = found[bisect_left(starts, at) : bisect_left(starts, end)], end
-        if head and (rows := _fitting(head, line)) is not None:
+        inside = found[bisect_left(starts, at) : bisect_left(starts, end)]
+        at = end
+        if head and (rows := _read_row(head, line)) is not None:
             named = {row[column] for row in rows for column in head.columns if -len(row) <= column < len(row)}
             for first, last, shape in inside:
                 # A list of names looks like a table of one column.
                 is_sure = head.width > 1 or shape != "plain"
                 if is_sure and text[first - offset : last - offset].decode() in named:
                     yield Span(first, last, "secret", "in-column")
+        elif not inside and _HEAD_WORD.search(line.lower()):
+            head = _read_head(line, is_named)
         else:
-            head = None if inside or not _HEAD_WORD.search(line.lower()) else _head(line, is_named)
+            head = None
 
 
-def _divided(line: str) -> list[list[str]]:
+def _split_cells(line: str) -> list[list[str]]:
+    """Splits a line into cells in two ways: at separators, and at every space."""
     line = _MARKUP.sub("|", line)
     ways = (divider.split(line) for divider in _DIVIDERS)
     return [[cell.strip(" \r\n\"'`()[]") for cell in cells if not _NO_CELL.fullmatch(cell)] for cells in ways]
 
 
-def _head(line: str, is_named: Callable[[str], bool] = names_a_secret) -> _Head | None:
+def _read_head(line: str, is_named: Callable[[str], bool] = names_a_secret) -> _Head | None:
+    """Reads a line as the head of a table. Returns None unless one of its cells names a secret."""
     if len(line) > 400 or (_CODE.search(line) and not _MARKUP.search(line)):
         return None
-    cells, words = _divided(line)
-    cells = words if len(cells) == 1 and 2 < len(words) <= 6 and _BARE_WORDS.fullmatch(line) else cells
+    cells, words = _split_cells(line)
+    if len(cells) == 1 and 2 < len(words) <= 6 and _BARE_WORDS.fullmatch(line):
+        cells = words
     named = [at for at, cell in enumerate(cells) if cell.count(" ") < 4 and is_named(cell)]
-    is_head = named and (len(cells) > 1 or line.strip() != "pass")
-    return _Head(len(cells), {column for at in named for column in (at, at - len(cells))}) if is_head else None
+    # Alone on its line, `pass` is Python.
+    if not named or line.strip() == "pass":
+        return None
+    return _Head(len(cells), {column for at in named for column in (at, at - len(cells))})
 
 
-def _fitting(head: _Head, line: str) -> list[list[str]] | None:
-    """The ways to read the line as a row. None where the table ends."""
-    ways = _divided(line)
+def _read_row(head: _Head, line: str) -> list[list[str]] | None:
+    """Returns the ways to read a line as a row under the head, or None where the table ends."""
+    ways = _split_cells(line)
     if not ways[0]:
         return [] if line.strip() else None
     ways.append([cell.strip(' "\r\n') for cell in line.split(",")])  # With its empty cells.

@@ -1,4 +1,4 @@
-"""Make up what takes the place of a person's details: a value of the same shape that belongs to no one.
+"""Makes up what takes the place of a person's details: a value of the same shape that belongs to no one.
 
 The key and the real value decide the stand-in. No rule flags one, since it comes from a range that is reserved or
 invalid, so a redacted text passes a second search.
@@ -18,7 +18,7 @@ from urllib.parse import unquote
 from tracemill.release.redaction.buffer import COLOUR
 from tracemill.release.redaction.numbers import read_phone
 
-# Names are made of these three, which were picked so as to spell no name in use.
+# A made-up name is a start, one or more middles and an end. They were picked so as to spell no name in use.
 _STARTS = (
     "bel bren cal cor dal dor dren fal fen gal gor hal hol jal jor kel kor lan lor mel "
     "mor nal nev orl pel pren quel ral ren sel sor tal tev tor ul val ven wel yor zel"
@@ -41,9 +41,10 @@ _MOST_ATTEMPTS = 64
 
 
 class _Dice:
-    """Draws numbers that depend only on the key, the value and the attempt."""
+    """A source of numbers that depend only on the key, the value and the attempt."""
 
     def __init__(self, key: bytes, identity: str, attempt: int) -> None:
+        # Zero for the best range, and more for each wider one.
         self.widening = attempt // _NARROW_ATTEMPTS
         self._seed = hmac.digest(key, f"{attempt} {identity}".encode(), "sha256")
         self._throws = count()
@@ -58,7 +59,9 @@ class _Dice:
         return "".join(self.choice(digits) for _ in range(length))
 
 
-class _Detail(NamedTuple):
+class _PersonalValue(NamedTuple):
+    """A name, address or number that has been parsed, with the way to make its stand-in."""
+
     # The same for all spellings of the value.
     identity: str
     # Draws a stand-in for that identity.
@@ -68,21 +71,28 @@ class _Detail(NamedTuple):
 
 
 class StandIns:
-    """`attempts` is what `avoid_clashes` gave."""
+    """The stand-ins of one release. `attempts` is what `avoid_clashes` returned."""
 
     def __init__(self, key: bytes, attempts: Mapping[str, int]) -> None:
         self._key, self._attempts = key, attempts
 
     def of(self, kind: str, value: str) -> str | None:
-        """Returns None if the kind has no stand-ins, or if findings overlapped and the value lacks the kind's shape."""
-        if kind not in PERSONAL or (detail := _read(kind, value)) is None:
+        """Returns a value's stand-in.
+
+        Returns None if the kind has no stand-ins, or if findings overlapped and the value lacks the kind's shape.
+        """
+        if kind not in PERSONAL or (parsed := _read(kind, value)) is None:
             return None
-        return detail.spell(_drawn(self._key, detail.draw, detail.identity, self._attempts.get(detail.identity, 0)))
+        attempt = self._attempts.get(parsed.identity, 0)
+        return parsed.spell(_drawn(self._key, parsed.draw, parsed.identity, attempt))
 
 
 def avoid_clashes(key: bytes, values: Iterable[tuple[str, str]]) -> dict[str, int]:
-    """Finds a stand-in of its own for each kind and value. Returns the attempt at which it did, unless the first."""
-    waiting = {detail.identity: detail.draw for kind, value in values if (detail := _read(kind, value))}
+    """Finds a stand-in of its own for each kind and value.
+
+    Returns, for each value whose first draw was taken, the attempt that gave it a free one.
+    """
+    waiting = {parsed.identity: parsed.draw for kind, value in values if (parsed := _read(kind, value))}
     taken: set[str] = set()
     attempts = {}
     for attempt in range(_MOST_ATTEMPTS):
@@ -96,6 +106,7 @@ def avoid_clashes(key: bytes, values: Iterable[tuple[str, str]]) -> dict[str, in
 
 
 def is_made_up_name(value: bytes) -> bool:
+    """Tells whether a value is the stand-in for a name."""
     return bool(_MADE_UP_NAME.fullmatch(value))
 
 
@@ -105,35 +116,37 @@ def _drawn(key: bytes, draw: Callable[[str, _Dice], str], identity: str, attempt
 
 
 @lru_cache(1 << 14)
-def _read(kind: str, value: str) -> _Detail | None:
+def _read(kind: str, value: str) -> _PersonalValue | None:
     return _READERS[kind](unicodedata.normalize("NFC", re.sub(COLOUR, "", value)))
 
 
-def _read_name(value: str) -> _Detail:
-    """`ann.lee` and `Ann Lee` are one person, whose stand-in keeps the case and the separators of each."""
+def _read_name(value: str) -> _PersonalValue:
+    """Parses a name. `ann.lee` and `Ann Lee` are one person, whose stand-in keeps the case and separators of each."""
     name = value.strip(" ._-")
 
     def spell(drawn: str) -> str:
         gaps = iter(_GAP.findall(name))
         spelled = re.sub(" ", lambda _: next(gaps)[-1], drawn)
-        return spelled if name.islower() else spelled.upper() if name.isupper() else spelled.title()
+        if name.islower():
+            return spelled
+        return spelled.upper() if name.isupper() else spelled.title()
 
-    return _Detail(_GAP.sub(" ", name.lower()), _draw_name, spell)
+    return _PersonalValue(_GAP.sub(" ", name.lower()), _draw_name, spell)
 
 
 def _draw_name(name: str, dice: _Dice) -> str:
-    words = [
-        "".join(map(dice.choice, [_STARTS, *[_MIDDLES] * (1 + dice.widening), _ENDS]))
-        for _ in name.split(" ")[:_MOST_WORDS]
-    ]
-    return " ".join(words) + dice.digits(min(4, len(name) - len(name.rstrip(digits))))
+    """Draws a name with as many words, and as many digits at its end, as the real one has, up to a limit."""
+    syllables = [_STARTS, *[_MIDDLES] * (1 + dice.widening), _ENDS]
+    words = ["".join(map(dice.choice, syllables)) for _ in name.split(" ")[:_MOST_WORDS]]
+    final_digits = len(name) - len(name.rstrip(digits))
+    return " ".join(words) + dice.digits(min(4, final_digits))
 
 
-def _read_email(value: str) -> _Detail | None:
+def _read_email(value: str) -> _PersonalValue | None:
     if not (sign := re.fullmatch(r"[^\s@]+(@|%(?:25)?40)[^\s@]+", value)):
         return None
     address = value if sign[1] == "@" else unquote(unquote(value))
-    return _Detail(address.lower(), _draw_email, lambda drawn: drawn.replace("@", sign[1]))
+    return _PersonalValue(address.lower(), _draw_email, lambda drawn: drawn.replace("@", sign[1]))
 
 
 def _draw_email(address: str, dice: _Dice) -> str:
@@ -141,10 +154,10 @@ def _draw_email(address: str, dice: _Dice) -> str:
     return f"{name.replace(' ', '.')}@example.{dice.choice(('com', 'org', 'net'))}"
 
 
-def _read_phone(value: str) -> _Detail | None:
+def _read_phone(value: str) -> _PersonalValue | None:
     if (phone := read_phone(value)) is None:
         return None
-    return _Detail(f"+{phone[0]} {phone[1]}", _draw_phone, lambda drawn: _written_over(value, drawn.split()[1]))
+    return _PersonalValue(f"+{phone[0]} {phone[1]}", _draw_phone, lambda drawn: _written_over(value, drawn.split()[1]))
 
 
 def _draw_phone(phone: str, dice: _Dice) -> str:
@@ -158,12 +171,12 @@ def _draw_phone(phone: str, dice: _Dice) -> str:
     return f"{country} 000{dice.digits(len(number) - 3)}"
 
 
-def _read_address(value: str) -> _Detail | None:
+def _read_address(value: str) -> _PersonalValue | None:
     try:
         address = ip_address(value)
     except ValueError:
         return None
-    return _Detail(address.exploded, _draw_ipv4 if address.version == 4 else _draw_ipv6, str)
+    return _PersonalValue(address.exploded, _draw_ipv4 if address.version == 4 else _draw_ipv6, str)
 
 
 def _draw_ipv4(_: str, dice: _Dice) -> str:
@@ -174,22 +187,24 @@ def _draw_ipv4(_: str, dice: _Dice) -> str:
 
 
 def _draw_ipv6(address: str, dice: _Dice) -> str:
-    """RFC 3849 keeps 2001:db8::/32 for documentation. Groups of zeros stay, so that a short address stays short."""
+    """Draws from 2001:db8::/32, which is for documentation. Groups of zeros stay, so a short address stays short."""
     *middle, _ = address.split(":")[2:]
     filled = [group != "0000" or dice.widening > 0 for group in middle] + [True]
     groups = (f"{1 + dice.below(0xFFFF):x}" if is_filled else "0" for is_filled in filled)
     return str(IPv6Address(":".join(["2001", "db8", *groups])))
 
 
-def _read_account(value: str) -> _Detail | None:
+def _read_account(value: str) -> _PersonalValue | None:
     number = re.sub(r"[\s-]", "", value)
     if not re.fullmatch(r"[0-9]{9,19}|[A-Z]{2}[0-9]{2}[A-Z0-9]+", number):
         return None
-    return _Detail(number, _draw_account, lambda drawn: _written_over(value, drawn))
+    return _PersonalValue(number, _draw_account, lambda drawn: _written_over(value, drawn))
 
 
 def _draw_account(number: str, dice: _Dice) -> str:
-    """No IBAN has the check digits 00, no routing number begins with 99, and no card with 9999."""
+    """Draws a number that no account has: an IBAN with check digits 00, or a routing number or card that begins with
+    99.
+    """
     from stdnum import luhn
 
     if not number.isdigit():
@@ -206,7 +221,7 @@ def _written_over(value: str, characters: str) -> str:
     return "".join(reversed([left.pop() if old.isalnum() and left else old for old in reversed(value)]))
 
 
-_READERS: dict[str, Callable[[str], _Detail | None]] = {
+_READERS: dict[str, Callable[[str], _PersonalValue | None]] = {
     "user": _read_name,
     "name": _read_name,
     "email": _read_email,

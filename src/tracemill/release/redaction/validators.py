@@ -1,4 +1,4 @@
-"""Tell a real secret from code and prose that only match its pattern."""
+"""Checks each match of a pattern: tells real secrets, addresses and names from the code and prose that look like them."""
 
 import re
 import sys
@@ -8,18 +8,9 @@ from typing import Any, NamedTuple
 
 from tracemill.release.redaction.policy import PLACEHOLDER
 
-
-class Hit(NamedTuple):
-    match: re.Match[str]
-    value: str
-    # The text on either side of the whole match.
-    before: bytes
-    after: bytes
-
-
 # What examples write in the place of a password.
 NO_VALUE = ("pass", "password", "passwd", "pwd", "secret", "token")
-_STAND_IN = re.compile(
+_EXAMPLE_VALUE = re.compile(
     r"^(?:[<{\[*]|\$[{(]|\$[A-Z_a-z]+$|\$[A-Z_0-9]+$|%[(s]|%\w+%$)|\{\w*\}|\.\.\.|[xX*]{6}|^(.)\1+$"
     r"|example|(?i:your[_-]|change[_-]?me|placeholder|dummy|redacted)"
 )
@@ -30,86 +21,16 @@ _WITH_FALLBACK = re.compile(r"[A-Za-z_]+(?:\??\.[A-Za-z_]+)+(?:\?\?|\|\|).*")
 _BETWEEN_STRINGS = re.compile(r"[),].*\w\(")
 _NOT_A_PASSWORD = re.compile(r"(?i)[a-z_.-]*(?:pass|pwd|secret)[a-z_.-]*|none|null|true|false|string|required|[~.]?/.*")
 # A header or a class, as in `X-Access-Token` and `GcpTokenProvider`.
-_NAMES_ITSELF = re.compile(r"(?=.*(?:Token|Secret|Key|Credential))(?:X-|_)?(?:[A-Z]+[a-z]{2,}\d*-?)+(?<!\d)(?:Id)?")
+_NAMES_A_CREDENTIAL = re.compile(
+    r"(?=.*(?:Token|Secret|Key|Credential))(?:X-|_)?(?:[A-Z]+[a-z]{2,}\d*-?)+(?<!\d)(?:Id)?"
+)
 _TYPE = re.compile(r"(?=.*[a-z]{4})[a-z]?(?:[A-Z][a-z]+){2,}")
 _QUALIFIED_TYPE = re.compile(r"[\w.]+P(?:rivate|ublic)Key[A-Za-z]*|_\w+\.[A-Z][A-Za-z]+")
 _DOTTED_NAME = re.compile(r"[a-z]+(?:\.[A-Za-z]{0,12}+[a-z]*+\d?)+(?:[/-][a-z]+(?:Id|\d)?)*")
-_PATH = re.compile(r"[~.]*/[a-z.]+/.*|.*\.(?:json|pem|key|txt|ya?ml)")
+_FILE_PATH = re.compile(r"[~.]*/[a-z.]+/.*|.*\.(?:json|pem|key|txt|ya?ml)")
 _CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|\d+")
 _UNBROKEN = re.compile(r"[A-Za-z0-9]{16,}")
 _TOO_LONG_FOR_A_WORD = re.compile(r"[a-z]{20}|[A-Z]{20}")
-
-
-def looks_random(value: str) -> bool:
-    """Keys switch between capitals, small letters and digits far more often than words and names do."""
-    runs = len(_CHARACTER_RUN.findall(value))
-    if any(map(mixes_letters_and_digits, _UNBROKEN.findall(value))) or _TOO_LONG_FOR_A_WORD.search(value):
-        return True
-    if _WORDS.fullmatch(value):
-        return len(value) >= 10 and runs > (0.35 if len(value) >= 16 else 0.5) * len(value)
-    return runs >= 4 and any(map(str.isalpha, value))
-
-
-def mixes_letters_and_digits(value: str) -> bool:
-    return any(map(str.isdigit, value)) and any(map(str.isalpha, value))
-
-
-def is_stand_in(value: str) -> bool:
-    """As in `$TOKEN`, `<your key>` or `xxxxxxxx`."""
-    return bool(_STAND_IN.search(value)) or value.lower() in NO_VALUE
-
-
-def is_key(hit: Hit) -> bool:
-    return looks_random(hit.value) and not is_stand_in(hit.value)
-
-
-def is_vendor_key(hit: Hit) -> bool:
-    return not (hit.value.startswith(("sk", "xai")) and hit.before[-1:].isalpha()) and is_key(hit)
-
-
-def is_assigned_secret(hit: Hit) -> bool:
-    key, value, quoted = hit.match["key"], hit.value, hit.match["bare"] is None
-    if is_stand_in(value) or "://" in value or (" " in value and key.lower() != "passphrase"):
-        return False
-    if _NAMES_ITSELF.fullmatch(value) or (not quoted and _QUALIFIED_TYPE.fullmatch(value)):
-        return False
-    if not quoted and not key.isupper() and _TYPE.fullmatch(value):
-        return False
-    if not quoted and hit.after[:1] in (b"(", b"[") and re.fullmatch(r"=*[\w.]+(?:(?:::|[?=])[\w.]+)*", value):
-        return False
-    if (_BETWEEN_STRINGS if quoted else _WITH_FALLBACK).fullmatch(value):
-        return False
-    if not quoted and _VARIABLE.fullmatch(value) and not key.isupper():
-        return len(value) >= 20 and "." not in value and looks_random(value)
-    # Without quotes a plain word is most often a variable or prose, except in an environment file.
-    literal = quoted or (key.isupper() and hit.match["sign"] == "=")
-    if "pass" not in key.lower() and _DOTTED_NAME.fullmatch(value):
-        return False
-    if key.lower() in ("token", "_key"):
-        return len(value) >= 16 and looks_random(value) and not _PATH.fullmatch(value)
-    if "pass" not in key.lower() and key.lower() != "pwd":
-        unusual = looks_random(value) or (literal and mixes_letters_and_digits(value))
-        return len(value) >= 8 and unusual and not _PATH.fullmatch(value)
-    if len(value) < 6 or _NOT_A_PASSWORD.fullmatch(value):
-        return False
-    return literal or mixes_letters_and_digits(value) or (len(value) >= 12 and looks_random(value))
-
-
-def is_pgpass(hit: Hit) -> bool:
-    return (
-        not is_stand_in(hit.value) and not (hit.value.isalpha() and hit.value.islower()) and hit.value.count(":") <= 1
-    )
-
-
-def is_given_password(hit: Hit) -> bool:
-    value = hit.value
-    return len(value) >= 6 and (mixes_letters_and_digits(value) or looks_random(value)) and not is_stand_in(value)
-
-
-def is_cookie(hit: Hit) -> bool:
-    parts = re.findall(r"=([^\s;]+)", re.sub(PLACEHOLDER, "", hit.value))
-    return any(len(part) >= 16 and looks_random(part) for part in parts)
-
 
 _FILE_TYPES = frozenset("png jpg jpeg gif svg webp js ts css json txt html service socket patch yaml yml".split())
 # RFC 2606 keeps these for examples and tests, so no one has an address there.
@@ -166,7 +87,97 @@ _SHORTEST_NAME = 4
 _NAME_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^ ._-]")
 
 
+class Hit(NamedTuple):
+    """One match of a pattern, with the value in it."""
+
+    match: re.Match[str]
+    value: str
+    # The text on either side of the whole match.
+    before: bytes
+    after: bytes
+
+
+def looks_random(value: str) -> bool:
+    """Tells whether a value switches between capitals, small letters and digits as keys do, and words seldom do."""
+    runs = len(_CHARACTER_RUN.findall(value))
+    if any(map(mixes_letters_and_digits, _UNBROKEN.findall(value))) or _TOO_LONG_FOR_A_WORD.search(value):
+        return True
+    if _WORDS.fullmatch(value):
+        return len(value) >= 10 and runs > (0.35 if len(value) >= 16 else 0.5) * len(value)
+    return runs >= 4 and any(map(str.isalpha, value))
+
+
+def mixes_letters_and_digits(value: str) -> bool:
+    return any(map(str.isdigit, value)) and any(map(str.isalpha, value))
+
+
+def is_example_value(value: str) -> bool:
+    """Tells whether a value only shows where a secret would go, as `$TOKEN`, `<your key>` and `xxxxxxxx` do."""
+    return bool(_EXAMPLE_VALUE.search(value)) or value.lower() in NO_VALUE
+
+
+def is_key(hit: Hit) -> bool:
+    """Tells whether the value is random and no example."""
+    return looks_random(hit.value) and not is_example_value(hit.value)
+
+
+def is_vendor_key(hit: Hit) -> bool:
+    """Tells whether a value with a vendor's prefix is a key, and not the end of a word such as `task-...`."""
+    return not (hit.value.startswith(("sk", "xai")) and hit.before[-1:].isalpha()) and is_key(hit)
+
+
+def is_assigned_secret(hit: Hit) -> bool:
+    """Tells whether what is assigned to a name such as `password` is a secret, and not code, a path or prose."""
+    key, value = hit.match["key"], hit.value
+    quoted = hit.match["bare"] is None
+    if is_example_value(value) or "://" in value or (" " in value and key.lower() != "passphrase"):
+        return False
+    if _NAMES_A_CREDENTIAL.fullmatch(value) or (not quoted and _QUALIFIED_TYPE.fullmatch(value)):
+        return False
+    if not quoted and not key.isupper() and _TYPE.fullmatch(value):
+        return False
+    # The value is a function that is called, or a container that is indexed.
+    if not quoted and hit.after[:1] in (b"(", b"[") and re.fullmatch(r"=*[\w.]+(?:(?:::|[?=])[\w.]+)*", value):
+        return False
+    if (_BETWEEN_STRINGS if quoted else _WITH_FALLBACK).fullmatch(value):
+        return False
+    if not quoted and _VARIABLE.fullmatch(value) and not key.isupper():
+        return len(value) >= 20 and "." not in value and looks_random(value)
+    # Without quotes a plain word is most often a variable or prose, except in an environment file.
+    literal = quoted or (key.isupper() and hit.match["sign"] == "=")
+    if "pass" not in key.lower() and _DOTTED_NAME.fullmatch(value):
+        return False
+    # Many things are called a token or a key, so those values must look more like a secret than a password must.
+    if key.lower() in ("token", "_key"):
+        return len(value) >= 16 and looks_random(value) and not _FILE_PATH.fullmatch(value)
+    if "pass" not in key.lower() and key.lower() != "pwd":
+        unusual = looks_random(value) or (literal and mixes_letters_and_digits(value))
+        return len(value) >= 8 and unusual and not _FILE_PATH.fullmatch(value)
+    if len(value) < 6 or _NOT_A_PASSWORD.fullmatch(value):
+        return False
+    return literal or mixes_letters_and_digits(value) or (len(value) >= 12 and looks_random(value))
+
+
+def is_pgpass(hit: Hit) -> bool:
+    """Tells whether the last field of a line like those of `.pgpass` is a password."""
+    is_word = hit.value.isalpha() and hit.value.islower()
+    return not is_word and not is_example_value(hit.value) and hit.value.count(":") <= 1
+
+
+def is_given_password(hit: Hit) -> bool:
+    """Tells whether the word after a program's password flag could be a password."""
+    value = hit.value
+    return len(value) >= 6 and (mixes_letters_and_digits(value) or looks_random(value)) and not is_example_value(value)
+
+
+def is_cookie(hit: Hit) -> bool:
+    """Tells whether a cookie header holds a long random value."""
+    parts = re.findall(r"=([^\s;]+)", re.sub(PLACEHOLDER, "", hit.value))
+    return any(len(part) >= 16 and looks_random(part) for part in parts)
+
+
 def is_email(hit: Hit) -> bool:
+    """Tells whether the match is someone's address, and not code, a file's name, a URL's password or an example."""
     local, _, domain = re.sub("%(?:25)?40", "@", hit.value.lower()).partition("@")
     is_code = hit.after[:1] in (b"(", b"_") or domain.startswith(("self.", "np.", "torch."))
     is_file = domain.rpartition(".")[2] in _FILE_TYPES
@@ -175,10 +186,12 @@ def is_email(hit: Hit) -> bool:
 
 
 def is_author(hit: Hit) -> bool:
+    """Tells whether an author's name is a person's, and not that of a bot or a shared account."""
     return not _SHARED.fullmatch(hit.value) and not _NO_PERSON.search(hit.value)
 
 
 def is_user(hit: Hit) -> bool:
+    """Tells whether the folder after `/home` or `/Users` is named for a person."""
     name = hit.value
     if _SHARED.fullmatch(name) or name.lower() in _PAGES or (_SOURCE_FILE.search(name) and hit.after != b"/"):
         return False
@@ -192,7 +205,7 @@ def is_user(hit: Hit) -> bool:
 
 
 def _is_home_folder(parent: str, name: str) -> bool:
-    """Says whether `PARENT/home/NAME` is someone's home folder, and not a part of a program or a site."""
+    """Tells whether `PARENT/home/NAME` is someone's home folder, and not a part of a program or a site."""
     if _BEFORE_ROOT.fullmatch(parent):
         return True
     folders = parent.lower().split("/")
@@ -204,7 +217,7 @@ def _is_home_folder(parent: str, name: str) -> bool:
 
 @lru_cache(4096)
 def is_ordinary(name: str) -> bool:
-    """Says whether a name could as well be a word or several, as `mark` and `build-agent` could, and `alice` not."""
+    """Tells whether a name could as well be a word or several, as `mark` and `build-agent` could, and `alice` not."""
     if not name.isascii():
         return len(name) < 3
     if len(name) < _SHORTEST_NAME or not any(map(str.isalpha, name)):
@@ -214,7 +227,10 @@ def is_ordinary(name: str) -> bool:
 
 
 def _is_word(word: str) -> bool:
-    """The dictionary spells proper names with a capital, so it does not know them in small letters."""
+    """Tells whether a word in small letters is English or names software.
+
+    The dictionary spells people's names with a capital, so it does not know them in small letters.
+    """
     return word in _JARGON or word in _SOFTWARE or bool(_dictionary().lookup(word))
 
 
