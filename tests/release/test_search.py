@@ -56,7 +56,7 @@ def test_stretches_hold_every_text_once_and_whole(size):
     assert [text for stretch in stretches for text in stretch.split(SEPARATOR)[1:-1]] == texts
 
 
-def test_handing_over_a_screening_changes_no_result():
+def test_handing_over_the_survey_changes_no_result():
     chance = random.Random(2)
     parts = ["password=", "k3" * 5, "tr0ub4dor", "ann@corp.de", "/home/ann7x", "ann7x", "Acme", " ", "\n"]
     texts = ["".join(chance.choices(parts, k=5)) for _ in range(400)]
@@ -64,4 +64,4 @@ def test_handing_over_a_screening_changes_no_result():
     surveyor = Redactor(Policy(b"k", kinds, ("acme",)))
     assert {kind for kind, _ in surveyor.values_in(texts[::2])} == {*kinds, "listed"}
     policy = Policy(b"k", kinds, ("acme",), secrets=("tr0ub4dor",), users=("ann7x",))
-    assert Redactor(policy, surveyor.screening).redact(texts) == Redactor(policy).redact(texts)
+    assert Redactor(policy, surveyor.searched).redact(texts) == Redactor(policy).redact(texts)

@@ -1,4 +1,9 @@
-"""Make a redacted folder, ready to publish, from a built one."""
+"""Makes a redacted folder, ready to publish, from a built one.
+
+Start at `run.py`. It checks the request with `preflight.py` and runs the stages of `stages.py`, which names the other
+files in the order that they are used. `rewrite/` takes findings out of shards and exports, and `redaction/` finds and
+replaces them in text.
+"""
 
 import os
 import warnings
@@ -18,7 +23,7 @@ __all__ = ["release"]
 def release(
     out: str | os.PathLike[str], public: str | os.PathLike[str] | None = None, **options: "Unpack[ReleaseKeywords]"
 ) -> "Outcome":
-    """Release the built folder `out` to `public`, as `tracemill release` does.
+    """Releases the built folder `out` to `public`, as `tracemill release` does.
 
     Each flag is a keyword, as in `license="mit"` or `redact=["Acme"]`. Raises `TracemillError`. What the command would
     warn about goes to `warnings.warn`.
@@ -26,9 +31,8 @@ def release(
     from tracemill.release.run import run_release
 
     checked = parse_options(ReleaseOptions, options)
-    outcome = run_unforked(
-        str(out), run_release, os.fspath(out), None if public is None else os.fspath(public), checked
-    )
+    target = None if public is None else os.fspath(public)
+    outcome = run_unforked(str(out), run_release, os.fspath(out), target, checked)
     for warning in outcome.warnings:
         warnings.warn(warning, stacklevel=2)
     return outcome

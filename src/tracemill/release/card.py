@@ -1,4 +1,4 @@
-"""The dataset card of a release."""
+"""Writes the two descriptions of a release: the dataset card, and its metadata for MLCommons Croissant 1.0."""
 
 import json
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from tracemill.options.parsing import declared
 from tracemill.pipeline.describe.card import front_matter, token_sections, usage_sections
 from tracemill.storage.blobs import Blob
 
-_KINDS = {
+_KIND_LABELS = {
     "secret": "Secrets",
     "email": "E-mail addresses",
     "user": "User names and git authors",
@@ -35,8 +35,28 @@ context. It did not look for postal addresses, private code, or the kinds marked
 - A model trained on this data may learn to write the placeholders and the stand-ins.
 - The logs may hold material under other terms than this licence, such as a model provider's."""
 
+_CROISSANT_TERMS = (
+    "citeAs column equivalentProperty extract field fileProperty fileObject fileSet format includes isLiveDataset "
+    "jsonPath key md5 parentField path recordSet references regex repeated replace samplingRate separator source "
+    "subField transform"
+)
+_CROISSANT_CONTEXT = {
+    "@language": "en",
+    "@vocab": "https://schema.org/",
+    "sc": "https://schema.org/",
+    "cr": "http://mlcommons.org/croissant/",
+    "rai": "http://mlcommons.org/croissant/RAI/",
+    "dct": "http://purl.org/dc/terms/",
+    "conformsTo": "dct:conformsTo",
+    "data": {"@id": "cr:data", "@type": "@json"},
+    "dataType": {"@id": "cr:dataType", "@type": "@vocab"},
+    "examples": {"@id": "cr:examples", "@type": "@json"},
+    **{term: f"cr:{term}" for term in _CROISSANT_TERMS.split()},
+}
+
 
 def release_card(manifest: Manifest, files: Mapping[str, Blob]) -> str:
+    """Returns the text of README.md."""
     name, licence, origin = manifest["name"], manifest["license"], manifest["provenance"]
     metadata = {"license": licence, "pretty_name": name, "task_categories": ["text-generation"]}
     sources = [(kind, n["files"], n["records"], n["bytes"]) for kind, n in origin["sources"].items()]
@@ -83,6 +103,7 @@ def _unsearched(manifest: Manifest) -> list[str]:
 
 
 def _filters(manifest: Manifest) -> list[str]:
+    """Returns the section on the build's options and on what was left out."""
     defaults = Options().recorded()
     chosen = [
         (f"--{name.replace('_', '-')}", _spelled(value))
@@ -106,20 +127,21 @@ def _filters(manifest: Manifest) -> list[str]:
 
 
 def _spelled(value: object) -> str:
+    """Spells an option's value as it is typed."""
     if isinstance(value, dict):
         return ",".join(f"{name}={share}" for name, share in value.items())
     return ", ".join(value) if isinstance(value, list) else str(value)
 
 
 def _redaction(manifest: Manifest) -> list[str]:
+    """Returns the section that counts what was redacted."""
     counts, settings = manifest["counts"]["redactions"], manifest["redaction"]
-    rows = [
-        (
-            label,
-            *((counts[kind]["values"], counts[kind]["places"]) if kind in settings["kinds"] else ["not sought"] * 2),
-        )
-        for kind, label in _KINDS.items()
-    ]
+    rows = []
+    for kind, label in _KIND_LABELS.items():
+        if kind in settings["kinds"]:
+            rows.append((label, counts[kind]["values"], counts[kind]["places"]))
+        else:
+            rows.append((label, "not sought", "not sought"))
     scanner = settings["scanner"]
     found_by = f" Secrets were found by {scanner['name']} {scanner['version']} and further patterns." if scanner else ""
     if model := settings["names_model"]:
@@ -134,6 +156,7 @@ def _redaction(manifest: Manifest) -> list[str]:
 
 
 def _other_files(manifest: Manifest) -> list[str]:
+    """Returns the section that lists the tables and exports."""
     rows = [(f"tables/{table}", count) for table, count in manifest["tables"].items() if count]
     rows += [(path, entry["rows"]) for path, entry in manifest["exports"].items()]
     return [
@@ -144,28 +167,8 @@ def _other_files(manifest: Manifest) -> list[str]:
     ]
 
 
-_TERMS = (
-    "citeAs column equivalentProperty extract field fileProperty fileObject fileSet format includes isLiveDataset "
-    "jsonPath key md5 parentField path recordSet references regex repeated replace samplingRate separator source "
-    "subField transform"
-)
-_CONTEXT = {
-    "@language": "en",
-    "@vocab": "https://schema.org/",
-    "sc": "https://schema.org/",
-    "cr": "http://mlcommons.org/croissant/",
-    "rai": "http://mlcommons.org/croissant/RAI/",
-    "dct": "http://purl.org/dc/terms/",
-    "conformsTo": "dct:conformsTo",
-    "data": {"@id": "cr:data", "@type": "@json"},
-    "dataType": {"@id": "cr:dataType", "@type": "@vocab"},
-    "examples": {"@id": "cr:examples", "@type": "@json"},
-    **{term: f"cr:{term}" for term in _TERMS.split()},
-}
-
-
 def croissant(manifest: Manifest) -> bytes:
-    """One record set for each split of a view, and for each table that has rows."""
+    """Returns croissant.json, with a record set for each split of a view and for each table that has rows."""
     sets = {
         f"{view}-{split}": (f"data/{view}/{split}-*.parquet", VIEW_ROWS[view])
         for view, entry in manifest["views"].items()
@@ -173,7 +176,7 @@ def croissant(manifest: Manifest) -> bytes:
     }
     sets |= {table: (f"tables/{table}/*.parquet", TABLES[table]) for table, rows in manifest["tables"].items() if rows}
     document = {
-        "@context": _CONTEXT,
+        "@context": _CROISSANT_CONTEXT,
         "@type": "sc:Dataset",
         "conformsTo": "http://mlcommons.org/croissant/1.0",
         "name": manifest["name"],
@@ -189,6 +192,7 @@ def croissant(manifest: Manifest) -> bytes:
 
 
 def _record_set(name: str, row_type: type[Row]) -> dict[str, Any]:
+    """Describes the columns of one view or table."""
     fields = [
         {
             "@type": "cr:Field",
@@ -212,9 +216,11 @@ def _record_set(name: str, row_type: type[Row]) -> dict[str, Any]:
 
 
 def _data_type(kind: pa.DataType) -> str | None:
-    """None for structs and raw bytes, which are left undescribed."""
+    """Returns Croissant's name for a type, or None for structs and raw bytes, which are left undescribed."""
     if kind in (pa.string(), pa.json_()):
         return "sc:Text"
     if pa.types.is_boolean(kind):
         return "sc:Boolean"
-    return "sc:Integer" if pa.types.is_integer(kind) else "sc:Float" if pa.types.is_floating(kind) else None
+    if pa.types.is_integer(kind):
+        return "sc:Integer"
+    return "sc:Float" if pa.types.is_floating(kind) else None

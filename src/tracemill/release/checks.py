@@ -1,4 +1,8 @@
-"""The last pass: read the finished files afresh, and search every text that is not already known to be clean."""
+"""Searches the files that are about to be published, and so decides whether the release may appear.
+
+The second scan reads the release's own finished files afresh. The foreign files are those that the user put into the
+public folder, which a release carries over.
+"""
 
 import codecs
 import io
@@ -13,14 +17,17 @@ from tracemill.engine.commit.workspace import EDITABLE
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import manifest, shards
+from tracemill.release.lists import first_few
 from tracemill.release.redaction.attachments import FullRedactor, is_bare_image
 from tracemill.release.redaction.policy import Policy
-from tracemill.release.review import Ledger
+from tracemill.release.review import Fate, Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch, text_columns
 from tracemill.release.rewrite.exports import line_batches
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 
-_OUTCOME = "found by the second scan"
+_BATCH_CHARACTERS = 4 << 20
+_LARGEST_IMAGE = 64 << 20
+_FILES_SHOWN = 5
 
 
 class Origin(NamedTuple):
@@ -32,6 +39,7 @@ class Origin(NamedTuple):
 
 
 def write_hashes(store: BlobStore, hashes: set[int]) -> Blob:
+    """Stores the hashes of the texts that a shard's redactor found clean, for the second scan."""
     return store.put_bytes(array("Q", hashes).tobytes())
 
 
@@ -42,13 +50,14 @@ def _read_hashes(blob: Blob) -> Sequence[int]:
 def rescan(
     files: Mapping[str, Blob], origins: Mapping[str, Sequence[Origin]], policy: Policy, runner: Runner
 ) -> list[Result]:
-    """The results of the tasks that found something."""
+    """Searches every text that is not known to be clean. Returns the results of the tasks that found something."""
     # The card and the manifest are our own words and checksums, around values that were redacted one by one.
     for_own_words = msgspec.structs.replace(policy, listed=(), users=(), names=(), given=())
     tasks = []
     for path, blob in sorted(files.items()):
         if not path.endswith(".parquet"):
-            tasks.append(Task(_scan_lines, (path, blob, policy if "/" in path else for_own_words), path, blob.size))
+            is_export = "/" in path
+            tasks.append(Task(_scan_lines, (path, blob, policy if is_export else for_own_words), path, blob.size))
             continue
         first_row = 0
         with shards.open_parquet(blob) as file:
@@ -62,6 +71,7 @@ def rescan(
 
 
 def _covering(origins: Sequence[Origin], start: int, end: int) -> Iterator[Blob]:
+    """Yields the files of hashes for the shards that these rows came from."""
     at = 0
     for rows, cleared in origins:
         if at < end and at + rows > start:
@@ -72,8 +82,9 @@ def _covering(origins: Sequence[Origin], start: int, end: int) -> Iterator[Blob]
 def _scan_group(
     store: BlobStore, path: str, blob: Blob, group: int, first_row: int, cleared: Sequence[Blob], policy: Policy
 ) -> Result:
+    """Searches one row group of a Parquet file."""
     redactor = FullRedactor(policy, known_clean=set[int]().union(*map(_read_hashes, cleared)))
-    ledger = Ledger(store, _OUTCOME)
+    ledger = Ledger(store, Fate.SECOND_SCAN)
     with shards.open_parquet(blob) as file:
         columns = text_columns(file.schema_arrow)
     for batch in batches(blob, columns, [group]):
@@ -84,47 +95,37 @@ def _scan_group(
 
 
 def _scan_lines(store: BlobStore, path: str, blob: Blob, policy: Policy) -> Result:
-    redactor, ledger, first = FullRedactor(policy), Ledger(store, _OUTCOME), 1
+    """Searches a text file line by line."""
+    redactor, ledger, first = FullRedactor(policy), Ledger(store, Fate.SECOND_SCAN), 1
     for lines in line_batches(blob):
-        changes = redactor.redact(lines)
-        for number, line in enumerate(lines, first):
-            if line in changes:
-                ledger.note(changes[line].findings, file=path, line=number)
+        ledger.note_lines(lines, redactor.redact(lines), path, first)
         first += len(lines)
     return ledger.result({}, file=path)
-
-
-_BATCH_CHARACTERS = 4 << 20
-_LARGEST_IMAGE = 64 << 20
-_SHOWN = 5
 
 
 def search_foreign_files(public: str, policy: Policy, runner: Runner) -> list[Result]:
     """Returns a result for each file that holds a finding or cannot be searched."""
     folder = storage.absolute(public)
-    tasks = [Task(_search_file, (folder, path, policy), path, size) for path, size in _foreign_files(folder)]
+    tasks = [Task(_search_foreign_file, (folder, path, policy), path, size) for path, size in _foreign_files(folder)]
     results = runner.run("search your files", tasks)
     return [result for result in results if "review" in result.files or result.metadata["is_binary"]]
 
 
 def refusal(public: str, faults: list[Result], review: str) -> str:
-    """Says which files stop the release, and what to do about them."""
+    """Returns the message that says which foreign files stop the release, and what to do about them."""
     sentences = []
     if leaking := [fault.metadata["file"] for fault in faults if "review" in fault.files]:
         sentences.append(
-            f"{public} holds files of yours with findings: {_listed(leaking)}. {review} gives the lines. "
+            f"{public} holds files of yours with findings: {first_few(leaking, _FILES_SHOWN)}. "
+            f"{review} gives the lines. "
             "Edit the files or move them out, or keep a harmless value with --allow."
         )
     if binary := [fault.metadata["file"] for fault in faults if fault.metadata["is_binary"]]:
         sentences.append(
-            f"{public} holds files of yours that are not UTF-8 text, and so cannot be searched: {_listed(binary)}. "
-            "Move them out. With --keep-images, an image without metadata may stay."
+            f"{public} holds files of yours that are not UTF-8 text, and so cannot be searched: "
+            f"{first_few(binary, _FILES_SHOWN)}. Move them out. With --keep-images, an image without metadata may stay."
         )
     return " ".join(sentences)
-
-
-def _listed(paths: list[str]) -> str:
-    return ", ".join(paths[:_SHOWN]) + (f" and {len(paths) - _SHOWN} more" if paths[_SHOWN:] else "")
 
 
 def _foreign_files(folder: str) -> Iterator[tuple[str, int]]:
@@ -143,20 +144,20 @@ def _foreign_files(folder: str) -> Iterator[tuple[str, int]]:
             yield path, stat.size
 
 
-def _search_file(store: BlobStore, folder: str, path: str, policy: Policy) -> Result:
-    redactor, ledger = FullRedactor(policy), Ledger(store, "found in a file of yours")
+def _search_foreign_file(store: BlobStore, folder: str, path: str, policy: Policy) -> Result:
+    """Searches a file's name and text. The result's `is_binary` says that it could not be searched."""
+    redactor, ledger = FullRedactor(policy), Ledger(store, Fate.IN_USERS_FILE)
+    # The file's name is published too, and counts as its line 0.
     for change in redactor.redact([path]).values():
         ledger.note(change.findings, file=path, line=0)
     try:
         first = 1
-        for lines in _line_batches(f"{folder}/{path}"):
+        for lines in _decoded_lines(f"{folder}/{path}"):
             # A line may be JSON, and a private key or a table takes several lines.
-            changes = redactor.redact([*lines, whole := "".join(lines)])
-            noted: set[str] = set()
-            for number, line in enumerate(lines, first):
-                if line in changes:
-                    ledger.note(changes[line].findings, file=path, line=number)
-                    noted.update(finding.value for finding in changes[line].findings)
+            whole = "".join(lines)
+            changes = redactor.redact([*lines, whole])
+            ledger.note_lines(lines, changes, path, first)
+            noted = {finding.value for line in changes.keys() & lines for finding in changes[line].findings}
             for finding in changes[whole].findings if whole in changes else ():
                 if finding.value not in noted:
                     above = whole.count("\n", 0, max(0, whole.find(finding.value)))
@@ -169,8 +170,8 @@ def _search_file(store: BlobStore, folder: str, path: str, policy: Policy) -> Re
     return ledger.result({}, file=path, is_binary=False)
 
 
-def _line_batches(location: str) -> Iterator[list[str]]:
-    """Raises `UnicodeError` if the file is not text."""
+def _decoded_lines(location: str) -> Iterator[list[str]]:
+    """Yields the lines of a file in batches. Raises `UnicodeError` if the file is not text."""
     if location.endswith("/.DS_Store"):
         # The Finder leaves one in every folder that it shows. It holds file names, as UTF-16.
         yield [storage.read_bytes(location).replace(b"\0", b"").decode("ascii", "replace")]

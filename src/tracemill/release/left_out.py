@@ -1,4 +1,4 @@
-"""Work out which traces the build's selection left out, and take their rows out of the tables."""
+"""Works out which traces the build's selection left out, and takes their rows out of the tables."""
 
 from collections.abc import Collection, Mapping
 from enum import StrEnum
@@ -50,7 +50,7 @@ class LeftOut(NamedTuple):
     traces: Collection[str] = ()
     episodes: Collection[str] = ()
     runs: Collection[str] = ()
-    # As a run's id and a node's.
+    # Each is a run's id and a node's id.
     ideas: Collection[tuple[str, str]] = ()
     # The episodes and runs that lose only some of their traces.
     parted_episodes: Collection[str] = ()
@@ -76,6 +76,8 @@ class LeftOut(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """What the build's filters keep out of a release."""
+
     by_shard: dict[int, LeftOut]
     # How many traces and runs are left out.
     traces: int
@@ -94,7 +96,7 @@ def find_left_out(files: Mapping[str, Blob], options: Options, runner: Runner) -
     ideas, runs_without_ideas = _filtered_ideas(all_shards, options)
     traces = _marked_traces(files, options, runner, decided, runs_without_ideas)
     episodes = _marked_owners(gather(all_shards, "episodes", ["episode_id", "run_id"]), traces, "episode_id")
-    # An episode with no trace still has a task, which no filter judged. Only copies cannot be what was meant.
+    # An episode with no trace still has a task, which no filter judged. Only `--dedup` has no bearing on it.
     episodes = episodes.with_columns(col("gone").fill_null(bool(used - {"dedup"})))
     runs = _marked_owners(gather(all_shards, "runs", ["run_id"]), traces, "run_id")
     lost_an_episode = col("run_id").is_in(episodes.filter("gone")["run_id"].implode())
@@ -107,7 +109,7 @@ def find_left_out(files: Mapping[str, Blob], options: Options, runner: Runner) -
     parted_runs = set(runs.filter("parted")["run_id"])
     by_shard = {}
     for number, shard in all_shards.items():
-        own_runs = _runs_in(shard)
+        own_runs = _run_ids_in(shard)
         by_shard[number] = LeftOut(
             traces=gone_traces.get(number, set()),
             episodes=gone_episodes.get(number, set()),
@@ -147,10 +149,10 @@ def _marked_owners(owners: pl.DataFrame, traces: pl.DataFrame, key: str) -> pl.D
 
 
 def _filtered(files: Mapping[str, Blob], options: Options, runner: Runner) -> pl.Series:
-    """Applies the build's filters again.
+    """Applies the build's filters again, and returns for each trace whether it fails one.
 
-    Its decisions are not enough. They give only a trace's first reason, such as that it failed, and a build with no
-    view has none.
+    The build's decisions are not enough. They give only a trace's first reason, such as that it failed, and a build
+    with no view has none.
     """
     all_shards = shards.shards_in(files)
     traces = filters.add_credit(filters.load_traces(all_shards, options), options)
@@ -169,7 +171,7 @@ def _filtered(files: Mapping[str, Blob], options: Options, runner: Runner) -> pl
         traces = filters.exclude(traces, is_copy, "--dedup")
     if options.max_per_task:
         traces = sampling.cap_tasks(sampling.add_lots(traces, all_shards, options.seed), options.max_per_task)
-    # These options judge only what a view takes, so nothing else has passed them.
+    # These options judge only what a view takes, so a trace that is in no view has not passed them.
     unpicked = pl.lit(bool((options.token_budget or options.mix) and options.view_names))
     unjudged = col("unusable").is_not_null() & ~col("has_ideas") & bool(options.transform or options.max_per_task)
     has_reason = pl.coalesce("excluded", "reward_exclusion").is_not_null()
@@ -200,6 +202,7 @@ def _decided_by_flags(files: Mapping[str, Blob]) -> pl.DataFrame:
 
 
 def _traces_in_views(files: Mapping[str, Blob]) -> pl.Series:
+    """Returns the id of every trace that a view holds, the worse side of a pair included."""
     found = [pl.Series(dtype=pl.String)]
     for path, place in shard_paths(files).items():
         if not place.is_table:
@@ -226,7 +229,7 @@ def _ids_by_shard(rows: pl.DataFrame, key: str) -> dict[int, set[str]]:
     return {number: set(ids) for number, ids in rows.group_by("shard").agg(key).iter_rows()}
 
 
-def _runs_in(shard: Shard) -> set[str]:
-    """A run's rows may lie in other shards than its own row does."""
+def _run_ids_in(shard: Shard) -> set[str]:
+    """Returns the runs that have rows in a shard. They may lie in other shards than the run's own row does."""
     tables = ("runs", "ideas", "events", "timings", "episodes")
     return {run for table in tables for run in shards.read(shard, table, ["run_id"])["run_id"].unique().to_pylist()}

@@ -1,4 +1,4 @@
-"""For a dry run: the random-looking strings that a release would publish."""
+"""Ranks the random-looking strings that no rule took, so that a dry run can show the likeliest secrets."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +10,7 @@ from tracemill.folder.paths import schema_for
 from tracemill.release.redaction.buffer import Buffer
 from tracemill.release.redaction.candidates import Shape, candidates, oddness, token_places
 from tracemill.release.redaction.cues import is_harmless, reach_of, words_of
-from tracemill.release.redaction.json_strings import Text, as_string, strings_in
+from tracemill.release.redaction.json_strings import Text, as_bytes, plain_strings
 from tracemill.release.redaction.patterns import MEDIA
 from tracemill.release.redaction.policy import PLACEHOLDER, Policy
 from tracemill.release.redaction.redactor import chunks
@@ -19,39 +19,43 @@ from tracemill.release.rewrite.columns import batches, text_columns, texts_of
 from tracemill.release.rewrite.exports import line_batches
 from tracemill.storage.blobs import Blob, BlobStore
 
-
-def find_leftovers(redacted: Mapping[str, Blob], policy: Policy, runner: Runner) -> "list[Leftover]":
-    tasks = [Task(_search_file, (path, blob, policy.allowed), path, blob.size) for path, blob in redacted.items()]
-    results = runner.run("list what is left", tasks)
-    return most_suspicious(Leftover(*found) for result in results for found in result.metadata["leftovers"])
-
-
-def _search_file(store: BlobStore, path: str, blob: Blob, allowed: frozenset[str]) -> Result:
-    found = (leftover for leftover in leftovers_in(_texts(path, blob)) if leftover.value not in allowed)
-    return Result({}, {"leftovers": [list(leftover) for leftover in most_suspicious(found)]})
-
-
-def _texts(path: str, blob: Blob) -> Iterator[Text | None]:
-    if path.endswith(".parquet"):
-        columns = [name for name in text_columns(schema_for(path)) if not name.endswith("_id")]
-        return (text for batch in batches(blob, columns) for text in texts_of(batch))
-    return (line for lines in line_batches(blob) for line in lines)
-
-
-_KEPT = 200
-_BY_SHAPE = {"random": 4, "chosen": 1, "digest": 1}
+_MOST_LISTED = 200
+_SUSPICION_BY_SHAPE = {"random": 4, "chosen": 1, "digest": 1}
 
 
 class Leftover(NamedTuple):
+    """A random-looking string that would be published."""
+
     suspicion: float
     value: str
     # The end of the text before it, on one line.
     before: str
 
 
-def leftovers_in(texts: Iterable[Text | None]) -> Iterator[Leftover]:
-    for chunk in chunks(piece for text in filter(None, texts) for piece in _labelled("", text)):
-        buffer = Buffer([as_string(text).encode(errors="replace") for text in chunk])
+def find_leftovers(redacted: Mapping[str, Blob], policy: Policy, runner: Runner) -> list[Leftover]:
+    """Returns the most suspicious strings in the redacted files, the worst first."""
+    tasks = [Task(_search_file, (path, blob, policy.allowed), path, blob.size) for path, blob in redacted.items()]
+    results = runner.run("list what is left", tasks)
+    return _most_suspicious(Leftover(*found) for result in results for found in result.metadata["leftovers"])
+
+
+def _search_file(store: BlobStore, path: str, blob: Blob, allowed: frozenset[str]) -> Result:
+    found = (leftover for leftover in _leftovers_in(_texts(path, blob)) if leftover.value not in allowed)
+    return Result({}, {"leftovers": [list(leftover) for leftover in _most_suspicious(found)]})
+
+
+def _texts(path: str, blob: Blob) -> Iterator[Text | None]:
+    """Yields the texts of a file, less the columns of ids."""
+    if path.endswith(".parquet"):
+        columns = [name for name in text_columns(schema_for(path)) if not name.endswith("_id")]
+        return (text for batch in batches(blob, columns) for text in texts_of(batch))
+    return (line for lines in line_batches(blob) for line in lines)
+
+
+def _leftovers_in(texts: Iterable[Text | None]) -> Iterator[Leftover]:
+    """Yields each string in the texts that looks like a secret."""
+    for chunk in chunks(piece for text in filter(None, texts) for piece in _labelled(text)):
+        buffer = Buffer(list(map(as_bytes, chunk)))
         for start, end, shape in candidates(buffer.plain, token_places(buffer)):
             first, _ = buffer.bounds(buffer.text_at(start))
             value = buffer.raw[start:end].decode()
@@ -59,32 +63,32 @@ def leftovers_in(texts: Iterable[Text | None]) -> Iterator[Leftover]:
             if is_made_up_name(buffer.raw[start:end].partition(b"@")[0]):
                 continue
             # Most chosen-looking strings are names, such as Conv2dLayer.
-            if shape in _BY_SHAPE and (shape != "chosen" or re.search(r"\d\d$|[!#$*?@]", value)):
+            if shape in _SUSPICION_BY_SHAPE and (shape != "chosen" or re.search(r"\d\d$|[!#$*?@]", value)):
                 shown = " ".join(before.split())[-40:]
                 yield Leftover(_suspicion(value, shape, before), value, shown)
 
 
-def most_suspicious(found: Iterable[Leftover]) -> "list[Leftover]":
-    """Each value once, in its most telling place."""
+def _most_suspicious(found: Iterable[Leftover]) -> list[Leftover]:
+    """Returns the most suspicious values, each once and in its most telling place."""
     best: dict[str, Leftover] = {}
     for leftover in found:
         best[leftover.value] = max(leftover, best.get(leftover.value, leftover))
-        if len(best) > 10 * _KEPT:
-            best = {kept.value: kept for kept in sorted(best.values(), reverse=True)[:_KEPT]}
-    return sorted(best.values(), reverse=True)[:_KEPT]
+        if len(best) > 10 * _MOST_LISTED:
+            best = {kept.value: kept for kept in sorted(best.values(), reverse=True)[:_MOST_LISTED]}
+    return sorted(best.values(), reverse=True)[:_MOST_LISTED]
 
 
 def _suspicion(value: str, shape: Shape, before: str) -> float:
-    """By its shape, a length usual for a key, and the words before it."""
+    """Scores a value by its shape, its length and the words before it."""
     words = words_of(before)
-    cue = max((reach_of(word).random for word in words), default=0) / 8
-    return _BY_SHAPE[shape] + oddness(value) + (16 <= len(value) <= 100) + (-3 if is_harmless(words) else cue)
+    by_cue = max((reach_of(word).random for word in words), default=0) / 8
+    by_words = -3 if is_harmless(words) else by_cue
+    has_key_length = 16 <= len(value) <= 100
+    return _SUSPICION_BY_SHAPE[shape] + oddness(value) + has_key_length + by_words
 
 
-def _labelled(key: str, text: Text) -> Iterator[str]:
-    if (inner := strings_in(text)) is None:
-        plain = re.sub(f"{PLACEHOLDER}|{MEDIA}", "[...]", as_string(text))
-        yield f"{key}: {plain}" if key and key not in ("content", "text") else plain
-    else:
-        for name, value in inner:
-            yield from _labelled(name, value)
+def _labelled(text: Text) -> Iterator[str]:
+    """Yields the plain strings of a text, each after its key, with placeholders and media blanked out."""
+    for key, string in plain_strings(text):
+        shown = re.sub(f"{PLACEHOLDER}|{MEDIA}", "[...]", string)
+        yield f"{key}: {shown}" if key and key not in ("content", "text") else shown

@@ -1,4 +1,4 @@
-"""Read what the user names for redaction: lists of strings, and the values of .env files."""
+"""Reads what the user names for redaction: lists of strings, and the values of .env files."""
 
 import io
 import json
@@ -29,6 +29,8 @@ _NO_SECRET = re.compile(r"-?[\d.]+|(?:\w+://)?(?:localhost|127\.0\.0\.1|0\.0\.0\
 
 
 class Entry(NamedTuple):
+    """A listed string, and the place where the user listed it."""
+
     text: str
     # None for one given with `--redact`.
     file: str | None = None
@@ -36,36 +38,42 @@ class Entry(NamedTuple):
 
 
 def listed_entries(options: ReleaseOptions) -> list[Entry]:
+    """Returns the strings of `--redact` and `--redact-file`. Raises if a file is empty or an entry too short."""
     typed = [Entry(text) for text in options.redact]
     for path in options.redact_file:
         lines = enumerate(_read(path, "--redact-file"), 1)
-        if not (listed := [Entry(line, path, at) for at, line in lines if folded(line).strip(" ,;")]):
+        listed = [Entry(line, path, number) for number, line in lines if folded(line).strip(" ,;")]
+        if not listed:
             raise TracemillError(f"{path} lists nothing to redact. Give each entry a line, or leave out --redact-file.")
         typed += listed
     entries = [entry._replace(text=_unquoted(entry.text)) for entry in typed]
     for text, file, line in entries:
-        if len(visible := folded(text).strip()) < _SHORTEST_LISTED and visible.isascii():
+        visible = folded(text).strip()
+        if len(visible) < _SHORTEST_LISTED and visible.isascii():
             place = f"{file}, line {line}" if file else "--redact"
             raise UsageError(f"{place}: {text!r} would match inside most words. List at least 3 characters.")
     return entries
 
 
-def idle_warnings(entries: Sequence[Entry], matched: Collection[str]) -> list[str]:
-    """`matched` holds folded texts."""
-    idle = [entry for entry in entries if folded(entry.text) not in matched]
-    warnings = [f"--redact {entry.text!r} matched nothing. Check its spelling." for entry in idle if not entry.file]
-    by_file = defaultdict(list)
-    for entry in idle:
-        by_file[entry.file].append(str(entry.line))
-    for file, lines in by_file.items():
-        more = f" and {len(lines) - _LINES_SHOWN:,} more" if len(lines) > _LINES_SHOWN else ""
-        place = f"{file}, line{'s' * (len(lines) > 1)} {', '.join(lines[:_LINES_SHOWN])}{more}"
-        warnings += [f"{place}: matched nothing. Check the spelling, and give each entry a line."] if file else []
+def unmatched_warnings(entries: Sequence[Entry], matched: Collection[str]) -> list[str]:
+    """Returns warnings for the entries that occur nowhere. `matched` holds those that do, folded."""
+    warnings = []
+    lines_by_file = defaultdict(list)
+    for entry in entries:
+        if folded(entry.text) in matched:
+            continue
+        if entry.file:
+            lines_by_file[entry.file].append(str(entry.line))
+        else:
+            warnings.append(f"--redact {entry.text!r} matched nothing. Check its spelling.")
+    for file, lines in lines_by_file.items():
+        place = f"{file}, {'lines' if len(lines) > 1 else 'line'} {first_few(lines, _LINES_SHOWN)}"
+        warnings.append(f"{place}: matched nothing. Check the spelling, and give each entry a line.")
     return warnings
 
 
 def env_secrets(paths: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The values to redact, and warnings."""
+    """Returns the values of these .env files in every spelling, and warnings for those that were passed over."""
     secrets: set[str] = set()
     warnings = []
     for path in paths:
@@ -81,7 +89,7 @@ def env_secrets(paths: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _read(path: str, flag: str) -> io.StringIO:
-    """Reads the file once, so that it may be a pipe."""
+    """Returns the text of a file. It reads the file once, so that it may be a pipe."""
     try:
         return io.StringIO(decode(Path(path).expanduser().read_bytes()), newline=None)
     except OSError as error:
@@ -91,16 +99,19 @@ def _read(path: str, flag: str) -> io.StringIO:
 
 
 def _unquoted(text: str) -> str:
+    """Returns an entry without the quotes around it or a comma after it."""
     entry = _QUOTED.fullmatch(text.strip().strip("\ufeff\u200b"))
     assert entry
     return (entry[2] if entry[1] is None else entry[1].replace('""', '"')).strip()
 
 
 def _settings(path: str) -> Iterator[tuple[int, str, str]]:
+    """Yields the line, name and value of each variable in a .env file."""
     require_extra("dotenv", "release", "--secrets-from")
     from dotenv.parser import parse_stream
 
     for name, value, (text, line), failed in parse_stream(_read(path, "--secrets-from")):
+        # The parser counts the blank lines above a setting as its start.
         line += text[: len(text) - len(text.lstrip())].count("\n")
         if failed or (name and value is None and not re.fullmatch("[A-Z][A-Z0-9_]*", name)):
             raise TracemillError(f"{path}, line {line}: not NAME=VALUE. Mend the file given to --secrets-from.")
@@ -109,16 +120,28 @@ def _settings(path: str) -> Iterator[tuple[int, str, str]]:
 
 
 def _is_trivial(name: str, value: str) -> bool:
-    """The name lowers the bar: 481516 is a setting, unless it is a PIN."""
+    """Tells whether a value is too short or common to redact everywhere. 481516 is a setting, unless it is a PIN."""
     if value.lower() in _SETTINGS:
         return True
-    if not _CREDENTIAL.search(name):
-        return len(value) < 8 or (bool(_NO_SECRET.fullmatch(value)) and not (value.isdigit() and len(value) > 9))
-    return len(value) < 6 if value.isdigit() else len(value) < 4 or bool(_NO_SECRET.fullmatch(value))
+    if _CREDENTIAL.search(name):
+        if value.isdigit():
+            return len(value) < 6
+        return len(value) < 4 or bool(_NO_SECRET.fullmatch(value))
+    if value.isdigit():
+        return len(value) < 10
+    return len(value) < 8 or bool(_NO_SECRET.fullmatch(value))
 
 
 def _spellings(value: str) -> set[str]:
-    """Logs also show a value inside a URL or a string literal, a key line by line, and a URL's password alone."""
+    """Returns the forms in which logs show a value: as it is, in a URL or a literal, line by line, or its password
+    alone.
+    """
     lines = {line for line in value.splitlines() if len(line) >= 16 and not line.startswith("-----")}
     inner = {part for found in re.findall(r"://[^/:@]*:(.{4,})@", value) for part in (found, unquote(found))}
     return {value, quote(value, safe=""), json.dumps(value)[1:-1], *lines, *(inner - _SETTINGS)}
+
+
+def first_few(items: Sequence[str], shown: int) -> str:
+    """Spells a list for a message, as in `a, b and 7 more`."""
+    more = f" and {len(items) - shown:,} more" if len(items) > shown else ""
+    return ", ".join(items[:shown]) + more

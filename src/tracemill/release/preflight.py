@@ -1,4 +1,4 @@
-"""Where a release may write, and where its two private files live."""
+"""Checks a request for a release before any work is done, and reads its key and the user's lists."""
 
 import os
 import secrets
@@ -19,10 +19,23 @@ _SHORTEST_KEY = 16
 # What each kind of finding needs of the `release` extra.
 _MODULES = {"secret": "kingfisher_sdk", "user": "spylls", "phone": "phonenumbers", "financial": "stdnum"}
 
+# The ids that the Hugging Face Hub takes in a card: https://huggingface.co/docs/hub/repositories-licenses
+_ON_THE_HUB = """
+mit apache-2.0 cc-by-4.0 cc-by-sa-4.0 cc-by-nc-4.0 cc-by-nc-sa-4.0 cc-by-nc-nd-4.0 cc-by-nd-4.0 cc0-1.0 gpl-3.0 other
+afl-3.0 agpl-3.0 apple-amlr apple-ascl artistic-2.0 bigcode-openrail-m bigscience-bloom-rail-1.0 bigscience-openrail-m
+bsd bsd-2-clause bsd-3-clause bsd-3-clause-clear bsl-1.0 c-uda cc cc-by-2.0 cc-by-2.5 cc-by-3.0 cc-by-nc-2.0
+cc-by-nc-3.0 cc-by-nc-nd-3.0 cc-by-nc-sa-2.0 cc-by-nc-sa-3.0 cc-by-sa-3.0 cdla-permissive-1.0 cdla-permissive-2.0
+cdla-sharing-1.0 creativeml-openrail-m deepfloyd-if-license ecl-2.0 epl-1.0 epl-2.0 etalab-2.0 eupl-1.1 eupl-1.2
+fair-noncommercial-research-license gemma gfdl gpl gpl-2.0 grok2-community h-research intel-research isc lgpl lgpl-2.1
+lgpl-3.0 lgpl-lr llama2 llama3 llama3.1 llama3.2 llama3.3 llama4 lppl-1.3c mpl-2.0 ms-pl ncsa odbl odc-by ofl-1.1
+openmdw-1.0 openrail openrail++ osl-3.0 pddl postgresql unknown unlicense wtfpl zlib
+""".split()
+
 
 class Plan(NamedTuple):
-    """What can be settled before there is a build."""
+    """The parts of a release that are settled before there is a build."""
 
+    # The path of the private review file.
     review: str
     key: bytes
     listed: list[Entry]
@@ -32,7 +45,7 @@ class Plan(NamedTuple):
 
 
 def prepare(out: str, public: str | None, options: ReleaseOptions) -> Plan:
-    """Raises if the release cannot succeed, so that a long build need not run first."""
+    """Returns the plan of a release, or raises if it cannot succeed, so that a long build need not run first."""
     if not public and not options.dry_run:
         raise UsageError("no folder to write given. Use: tracemill release OUT -o PUBLIC --license ID")
     for kind, module in _MODULES.items():
@@ -40,6 +53,7 @@ def prepare(out: str, public: str | None, options: ReleaseOptions) -> Plan:
             require_extra(module, "release", "a release")
     if options.keep_images:
         require_extra("PIL", "release", "--keep-images")
+    # The review file is always local. For a remote folder it goes into the current one.
     beside = _resolved(public or out)
     if storage.is_remote(beside):
         beside = beside.rpartition("/")[2]
@@ -54,10 +68,11 @@ def prepare(out: str, public: str | None, options: ReleaseOptions) -> Plan:
         raise UsageError(f"--review {review} would overwrite a file that the release reads. Name another.")
     if public:
         _check_public(out, public, [review, key_file, *lists])
-    listed, (given, warnings) = listed_entries(options), env_secrets(options.secrets_from)
+    listed = listed_entries(options)
+    given, warnings = env_secrets(options.secrets_from)
     if "name" in options.kinds:
         name_model(options.names_model)
-    return Plan(review, _key(Path(key_file)), listed, given, warnings + licence_warnings(options.license))
+    return Plan(review, _read_key(Path(key_file)), listed, given, warnings + licence_warnings(options.license))
 
 
 def _resolved(location: str) -> str:
@@ -70,6 +85,7 @@ def _is_within(inner: str, outer: str) -> bool:
 
 
 def _check_public(out: str, public: str, private_files: list[str]) -> None:
+    """Raises if releasing to `public` would overwrite other data, or publish a private file."""
     if _is_within(public, out) or _is_within(out, public):
         raise UsageError(f"{public} and the built folder {out} overlap. Release to a folder beside it.")
     for path in private_files:
@@ -83,8 +99,11 @@ def _check_public(out: str, public: str, private_files: list[str]) -> None:
         raise TracemillError(f"{public} holds data and is not a release. Release to a new or empty folder.")
 
 
-def _key(path: Path) -> bytes:
-    """Made on first use. It appears whole, and only once, even if two releases start together."""
+def _read_key(path: Path) -> bytes:
+    """Returns the key in the file, which is made on first use.
+
+    The file appears whole, and only once, even if two releases start together.
+    """
     try:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -99,20 +118,8 @@ def _key(path: Path) -> bytes:
     return key
 
 
-_ON_THE_HUB = """
-mit apache-2.0 cc-by-4.0 cc-by-sa-4.0 cc-by-nc-4.0 cc-by-nc-sa-4.0 cc-by-nc-nd-4.0 cc-by-nd-4.0 cc0-1.0 gpl-3.0 other
-afl-3.0 agpl-3.0 apple-amlr apple-ascl artistic-2.0 bigcode-openrail-m bigscience-bloom-rail-1.0 bigscience-openrail-m
-bsd bsd-2-clause bsd-3-clause bsd-3-clause-clear bsl-1.0 c-uda cc cc-by-2.0 cc-by-2.5 cc-by-3.0 cc-by-nc-2.0
-cc-by-nc-3.0 cc-by-nc-nd-3.0 cc-by-nc-sa-2.0 cc-by-nc-sa-3.0 cc-by-sa-3.0 cdla-permissive-1.0 cdla-permissive-2.0
-cdla-sharing-1.0 creativeml-openrail-m deepfloyd-if-license ecl-2.0 epl-1.0 epl-2.0 etalab-2.0 eupl-1.1 eupl-1.2
-fair-noncommercial-research-license gemma gfdl gpl gpl-2.0 grok2-community h-research intel-research isc lgpl lgpl-2.1
-lgpl-3.0 lgpl-lr llama2 llama3 llama3.1 llama3.2 llama3.3 llama4 lppl-1.3c mpl-2.0 ms-pl ncsa odbl odc-by ofl-1.1
-openmdw-1.0 openrail openrail++ osl-3.0 pddl postgresql unknown unlicense wtfpl zlib
-""".split()
-
-
 def licence_warnings(licence: str | None) -> list[str]:
-    """Only a warning, since the Hub's list grows."""
+    """Returns a warning if the Hub does not list the licence. It is no error, since that list grows."""
     if licence is None or licence in _ON_THE_HUB:
         return []
     # Letter for letter, `mit-licence` is nearest to `unlicense`.

@@ -1,4 +1,7 @@
-"""The manifest of a release: what the build says of itself, less everything local, and what the release changed."""
+"""Makes the entries of a release's manifest.
+
+They are what the build says of itself, less everything local, and what the release changed or left out.
+"""
 
 import os
 import re
@@ -24,14 +27,18 @@ from tracemill.release.redaction.redactor import Redactor
 from tracemill.views.counts import ViewCounts, length_bucket, manifest_entry, summed
 
 _SCANNER = "kingfisher-secret-scanner"
-_MUCH = 0.1
+# A view that loses more than this share of its rows gets a warning.
+_LARGE_LOSS = 0.1
+
+_BY_LOGGED_TEXT = "--no-redact tokens judges them by the logged text alone."
 
 
 class Cleaner:
-    """For the few strings that pass from the build's manifest into the release's."""
+    """A function that shortens local paths and redacts, for the strings that pass from the build's manifest."""
 
     def __init__(self, built: Manifest, redactor: Redactor) -> None:
-        self._redactor, options = redactor, parse_options(Options, built["options"])
+        self._redactor = redactor
+        options = parse_options(Options, built["options"])
         paths = [*options.paths(), *(pattern for pattern in options.ignore if pattern.startswith(("/", "~", "s3:")))]
         if options.tokenizer and not _is_hub_name(options.tokenizer):
             paths.append(options.tokenizer)
@@ -43,6 +50,7 @@ class Cleaner:
         return self._redactor.redact_one(text)
 
     def reasons(self, counts: Mapping[str, int]) -> dict[str, int]:
+        """Returns the counts with each reason cleaned. Reasons that become the same are added up."""
         cleaned = Counter[str]()
         for reason, count in counts.items():
             cleaned[self(reason)] += count
@@ -50,10 +58,14 @@ class Cleaner:
 
 
 def build_options(built: Manifest, clean: Cleaner) -> dict[str, Any]:
+    """Returns the build's options, with every text that the user typed cleaned."""
+
     def cleaned(value: Any) -> Any:
-        if type(value) is dict:
+        if isinstance(value, dict):
             return {clean(key): item for key, item in value.items()}
-        return clean(value) if type(value) is str else list(map(cleaned, value)) if type(value) is list else value
+        if isinstance(value, list):
+            return list(map(cleaned, value))
+        return clean(value) if isinstance(value, str) else value
 
     # The other options hold our own words, or names that the files have too.
     typed = {name for name, option in declared(Options).items() if option.type is str or option.flag.path}
@@ -62,6 +74,7 @@ def build_options(built: Manifest, clean: Cleaner) -> dict[str, Any]:
 
 
 def view_entries(built: Manifest, results: Sequence[Result], clean: Cleaner) -> dict[str, ViewEntry]:
+    """Returns each view's entry: the build's counts together with what the shards' tasks changed."""
     entries = {}
     for view, entry in built["views"].items():
         earlier = ViewCounts(
@@ -73,14 +86,14 @@ def view_entries(built: Manifest, results: Sequence[Result], clean: Cleaner) -> 
         changes = [msgspec.convert(part, ViewCounts, str_keys=True) for part in parts]
         entries[view] = manifest_entry([earlier, *changes])
         if "sources" in entry and not any(part.traces_left_out or part.rows_left_out for part in changes):
-            # As they were built, and summed, since the name of a source is a local path.
+            # The build's counts by source still hold. They are summed, since the name of a source is a local path.
             total = summed(entry["sources"].values())
             entries[view]["sources"] = {"all": total | {"tokens_lost": clean.reasons(total["tokens_lost"])}}
     return entries
 
 
 def provenance(built: Manifest, models: Sequence[str], clean: Cleaner) -> dict[str, Any]:
-    """Sources are given by format, since a file's name is a local path."""
+    """Returns what the release was made from. Sources are given by format, since a file's name is a local path."""
     sources: dict[str, Counter[str]] = {}
     for file in built["inputs"]:
         sources.setdefault(file["format"], Counter()).update(files=1, bytes=file["bytes"], records=file["records"])
@@ -88,14 +101,15 @@ def provenance(built: Manifest, models: Sequence[str], clean: Cleaner) -> dict[s
         "built_with": built["version"],
         "build": stable_id(built["files"]),
         "sources": {name: dict(totals) for name, totals in sorted(sources.items())},
-        "models": sorted({clean(_last_part(model)) for model in models}),
+        "models": sorted({clean(_without_folder(model)) for model in models}),
     }
 
 
 def redaction_entry(options: ReleaseOptions, policy: Policy) -> dict[str, Any]:
+    """Returns what was sought, and by what means."""
+    kinds = sorted(options.kinds | {"secret"} if policy.given else options.kinds)
     return {
-        "kinds": sorted(options.kinds | ({"secret"} if policy.given else set()))
-        + (["listed"] if policy.listed else []),
+        "kinds": [*kinds, "listed"] if policy.listed else kinds,
         "scanner": {"name": _SCANNER, "version": version(_SCANNER)} if "secret" in options.kinds else None,
         "names_model": _model_name(options.names_model) if "name" in options.kinds else None,
         "listed_strings": len(policy.listed),
@@ -106,10 +120,11 @@ def redaction_entry(options: ReleaseOptions, policy: Policy) -> dict[str, Any]:
 
 
 def loss_warnings(built: Manifest, views: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Returns warnings for the views that lost many rows, or whose rows grew past `--max-tokens`."""
     warnings = []
     for view, entry in views.items():
         before = sum(built["views"][view]["rows"].values())
-        if (lost := before - sum(entry["rows"].values())) > _MUCH * before:
+        if (lost := before - sum(entry["rows"].values())) > _LARGE_LOSS * before:
             warnings.append(
                 f"the view {view} lost {lost:,} of its {before:,} rows ({lost / before:.0%}), which could "
                 "not be searched or redacted." + (" What is left may be a biased sample." if lost < before else "")
@@ -124,6 +139,7 @@ def loss_warnings(built: Manifest, views: Mapping[str, Mapping[str, Any]]) -> li
 
 
 def _is_hub_name(name: str) -> bool:
+    """Tells whether a name is that of a model on the Hub, and not a local folder."""
     return bool(re.fullmatch(r"\w[\w.:-]*(/[\w.:-]+)?", name)) and not os.path.exists(name)
 
 
@@ -131,15 +147,14 @@ def _model_name(name: str) -> str:
     return name if _is_hub_name(name) else os.path.basename(os.path.abspath(name))
 
 
-def _last_part(model: str) -> str:
-    """A checkpoint is often named by its folder."""
+def _without_folder(model: str) -> str:
+    """Returns the last part of a model's name if that is a path, as a checkpoint's often is."""
     return re.split(r"[/\\]", model.rstrip("/\\"))[-1] if re.match(r"[/~.]|\w:\\|\w+://", model) else model
 
 
-_BY_LOGGED_TEXT = "--no-redact tokens judges them by the logged text alone."
-
-
 class Omissions(NamedTuple):
+    """What a release left out, in numbers."""
+
     selection: Selection
     # The cells that hold a mark where an attachment was.
     attachments: int
@@ -196,11 +211,13 @@ class Omissions(NamedTuple):
         return advice
 
     def _places(self, reason: str, in_tables: int) -> str:
+        """Spells where something was left out for one reason, as in `2 traces of rl`."""
         tables = [f"{counted(in_tables, 'trace')} in tables and exports"] if in_tables else []
         return ", ".join([*self.from_views.get(reason, ()), *tables])
 
 
-def count(selection: Selection, shards: Sequence[Result], views: Mapping[str, ViewEntry]) -> Omissions:
+def count_omissions(selection: Selection, shards: Sequence[Result], views: Mapping[str, ViewEntry]) -> Omissions:
+    """Adds up what the tasks of all shards left out."""
     from_views: dict[str, list[str]] = {}
     for view, entry in views.items():
         for unit, losses in (("trace", entry["traces_left_out"]), ("row", entry["rows_left_out"])):

@@ -1,4 +1,4 @@
-"""A release from end to end."""
+"""Runs a release from end to end: checks the request, runs the stages, and commits the folder or refuses to."""
 
 import os
 import tempfile
@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
 
 
 def run_release(out: str, public: str | None, options: ReleaseOptions, progress: Progress | None = None) -> Outcome:
+    """Releases the built folder `out` to `public`. If it raises, `public` is as it was."""
     folder = storage.absolute(out)
     built = read_manifest(folder)
     if built["kind"] != "build":
@@ -46,6 +47,7 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
 
     name = options.name or os.path.basename(storage.absolute(public or out))
     running = Options(workers=options.workers, ray=options.ray)
+    # A dry run leaves the public folder alone, unless a cluster must reach the work.
     with _workspace(None if options.dry_run and not options.ray else public) as workspace:
         # Nothing of a release is kept for the next, however it ends.
         workspace.discard()
@@ -68,18 +70,20 @@ def run_release(out: str, public: str | None, options: ReleaseOptions, progress:
 
 
 def _check_split_names(built: Manifest, listed: list[str]) -> None:
-    """A split names files and configurations, where no placeholder can stand. The usual names give nothing away."""
+    """Raises if the name of a split holds a listed string.
+
+    A split names files and configurations, where no placeholder can stand. The usual names give nothing away.
+    """
     splits = set(built["options"]["split"]).union(*(entry["rows"] for entry in built["views"].values()))
     for split in sorted(splits - {"train", "validation", "test", "eval", "val", "dev"}):
         if any(folded(text) in folded(split) for text in listed):
-            remedy = (
-                "Build with another --split name" if split in built["options"]["split"] else "Rename it in the logs"
-            )
+            is_option = split in built["options"]["split"]
+            remedy = "Build with another --split name" if is_option else "Rename it in the logs"
             raise TracemillError(f"the split {split} would publish a listed string. {remedy}.")
 
 
 @contextmanager
 def _workspace(public: str | None) -> Iterator[Workspace]:
-    """A dry run works in a temporary folder, unless a cluster must reach the work."""
+    """Opens the place to work in: that of the public folder, or else a temporary one."""
     with tempfile.TemporaryDirectory() as scratch, open_workspace(public or f"{scratch}/dry-run") as workspace:
         yield workspace

@@ -1,4 +1,11 @@
-"""The stages of a release in order: survey, select, redact, pack, export, describe and scan again."""
+"""Runs the stages of a release in order.
+
+1. `survey.py` learns which values are secret. `checks.py` searches the user's own files in the public folder.
+2. `left_out.py` finds what the build's filters removed.
+3. `rewrite/` redacts each shard, writes the exports again, and packs the shards into large files.
+4. `provenance.py` and `card.py` describe the result. A dry run ends with `leftovers.py` instead of a card.
+5. `checks.py` scans the finished files again.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -21,7 +28,7 @@ from tracemill.release.card import croissant, release_card
 from tracemill.release.checks import Origin, rescan, search_foreign_files
 from tracemill.release.left_out import Selection, find_left_out
 from tracemill.release.leftovers import Leftover, find_leftovers
-from tracemill.release.lists import idle_warnings
+from tracemill.release.lists import unmatched_warnings
 from tracemill.release.preflight import Plan
 from tracemill.release.redaction.detector import scanner
 from tracemill.release.redaction.policy import Policy
@@ -36,6 +43,8 @@ from tracemill.version import __version__
 
 
 class Draft(NamedTuple):
+    """A release that is not committed yet, with everything that may still stop it."""
+
     manifest: Manifest
     files: dict[str, Blob]
     # The tasks that redacted, and those of the second scan that still found something.
@@ -43,7 +52,7 @@ class Draft(NamedTuple):
     remaining: list[Result]
     # The tasks that found fault with a file that the user put into the public folder.
     foreign: list[Result]
-    # For the one who releases, not for the manifest.
+    # Warnings for the one who releases, which the manifest does not hold.
     advice: list[str]
     leftovers: list[Leftover]
 
@@ -57,26 +66,19 @@ def run_stages(
     plan: Plan,
     runner: Runner,
 ) -> Draft:
+    """Makes the files of a release in the runner's store. It stops early if a file of the user's is at fault."""
     rendering = _rendering_options(built, options)
     if "secret" in options.kinds:
         scanner()  # The first use compiles the rules into a cache, which the workers then share.
-    listed = tuple(sorted({entry.text for entry in plan.listed}))
-    policy = Policy(
-        plan.key,
-        options.kinds,
-        listed,
-        frozenset(options.allow),
-        given=tuple(plan.given),
-        keep_images=options.keep_images,
-    )
-    surveyed = survey(shards.shards_in(built_files), policy, options.names_model, runner)
+    surveyed = survey(shards.shards_in(built_files), _first_policy(options, plan), options.names_model, runner)
     policy = surveyed.policy
-    advice = plan.warnings + idle_warnings(plan.listed, surveyed.matched) + _advice(policy)
+    advice = plan.warnings + unmatched_warnings(plan.listed, surveyed.matched) + _ordinary_name_warnings(policy)
     foreign = search_foreign_files(public_folder, policy, runner) if public_folder else []
     if foreign and not options.dry_run:
         return Draft({}, {}, [], [], foreign, advice, [])
     selection = find_left_out(built_files, rendering, runner)
 
+    # Redact. A table that is not published is redacted too if an export is made from it.
     published = [table for table in PUBLISHABLE_TABLES if table in options.tables]
     tables = {table: table in published for table in sorted({*published, *tables_behind(built)})}
     tasks = _shard_tasks(built_files, tables, selection, surveyed, rendering, options.decodes_tokens)
@@ -84,16 +86,19 @@ def run_stages(
     sizes = {path: size for result in results for path, size in result.metadata["sizes"].items()}
     redacted = {path: result.files[path] for result in results for path in result.metadata["sizes"]}
     public = {path: blob for path, blob in redacted.items() if path.startswith("data/") or tables[path.split("/")[1]]}
+
+    # Make the files to publish.
     exports = release_exports(built, built_files, selection.by_shard, redacted, policy, runner)
     packing = {} if options.dry_run else plan_files(list(public), sizes, published)
     files = pack(packing, public, runner) | exports.files
     cleared = {path: result.files["cleared"] for result in results for path in result.metadata["sizes"]}
     origins = {path: [Origin(public[p].rows or 0, cleared[p]) for p in joined] for path, joined in packing.items()}
 
+    # Describe them, and scan them again.
     clean = provenance.Cleaner(built, Redactor(policy))
     views = provenance.view_entries(built, results, clean)
     models = sorted({model for result in results for model in result.metadata["models"]})
-    omitted = provenance.count(selection, results, views)
+    omitted = provenance.count_omissions(selection, results, views)
     results += exports.results
     manifest: Manifest = {
         "version": __version__,
@@ -121,12 +126,27 @@ def run_stages(
     return Draft(manifest, files, results, remaining, [], advice, [])
 
 
+def _first_policy(options: ReleaseOptions, plan: Plan) -> Policy:
+    """Returns the policy that the user's options give, before the survey has added to it."""
+    return Policy(
+        key=plan.key,
+        kinds=options.kinds,
+        listed=tuple(sorted({entry.text for entry in plan.listed})),
+        allowed=frozenset(options.allow),
+        given=tuple(plan.given),
+        keep_images=options.keep_images,
+    )
+
+
 def _rows_in(files: Mapping[str, Blob], table: str) -> int:
     return sum(blob.rows or 0 for path, blob in files.items() if path.startswith(f"tables/{table}/"))
 
 
 def _rendering_options(built: Manifest, options: ReleaseOptions) -> Options:
-    """Those of the build, whose tokenizer may have moved since."""
+    """Returns the build's options with the release's tokenizer and template.
+
+    Raises if a needed one cannot be loaded.
+    """
     rendering = parse_options(Options, built["options"])
     rendering = msgspec.structs.replace(
         rendering,
@@ -147,6 +167,7 @@ def _shard_tasks(
     options: Options,
     decodes_tokens: bool,
 ) -> list[Task]:
+    """Returns a task for each shard that redacts its tables and its files of every view."""
     views: dict[int | None, dict[str, Blob]] = defaultdict(dict)
     for path, place in shard_paths(sorted(files)).items():
         if not place.is_table:
@@ -163,7 +184,7 @@ def _shard_tasks(
             tables=tables,
             left_out=selection.by_shard[number],
             policy=surveyed.policy,
-            screened=surveyed.screened[number],
+            spans=surveyed.spans[number],
             options=options,
             decodes_tokens=decodes_tokens,
         )
@@ -172,9 +193,11 @@ def _shard_tasks(
     return tasks
 
 
-def _advice(policy: Policy) -> list[str]:
+def _ordinary_name_warnings(policy: Policy) -> list[str]:
+    """Returns a warning if some user names are also words, and so are not replaced everywhere."""
     listed = {text.lower() for text in policy.listed}
-    if not (plain := sum(user.lower() not in listed for user in policy.ordinary_users)):
+    plain = sum(user.lower() not in listed for user in policy.ordinary_users)
+    if not plain:
         return []
     return [
         f"{counted(plain, 'user name')} could also be a word. Such a name is replaced only in home paths and where "

@@ -1,4 +1,4 @@
-"""The first pass: learn from the tables which values are secret, so that they also go where no context shows it."""
+"""Surveys the tables for secrets and names, so that these also go where no context shows what they are."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,27 +29,47 @@ from tracemill.release.redaction.validators import is_example_value, is_ordinary
 from tracemill.release.rewrite.columns import batches, text_columns, texts_of
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 
-_NOTED = ("secret", "listed", *sorted(PERSONAL))
+_LEARNED_KINDS = ("secret", "listed", *sorted(PERSONAL))
 # A shorter user name goes only where a rule finds it.
 _SHORTEST_USER = 3
 
+_ANSWER_COLUMNS = ("trace_id", "role", "content", "tool_calls", "tool_call_id")
+
+# A longer answer gives its own context. Of the question, only the end is read.
+_LONGEST_ANSWER, _QUESTION_CHARACTERS = 1000, 300
+# A line, or a string of JSON, that is one word with a digit or a capital inside it.
+_BARE_WORD = r"""(?:^|\n|\\n|": ?")[ \t]*[^\s"]{3,}[0-9A-Z][^\s"]*[ \r]*(?:$|\n|")"""
+_BARE_LINE = re.compile(r"(?m)^[ \t]*(\S{6,200})[ \r]*$")
+# The arguments that say what a call does. A description may mention a password without asking for one.
+_ACTIONS = frozenset("command cmd code script input keystrokes path file_path".split())
+# These print a commit, a container's id or a checksum, whatever else the command mentions.
+_PRINTS_AN_ID = re.compile(r"\bgit |\b(?:docker|podman) (?:run|create|build)|(?:md5|sha\d*)sum|\bls |\bfind ")
+# How far back a call is looked for, in messages, when its result is in the next batch.
+_CARRIED_MESSAGES = 64
+
 
 class Survey(NamedTuple):
+    """What the first pass over a build has learned."""
+
+    # The release's policy, with the values that the survey found.
     policy: Policy
     # The listed strings that occur, folded.
     matched: frozenset[str]
     # For each shard, what the rules found in each text, so that they need not run again.
-    screened: dict[int, Blob]
+    spans: dict[int, Blob]
 
 
 def survey(all_shards: Mapping[int, Shard], policy: Policy, names_model: str, runner: Runner) -> Survey:
+    """Searches every shard, and returns a policy that knows the values which were found."""
     tasks = [
         Task(_survey_shard, (shard, policy, names_model), f"shard {number}", shards.weight_of(shard))
         for number, shard in all_shards.items()
     ]
     results = runner.run("survey", tasks)
-    screened = {number: result.files["screened"] for number, result in zip(all_shards, results, strict=True)}
-    found = {key: tuple(sorted({value for result in results for value in result.metadata[key]})) for key in _NOTED}
+    spans = {number: result.files["spans"] for number, result in zip(all_shards, results, strict=True)}
+    found = {}
+    for kind in _LEARNED_KINDS:
+        found[kind] = tuple(sorted({value for result in results for value in result.metadata[kind]}))
     users = tuple(user for user in found["user"] if len(user) >= _SHORTEST_USER)
     policy = msgspec.structs.replace(
         policy,
@@ -59,37 +79,42 @@ def survey(all_shards: Mapping[int, Shard], policy: Policy, names_model: str, ru
         ordinary_users=frozenset(filter(is_ordinary, users)),
         attempts=avoid_clashes(policy.key, ((kind, value) for kind in PERSONAL for value in found[kind])),
     )
-    return Survey(policy, frozenset(found["listed"]), screened)
+    return Survey(policy, frozenset(found["listed"]), spans)
 
 
-def read_screening(blob: Blob) -> SpanCache:
+def read_spans(blob: Blob) -> SpanCache:
+    """Reads what the survey found in each text of a shard."""
     return msgspec.msgpack.decode(storage.read_bytes(blob.location), type=SpanCache)
 
 
 def check_whole(blob: Blob) -> None:
+    """Raises if a file of the build is missing or has changed."""
     if storage.stat(blob.location) is None or sha256_of(blob.location) != blob.sha256:
         raise TracemillError(f"{blob.location} is missing or differs from the manifest. Build it again with --fresh.")
 
 
 def _survey_shard(store: BlobStore, shard: Shard, policy: Policy, names_model: str) -> Result:
+    """Searches one shard. Returns the values by kind, and a file with the spans of each text."""
+    # Its spans are handed to a redactor that seeks all known values itself.
     redactor = Redactor(msgspec.structs.replace(policy, given=()))
-    found: dict[str, set[str]] = {key: set() for key in _NOTED}
+    found: dict[str, set[str]] = {key: set() for key in _LEARNED_KINDS}
     for kind, value in redactor.values_in(_texts(shard)):
         if kind == "listed":
             found[kind].add(folded(value))
         elif kind != "secret" or _is_unmistakable(value):
             found[kind].add(value)
     if "secret" in policy.kinds and "messages" in shard:
-        answered = secrets_in_answers(batches(shard["messages"], COLUMNS), redactor)
+        answered = _secrets_in_answers(batches(shard["messages"], _ANSWER_COLUMNS), redactor)
         found["secret"].update(filter(_is_unmistakable, answered))
     if "name" in policy.kinds:
         published = {table: blob for table, blob in shard.items() if table in PUBLISHABLE_TABLES}
         found["name"].update(names_in(_texts(published), names_model))
-    screened = store.put_bytes(msgspec.msgpack.encode(redactor.searched))
-    return Result({"screened": screened}, {key: sorted(values) for key, values in found.items()})
+    spans = store.put_bytes(msgspec.msgpack.encode(redactor.searched))
+    return Result({"spans": spans}, {key: sorted(values) for key, values in found.items()})
 
 
 def _texts(shard: Shard) -> Iterator[Text | None]:
+    """Yields every text of a shard's tables, and the content of the text attachments in them."""
     for table, blob in shard.items():
         if table == "rejects":
             continue
@@ -100,35 +125,24 @@ def _texts(shard: Shard) -> Iterator[Text | None]:
 
 
 def _is_unmistakable(secret: str) -> bool:
-    """A password such as `postgres` is also a word, which must stay in other places."""
+    """Tells whether a secret may be replaced everywhere. A password such as `postgres` is also a word."""
     unusual = mixes_letters_and_digits(secret) or looks_random(secret)
     if secret.isalpha() and is_made_of_words(secret) and oddness(secret) < 0.5:
         return False
     return 7 <= len(secret) <= 400 and unusual and not is_example_value(secret)
 
 
-COLUMNS = ("trace_id", "role", "content", "tool_calls", "tool_call_id")
+def _secrets_in_answers(messages: Iterable[pa.RecordBatch], redactor: Redactor) -> Iterator[str]:
+    """Yields the secrets that one message asks for and the next one gives.
 
-# A longer message gives its own context.
-_LONGEST_ANSWER, _QUESTION_CHARACTERS = 1000, 300
-# A line, or a string of JSON, that is one word with a digit or a capital inside it.
-_BARE_WORD = r"""(?:^|\n|\\n|": ?")[ \t]*[^\s"]{3,}[0-9A-Z][^\s"]*[ \r]*(?:$|\n|")"""
-_BARE_LINE = re.compile(r"(?m)^[ \t]*(\S{6,200})[ \r]*$")
-# The arguments that say what a call does. A description may mention a password without asking for one.
-_ACTIONS = frozenset("command cmd code script input keystrokes path file_path".split())
-# These print a commit, a container's id or a checksum, whatever else the command mentions.
-_PRINTS_AN_ID = re.compile(r"\bgit |\b(?:docker|podman) (?:run|create|build)|(?:md5|sha\d*)sum|\bls |\bfind ")
-# How far back a call is looked for, in messages, when its result is in the next batch.
-_CARRIED = 64
-
-
-def secrets_in_answers(messages: Iterable[pa.RecordBatch], redactor: Redactor) -> Iterator[str]:
-    """Yields the secrets in short messages. `messages` are the batches of a `messages` table, with `COLUMNS`."""
+    The output of `openssl rand -hex 32`, or a reply to "What is the password?", is a bare string. Only the message
+    before it tells what it is, so the two are searched together. `messages` are the batches of a `messages` table.
+    """
     earlier = None
     for batch in messages:
         rows = pl.DataFrame(batch).with_columns(is_new=True)
         rows = rows if earlier is None else pl.concat([earlier, rows])
-        earlier = rows.tail(_CARRIED).with_columns(is_new=False)
+        earlier = rows.tail(_CARRIED_MESSAGES).with_columns(is_new=False)
         exchanges = list(_exchanges(rows))
         texts = ["\n".join([question, *lines]) for question, lines in exchanges]
         yield from (value for kind, value in redactor.values_in(texts) if kind == "secret")
@@ -162,5 +176,6 @@ def _exchanges(rows: pl.DataFrame) -> Iterator[tuple[str, list[str]]]:
 
 
 def _action(arguments: str) -> str:
+    """Returns the arguments of a call that say what it does, such as its command."""
     inner = strings_in(arguments)
     return arguments if inner is None else " ".join(text for key, text in inner if key in _ACTIONS)

@@ -389,10 +389,9 @@ def _is_named_above(place: _Place) -> bool:
         # Under a label of its own, it must be an entry in a map of secrets.
         is_in_map = re.search(r"(?i)(?:passwords|secrets|credentials|auth_users|stringData):\s*\Z", place.above)
         return bool(is_in_map)
+    reach = 2 if _TYPICAL.fullmatch(place.value) else 1
     if re.search("(?i)value|default", place.line):
         reach = 3
-    else:
-        reach = 2 if _TYPICAL.fullmatch(place.value) else 1
     return any(
         reach_of(word) is PASSWORD or word == "secret" or (word == "pass" and len(words) > 1)
         for words in lines[-reach:]

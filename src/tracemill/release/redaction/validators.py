@@ -1,4 +1,4 @@
-"""Checks each match of a pattern: tells real secrets, addresses and names from the code and prose that look like them."""
+"""Tells real secrets, addresses and names from the code and prose that only match their patterns."""
 
 import re
 import sys

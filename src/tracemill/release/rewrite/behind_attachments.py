@@ -1,4 +1,4 @@
-"""Leave out the replies behind an attachment that is not published. They may say what it showed."""
+"""Leaves out the replies behind an attachment that is not published. They may say what it showed."""
 
 from operator import itemgetter
 from typing import Any
@@ -56,6 +56,7 @@ def shortened_traces(traces: pa.RecordBatch, ends: dict[str, int]) -> pa.RecordB
 
 def rows_before_attachments(batch: pa.RecordBatch, redactor: FullRedactor) -> dict[int, pa.RecordBatch | None]:
     """Returns what is left of each row of a view that loses an attachment: its earlier replies, or None."""
+    # By row, the column and the place in it of the first message that loses a file.
     losses: dict[int, tuple[str, int]] = {}
     for name in (field.name for field in batch.schema if field.type == JSON_LIST and field.name != "tools"):
         messages, nesting = batch[name].flatten().storage, Nesting.of(batch[name])
@@ -85,4 +86,5 @@ def _ending_before(row: pa.RecordBatch, name: str, place: int) -> pa.RecordBatch
 
 
 def _first_items(one_list: pa.Array, count: int) -> Any:
+    """Shortens the only list in an array to `count` items."""
     return pa.ListArray.from_arrays([0, count], one_list.flatten()[:count], type=one_list.type)

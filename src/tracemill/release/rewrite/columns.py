@@ -1,4 +1,4 @@
-"""Reach every string of a Parquet file, however its column nests them."""
+"""Reaches every string of a Parquet file, however its column nests them."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
@@ -14,7 +14,8 @@ from tracemill.release.redaction.redactor import Finding, Redactor
 from tracemill.storage.blobs import Blob
 
 _BATCH_BYTES = 32 << 20
-_SHORT = 200
+# Texts that are shorter on average, such as roles and ids, mostly repeat.
+_SHORT_TEXT = 200
 
 # The findings of a batch, by row and column.
 Cells = dict[tuple[int, str], list[Finding]]
@@ -23,7 +24,7 @@ Cells = dict[tuple[int, str], list[Finding]]
 def batches(
     blob: Blob, columns: Sequence[str] | None = None, groups: Sequence[int] | None = None
 ) -> Iterator[pa.RecordBatch]:
-    """Pieces small enough to hold as Python objects."""
+    """Yields the rows of a file in batches that are small enough to hold as Python objects."""
     with shards.open_parquet(blob) as file:
         for group in range(file.num_row_groups) if groups is None else groups:
             metadata = file.metadata.row_group(group)
@@ -32,31 +33,40 @@ def batches(
 
 
 def holds_text(kind: pa.DataType) -> bool:
+    """Tells whether a type is a string or JSON, or has one within it."""
     nested = (kind.field(at).type for at in range(kind.num_fields))
     return kind in (pa.string(), pa.json_()) or any(map(holds_text, nested))
 
 
 def text_columns(schema: pa.Schema) -> list[str]:
-    """The only text of an array is the name of its type."""
+    """Returns the columns to search. The only text in `routed_experts` is the name of its type."""
     return [field.name for field in schema if holds_text(field.type) and field.name != "routed_experts"]
 
 
 def texts_of(batch: pa.RecordBatch, as_built: bool = False) -> Iterator[Text | None]:
-    """`as_built` says that nothing was redacted yet. Afterwards, two keys of a message may have become the same."""
+    """Yields every string in a batch.
+
+    `as_built` says that nothing was redacted yet, so that messages may be parsed the quick way. Afterwards, two keys of
+    a message may have become the same.
+    """
     for name in text_columns(batch.schema):
         for texts, _ in string_arrays(batch[name]):
-            # Short texts, such as roles and ids, mostly repeat.
-            distinct = texts.unique() if texts.nbytes < _SHORT * len(texts) else texts
+            distinct = texts.unique() if texts.nbytes < _SHORT_TEXT * len(texts) else texts
             found = distinct.view(pa.binary()).to_pylist()
-            yield from map(msgspec.Raw, filter(None, found)) if as_built and batch[name].type == JSON_LIST else found
+            if as_built and batch[name].type == JSON_LIST:
+                yield from map(msgspec.Raw, filter(None, found))
+            else:
+                yield from found
 
 
 def redact_batch(batch: pa.RecordBatch, redactor: Redactor, as_built: bool = False) -> tuple[pa.RecordBatch, Cells]:
+    """Returns the batch with every string redacted, and the findings in each cell."""
     cells: Cells = {}
     if not (changes := redactor.redact(texts_of(batch, as_built))):
         return batch, cells
     findings = [change.findings for change in changes.values()]
-    old, new = (pa.array(texts, pa.string()) for texts in (list(changes), [change.text for change in changes.values()]))
+    old = pa.array(list(changes), pa.string())
+    new = pa.array([change.text for change in changes.values()], pa.string())
     for name in text_columns(batch.schema):
         for texts, rows in string_arrays(batch[name]):
             which = _index_in(texts, old).fill_null(-1).to_numpy()
@@ -69,6 +79,7 @@ def redact_batch(batch: pa.RecordBatch, redactor: Redactor, as_built: bool = Fal
 
 
 def with_column(batch: pa.RecordBatch, name: str, values: pa.Array) -> pa.RecordBatch:
+    """Returns the batch with other values in one column."""
     return batch.set_column(batch.schema.get_field_index(name), batch.schema.field(name), values)
 
 
@@ -87,7 +98,7 @@ def is_among(column: pa.Array, ids: Collection[str]) -> np.ndarray:
 
 
 def _index_in(texts: pa.Array, among: pa.Array) -> pa.Array:
-    """Hashes only the texts of a length that could match."""
+    """Returns each text's position in `among`, or null. It hashes only the texts of a length that could match."""
     fits = pc.is_in(pc.binary_length(texts), pc.binary_length(among))
     return pc.replace_with_mask(pa.nulls(len(texts), pa.int32()), fits, pc.index_in(texts.filter(fits), among))
 
@@ -107,6 +118,7 @@ def string_arrays(array: pa.Array, rows: np.ndarray | None = None) -> Iterator[t
 
 
 def _changed(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Returns a column with `change` applied to each flat array of strings within it."""
     kind = array.type
     if not holds_text(kind):
         return array

@@ -1,4 +1,4 @@
-"""The exports of a release. All are written again, most from redacted Parquet, and are then redacted line by line."""
+"""Makes the exports of a release. All are written again, most from redacted Parquet, and are then redacted."""
 
 import csv
 import io
@@ -30,18 +30,22 @@ _BATCH_BYTES = 4 << 20
 
 
 class Exports(NamedTuple):
+    """The redacted exports, their entries for the manifest, and the results of the tasks that redacted them."""
+
     files: dict[str, Blob]
     entries: dict[str, dict[str, Any]]
     results: list[Result]
 
 
 def _built_exports(built: Manifest, *on_release: str) -> list[Export]:
+    """Returns the exports that the build has, and that a release handles in one of these ways."""
     return [
         export for export in EXPORTS.values() if export.path() in built["exports"] and export.on_release in on_release
     ]
 
 
 def tables_behind(built: Manifest) -> set[str]:
+    """Returns the tables that must be redacted because an export is written from them."""
     return {table for export in _built_exports(built, "write again") for table in export.tables}
 
 
@@ -53,6 +57,7 @@ def release_exports(
     policy: Policy,
     runner: Runner,
 ) -> Exports:
+    """Writes each of the build's exports again, without what was left out, and redacts it."""
     splits = built["options"]["split"]
     from_redacted = make_exports(redacted, [each.name for each in _built_exports(built, "write again")], splits, runner)
     others = _built_exports(built, "redact lines", "redact csv")
@@ -78,7 +83,8 @@ def _selected_tables(
     for number, shard in shards.shards_in(files).items():
         needed = {table for export in exports if export.needs in (None, *shard) for table in export.tables}
         for table in sorted(needed.intersection(shard)):
-            selected[path := table_path(table, number)] = shard[table]
+            path = table_path(table, number)
+            selected[path] = shard[table]
             if any(left_out[number]):
                 tasks.append(Task(_select_rows, (path, table, shard[table], left_out[number]), path, shard[table].size))
     return selected | {path: blob for result in runner.run("select", tasks) for path, blob in result.files.items()}
@@ -92,28 +98,28 @@ def _select_rows(store: BlobStore, path: str, table: str, blob: Blob, left_out: 
 
 
 def line_batches(blob: Blob) -> Iterator[list[str]]:
-    """Each line keeps its line end."""
+    """Yields the lines of a file in batches. Each line keeps its line end."""
     with storage.open_read(blob.location) as file:
         while lines := file.readlines(_BATCH_BYTES):
             yield [line.decode() for line in lines]
 
 
 def _run_ids(files: Mapping[str, Blob]) -> dict[str, str]:
-    """By the path that walltime_summary.csv names the run with."""
+    """Returns each run's id, by the path that walltime_summary.csv names the run with."""
     runs = (run for shard in shards.shards_in(files).values() for run in shards.rows(shard, "runs", ["path", "run_id"]))
     return {for_csv(run["path"]): run["run_id"] for run in runs}
 
 
 def _redact_file(store: BlobStore, path: str, blob: Blob, policy: Policy, run_ids: Mapping[str, str] | None) -> Result:
-    redactor, ledger, number = FullRedactor(policy), Ledger(store), 0
-    with open(scratch := store.scratch_path(), "wb") as file:
+    """Redacts a text file line by line. `run_ids` is given for the wall-time summary, whose paths they replace."""
+    redactor, ledger = FullRedactor(policy), Ledger(store)
+    scratch, first = store.scratch_path(), 1
+    with open(scratch, "wb") as file:
         for lines in line_batches(blob) if run_ids is None else [_without_paths(blob, run_ids)]:
             changes = redactor.redact(lines)
-            for line in lines:
-                number += 1
-                if line in changes:
-                    ledger.note(changes[line].findings, file=path, line=number)
-                file.write((changes[line].text if line in changes else line).encode())
+            ledger.note_lines(lines, changes, path, first)
+            file.writelines((changes[line].text if line in changes else line).encode() for line in lines)
+            first += len(lines)
     return ledger.result({path: store.put(scratch, blob.rows)})
 
 
@@ -129,8 +135,10 @@ def _redact_parquet(store: BlobStore, path: str, blob: Blob, policy: Policy) -> 
 
 
 def _without_paths(summary: Blob, run_ids: Mapping[str, str]) -> Sequence[str]:
+    """Returns the lines of walltime_summary.csv with each run's id in the place of its path."""
     header, *rows = csv.reader(io.StringIO(storage.read_bytes(summary.location).decode(), newline=""))
-    at, text = header.index("run"), io.StringIO()
+    at = header.index("run")
+    text = io.StringIO()
     named = ([*row[:at], run_ids.get(row[at], ""), *row[at + 1 :]] for row in rows)
     csv.writer(text, lineterminator="\n").writerows([header, *named])
     return text.getvalue().splitlines(keepends=True)

@@ -1,4 +1,4 @@
-"""Decide which recorded token ids may be published. They can spell more than the text that was logged with them."""
+"""Decides which recorded token ids may be published. They can spell more than the text that was logged with them."""
 
 import re
 from collections import defaultdict
@@ -18,7 +18,7 @@ from tracemill.release.rewrite.tables import ID_COLUMNS, has_values
 from tracemill.release.rewrite.tokens import EVERY_BRANCH, Taint
 
 # White space, the pieces of a character that was cut, and a template's marks, such as <|im_end|> and <think>.
-_FORM = re.compile(r"<[^<>\s]{1,40}>|[\s\ufffd]")
+_MARKUP = re.compile(r"<[^<>\s]{1,40}>|[\s\ufffd]")
 # A shorter text may turn up by chance in what a wrong tokenizer makes of the ids.
 _TELLING_LENGTH = 12
 
@@ -31,6 +31,7 @@ class Withheld:
         self.reasons: dict[str, dict[int, Omission]] = defaultdict(dict)
 
     def add(self, trace_id: str, nodes: Collection[int], reason: Omission) -> None:
+        """Withholds the tokens of these nodes. A node keeps the first reason that it was given."""
         for node in sorted(nodes):
             self.reasons[trace_id].setdefault(node, reason)
 
@@ -65,6 +66,7 @@ class Withheld:
 
 
 def traces_with_ids(shard: Shard) -> set[str]:
+    """Returns the traces of a shard that have recorded token ids."""
     groups = row_groups(shard.get("messages"), ["trace_id", *ID_COLUMNS])
     batches = (batch for group in groups for batch in group.to_batches())
     return {trace for batch in batches for trace in batch["trace_id"].filter(has_values(batch, ID_COLUMNS)).to_pylist()}
@@ -110,13 +112,16 @@ def judge_by_decoding(
 
 
 def _paths(tree: Tree) -> Iterator[list[int]]:
-    """A branch that ends in withdrawn turns is published without them, so it is searched both ways."""
+    """Yields the paths to search.
+
+    A branch that ends in withdrawn turns is published without them, so it comes twice.
+    """
     ends = {*leaves(tree.column("parent")), *(branch.path[-1] for branch in tree.branches())}
     return map(tree.path_to, sorted(ends))
 
 
 def _decoded_nodes(tree: Tree, decoder: Any, vocabulary: int) -> list[str] | None:
-    """Returns the text of each node's ids. None unless the replies show that these are this tokenizer's ids."""
+    """Returns the text of each node's ids, or None unless the replies show that these are this tokenizer's ids."""
     token_ids, masks = tree.batch.numbers("token_ids"), tree.batch.numbers("mask")
     texts, is_proven = [], False
     for row, node in enumerate(tree.nodes, tree.first):
@@ -129,19 +134,19 @@ def _decoded_nodes(tree: Tree, decoder: Any, vocabulary: int) -> list[str] | Non
         if node.sampled and len(sampled):
             is_whole = len(sampled) == len(ids)
             spelled = texts[-1] if is_whole else decoder.decode(sampled.tolist(), skip_special_tokens=False)
-            if (proof := _proof(node, spelled)) is None:
+            if (proof := _spells_reply(node, spelled)) is None:
                 return None
             is_proven |= proof
     return texts if is_proven else None
 
 
-def _proof(reply: Node, spelled: str) -> bool | None:
-    """Says whether the decoded text surely is the reply. None if it lacks some of it.
+def _spells_reply(reply: Node, spelled: str) -> bool | None:
+    """Returns True if the decoded text surely is the reply, False if it is too short to tell, and None if it is not.
 
     A template puts its own words around reasoning and calls, and a log may hold only a summary of the reasoning.
     """
-    bare = _FORM.sub("", spelled)
-    lines = [_FORM.sub("", line) for line in (reply.content or "").splitlines()]
+    bare = _MARKUP.sub("", spelled)
+    lines = [_MARKUP.sub("", line) for line in (reply.content or "").splitlines()]
     names = [call["name"] for call in reply.tool_calls or ()]
     at = 0
     for line in lines:
@@ -149,6 +154,6 @@ def _proof(reply: Node, spelled: str) -> bool | None:
             return None
     if not all(re.search(rf"(?<![A-Za-z]){re.escape(name)}(?![A-Za-z])", spelled) for name in names):
         return None
-    reasoning = _FORM.sub("", reply.reasoning or "")
+    reasoning = _MARKUP.sub("", reply.reasoning or "")
     matched = sum(map(len, lines)) + (len(reasoning) if reasoning in bare else 0)
     return bool(names) or matched >= _TELLING_LENGTH or 0 < matched == len(bare)

@@ -1,4 +1,4 @@
-"""The second pass: redact one shard's views, and those of its tables that are needed."""
+"""Redacts one shard: its files of every view, and those of its tables that are needed."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -23,9 +23,9 @@ from tracemill.release.review import Ledger
 from tracemill.release.rewrite import behind_attachments, recorded_tokens
 from tracemill.release.rewrite.columns import batches, redact_batch
 from tracemill.release.rewrite.recorded_tokens import Withheld
-from tracemill.release.rewrite.tables import publishable, traces_with_tokens, without_ids_in_task
+from tracemill.release.rewrite.tables import traces_with_tokens, without_ids_in_task, without_unsearchable
 from tracemill.release.rewrite.tokens import EVERY_BRANCH, Retokenizer, Taint
-from tracemill.release.survey import check_whole, read_screening
+from tracemill.release.survey import check_whole, read_spans
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, length_bucket
 from tracemill.views.output import Measures
@@ -37,29 +37,33 @@ class ShardRelease(NamedTuple):
     number: int
     shard: Shard
     views: Mapping[str, Blob]
-    # Of each table to redact, whether it is published or only feeds an export.
+    # For each table to redact, true if it is published and false if it only feeds an export.
     tables: Mapping[str, bool]
     left_out: LeftOut
     policy: Policy
-    screened: Blob
-    # The build's, with the release's tokenizer.
+    # What the survey found in each text of the shard.
+    spans: Blob
+    # The build's options, with the release's tokenizer.
     options: Options
     # False if recorded token ids are judged by the logged text alone.
     decodes_tokens: bool
 
 
 class _Rows(NamedTuple):
+    """Rows on their way through a release, which remember where they came from."""
+
     batch: pa.RecordBatch
     # Each row's place in its file of the built folder, for the review.
     places: Sequence[int]
 
     def where(self, kept: np.ndarray) -> "_Rows":
+        """Returns the rows for which `kept` is true."""
         if kept.all():
             return self
         return _Rows(self.batch.filter(pa.array(kept)), np.asarray(self.places)[kept].tolist())
 
     def replaced(self, new: Mapping[int, pa.RecordBatch | None]) -> "_Rows":
-        """Puts in these rows, and takes out those that are None."""
+        """Returns the rows with these put in, by position, and those taken out that are None."""
         if not new:
             return self
         rows = [new[at] if at in new else self.batch.slice(at, 1) for at in range(len(self.batch))]
@@ -68,6 +72,7 @@ class _Rows(NamedTuple):
 
 
 def redact_shard(store: BlobStore, given: ShardRelease) -> Result:
+    """Writes a shard's redacted files. The result also counts what was found and what was left out."""
     job = _Job(store, given)
     for table in (name for name in given.tables if name in given.shard):
         job.redact_table(table)
@@ -87,7 +92,8 @@ def redact_shard(store: BlobStore, given: ShardRelease) -> Result:
 def _models(shard: Shard, left_out: LeftOut) -> list[str]:
     """Returns the models of the traces that are kept. A run's model is the first that any of its traces names."""
     models = set()
-    for table in shard.keys() & ({"traces", "calls"} if left_out.traces else {"runs", "traces", "calls"}):
+    tables = {"traces", "calls"} if left_out.traces else {"runs", "traces", "calls"}
+    for table in shard.keys() & tables:
         for batch in batches(shard[table], ["run_id" if table == "runs" else "trace_id", "model"]):
             kept = batch["model"].filter(pa.array(left_out.keeps(table, batch)))
             models.update(kept.drop_null().unique().to_pylist())
@@ -95,11 +101,15 @@ def _models(shard: Shard, left_out: LeftOut) -> list[str]:
 
 
 class _Job:
+    """The state of the task for one shard."""
+
     def __init__(self, store: BlobStore, given: ShardRelease) -> None:
-        self._store, self._given = store, given
-        self.redactor, self.ledger = FullRedactor(given.policy, read_screening(given.screened)), Ledger(store)
+        self._store = store
+        self._given = given
+        self.redactor = FullRedactor(given.policy, read_spans(given.spans))
+        self.ledger = Ledger(store)
         self.files: dict[str, Blob] = {}
-        # What each file takes in memory.
+        # The bytes that each file takes in memory.
         self.sizes: dict[str, int] = {}
         # The traces whose messages lost their tokens, and why.
         self.stripped: dict[str, Omission] = {}
@@ -111,11 +121,13 @@ class _Job:
         self._taint: Taint | None = None
 
     def taint(self, ledger: Ledger | None) -> Taint:
+        """Returns which nodes need redaction. The first call searches them, and notes its findings in `ledger`."""
         self._taint = self._taint or Taint(self._given.number, self._given.shard, self.redactor, ledger)
         return self._taint
 
     @cached_property
     def withheld(self) -> Withheld:
+        """Returns the nodes whose recorded tokens must not be published."""
         given, withheld = self._given, Withheld(self._given.shard)
         to_decode = recorded_tokens.traces_with_ids(given.shard) if given.decodes_tokens else set()
         to_decode.difference_update(given.left_out.traces)
@@ -135,7 +147,9 @@ class _Job:
         return withheld
 
     def redact_table(self, table: str) -> None:
-        left_out, withheld = self._given.left_out, self.withheld.reasons if table == "messages" else {}
+        """Writes a table redacted, less the rows and cells that must not be published."""
+        left_out = self._given.left_out
+        withheld = self.withheld.reasons if table == "messages" else {}
 
         def step(rows: _Rows) -> _Rows:
             rows = rows.where(left_out.keeps(table, rows.batch))
@@ -144,19 +158,23 @@ class _Job:
             batch = left_out.without_shared_text(table, rows.batch)
             if self.ends and table == "traces":
                 batch = behind_attachments.shortened_traces(batch, self.ends)
-            for trace in withheld.keys() & traces_with_tokens(batch) if withheld else ():
-                self.stripped[trace] = next(iter(withheld[trace].values()))
-            return _Rows(publishable(batch, withheld), rows.places)
+            if withheld:
+                for trace in withheld.keys() & traces_with_tokens(batch):
+                    self.stripped[trace] = next(iter(withheld[trace].values()))
+            return _Rows(without_unsearchable(batch, withheld), rows.places)
 
         self._rewrite(table_path(table, self._given.number), self._given.shard[table], step)
 
     def redact_view(self, view: str, files: Mapping[str, Blob], edits: Blob | None) -> ViewCounts:
-        """Returns the rows and lengths of what is kept, and only those omissions that the release adds."""
-        tally, handling, retokenizer = _Tally(), VIEWS[view].on_release, None
+        """Writes a view's files redacted. Returns the counts of what is kept, and of what the release left out."""
+        tally = _Tally()
+        handling = VIEWS[view].on_release
+        retokenizer = None
         if handling == "retokenize":
             retokenizer = Retokenizer(VIEWS[view], self.taint(None), self.redactor, self._given.options, edits)
 
         def step(rows: _Rows) -> _Rows:
+            # A view holds a trace that is left out only if another view's hook refused it.
             refused = ~self._given.left_out.keeps(view, rows.batch)
             rows = tally.without(rows, [Omission.REFUSED_BY_HOOK if each else None for each in refused])
             if retokenizer:
@@ -175,6 +193,7 @@ class _Job:
         return tally.counts()
 
     def _retokenized(self, rows: _Rows, path: str, retokenizer: Retokenizer, tally: "_Tally") -> _Rows:
+        """Tokenizes again each row of `sft-tokens` whose text had to change, or takes it out."""
         remade = retokenizer(rows.batch)
         new: dict[int, pa.RecordBatch | None] = dict.fromkeys(range(len(remade)))
         for at, (made, trace_id) in enumerate(zip(remade, rows.batch["trace_id"].to_pylist(), strict=True)):
@@ -194,12 +213,19 @@ class _Job:
         step: Callable[[_Rows], _Rows],
         note: Callable[[pa.RecordBatch], None] | None = None,
     ) -> int:
+        """Passes each batch of a file through `step`, redacts it and writes it. Returns the number of rows written.
+
+        `note` is shown each batch as it is written.
+        """
         file, first_row = interim_file(self._store, schema_for(path)), 0
+        # Every view is published, and so is not among the tables.
+        is_published = self._given.tables.get(shard_paths([path])[path].name, True)
         for built in batches(blob):
             batch, places = step(_Rows(built, range(first_row, first_row + len(built))))
-            batch = without_ids_in_task(batch) if self._given.decodes_tokens else batch
+            if self._given.decodes_tokens:
+                batch = without_ids_in_task(batch)
             redacted, cells = redact_batch(batch, self.redactor, as_built=True)
-            self.ledger.note_cells(cells, path, places, redacted, self._given.tables.get(path.split("/")[1], True))
+            self.ledger.note_cells(cells, path, places, redacted, is_published)
             if note:
                 note(batch if redacted is batch else _with_built_ids(redacted, batch))
             file.write(pa.Table.from_batches([redacted]))
@@ -211,11 +237,16 @@ class _Job:
 
 
 def _with_built_ids(redacted: pa.RecordBatch, built: pa.RecordBatch) -> pa.RecordBatch:
-    """A trace's id may itself be redacted, and the tally knows it by the one that it had."""
+    """Returns the redacted rows with their trace ids as built.
+
+    An id may be redacted, and the tally knows the old one.
+    """
     return redacted.set_column(redacted.schema.get_field_index("trace_id"), "trace_id", built["trace_id"])
 
 
 class _Tally:
+    """The counts of one view in one shard."""
+
     def __init__(self) -> None:
         # By trace, the reason for each row that was left out or ends early.
         self.lost: dict[str, list[Omission]] = defaultdict(list)
@@ -233,6 +264,7 @@ class _Tally:
         return rows.where(np.array([reason is None for reason in reasons]))
 
     def measure(self, batch: pa.RecordBatch) -> None:
+        """Counts rows that are published, with their lengths."""
         self._kept.update(batch["trace_id"].to_pylist())
         if "num_tokens" in batch.schema.names:
             self._tokens.update(map(length_bucket, batch["num_tokens"].drop_null().to_pylist()))

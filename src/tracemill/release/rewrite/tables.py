@@ -1,4 +1,4 @@
-"""Take out of a table what redaction cannot reach: local paths, raw bytes and the tokens of changed text."""
+"""Takes out of a table what redaction cannot reach: local paths, raw bytes and the tokens of changed text."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -29,8 +29,11 @@ _IDS_IN_TASK = r'(?i)("\w*(?:(?:token|input|output|prompt|completion|response)_?
 _TOKEN_TEXT_IN_JSON = rf'("(?:decoded_)?token":)"{_REST_OF_STRING}'
 
 
-def publishable(batch: pa.RecordBatch, tainted_traces: Collection[str]) -> pa.RecordBatch:
-    """`tainted_traces` is given for `messages` only."""
+def without_unsearchable(batch: pa.RecordBatch, withheld_traces: Collection[str]) -> pa.RecordBatch:
+    """Returns a table's batch without local paths, hidden tokens and arrays that may spell text.
+
+    `withheld_traces` is given for `messages` only. Those traces lose every per-token column.
+    """
     names = batch.schema.names
     # `opening` may end in the middle of a secret, where no rule would know it.
     for name in {"path", "line", "source", "opening"}.intersection(names):
@@ -40,8 +43,8 @@ def publishable(batch: pa.RecordBatch, tainted_traces: Collection[str]) -> pa.Re
     if "arrays" in names and len(batch["arrays"].flatten()):
         arrays = [_measurements(entries) for entries in batch["arrays"].to_pylist()]
         batch = with_column(batch, "arrays", pa.array(arrays, batch["arrays"].type))
-    if tainted_traces:
-        batch = with_nulls(batch, _PER_TOKEN, is_among(batch["trace_id"], tainted_traces))
+    if withheld_traces:
+        batch = with_nulls(batch, _PER_TOKEN, is_among(batch["trace_id"], withheld_traces))
     return batch
 
 
@@ -53,6 +56,7 @@ def without_ids_in_task(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def traces_with_tokens(messages: pa.RecordBatch) -> list[str]:
+    """Returns the trace of each message that has token ids or logprobs."""
     return cast(list[str], messages["trace_id"].filter(has_values(messages, [*ID_COLUMNS, "logprobs"])).to_pylist())
 
 
@@ -64,6 +68,7 @@ def has_values(messages: pa.RecordBatch, names: Sequence[str]) -> pa.Array:
 
 
 def _without_paths_and_tokens(extra: pa.Array) -> pa.Array:
+    """Returns the JSON of `extra` with `[PATH]` for each path, and without token ids or the texts of tokens."""
     extra = pc.replace_substring_regex(extra, _PATH_IN_JSON, r'\1"[PATH]"')
     extra = pc.replace_substring_regex(extra, _TOKENS_IN_JSON, r"\1\2[]")
     if not pc.any(scored := pc.match_substring_regex(extra, 'logprob":')).as_py():
@@ -72,6 +77,6 @@ def _without_paths_and_tokens(extra: pa.Array) -> pa.Array:
 
 
 def _measurements(entries: list[dict[str, str]] | None) -> list[dict[str, str]] | None:
-    """Integers and bytes under a name that we do not know may spell anything."""
+    """Keeps the arrays of floats and booleans that are no media. Integers and bytes may spell anything."""
     numbers = (entry for entry in entries or () if entry["dtype"].startswith(("float", "bfloat", "bool")))
     return [entry for entry in numbers if not _MEDIA_ARRAY.search(entry["name"])] or None
