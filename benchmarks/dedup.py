@@ -16,9 +16,9 @@ from measure import SCRIPTS, measure
 from tracemill.folder.manifest import files_of, read_manifest
 from tracemill.folder.parquet import write_table
 from tracemill.folder.shards import shards_in
-from tracemill.pipeline.select import scan
-from tracemill.pipeline.select.copies import find_originals
-from tracemill.pipeline.select.overlap import read_benchmarks
+from tracemill.pipeline.select.duplicates import fingerprints
+from tracemill.pipeline.select.overlap import matches, read_benchmarks
+from tracemill.pipeline.select.screen import find_originals
 from tracemill.storage.blobs import BlobStore
 
 THRESHOLD = 0.8
@@ -92,12 +92,12 @@ def stage_seconds(out, store):
     """CPU seconds of deduplicating alone, and of decontaminating alone, over the built tables."""
     shards = shards_in(files_of(str(out), read_manifest(str(out)))).values()
     started = time.process_time()
-    files = [scan.fingerprints(store, shard, THRESHOLD, True) for shard in shards]
+    files = [fingerprints(store, shard, THRESHOLD, True) for shard in shards]
     find_originals(files, np.arange(sum(file.rows for file in files), dtype=np.uint32), THRESHOLD)
     deduplicated = time.process_time()
     ngrams = write_table(store, read_benchmarks([str(out.parent / "benchmark.txt")], 13).ngrams)
     for shard in shards:
-        scan.matches(shard, ngrams)
+        matches(shard, ngrams)
     return deduplicated - started, time.process_time() - deduplicated
 
 

@@ -5,7 +5,7 @@ import unicodedata
 import numpy as np
 import pytest
 
-from tracemill.pipeline.select import sketches
+from tracemill.pipeline.select.duplicates import least_hashes, similarity, sketches_of
 from tracemill.pipeline.select.words import words_of
 
 PIECES = [*"aB3 \n\t\0.-é’—\xa0\u2028Жß中あＡ😀𠀀", "longer_than_eight_bytes", "eightchr", "x" * 40]
@@ -39,6 +39,6 @@ def test_sketches_estimate_the_jaccard_similarity(length):
         first = [f"w{chance.randrange(10**6)}" for _ in range(length)]
         second = ["other" if chance.random() < 0.03 else word for word in first]
         a, b = ({tuple(words[at : at + 5]) for at in range(length)} for words in (first, second))
-        made = sketches.sketches_of(sketches.least_hashes([" ".join(first), " ".join(second)], [0, 1], [0, 0], 2))
-        errors.append(sketches.similarity(made[0], made[1:])[0] - len(a & b) / len(a | b))
+        made = sketches_of(least_hashes([" ".join(first), " ".join(second)], [0, 1], [0, 0], 2))
+        errors.append(similarity(made[0], made[1:])[0] - len(a & b) / len(a | b))
     assert abs(np.mean(errors)) < 0.015 and np.std(errors) < 0.035

@@ -1,4 +1,4 @@
-"""A build from end to end. Nothing heavy is imported until it is known that there is work to do."""
+"""Runs a build from end to end. Nothing heavy is imported until it is known that there is work to do."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from tracemill.engine.commit.privacy import closed_bits
 from tracemill.engine.commit.workspace import Workspace, open_workspace
 from tracemill.engine.executors.local_executor import LocalExecutor
 from tracemill.engine.runner import Runner
-from tracemill.engine.state import State, code_version
+from tracemill.engine.state import Place, State, Survey, code_version
 from tracemill.engine.tasks import Executor, Progress
 from tracemill.errors import TracemillError, UsageError
 from tracemill.folder.manifest import NAME, Manifest, encode_manifest, is_built, read_manifest
@@ -23,6 +23,8 @@ from tracemill.reading.listing import Listing
 
 
 class Outcome(NamedTuple):
+    """What a build reports to its caller."""
+
     manifest: Manifest
     warnings: list[str]
     # For each stage, how many tasks ran and how many were reused. Empty if the folder was up to date.
@@ -37,13 +39,18 @@ def run_build(
     before_work: Callable[[], None] | None = None,
     warn: Callable[[str], None] | None = None,
 ) -> Outcome:
-    """`warn` gets the warnings that cannot wait. The outcome has the others."""
+    """Builds `out` from the sources, unless it is up to date.
+
+    `warn` gets the warnings that cannot wait, and the outcome has the others. `before_work` is called just before the
+    heavy imports.
+    """
     if not sources:
         raise UsageError("no source given. Name a file, a folder or a glob, or set `sources` in the recipe.")
     folder = storage.absolute(out)
-    if (replaces := is_built(folder)) and read_manifest(folder)["kind"] == "release":
+    replaces_build = is_built(folder)
+    if replaces_build and read_manifest(folder)["kind"] == "release":
         raise TracemillError(f"{out} is a release, which a build would replace with unredacted data. Give -o another.")
-    listing = Listing(sources, options.ignore, folder if replaces else None)
+    listing = Listing(sources, options.ignore, folder if replaces_build else None)
     start_build((*options.transform, *options.score))
     signature = _signature(listing, options)
     with open_workspace(out) as workspace:
@@ -60,33 +67,28 @@ def run_build(
             if before_work:
                 before_work()
             from tracemill.pipeline.plan.missing import LastBuild
-            from tracemill.pipeline.stages import BadInput, run_stages
+            from tracemill.pipeline.read.stage import BadInput
+            from tracemill.pipeline.stages import run_stages
 
             last = LastBuild(folder, read_manifest(folder), workspace.state.places) if is_built(folder) else None
             known = {} if options.fresh else workspace.known_results()
             runner = Runner(executor, workspace.store, known, workspace.remember, progress, warn)
             try:
-                manifest, files, surveys, places = run_stages(
-                    sources, listing, options, runner, earlier.surveys, workspace.score_folders, last
-                )
+                built = run_stages(sources, listing, options, runner, earlier.surveys, workspace.score_folders, last)
             except (BadInput, UsageError):
                 workspace.discard()
                 raise
-        stamps_reliable = all(stat is None or stat.stamp for stat in listing.looked_for.values())
-        signature = signature if stamps_reliable and runner.is_settled else ""
-        state = State(code_version(), signature, dict(listing.looked_for), surveys, runner.results, runner.hook_files)
-        # JSON cannot hold a name that is not UTF-8. Without its place, a log is looked for among the sources.
-        state.places = {path: place for path, place in places.items() if not re.search("[\ud800-\udfff]", place[0])}
         if closed:
-            logs = {place.location for place in places.values() if not place.stored_as}
+            logs = {place.location for place in built.places.values() if not place.stored_as}
             workspace.restrict(closed_bits([*logs, *_manifests(listing)], folder))
-        workspace.commit(files, encode_manifest(manifest), state)
-        untold = [warning for warning in manifest["warnings"] if warning not in runner.warned]
-        return Outcome(manifest, untold + workspace.warnings, runner.work)
+        state = _next_state(signature, listing, runner, built.surveys, built.places)
+        workspace.commit(built.files, encode_manifest(built.manifest), state)
+        untold = [warning for warning in built.manifest["warnings"] if warning not in runner.warned]
+        return Outcome(built.manifest, untold + workspace.warnings, runner.work)
 
 
 def open_executor(options: Options, inputs: Sequence[str] = ()) -> Executor:
-    """`inputs` are files that every machine of a cluster must be able to read."""
+    """Returns the executor that the options ask for. Every node of a cluster must be able to read `inputs`."""
     if options.ray is None:
         return LocalExecutor(options.workers, options.part_bytes)
     from tracemill.engine.executors.ray_executor import RayExecutor
@@ -95,15 +97,18 @@ def open_executor(options: Options, inputs: Sequence[str] = ()) -> Executor:
 
 
 def _one_file_per_source(listing: Listing) -> list[str]:
-    return list({file.path.partition("/")[0]: file.location for file in listing.files}.values()) + _manifests(listing)
+    """Returns a location in each source, by which a cluster's nodes can be checked."""
+    by_source = {file.path.partition("/")[0]: file.location for file in listing.files}
+    return [*by_source.values(), *_manifests(listing)]
 
 
 def _manifests(listing: Listing) -> list[str]:
+    """Returns the manifests of the built folders that are sources."""
     return [f"{folder}/{NAME}" for folder in listing.built_sources]
 
 
 def _signature(listing: Listing, options: Options) -> str:
-    """Empty where sizes and times cannot show that nothing has changed."""
+    """Returns a hash of the options and the files' sizes and times, or "" where those prove nothing."""
     named = [storage.stat(storage.absolute(path)) for path in (*options.paths(), *_manifests(listing))]
     stats = [(file.size, file.stamp) for file in listing.files] + [stat or (0, "") for stat in named]
     if options.tokenizer or not all(stamp for _, stamp in stats):
@@ -117,6 +122,7 @@ def _signature(listing: Listing, options: Options) -> str:
 
 
 def _is_up_to_date(workspace: Workspace, signature: str) -> bool:
+    """Returns whether the last build had the same inputs, and its folder is untouched."""
     state = workspace.state
     return (
         bool(signature)
@@ -124,4 +130,21 @@ def _is_up_to_date(workspace: Workspace, signature: str) -> bool:
         and all(storage.stat(location) == stat for location, stat in state.looked_for.items())
         and FileCheck().unchanged(state.hook_files)
         and workspace.is_intact()
+    )
+
+
+def _next_state(
+    signature: str, listing: Listing, runner: Runner, surveys: dict[str, Survey], places: dict[str, Place]
+) -> State:
+    """Returns what the folder remembers of this build."""
+    stamps_are_reliable = all(stat is None or stat.stamp for stat in listing.looked_for.values())
+    return State(
+        code=code_version(),
+        signature=signature if stamps_are_reliable and runner.is_settled else "",
+        looked_for=dict(listing.looked_for),
+        surveys=surveys,
+        results=runner.results,
+        hook_files=runner.hook_files,
+        # JSON cannot hold a name that is not UTF-8. Without its place, a log is looked for among the sources.
+        places={path: place for path, place in places.items() if not re.search("[\ud800-\udfff]", place.location)},
     )

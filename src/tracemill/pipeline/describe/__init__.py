@@ -1,1 +1,1 @@
-"""Everything that a built folder holds: Parquet shards, exports, the summary and the card."""
+"""Describes a finished build: `stage.py` makes its manifest, `summary.py` its summary.md and `card.py` its README."""

@@ -1,9 +1,10 @@
-"""The dataset card. Its header is what makes `load_dataset(folder, view)` work."""
+"""Writes the dataset card. Its header is what makes `load_dataset(folder, view)` work."""
 
-import json
-import re
+import math
 from collections.abc import Mapping
 from typing import Any
+
+import yaml
 
 from tracemill.folder.manifest import Manifest, SourceEntry, ViewEntry
 from tracemill.folder.schema.columns import description_of
@@ -15,8 +16,14 @@ from tracemill.options import EXPORTS, VIEWS
 from tracemill.storage.blobs import Blob
 from tracemill.views.counts import summed
 
+KEPT = ["View", "Source", "Rows", "Share of rows", "Trained tokens", "Share of trained tokens", "Tokens lost"]
+LOST = ["View", "Source", "Lost because", "Tokens", "Share of the source's tokens"]
+_SOURCES_SHOWN = 20
+Rows = list[tuple[str, ...]]
+
 
 def card(manifest: Manifest, files: Mapping[str, Blob]) -> str:
+    """Returns the card of a built folder. A release makes its own from the same sections."""
     sections = [
         front_matter(manifest, files, {}),
         "# Training data built by tracemill",
@@ -30,34 +37,29 @@ def card(manifest: Manifest, files: Mapping[str, Blob]) -> str:
 
 
 def front_matter(manifest: Manifest, files: Mapping[str, Blob], metadata: Mapping[str, Any]) -> str:
-    """`datasets` caches by this header and not by the files, so each description holds a digest of them."""
-    lines = [f"{key}: {_yaml(value)}" for key, value in {"tags": ["tracemill"], **metadata}.items()]
-    configs = {
-        view: {split: f"data/{view}/{split}-*.parquet" for split in entry["rows"]}
-        for view, entry in manifest["views"].items()
-        if entry["rows"]
-    }
-    if configs:
-        lines.append("configs:")
-    for number, (view, splits) in enumerate(configs.items()):
+    """Returns the card's YAML header, with a config for each view that has rows."""
+    configs: list[dict[str, Any]] = []
+    for view, entry in manifest["views"].items():
+        if not entry["rows"]:
+            continue
+        # `datasets` caches by this header and not by the files, so the description holds a digest of them.
         digest = stable_id({path: blob.sha256 for path, blob in view_files(files, view).items()})
-        lines += [f"- config_name: {view}", *(["  default: true"] if number == 0 else [])]
-        lines += [f"  description: build {digest}", "  data_files:"]
-        lines += [f"  - {{split: {json.dumps(split)}, path: {json.dumps(path)}}}" for split, path in splits.items()]
-    return "\n".join(["---", *lines, "---"])
-
-
-def _yaml(value: object) -> str:
-    """JSON is YAML, except that it spells an emoji as two surrogates, which libyaml refuses."""
-    return re.sub("[^ -~]", lambda found: f"\\U{ord(found[0]):08x}", json.dumps(value, ensure_ascii=False))
+        data_files = [{"split": split, "path": f"data/{view}/{split}-*.parquet"} for split in entry["rows"]]
+        default = {} if configs else {"default": True}
+        configs.append({"config_name": view, **default, "description": f"build {digest}", "data_files": data_files})
+    header = {"tags": ["tracemill"], **metadata}
+    if configs:
+        header["configs"] = configs
+    return f"---\n{yaml.safe_dump(header, sort_keys=False)}---"
 
 
 def usage_sections(manifest: Manifest, files: Mapping[str, Blob]) -> list[str]:
-    """How to load each view that has rows, how long its rows are and how to train on it."""
+    """Returns the sections on how to load each view, how long its rows are and how to train on it."""
     views = {view: entry for view, entry in manifest["views"].items() if entry["rows"]}
     if not views:
         return ["No view has rows."]
-    first, splits = next((view, entry["rows"]) for view, entry in views.items())
+    first = next(iter(views))
+    splits = views[first]["rows"]
     split = "train" if "train" in splits else next(iter(splits))
     sections = [
         f'```python\nfrom datasets import load_dataset\n\ndata = load_dataset(FOLDER, "{first}", split="{split}")\n```',
@@ -81,6 +83,7 @@ def usage_sections(manifest: Manifest, files: Mapping[str, Blob]) -> list[str]:
 
 
 def _export_lines(manifest: Manifest, view: str) -> list[str]:
+    """Returns a line on how to train with each export that was made from this view."""
     length = _suggested_length(manifest, view)
     lines = []
     for export in EXPORTS.values():
@@ -90,57 +93,59 @@ def _export_lines(manifest: Manifest, view: str) -> list[str]:
 
 
 def _lengths(entry: ViewEntry) -> tuple[str, dict[str, int] | None]:
-    """Text goes by its estimate: the length that a run recorded counts prompts and images that the row may not hold."""
+    """Returns the unit and the percentiles of a view's row lengths.
+
+    Text goes by its estimate, since the length that a run recorded counts prompts and images that the row may not hold.
+    """
     if estimated := entry.get("estimated_tokens"):
         return "tokens, estimated", estimated
     return "tokens", entry["tokens"]
 
 
 def _suggested_length(manifest: Manifest, view: str) -> int:
-    """Rows are within `--max-tokens`, until a release puts in its placeholders."""
+    """Returns a `max_length` that covers the view's longest row."""
     _, lengths = _lengths(manifest["views"][view])
-    length = -(-((lengths["max"] if lengths else 0) + 1) // 1024) * 1024
+    longest = lengths["max"] if lengths else 0
+    length = math.ceil((longest + 1) / 1024) * 1024
     limit: int | None = manifest["options"].get("max_tokens")
+    # Rows are within `--max-tokens`, until a release puts in its placeholders.
     return min(length, limit) if limit and manifest["kind"] != "release" else length
 
 
-KEPT = ["View", "Source", "Rows", "Share of rows", "Trained tokens", "Share of trained tokens", "Tokens lost"]
-LOST = ["View", "Source", "Lost because", "Tokens", "Share of the source's tokens"]
-_SOURCES_SHOWN = 20
-
-Rows = list[tuple[str, ...]]
-
-
 def token_rows(views: Mapping[str, ViewEntry]) -> tuple[Rows, Rows]:
-    """Under the headers `KEPT` and `LOST`."""
+    """Returns the rows of two tables of trained tokens by source, which go under the headers `KEPT` and `LOST`."""
     kept: Rows = []
     lost: Rows = []
     for view, entry in views.items():
-        sources = _largest(entry.get("sources", {}))
-        rows, trained = (sum(source[key] for source in sources.values()) for key in ("rows", "trained_tokens"))
+        sources = _largest_sources(entry.get("sources", {}))
+        all_rows = sum(source["rows"] for source in sources.values())
+        all_trained = sum(source["trained_tokens"] for source in sources.values())
         for name, source in sources.items():
-            missing, own = sum(source["tokens_lost"].values()), source["trained_tokens"]
-            if own or missing:
-                shares = _share(source["rows"], rows), _share(own, trained)
-                kept.append((view, name, f"{source['rows']:,}", shares[0], f"{own:,}", shares[1], f"{missing:,}"))
-            for reason, tokens in sorted(source["tokens_lost"].items(), key=lambda item: (-item[1], item[0])):
-                lost.append((view, name, reason, f"{tokens:,}", _share(tokens, own + missing)))
+            rows, trained, losses = source["rows"], source["trained_tokens"], source["tokens_lost"]
+            missing = sum(losses.values())
+            if trained or missing:
+                row_cells = f"{rows:,}", _share(rows, all_rows)
+                token_cells = f"{trained:,}", _share(trained, all_trained), f"{missing:,}"
+                kept.append((view, name, *row_cells, *token_cells))
+            for reason, tokens in sorted(losses.items(), key=lambda item: (-item[1], item[0])):
+                lost.append((view, name, reason, f"{tokens:,}", _share(tokens, trained + missing)))
     return kept, lost
 
 
 def token_sections(views: Mapping[str, ViewEntry]) -> list[str]:
+    """Returns the section on trained tokens, which the summary has too."""
     kept, lost = token_rows(views)
     note = "Text is counted with `--tokenizer` if one was given, and else at four characters a token."
     tables = [markdown_table(header, rows) for header, rows in ((KEPT, kept), (LOST, lost)) if rows]
     return ["## Trained tokens", *tables, note] if kept else []
 
 
-def _largest(sources: Mapping[str, SourceEntry]) -> dict[str, SourceEntry]:
-    """A shell's glob makes each file a source, so the smallest are summed."""
+def _largest_sources(sources: Mapping[str, SourceEntry]) -> dict[str, SourceEntry]:
+    """Returns the largest sources and one sum of the rest, since a shell's glob makes each file a source."""
     names = sorted(sources, key=lambda name: (-sources[name]["trained_tokens"], name))
-    shown, rest = {name: sources[name] for name in names[:_SOURCES_SHOWN]}, [sources[n] for n in names[_SOURCES_SHOWN:]]
-    if rest:
-        shown[f"{len(rest)} more"] = summed(rest)
+    shown = {name: sources[name] for name in names[:_SOURCES_SHOWN]}
+    if rest := names[_SOURCES_SHOWN:]:
+        shown[f"{len(rest)} more"] = summed([sources[name] for name in rest])
     return shown
 
 

@@ -1,17 +1,80 @@
-"""Leave out the default views and exports that have no rows, and say why a view that stays is empty."""
+"""Makes the manifest from what each stage reports, and the summary and the card from the manifest."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tracemill.folder.manifest import ViewEntry
-from tracemill.options import EXPORTS, Options
-from tracemill.options.building import DEFAULT_EXPORTS
+import msgspec
+
+from tracemill.adapters.records import FileCounts
+from tracemill.folder.manifest import Manifest, ViewEntry
+from tracemill.folder.schema.tables import TABLES
+from tracemill.folder.shards import Shard
+from tracemill.options import Options
+from tracemill.pipeline.describe.card import card
+from tracemill.pipeline.describe.summary import summary
 from tracemill.pipeline.export.stage import Exports
-from tracemill.pipeline.select.filters import NO_REPLY
+from tracemill.pipeline.plan.stage import InputPlan
+from tracemill.pipeline.read.stored import ReadInputs
+from tracemill.pipeline.reconcile.stage import Reconciled
+from tracemill.pipeline.select.reasons import TraceReason
+from tracemill.pipeline.select.stage import Selection
+from tracemill.pipeline.views import Views
+from tracemill.storage.blobs import Blob, BlobStore
+from tracemill.version import __version__
 from tracemill.views.counts import faults_among, listed_reasons
 
 
-class Shown(NamedTuple):
+def make_manifest(
+    options: Options,
+    plan: InputPlan,
+    read: ReadInputs,
+    tables: Reconciled,
+    selection: Selection,
+    views: Views,
+    exports: Exports,
+) -> Manifest:
+    """Returns the manifest of a build, without its list of files."""
+    shown = _shown_views(views.entries, exports, options)
+    rows = {name: sum(shard[name].rows or 0 for shard in tables.shards.values() if name in shard) for name in TABLES}
+    stages = read, tables, shown, selection, views, exports
+    skipped = [(skip.file.path, skip.reason) for skip in plan.skipped]
+    return {
+        "version": __version__,
+        "kind": "build",
+        "options": options.recorded(),
+        "counts": _count_entry(read.total()) | tables.counts | selection.counts,
+        "tables": rows,
+        "views": shown.entries,
+        "empty_views": shown.empty,
+        "exports": exports.entries,
+        "warnings": [warning for stage in stages for warning in stage.warnings],
+        "inputs": [entry | _count_entry(read.counts.get(path, FileCounts())) for path, entry in read.entries.items()],
+        "skipped_files": [{"path": path, "reason": reason} for path, reason in (*skipped, *read.skipped)],
+        "unrecognised": [file.path for file in plan.unrecognised],
+    }
+
+
+def write_pages(
+    manifest: Manifest, shards: Mapping[int, Shard], files: Mapping[str, Blob], store: BlobStore
+) -> dict[str, Blob]:
+    """Writes the summary and the card, and returns them by their paths in the folder."""
+    return {
+        "summary.md": store.put_bytes(summary(manifest, shards).encode()),
+        "README.md": store.put_bytes(card(manifest, files).encode()),
+    }
+
+
+def _count_entry(counts: FileCounts) -> dict[str, Any]:
+    """Returns the counts of records as the manifest holds them."""
+    entry = msgspec.structs.asdict(counts)
+    del entry["mapped"], entry["unknown"]
+    entry |= {"skipped": dict(sorted(counts.skipped.items())), "stored": counts.stored}
+    if counts.unknown:
+        entry["unknown"] = dict(sorted(counts.unknown.items()))
+    return entry
+
+
+class _ShownViews(NamedTuple):
     """What the manifest says of the views."""
 
     entries: dict[str, ViewEntry]
@@ -20,28 +83,19 @@ class Shown(NamedTuple):
     warnings: list[str]
 
 
-def without_empty_exports(exports: Exports, options: Options) -> Exports:
-    """Returns the exports that have rows or were asked for by name."""
-    unasked = {EXPORTS[name].path() for name in DEFAULT_EXPORTS if name not in options.exports}
-    empty = {path for path, entry in exports.entries.items() if path in unasked and not entry["rows"]}
-    return exports._replace(
-        files={path: blob for path, blob in exports.files.items() if path not in empty},
-        entries={path: entry for path, entry in exports.entries.items() if path not in empty},
-    )
-
-
-def shown_views(entries: Mapping[str, ViewEntry], exports: Exports, options: Options) -> Shown:
+def _shown_views(entries: Mapping[str, ViewEntry], exports: Exports, options: Options) -> _ShownViews:
     """Chooses the views that the folder speaks of, and warns of each of those that is empty.
 
     Most logs leave some default view empty as a matter of course. That is worth a word only if the build trains
     nothing at all, or if a fault emptied the view.
     """
-    has_replies = any(entry["traces_left_out"].keys() - {NO_REPLY} for entry in entries.values())
+    has_replies = any(entry["traces_left_out"].keys() - {TraceReason.NO_REPLY} for entry in entries.values())
     # Logs of wall times or ideas alone are built for their exports.
     is_for_exports = not has_replies and any(entry["rows"] for entry in exports.entries.values())
     trains_nothing = not is_for_exports and not any(entry["rows"] for entry in entries.values())
 
-    shown, explained = Shown({}, [], []), list[dict[str, int]]()
+    shown = _ShownViews({}, [], [])
+    explained: list[dict[str, int]] = []
     for view, entry in entries.items():
         reasons, is_named = entry["traces_left_out"], view in options.named_views
         if not (entry["rows"] or is_named or trains_nothing or faults_among(reasons)):

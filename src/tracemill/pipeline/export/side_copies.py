@@ -1,4 +1,4 @@
-"""Keep the files that shape a build's views, so that a later export can make another view with the same rows."""
+"""Keeps the files that shape a build's views, so that a later export can make another view with the same rows."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ from tracemill.storage.blobs import Blob, BlobStore
 
 FOLDER = "side-files"
 _TOKENIZER = f"{FOLDER}/tokenizer.hash"
-# What these did is in the tables and in screening/.
+# These options need no copy: what they did is in the tables and in screening/.
 _APPLIED = ("rewards", "decontaminate")
 
 
@@ -25,7 +25,8 @@ def copy_side_files(options: Options, store: BlobStore) -> dict[str, Blob]:
     """Returns the copies by their paths in the folder. A tokenizer is too large, and leaves only its hash."""
     files = {}
     for _, given, path in _side_files(options):
-        _copy(storage.absolute(given), scratch := store.scratch_path())
+        scratch = store.scratch_path()
+        _copy(storage.absolute(given), scratch)
         files[path] = store.put(scratch)
     if options.tokenizer:
         files[_TOKENIZER] = store.put_bytes(_tokenizer_hash(options))
@@ -42,9 +43,11 @@ def with_copies(options: Options, files: Mapping[str, Blob], scratch: str, remed
         copies.setdefault(name, {})[given] = os.path.join(scratch, os.path.basename(path))
         _copy(files[path].location, copies[name][given])
     changes: dict[str, Any] = {}
-    for name, own in copies.items():
+    for name, by_given in copies.items():
         value = getattr(options, name)
-        changes[name] = tuple(own.get(given, given) for given in value) if type(value) is tuple else own[value]
+        changes[name] = (
+            tuple(by_given.get(given, given) for given in value) if type(value) is tuple else by_given[value]
+        )
     options = msgspec.structs.replace(options, **changes)
     if _TOKENIZER in files and storage.read_bytes(files[_TOKENIZER].location) != _tokenizer_hash(options):
         raise TracemillError(f"the tokenizer {options.tokenizer} has changed since the build. {remedy}")

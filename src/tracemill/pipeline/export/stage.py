@@ -1,4 +1,4 @@
-"""The fourth stage: write the exports."""
+"""Writes the exports of a build: a file for each export and split."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,14 +8,16 @@ from tracemill.engine.tasks import Result, Task
 from tracemill.folder.paths import table_path
 from tracemill.folder.shards import content_of, held_out_splits, shards_in, view_files, view_splits, weight_of
 from tracemill.model.ids import stable_id
-from tracemill.options.outputs import EXPORTS, Export
-from tracemill.pipeline.select.splits import main_split
+from tracemill.options.building import DEFAULT_EXPORTS, Options
+from tracemill.options.outputs import EXPORTS, VIEWS, Export, load
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.exports.registry import EXPORTERS, VIEW_SIDE_FILES
 from tracemill.views.exports.target import ExportTarget
 
 
 class Exports(NamedTuple):
+    """The files of the exports, by their paths in the folder, and what the manifest says of them."""
+
     files: dict[str, Blob]
     # For each file, its rows and the rows left out or shortened, by reason.
     entries: dict[str, dict[str, Any]]
@@ -25,28 +27,24 @@ class Exports(NamedTuple):
 def make_exports(
     files: Mapping[str, Blob], names: Sequence[str], splits: Mapping[str, float], runner: Runner
 ) -> Exports:
+    """Writes these exports from the tables and views in `files`, and the files that go beside some views."""
     exports, tasks = Exports({}, {}, []), {}
     for name in names:
-        export, exporter = EXPORTS[name], EXPORTERS[name]
+        export = EXPORTS[name]
         main = main_split(splits) if export.view else None
-        own = {export.path(None if s == main else s): s for s in _splits_of(export, files, splits)}
-        for path, split in own.items():
-            needed = _needed(files, export, split)
-            if exporter.forecast and split == main:
-                for warning in exporter.forecast(needed):
+        paths = {export.path(None if split == main else split): split for split in _splits_of(export, files, splits)}
+        for path, split in paths.items():
+            needed = _needed_files(files, export, split)
+            if export.forecast and split == main:
+                for warning in load(export.forecast)(needed):
                     runner.warn(warning)
                     exports.warnings.append(warning)
-            key = stable_id("export", export.name, split, content_of(needed))
-            tasks[path] = Task(_write_export, (export, needed, split), f"export {export.name}", weight_of(needed), key)
-        if exporter.side_files:
-            made = exporter.side_files(sorted(path.removeprefix("exports/") for path in own))
+            key = stable_id("export", name, split, content_of(needed))
+            tasks[path] = Task(_write_export, (export, needed, split), f"export {name}", weight_of(needed), key)
+        if export.side_files:
+            made = load(export.side_files)(sorted(path.removeprefix("exports/") for path in paths))
             exports.files.update((path, runner.store.put_bytes(content)) for path, content in made.items())
-    side_tasks = [
-        Task(_write_side_files, (view, blob), path, blob.size, stable_id("side files", view, blob.sha256))
-        for view in VIEW_SIDE_FILES
-        for path, blob in view_files(files, view).items()
-    ]
-    results = runner.run("export", [*tasks.values(), *side_tasks])
+    results = runner.run("export", [*tasks.values(), *_side_file_tasks(files)])
 
     for path, result in zip(tasks, results, strict=False):
         exports.files[path] = blob = result.files["export"]
@@ -58,6 +56,31 @@ def make_exports(
     return exports
 
 
+def without_empty_exports(exports: Exports, options: Options) -> Exports:
+    """Returns the exports that have rows or were asked for by name."""
+    unasked = {EXPORTS[name].path() for name in DEFAULT_EXPORTS if name not in options.exports}
+    empty = {path for path, entry in exports.entries.items() if path in unasked and not entry["rows"]}
+    return exports._replace(
+        files={path: blob for path, blob in exports.files.items() if path not in empty},
+        entries={path: entry for path, entry in exports.entries.items() if path not in empty},
+    )
+
+
+def main_split(shares: Mapping[str, float]) -> str:
+    """Returns the split whose exports have no suffix in their names."""
+    return "train" if "train" in shares else min(shares)
+
+
+def _side_file_tasks(files: Mapping[str, Blob]) -> list[Task]:
+    """Returns a task for each file of a view that has side files, as `skills` has its lessons."""
+    return [
+        Task(_write_side_files, (view.side_files, blob), path, blob.size, stable_id(view.side_files, blob.sha256))
+        for view in VIEWS.values()
+        if view.side_files
+        for path, blob in view_files(files, view.name).items()
+    ]
+
+
 def _splits_of(export: Export, files: Mapping[str, Blob], shares: Mapping[str, float]) -> Sequence[str | None]:
     """Returns a split for each of an export's files. In an export of tables, None is all that is not held out."""
     if export.view:
@@ -65,7 +88,8 @@ def _splits_of(export: Export, files: Mapping[str, Blob], shares: Mapping[str, f
     return [None, *held_out_splits(files)] if "traces" in export.tables else [None]
 
 
-def _needed(files: Mapping[str, Blob], export: Export, split: str | None) -> dict[str, Blob]:
+def _needed_files(files: Mapping[str, Blob], export: Export, split: str | None) -> dict[str, Blob]:
+    """Returns the files that one split of an export reads, which are what its key depends on."""
     if export.view:
         with_media = view_files(files, export.media_view, split) if export.media_view else {}
         return view_files(files, export.view, split) | with_media
@@ -78,9 +102,10 @@ def _needed(files: Mapping[str, Blob], export: Export, split: str | None) -> dic
 
 
 def _write_export(store: BlobStore, export: Export, files: Mapping[str, Blob], split: str | None) -> Result:
-    with open(path := store.scratch_path(), "wb") as stream:
+    path = store.scratch_path()
+    with open(path, "wb") as stream:
         target = ExportTarget(export, files, stream, split)
-        EXPORTERS[export.name].write(target)
+        target.fill()
     losses = {"rows_left_out": dict(target.left_out), "rows_shortened": dict(target.shortened)}
     return Result({"export": store.put(path, target.rows)}, losses)
 

@@ -1,7 +1,10 @@
-"""Tasks that look at source files without parsing them: what they are, their digests and where to cut them."""
+"""Holds the tasks that look at source files without parsing them: for their format, digests and cuts."""
 
+import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import BinaryIO
 
 import msgpack
@@ -16,19 +19,23 @@ from tracemill.adapters.transcripts.dialect import recognise_mapped
 from tracemill.adapters.transcripts.field_map import FieldMap
 from tracemill.engine.state import Piece, Survey
 from tracemill.engine.tasks import Result, out_of_memory
-from tracemill.errors import TracemillError, unreadable
+from tracemill.errors import BadRecord, TracemillError, unreadable
 from tracemill.model.jsontext import LFS_OPENING, LFS_POINTER
 from tracemill.reading.files import BLOCK, SourceFile, is_plain
 from tracemill.reading.head import Head
 from tracemill.storage.blobs import BlobStore
 
+# In parts.
 _LARGEST_PIECE = 16
 # Small pieces keep the cores busy on a small file, but each costs a set of Parquet files.
 _DOUBLE_FROM = 128 << 20
 
 
 def cut_points(size: int, part_bytes: int) -> list[int]:
-    """They depend on nothing but the offset, so appending changes only the last piece. Pieces grow with it."""
+    """Returns the offsets near which a file is cut, from 0 to its size.
+
+    Pieces grow with their offset and depend on nothing else, so appending to a file changes only its last piece.
+    """
 
     def piece_at(offset: int) -> int:
         least = part_bytes if offset < _DOUBLE_FROM else 2 * part_bytes
@@ -47,7 +54,7 @@ def probe(
     surveys = []
     for file in files:
         try:
-            with opened(file) as raw:
+            with _open(file) as raw:
                 file.plain = is_plain(raw.read(4))
             name, found = _recognise(Head(file, limit), forced, paths)
         except OSError as error:
@@ -61,10 +68,11 @@ def probe(
 
 
 def _recognise(head: Head, forced: str | None, paths: FieldMap) -> tuple[str | None, str | Recognised | None]:
+    """Returns the name of the first adapter that takes the file, and what that adapter takes it for."""
     if head.data.startswith(LFS_OPENING.encode()):
         return None, LFS_POINTER
-    for attempt in range(2):
-        if attempt and not head.widen():
+    for is_second_look in (False, True):
+        if is_second_look and not head.widen():
             break
         if paths and forced in (None, "chat") and (mapped := recognise_mapped(head, paths)):
             return "chat", mapped
@@ -78,17 +86,20 @@ def _recognise(head: Head, forced: str | None, paths: FieldMap) -> tuple[str | N
                 # A look-alike may hold any type where an adapter expects its own.
                 if not is_bad_data(error):
                     raise adapter_bug(adapter.name, head.file.location, error) from error
-    # Its columns are those of a log. Any adapter that reads Parquet will reject its rows, each with the cause.
-    return (forced or "chat", adapters()[forced or "chat"].default_kind) if head.is_oversize else (None, None)
+    if head.is_oversize:
+        # Its columns are those of a log. Any adapter that reads Parquet will reject its rows, each with the cause.
+        name = forced or "chat"
+        return name, adapters()[name].default_kind
+    return None, None
 
 
-def hash_files(store: BlobStore, files: Sequence[SourceFile]) -> Result:
-    return Result(metadata=[digest_of(file) for file in files])
+def hash_file(store: BlobStore, file: SourceFile) -> Result:
+    return Result(metadata=digest_of(file))
 
 
 def scan_lines(store: BlobStore, file: SourceFile, near_start: int, near_end: int, earlier: Piece | None) -> Result:
-    """The piece made of the lines that begin within the given stretch. `earlier` is what the last build found."""
-    with opened(file) as raw:
+    """Returns the piece whose lines begin within this stretch, if any. `earlier` is the last build's piece."""
+    with _open(file) as raw:
         start, end = (_line_start(raw, near, file.size) for near in (near_start, near_end))
         # Counting lines takes as long as hashing, and an appended file has only one piece that needs it.
         in_place = earlier is not None and (earlier.start, earlier.size) == (start, end - start)
@@ -102,9 +113,9 @@ def scan_lines(store: BlobStore, file: SourceFile, near_start: int, near_end: in
 
 
 def scan_packed(store: BlobStore, file: SourceFile, points: Sequence[int], limit: int) -> Result:
-    """Msgpack can be cut only by walking it. Everything after damage stays one piece."""
+    """Returns the pieces of a msgpack file, which can be cut only by walking it. All after damage is one piece."""
     starts, counts = [0], [0]
-    with opened(file) as raw, suppress(ValueError, msgpack.UnpackException):
+    with _open(file) as raw, suppress(ValueError, msgpack.UnpackException):
         unpacker = msgpack.Unpacker(raw, read_size=BLOCK, max_buffer_size=max(limit, BLOCK))
         for point in points[1:-1]:
             while unpacker.tell() < point:
@@ -115,22 +126,36 @@ def scan_packed(store: BlobStore, file: SourceFile, points: Sequence[int], limit
                 starts.append(unpacker.tell())
                 counts.append(0)
     sizes = np.diff([*starts, file.size]).tolist()
-    return Result(
-        metadata=[
-            Piece(at, size, n, digest_of(file, at, size)) for at, size, n in zip(starts, sizes, counts, strict=True)
-        ]
-    )
+    stretches = zip(starts, sizes, counts, strict=True)
+    return Result(metadata=[Piece(at, size, records, digest_of(file, at, size)) for at, size, records in stretches])
+
+
+def unpack_file(store: BlobStore, file: SourceFile, part_bytes: int) -> Result:
+    """Writes a plain copy of a compressed file, and returns its pieces. A damaged file has neither."""
+    path = store.scratch_path()
+    try:
+        with open(path, "wb") as plain, file.open() as stream:
+            shutil.copyfileobj(stream, plain, BLOCK)
+    except BadRecord:
+        os.remove(path)
+        return Result(metadata=[])
+    copy = SourceFile(file.path, path, os.path.getsize(path), "")
+    pieces = []
+    for start, end in pairwise(cut_points(copy.size, part_bytes)):
+        pieces += scan_lines(store, copy, start, end, None).metadata
+    return Result({"plain": store.put(path)} if pieces else {}, pieces)
 
 
 def digest_of(file: SourceFile, start: int = 0, size: int | None = None) -> str:
+    """Returns the hash of the file's bytes as they are stored, or of a stretch of them."""
     digest = xxhash.xxh3_128()
-    with opened(file) as raw:
+    with _open(file) as raw:
         for block in _blocks(raw, file, start, file.size if size is None else size):
             digest.update(block)
     return digest.hexdigest()
 
 
-def opened(file: SourceFile) -> BinaryIO:
+def _open(file: SourceFile) -> BinaryIO:
     try:
         return storage.open_read(file.location)
     except FileNotFoundError:
@@ -138,10 +163,12 @@ def opened(file: SourceFile) -> BinaryIO:
 
 
 def changed(file: SourceFile, how: str) -> TracemillError:
+    """Returns the error for a file that changed during the build."""
     return TracemillError(f"{file.location} {how} while it was being read. Run the build again.")
 
 
 def _blocks(raw: BinaryIO, file: SourceFile, start: int, size: int) -> Iterator[bytes]:
+    """Yields exactly these bytes of the file."""
     raw.seek(start)
     step = 8 * BLOCK if storage.is_remote(file.location) else BLOCK // 2
     while size:
@@ -152,6 +179,7 @@ def _blocks(raw: BinaryIO, file: SourceFile, start: int, size: int) -> Iterator[
 
 
 def _line_start(raw: BinaryIO, near: int, size: int) -> int:
+    """Returns the offset of the first line that begins at `near` or later."""
     if near in (0, size):
         return near
     at = raw.seek(near - 1)

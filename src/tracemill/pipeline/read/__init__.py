@@ -1,0 +1,5 @@
+"""Turns the inputs into shards of the tables. Start with `stage.py`.
+
+`parse.py` has the adapters read the logs. `stored.py` takes over rows from built folders, both for merging builds and
+for `--missing keep`: `stored_rows.py` decides which rows, and `carry.py` copies them.
+"""

@@ -1,4 +1,4 @@
-"""Turn a shard of a built folder into one that the later stages can take as if it had just been parsed."""
+"""Holds the tasks that turn a built folder's shard into one that later stages can take as if it had been parsed."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -21,7 +21,9 @@ from tracemill.pipeline.reconcile.amend import with_columns
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 
 ID_COLUMNS = ("run_id", "episode_id", "trace_id", "group_id")
-_OF_PLACEMENT = {"calls": "first_call", "timings": "first_timing"}
+_FIRST_ROW_COLUMNS = {"calls": "first_call", "timings": "first_timing"}
+_NODE_KEY = ("trace_id", "node")
+_REPLY_KEY = (*_NODE_KEY, "content")
 
 
 class Cut(msgspec.Struct):
@@ -42,12 +44,16 @@ class Upgrade(msgspec.Struct):
     unfinished: dict[str, str]
 
 
-def carry(store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None) -> Shard:
-    """Copies the rows that are not cut."""
+def carry_task(store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None, splits: Mapping[str, str]) -> Result:
+    """Copies the rows that are not cut. `splits` has the paths whose traces are held out, if they were not before."""
     for table, blob in shard.items():
-        _check(table, blob)
-    carried = {name: _written(store, name, _uncut(shard, name, cut)) for name in ("runs", "episodes", "rejects")}
-    traces = pa.concat_tables(list(_uncut(shard, "traces", cut)) or [shards.read({}, "traces")])
+        _check_readable(table, blob)
+    carried = {
+        name: _write_rows(store, name, _uncut_rows(shard, name, cut)) for name in ("runs", "episodes", "rejects")
+    }
+    traces = pa.concat_tables(list(_uncut_rows(shard, "traces", cut)) or [shards.read({}, "traces")])
+    if splits:
+        traces = _fill_nulls(traces, {"held_out": _Lookup(splits).find(traces["path"])})
     trace_ids, cut_runs = traces["trace_id"].combine_chunks(), pa.array(cut.runs, TEXT)
 
     def is_carried(rows: pa.Table) -> pa.ChunkedArray:
@@ -58,33 +64,15 @@ def carry(store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None) -> 
 
     for name in ("events", "ideas", "calls", "timings"):
         groups = shards.row_groups(shard.get(name))
-        carried[name] = _written(store, name, (group.filter(is_carried(group)) for group in groups))
+        carried[name] = _write_rows(store, name, (group.filter(is_carried(group)) for group in groups))
     result = {name: blob for name, blob in carried.items() if blob}
     if traces.num_rows:
         result |= _carry_traces(store, shard, traces, result, upgrade)
-    return dict(sorted(result.items()))
+    return Result(dict(sorted(result.items())))
 
 
-def renamed(store: BlobStore, shard: Shard, ids: Mapping[str, str], paths: Mapping[str, str]) -> Shard:
-    """Gives the shard's rows other ids and paths."""
-    changes = dict.fromkeys(ID_COLUMNS, _Replacer(ids)) | {"path": _Replacer(paths)}
-
-    def changed(rows: pa.Table) -> pa.Table:
-        columns = (changes[name].apply(rows[name]) if name in changes else rows[name] for name in rows.schema.names)
-        return pa.Table.from_arrays(list(columns), schema=rows.schema)
-
-    return {name: _written(store, name, map(changed, shards.row_groups(blob))) or blob for name, blob in shard.items()}
-
-
-class _Replacer:
-    def __init__(self, changes: Mapping[str, str]) -> None:
-        self._old, self._new = pa.array(list(changes), TEXT), pa.array(list(changes.values()), TEXT)
-
-    def apply(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
-        return pc.coalesce(pc.take(self._new, pc.index_in(column, self._old)), column)
-
-
-def _check(table: str, blob: Blob) -> None:
+def _check_readable(table: str, blob: Blob) -> None:
+    """Checks that the file is whole, and has no column that this version would drop."""
     if sha256_of(blob.location) != blob.sha256:
         raise TracemillError(f"{blob.location} is damaged, so its rows cannot be carried over. Restore it from a copy.")
     with shards.open_parquet(blob) as file:
@@ -98,35 +86,123 @@ def _carry_traces(store: BlobStore, shard: Shard, traces: pa.Table, others: Shar
     """Writes the traces, their messages and their placements. `others` holds the rest of the new shard."""
     trace_file, message_file = (ParquetFile(store, schema_of(ROW_TYPES[name])) for name in ("traces", "messages"))
     richnesses = []
-    ends = shards.read(others if upgrade else {}, "calls", ["trace_id", "node", "finish_reason"])
-    for own, messages in with_messages(shard, traces):
+    calls = shards.read(others if upgrade else {}, "calls", ["trace_id", "node", "finish_reason"])
+    for own, messages in _with_messages(shard, traces):
         if upgrade:
-            messages = _with_unfinished(messages, ends, upgrade.unfinished)
+            messages = _with_unfinished(messages, calls, upgrade.unfinished)
             own, messages = add_signals(_with_origin(own, upgrade.formats), messages)
         richnesses.append(richness(_columns(own), _columns(messages), Nesting(own["nodes"].to_numpy())))
         trace_file.write(own)
         message_file.write(messages)
-    episode_ids = shards.read(others, "episodes", ["episode_id"])["episode_id"].combine_chunks()
-    placements = {
-        # Null if the episode's row lies in another shard, as it may once repeats were removed.
-        "episode_row": pc.index_in(traces["episode_id"], episode_ids),
-        "richness": np.concatenate(richnesses),
-        "replaceable": np.zeros(traces.num_rows, bool),
-    }
-    for table, first in _OF_PLACEMENT.items():
-        owners, wanted = shards.read(others, table, ["trace_id"])["trace_id"].combine_chunks(), traces["trace_id"]
-        placements[first] = pc.index_in(wanted, owners).fill_null(0)
-        of_trace = pc.index_in(owners, wanted.combine_chunks()).drop_null().to_numpy()
-        placements[table] = np.bincount(of_trace, minlength=traces.num_rows)
     files = {
         "traces": trace_file.finish(),
         "messages": message_file.finish(),
-        "placements": _written(store, "placements", [pa.table(placements, schema_of(ROW_TYPES["placements"]))]),
+        "placements": _write_rows(store, "placements", [_placements(traces, others, np.concatenate(richnesses))]),
     }
     return {name: blob for name, blob in files.items() if blob and blob.rows}
 
 
-def with_messages(shard: Shard, traces: pa.Table) -> Iterator[tuple[pa.Table, pa.Table]]:
+def _placements(traces: pa.Table, others: Shard, richnesses: np.ndarray) -> pa.Table:
+    """Returns the table that says where each trace's other rows lie. A built folder does not keep it."""
+    trace_ids = traces["trace_id"].combine_chunks()
+    episode_ids = shards.read(others, "episodes", ["episode_id"])["episode_id"].combine_chunks()
+    columns = {
+        # Null if the episode's row lies in another shard, as it may once repeats were removed.
+        "episode_row": pc.index_in(traces["episode_id"], episode_ids),
+        "richness": richnesses,
+        "replaceable": np.zeros(traces.num_rows, bool),
+    }
+    for table, first_row in _FIRST_ROW_COLUMNS.items():
+        owners = shards.read(others, table, ["trace_id"])["trace_id"].combine_chunks()
+        columns[first_row] = pc.index_in(trace_ids, owners).fill_null(0)
+        columns[table] = np.bincount(pc.index_in(owners, trace_ids).drop_null().to_numpy(), minlength=traces.num_rows)
+    return pa.table(columns, schema_of(ROW_TYPES["placements"]))
+
+
+def _with_origin(traces: pa.Table, formats: Mapping[str, str]) -> pa.Table:
+    """Fills in `format` and `source`, which the first version did not record."""
+    known = {
+        "format": pa.array([formats.get(run) for run in traces["run_id"].to_pylist()], TEXT),
+        "source": pc.list_element(pc.split_pattern(traces["path"], "/", max_splits=1), 0),
+    }
+    return _fill_nulls(traces, known)
+
+
+def _with_unfinished(messages: pa.Table, calls: pa.Table, unfinished: Mapping[str, str]) -> pa.Table:
+    """Marks the replies that an earlier version took for whole although their calls say otherwise."""
+    calls = calls.filter(pc.is_in(calls["finish_reason"], pa.array(list(unfinished), TEXT)))
+    if not calls.num_rows:
+        return messages
+    reasons = _Lookup(unfinished).find(calls["finish_reason"])
+    found = reasons.take(pc.index_in(_row_keys(messages, _NODE_KEY), _row_keys(calls, _NODE_KEY)))
+    return _fill_nulls(messages, {"incomplete": pc.if_else(messages["sampled"], found, pa.scalar(None, TEXT))})
+
+
+def rename_task(store: BlobStore, shard: Shard, ids: Mapping[str, str], paths: Mapping[str, str]) -> Result:
+    """Gives the shard's rows other ids and paths."""
+    changes = dict.fromkeys(ID_COLUMNS, _Lookup(ids)) | {"path": _Lookup(paths)}
+
+    def renamed(rows: pa.Table) -> pa.Table:
+        columns = [
+            pc.coalesce(changes[name].find(rows[name]), rows[name]) if name in changes else rows[name]
+            for name in rows.schema.names
+        ]
+        return pa.Table.from_arrays(columns, schema=rows.schema)
+
+    files = {}
+    for table, blob in shard.items():
+        files[table] = _write_rows(store, table, map(renamed, shards.row_groups(blob))) or blob
+    return Result(files)
+
+
+def forks_task(store: BlobStore, shard: Shard, earlier: Sequence[Blob], trace_ids: Sequence[str]) -> Result:
+    """Turns into context those replies of these traces that were context in the last build's messages.
+
+    A fork repeats the replies of its session. Once that log is deleted, only the last build knows whose they are.
+    """
+    wanted = pa.array(trace_ids, TEXT)
+
+    def turns(files: Sequence[Blob], sampled: bool) -> pa.Array:
+        is_turn = pc.field("trace_id").isin(wanted) & (pc.field("role") == "assistant")
+        groups = (group for file in files for group in shards.row_groups(file, [*_REPLY_KEY, "role", "sampled"]))
+        found = [_row_keys(group.filter(is_turn & (pc.field("sampled") == sampled)), _REPLY_KEY) for group in groups]
+        return pa.concat_arrays([wanted[:0], *found])
+
+    replies = turns([shard["messages"]], sampled=True)
+    inherited = replies.filter(pc.is_in(replies, turns(earlier, sampled=False)))
+    if not len(inherited):
+        return Result(shard)
+    trace_file, message_file = ParquetFile(store, schema_of(Trace)), ParquetFile(store, schema_of(Message))
+    calls = shards.read(shard, "calls")
+    for traces, messages in _with_messages(shard, shards.read(shard, "traces")):
+        is_inherited = pc.is_in(_row_keys(messages, _REPLY_KEY), inherited)
+        nodes = messages.select(_NODE_KEY).filter(is_inherited)
+        is_repeated = pc.is_in(_row_keys(calls, _NODE_KEY), _row_keys(nodes, _NODE_KEY))
+        repeated, calls = calls.filter(is_repeated), calls.filter(pc.invert(is_repeated))
+        messages = with_columns(
+            messages,
+            sampled=pc.and_not(messages["sampled"], is_inherited).to_pylist(),
+            incomplete=pc.if_else(is_inherited, pa.scalar(None, TEXT), messages["incomplete"]).to_pylist(),
+        )
+        totals = {name: _subtract(traces, name, repeated, repeated[name]) for name in ("input_tokens", "output_tokens")}
+        totals["replies"] = _subtract(traces, "replies", nodes, pa.repeat(1, nodes.num_rows))
+        traces, messages = add_signals(with_columns(traces, **totals).combine_chunks(), messages.combine_chunks())
+        trace_file.write(traces)
+        message_file.write(messages)
+    files = {table: blob for table, blob in shard.items() if table != "calls"}
+    if calls.num_rows:
+        files["calls"] = write_table(store, calls)
+    return Result(files | {"traces": trace_file.finish(), "messages": message_file.finish()})
+
+
+def _subtract(traces: pa.Table, column: str, rows: pa.Table, amounts: pa.Array) -> list[int | None]:
+    """Returns a column of `traces`, less the amounts of each trace's rows."""
+    owners = pc.index_in(rows["trace_id"], traces["trace_id"].combine_chunks()).to_numpy()
+    sums = np.bincount(owners, amounts.fill_null(0).to_numpy(), traces.num_rows).astype(np.int64).tolist()
+    return [total and total - part for total, part in zip(traces[column].to_pylist(), sums, strict=True)]
+
+
+def _with_messages(shard: Shard, traces: pa.Table) -> Iterator[tuple[pa.Table, pa.Table]]:
     """Yields some of the traces at a time with all their messages, each column in one chunk."""
     trace_ids, ends = traces["trace_id"].combine_chunks(), np.cumsum(traces["nodes"].to_numpy())
     first = seen = 0
@@ -140,30 +216,24 @@ def with_messages(shard: Shard, traces: pa.Table) -> Iterator[tuple[pa.Table, pa
         yield traces.slice(first).combine_chunks(), shards.read({}, "messages")
 
 
-def _with_origin(traces: pa.Table, formats: Mapping[str, str]) -> pa.Table:
-    """Fills in `format` and `source`, which the first version did not record."""
-    known = {
-        "format": pa.array([formats.get(run) for run in traces["run_id"].to_pylist()], TEXT),
-        "source": pc.list_element(pc.split_pattern(traces["path"], "/", max_splits=1), 0),
-    }
-    return _filled(traces, known)
+class _Lookup:
+    """A mapping of strings that is applied to a whole column."""
+
+    def __init__(self, mapping: Mapping[str, str]) -> None:
+        self._keys, self._values = pa.array(list(mapping), TEXT), pa.array(list(mapping.values()), TEXT)
+
+    def find(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Returns the value for each key in the column, or null."""
+        return pc.take(self._values, pc.index_in(column, self._keys))
 
 
-def _with_unfinished(messages: pa.Table, calls: pa.Table, unfinished: Mapping[str, str]) -> pa.Table:
-    """Marks the replies that an earlier version took for whole although their calls say otherwise."""
-
-    def keys(rows: pa.Table) -> pa.ChunkedArray:
-        return pc.binary_join_element_wise(rows["trace_id"], rows["node"].cast(TEXT), " ")
-
-    calls = calls.filter(pc.is_in(calls["finish_reason"], pa.array(list(unfinished), TEXT)))
-    if not calls.num_rows:
-        return messages
-    reasons = _Replacer(unfinished).apply(calls["finish_reason"])
-    found = reasons.take(pc.index_in(keys(messages), keys(calls).combine_chunks()))
-    return _filled(messages, {"incomplete": pc.if_else(messages["sampled"], found, pa.scalar(None, TEXT))})
+def _row_keys(rows: pa.Table, columns: Sequence[str]) -> pa.Array:
+    """Joins these columns into one string for each row."""
+    texts = (rows[name].cast(TEXT) for name in columns)
+    return pc.binary_join_element_wise(*texts, "\x1f", null_handling="replace").combine_chunks()
 
 
-def _filled(table: pa.Table, columns: Columns) -> pa.Table:
+def _fill_nulls(table: pa.Table, columns: Columns) -> pa.Table:
     """Puts these values where the table has nulls."""
     for name, values in columns.items():
         at = table.schema.get_field_index(name)
@@ -171,7 +241,8 @@ def _filled(table: pa.Table, columns: Columns) -> pa.Table:
     return table.combine_chunks()
 
 
-def _uncut(shard: Shard, table: str, cut: Cut) -> Iterator[pa.Table]:
+def _uncut_rows(shard: Shard, table: str, cut: Cut) -> Iterator[pa.Table]:
+    """Yields the rows of a table that the cut leaves, a row group at a time."""
     keep = np.ones((shard[table].rows or 0) if table in shard else 0, bool)
     keep[cut.rows.get(table, [])] = False
     for group in shards.row_groups(shard.get(table)):
@@ -183,73 +254,11 @@ def _columns(table: pa.Table) -> Columns:
     return {name: table[name].chunk(0) for name in table.schema.names}
 
 
-def _written(store: BlobStore, table: str, parts: Iterable[pa.Table]) -> Blob | None:
-    """Returns None if there are no rows."""
+def _write_rows(store: BlobStore, table: str, parts: Iterable[pa.Table]) -> Blob | None:
+    """Writes the parts as one file of this table. Returns None if they have no rows."""
     file = None
     for part in parts:
         if part.num_rows:
             file = file or ParquetFile(store, schema_of(ROW_TYPES[table]))
             file.write(part)
     return file.finish() if file else None
-
-
-_OF_REPLY = ["trace_id", "node", "content"]
-
-
-def without_inherited(store: BlobStore, shard: Shard, earlier: Sequence[Blob], trace_ids: Sequence[str]) -> Shard:
-    """Turns into context those replies of these traces that are context in `earlier`, which are files of messages."""
-    wanted = pa.array(trace_ids, TEXT)
-
-    def turns(files: Sequence[Blob], sampled: bool) -> pa.Array:
-        is_turn = pc.field("trace_id").isin(wanted) & (pc.field("role") == "assistant")
-        groups = (group for file in files for group in shards.row_groups(file, [*_OF_REPLY, "role", "sampled"]))
-        found = [_keys(group.filter(is_turn & (pc.field("sampled") == sampled)), _OF_REPLY) for group in groups]
-        return pa.concat_arrays([wanted[:0], *found])
-
-    replies = turns([shard["messages"]], sampled=True)
-    if not len(inherited := replies.filter(pc.is_in(replies, turns(earlier, sampled=False)))):
-        return shard
-    trace_file, message_file = ParquetFile(store, schema_of(Trace)), ParquetFile(store, schema_of(Message))
-    calls = shards.read(shard, "calls")
-    for traces, messages in with_messages(shard, shards.read(shard, "traces")):
-        is_inherited = pc.is_in(_keys(messages, _OF_REPLY), inherited)
-        nodes = messages.select(_OF_REPLY[:2]).filter(is_inherited)
-        is_repeated = pc.is_in(_keys(calls, _OF_REPLY[:2]), _keys(nodes, _OF_REPLY[:2]))
-        repeated, calls = calls.filter(is_repeated), calls.filter(pc.invert(is_repeated))
-        messages = with_columns(
-            messages,
-            sampled=pc.and_not(messages["sampled"], is_inherited).to_pylist(),
-            incomplete=pc.if_else(is_inherited, pa.scalar(None, TEXT), messages["incomplete"]).to_pylist(),
-        )
-        totals = {name: _less(traces, name, repeated, repeated[name]) for name in ("input_tokens", "output_tokens")}
-        totals["replies"] = _less(traces, "replies", nodes, pa.repeat(1, nodes.num_rows))
-        traces, messages = add_signals(with_columns(traces, **totals).combine_chunks(), messages.combine_chunks())
-        trace_file.write(traces)
-        message_file.write(messages)
-    others = {table: blob for table, blob in shard.items() if table != "calls"}
-    others |= {"calls": write_table(store, calls)} if calls.num_rows else {}
-    return others | {"traces": trace_file.finish(), "messages": message_file.finish()}
-
-
-def _keys(rows: pa.Table, columns: Sequence[str]) -> pa.Array:
-    texts = (rows[name].cast(TEXT) for name in columns)
-    return pc.binary_join_element_wise(*texts, "\x1f", null_handling="replace").combine_chunks()
-
-
-def _less(traces: pa.Table, column: str, rows: pa.Table, amounts: pa.Array) -> list[int | None]:
-    """Returns a column of `traces`, less the amounts of each trace's rows."""
-    owners = pc.index_in(rows["trace_id"], traces["trace_id"].combine_chunks()).to_numpy()
-    sums = np.bincount(owners, amounts.fill_null(0).to_numpy(), traces.num_rows).astype(np.int64).tolist()
-    return [total and total - part for total, part in zip(traces[column].to_pylist(), sums, strict=True)]
-
-
-def carry_task(store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None) -> Result:
-    return Result(carry(store, shard, cut, upgrade))
-
-
-def rename_task(store: BlobStore, shard: Shard, ids: Mapping[str, str], paths: Mapping[str, str]) -> Result:
-    return Result(renamed(store, shard, ids, paths))
-
-
-def forks_task(store: BlobStore, shard: Shard, earlier: Sequence[Blob], trace_ids: Sequence[str]) -> Result:
-    return Result(without_inherited(store, shard, earlier, trace_ids))

@@ -1,4 +1,4 @@
-"""The first stage: each part of the input becomes one or more shards."""
+"""Parses each part of the input into one or more shards."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,21 +17,21 @@ from tracemill.folder.shards import Shard
 from tracemill.model.ids import stable_id
 from tracemill.options import Options
 from tracemill.pipeline.plan import scanning
-from tracemill.pipeline.plan.stage import Inputs, Job, unpack_again
+from tracemill.pipeline.plan.stage import InputPlan, Job, unpack_again
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.storage.blobs import BlobStore
 
 
-def parse(inputs: Inputs, options: Options, runner: Runner) -> tuple[dict[int, Shard], dict[str, FileCounts]]:
-    """The shards by number, and the counts of each file by path."""
+def parse(plan: InputPlan, options: Options, runner: Runner) -> tuple[dict[int, Shard], dict[str, FileCounts]]:
+    """Returns the shards by number, and the counts of each file's records by its path."""
     settings = options_key(options, "read")
     tasks = [
         Task(read_part, (part, options), _label(part), sum(job.weight for job in part), _key(part, settings))
-        for part in inputs.parts
+        for part in plan.parts
     ]
-    needed = [part[0] for part, task in zip(inputs.parts, tasks, strict=True) if not runner.knows(task)]
-    unpack_again(inputs, needed, options.part_bytes, runner)
+    needed = [part[0] for part, task in zip(plan.parts, tasks, strict=True) if not runner.knows(task)]
+    unpack_again(plan, needed, options.part_bytes, runner)
     shards: dict[int, Shard] = {}
     counts: dict[str, FileCounts] = defaultdict(FileCounts)
     for result in runner.run("read", tasks):
@@ -45,6 +45,7 @@ def parse(inputs: Inputs, options: Options, runner: Runner) -> tuple[dict[int, S
 
 
 def read_part(store: BlobStore, part: Sequence[Job], options: Options) -> Result:
+    """Reads each unit with its adapter. The result's files are named `SHARD/TABLE`."""
     writer = ShardWriter(store)
     sink = Sink(writer, options.record_bytes)
     sink.field_map = options.map
@@ -72,7 +73,7 @@ def read_part(store: BlobStore, part: Sequence[Job], options: Options) -> Result
 
 
 def _check_unchanged(file: SourceFile) -> None:
-    """Rows are filed under the digest taken earlier, so they must come from those very bytes. Growth is fine."""
+    """Checks that the file still begins with the bytes that were hashed for the task's key."""
     now = storage.stat(file.location)
     untouched = file.unpacked or (now is not None and file.stamp and now.stamp == file.stamp)
     if not untouched and scanning.digest_of(file, file.start) != file.digest:
@@ -80,15 +81,11 @@ def _check_unchanged(file: SourceFile) -> None:
 
 
 def _key(part: Sequence[Job], settings: object) -> str:
-    content = [
-        (
-            name,
-            held_out,
-            unit.context,
-            [(f.path, f.source, f.kind, f.details, f.start, f.first_line, f.digest) for f in unit.files],
-        )
-        for name, unit, held_out in part
-    ]
+    """Returns a hash of all that the rows of a part may depend on."""
+    content = []
+    for name, unit, held_out in part:
+        files = [(f.path, f.source, f.kind, f.details, f.start, f.first_line, f.digest) for f in unit.files]
+        content.append((name, held_out, unit.context, files))
     return stable_id("read", settings, content)
 
 

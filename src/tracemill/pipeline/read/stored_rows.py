@@ -1,8 +1,8 @@
-"""Decide which rows of a built folder belong to which of its logs, and which only look like those of other logs."""
+"""Decides which rows of a built folder belong to which of its logs, and which only look like those of other logs."""
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 import polars as pl
@@ -15,26 +15,33 @@ from tracemill.pipeline.reconcile.repeats import rows_of_runs
 
 _OF_EPISODE = ["run_id", "episode_id", "path"]
 # What tells one row of a run from another.
-_MARKS = {"events": ["seq", "ts", "type"], "ideas": ["node_id", "hypothesis"], "timings": ["scope", "wall_seconds"]}
+_DISTINGUISHING_COLUMNS = {
+    "events": ["seq", "ts", "type"],
+    "ideas": ["node_id", "hypothesis"],
+    "timings": ["scope", "wall_seconds"],
+}
 # What `stable_id` gives.
-_DERIVED = "^[0-9a-f]{32}$"
+_DERIVED_ID = "^[0-9a-f]{32}$"
 
 
-def plan_cuts(shards: Mapping[int, Shard], formats: Mapping[str, str], barred: Set[str]) -> dict[int, Cut]:
+def plan_cuts(shards: Mapping[int, Shard], formats: Mapping[str, str], ignored: Set[str]) -> dict[int, Cut]:
     """Returns what to leave behind of each shard that has rows of the logs in `formats`, which maps their paths.
 
     A run with events, ideas or timings of its own is taken whole if one of its files is, since those rows name no
-    file. Only the traces of the logs in `barred` are then left out of it.
+    file. Only the traces of the logs in `ignored` are then left out of it.
     """
-    runs, episodes = gather(shards, "runs", ["run_id", "path", "format"]), gather(shards, "episodes", _OF_EPISODE)
-    traces, rejects = gather(shards, "traces", _OF_EPISODE), gather(shards, "rejects", ["path"])
+    runs = gather(shards, "runs", ["run_id", "path", "format"])
+    episodes = gather(shards, "episodes", _OF_EPISODE)
+    traces = gather(shards, "traces", _OF_EPISODE)
+    rejects = gather(shards, "rejects", ["path"])
     of_runs = pl.concat(rows_of_runs(shards).values()).select("shard", "run_id").unique()
     places = {f"{name} {place}" for path, name in formats.items() for place in _with_folders([path])}
     names_no_file = _among("run_id", of_runs["run_id"]) | ~_among("run_id", episodes["run_id"])
     whole = runs.filter(names_no_file, _among(pl.format("{} {}", "format", "path"), places))
-    is_own, in_whole = _among("path", _with_folders(formats)), _among("run_id", whole["run_id"])
+    is_own = _among("path", _with_folders(formats))
+    in_whole = _among("run_id", whole["run_id"])
 
-    traces = traces.with_columns(taken=is_own | (in_whole & ~_among("path", barred)))
+    traces = traces.with_columns(taken=is_own | (in_whole & ~_among("path", ignored)))
     episodes = episodes.with_columns(taken=is_own | _among("episode_id", traces.filter("taken")["episode_id"]))
     is_needed = _among("run_id", episodes.filter("taken")["run_id"])
     tables = {
@@ -52,7 +59,16 @@ def plan_cuts(shards: Mapping[int, Shard], formats: Mapping[str, str], barred: S
     return dict(sorted(cuts.items()))
 
 
+def held_out_places(paths: Sequence[str], held_out: Mapping[str, str]) -> dict[str, str]:
+    """Returns the split of each held-out log among `paths`, and of each folder that has no other logs."""
+    splits = {place: held_out[path] for path in paths if path in held_out for place in _with_folders([path])}
+    others = _with_folders(path for path in paths if path not in held_out) if splits else set()
+    return {place: split for place, split in splits.items() if place not in others}
+
+
 class Namesakes(NamedTuple):
+    """The stored logs that have the path of another log, and so need new paths and ids."""
+
     # The files and run folders that have the path of another log.
     paths: set[str]
     # For each shard, the ids that its rows share with those of that log.
@@ -66,17 +82,25 @@ def find_namesakes(own: Mapping[int, Shard], others: Mapping[int, Shard], paths:
     """
     columns = [*ID_COLUMNS, "content_id", "logged_id", "path"]
     ours, theirs = gather(own, "traces", columns), gather(others, "traces", columns)
-    runs, in_doubt = gather(own, "runs", ["run_id", "path"]), _among("path", _with_folders(paths))
-    doubted = {*runs.filter(in_doubt)["run_id"], *ours.filter(in_doubt)["run_id"]}
-    is_evidence = _among("run_id", doubted) & (in_doubt | ~in_doubt.any().over("run_id"))
+    runs = gather(own, "runs", ["run_id", "path"])
+    in_doubt = _among("path", _with_folders(paths))
+    doubtful_runs = {*runs.filter(in_doubt)["run_id"], *ours.filter(in_doubt)["run_id"]}
+    # A run is judged by its traces from those paths, or by all of them if it has none from there.
+    is_evidence = _among("run_id", doubtful_runs) & (in_doubt | ~in_doubt.any().over("run_id"))
     same = _runs_in_both(ours.filter(is_evidence), theirs.filter(is_evidence))
-    known = doubted.intersection(gather(others, "runs", ["run_id"])["run_id"])
-    same |= _alike_without_traces(own, others, known - {*ours["run_id"].unique(), *theirs["run_id"].unique()})
-    is_same, is_apart = _among("run_id", same), _among("run_id", doubted - same)
+    known = doubtful_runs.intersection(gather(others, "runs", ["run_id"])["run_id"])
+    without_traces = known - {*ours["run_id"].unique(), *theirs["run_id"].unique()}
+    same |= _alike_without_traces(own, others, without_traces)
+    is_same, is_apart = _among("run_id", same), _among("run_id", doubtful_runs - same)
 
     shared = {*runs.filter(is_same)["path"], *ours.filter(is_same)["path"]}
     moved = {path for path in paths if shared.isdisjoint(_with_folders([path]))}
     moved.update(*(frame.filter(is_apart, in_doubt)["path"] for frame in (runs, ours)))
+    return Namesakes(moved, _shared_ids(own, others, is_apart))
+
+
+def _shared_ids(own: Mapping[int, Shard], others: Mapping[int, Shard], is_apart: pl.Expr) -> dict[int, list[str]]:
+    """Returns for each of our shards the ids that the others use too, in the rows where `is_apart` holds."""
     ids = defaultdict(set)
     for table, names in (("runs", ID_COLUMNS[:1]), ("episodes", ("episode_id", "group_id")), ("traces", ID_COLUMNS)):
         apart = gather(own, table, list(dict.fromkeys(["run_id", *names]))).filter(is_apart)
@@ -84,12 +108,12 @@ def find_namesakes(own: Mapping[int, Shard], others: Mapping[int, Shard], paths:
         for name in names:
             for number, value in apart.filter(_among(name, taken[name])).select("shard", name).unique().iter_rows():
                 ids[number].add(value)
-    return Namesakes(moved, {number: sorted(found) for number, found in ids.items()})
+    return {number: sorted(found) for number, found in ids.items()}
 
 
 def _runs_in_both(ours: pl.DataFrame, theirs: pl.DataFrame) -> set[str]:
     """Returns the runs in which most traces of the smaller side are also on the other, and none is contradicted."""
-    is_derived = pl.all_horizontal(col("run_id", "trace_id").str.contains(_DERIVED))
+    is_derived = pl.all_horizontal(col("run_id", "trace_id").str.contains(_DERIVED_ID))
     # A producer's own id names the same trace however that has grown.
     agrees = ~is_derived | col("trace_id").eq_missing(col("logged_id")) | (col("content_id") == col("content_id_right"))
     sizes = ours.group_by("run_id").len().join(theirs.group_by("run_id").len(), on="run_id")
@@ -103,7 +127,7 @@ def _alike_without_traces(own: Mapping[int, Shard], others: Mapping[int, Shard],
 
     def marks(shards: Mapping[int, Shard]) -> dict[str, set[tuple[object, ...]]]:
         found = defaultdict(set)
-        for table, columns in _MARKS.items() if runs else ():
+        for table, columns in _DISTINGUISHING_COLUMNS.items() if runs else ():
             rows = gather(shards, table, ["run_id", *columns]).filter(_among("run_id", runs))
             for run_id, *mark in rows.select("run_id", *columns).iter_rows():
                 found[run_id].add(tuple(mark))
@@ -114,12 +138,13 @@ def _alike_without_traces(own: Mapping[int, Shard], others: Mapping[int, Shard],
 
 
 def _among(column: str | pl.Expr, values: Iterable[str] | pl.Series) -> pl.Expr:
+    """Returns whether a column's value is one of these."""
     listed = values if isinstance(values, pl.Series) else pl.Series(list(values), dtype=pl.String)
     return (col(column) if isinstance(column, str) else column).is_in(listed.implode())
 
 
 def _with_folders(paths: Iterable[str]) -> set[str]:
-    """A row that was made from several files has their folder as its path."""
+    """Returns the paths and all folders above them. A row made from several files has their folder as its path."""
 
     def upward(path: str) -> Iterator[str]:
         while path.strip("/"):

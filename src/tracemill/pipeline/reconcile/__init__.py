@@ -1,1 +1,5 @@
-"""Functions from tables to tables: joins, repeats, outside rewards and the choice of what to train on."""
+"""Settles what spans shards, and so gives the tables their final rows. Start with `stage.py`.
+
+`repeats.py` and `rewards.py` look across all shards and say what must change. `amend.py` makes those changes in one
+shard. `scores.py` calls the hooks of `--score`.
+"""

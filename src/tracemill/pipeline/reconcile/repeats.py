@@ -1,4 +1,4 @@
-"""Find the runs, episodes and traces that were logged more than once, and which copy of each stays."""
+"""Finds the runs, episodes and traces that were logged more than once, and decides which copy of each stays."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -26,48 +26,52 @@ class Repeats(NamedTuple):
 
 
 def find_repeats(shards: Mapping[int, Shard], origins: Mapping[int, int]) -> Repeats:
-    """`origins` numbers the shards by the built folder that they come from. It is empty if all were parsed."""
+    """Returns the copies that go. `origins` numbers the shards by their built folder, and is empty if none has one."""
     origin = col("shard").replace_strict(origins, return_dtype=pl.Int32) if origins else pl.lit(0)
-    # Where a run's ideas stay, its row and its traces should too, since views read one shard at a time.
-    of_runs = {
-        table: rows.with_columns(origin=origin) for table, rows in rows_of_runs(shards if origins else {}).items()
-    }
+    of_runs = rows_of_runs(shards if origins else {})
+    of_runs = {table: rows.with_columns(origin=origin) for table, rows in of_runs.items()}
     sizes = pl.concat(of_runs.values()).group_by("run_id", "origin").agg(pl.len(), col("shard").min())
     fullest = sizes.sort("len", "origin").unique("run_id", keep="last")
     lesser = {table: rows.join(fullest, on=["run_id", "origin"], how="anti") for table, rows in of_runs.items()}
+    # Where a run's ideas stay, its row and its traces should too, since views read one shard at a time.
     homes = fullest.select("run_id", "shard", at_home=True)
 
     runs = gather(shards, "runs", ["run_id", "model"]).join(homes, on=["run_id", "shard"], how="left")
     runs = runs.sort(col("at_home").is_null(), col("model").is_null(), *_PLACE)
     runs = runs.filter(~col("run_id").is_first_distinct())
+    episodes, traces = _repeated_episodes_and_traces(shards, origin, homes)
+    return Repeats(runs, episodes, traces, **lesser)
+
+
+def _repeated_episodes_and_traces(
+    shards: Mapping[int, Shard], origin: pl.Expr, homes: pl.DataFrame
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Returns the episodes and the traces that go. `homes` has the shard in which each run's ideas stay."""
     traces, episodes = gather(shards, "traces", ["trace_id"]), gather(shards, "episodes", ["episode_id"])
     if traces["trace_id"].n_unique() == traces.height and episodes["episode_id"].n_unique() == episodes.height:
-        episodes = episodes.clear().with_columns(path=pl.lit(""), contributes=False)
-        return Repeats(runs, episodes, traces.clear(), **lesser)
+        return episodes.clear().with_columns(path=pl.lit(""), contributes=False), traces.clear()
 
     # A record supersedes only those of its own origin: a built folder may hold just a part of the episode.
     episodes = gather(shards, "episodes", ["episode_id", "path"]).with_columns(origin=origin)
     episodes = episodes.with_columns(is_last=pl.struct("episode_id", "origin").is_last_distinct())
     placements = gather(shards, "placements", ["episode_row", "richness", "replaceable"]).drop(_PLACE)
-    traces = gather(shards, "traces", ["trace_id", "run_id"]).hstack(placements)
+    traces = gather(shards, "traces", ["trace_id", "run_id", "held_out"]).hstack(placements)
     traces = traces.with_columns(col("episode_row").cast(episodes["row"].dtype))
     record = ["shard", "episode_row"]
     traces = traces.join(episodes, left_on=record, right_on=_PLACE, how="left", validate="m:1")
     traces = traces.join(homes, on=["run_id", "shard"], how="left")
     last_has_it = col("is_last").any().over("trace_id", "origin")
     superseded = col("replaceable") & ~col("is_last") & ~last_has_it
-    # The richest copy wins, and of equally rich ones the last.
-    traces = traces.sort("richness", col("at_home").is_not_null(), *_PLACE)
+    # The richest copy wins. Of equally rich ones, one that is held out wins, and then the last.
+    traces = traces.sort("richness", col("held_out").is_not_null(), col("at_home").is_not_null(), *_PLACE)
     traces = traces.with_columns(stays=col("trace_id").is_last_distinct() & ~superseded)
 
     kept = traces.group_by(record).agg(kept=col("stays").sum())
     episodes = episodes.join(kept, left_on=_PLACE, right_on=record, how="left", validate="1:1")
     # `kept` is null for a record that never had traces, and 0 for one that lost them all.
-    episodes = episodes.sort(col("kept").fill_null(0), *_PLACE).filter(
-        ~col("episode_id").is_last_distinct() | col("kept").eq_missing(0)
-    )
-    episodes = episodes.with_columns(contributes=col("kept").fill_null(0) > 0)
-    return Repeats(runs, episodes, traces.filter(~col("stays")), **lesser)
+    episodes = episodes.sort(col("kept").fill_null(0), *_PLACE)
+    episodes = episodes.filter(~col("episode_id").is_last_distinct() | col("kept").eq_missing(0))
+    return episodes.with_columns(contributes=col("kept").fill_null(0) > 0), traces.filter(~col("stays"))
 
 
 def rows_of_runs(shards: Mapping[int, Shard]) -> dict[str, pl.DataFrame]:

@@ -1,5 +1,9 @@
-"""What takes the place of a trace's own reward: `--rewards FILE`, `--reward NAME`, or none where it is in doubt."""
+"""Works out what takes the place of a trace's own reward: `--rewards FILE`, `--reward NAME`, or none if it is a guess.
 
+A change is a frame of the trace's `shard` and `row`, and the `name` and `reward` of its new score.
+"""
+
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,33 +16,34 @@ from tracemill.folder.shards import Shard
 from tracemill.model.jsontext import finite, loads
 from tracemill.reading.side_files import read_score_file
 
-OUTSIDE = "outside"
+# The name under which `rewards` lists a score from `--rewards`.
+_OUTSIDE = "outside"
 # From the id that wins to the one that yields.
 _IDS = ("trace_id", "episode_id", "logged_id")
 # These formats log a weight with each score, so their reward is never in doubt.
 _WEIGHTED_FORMATS = ("verifiers", "rollouts")
 # A score of such a name judges the whole trace.
 _VERDICTS = ("reward", "score", "label", "preferred", "resolved")
-_ONLY_SCORE = r'^\{"((?:[^"\\]|\\.)*)":\{"score":[^,]*,"weight":1\.0\}\}$'
+# The column `rewards` holds {NAME: {"score": ..., "weight": ...}} as JSON. This finds the name of a sole score.
+_ONLY_SCORE = r'^\{"((?:[^"\\]|\\.)*)":\{(?:"score":[^,]*,"weight":1\.0|"weight":1\.0,"score":[^,}]*)\}\}$'
 # Whether a trace has scores, of which none was made its reward.
-IS_UNCHOSEN = col("rewards").str.contains('"weight":0.0', literal=True) & ~col("rewards").str.contains(
-    '"weight":1.0', literal=True
-)
+_IS_UNCHOSEN = col("rewards").str.contains(r'"weight":0\.0') & ~col("rewards").str.contains(r'"weight":1\.0')
 
 
-class Joined(NamedTuple):
-    # `shard`, `row`, `name` and `reward`.
+class JoinedScores(NamedTuple):
+    """The changes that `--rewards` makes, and the ids in its file that match nothing."""
+
     rewards: pl.DataFrame
     unmatched: list[str]
 
 
 def read_scores(location: str) -> pl.DataFrame:
-    """The `id`, `file` and `reward` of each score. `file` is null unless the row has a `path`."""
+    """Returns the `id`, `file` and `reward` of each row of `--rewards`. `file` is null unless it has a `path`."""
     rows = [(*key, reward) for key, reward in read_score_file(location).items()]
     return pl.DataFrame(rows, {"id": pl.String, "file": pl.String, "reward": pl.Float64}, orient="row")
 
 
-def join_scores(shards: Mapping[int, Shard], scores: pl.DataFrame) -> Joined:
+def join_scores(shards: Mapping[int, Shard], scores: pl.DataFrame) -> JoinedScores:
     """Gives each score to its traces. The rest of their runs and groups lose their reward, as its scale differs."""
     traces = gather(shards, "traces", [*_IDS, "run_id", "group_id", "path", "agent", "trainable", "reward"])
     scores = scores.with_row_index("score")
@@ -46,7 +51,9 @@ def join_scores(shards: Mapping[int, Shard], scores: pl.DataFrame) -> Joined:
     unused, found = scores, []
     for key in _IDS:
         named = traces.filter(_bears_episode_reward()) if key == "episode_id" else traces
-        pairs = named.select("shard", "row", "path", id=key).join(unused if key == "logged_id" else scores, on="id")
+        # A logged id need not be unique, so it counts only for a score that matches none of our ids.
+        offered = unused if key == "logged_id" else scores
+        pairs = named.select("shard", "row", "path", id=key).join(offered, on="id")
         found.append(pairs.filter(in_its_file).sort(col("file").is_null(), "score"))
         unused = unused.join(found[-1], on="score", how="anti", maintain_order="left")
     _refuse_ambiguous(found[-1])
@@ -54,11 +61,11 @@ def join_scores(shards: Mapping[int, Shard], scores: pl.DataFrame) -> Joined:
     joined = traces.drop("reward").join(rewards.select("shard", "row", "reward"), on=["shard", "row"], how="left")
     is_scored = col("reward").is_not_null()
     affected = joined.filter(is_scored.any().over("run_id") | is_scored.any().over("group_id"))
-    name = pl.when(is_scored).then(pl.lit(OUTSIDE))
-    return Joined(affected.select("shard", "row", name=name, reward="reward"), unused["id"].to_list())
+    name = pl.when(is_scored).then(pl.lit(_OUTSIDE))
+    return JoinedScores(affected.select("shard", "row", name=name, reward="reward"), unused["id"].to_list())
 
 
-def doubtful_rewards(shards: Mapping[int, Shard]) -> pl.DataFrame:
+def guessed_rewards(shards: Mapping[int, Shard]) -> pl.DataFrame:
     """Takes the reward from each trace whose only score is one of several that its run logs.
 
     An adapter sees one record at a time, so it takes `toxicity` for the reward where `correct` is missing.
@@ -68,7 +75,7 @@ def doubtful_rewards(shards: Mapping[int, Shard]) -> pl.DataFrame:
         frame = shard_frame(number, shard, "traces", ["run_id", "group_id", "format", "rewards"])
         frame = frame.filter(~col("format").is_in(_WEIGHTED_FORMATS)).with_columns(
             only=col("rewards").str.extract(_ONLY_SCORE),
-            several=IS_UNCHOSEN & ~col("rewards").str.contains('"reward":', literal=True),
+            several=_IS_UNCHOSEN & ~col("rewards").str.contains('"reward":', literal=True),
         )
         frames.append(frame.filter(col("several") | ~col("only").is_in(_VERDICTS)).drop("format", "rewards"))
     traces = pl.concat(frames)
@@ -78,16 +85,18 @@ def doubtful_rewards(shards: Mapping[int, Shard]) -> pl.DataFrame:
 
 
 def pick_named(shards: Mapping[int, Shard], name: str) -> pl.DataFrame:
-    """In each run that has a score of this name, every trace takes it, and has no reward where it lacks it."""
+    """Makes the score of this name the reward, in each run that has it. A trace that lacks it there has none."""
     frames, names = [], set[str]()
     for number, shard in shards.items():
         frame = shard_frame(number, shard, "traces", ["run_id", "rewards", "scores"])
         entries = [loads(text or "{}") for text in frame["rewards"]]
         for entry, own in zip(entries, frame["scores"], strict=True):
-            entry.update({key: {"score": score} for key, score in loads(own).items()} if own else ())
+            if own:
+                entry.update({key: {"score": score} for key, score in loads(own).items()})
         names.update(*entries)
         scores = [(entry.get(name) or {}).get("score") for entry in entries]
-        picked = pl.Series([float(s) if isinstance(s, bool) else finite(s) for s in scores], dtype=pl.Float64)
+        numbers = [float(score) if isinstance(score, bool) else finite(score) for score in scores]
+        picked = pl.Series(numbers, dtype=pl.Float64)
         has_it = pl.Series([name in entry for entry in entries], dtype=pl.Boolean)
         frames.append(frame.drop("rewards", "scores").with_columns(reward=picked, has_it=has_it))
     if name not in names:
@@ -98,14 +107,37 @@ def pick_named(shards: Mapping[int, Shard], name: str) -> pl.DataFrame:
     return chosen.select("shard", "row", name=pl.lit(name), reward="reward")
 
 
+def unchosen_score_warnings(shards: Mapping[int, Shard]) -> list[str]:
+    """Lists the scores of the runs that have no reward because the log does not say which score is one."""
+    names: dict[str, set[str]] = defaultdict(set)
+    rewarded: set[str] = set()
+    for number, shard in shards.items():
+        traces = shard_frame(number, shard, "traces", ["run_id", "reward", "rewards"])
+        rewarded.update(traces.drop_nulls("reward")["run_id"].unique())
+        unchosen = traces.filter(col("reward").is_null() & _IS_UNCHOSEN)
+        # Without their values, the entries of a run are few.
+        layouts = unchosen.select("run_id", col("rewards").str.replace_all(r'"score":[-+.\deE]+', '"score":0')).unique()
+        for run_id, entries in layouts.iter_rows():
+            names[run_id].update(loads(entries))
+    runs = [own for run_id, own in names.items() if run_id not in rewarded and "reward" not in own]
+    if not runs:
+        return []
+    subject = "1 run has" if len(runs) == 1 else f"{len(runs):,} runs have"
+    listed = ", ".join(sorted(set().union(*runs)))
+    return [f"{subject} no reward, as the log does not say which score is one. Choose it with --reward NAME: {listed}"]
+
+
 def _bears_episode_reward() -> pl.Expr:
-    """The leading agent and any that the log scores. Scoring subagents too would count a rollout several times."""
+    """Returns whether a trace takes its episode's score: the leading agent and any scored one do.
+
+    Scoring subagents too would count a rollout several times.
+    """
     leader = col("agent").get(col("trainable").arg_max()).over("episode_id")
     return col("agent").eq_missing(leader) | col("reward").is_not_null().any().over("episode_id", "agent")
 
 
 def _refuse_ambiguous(by_logged_id: pl.DataFrame) -> None:
-    """Record "0" of one file has nothing to do with record "0" of another."""
+    """Refuses a logged id that is in two files: record "0" of one has nothing to do with that of another."""
     ambiguous = by_logged_id.filter(col("path").n_unique().over("score") > 1).sort("score", "path")
     if not ambiguous.is_empty():
         one, other = ambiguous["path"].unique(maintain_order=True)[:2]

@@ -1,4 +1,4 @@
-"""`--score`: ask the user's functions about each conversation that has no score yet, and put all scores in `traces`."""
+"""Asks the hooks of `--score` about each conversation that has no stored score, and puts all scores in `traces`."""
 
 import math
 import os
@@ -36,9 +36,12 @@ from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.edits.conversation import Conversation
 
 # A task reads a whole row group, so it must not be too small for a quick function.
-_FEWEST, _MOST, _TASKS = 16, 2048, 64
+_FEWEST_CALLS, _MOST_CALLS = 16, 2048
+_TASKS_WANTED = 64
 # Where logs put what a scorer may need beside the conversation, such as the expected answer.
 _TASK_DATA = ("task_key", "task", "extra")
+
+_OLDER_VERSION = "0.2.0"
 
 # For each shard, the key of each trace's score. None for a trace that no view can use.
 _Keys = Mapping[int, list[str | None]]
@@ -48,51 +51,69 @@ def make_scores(
     all_shards: Mapping[int, Shard], options: Options, runner: Runner, folders: Sequence[str]
 ) -> dict[int, Shard]:
     """Returns the shards with their scores. New scores are stored in the first of `folders`."""
-    holding = {number: shard for number, shard in all_shards.items() if "traces" in shard}
-    keys = {number: _keys(shard) for number, shard in holding.items()}
-    scores = {scorer.name: {} if options.fresh else _known(scorer, keys, runner, folders) for scorer in options.score}
+    with_traces = {number: shard for number, shard in all_shards.items() if "traces" in shard}
+    keys = {number: _score_keys(shard) for number, shard in with_traces.items()}
+    scores: dict[str, dict[str, Score]] = {}
+    missing = {}
     # All counts are told before the first call, while it still costs nothing to stop.
-    missing = {scorer.name: _missing_rows(scorer, keys, scores[scorer.name], runner) for scorer in options.score}
     for scorer in options.score:
-        count = sum(map(len, missing[scorer.name].values()))
-        size = min(_MOST, max(_FEWEST, 4 * options.score_threads, count // _TASKS))
-        tasks = []
-        for number, rows in missing[scorer.name].items():
-            for at in range(0, len(rows), size):
-                location = new_file(folders[0], scorer.version) if scorer.is_reusable else None
-                arguments = holding[number], rows[at : at + size], scorer, location, options
-                label = f"--score {scorer}, shard {number}"
-                tasks.append(Task(_score_task, arguments, label, options.part_bytes, hooks=[scorer]))
-        answers = {key: score for done in runner.run(f"score {scorer.name}", tasks) for key, score in done.metadata}
-        scores[scorer.name].update(answers)
-        runner.is_settled &= None not in answers.values()
+        is_reused = scorer.is_reusable and not options.fresh
+        scores[scorer.name] = _stored_scores(scorer, keys, runner, folders) if is_reused else {}
+        missing[scorer.name] = _missing_rows(scorer, keys, scores[scorer.name], runner)
+    for scorer in options.score:
+        scores[scorer.name] |= _ask(scorer, missing[scorer.name], with_traces, options, runner, folders[0])
+
     tasks = []
-    for number, shard in holding.items():
-        column = [dumps({name: scores[name].get(key or "") for name in scores}) for key in keys[number]]
+    for number, shard in with_traces.items():
+        column = [dumps({name: known.get(key or "") for name, known in scores.items()}) for key in keys[number]]
         key = stable_id("scores", shard["traces"].sha256, column)
         tasks.append(Task(_column_task, (shard["traces"], column), f"shard {number}", 0, key))
-    scored = zip(holding, runner.run("scores", tasks), strict=True)
-    return dict(all_shards) | {number: holding[number] | result.files for number, result in scored}
+    results = zip(with_traces, runner.run("scores", tasks), strict=True)
+    return dict(all_shards) | {number: with_traces[number] | result.files for number, result in results}
 
 
-def _key(trace: Mapping[str, Any]) -> str:
+def _ask(
+    scorer: Scorer,
+    rows_by_shard: Mapping[int, list[int]],
+    all_shards: Mapping[int, Shard],
+    options: Options,
+    runner: Runner,
+    folder: str,
+) -> dict[str, Score]:
+    """Calls the hook for these rows, and returns its scores by their keys. They are also stored in `folder`."""
+    count = sum(map(len, rows_by_shard.values()))
+    size = min(_MOST_CALLS, max(_FEWEST_CALLS, 4 * options.score_threads, count // _TASKS_WANTED))
+    tasks = []
+    for number, rows in rows_by_shard.items():
+        for at in range(0, len(rows), size):
+            location = new_file(folder, scorer.version) if scorer.is_reusable else None
+            arguments = all_shards[number], rows[at : at + size], scorer, location, options
+            label = f"--score {scorer}, shard {number}"
+            tasks.append(Task(_score_task, arguments, label, options.part_bytes, hooks=[scorer]))
+    answers = {key: score for result in runner.run(f"score {scorer.name}", tasks) for key, score in result.metadata}
+    if None in answers.values():
+        runner.is_settled = False
+    return answers
+
+
+def _score_key(trace: Mapping[str, Any]) -> str:
     """Returns what a trace's score is stored under. Stored scores hold this, so it must not change."""
     return f"{trace['content_id']}:{stable_id(*(trace[name] for name in _TASK_DATA))}"
 
 
-def _keys(shard: Shard) -> list[str | None]:
+def _score_keys(shard: Shard) -> list[str | None]:
+    """Returns the key of each trace's score, or None for a trace that no view can use."""
     columns = ["content_id", *_TASK_DATA]
     keys: list[str | None] = []
     for group in shards.row_groups(shard["traces"], sorted({*columns, *UNUSABLE.meta.root_names()})):
         traces = pl.DataFrame(group).select(*columns, usable=UNUSABLE.is_null())
-        keys += [_key(trace) if trace["usable"] else None for trace in traces.iter_rows(named=True)]
+        keys += [_score_key(trace) if trace["usable"] else None for trace in traces.iter_rows(named=True)]
     return keys
 
 
-def _known(scorer: Scorer, keys: _Keys, runner: Runner, folders: Sequence[str]) -> dict[str, Score]:
-    if not scorer.is_reusable:
-        return {}
-    carry_over_scores(scorer, (key for shard in keys.values() for key in shard if key), runner, folders)
+def _stored_scores(scorer: Scorer, keys: _Keys, runner: Runner, folders: Sequence[str]) -> dict[str, Score]:
+    """Returns the stored scores that still hold for this hook."""
+    _carry_over_older_scores(scorer, (key for shard in keys.values() for key in shard if key), runner, folders)
     stored = stored_scores(folders, scorer.version, scorer.folder)
     runner.note_hook_files(stored.hook_files)
     return stored.scores
@@ -118,9 +139,9 @@ def _missing_rows(scorer: Scorer, keys: _Keys, known: Mapping[str, Score], runne
 
 
 def _column_task(store: BlobStore, traces: Blob, column: list[str]) -> Result:
-    return Result(
-        {"traces": write_table(store, with_columns(shards.read({"traces": traces}, "traces"), scores=column))}
-    )
+    """Writes the traces with this as their column `scores`."""
+    table = shards.read({"traces": traces}, "traces")
+    return Result({"traces": write_table(store, with_columns(table, scores=column))})
 
 
 def _score_task(
@@ -132,18 +153,18 @@ def _score_task(
     found: list[tuple[str, Score]] = []
 
     def score(conversation: dict[str, Any], trace: dict[str, Any]) -> None:
-        key, value = _key(trace), _checked(scorer.call(conversation), scorer, trace)
+        key, value = _score_key(trace), _checked_score(scorer.call(conversation), scorer, trace)
         found.append((key, value))
         if file:
             file.add({key: value})
 
     calls = (partial(score, _last_conversation(t).for_hook(t.trace), t.trace) for t in trees(shard, None, rows))
     with scorer.running():
-        _call_together(calls, min(options.score_threads, len(rows)))
+        _call_on_threads(calls, min(options.score_threads, len(rows)))
     return Result(metadata=found)
 
 
-def _call_together(calls: Iterable[Callable[[], None]], threads: int) -> None:
+def _call_on_threads(calls: Iterable[Callable[[], None]], threads: int) -> None:
     """Makes the calls on that many threads. After a failure, those under way still finish; after Ctrl-C, none need.
 
     A `ThreadPoolExecutor` would keep the process waiting for a call that hangs.
@@ -188,7 +209,7 @@ def _call_together(calls: Iterable[Callable[[], None]], threads: int) -> None:
 
 
 def _last_conversation(tree: Tree) -> Conversation:
-    """The branch of the last reply that was not withdrawn."""
+    """Returns the branch of the last reply that was not withdrawn, which is what a hook scores."""
     replies = [at for at, node in enumerate(tree.nodes) if node.sampled]
     live = frozenset(at for at in replies if not tree.nodes[at].withdrawn)
     last = max(live or replies)
@@ -198,7 +219,8 @@ def _last_conversation(tree: Tree) -> Conversation:
     return Conversation.of(tree, Branch(0, tree.path_to(last), live))
 
 
-def _checked(value: Any, scorer: Scorer, trace: dict[str, Any]) -> Score:
+def _checked_score(value: Any, scorer: Scorer, trace: dict[str, Any]) -> Score:
+    """Returns a hook's answer as a score. NaN and infinity count as no score."""
     if value is None or isinstance(value, (bool, np.bool_)):
         return value if value is None else bool(value)
     if not isinstance(value, Real):
@@ -206,18 +228,23 @@ def _checked(value: Any, scorer: Scorer, trace: dict[str, Any]) -> Score:
     return float(value) if math.isfinite(value) else None
 
 
-_OLDER = "0.2.0"
+def _carry_over_older_scores(scorer: Scorer, keys: Iterable[str], runner: Runner, folders: Sequence[str]) -> None:
+    """Stores the scores that 0.2.0 had for `keys` under the hook's present version, once for each name.
 
-
-def carry_over_scores(scorer: Scorer, keys: Iterable[str], runner: Runner, folders: Sequence[str]) -> None:
-    """Stores the older scores of `keys` under the scorer's present version. That happens once for each name."""
+    That version filed them under a fingerprint of the code that is no longer computed, and by `content_id` alone. The
+    tables that it built have the same scores by their names.
+    """
     mark = f"carried-{scorer.name}"
     if any(name.endswith(f"-{mark}.jsonl") for name in score_files(folders)):
         return
-    out, declared = folders[-1].removesuffix(f"/{SCORES_FOLDER}"), scorer.declared_version
-    # The user can name the fingerprint of any older file of scores as the version.
-    older = stored_scores(folders, declared, "").scores if declared and re.fullmatch("[0-9a-f]{32}", declared) else {}
-    if not (older := older or _in_tables(out, scorer)):
+    out = folders[-1].removesuffix(f"/{SCORES_FOLDER}")
+    declared = scorer.declared_version
+    older: dict[str, Score] = {}
+    if declared and re.fullmatch("[0-9a-f]{32}", declared):
+        # The user can name the fingerprint of any older file of scores as the version.
+        older = stored_scores(folders, declared, "").scores
+    older = older or _older_scores_in_tables(out, scorer)
+    if not older:
         return
     files = []
     if declared is None:
@@ -227,7 +254,7 @@ def carry_over_scores(scorer: Scorer, keys: Iterable[str], runner: Runner, folde
         files += program.file_log
         if changed := _changed_since_build(out, [str(program.module.__file__), *(path for path, _ in files)]):
             runner.tell(
-                f"--score {scorer.name}: {changed} may have changed since version {_OLDER} stored "
+                f"--score {scorer.name}: {changed} may have changed since version {_OLDER_VERSION} stored "
                 f"{counted(len(older), 'score')}, so they are not reused. To keep them, stop now and add: "
                 f'{scorer.function}.version = "1"'
             )
@@ -239,12 +266,14 @@ def carry_over_scores(scorer: Scorer, keys: Iterable[str], runner: Runner, folde
     carried = {min(own): older[content] for content, own in by_content.items() if len(own) == 1 and content in older}
     if carried:
         ScoreFile(new_file(folders[0], scorer.version, mark), runner.store, scorer.folder, files).add(carried)
-        runner.tell(f"--score {scorer.name}: kept {counted(len(carried), 'score')} of {_OLDER}; --fresh asks again")
+        runner.tell(
+            f"--score {scorer.name}: kept {counted(len(carried), 'score')} of {_OLDER_VERSION}; --fresh asks again"
+        )
 
 
-def _in_tables(out: str, scorer: Scorer) -> dict[str, Score]:
+def _older_scores_in_tables(out: str, scorer: Scorer) -> dict[str, Score]:
     """Returns the scores by `content_id`, if 0.2.0 built this folder with the same name and function."""
-    if not is_built(out) or (manifest := read_manifest(out))["version"] != _OLDER:
+    if not is_built(out) or (manifest := read_manifest(out))["version"] != _OLDER_VERSION:
         return {}
     given = manifest["options"].get("score", ())
     if not any(text.startswith(f"{scorer.name}=") and text.endswith(f":{scorer.function}") for text in given):

@@ -1,4 +1,4 @@
-"""Give each trace its credit and its reasons to be left out. A reason column is null for a trace that passes."""
+"""Loads the frame of all traces, measures their rewards against each other, and applies the shared filters."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -16,83 +16,96 @@ from tracemill.folder.shards import Shard
 from tracemill.model.jsontext import loads
 from tracemill.options import Options
 from tracemill.options.building import ROUNDING
+from tracemill.pipeline.select.reasons import TraceReason
 from tracemill.pipeline.select.splits import assign_splits
 from tracemill.pipeline.select.where import TASK_COLUMNS, score_columns, where_condition
 from tracemill.reading.side_files import SideFile
-from tracemill.views.view_input import DUPLICATE
 
 _COLUMNS = "run_id episode_id group_id task_key held_out agent reward advantage preferred rewritten".split()
-_NO_TASK = {name: pl.lit(None, kind) for name, kind in TASK_COLUMNS.items()}
-NO_REPLY = "it has no sampled reply"
-HELD_OUT_QUESTION = "its question is held out"
-REWRITTEN = "its log holds other text than the model saw and wrote"
+# The columns by which `--exclude` may name a trace.
+_ID_COLUMNS = ("content_id", "trace_id")
+_IDS_SHOWN = 5
 
 
 def because(condition: pl.Expr, reason: str) -> pl.Expr:
-    return pl.when(condition).then(pl.lit(reason, pl.Categorical))
+    """Returns a column that holds the reason where the condition is true, and null elsewhere."""
+    return pl.when(condition).then(pl.lit(str(reason), pl.Categorical))
 
 
+# A column of reasons that leaves nothing out.
 PASSES = pl.lit(None, pl.Categorical)
 # Why a trace says nothing of the policy, and so reaches no view.
 UNUSABLE = pl.coalesce(
-    because(~col("ok"), "it failed"),
-    because(~col("episode_ok"), "its episode failed"),
-    because(~col("trainable"), "its agent is not trainable"),
-    because(col("dropped").is_not_null(), "its producer dropped it"),
-    because((col("replies") == 0) & col("rewritten"), REWRITTEN),
-    because(col("replies") == 0, NO_REPLY),
+    because(~col("ok"), TraceReason.FAILED),
+    because(~col("episode_ok"), TraceReason.EPISODE_FAILED),
+    because(~col("trainable"), TraceReason.NOT_TRAINABLE),
+    because(col("dropped").is_not_null(), TraceReason.DROPPED),
+    because((col("replies") == 0) & col("rewritten"), TraceReason.REWRITTEN),
+    because(col("replies") == 0, TraceReason.NO_REPLY),
 )
-
-
 # The filters that hold in every view, each under the reason that it gives. A filter says which traces to leave out,
 # by their columns. It needs no cache key: views are keyed on what was selected.
-FILTERS: dict[str, Callable[[Options], pl.Expr]] = {
-    "--where": lambda options: ~where_condition(options).fill_null(False),
-    "--drop-truncated": lambda options: col("truncated") & options.drop_truncated,
+FILTERS: dict[TraceReason, Callable[[Options], pl.Expr]] = {
+    TraceReason.WHERE: lambda options: ~where_condition(options).fill_null(False),
+    TraceReason.DROP_TRUNCATED: lambda options: col("truncated") & options.drop_truncated,
 }
 
 
 def load_traces(all_shards: Mapping[int, Shard], options: Options) -> pl.DataFrame:
-    """One row per trace, with `split`, `unusable`, and `excluded` for the filters that hold in every view."""
+    """Returns a row for each trace, with its `split` and the reasons `unusable` and `excluded`."""
     excluded = pl.coalesce(because(leaves_out(options), reason) for reason, leaves_out in FILTERS.items())
     columns = list(dict.fromkeys([*_COLUMNS, *UNUSABLE.meta.root_names(), *excluded.meta.root_names()]))
-    numbered = {number: shard for number, shard in all_shards.items() if "traces" in shard} or {0: {}}
     try:
         read = trace_reader(all_shards, columns, options)
-        traces = pl.concat([_load_shard(read(n, shard), shard, excluded) for n, shard in numbered.items()])
+        parts = [_load_shard(read(number, shard), shard, excluded) for number, shard in with_traces(all_shards).items()]
+        traces = pl.concat(parts)
     except pl.exceptions.PolarsError as error:
         raise UsageError(f"--where {options.where!r}: {str(error).splitlines()[0]}") from None
     splits = assign_splits(traces, all_shards, options.split)
-    return exclude(traces.with_columns(splits["split"]), splits["leaks"], HELD_OUT_QUESTION)
+    traces = traces.with_columns(splits["split"])
+    traces = exclude(traces, splits["asks_held_out"], TraceReason.HELD_OUT_QUESTION)
+    return exclude(traces, splits["apart_from_parent"], TraceReason.PARENT_IN_OTHER_SPLIT)
+
+
+def with_traces(all_shards: Mapping[int, Shard]) -> dict[int, Shard]:
+    """Returns the shards that hold traces, or else one empty shard, so that a frame of them has its columns."""
+    return {number: shard for number, shard in all_shards.items() if "traces" in shard} or {0: {}}
 
 
 def trace_reader(
     all_shards: Mapping[int, Shard], columns: Sequence[str], options: Options
 ) -> Callable[[int, Shard], pl.DataFrame]:
-    """As `shard_frame`, for the columns of `traces` and all others that `--where` sees."""
+    """Returns a function that reads these columns of a shard's traces, and the others that `--where` sees."""
     scores = score_columns(options)
-    stored = [name for name in dict.fromkeys([*columns, *["scores"] * bool(scores)]) if name in schema_of(Trace).names]
-    by_task = _task_columns(all_shards) if TASK_COLUMNS.keys() & set(columns) else {}
+    wanted = dict.fromkeys([*columns, "scores"] if scores else columns)
+    stored = [name for name in wanted if name in schema_of(Trace).names]
+    of_tasks = _task_columns(all_shards) if TASK_COLUMNS.keys() & wanted.keys() else {}
 
     def read(number: int, shard: Shard) -> pl.DataFrame:
         frame = shard_frame(number, shard, "traces", stored).with_columns(**scores)
-        return frame.hstack(by_task[(number,)]) if (number,) in by_task else frame.with_columns(**_NO_TASK)
+        if number in of_tasks:
+            return frame.hstack(of_tasks[number])
+        return frame.with_columns(pl.lit(None, kind).alias(name) for name, kind in TASK_COLUMNS.items())
 
     return read
 
 
-def _task_columns(all_shards: Mapping[int, Shard]) -> dict[tuple[int, ...], pl.DataFrame]:
-    traces = gather(all_shards, "traces", list({"task_key", "episode_id", "reward", *UNUSABLE.meta.root_names()}))
+def _task_columns(all_shards: Mapping[int, Shard]) -> dict[int, pl.DataFrame]:
+    """Returns `task_mean_reward` and `task_rollouts` for the traces of each shard."""
+    columns = {"task_key", "episode_id", "held_out", "reward", *UNUSABLE.meta.root_names()}
+    traces = gather(all_shards, "traces", list(columns))
+    traces = traces.select("shard", task=_task(), score=pl.when(UNUSABLE.is_null()).then("reward"))
     traces = traces.select(
-        "shard", task=pl.coalesce("task_key", "episode_id"), score=pl.when(UNUSABLE.is_null()).then("reward")
+        "shard",
+        task_mean_reward=mean_over(traces, "score", "task"),
+        task_rollouts=col("score").count().over("task").cast(pl.Int64),
     )
-    rollouts = col("score").count().over("task").cast(pl.Int64)
-    traces = traces.select("shard", task_mean_reward=mean_over(traces, "score", "task"), task_rollouts=rollouts)
-    return traces.partition_by("shard", as_dict=True, include_key=False)
+    return {key[0]: part for key, part in traces.partition_by("shard", as_dict=True, include_key=False).items()}
 
 
 def _load_shard(frame: pl.DataFrame, shard: Shard, excluded: pl.Expr) -> pl.DataFrame:
-    with_ideas = list(set(shards.read(shard, "ideas", ["run_id"])["run_id"].to_pylist()))
+    """Returns the few columns that the selection keeps of one shard's traces."""
+    runs_with_ideas = pl.Series(shards.read(shard, "ideas", ["run_id"])["run_id"].unique().to_pylist(), dtype=pl.String)
     return frame.select(
         "shard",
         "row",
@@ -102,12 +115,17 @@ def _load_shard(frame: pl.DataFrame, shard: Shard, excluded: pl.Expr) -> pl.Data
         "preferred",
         "rewritten",
         col("run_id", "agent", "held_out").cast(pl.Categorical),
-        task=_apart_if_held_out(pl.coalesce("task_key", "episode_id")),
+        task=_task(),
         recorded_advantage="advantage",
-        has_ideas=col("run_id").is_in(pl.Series(with_ideas, dtype=pl.String).implode()),
+        has_ideas=col("run_id").is_in(runs_with_ideas.implode()),
         unusable=UNUSABLE,
         excluded=excluded,
     )
+
+
+def _task() -> pl.Expr:
+    """Returns the key that the rollouts of one task share."""
+    return _apart_if_held_out(pl.coalesce("task_key", "episode_id"))
 
 
 def _apart_if_held_out(key: pl.Expr) -> pl.Expr:
@@ -116,28 +134,35 @@ def _apart_if_held_out(key: pl.Expr) -> pl.Expr:
 
 
 def add_credit(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
-    """Advantages and labels, measured among all usable, scored traces, whatever the filters remove."""
+    """Adds `score`, `measured_advantage` and `above_usual`, which is KTO's label.
+
+    They are measured among all usable traces that have a reward, whatever the filters remove.
+    """
     traces = traces.with_columns(score=pl.when(col("unusable").is_null()).then("reward"))
-    above_group = _above_mean(traces, "group_id")
-    traces = traces.with_columns(
-        above_group=above_group, square=above_group**2, above_run=_above_mean(traces, "run_id")
-    )
-    advantage = {"mean": col("above_group"), "recorded": col("recorded_advantage")}.get(options.advantage)
-    if advantage is None:
-        deviation = pl.lit(mean_over(traces, "square", "group_id")).sqrt()
+    group, run = ("group_id",), ("run_id", "held_out")
+    above_group = _above_mean(traces, *group)
+    traces = traces.with_columns(above_group=above_group, square=above_group**2, above_run=_above_mean(traces, *run))
+    if options.advantage == "mean":
+        advantage = col("above_group")
+    elif options.advantage == "recorded":
+        advantage = col("recorded_advantage")
+    else:
+        deviation = pl.lit(mean_over(traces, "square", *group)).sqrt()
         advantage = pl.when(col("above_group") == 0).then(0.0).otherwise(col("above_group") / deviation)
-    varies = [
-        col(name).abs().max().over(key) > 0 for name, key in (("above_group", "group_id"), ("above_run", "run_id"))
-    ]
-    desirable = pl.when(varies[0]).then("above_group").when(varies[1]).then("above_run").otherwise("score") > 0
-    return traces.with_columns(measured_advantage=advantage, above_usual=desirable).drop(
-        "above_group", "above_run", "square", "recorded_advantage"
-    )
+    # The label compares a reward with its group, or with its run if the group ties, or else with 0.
+    group_varies = col("above_group").abs().max().over(group) > 0
+    run_varies = col("above_run").abs().max().over(run) > 0
+    lead = pl.when(group_varies).then("above_group").when(run_varies).then("above_run").otherwise("score")
+    traces = traces.with_columns(measured_advantage=advantage, above_usual=lead > 0)
+    return traces.drop("above_group", "above_run", "square", "recorded_advantage")
 
 
-def mean_over(traces: pl.DataFrame, column: str, key: str) -> pl.Series:
-    """NumPy adds in row order, so the last bit does not depend on the number of threads."""
-    first_rows = traces.with_row_index("at").select(col("at").first().over(key)).to_series().to_numpy()
+def mean_over(traces: pl.DataFrame, column: str, *keys: str) -> pl.Series:
+    """Returns for each trace the mean of a column among the traces with its keys.
+
+    NumPy adds in row order, so the last bit does not depend on the number of threads.
+    """
+    first_rows = traces.with_row_index("at").select(col("at").first().over(keys)).to_series().to_numpy()
     values = traces[column]
     sums = np.bincount(first_rows, values.fill_null(0).to_numpy())
     counts = np.bincount(first_rows, values.is_not_null().to_numpy())
@@ -145,69 +170,69 @@ def mean_over(traces: pl.DataFrame, column: str, key: str) -> pl.Series:
         return pl.Series((sums / counts)[first_rows], dtype=pl.Float64).fill_nan(None)
 
 
-def _above_mean(traces: pl.DataFrame, key: str) -> pl.Expr:
-    """Exactly 0 where the score equals the mean but for rounding."""
-    difference = col("score") - pl.lit(mean_over(traces, "score", key))
-    alike = col("score").max().over(key) == col("score").min().over(key)
-    negligible = alike | (difference.abs() <= ROUNDING * col("score").abs())
+def _above_mean(traces: pl.DataFrame, *keys: str) -> pl.Expr:
+    """Returns how far each score lies above the mean. That is exactly 0 where only rounding tells them apart."""
+    difference = col("score") - pl.lit(mean_over(traces, "score", *keys))
+    all_alike = col("score").max().over(keys) == col("score").min().over(keys)
+    negligible = all_alike | (difference.abs() <= ROUNDING * col("score").abs())
     return pl.when(negligible & col("score").is_not_null()).then(0.0).otherwise(difference)
 
 
 def add_reward_filters(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
-    """Adds `reward_exclusion`. Where rewards come from ideas, the views filter reply by reply instead."""
+    """Adds the reason `reward_exclusion`, and an empty `duplicate` for `--dedup` to fill.
+
+    Where rewards come from ideas, the views filter reply by reply instead.
+    """
     reasons = [PASSES]
     if options.min_reward is not None:
-        reasons.append(because((col("reward") < options.least_reward).fill_null(True), "--min-reward"))
+        reasons.append(because((col("reward") < options.least_reward).fill_null(True), TraceReason.MIN_REWARD))
     if options.best_of_group is not None:
         rank = pl.when(col("excluded").is_null()).then("score").rank("ordinal", descending=True).over("group_id")
-        reasons.append(because((rank > options.best_of_group).fill_null(True), "--best-of-group"))
+        reasons.append(because((rank > options.best_of_group).fill_null(True), TraceReason.BEST_OF_GROUP))
     by_ideas = col("has_ideas") & col("reward").is_null()
     return traces.with_columns(reward_exclusion=pl.when(~by_ideas).then(pl.coalesce(reasons)), duplicate=PASSES)
 
 
 def exclude(traces: pl.DataFrame, marked: pl.Series, reason: str) -> pl.DataFrame:
+    """Leaves the marked traces out of every view. One that already has a reason keeps it."""
     return traces.with_columns(excluded=pl.coalesce("excluded", because(pl.lit(marked), reason)))
 
 
-def best_first(traces: pl.DataFrame) -> np.ndarray:
-    """The positions of the traces that some view may show, in the order in which copies deserve to stay."""
-    shown = col("excluded").is_null() & (col("unusable").is_null() | col("has_ideas"))
-    unfit = col("unusable").is_not_null() | col("rewritten")
-    flaws = unfit, col("reward_exclusion").is_not_null(), ~col("preferred").fill_null(True), col("held_out").is_null()
-    ranked = traces.with_row_index("at").filter(shown).sort(*flaws, -col("reward"), "at", nulls_last=True)
-    return ranked["at"].to_numpy()
-
-
-def add_copies(traces: pl.DataFrame, originals: pl.Series) -> pl.DataFrame:
-    """`originals` holds, for each trace, the position of the one that stays for it."""
-    is_copy = col("original") != pl.int_range(pl.len())
-    return traces.with_columns(original=originals).with_columns(duplicate=because(is_copy, DUPLICATE))
-
-
-_IDS = ("content_id", "trace_id")
-_SHOWN = 5
-
-
 def read_ids(locations: Sequence[str]) -> list[str]:
-    """A line may also be as `tracemill list` prints it: an object, or an id and then tabs. `#` starts a comment."""
+    """Returns the ids in the files of `--exclude`.
+
+    A line may also be as `tracemill list` prints it: an object, or an id and then tabs. `#` starts a comment.
+    """
     ids = []
-    for file in (SideFile(location, "--exclude") for location in locations):
+    for location in locations:
+        file = SideFile(location, "--exclude")
         for number, line in enumerate(map(str.strip, file.lines()), 1):
             if line.startswith("{"):
                 try:
-                    ids.append(str(next(filter(None, map(loads(line).get, _IDS)))))
+                    record = loads(line)
+                    ids.append(next(str(record[name]) for name in _ID_COLUMNS if record.get(name)))
                 except (BadRecord, StopIteration):
                     raise file.bad(number, "not an id, nor an object with a trace_id or content_id") from None
-            elif (text := re.split("^#| #|\t", line)[0].strip(" \"',")) not in ("", *_IDS):
-                ids.append(text)
+            else:
+                text = re.split("^#| #|\t", line)[0].strip(" \"',")
+                is_header = text in _ID_COLUMNS
+                if text and not is_header:
+                    ids.append(text)
     return list(dict.fromkeys(ids))
 
 
-def exclude_listed(traces: pl.DataFrame, shards: Mapping[int, Shard], ids: list[str]) -> tuple[pl.DataFrame, list[str]]:
-    """The traces, marked, and a warning if some ids match none."""
-    known, listed = gather(shards, "traces", _IDS), pl.Series(ids, dtype=pl.String)
-    is_listed = known.select(pl.any_horizontal(col(*_IDS).is_in(listed.implode()))).to_series()
-    idle = listed.filter(~listed.is_in(pl.concat([known.filter(is_listed)[name] for name in _IDS]).implode()))
-    shown = ", ".join(f"{text:.80}" for text in idle.head(_SHOWN)) + (", and more" if len(idle) > _SHOWN else "")
-    warnings = [f"{len(idle)} of the {len(ids)} ids in --exclude match no trace: {shown}"] if len(idle) else []
-    return exclude(traces, is_listed, "--exclude"), warnings
+def exclude_listed(
+    traces: pl.DataFrame, all_shards: Mapping[int, Shard], ids: list[str]
+) -> tuple[pl.DataFrame, list[str]]:
+    """Leaves out the traces with these ids. Also returns a warning if some ids match none."""
+    known = gather(all_shards, "traces", _ID_COLUMNS)
+    listed = pl.Series(ids, dtype=pl.String)
+    is_listed = known.select(pl.any_horizontal(col(*_ID_COLUMNS).is_in(listed.implode()))).to_series()
+    matched = pl.concat([known.filter(is_listed)[name] for name in _ID_COLUMNS])
+    unmatched = listed.filter(~listed.is_in(matched.implode()))
+    warnings = []
+    if len(unmatched):
+        shown = ", ".join(f"{text:.80}" for text in unmatched.head(_IDS_SHOWN))
+        more = ", and more" if len(unmatched) > _IDS_SHOWN else ""
+        warnings.append(f"{len(unmatched)} of the {len(ids)} ids in --exclude match no trace: {shown}{more}")
+    return exclude(traces, is_listed, TraceReason.EXCLUDE), warnings

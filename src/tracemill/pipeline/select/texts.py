@@ -1,23 +1,91 @@
-"""What of a trace is compared: with other traces, and with benchmarks."""
+"""Says which text of a trace is compared with other traces, and which with benchmarks."""
 
-from collections.abc import Iterator
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import xxhash
 
 from tracemill.errors import BadRecord
-from tracemill.folder.trees import Node, Tree
+from tracemill.folder.shards import Shard
+from tracemill.folder.trees import Node, Tree, trees
 from tracemill.model.jsontext import dumps, loads
-from tracemill.pipeline.select.sketches import Layer
-from tracemill.views.run_ideas import RunIdeas
+from tracemill.options import Options
+from tracemill.views.run_ideas import RunIdeas, load_run_ideas
 from tracemill.views.trainer_json import text_of
 
+# Replies of this length are not alike by chance.
+_LONG_REPLY_CHARACTERS = 250
+_MONTH = (
+    r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:t|tember)?|Oct(?:ober)?"
+    r"|Nov(?:ember)?|Dec(?:ember)?)"
+)
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
+_DATE = re.compile(
+    r"\b(?:(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day|Mon|Tue|Wed|Thu|Fri|Sat|Sun"
+    rf"|{_DAY} (?:of )?{_MONTH}\b(?:,? \d{{4}})?|{_MONTH}\.?(?: +{_DAY}\b)?(?:,? \d{{4}})?"
+    r"|(?:\d{4}[-/]\d\d?[-/]\d\d?T)?\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[APap][Mm]|Z)?"
+    r"|\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})\b"
+)
+# Small enough for the arrays made from a batch to stay in the processor's cache.
+_BATCH_CHARACTERS = 1 << 18
+# What a trace adds to a batch beyond its text.
+_TRACE_CHARACTERS = 500
 _sorted_json = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
 
 
+class Layer(IntEnum):
+    """A part of a trace's text. The sketch of a layer covers the layers before it too."""
+
+    REPLIES = 0
+    DIALOGUE = 1
+    # The system prompt, and the turns up to the last example before the first reply.
+    PREAMBLE = 2
+
+
+Fact = TypeVar("Fact")
+Tag = TypeVar("Tag")
+
+
+class TextBatch(NamedTuple, Generic[Fact, Tag]):
+    """The texts of some whole traces."""
+
+    # One for each trace.
+    facts: list[Fact]
+    # One of each for each text. An owner is a position in `facts`.
+    owners: list[int]
+    tags: list[Tag]
+    texts: list[str]
+
+
+def text_batches(
+    shard: Shard, column: str, read: Callable[[Tree, RunIdeas | None], tuple[Fact, Iterable[tuple[Tag, str]]]]
+) -> Iterator[TextBatch[Fact, Tag]]:
+    """Yields a shard's texts in batches. `read` gives a fact about a trace and its tagged texts, using `column`."""
+    runs = load_run_ideas(shard, Options(views=("ideation",))) if "ideas" in shard else {}
+    batch: TextBatch[Fact, Tag] = TextBatch([], [], [], [])
+    size = 0
+    for tree in trees(shard, ["run_id", column]):
+        fact, tagged = read(tree, runs.get(tree.trace["run_id"]))
+        for tag, text in tagged:
+            batch.owners.append(len(batch.facts))
+            batch.tags.append(tag)
+            batch.texts.append(text)
+            size += len(text)
+        batch.facts.append(fact)
+        size += _TRACE_CHARACTERS
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = TextBatch([], [], [], []), 0
+    if batch.facts:
+        yield batch
+
+
 def identity(tree: Tree, run: RunIdeas | None, reasoning: bool) -> bytes:
-    """Equal for exact duplicates. Call ids are random and the spelling of arguments is lost in training."""
+    """Returns a hash that exact duplicates share. Call ids and the spelling of arguments do not count."""
     messages = [
         (
             node.parent,
@@ -38,14 +106,13 @@ def identity(tree: Tree, run: RunIdeas | None, reasoning: bool) -> bytes:
 
 
 def media_hash(tree: Tree) -> int:
-    """Words say nothing of images, so traces are near only if these are the same."""
-    return xxhash.xxh3_64_intdigest(
-        _sorted_json([part for node in tree.nodes if node.parts for part in _media(node) or ()])
-    )
+    """Returns a hash of a trace's images and other attachments, which near copies must share."""
+    media = [part for node in tree.nodes if node.parts for part in _media(node) or ()]
+    return xxhash.xxh3_64_intdigest(_sorted_json(media))
 
 
 def layered_texts(tree: Tree, run: RunIdeas | None, reasoning: bool) -> Iterator[tuple[Layer, str]]:
-    """The preamble is the system prompt, and the turns up to the last example before the first reply."""
+    """Yields the texts that near copies are compared by, each with its layer."""
     last_example = -1
     for at, node in enumerate(tree.nodes):
         if node.sampled:
@@ -67,8 +134,28 @@ def layered_texts(tree: Tree, run: RunIdeas | None, reasoning: bool) -> Iterator
         yield Layer.DIALOGUE if place == "task" else Layer.REPLIES, text
 
 
+def input_text(tree: Tree, reasoning: bool) -> str:
+    """Returns what near copies must share word for word: the user's turns, and the system prompt less its dates.
+
+    Short replies may be alike by chance, so ahead of those the tool results count too.
+    """
+    reply_length = 0
+    for node in tree.nodes:
+        if node.sampled:
+            reply_length += len(node.content or "") + len((reasoning and node.reasoning) or "")
+            reply_length += sum(len(call["arguments"]) for call in node.tool_calls or ())
+    has_long_reply = reply_length >= _LONG_REPLY_CHARACTERS
+    texts = []
+    for node in tree.nodes:
+        if not node.content or node.role == "assistant" or (node.role == "tool" and has_long_reply):
+            continue
+        text = text_of(node, reasoning)
+        texts.append(_without_dates(text) if node.role == "system" else text)
+    return "\n".join(texts)
+
+
 def placed_texts(tree: Tree, run: RunIdeas | None) -> Iterator[tuple[str, str]]:
-    """All text that a view can show, each with the name of its place."""
+    """Yields all text that a view can show, each with the name of its place."""
     for at, node in enumerate(tree.nodes):
         place = f"message {at}"
         if node.content:
@@ -86,7 +173,14 @@ def placed_texts(tree: Tree, run: RunIdeas | None) -> Iterator[tuple[str, str]]:
         yield from _run_texts(run)
 
 
+@lru_cache(64)
+def _without_dates(system_prompt: str) -> str:
+    """Replaces dates and times by one word. The search is slow, and most traces share a few system prompts."""
+    return _DATE.sub("0", system_prompt)
+
+
 def _run_texts(run: RunIdeas) -> Iterator[tuple[str, str]]:
+    """Yields the task, ideas and findings of a run, each with the name of its place."""
     if run.run["task"]:
         yield "task", run.run["task"]
     for node_id, idea in run.ideas.items():
@@ -97,11 +191,12 @@ def _run_texts(run: RunIdeas) -> Iterator[tuple[str, str]]:
 
 
 def _media(node: Node) -> list[Any] | None:
+    """Returns the parts of a message that are not text, if it has any."""
     return [part for part in loads(node.parts or "[]") if type(part) is dict and part.get("type") != "text"] or None
 
 
 def _decoded(text: str) -> Any:
-    """JSON text as its value, even if it was encoded twice. Other text stays as it is."""
+    """Returns the value of JSON text, even if it was encoded twice. Other text is returned as it is."""
     try:
         value = loads(text)
         dumps(value)  # Refuses what is nested too deeply to walk.
@@ -111,6 +206,7 @@ def _decoded(text: str) -> Any:
 
 
 def _values(value: Any) -> Iterator[str]:
+    """Yields the strings and numbers inside a JSON value."""
     if type(value) is dict:
         value = [value[key] for key in sorted(value)]
     if type(value) is list:

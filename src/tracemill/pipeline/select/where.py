@@ -1,4 +1,4 @@
-"""`--where`: check the condition, and say what it can see besides the columns of `traces`."""
+"""Parses and checks the condition of `--where`, which also sees scores and the figures of a trace's task."""
 
 import re
 from itertools import product
@@ -21,43 +21,48 @@ _UNREPEATABLE = re.compile(
 
 
 def where_condition(options: Options) -> pl.Expr:
-    return _checked(options)[0]
+    """Returns the condition as an expression. Raises a `UsageError` if it is not a valid one."""
+    return _parse_condition(options)[0]
 
 
 def score_columns(options: Options) -> dict[str, pl.Expr]:
-    """Each score that the condition names, from the column `scores`."""
+    """Returns an expression for each score that the condition names, which reads it from `scores`."""
 
     def number(name: str) -> pl.Expr:
         return col("scores").str.json_path_match(f"$.{name}").replace({"true": "1", "false": "0"}).cast(pl.Float64)
 
-    return {name: number(name).cast(kind) for name, kind in _checked(options)[1].items()}
+    return {name: number(name).cast(kind) for name, kind in _parse_condition(options)[1].items()}
 
 
-def _checked(options: Options) -> tuple[pl.Expr, dict[str, type[pl.DataType]]]:
-    """A score is read as a number, or as a truth value where the condition uses it as one."""
-    known, scores = [*schema_of(Trace).names, *TASK_COLUMNS], [scorer.name for scorer in options.score]
-    if taken := set(known).intersection(scores):
+def _parse_condition(options: Options) -> tuple[pl.Expr, dict[str, type[pl.DataType]]]:
+    """Returns the condition, and the type that it needs of each score that it names: a number or a truth value."""
+    columns = [*schema_of(Trace).names, *TASK_COLUMNS]
+    scores = [scorer.name for scorer in options.score]
+    if taken := set(columns).intersection(scores):
         raise UsageError(f"--score {min(taken)}: traces already have a column of that name. Choose another.")
     if options.where is None:
         return pl.lit(True), {}
-    given, bare = f"--where {options.where!r}", _QUOTED.sub("''", options.where)
-    if _SUBQUERY.search(bare):
+    given = f"--where {options.where!r}"
+    unquoted = _QUOTED.sub("''", options.where)
+    if _SUBQUERY.search(unquoted):
         raise UsageError(f"{given}: subqueries are not supported. To compare with a task's mean, use task_mean_reward.")
-    if found := _UNREPEATABLE.search(bare):
+    if found := _UNREPEATABLE.search(unquoted):
         raise UsageError(f"{given}: {found[0]} gives another result in each build. To sample, use --token-budget.")
+
     faults = []
     named = [name for name in scores if re.search(rf"\b{name}\b", options.where)]
     for kinds in product((pl.Float64, pl.Boolean), repeat=len(named)):
         types = dict(zip(named, kinds, strict=True))
         # With no row, Polars would let operands of the wrong type pass.
-        frame = pl.DataFrame(shards.read({}, "traces")).hstack(pl.DataFrame(schema=TASK_COLUMNS | types)).clear(1)
+        null_row = pl.DataFrame(shards.read({}, "traces")).hstack(pl.DataFrame(schema=TASK_COLUMNS | types)).clear(1)
         try:
-            if frame.select(condition := pl.sql_expr(options.where)).dtypes == [pl.Boolean]:
+            condition = pl.sql_expr(options.where)
+            if null_row.select(condition).dtypes == [pl.Boolean]:
                 break
             faults.append(f'{given} is not a condition. Write one such as "reward > 0"')
         except pl.exceptions.PolarsError as error:
             cause = str(error).partition("\n")[0].partition("; valid columns")[0]
-            faults.append(f"{given}: {cause}. The columns of traces are: {', '.join([*known, *scores])}")
+            faults.append(f"{given}: {cause}. The columns of traces are: {', '.join([*columns, *scores])}")
     else:
         raise UsageError(faults[0])
     if not _is_row_by_row(condition):
@@ -69,7 +74,7 @@ def _checked(options: Options) -> tuple[pl.Expr, dict[str, type[pl.DataType]]]:
 
 
 def _is_row_by_row(expression: pl.Expr) -> bool:
-    """Anything else, such as a mean, would be taken over one shard and so depend on where shards end."""
+    """Returns whether the expression looks at one row alone. A mean would depend on where shards end."""
     try:
         return not expression.meta.root_names() or expression.meta.is_row_separable()
     except pl.exceptions.PolarsError:

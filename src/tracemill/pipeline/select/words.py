@@ -1,4 +1,4 @@
-"""Cut many texts into words and hash them, with no Python object per word."""
+"""Cuts many texts into words and hashes them, with no Python object for each word."""
 
 import re
 import unicodedata
@@ -18,12 +18,14 @@ _FIRST_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 
 
 class Words(NamedTuple):
+    """The hashes of the words of several texts, one text after another."""
+
     hashes: np.ndarray
     # How many words each text has.
     counts: np.ndarray
 
     def spaced(self, gap: int) -> tuple[np.ndarray, np.ndarray]:
-        """The hashes with `gap` zeros after each text, and where each word went."""
+        """Returns the hashes with `gap` zeros after each text, and the place of each word among them."""
         places = np.arange(len(self.hashes)) + np.repeat(np.arange(len(self.counts)) * gap, self.counts)
         spaced = np.zeros(len(self.hashes) + gap * len(self.counts), np.uint64)
         spaced[places] = self.hashes
@@ -31,8 +33,9 @@ class Words(NamedTuple):
 
 
 def words_of(texts: Sequence[str], *, punctuation: bool) -> Words:
-    """Case and Unicode form are ignored. Without `punctuation`, a word is a run of letters and digits."""
-    encoded = [(t.lower() if t.isascii() else unicodedata.normalize("NFKC", t).casefold()).encode() for t in texts]
+    """Hashes the words, ignoring case and Unicode form. Without `punctuation`, only letters and digits count."""
+    folded = (text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold() for text in texts)
+    encoded = [text.encode() for text in folded]
     # The last spaces let eight bytes be read from anywhere in a word.
     data = b" ".join([b"", *encoded, b" " * 8])
     starts, ends = _word_bounds(data, punctuation)
@@ -41,13 +44,14 @@ def words_of(texts: Sequence[str], *, punctuation: bool) -> Words:
 
 
 def mixed(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's last step: every bit of the result depends on every bit of the value."""
+    """Scrambles each value so that every bit depends on all of its bits. This is the last step of SplitMix64."""
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
     return cast(np.ndarray, values ^ (values >> 31))
 
 
-def _kind(code_point: int, punctuation: bool) -> int:
+def _character_kind(code_point: int, punctuation: bool) -> int:
+    """Returns whether a character lies between words, is part of one, or is a word by itself."""
     character = chr(code_point)
     category = unicodedata.category(character)[0]
     if category in "LNM":
@@ -57,17 +61,19 @@ def _kind(code_point: int, punctuation: bool) -> int:
 
 @cache
 def _byte_kinds(punctuation: bool) -> bytes:
-    return bytes(_kind(byte, punctuation) if byte < 0x80 else _LETTER for byte in range(256))
+    """Returns a table for `bytes.translate`. Bytes outside ASCII count as letters until they are decoded."""
+    return bytes(_character_kind(byte, punctuation) if byte < 0x80 else _LETTER for byte in range(256))
 
 
 def _word_bounds(data: bytes, punctuation: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the offsets at which the words of this UTF-8 text start and end."""
     inside = np.frombuffer(bytearray(data.translate(_byte_kinds(punctuation))), np.bool_)
     if data.isascii():
         edges = np.flatnonzero(inside[1:] != inside[:-1]) + 1
         return edges[::2], edges[1::2]
     places, sizes, code_points = _wide_characters(np.frombuffer(data, np.uint8))
     distinct, which = np.unique(code_points, return_inverse=True)
-    kinds = np.array([_kind(code_point, punctuation) for code_point in distinct.tolist()])[which]
+    kinds = np.array([_character_kind(code_point, punctuation) for code_point in distinct.tolist()])[which]
     for offset in range(4):
         inside[places[(kinds == _GAP) & (sizes > offset)] + offset] = False
     # For each byte, whether it is in one word with the next.
@@ -78,7 +84,7 @@ def _word_bounds(data: bytes, punctuation: bool) -> tuple[np.ndarray, np.ndarray
 
 
 def _wide_characters(data: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The place, size in bytes and code point of each character outside ASCII."""
+    """Returns the offset, the size in bytes and the code point of each character outside ASCII."""
     places = np.flatnonzero(data >= 0xC0)
     first = data[places].astype(np.int32)
     sizes = 2 + (first >= 0xE0) + (first >= 0xF0)
@@ -89,7 +95,7 @@ def _wide_characters(data: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarr
 
 
 def _hashes(data: bytes, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """A word's hash is the sum over its blocks of eight bytes, each mixed with its place in the word."""
+    """Returns each word's hash: the sum of its blocks of eight bytes, each mixed with its place in the word."""
     block_at: np.ndarray = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
     hashes = mixed(block_at[starts] & _FIRST_BYTES[np.minimum(sizes, 8)])
     if len(long := np.flatnonzero(sizes > 8)):
