@@ -187,13 +187,17 @@ def test_a_copy_is_found_among_many_inputs_of_its_template(tmp_path):
     assert names(built(tmp_path, logs, dedup="near", views="sft")) == [str(n) for n in range(50)]
 
 
-def test_a_long_reply_excuses_a_changed_word_but_not_a_changed_number(tmp_path):
-    endings = {"first": "refund order 17", "polite": "refund order 17 please", "other": "refund order 18"}
-    logs = [episode(name, f"{prose(0)} {ending}", prose(1)) for name, ending in endings.items()]
-    assert names(built(tmp_path, logs, dedup="near")) == ["first", "other"]
+@pytest.mark.parametrize("other", ["cancel order 17", "refund order 17 twice", "refund order 18"])
+@pytest.mark.parametrize("role", ["user", "system"])
+def test_a_long_shared_reply_does_not_join_inputs_that_differ_by_a_word(tmp_path, role, other):
+    def log(name, ending):
+        return conversation(name, (role, f"{prose(0)} {ending}"), ("user", "Go on."), ("assistant", prose(1)))
+
+    logs = [log("first", "refund order 17"), log("other", other), log("copy", "Refund  order 17")]
+    assert names(built(tmp_path, logs, dedup="near", views="sft")) == ["first", "other"]
 
 
 def test_the_date_in_a_system_prompt_makes_no_other_input(tmp_path):
-    days = ["Friday, 9 May 2025", "Monday, 2 June 2025"]
+    days = ["Friday, 9 May 2025", "Monday, 2 June 2025", "Tue, 2024-12-31T09:30:00Z", "Sunday, March 1st, 2026"]
     logs = [conversation(day, ("system", f"{prose(0)} {day}"), ("user", "q"), ("assistant", "a")) for day in days]
     assert names(built(tmp_path, logs, dedup="near")) == days[:1]

@@ -188,11 +188,66 @@ def atif(folder, n):
 
 
 @pytest.mark.parametrize("write", [claude_code, codex, atif])
-def test_a_subagent_has_the_same_split_without_its_parent(tmp_path, write):
+def test_a_subagent_keeps_its_own_split_and_is_left_out_if_its_parent_has_another(tmp_path, write):
     parents = [write(tmp_path / "logs", n) for n in range(16)]
     out = build(tmp_path / "logs", tmp_path / "together", split=HALVES, workers=1)
     assert len(table(out, "episodes")) == 16
     for file in parents:
         file.unlink()
     alone = splits_by_reply(build(tmp_path / "logs", tmp_path / "alone", split=HALVES, workers=1))
-    assert len(alone) == 16 and len(set(alone.values())) == 2 and alone.items() < splits_by_reply(out).items()
+    assert len(alone) == 16 and len(set(alone.values())) == 2
+
+    together = splits_by_reply(out)
+    with_parent = {
+        child: split for child, split in alone.items() if together[child.replace("child", "parent")] == split
+    }
+    assert 0 < len(with_parent) < 16
+    assert {reply: split for reply, split in together.items() if reply in alone} == with_parent
+    assert left_out(out) == {"its parent is in another split": 16 - len(with_parent)}
+
+
+def test_the_subagent_of_a_trace_that_asks_a_held_out_question_is_left_out(tmp_path):
+    for n in range(2):
+        claude_code(tmp_path / "logs", n)
+    write_jsonl(tmp_path / "logs/exam.jsonl", [chat("task 0", "held", split="test")])
+    out = build(tmp_path / "logs", tmp_path / "out", workers=1)
+    assert splits_by_reply(out) == {"parent 1": "train", "child 1": "train", "held": "test"}
+
+
+def test_a_held_out_reward_is_not_in_the_mean_of_its_task(tmp_path):
+    def rollout(reply, reward, phase):
+        return chat("q", reply, reward=reward, phase=phase, instance_id="task")
+
+    logs = [rollout("a", 0, "train"), rollout("b", 0.2, "train"), rollout("held", 1, "eval")]
+    out = built(tmp_path, logs, where="task_mean_reward < 0.2 AND task_rollouts = 2")
+    assert replies(out, "train") == ["a", "b"]
+
+
+def test_a_held_out_reward_changes_no_label_in_its_run(tmp_path):
+    logs = [chat("q", "a", reward=1), chat("r", "b", reward=2), chat("s", "held", reward=9, split="test")]
+    out = built(tmp_path, logs, views="kto")
+    assert [row["label"] for row in view(out, "kto", "train")] == [False, True]
+
+
+def test_a_test_file_is_not_skipped_for_a_copy_of_it(tmp_path):
+    for name, reply in {"backup": "held", "test": "held", "train": "learn"}.items():
+        write_jsonl(tmp_path / f"logs/{name}.jsonl", [chat(f"{reply}?", reply)])
+    out = build(tmp_path / "logs", tmp_path / "out")
+    assert (replies(out, "train"), replies(out, "test")) == (["learn"], ["held"])
+
+
+def test_a_record_in_both_the_test_and_the_training_file_is_held_out(tmp_path):
+    write_jsonl(tmp_path / "logs/test.jsonl", [episode("both", "q", "held")])
+    write_jsonl(tmp_path / "logs/train.jsonl", [episode("both", "q", "held"), episode("other", "r", "learn")])
+    out = build(tmp_path / "logs", tmp_path / "out")
+    assert (replies(out, "train"), replies(out, "test")) == (["learn"], ["held"])
+
+
+@pytest.mark.parametrize("stored", [["test"], ["train"], ["test", "train"]], ids="+".join)
+def test_a_test_file_is_held_out_when_it_meets_its_training_file_in_a_merge(tmp_path, stored):
+    sources = []
+    for name, reply in {"test": "held", "train": "learn"}.items():
+        logs = write_jsonl(tmp_path / name / f"logs/{name}.jsonl", [chat(f"{reply}?", reply)]).parent
+        sources.append(build(logs, tmp_path / name / "out") if name in stored else logs)
+    out = build(sources, tmp_path / "merged")
+    assert (replies(out, "train"), replies(out, "test")) == (["learn"], ["held"])

@@ -24,6 +24,7 @@ from tracemill.pipeline.select.screen import CONTAMINATED_FILE
 from tracemill.pipeline.select.stage import select_traces
 from tracemill.pipeline.views import make_views
 from tracemill.storage.blobs import Blob, BlobStore
+from tracemill.views.exports.registry import EXPORTERS
 from tracemill.views.exports.target import ExportTarget
 from tracemill.views.view_input import BEHIND_MEDIA
 
@@ -55,8 +56,8 @@ def export_from(
         raise TracemillError(f"{folder} is a release and lacks the data for {name}. Export from the built folder.")
 
     with one_build(folder, manifest) as check, tempfile.TemporaryDirectory() as scratch:
-        if export.forecast:
-            for warning in load(export.forecast)(files):
+        if forecast := EXPORTERS[name].forecast:
+            for warning in forecast(files):
                 warn(warning)
         if export.view is not None and (not has_view or _lacks_images(manifest, export)):
             options = parse_options(Options, manifest["options"])
@@ -64,7 +65,7 @@ def export_from(
             files |= _make_view(folder, name, files, options, scratch)
         with io.BufferedWriter(_CheckedStream(stream, check), _CHECKED_BYTES) as checked:
             target = ExportTarget(export, files, checked, split)
-            target.fill()
+            EXPORTERS[name].write(target)
     return target
 
 

@@ -9,7 +9,7 @@ from tracemill.folder.paths import table_path
 from tracemill.folder.shards import content_of, held_out_splits, shards_in, view_files, view_splits, weight_of
 from tracemill.model.ids import stable_id
 from tracemill.options.building import DEFAULT_EXPORTS, Options
-from tracemill.options.outputs import EXPORTS, VIEWS, Export, load
+from tracemill.options.outputs import EXPORTS, Export
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.exports.registry import EXPORTERS, VIEW_SIDE_FILES
 from tracemill.views.exports.target import ExportTarget
@@ -30,19 +30,19 @@ def make_exports(
     """Writes these exports from the tables and views in `files`, and the files that go beside some views."""
     exports, tasks = Exports({}, {}, []), {}
     for name in names:
-        export = EXPORTS[name]
+        export, exporter = EXPORTS[name], EXPORTERS[name]
         main = main_split(splits) if export.view else None
         paths = {export.path(None if split == main else split): split for split in _splits_of(export, files, splits)}
         for path, split in paths.items():
             needed = _needed_files(files, export, split)
-            if export.forecast and split == main:
-                for warning in load(export.forecast)(needed):
+            if exporter.forecast and split == main:
+                for warning in exporter.forecast(needed):
                     runner.warn(warning)
                     exports.warnings.append(warning)
             key = stable_id("export", name, split, content_of(needed))
             tasks[path] = Task(_write_export, (export, needed, split), f"export {name}", weight_of(needed), key)
-        if export.side_files:
-            made = load(export.side_files)(sorted(path.removeprefix("exports/") for path in paths))
+        if exporter.side_files:
+            made = exporter.side_files(sorted(path.removeprefix("exports/") for path in paths))
             exports.files.update((path, runner.store.put_bytes(content)) for path, content in made.items())
     results = runner.run("export", [*tasks.values(), *_side_file_tasks(files)])
 
@@ -74,10 +74,9 @@ def main_split(shares: Mapping[str, float]) -> str:
 def _side_file_tasks(files: Mapping[str, Blob]) -> list[Task]:
     """Returns a task for each file of a view that has side files, as `skills` has its lessons."""
     return [
-        Task(_write_side_files, (view.side_files, blob), path, blob.size, stable_id(view.side_files, blob.sha256))
-        for view in VIEWS.values()
-        if view.side_files
-        for path, blob in view_files(files, view.name).items()
+        Task(_write_side_files, (view, blob), path, blob.size, stable_id("side files", view, blob.sha256))
+        for view in VIEW_SIDE_FILES
+        for path, blob in view_files(files, view).items()
     ]
 
 
@@ -105,7 +104,7 @@ def _write_export(store: BlobStore, export: Export, files: Mapping[str, Blob], s
     path = store.scratch_path()
     with open(path, "wb") as stream:
         target = ExportTarget(export, files, stream, split)
-        target.fill()
+        EXPORTERS[export.name].write(target)
     losses = {"rows_left_out": dict(target.left_out), "rows_shortened": dict(target.shortened)}
     return Result({"export": store.put(path, target.rows)}, losses)
 

@@ -12,10 +12,10 @@ from tracemill.engine.runner import Runner
 from tracemill.folder.frames import gather
 from tracemill.folder.shards import Shard, row_groups
 from tracemill.options import EXPORTS, Options
-from tracemill.options.outputs import VIEWS, load
 from tracemill.pipeline.select import filters, sampling
 from tracemill.pipeline.select.overlap import Benchmarks
 from tracemill.pipeline.select.screen import Screen
+from tracemill.pipeline.select.view_rules import RULES
 from tracemill.pipeline.views import ShardPlan, measure_tokens
 from tracemill.storage.blobs import Blob
 from tracemill.views.repetition import repetition
@@ -69,7 +69,7 @@ def select_traces(
     if options.max_per_task:
         traces = sampling.cap_tasks(traces, options.max_per_task)
     for view in options.view_names:
-        traces = load(VIEWS[view].exclusion)(traces, options).rename({"reason": f"{view} reason"})
+        traces = RULES[view](traces, options).rename({"reason": f"{view} reason"})
     if has_budget and traces.height:
         traces, warnings = _within_budget(traces, shards, options, runner)
         selection.warnings += warnings

@@ -1,4 +1,4 @@
-"""Holds each view's rule for leaving traces out. `options/outputs.py` says which view has which.
+"""Holds each view's rule for leaving traces out. `RULES`, at the end, says which view has which.
 
 A rule adds the column `reason`, and those fields of `TraceSelection` that its view needs.
 """
@@ -118,3 +118,17 @@ def _in_repeated_pair(traces: pl.DataFrame) -> pl.Expr:
     ranked = pairs.sort(-col("reward"), "at")
     repeats = ranked.filter(~pl.struct("best_original", "worst_original").is_first_distinct())
     return col("best").is_in(repeats["at"].implode())
+
+
+# The rule of each view that options/outputs.py declares.
+RULES: dict[str, Callable[[pl.DataFrame, Options], pl.DataFrame]] = {
+    "sft": demonstrations,
+    "chat": demonstrations,
+    "sft-tokens": demonstrations,
+    "rl": rl,
+    "preference": preference,
+    "kto": kto,
+    "prompts": prompts,
+    "ideation": ideas,
+    "skills": ideas,
+}
