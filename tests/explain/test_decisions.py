@@ -24,7 +24,9 @@ def test_every_trace_has_one_decision_in_each_view_and_it_agrees_with_the_rows(t
     for name in views:
         found = dataset.decisions.filter(view=name).collect()
         assert sorted(found["trace_id"]) == sorted(dataset.traces.collect()["trace_id"])
-        written = Counter((row["trace_id"], split) for split in ("train", "test") for row in view(out, name, split))
+        written = Counter(
+            (row["trace_id"], split) for split in ("train", "test", "eval") for row in view(out, name, split)
+        )
         assert {(t, s): n for t, s, n in found.select("trace_id", "split", "rows").iter_rows() if n} == written
         worse = {row["rejected_trace_id"] for row in view(out, name)} if name == "preference" else set()
         assert set(found.filter(pl.col("reason").is_null())["trace_id"]) == {t for t, _ in written} | worse

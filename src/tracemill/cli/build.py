@@ -73,6 +73,7 @@ def _closing_summary(outcome: "Outcome", folder: str, seconds: float) -> str:
 
 
 def _input_lines(manifest: Manifest) -> Iterator[str]:
+    """Yields the lines on the records that were read, and on the files that were deleted or not recognised."""
     counts, inputs = manifest["counts"], manifest["inputs"]
     formats = ", ".join(sorted({file["format"] for file in inputs}))
     yield (
@@ -86,6 +87,7 @@ def _input_lines(manifest: Manifest) -> Iterator[str]:
 
 
 def _output_lines(manifest: Manifest) -> Iterator[str]:
+    """Yields the lines that count the rows of the tables, views and exports."""
     tables = {table: rows for table, rows in manifest["tables"].items() if rows}
     views = {view: sum(entry["rows"].values()) for view, entry in manifest["views"].items()}
     exports = {path.removeprefix("exports/"): entry["rows"] for path, entry in manifest["exports"].items()}

@@ -158,6 +158,7 @@ class _TurnMarker:
             self._nodes[number] = node
 
     def _hold_back_replies(self, why_incomplete: list[str | None], options: Mapping[str, Any]) -> None:
+        """Notes the replies that the build leaves untrained for being incomplete or masked."""
         masked = masked_kinds(options.get("mask", ()))
         for number in self._branch_of:
             if why_incomplete[number] and not options.get("train_incomplete"):
@@ -166,6 +167,7 @@ class _TurnMarker:
                 self._masked[number] = f"masked: {', '.join(kinds)} call"
 
     def _why_untrained(self, number: int) -> str:
+        """Returns the note on a reply that no branch trains."""
         if self._nodes[number].withdrawn:
             return "withdrawn"
         if not self._nodes[number].sampled:
@@ -184,6 +186,7 @@ class _TurnMarker:
         return f"{left_out}: {' or '.join(reasons)}" if reasons else left_out
 
     def _went_wrong(self, number: int, note: str | None) -> list[str]:
+        """Returns the remarks on a message, except for faulty calls that its note already names."""
         remarks: list[str] = []
         note_names_calls = number in self._masked and note == self._masked[number]
         if not note_names_calls:

@@ -33,6 +33,7 @@ def verify(folder: str) -> list[str]:
 
 
 def _faults(folder: str, manifest: Manifest) -> list[str]:
+    """Checks the files, and then, if they are whole, their rows."""
     files = files_of(folder, manifest)
     check = partial(_file_fault, other_version=manifest.get("version") != __version__)
     with ThreadPoolExecutor(4) as threads:

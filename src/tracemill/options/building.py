@@ -1,4 +1,4 @@
-"""The options of a build. After changing one, run `make schemas`."""
+"""Declares the options of a build. After changing one, run `make schemas`."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""The options of a release. After changing one, run `make schemas`."""
+"""Declares the options of a release. After changing one, run `make schemas`."""
 
 import re
 from typing import Annotated

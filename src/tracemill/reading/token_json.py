@@ -92,6 +92,7 @@ class TokenArrayDecoder:
             yield from self._decode_batch(batch)
 
     def _decode_batch(self, frames: list[Frame]) -> Iterator[Decoded]:
+        """Parses the arrays of all these frames together, and yields each frame with its own."""
         texts: list[bytes] = []
         by_key: dict[bytes, list[int]] = {key: [] for key in self._types}
         cut = [self._cut_arrays(frame, texts, by_key) for frame in frames]
