@@ -7,6 +7,7 @@ from support import needs_module
 
 from tracemill.model.incomplete import UNKNOWN_STOP
 from tracemill.providers.blocks import HANDLING
+from tracemill.providers.frameworks import response_of
 from tracemill.providers.stop_reasons import why_unfinished
 
 BLOCKS = """
@@ -55,3 +56,8 @@ def test_every_block_and_item_has_a_handling(place):
 @pytest.mark.parametrize("place", STOP_REASONS)
 def test_every_stop_reason_has_a_meaning(place):
     assert [reason for reason in defined(place) if why_unfinished(reason) == UNKNOWN_STOP] == []
+
+
+def test_a_traced_output_of_responses_items_is_read_as_such():
+    items = [{"type": "reasoning", "summary": []}, {"type": "function_call", "call_id": "c", "name": "f"}]
+    assert response_of(items) == {"output": items}

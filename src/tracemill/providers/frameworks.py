@@ -5,6 +5,7 @@ out as a request or a response body, so that requests.py and responses.py read t
 """
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -28,7 +29,7 @@ _OPENS_AS_PARTS = re.compile(r'\s*\[\s*\{\s*"(type|content|text)"')
 _OPENS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _CUT_OFF = "is JSON that is cut off; raise the tracing tool's limit on the length of a value"
 _SETTINGS = ("model", "previous_response_id", "conversation", "thread", "functions", "max_tokens")
-_ITEM_TYPES = re.compile("message|reasoning|(?!tool_call$).*_tool_call")
+_ITEM_TYPES = re.compile("message|reasoning|(?!tool_call$).*_call")
 # Stands for an output that may be a framework's wrapping as well as the model's JSON.
 _UNKNOWN_OUTPUT = "output of an unknown shape"
 
@@ -78,6 +79,25 @@ def response_of(logged: Any) -> Body:
     else:
         content = [{"type": _UNKNOWN_OUTPUT, "output": value}]
     return {"choices": [{"message": {"content": content}}]}
+
+
+def are_provider_bodies(sent: Any, received: Any) -> bool:
+    """Returns whether a call's decoded input and output are a provider's own request and response."""
+    is_request = type(sent) is dict and bool(sent.keys() & {"messages", "input", "contents"})
+    is_response = type(received) is dict and bool(received.keys() & {"choices", "output", "stop_reason", "candidates"})
+    return is_request and is_response
+
+
+def opens_with_system(request: Body) -> bool:
+    """Returns whether the first message of a request is a system prompt."""
+    return any(find_role(message.get("role")) == "system" for message in request["messages"][:1])
+
+
+def fill_finish_reasons(response: Body, reasons: Iterable[Any], overwrite: bool = False) -> None:
+    """Gives a response's choices, in order, the stop reasons that a tracing tool logged apart from them."""
+    for choice, reason in zip(response.get("choices") or (), reasons, strict=False):
+        if overwrite or not choice.get("finish_reason"):
+            choice["finish_reason"] = reason
 
 
 def message_of(entry: Any) -> Body:

@@ -44,7 +44,7 @@ class ServerState(NamedTuple):
 
 def chat_choices(response: dict[str, Any]) -> list[Choice]:
     """Returns the choices of a Chat Completions response, or of a legacy completion."""
-    choices = expect(response["choices"], list, "`choices`")
+    choices = expect(response.get("choices"), list, "`choices`")
     return [_chat_choice(expect(choice, dict, "a choice"), response) for choice in choices]
 
 

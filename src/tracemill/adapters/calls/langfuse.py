@@ -2,13 +2,22 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 from tracemill.adapters.calls.otel import first_filled, tools_in
 from tracemill.adapters.calls.spans import Bodies, Span, SpanKind, span_adapter, span_time
 from tracemill.adapters.records import expect, identifier
 from tracemill.model.jsontext import finite
-from tracemill.providers.frameworks import decoded, request_of, response_of, system_text, tools_of
+from tracemill.providers.frameworks import (
+    decoded,
+    fill_finish_reasons,
+    opens_with_system,
+    request_of,
+    response_of,
+    system_text,
+    tools_of,
+)
 from tracemill.providers.usage import token_counts
 from tracemill.reading.head import Head
 
@@ -77,7 +86,7 @@ def _bodies(logged: Logged) -> Bodies:
     request["tools"] = (
         request["tools"] or tools_in(attributes) or tools_of(_as_object(logged.get("metadata")).get("tools"))
     )
-    if not request["system"] and request["messages"][0].get("role") not in ("system", "developer"):
+    if not request["system"] and not opens_with_system(request):
         request["system"] = system_text(
             attributes.get("gen_ai.system_instructions") or settings.get("system_instruction")
         )
@@ -86,8 +95,7 @@ def _bodies(logged: Logged) -> Bodies:
             _as_object(first_filled(logged, "usageDetails", "usage_details", "usage"))
         )
         response["id"] = response.get("id") or attributes.get("gen_ai.response.id")
-        for choice in response.get("choices") or ():
-            choice["finish_reason"] = choice.get("finish_reason") or settings.get("finishReason")
+        fill_finish_reasons(response, repeat(settings.get("finishReason")))
     return request, response
 
 

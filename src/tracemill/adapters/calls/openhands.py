@@ -12,6 +12,8 @@ from tracemill.adapters.calls.spans import by_folder, folder_run
 from tracemill.adapters.records import expect
 from tracemill.adapters.sink import Sink
 from tracemill.model.jsontext import finite
+from tracemill.providers.openai import chat_choices
+from tracemill.providers.stop_reasons import hit_limit
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
@@ -71,10 +73,9 @@ def _envelope(logged: dict[str, Any]) -> Envelope:
     if logged.get("raw_response") or logged.get("fncall_response"):
         # The prompt describes the tools, and the model wrote its call as text.
         request.pop("tools", None)
-        for message in (
-            choice["message"] for choice in response.get("choices", ()) if choice.get("finish_reason") != "length"
-        ):
-            message["content"] = _closed(message.get("content") or "")
+        for choice in chat_choices(response):
+            if not hit_limit(choice.finish_reason):
+                choice.message["content"] = _closed(choice.message.get("content") or "")
     end, seconds = finite(logged.get("timestamp")), finite(logged.get("latency_sec"))
     rest = {"started_at": end and seconds and end - seconds, "wall_seconds": seconds, "cost": logged.get("cost")}
     error = logged.get("error") or (None if response else "no response was logged")

@@ -14,7 +14,17 @@ from tracemill.adapters.calls.spans import Bodies, Span, SpanKind, span_adapter,
 from tracemill.adapters.records import expect, identifier
 from tracemill.errors import BadRecord
 from tracemill.providers.blocks import handling_of
-from tracemill.providers.frameworks import Body, decoded, request_of, response_of, system_text, tools_of
+from tracemill.providers.frameworks import (
+    Body,
+    are_provider_bodies,
+    decoded,
+    fill_finish_reasons,
+    opens_with_system,
+    request_of,
+    response_of,
+    system_text,
+    tools_of,
+)
 from tracemill.reading.head import Head
 
 _KINDS: dict[str, SpanKind] = {"execute_tool": "tool", "tool": "tool", "invoke_agent": "agent", "agent": "agent"}
@@ -224,9 +234,7 @@ def _bodies_of(attributes: Logged, dropped: bool) -> Bodies:
         response["id"] = response.get("id") or attributes.get("gen_ai.response.id")
         response["model"] = response.get("model") or attributes.get("gen_ai.response.model")
         reasons = decoded(first_filled(attributes, "gen_ai.response.finish_reasons", "llm.finish_reason")) or []
-        reasons = reasons if type(reasons) is list else [reasons]
-        for choice, reason in zip(response.get("choices") or (), reasons, strict=False):
-            choice["finish_reason"] = choice.get("finish_reason") or reason
+        fill_finish_reasons(response, reasons if type(reasons) is list else [reasons])
     return request, response
 
 
@@ -243,8 +251,7 @@ def tools_in(attributes: Logged) -> list[Any]:
 
 def _separate_instructions(attributes: Logged, request: Body) -> Any:
     """Returns the system prompt that has an attribute of its own, unless the messages open with one."""
-    is_listed = any(message.get("role") in ("system", "developer") for message in request["messages"][:1])
-    return None if is_listed else system_text(attributes.get("gen_ai.system_instructions"))
+    return None if opens_with_system(request) else system_text(attributes.get("gen_ai.system_instructions"))
 
 
 def _reader_of_json(prompt: str, reply: str) -> Callable[[Logged, bool], Bodies]:
@@ -278,8 +285,7 @@ def _read_openllmetry(attributes: Logged, dropped: bool) -> Bodies:
 def _read_openinference(attributes: Logged, dropped: bool) -> Bodies:
     """Reads the provider's own bodies if they are logged, and else the listed messages, which hold less."""
     sent, received = decoded(attributes.get("input.value")), decoded(attributes.get("output.value"))
-    is_body = type(received) is dict and bool(received.keys() & {"choices", "output", "stop_reason", "candidates"})
-    if type(sent) is dict and sent.keys() & {"messages", "input", "contents"} and is_body:
+    if are_provider_bodies(sent, received):
         return request_of(sent), response_of(received)
     prompt = [
         _openinference_message(each["message"]) for each in _flattened_list(attributes, "llm.input_messages", dropped)
@@ -288,13 +294,13 @@ def _read_openinference(attributes: Logged, dropped: bool) -> Bodies:
     request, response = request_of(prompt or sent), response_of(replies) if replies else {}
     settings = decoded(attributes.get("llm.invocation_parameters"))
     for key in _SETTINGS if type(settings) is dict else ():
-        is_listed = key == "system" and request["messages"][0].get("role") in ("system", "developer")
+        is_listed = key == "system" and opens_with_system(request)
         if settings.get(key) and not request.get(key) and not is_listed:
             request[key] = tools_of(settings[key]) if key == "tools" else settings[key]
     # LangChain's stop reasons are only in its own output.
     if type(received) is dict and received.get("generations"):
-        for choice, own in zip(response.get("choices", ()), received["generations"][0], strict=False):
-            choice["finish_reason"] = (own.get("generation_info") or {}).get("finish_reason")
+        reasons = ((own.get("generation_info") or {}).get("finish_reason") for own in received["generations"][0])
+        fill_finish_reasons(response, reasons, overwrite=True)
     return request, response
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 from io import BytesIO
 from itertools import chain, compress, repeat
-from operator import attrgetter, is_
+from operator import is_
 from types import GenericAlias
 from typing import Any, cast
 
@@ -77,16 +77,15 @@ class Nesting:
 @cache
 def checker(row_type: type[Row]) -> Callable[[Row], Values]:
     """Returns a function that gives a row's values, or raises `BadRecord` naming the column that cannot hold one."""
-    names, types = schema_of(row_type).names, python_types(row_type)
+    types = dict(zip(schema_of(row_type).names, python_types(row_type), strict=True))
+    names = [name for name in row_type.__struct_fields__ if name in types]
     # msgspec analyses a Struct's types once, and any other type on every call.
-    shape = msgspec.defstruct("Columns", list(zip(names, types, strict=True)), array_like=True, gc=False)
+    shape = msgspec.defstruct("Columns", [(name, types[name]) for name in names], array_like=True, gc=False)
     convert, astuple = msgspec.convert, msgspec.structs.astuple
-    in_order = tuple(names) == row_type.__struct_fields__[: len(names)]
-    values_of = astuple if in_order else attrgetter(*names)
 
     def check(row: Row) -> Values:
         try:
-            return astuple(convert(values_of(row), shape))
+            return astuple(convert(astuple(row), shape))
         except msgspec.ValidationError as error:
             cause, _, place = str(error).partition(" - at ")
             column = names[int(re.findall(r"\d+", place)[0])]
@@ -102,7 +101,9 @@ def to_table(row_type: type[Row], rows: Sequence[Values]) -> pa.Table:
     cells, width = list(chain.from_iterable(rows)), len(schema)
     if len(cells) != width * len(rows):
         raise ValueError(f"a row of {row_type.__name__} does not have {width} values")
-    columns = [to_column(cells[at::width], kind) for at, kind in enumerate(schema.types)]
+    # A row's values are in the order of its class's fields, which may differ from that of the columns.
+    place_of = row_type.__struct_fields__.index
+    columns = [to_column(cells[place_of(field.name) :: width], field.type) for field in schema]
     return pa.Table.from_arrays(columns, schema=schema)
 
 
