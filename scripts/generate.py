@@ -8,9 +8,10 @@ from typing import Literal, get_args, get_origin
 import pyarrow as pa
 
 from tracemill.api import BUILD_OPTIONS
-from tracemill.folder.schema.columns import Row, description_of, schema_of
+from tracemill.folder.schema.columns import description_of, schema_of
 from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.schema.views import VIEW_ROWS, Decision
+from tracemill.model.columns import Row
 from tracemill.options.building import GROUPS
 from tracemill.options.parsing import Option, declared
 from tracemill.options.release import ReleaseOptions

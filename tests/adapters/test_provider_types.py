@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Required, get_args, get_origin, get_type_
 import pytest
 from support import needs_module
 
-from tracemill.model.incomplete import UNKNOWN_STOP
+from tracemill.model.incomplete import Incomplete
 from tracemill.providers.blocks import HANDLING
 from tracemill.providers.frameworks import response_of
 from tracemill.providers.stop_reasons import why_unfinished
@@ -55,7 +55,7 @@ def test_every_block_and_item_has_a_handling(place):
 
 @pytest.mark.parametrize("place", STOP_REASONS)
 def test_every_stop_reason_has_a_meaning(place):
-    assert [reason for reason in defined(place) if why_unfinished(reason) == UNKNOWN_STOP] == []
+    assert [reason for reason in defined(place) if why_unfinished(reason) == Incomplete.UNKNOWN_STOP] == []
 
 
 def test_a_traced_output_of_responses_items_is_read_as_such():

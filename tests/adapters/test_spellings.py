@@ -10,7 +10,7 @@ from provider_logs import assistant, chat, incomplete, text, trained, user
 from support import SAMPLES, build, episode, manifest, table, view, write_jsonl
 
 from tracemill.model.ids import stable_id
-from tracemill.model.incomplete import UNREAD_MASK
+from tracemill.model.incomplete import Incomplete
 from tracemill.reading.files import zstd
 from tracemill.reading.framing import Frame
 from tracemill.reading.token_json import decode_frame, split_glued
@@ -48,7 +48,7 @@ def test_masks(built):
         record({"content": [text("n", train=False), text("o")]}),
     ]
     out = built(*records, record(trainable=False), record(weight=0), record(loss_mask=[1, 1, 1]))
-    assert trained(out) == ["yes"] * len(records) and incomplete(out).count(UNREAD_MASK) == 4
+    assert trained(out) == ["yes"] * len(records) and incomplete(out).count(Incomplete.UNREAD_MASK) == 4
 
 
 def test_masks_that_could_mean_either(built):
@@ -61,7 +61,7 @@ def test_masks_that_could_mean_either(built):
         {"messages": [user("q"), assistant("a", loss=False), call]},
         {"messages": [user("q"), assistant("yes")], "loss_scale": "default", "train": False},
     )
-    assert incomplete(out) == [UNREAD_MASK] * 8 + [None] and trained(out) == ["yes"]
+    assert incomplete(out) == [Incomplete.UNREAD_MASK] * 8 + [None] and trained(out) == ["yes"]
 
 
 def test_pairs(built):

@@ -17,9 +17,9 @@ import pyarrow.compute as pc
 from tracemill.adapters.episodes import NOTABLE_TEXT, derived_group, fill_outcomes, mark_incomplete
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrow import Columns, Nesting, checked_columns, defaults_of, flags, table_of
-from tracemill.folder.schema.columns import Row
 from tracemill.folder.schema.tables import Call, Episode, Message, Timing, Trace
 from tracemill.folder.schema.working import Placement
+from tracemill.model.columns import Row
 from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps_each
 from tracemill.providers.stop_reasons import why_unfinished

@@ -91,7 +91,7 @@ def grep(
     import polars as pl
 
     from tracemill.explore.search import TRACE_COLUMNS, Search, chosen_traces
-    from tracemill.folder.schema.tables import Role
+    from tracemill.model.message import Role
 
     for role in roles or ():
         if role not in get_args(Role):

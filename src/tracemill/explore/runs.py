@@ -11,11 +11,12 @@ from polars import col
 from tracemill.explore.dataset import Dataset
 from tracemill.explore.statistics import USABLE
 from tracemill.folder.frames import shard_frame
-from tracemill.folder.schema.columns import RawArray, schema_of
+from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Tree, trees
 from tracemill.model.arrays import to_numpy
+from tracemill.model.columns import RawArray
 from tracemill.views.walltime import ELAPSED_SECONDS, TOTAL_SECONDS
 
 _Item = TypeVar("_Item")

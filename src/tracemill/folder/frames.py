@@ -11,9 +11,10 @@ import pyarrow.parquet as pq
 from tracemill import storage
 from tracemill.folder import shards
 from tracemill.folder.paths import DECISIONS
-from tracemill.folder.schema.columns import JSON_LIST, TEXT, Row, schema_of
+from tracemill.folder.schema.columns import JSON_LIST, TEXT, schema_of
 from tracemill.folder.schema.views import VIEW_ROWS
 from tracemill.folder.shards import Shard
+from tracemill.model.columns import Row
 from tracemill.storage.atomic_write import atomic_write
 from tracemill.storage.blobs import Blob
 

@@ -6,9 +6,9 @@ from typing import cast
 import numpy as np
 import pyarrow as pa
 
-from tracemill.folder.schema.columns import NamedArray, RawArray
 from tracemill.folder.trees import MessageBatch
 from tracemill.model.arrays import to_numpy
+from tracemill.model.columns import NamedArray, RawArray
 
 _FLAT = ("token_ids", "mask", "logprobs", "advantages")
 _OTHERS = ("token_bytes", "routed_experts", "sampling_mask", "top_logprobs", "arrays")

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from tracemill.folder.schema.columns import Row, schema_of
+from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.schema.views import VIEW_ROWS
+from tracemill.model.columns import Row
 
 # Apart from tables/ and data/, so that a release, which takes those, never sees them.
 DECISIONS, EDITS = "decisions", "edits"

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from tracemill.folder import shards
 from tracemill.folder.schema.arrow import Nesting, flags
-from tracemill.folder.schema.columns import NamedArray
 from tracemill.folder.shards import Shard
+from tracemill.model.columns import NamedArray
 
 
 class Node(msgspec.Struct, gc=False):

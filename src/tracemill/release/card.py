@@ -7,9 +7,10 @@ from typing import Any
 import pyarrow as pa
 
 from tracemill.folder.manifest import Manifest
-from tracemill.folder.schema.columns import Row, description_of, schema_of
+from tracemill.folder.schema.columns import description_of, schema_of
 from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.schema.views import VIEW_ROWS
+from tracemill.model.columns import Row
 from tracemill.model.escaping import for_markdown, markdown_table
 from tracemill.model.numbers import counted
 from tracemill.options.building import READ, Options

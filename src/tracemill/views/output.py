@@ -14,8 +14,9 @@ import xxhash
 
 from tracemill.folder.parquet import SHARD_BYTES, ParquetFile, release_freed
 from tracemill.folder.schema.arrow import Nesting, Values, flags, to_table
-from tracemill.folder.schema.columns import JSON_LIST, Row, schema_of
+from tracemill.folder.schema.columns import JSON_LIST, schema_of
 from tracemill.folder.schema.views import VIEW_ROWS
+from tracemill.model.columns import Row
 from tracemill.model.jsontext import loads
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, add_lengths

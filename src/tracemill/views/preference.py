@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tracemill.folder.schema.views import Preference
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Node, trees, without_replies
-from tracemill.model.incomplete import AT_LIMIT
+from tracemill.model.incomplete import Incomplete
 from tracemill.options import Options
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.editor import Editor
@@ -39,7 +39,7 @@ def load_rejected(plan: Plan, other_shards: Mapping[int, Shard], context: ShardC
                 tree.hide_summaries()
             # Running into the limit, like a bad call, is what makes this side the worse one. So there is no mask.
             unfit = {} if context.options.train_incomplete else tree.incomplete()
-            unfit = {node: why for node, why in unfit.items() if why != AT_LIMIT}
+            unfit = {node: why for node, why in unfit.items() if why != Incomplete.AT_LIMIT}
             edited = [editor.edit(tree, branch, masks=False) for branch in without_replies(tree.branches(), unfit)]
             conversations, reasons = _as_text(edited)
             branches = [(conversation, conversation.intact(tree)) for conversation in conversations]

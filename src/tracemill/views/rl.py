@@ -5,10 +5,10 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from tracemill.folder.schema.columns import RawArray, SamplingMask, TopLogprobs
 from tracemill.folder.schema.views import LossWeights, Rl
 from tracemill.folder.trees import Branch, MessageBatch
 from tracemill.model.arrays import to_numpy
+from tracemill.model.columns import RawArray, SamplingMask, TopLogprobs
 from tracemill.views.view_input import LeftOut, ViewInput
 
 STREAMS = "^(reference_logprobs$|trainer_logprobs$|entropies$|loss_weights/)"

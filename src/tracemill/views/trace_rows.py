@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tracemill.folder.schema.columns import Row
+from tracemill.model.columns import Row
 from tracemill.options.outputs import View, load
 from tracemill.views.edits.conversation import Conversation
 from tracemill.views.edits.overflow import Fitting

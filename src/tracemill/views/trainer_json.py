@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.columns import CONNECTION_KEYS
 from tracemill.folder.trees import Node
 from tracemill.model.jsontext import dumps, is_free_text, loads
+from tracemill.model.tool import CONNECTION_KEYS
 
 # `datasets` reads JSON columns with pandas' parser, which takes this many decimals and multiplies by 10^-n.
 _DECIMALS_READ = 15

@@ -8,19 +8,22 @@ import msgspec
 from tracemill.adapters.arbor.events import CoordinatorCall, count_or_none, text, unglued
 from tracemill.adapters.arbor.history import History
 from tracemill.adapters.arbor.response_chains import ResponseChains
-from tracemill.adapters.records import checked, expect, extra_fields
+from tracemill.adapters.records import checked
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.tree import Opening, Tree
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message
-from tracemill.model import incomplete
 from tracemill.model.arrays import INT32, vector
+from tracemill.model.fields import expect, extra_fields
+from tracemill.model.incomplete import Incomplete
 from tracemill.model.jsontext import dumps_or_none, is_cut_off
+from tracemill.model.message import chain, last_reply
 from tracemill.providers.anthropic import iteration_calls
-from tracemill.providers.messages import chain, last_reply, to_messages, to_reply, tools_text
+from tracemill.providers.messages import to_messages, to_reply
 from tracemill.providers.openai import keep_logprobs
 from tracemill.providers.responses import mark_reply
 from tracemill.providers.stop_reasons import hit_limit
+from tracemill.providers.tools import tools_text
 from tracemill.reading.files import SourceFile
 
 _REASONING_STUB = "[IDEATE reasoning elided post-commit]"
@@ -109,7 +112,7 @@ def _reply(logged: dict[str, Any]) -> list[Message]:
     rows = checked(to_reply({"content": logged["output"]}))
     keep_logprobs(reply := last_reply(rows), logged.get("logprobs"))
     if reply.tool_calls and (hit_limit(logged.get("finish_reason")) or is_cut_off(reply.tool_calls[-1].arguments)):
-        reply.incomplete = incomplete.CUT_CALL
+        reply.incomplete = Incomplete.CUT_CALL
     mark_reply(rows, text(logged.get("incomplete")))
     return rows
 

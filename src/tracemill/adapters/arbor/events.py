@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from tracemill.adapters.records import expect, extra_fields, identifier
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Event, Idea, Timing
 from tracemill.folder.schema.working import Attempt
+from tracemill.model.fields import expect, extra_fields, identifier
 from tracemill.model.ideas.changes import apply_change
 from tracemill.model.ideas.history import Trunk
 from tracemill.model.jsontext import dumps, dumps_or_none, finite

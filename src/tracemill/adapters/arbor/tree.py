@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracemill.adapters.arbor.events import EventLog, text
-from tracemill.adapters.records import expect, extra_fields, identifier
 from tracemill.folder.schema.tables import Idea
+from tracemill.model.fields import expect, extra_fields, identifier
 from tracemill.model.ideas.changes import DIRECTIONS
 from tracemill.model.jsontext import dumps_or_none, finite
 

@@ -11,10 +11,11 @@ import xxhash
 from tracemill.adapters.base import Adapter, Unit
 from tracemill.adapters.calls.exchange import open_envelope, read_exchange
 from tracemill.adapters.calls.linking import OpenConversations, Source
-from tracemill.adapters.records import expect, objects_in
+from tracemill.adapters.records import objects_in
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Run
+from tracemill.model.fields import expect
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, loads
 from tracemill.reading.files import SourceFile

@@ -7,7 +7,7 @@ from typing import Any
 
 from tracemill.adapters.calls.otel import first_filled, tools_in
 from tracemill.adapters.calls.spans import Bodies, Span, SpanKind, span_adapter, span_time
-from tracemill.adapters.records import expect, identifier
+from tracemill.model.fields import expect, identifier
 from tracemill.model.jsontext import finite
 from tracemill.providers.frameworks import (
     decoded,

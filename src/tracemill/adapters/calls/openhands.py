@@ -9,8 +9,8 @@ from tracemill.adapters.base import Adapter, Recognised, Unit
 from tracemill.adapters.calls.exchange import Envelope, body_of, read_exchange
 from tracemill.adapters.calls.linking import OpenConversations, Source
 from tracemill.adapters.calls.spans import by_folder, folder_run
-from tracemill.adapters.records import expect
 from tracemill.adapters.sink import Sink
+from tracemill.model.fields import expect
 from tracemill.model.jsontext import finite
 from tracemill.providers.openai import chat_choices
 from tracemill.providers.stop_reasons import hit_limit

@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any
 
 from tracemill.adapters.calls.spans import Bodies, Span, SpanKind, span_adapter, span_time
-from tracemill.adapters.records import expect, identifier
 from tracemill.errors import BadRecord
+from tracemill.model.fields import expect, identifier
 from tracemill.providers.blocks import handling_of
 from tracemill.providers.frameworks import (
     Body,

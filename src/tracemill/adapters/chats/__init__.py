@@ -15,7 +15,7 @@ from tracemill.adapters.transcripts.masks import flag
 from tracemill.adapters.transcripts.shapes import SHAPE_KEYS, is_record, take_conversations
 from tracemill.folder.schema.tables import Trace
 from tracemill.model.jsontext import finite
-from tracemill.providers.messages import chain
+from tracemill.model.message import chain
 from tracemill.reading.files import SourceFile
 
 _EXCEPTION = re.compile(r"\w+(Error|Exception)")

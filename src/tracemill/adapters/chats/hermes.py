@@ -7,9 +7,10 @@ from tracemill.adapters.transcripts.dialect import Dialect, adapter_for
 from tracemill.adapters.transcripts.masks import flag
 from tracemill.adapters.transcripts.turns import add_turn, turns_of
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.tables import Call, Message, Outcome, Trace
+from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import loads
+from tracemill.model.message import Outcome
 from tracemill.model.outcome import outcome_of
 from tracemill.providers.usage import token_count
 from tracemill.reading.files import SourceFile

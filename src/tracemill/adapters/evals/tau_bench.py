@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.records import Record, expect
+from tracemill.adapters.records import Record
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.transcripts.dialect import Dialect, adapter_for
 from tracemill.adapters.transcripts.endings import note_ending
 from tracemill.adapters.transcripts.turns import add_turn, keep_only_called, read_turns, turns_of
 from tracemill.folder.schema.tables import Trace
+from tracemill.model.fields import expect
 from tracemill.model.ids import stable_id
-from tracemill.providers.messages import chain
+from tracemill.model.message import chain
 from tracemill.providers.responses import finish_reason_of
 from tracemill.providers.usage import read_usage
 from tracemill.reading import long_document

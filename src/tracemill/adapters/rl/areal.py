@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.records import Record, expect, extra_fields
+from tracemill.adapters.records import Record
 from tracemill.adapters.rl.rendered import set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, above, number_in, rollout_adapter, set_scores
 from tracemill.folder.schema.tables import Call, Phase, Trace
+from tracemill.model.fields import expect, extra_fields
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none
 from tracemill.reading.files import SourceFile

@@ -4,13 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracemill.adapters.metadata import opening_task
-from tracemill.adapters.records import Record, expect, extra_fields
+from tracemill.adapters.records import Record
 from tracemill.adapters.rl.rollouts import Place, Rollout, above, id_of, number_in, rollout_adapter, set_scores
 from tracemill.folder.schema.tables import Call, Phase, Trace
+from tracemill.model.fields import expect, extra_fields
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none, loads
-from tracemill.providers.messages import chain, to_messages, tools_text
+from tracemill.model.message import chain
+from tracemill.providers.messages import to_messages
 from tracemill.providers.stop_reasons import hit_limit
+from tracemill.providers.tools import tools_text
 from tracemill.reading.files import SourceFile
 
 _COLUMNS = frozenset(("group_index", "reward", "messages"))

@@ -4,17 +4,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracemill.adapters.metadata import opening_task
-from tracemill.adapters.records import Record, expect, extra_fields
+from tracemill.adapters.records import Record
 from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, rollout_adapter, set_scores
 from tracemill.adapters.tree import Tree
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.columns import NamedArray
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.arrays import FLOAT32, INT32, raw_array, vector
+from tracemill.model.columns import NamedArray
+from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps_or_none
-from tracemill.providers.messages import is_reply_item, to_conversation, to_reply, tools_text
-from tracemill.providers.responses import read_usage
+from tracemill.providers.messages import is_reply_item, to_conversation, to_reply
 from tracemill.providers.stop_reasons import hit_limit
+from tracemill.providers.tools import tools_text
+from tracemill.providers.usage import read_usage
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing
 from tracemill.reading.token_json import TokenArrayDecoder

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tracemill.adapters.records import Record, expect, extra_fields
+from tracemill.adapters.records import Record
 from tracemill.adapters.rl.rendered import set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, number_in, rollout_adapter, set_scores
 from tracemill.adapters.rl.sequences import Tokens
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Phase, Trace
 from tracemill.model.arrays import BOOL, FLOAT32, INT32, vector
+from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps_or_none, finite
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame

@@ -9,20 +9,21 @@ import numpy as np
 
 from tracemill.adapters.base import Adapter, Unit
 from tracemill.adapters.metadata import opening_task, weighted_rewards
-from tracemill.adapters.records import expect
 from tracemill.adapters.rl.rollouts import Place, Rollout, store
 from tracemill.adapters.rl.sequences import set_streams
 from tracemill.adapters.rl.verifiers.binary import decode_packed, move_arrays_out
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.tree import Tree, hoist_tools, identity
-from tracemill.folder.schema.columns import NamedArray
 from tracemill.folder.schema.tables import Call, Message, Timing, Trace
 from tracemill.model.arrays import FLOAT32, INT32, vector
+from tracemill.model.columns import NamedArray
+from tracemill.model.fields import expect
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none
-from tracemill.providers.messages import to_conversation, tools_text
+from tracemill.providers.messages import to_conversation
 from tracemill.providers.responses import mark_reply, read_reply
 from tracemill.providers.stop_reasons import hit_limit
+from tracemill.providers.tools import tools_text
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head

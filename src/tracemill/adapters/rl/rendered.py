@@ -7,7 +7,8 @@ from tracemill.adapters.metadata import opening_task
 from tracemill.adapters.rl.rollouts import task_json
 from tracemill.folder.schema.tables import Message, Trace
 from tracemill.model.ids import stable_id
-from tracemill.providers.messages import chain, role_of
+from tracemill.model.message import chain
+from tracemill.providers.roles import role_of
 
 _START, _END = "<|im_start|>", "<|im_end|>"
 _REPLY_START = f"{_START}assistant\n"

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.records import Record, expect, extra_fields
+from tracemill.adapters.records import Record
 from tracemill.adapters.rl.rendered import set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, above, id_of, number_in, rollout_adapter, set_scores
 from tracemill.folder.schema.tables import Call, Trace
+from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps_or_none
 from tracemill.providers.stop_reasons import hit_limit
 from tracemill.reading.files import SourceFile

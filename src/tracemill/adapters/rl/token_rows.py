@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracemill.adapters.metadata import grouping_in, main_name, opening_task
-from tracemill.adapters.records import Record, identifier
+from tracemill.adapters.records import Record
 from tracemill.adapters.rl.pickles import skipping_pickles
 from tracemill.adapters.rl.rendered import looks_rendered, set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, number_in, rollout_adapter, set_scores, task_json
@@ -15,9 +15,11 @@ from tracemill.adapters.transcripts.shapes import take_conversations
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message, Trace
 from tracemill.model.arrays import BOOL, FLOAT32, INT32, vector
+from tracemill.model.fields import identifier
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none, finite, loads
-from tracemill.providers.messages import chain, tools_text
+from tracemill.model.message import chain
+from tracemill.providers.tools import tools_text
 from tracemill.reading.files import SourceFile
 from tracemill.reading.token_json import TokenArrayDecoder
 

@@ -7,15 +7,17 @@ from typing import Any
 
 from tracemill.adapters.base import Adapter, Skip, Unit
 from tracemill.adapters.metadata import main_name, opening_task
-from tracemill.adapters.records import UNSEEN, Record, expect, extra_fields, recognise_container, records_in
+from tracemill.adapters.records import UNSEEN, Record, recognise_container, records_in
 from tracemill.adapters.rl.rendered import looks_rendered, set_rendered
 from tracemill.adapters.rl.rollouts import Place, Rollout, above, number_in, set_scores, store
 from tracemill.adapters.rl.trl_state import State, latest_state, state_files
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Phase, Trace
+from tracemill.model.fields import expect, extra_fields
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none, finite
-from tracemill.providers.messages import chain, to_conversation
+from tracemill.model.message import chain
+from tracemill.providers.messages import to_conversation
 from tracemill.reading import parquet_rows
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head

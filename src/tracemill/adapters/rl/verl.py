@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.records import Record, expect, extra_fields, identifier
+from tracemill.adapters.records import Record
 from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, rollout_adapter, set_scores, task_json
 from tracemill.folder.schema.tables import Message, Trace
+from tracemill.model.fields import expect, extra_fields, identifier
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none
-from tracemill.providers.messages import chain
+from tracemill.model.message import chain
 from tracemill.reading.files import SourceFile
 
 _KEYS = frozenset(("input", "output", "score", "step"))

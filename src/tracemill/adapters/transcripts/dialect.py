@@ -20,7 +20,7 @@ from tracemill.adapters.transcripts.shapes import has_rejected_beside, take_syst
 from tracemill.folder.schema.tables import Episode, Run, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none, finite
-from tracemill.providers.messages import tools_text
+from tracemill.providers.tools import tools_text
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head

@@ -5,7 +5,7 @@ from typing import Any
 
 from tracemill.adapters.incomplete import note_stop_reason
 from tracemill.folder.schema.tables import Message, Trace
-from tracemill.model import incomplete
+from tracemill.model.incomplete import Incomplete
 from tracemill.model.jsontext import loads
 from tracemill.providers.stop_reasons import hit_limit, why_unfinished
 
@@ -35,7 +35,7 @@ def note_stop_reasons(trace: Trace, record_reason: Any) -> None:
     """Notes each reply's own stop reason. `record_reason` lies beside the messages, and is the last reply's."""
     replies = [message for message in trace.messages if message.sampled]
     # Beside several replies, a word that no provider uses is a harness's, and speaks of the rollout.
-    if len(replies) > 1 and why_unfinished(record_reason) == incomplete.UNKNOWN_STOP:
+    if len(replies) > 1 and why_unfinished(record_reason) == Incomplete.UNKNOWN_STOP:
         record_reason = None
     for reply in replies:
         own = loads(reply.extra) if reply.extra and '_reason"' in reply.extra else {}

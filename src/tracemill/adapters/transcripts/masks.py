@@ -7,7 +7,7 @@ from typing import Any
 from tracemill.adapters.incomplete import note_unknown
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message
-from tracemill.model import incomplete
+from tracemill.model.incomplete import Incomplete
 from tracemill.model.jsontext import finite, loads
 
 # Each is false or 0 on a turn that is not trained.
@@ -59,7 +59,7 @@ def note_mask(replies: list[Message], key: str) -> None:
     for reply in replies:
         if reply.sampled:
             note_unknown(reply, "mask", key)
-            reply.incomplete = incomplete.UNREAD_MASK
+            reply.incomplete = Incomplete.UNREAD_MASK
 
 
 def masks_under(holder: Any) -> dict[str, Any]:

@@ -9,17 +9,18 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from tracemill.adapters.iso_times import seconds_of
-from tracemill.adapters.records import expect, type_name
 from tracemill.adapters.transcripts.masks import HOLDERS, is_mask_key, mask_of, masks_under, note_mask
 from tracemill.adapters.unread_keys import note_unread_keys
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Message, Trace
+from tracemill.model.fields import expect, type_name
 from tracemill.model.jsontext import dumps, loads
+from tracemill.model.times import epoch_seconds
 from tracemill.providers.bedrock import typed_block
 from tracemill.providers.messages import to_conversation
-from tracemill.providers.responses import finish_reason_of, read_usage
+from tracemill.providers.responses import finish_reason_of
 from tracemill.providers.roles import find_role
+from tracemill.providers.usage import read_usage
 
 # The role of a turn that holds only tool calls. It is part of a reply.
 _CALL = "call"
@@ -90,7 +91,7 @@ def add_turn(trace: Trace, turn: dict[str, Any], call: Call | None = None) -> Me
     rows = read_turns([turn if "type" in turn else {"content": None, **turn}], len(trace.messages) + 1)
     for row in rows:
         row.parent = len(trace.messages) - 1 if trace.messages else None
-        row.timestamp = seconds_of(time)
+        row.timestamp = epoch_seconds(time)
         if call and row.role == "assistant":
             call.node = len(trace.messages)
         trace.messages.append(row)

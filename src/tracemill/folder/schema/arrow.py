@@ -15,7 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.columns import BOOLS, FLOATS, INTS, JSON_LIST, TEXT, Row, python_types, schema_of
+from tracemill.folder.schema.columns import BOOLS, FLOATS, INTS, JSON_LIST, TEXT, python_types, schema_of
+from tracemill.model.columns import Row
 
 # The values of one row, in the order of its columns.
 Values = tuple[Any, ...]

@@ -5,8 +5,8 @@ from typing import Literal
 
 import pyarrow as pa
 
-from tracemill.folder.schema.columns import BOOL, FLOAT, INT32, INT64, TEXT, Int32, Int64, Row
-from tracemill.model.columns import Extra, OtherArrays
+from tracemill.folder.schema.columns import BOOL, FLOAT, INT32, INT64, TEXT
+from tracemill.model.columns import Extra, Int32, Int64, OtherArrays, Row
 from tracemill.model.message import Call as Call
 from tracemill.model.message import MessageRow
 from tracemill.model.message import Outcome as Outcome

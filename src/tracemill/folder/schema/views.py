@@ -19,11 +19,8 @@ from tracemill.folder.schema.columns import (
     SAMPLING_MASK,
     TEXT,
     TOP_LOGPROBS,
-    RawArray,
-    Row,
-    SamplingMask,
-    TopLogprobs,
 )
+from tracemill.model.columns import RawArray, Row, SamplingMask, TopLogprobs
 
 
 class LossWeights(NamedTuple):

@@ -2,7 +2,8 @@
 
 from typing import Annotated as Column
 
-from tracemill.folder.schema.columns import BOOL, FLOAT, INT64, NAMED_ARRAYS, TEXT, NamedArray, Row, Tally
+from tracemill.folder.schema.columns import BOOL, FLOAT, INT64, NAMED_ARRAYS, TEXT
+from tracemill.model.columns import NamedArray, Row, Tally
 
 
 class Attempt(Row, kw_only=True):

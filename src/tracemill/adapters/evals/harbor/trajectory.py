@@ -13,19 +13,20 @@ import msgspec
 import numpy as np
 
 from tracemill.adapters.outcomes import outcome_of
-from tracemill.adapters.records import Record, cause_of, expect, extra_fields, identifier, is_bad_data
+from tracemill.adapters.records import Record, cause_of, is_bad_data
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.tree import identity
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrow import checker
-from tracemill.folder.schema.columns import ToolCall
-from tracemill.folder.schema.tables import Call, Message, Outcome, Role
+from tracemill.folder.schema.tables import Call, Message
 from tracemill.model.arrays import FLOAT32, INT32, named, vector
+from tracemill.model.fields import expect, extra_fields, identifier
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none
-from tracemill.model.message import Image, encode_part
+from tracemill.model.message import Image, Outcome, Role, ToolCall, encode_part
 from tracemill.model.times import epoch_seconds
-from tracemill.providers.messages import note_other_parts, split_content
+from tracemill.providers.blocks import split_content
+from tracemill.providers.messages import note_other_parts
 from tracemill.providers.usage import token_counts
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile

@@ -15,11 +15,11 @@ from tracemill.adapters.evals.harbor.layout import StepFiles
 from tracemill.adapters.evals.harbor.traces import to_traces
 from tracemill.adapters.evals.harbor.trajectory import Step, read_documents
 from tracemill.adapters.metadata import main_name, main_reward
-from tracemill.adapters.records import expect, extra_fields, identifier
 from tracemill.adapters.registry import adapters
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord, TracemillError
 from tracemill.folder.schema.tables import Episode, Message, Run, Timing, Trace
+from tracemill.model.fields import expect, extra_fields, identifier
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
 from tracemill.model.times import epoch_seconds, seconds_between

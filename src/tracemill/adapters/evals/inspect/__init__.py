@@ -13,11 +13,12 @@ from tracemill.adapters.evals.inspect import archive
 from tracemill.adapters.evals.inspect.events import POLICY, Caller, add_events, calls_by_caller, events_from_messages
 from tracemill.adapters.evals.inspect.messages import Transcript
 from tracemill.adapters.metadata import main_reward
-from tracemill.adapters.records import cause_of, expect, extra_fields, identifier, is_bad_data
+from tracemill.adapters.records import cause_of, is_bad_data
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.tree import identity
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Episode, Run, Timing, Trace
+from tracemill.model.fields import expect, extra_fields, identifier
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none, finite
 from tracemill.model.times import epoch_seconds

@@ -13,9 +13,10 @@ from typing import Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from tracemill import storage
-from tracemill.adapters.records import cause_of, expect, is_bad_data
+from tracemill.adapters.records import cause_of, is_bad_data
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
+from tracemill.model.fields import expect
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import KEPT_OF_OVERSIZE, Frame, too_large
 from tracemill.reading.head import Head

@@ -8,12 +8,12 @@ from collections.abc import Hashable, Iterator
 from typing import Any, Literal, NamedTuple, cast
 
 from tracemill.adapters.evals.inspect.messages import Transcript
-from tracemill.adapters.records import expect, extra_fields
 from tracemill.adapters.tree import Context, Opening, Tree, hoist_tools, identity
 from tracemill.folder.schema.tables import Call, Trace
+from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps_or_none, finite
+from tracemill.model.message import last_reply
 from tracemill.model.times import epoch_seconds, seconds_between
-from tracemill.providers.messages import last_reply
 from tracemill.providers.openai import keep_logprobs
 from tracemill.providers.usage import token_counts
 

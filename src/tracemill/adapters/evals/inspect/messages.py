@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracemill.adapters.outcomes import outcome_of
-from tracemill.adapters.records import expect, extra_fields, identifier
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.columns import ToolCall
 from tracemill.folder.schema.tables import Message
+from tracemill.model.fields import expect, extra_fields, identifier, type_of
 from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import dumps, dumps_or_none
-from tracemill.model.message import Image, encode_part
-from tracemill.providers.blocks import type_of
-from tracemill.providers.messages import note_other_parts, role_of, split_content, to_tool_call
+from tracemill.model.message import Image, ToolCall, encode_part
+from tracemill.providers.blocks import split_content, to_tool_call
+from tracemill.providers.messages import note_other_parts
+from tracemill.providers.roles import role_of
 from tracemill.reading.framing import too_large
 
 _ATTACHMENT = "attachment://"

@@ -7,11 +7,11 @@ import numpy as np
 
 from tracemill import storage
 from tracemill.adapters.base import Unit
-from tracemill.adapters.records import expect
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.working import Annotation
 from tracemill.model.arrays import FLOAT32, named, vector
+from tracemill.model.fields import expect
 from tracemill.model.jsontext import dumps_or_none
 from tracemill.reading.files import read_at, seekable_zstd
 

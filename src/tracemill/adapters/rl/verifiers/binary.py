@@ -6,8 +6,8 @@ from typing import Any
 import msgpack
 import msgspec
 
-from tracemill.folder.schema.columns import NamedArray
 from tracemill.model.arrays import is_encoded, raw_array
+from tracemill.model.columns import NamedArray
 from tracemill.model.jsontext import TOO_DEEP, NonFinite, without_surrogates
 from tracemill.reading.framing import Frame
 from tracemill.reading.token_json import Decoded

@@ -22,7 +22,7 @@ from tracemill.folder.schema.columns import NAMED_ARRAYS, schema_of
 from tracemill.folder.schema.tables import Message
 from tracemill.model.arrays import vector
 from tracemill.model.jsontext import finite
-from tracemill.providers.messages import role_of
+from tracemill.providers.roles import role_of
 
 _TEXTS = {"content": "content", "reasoning": "reasoning_content", "tool_call_id": "tool_call_id", "name": "name"}
 _RARER = "content parts tool_calls tools routed_experts sampling_mask top_logprobs arrays extra gap unknown".split()

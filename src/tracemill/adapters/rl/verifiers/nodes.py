@@ -4,14 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from tracemill.adapters.records import expect, extra_fields
 from tracemill.adapters.rl.verifiers.binary import move_arrays_out
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.columns import NamedArray, RawArray, SamplingMask, TopLogprobs
 from tracemill.folder.schema.tables import Message
 from tracemill.model.arrays import BOOL, FLOAT32, INT32, is_encoded, named, raw_array, to_numpy, vector
+from tracemill.model.columns import NamedArray, RawArray, SamplingMask, TopLogprobs
+from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps, dumps_or_none, finite
-from tracemill.providers.messages import note_other_parts, role_of, split_content, to_tool_call
+from tracemill.providers.blocks import split_content, to_tool_call
+from tracemill.providers.messages import note_other_parts
+from tracemill.providers.roles import role_of
 
 # Streams with no column of their own. They go into `arrays`.
 NAMED_STREAMS = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from tracemill.adapters.base import Unit
 from tracemill.adapters.metadata import grouping_in, weighted_rewards
-from tracemill.adapters.records import Record, expect, extra_fields, identifier
+from tracemill.adapters.records import Record
 from tracemill.adapters.rl.verifiers.binary import move_arrays_out
 from tracemill.adapters.rl.verifiers.nodes import routing
 from tracemill.adapters.rl.verifiers.timing import phases
@@ -15,12 +15,14 @@ from tracemill.adapters.transcripts.endings import note_stop_reasons
 from tracemill.adapters.transcripts.turns import masked_turns
 from tracemill.adapters.tree import Tree
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.columns import NamedArray, RawArray
 from tracemill.folder.schema.tables import Call, Episode, Message, Run, Trace
 from tracemill.model.arrays import BOOL, FLOAT32, INT32, vector
+from tracemill.model.columns import NamedArray, RawArray
+from tracemill.model.fields import expect, extra_fields, identifier
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
-from tracemill.providers.messages import chain, to_conversation
+from tracemill.model.message import chain
+from tracemill.providers.messages import to_conversation
 from tracemill.reading import framing
 
 STREAM_TYPES = {

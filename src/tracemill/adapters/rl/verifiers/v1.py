@@ -5,13 +5,14 @@ from typing import Any
 
 from tracemill.adapters.base import Unit
 from tracemill.adapters.metadata import grouping_in, phase_of, weighted_rewards
-from tracemill.adapters.records import Record, expect, extra_fields, identifier
+from tracemill.adapters.records import Record
 from tracemill.adapters.rl.verifiers.binary import move_arrays_out
 from tracemill.adapters.rl.verifiers.nodes import mark_rejected_compactions, read_nodes
 from tracemill.adapters.rl.verifiers.timing import phases, span
 from tracemill.adapters.sink import Sink
-from tracemill.folder.schema.columns import NamedArray
 from tracemill.folder.schema.tables import Call, Episode, Phase, Run, Trace
+from tracemill.model.columns import NamedArray
+from tracemill.model.fields import expect, extra_fields, identifier
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none, finite
 from tracemill.providers.usage import token_count, token_counts

@@ -6,12 +6,12 @@ from typing import Any
 from tracemill.adapters.base import Unit
 from tracemill.adapters.batches import Batch, Objects, columns_of
 from tracemill.adapters.metadata import GROUPING_KEYS, weighted_entries
-from tracemill.adapters.records import identifier
 from tracemill.adapters.rl.verifiers import v1
 from tracemill.adapters.rl.verifiers.node_columns import node_columns
 from tracemill.adapters.rl.verifiers.timing import phases
 from tracemill.folder.schema.arrow import Columns
 from tracemill.folder.schema.tables import Call, Run, Timing
+from tracemill.model.fields import identifier
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_each
 

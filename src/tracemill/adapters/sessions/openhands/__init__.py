@@ -11,12 +11,13 @@ from typing import Any
 
 from tracemill.adapters.base import Adapter, Skip, Unit
 from tracemill.adapters.metadata import main_reward
-from tracemill.adapters.records import Record, expect, identifier, objects_in
+from tracemill.adapters.records import Record, objects_in
 from tracemill.adapters.sessions.files import store_session, with_losses
 from tracemill.adapters.sessions.openhands import sdk, version0
 from tracemill.adapters.sessions.openhands.session import Event, Session
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Episode, Run, Trace
+from tracemill.model.fields import expect, identifier
 from tracemill.model.ids import stable_id
 from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import dumps, dumps_or_none, finite
