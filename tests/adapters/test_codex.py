@@ -226,6 +226,28 @@ def test_a_replay_of_usage_alone_is_counted_for_the_parent(read):
     assert spent == {"parent": 300, "child": 40}
 
 
+@pytest.mark.parametrize("has_reply", [False, True])
+def test_replayed_usage_is_counted_once_when_the_deleted_parent_is_kept(logs, tmp_path, has_reply):
+    parent = CodexLog("parent")
+    if has_reply:
+        parent.turn("q", "a", 50)
+    parent.count(100)
+    parent.count(200)
+    fork = replaying_fork("child", parent)
+    fork.count(40)
+    fork.save(logs)
+    deleted = parent.save(logs)
+    out = build(logs, tmp_path / "out", views=["chat"])
+    deleted.unlink()
+    for own in ([40], [40, 7]):
+        build(logs, out, views=["chat"], missing="keep")
+        spent = {trace["trace_id"]: trace["input_tokens"] for trace in table(out, "traces")}
+        assert spent == {"parent": 300 + 50 * has_reply, "child": sum(own)}
+        assert [call["input_tokens"] for call in table(out, "calls") if call["trace_id"] == "child"] == own
+        fork.count(7)
+        fork.save(logs)
+
+
 def test_sessions_that_open_with_one_prompt_share_a_split(logs, tmp_path):
     for number in range(24):
         log = CodexLog(f"t{number}")

@@ -24,6 +24,7 @@ ID_COLUMNS = ("run_id", "episode_id", "trace_id", "group_id")
 _FIRST_ROW_COLUMNS = {"calls": "first_call", "timings": "first_timing"}
 _NODE_KEY = ("trace_id", "node")
 _REPLY_KEY = (*_NODE_KEY, "content")
+_USAGE_KEY = ("input_tokens", "cached_tokens", "output_tokens")
 
 
 class Cut(msgspec.Struct):
@@ -193,6 +194,36 @@ def forks_task(store: BlobStore, shard: Shard, earlier: Sequence[Blob], trace_id
     if calls.num_rows:
         files["calls"] = write_table(store, calls)
     return Result(files | {"traces": trace_file.finish(), "messages": message_file.finish()})
+
+
+def fork_usage_task(
+    store: BlobStore, shard: Shard, earlier: Sequence[Blob], trace_ids: Sequence[str], kept_ids: Sequence[str]
+) -> Result:
+    """Drops from these traces the calls without a reply that only repeat the usage of a kept trace.
+
+    `earlier` holds the last build's calls. Usage that it gave to the fork itself stays.
+    """
+    forks, kept = pa.array(trace_ids, TEXT), pa.array(kept_ids, TEXT)
+    own_key = ("trace_id", *_USAGE_KEY)
+    calls = shards.read(shard, "calls")
+    is_related = pc.field("trace_id").isin(pa.concat_arrays([forks, kept]))
+    groups = (group.filter(is_related) for file in earlier for group in shards.row_groups(file, own_key))
+    before = pa.concat_tables([calls.select(own_key).slice(0, 0), *groups])
+    of_kept = _row_keys(before.filter(pc.field("trace_id").isin(kept)), _USAGE_KEY)
+    is_bare_usage = pc.and_(calls["node"].is_null(), calls["input_tokens"].is_valid())
+    is_candidate = pc.and_(pc.is_in(calls["trace_id"], forks), is_bare_usage)
+    is_in_kept = pc.is_in(_row_keys(calls, _USAGE_KEY), of_kept)
+    was_own = pc.is_in(_row_keys(calls, own_key), _row_keys(before, own_key))
+    is_repeated = pc.and_(is_candidate, pc.and_not(is_in_kept, was_own))
+    repeated, calls = calls.filter(is_repeated), calls.filter(pc.invert(is_repeated))
+    if not repeated.num_rows:
+        return Result(shard)
+    traces = shards.read(shard, "traces")
+    totals = {name: _subtract(traces, name, repeated, repeated[name]) for name in ("input_tokens", "output_tokens")}
+    files = {table: blob for table, blob in shard.items() if table != "calls"}
+    if calls.num_rows:
+        files["calls"] = write_table(store, calls)
+    return Result(files | {"traces": write_table(store, with_columns(traces, **totals))})
 
 
 def _subtract(traces: pa.Table, column: str, rows: pa.Table, amounts: pa.Array) -> list[int | None]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tracemill.adapters.outcomes import is_interruption
+from tracemill.adapters.episodes import is_interruption
 from tracemill.adapters.records import Record
 from tracemill.adapters.sessions.claude_code.lines import Line, LineReader, Reply, Snapshot, injected_messages
 from tracemill.adapters.sessions.claude_code.links import LinkedLines
