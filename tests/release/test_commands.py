@@ -35,7 +35,7 @@ def test_one_call_builds_and_releases_from_a_recipe(logs, tmp_path):
     done = run("build-dataset", "--config", tmp_path / "recipe.toml", *flags)
     listed, email, *rest = prompt(public := tmp_path / "public").split()
     assert (listed[:8], email[-13:-4], rest) == ("[LISTED_", "@example.", ["bob@corp.de,", "/home/ann77/x"])
-    assert manifest(public)["tables"] == {"traces": 1} and 'license: "mit"' in (public / "README.md").read_text()
+    assert manifest(public)["tables"] == {"traces": 1} and "\nlicense: mit\n" in (public / "README.md").read_text()
     assert "the view rl lost 1 of its 1 rows" in done.stderr
 
 

@@ -7,7 +7,7 @@ them, and the other modules here are what several families share.
 The names below are what another package needs to add a format, as docs/adapters.md shows.
 """
 
-from tracemill.adapters.base import Adapter, Skip, Unit
+from tracemill.adapters.base import Adapter, Recognised, Skip, Unit
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Episode, Message, Run, Timing, Trace
@@ -23,6 +23,7 @@ __all__ = [
     "Episode",
     "Head",
     "Message",
+    "Recognised",
     "Run",
     "Sink",
     "Skip",

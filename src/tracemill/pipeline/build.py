@@ -8,8 +8,7 @@ from typing import NamedTuple
 import xxhash
 
 from tracemill import storage
-from tracemill.engine.commit.privacy import closed_bits
-from tracemill.engine.commit.workspace import Workspace, open_workspace
+from tracemill.engine.commit.workspace import Workspace, closed_bits, open_workspace
 from tracemill.engine.executors.local_executor import LocalExecutor
 from tracemill.engine.runner import Runner
 from tracemill.engine.state import Place, State, Survey, code_version

@@ -13,15 +13,14 @@ from pathlib import Path
 import msgspec
 
 from tracemill.engine.commit import swap
-from tracemill.engine.commit.folder_lock import locked
-from tracemill.engine.commit.privacy import close_to
-from tracemill.engine.commit.workspace import EDITABLE, cache_files, kept_name, kept_warning
+from tracemill.engine.commit.workspace import EDITABLE, cache_files, close_to, kept_name, kept_warning
 from tracemill.engine.score_cache import SCORES_FOLDER
 from tracemill.engine.state import STATE_PATH, State, journal_line, load_state, read_journal, relocated
 from tracemill.engine.tasks import Result
 from tracemill.errors import TracemillError, UsageError
 from tracemill.folder import manifest
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
+from tracemill.storage.file_lock import lock_file
 
 
 @contextmanager
@@ -30,7 +29,7 @@ def open_local_workspace(out: str) -> Iterator["LocalWorkspace"]:
     target = Path(os.path.realpath(os.path.expanduser(out)))
     _check_replaceable(target, out)
     work = target.with_name(f".{target.name}{manifest.CACHE_FOLDER}")
-    with locked(work, out):
+    with _locked(work, out):
         workspace = LocalWorkspace(target, work)
         try:
             yield workspace
@@ -278,3 +277,32 @@ def _try_link(source: str | Path, target: Path) -> bool:
     except OSError:
         return False
     return True
+
+
+@contextmanager
+def _locked(work: Path, out: str) -> Iterator[None]:
+    """Lets one build at a time use the work folder. The system frees the lock when its holder dies.
+
+    It creates the folder, and removes it again if nothing else is left in it.
+    """
+    path = work / "lock"
+    while True:
+        work.mkdir(parents=True, exist_ok=True)
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        except FileNotFoundError:
+            continue
+        if not lock_file(descriptor, wait=False):
+            os.close(descriptor)
+            raise TracemillError(f"another build is writing {out}. Wait for it, or give -o another folder.")
+        # The last holder removes the file, and a lock on a removed file keeps nobody out.
+        if os.fstat(descriptor).st_nlink:
+            break
+        os.close(descriptor)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
+            work.rmdir()
+        os.close(descriptor)
