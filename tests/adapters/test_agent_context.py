@@ -7,8 +7,8 @@ from coding_logs import ClaudeLog, CodexLog, conversations, said, text, tool_use
 from provider_logs import incomplete, results, trained
 from support import build, table, view, write_jsonl
 
-from tracemill.adapters.outcomes import outcome_of
-from tracemill.model import incomplete as why
+from tracemill.model.incomplete import Incomplete
+from tracemill.model.outcome import outcome_of
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_a_reply_that_is_split_or_logged_twice_is_one(read):
     log.reply("a")
     out = read(log)
     assert conversations(out) == [["q", "*Let me look.", "r", "Aside.", "*a"]]
-    assert incomplete(out) == [None, why.INTERLEAVED, None] and table(out, "traces")[0]["tool_calls"] == 1
+    assert incomplete(out) == [None, Incomplete.INTERLEAVED, None] and table(out, "traces")[0]["tool_calls"] == 1
     assert [call["output_tokens"] for call in table(out, "calls")] == [40, 5, 5]
 
 

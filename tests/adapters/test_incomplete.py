@@ -20,7 +20,7 @@ from provider_logs import (
 from support import build, episode, manifest, node, table, view, write_jsonl
 
 from tracemill.errors import TracemillError
-from tracemill.model import incomplete as why
+from tracemill.model.incomplete import Incomplete, follows, holds
 
 UNKNOWN = "a block of an unknown kind"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n"
@@ -42,12 +42,12 @@ def test_unknown_blocks_and_stop_reasons_are_stored_counted_and_never_trained(bu
         chat("f", "Fine.", choice={"finish_reason": "END_TURN"}),
     ]
     out = built(*records)
-    assert incomplete(out) == [*[why.HOLDS + UNKNOWN] * 2, why.FOLLOWS + UNKNOWN, why.UNKNOWN_STOP, None]
+    assert incomplete(out) == [*[holds(UNKNOWN)] * 2, follows(UNKNOWN), Incomplete.UNKNOWN_STOP, None]
     assert trained(out) == ["Fine."] and "ALIEN" in table(out, "messages")[1]["extra"]
     counts = {"block 'oracle_result'": 2, "block 'teleport_call'": 1, "stop reason 'solar_flare'": 1}
     assert manifest(out)["counts"]["unknown"] == counts
     assert "block 'oracle_result' in 2 messages, first in logs/log.jsonl" in manifest(out)["warnings"][0]
-    assert manifest(out)["views"]["sft"]["traces_left_out"][why.HOLDS + UNKNOWN] == 2
+    assert manifest(out)["views"]["sft"]["traces_left_out"][holds(UNKNOWN)] == 2
     assert trained(built(*records, train_incomplete=True)) == ["Looking.", "So.", "There.", "Odd.", "Fine."]
 
 
@@ -94,10 +94,10 @@ def test_a_reply_that_ended_badly_is_context_for_the_next(built):
     second = chat([user("q"), assistant("Once upon a"), user("r")], "Again.")
     third = chat([*second["request"]["messages"], assistant("Again."), user("s")], "")
     out = built(first, second, third, views=["sft", "chat", "prompts"])
-    assert incomplete(out) == [why.ABORTED, None, why.EMPTY] and trained(out) == ["Again."]
+    assert incomplete(out) == [Incomplete.ABORTED, None, Incomplete.EMPTY] and trained(out) == ["Again."]
     (row,) = view(out, "chat")
     assert row["trained"] == [False, False, False, True, False] and len(view(out, "prompts")) == 1
-    assert manifest(out)["views"]["sft"]["rows_left_out"] == {why.ABORTED: 1, why.EMPTY: 1}
+    assert manifest(out)["views"]["sft"]["rows_left_out"] == {Incomplete.ABORTED: 1, Incomplete.EMPTY: 1}
 
 
 def test_replies_that_did_not_end_by_themselves(built):
@@ -114,8 +114,15 @@ def test_replies_that_did_not_end_by_themselves(built):
         chat("h", assistant(None, reasoning_content="Hmm")),
         chat("i", "x", choice={"finish_reason": "length"}),
     )
-    endings = [why.ABORTED, why.FILTERED, why.PAUSED, why.OUT_OF_CONTEXT, why.CUT_CALL, why.CUT_CALL]
-    assert incomplete(out) == [*endings, None, why.ONLY_REASONING, why.AT_LIMIT]
+    endings = [
+        Incomplete.ABORTED,
+        Incomplete.FILTERED,
+        Incomplete.PAUSED,
+        Incomplete.OUT_OF_CONTEXT,
+        Incomplete.CUT_CALL,
+        Incomplete.CUT_CALL,
+    ]
+    assert incomplete(out) == [*endings, None, Incomplete.ONLY_REASONING, Incomplete.AT_LIMIT]
     assert [at for at, trace in enumerate(table(out, "traces")) if trace["truncated"]] == [3, 8]
 
 
@@ -126,7 +133,7 @@ def test_rl_takes_whole_tokens_and_no_text_view_takes_the_reply(built):
     views = ["sft", "rl", "kto", "preference", "prompts"]
     out = built(episode("good", "q", "Whole", task="t"), aborted, pictured, alien, views=views)
     assert [len(view(out, name)) for name in views] == [1, 4, 1, 0, 2]
-    assert manifest(out)["views"]["preference"]["traces_left_out"][why.ABORTED] == 2
+    assert manifest(out)["views"]["preference"]["traces_left_out"][Incomplete.ABORTED] == 2
 
 
 def test_a_reply_that_the_user_cut_off(tmp_path):
@@ -143,7 +150,7 @@ def test_a_reply_that_the_user_cut_off(tmp_path):
     codex.add("event_msg", type="turn_aborted", reason="interrupted")
     codex.save(tmp_path / "logs")
     out = build(tmp_path / "logs", tmp_path / "out")
-    assert sorted(trained(out)) == ["Done.", "Stopped."] and incomplete(out).count(why.ABORTED) == 3
+    assert sorted(trained(out)) == ["Done.", "Stopped."] and incomplete(out).count(Incomplete.ABORTED) == 3
     assert {trace["format"]: trace["interruptions"] for trace in table(out, "traces")} == {"claude-code": 1, "codex": 2}
 
 
@@ -199,7 +206,7 @@ def test_endings_that_a_normal_stop_reason_hides(built):
         responses("d", half, status="incomplete", incomplete_details={"reason": "max_output_tokens"}),
         chat("e", "whole", choice={"native_finish_reason": "a word of the provider"}),
     )
-    assert incomplete(out) == [why.FILTERED, why.ABORTED, why.ABORTED, why.AT_LIMIT, None]
+    assert incomplete(out) == [Incomplete.FILTERED, Incomplete.ABORTED, Incomplete.ABORTED, Incomplete.AT_LIMIT, None]
 
 
 @pytest.mark.parametrize("copies", [1, 100])
@@ -214,7 +221,15 @@ def test_stop_reasons_in_a_chat_file(built, copies):
         *[row(assistant("a"), finish_reason="abort")] * copies,
         row(assistant("a"), finish_reason="length"),
     )
-    endings = [why.FILTERED, why.PAUSED, why.CUT_CALL, None, None, *[why.ABORTED] * copies, why.AT_LIMIT]
+    endings = [
+        Incomplete.FILTERED,
+        Incomplete.PAUSED,
+        Incomplete.CUT_CALL,
+        None,
+        None,
+        *[Incomplete.ABORTED] * copies,
+        Incomplete.AT_LIMIT,
+    ]
     assert incomplete(out) == endings
     assert table(out, "traces")[-1]["truncated"]
 

@@ -22,7 +22,7 @@ from provider_logs import (
 from support import build, jsonl, manifest, table, view, write_jsonl
 
 from tracemill import Recorder
-from tracemill.model import incomplete as why
+from tracemill.model.incomplete import Incomplete
 from tracemill.providers.streams import joined
 
 RUN = {"type": "server_tool_use", "id": "s1", "name": "bash_code_execution", "input": {"command": "false"}}
@@ -63,7 +63,7 @@ def test_a_paused_turn_goes_on_with_its_result(built):
     paused = anthropic("q", "Running.", RUN, stop_reason="pause_turn")
     out = built(paused, anthropic([user("q"), assistant(paused["response"]["content"])], RAN, "Done."))
     assert [row["role"] for row in table(out, "messages")] == ["user", "assistant", "tool", "assistant"]
-    assert incomplete(out) == [why.PAUSED, None]
+    assert incomplete(out) == [Incomplete.PAUSED, None]
 
 
 def test_openais_hosted_and_built_in_tools(built):
@@ -138,7 +138,7 @@ def test_a_prefill_and_its_continuation_are_one_turn(built):
         anthropic([user("d"), assistant("One two")], " three"),
     )
     assert trained(out) == ['{"x": 1}', "No more.", "The end", "Later.", "One two three"]
-    assert len(table(out, "traces")) == 4 and why.CONTINUED in incomplete(out)
+    assert len(table(out, "traces")) == 4 and Incomplete.CONTINUED in incomplete(out)
 
 
 def test_calls_come_out_of_a_stream_however_it_is_cut_and_indexed():

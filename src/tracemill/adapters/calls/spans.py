@@ -17,7 +17,6 @@ from typing import Any, Literal, NamedTuple
 from tracemill.adapters.base import Adapter, Recognised, Unit
 from tracemill.adapters.calls.exchange import Envelope, Exchange, read_exchange
 from tracemill.adapters.calls.linking import OpenConversations, Source
-from tracemill.adapters.outcomes import outcome_of
 from tracemill.adapters.records import Record, cause_of, is_bad_data, objects_in
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.transcripts.media import note_missing_media
@@ -26,6 +25,7 @@ from tracemill.folder.schema.tables import Message, Run, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.incomplete import Gap, Incomplete
 from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
+from tracemill.model.outcome import outcome_of
 from tracemill.model.times import epoch_seconds
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head

@@ -3,11 +3,10 @@
 import re
 from typing import Any
 
-from tracemill.adapters.incomplete import note_stop_reason
 from tracemill.folder.schema.tables import Message, Trace
 from tracemill.model.incomplete import Incomplete
 from tracemill.model.jsontext import loads
-from tracemill.providers.stop_reasons import hit_limit, why_unfinished
+from tracemill.providers.stop_reasons import hit_limit, note_stop_reason, why_unfinished
 
 _LIMIT = re.compile(
     r"(?i)exit_(cost|context)|limits?_?exceeded|max(imum)?[_ ](steps|iter)|time|(length|window)_?exceeded"

@@ -4,10 +4,9 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from tracemill.adapters.incomplete import note_unknown
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message
-from tracemill.model.incomplete import Incomplete
+from tracemill.model.incomplete import Incomplete, note_unknown
 from tracemill.model.jsontext import finite, loads
 
 # Each is false or 0 on a turn that is not trained.

@@ -6,8 +6,9 @@ A mark is `<image>` in the text, or an image part that has nothing but its type.
 import re
 from typing import Any, cast
 
-from tracemill.adapters.incomplete import NO_MEDIA, has_media_mark
+from tracemill.adapters.episodes import has_media_mark
 from tracemill.folder.schema.tables import Message
+from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import dumps, loads
 
 _MARK = "<image>"
@@ -41,11 +42,11 @@ def note_missing_media(messages: list[Message], rest: dict[str, Any]) -> None:
     is_unmarked = lists_media and not any(message.parts or has_media_mark(message) for message in messages)
     if is_unmarked and any(_holds_media(rest.get(key)) for key in MEDIA_KEYS):
         # Trainers put media that no message marks at the very start.
-        messages[0].gap = NO_MEDIA
+        messages[0].gap = Gap.NO_MEDIA
     for message in messages:
         has_slot = message.parts and any(map(_is_slot, loads(message.parts)))
         if has_slot or (lists_media and has_media_mark(message)):
-            message.gap = message.gap or NO_MEDIA
+            message.gap = message.gap or Gap.NO_MEDIA
 
 
 def _holds_media(listed: Any) -> bool:

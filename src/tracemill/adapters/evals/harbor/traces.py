@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+from tracemill.adapters.episodes import submits
 from tracemill.adapters.evals.harbor.layout import address
 from tracemill.adapters.evals.harbor.trajectory import Step, Trajectory
-from tracemill.adapters.outcomes import submits
 from tracemill.adapters.tree import Tree, identity, messages_of
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.ids import stable_id

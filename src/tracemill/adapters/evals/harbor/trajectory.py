@@ -12,7 +12,6 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from tracemill.adapters.outcomes import outcome_of
 from tracemill.adapters.records import Record, cause_of, is_bad_data
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.tree import identity
@@ -24,6 +23,7 @@ from tracemill.model.fields import expect, extra_fields, identifier
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none
 from tracemill.model.message import Image, Outcome, Role, ToolCall, encode_part
+from tracemill.model.outcome import outcome_of
 from tracemill.model.times import epoch_seconds
 from tracemill.providers.blocks import split_content
 from tracemill.providers.messages import note_other_parts

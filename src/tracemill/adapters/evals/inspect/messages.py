@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tracemill.adapters.outcomes import outcome_of
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message
 from tracemill.model.fields import expect, extra_fields, identifier, type_of
 from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import dumps, dumps_or_none
 from tracemill.model.message import Image, ToolCall, encode_part
+from tracemill.model.outcome import outcome_of
 from tracemill.providers.blocks import split_content, to_tool_call
 from tracemill.providers.messages import note_other_parts
 from tracemill.providers.roles import role_of
