@@ -23,7 +23,8 @@ from tokenizers import Tokenizer
 
 import tracemill
 from tracemill.views.tokens import estimate
-from tracemill.views.tokens.ruler import Ruler, text_only
+from tracemill.views.tokens.ruler import Ruler
+from tracemill.views.trainer_json import text_only
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B", "allenai/OLMo-2-0425-1B-Instruct"]
 TEMPLATES = ["qwen3_training.jinja", "qwen2_5.jinja"]

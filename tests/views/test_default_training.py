@@ -109,7 +109,7 @@ def test_tools_are_inferred_from_the_sound_calls(tmp_path):
     assert view(out, "sft")[0]["tools"] is None and manifest(out)["warnings"] == []
 
 
-def test_a_branch_gets_only_the_tools_that_it_calls(tmp_path):
+def test_every_branch_gets_the_tools_that_its_trace_calls(tmp_path):
     def call(messages, reply):
         request = {"model": "m", "messages": messages}
         return {"request": request, "response": {"choices": [{"message": reply}]}, "session_id": "s"}
@@ -117,7 +117,8 @@ def test_a_branch_gets_only_the_tools_that_it_calls(tmp_path):
     opening = [say("user", "Go."), say("assistant", "Ready.")]
     logs = [call(opening[:1], opening[1]), call([*opening, say("user", "Run.")], step("a")[0])]
     out = built(tmp_path, [*logs, call([*opening, say("user", "Name this chat.")], say("assistant", "Title"))])
-    assert len(table(out, "traces")) == 1 and [bool(row["tools"]) for row in view(out, "sft")] == [True, False]
+    calling, silent = view(out, "sft")
+    assert len(table(out, "traces")) == 1 and calling["tools"] and silent["tools"] == calling["tools"]
 
 
 def test_a_cut_reply_is_only_the_worse_side_of_a_pair(tmp_path):

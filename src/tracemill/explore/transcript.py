@@ -20,16 +20,16 @@ from tracemill.folder.frames import decision_files, scan
 from tracemill.folder.manifest import Manifest, made_views
 from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.schema.views import VIEW_ROWS, Decision, Loss
-from tracemill.folder.trees import Node, Tree, leaves, path_to, trees
+from tracemill.folder.trees import Tree, leaves, path_to, trees
+from tracemill.model.message import Message
 from tracemill.model.numbers import counted
 from tracemill.options import Options
 from tracemill.options.building import FAULTS, masked_kinds
 from tracemill.options.parsing import declared
 from tracemill.pipeline.select.filters import UNUSABLE
 from tracemill.storage.blobs import Blob
-from tracemill.views.edits.editor import TRANSFORM
+from tracemill.views.reasons import Reason
 from tracemill.views.trainer_json import message_dict, text_of
-from tracemill.views.view_input import TOO_LONG
 
 # The views whose rows list the nodes that they train. The first that a build made decides the marks.
 _VIEWS_WITH_NODES = ("sft", "sft-tokens")
@@ -43,7 +43,7 @@ class Turn(NamedTuple):
     """One message of a branch, with what training does with it."""
 
     number: int
-    node: Node
+    node: Message
     trained: bool
     # For an assistant turn that is not trained here, why not.
     note: str | None
@@ -181,7 +181,9 @@ class _TurnMarker:
         if decision.reason:
             return f"{left_out}: {decision.reason}"
         # A decision does not say which reply each reason cost, so all that could apply are named.
-        cuts = [loss.reason for loss in decision.tokens_lost or () if loss.reason in (TOO_LONG, TRANSFORM)]
+        cuts = [
+            loss.reason for loss in decision.tokens_lost or () if loss.reason in (Reason.TOO_LONG, Reason.TRANSFORM)
+        ]
         reasons = dict.fromkeys([*(decision.rows_left_out or ()), *cuts])
         return f"{left_out}: {' or '.join(reasons)}" if reasons else left_out
 

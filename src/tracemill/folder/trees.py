@@ -1,12 +1,11 @@
-"""Read traces back from a shard as message trees, a row group at a time."""
+"""Reads traces back from a shard as message trees, a row group at a time."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,27 +15,13 @@ from tracemill.folder import shards
 from tracemill.folder.schema.arrow import Nesting, flags
 from tracemill.folder.shards import Shard
 from tracemill.model.columns import NamedArray
-
-
-class Node(msgspec.Struct, gc=False):
-    """The text of a message. The fields are columns of `messages`."""
-
-    parent: int | None
-    role: str
-    content: str | None
-    parts: str | None
-    reasoning: str | None
-    tool_calls: list[dict[str, Any]] | None
-    tool_call_id: str | None
-    name: str | None
-    sampled: bool
-    withdrawn: bool
-    tools: str | None
-    incomplete: str | None = None
-    summarised: bool | None = None
+from tracemill.model.conversation import Conversation
+from tracemill.model.message import Message, ToolCall
 
 
 class Branch(NamedTuple):
+    """The nodes on one path from a root of a trace to a leaf."""
+
     number: int
     path: list[int]
     # The replies that this branch is the first to train.
@@ -73,7 +58,7 @@ class MessageBatch:
 
     @property
     def size(self) -> int:
-        """In bytes, before compression."""
+        """The size in bytes, before compression."""
         return sum(self._file.metadata.row_group(group).total_byte_size for group in self._groups)
 
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:
@@ -86,20 +71,20 @@ class MessageBatch:
         return self._columns[name]
 
     def values(self, name: str) -> list[Any]:
-        """Python values of a column that does not hold one entry per token."""
+        """Returns the Python values of a column that does not hold one entry per token."""
         if name not in self._values:
             self._values[name] = self.table([name]).column(0).to_pylist()
         return self._values[name]
 
     def numbers(self, name: str) -> NumberLists:
-        """A list column, or a list inside a struct column, such as `top_logprobs.ids`."""
+        """Returns a list column, or a list inside a struct column, such as `top_logprobs.ids`."""
         if name not in self._numbers:
             column = self.column(name)
             self._numbers[name] = NumberLists(column.flatten()[0] if "." in name else column)
         return self._numbers[name]
 
     def named_arrays(self, wanted: str = "") -> list[dict[str, NamedArray]]:
-        """For each row, the entries of `arrays` whose names match a regular expression."""
+        """Returns, for each row, the entries of `arrays` whose names match a regular expression."""
         if (key := f"arrays:{wanted}") not in self._values:
             names = self.column("arrays.list.element.name")
             hits = pc.match_substring_regex(names.values.field("name"), wanted)
@@ -113,10 +98,18 @@ class MessageBatch:
         return self._values[key]
 
     @cached_property
-    def nodes(self) -> list[Node]:
-        """It keeps no column that it reads, so that the text is held once."""
-        fields = (self._columns[n] if n in self._columns else self.table([n])[0] for n in Node.__struct_fields__)
-        return list(map(Node, *(column.to_pylist() for column in fields)))
+    def nodes(self) -> list[Message]:
+        """The messages. No column that is read for them is kept, so that the text is held once."""
+        return messages_from(lambda name: self._columns[name] if name in self._columns else self.table([name])[0])
+
+
+def messages_from(column: Callable[[str], pa.Array | pa.ChunkedArray]) -> list[Message]:
+    """Builds messages from the columns of `messages`, which it asks for by name."""
+    messages = list(map(Message, *(column(name).to_pylist() for name in Message.__struct_fields__)))
+    for message in messages:
+        if message.tool_calls:
+            message.tool_calls = [ToolCall(**call) for call in cast(list[dict[str, Any]], message.tool_calls)]
+    return messages
 
 
 class Tree:
@@ -127,7 +120,7 @@ class Tree:
         self.size: int = trace["nodes"]
 
     @cached_property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[Message]:
         return self.batch.nodes[self.first : self.first + self.size] if self.size else []
 
     def column(self, name: str) -> list[Any]:
@@ -139,8 +132,14 @@ class Tree:
     def branches(self, picked: Container[int] | None = None) -> list[Branch]:
         return branches(self.column("parent"), self.column("sampled"), self.column("withdrawn"), picked)
 
+    def conversation(self, branch: Branch) -> Conversation:
+        """Returns a branch as it was logged."""
+        number, path, trained = branch
+        messages = list(map(self.nodes.__getitem__, path))
+        return Conversation(number, path, messages, trained, self.tools_for(path), intact=len(path))
+
     def incomplete(self) -> dict[int, str]:
-        """For each reply that is not known to be whole, why."""
+        """Returns the replies that are not known to be whole, and why."""
         reasons = self.column("incomplete")
         return {node: why for node, why in enumerate(reasons) if why} if any(reasons) else {}
 
@@ -150,12 +149,18 @@ class Tree:
             self.nodes = [replace(node, reasoning=None) if node.summarised else node for node in self.nodes]
 
     def tools_for(self, path: Sequence[int]) -> str | None:
-        """A trace in which roots have their own tools gives none to a root without."""
-        own = self.column("tools")
-        return cast(str | None, own[path[0]] if any(own) else self.trace["tools"])
+        """Returns the logged tools of a path. Where some roots have their own tools, a root without has none."""
+        if self._has_root_tools:
+            return cast(str | None, self.batch.values("tools")[self.first + path[0]])
+        return cast(str | None, self.trace["tools"])
+
+    @cached_property
+    def _has_root_tools(self) -> bool:
+        return any(self.column("tools"))
 
 
 def path_to(parents: Sequence[int | None], node: int | None) -> list[int]:
+    """Returns the nodes from a root down to this one."""
     path = []
     while node is not None:
         path.append(node)
@@ -164,6 +169,7 @@ def path_to(parents: Sequence[int | None], node: int | None) -> list[int]:
 
 
 def leaves(parents: Sequence[int | None]) -> list[int]:
+    """Returns the nodes that have no child."""
     return sorted(set(range(len(parents))).difference(parents))
 
 
@@ -173,7 +179,7 @@ def branches(
     withdrawn: Sequence[bool],
     picked: Container[int] | None = None,
 ) -> list[Branch]:
-    """The root-to-leaf paths that have a reply left to train, each reply in the first that holds it.
+    """Returns the root-to-leaf paths that have a reply left to train, each reply in the first that holds it.
 
     A path that ends in withdrawn turns comes last and loses them. It is left out if another goes on from there.
     """
@@ -197,7 +203,7 @@ def branches(
 
 
 def without_replies(found: Sequence[Branch], left_out: Collection[int]) -> list[Branch]:
-    """The branches with these replies as context only. One that no trained reply follows is cut off."""
+    """Returns the branches with these replies as context only. Such a reply is cut off if no trained one follows."""
     if not left_out:
         return list(found)
     kept = []
@@ -219,17 +225,18 @@ class TraceBatch(NamedTuple):
     starts: np.ndarray
 
     def column(self, name: str) -> pa.Array:
-        """Of these traces' messages."""
+        """Returns a column of these traces' messages."""
         return self.messages.column(name)[self.starts[0] : self.starts[-1]]
 
     def trees(self, places: np.ndarray) -> Iterator[Tree]:
+        """Yields the traces at these places in the batch."""
         traces = (trace for part in self.traces.take(places).to_batches(1024) for trace in part.to_pylist())
         for at, first, trace in zip(places.tolist(), self.starts[places].tolist(), traces, strict=True):
             yield Tree(self.span.start + at, trace, self.messages, first)
 
 
 def trace_batches(shard: Shard, columns: Sequence[str] | None = None) -> Iterator[TraceBatch]:
-    """With these columns of `traces`. Messages can be read until the iteration ends."""
+    """Yields a shard's traces in batches, with these columns. Messages can be read until the iteration ends."""
     table = shards.read(shard, "traces", columns and list(dict.fromkeys(["nodes", *columns])))
     starts = Nesting(table["nodes"].to_numpy()).offsets
     if "messages" not in shard:
@@ -249,7 +256,7 @@ def trace_batches(shard: Shard, columns: Sequence[str] | None = None) -> Iterato
 
 
 def trees(shard: Shard, columns: Sequence[str] | None = None, rows: Sequence[int] | None = None) -> Iterator[Tree]:
-    """The shard's traces, or those at the given ascending rows."""
+    """Yields the shard's traces, or those at the given ascending rows."""
     for batch in trace_batches(shard, columns):
         start, stop = batch.span.start, batch.span.stop
         wanted = range(start, stop) if rows is None else rows[bisect_left(rows, start) : bisect_left(rows, stop)]

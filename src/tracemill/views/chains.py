@@ -1,7 +1,7 @@
-"""The commonest traces, single chains of messages, as rows of `sft` and `rl`, made many at a time.
+"""Makes rows of `sft` and `rl` from whole columns, for the commonest traces: single chains of messages.
 
-Each maker takes a mask of traces. It gives a mask of those that it could do, and the one row that the view's maker of
-rows would give each.
+This is a quick path. Each maker takes a mask of traces. It returns a mask of those that it could do, and for each of
+them the one row that `text.sft` or `rl.rl` would give.
 """
 
 from collections.abc import Iterable
@@ -17,7 +17,8 @@ import pyarrow.compute as pc
 from tracemill.folder.schema.arrow import Nesting, bits, flags, table_of, to_column
 from tracemill.folder.schema.columns import JSON_LIST
 from tracemill.folder.schema.views import Rl, Sft
-from tracemill.folder.trees import Node, TraceBatch
+from tracemill.folder.trees import TraceBatch, messages_from
+from tracemill.model.message import Message
 from tracemill.views.edits.supply import completed_tools
 from tracemill.views.output import estimated_tokens
 from tracemill.views.rl import STREAMS
@@ -27,7 +28,9 @@ from tracemill.views.view_input import Plan, ShardContext
 _RARER_STREAMS = ("advantages", "routed_experts", "sampling_mask", "top_logprobs")
 
 
-class _Text(msgspec.Struct, omit_defaults=True, gc=False):
+class _PlainJson(msgspec.Struct, omit_defaults=True, gc=False):
+    """The keys that `message_json` writes for a message with no calls or parts. A Struct encodes without a dict."""
+
     role: str
     content: str
     reasoning_content: str | None = None
@@ -36,10 +39,14 @@ class _Text(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Chains:
-    """What the makers need to know of a batch. A mask is of its traces, or else of its messages."""
+    """A batch of traces, with what the makers need to know of it. Indexing gives a column of its messages.
+
+    An argument named `traces` or `messages` is a mask of those.
+    """
 
     def __init__(self, batch: TraceBatch, plan: Plan, context: ShardContext) -> None:
         self.batch, self.plan, self.context = batch, plan, context
+        # Which trace each message belongs to.
         self.of_trace = Nesting(batch.traces["nodes"].to_numpy())
         self.has_replies = batch.traces["replies"].to_numpy() > 0
 
@@ -47,12 +54,26 @@ class Chains:
         return self.batch.column(name)
 
     def with_any(self, messages: np.ndarray) -> np.ndarray:
+        """Marks the traces that have any of these messages."""
         return self.of_trace.total(messages) > 0
 
     def holding(self, *columns: str) -> np.ndarray:
+        """Marks the traces in which some message has a value in one of these columns."""
         return self.with_any(np.any([flags(self[name].is_valid()) for name in columns], axis=0))
 
+    def with_faults(self, kinds: Iterable[str]) -> np.ndarray:
+        """Marks the traces that have a call of one of these kinds."""
+        found = flags(pc.is_in(self["faults"].flatten(), pa.array(sorted(kinds), pa.string())))
+        return self.with_any(Nesting.of(self["faults"]).total(found))
+
+    def with_media(self) -> np.ndarray:
+        """Marks the traces that have an image or another attachment."""
+        found = np.zeros(len(self.sampled), bool)
+        found[[at for at, message in self.structured.items() if holds_media(message.parts)]] = True
+        return self.with_any(found)
+
     def inherited(self, traces: np.ndarray, *names: str) -> dict[str, pa.Array]:
+        """Returns the columns that rows copy from their traces: those that every row has, and the named ones."""
         columns = self.batch.traces.select(["trace_id", "run_id", "reward", *names]).filter(traces)
         own = {name: columns[name].combine_chunks() for name in columns.column_names}
         return own | {"branch": pa.array(np.zeros(len(columns), np.int32))}
@@ -63,104 +84,100 @@ class Chains:
 
     @cached_property
     def is_chain(self) -> np.ndarray:
-        strays = self["parent"].fill_null(-1).to_numpy() != self.of_trace.place - 1
-        return np.asarray(self.has_replies & ~self.with_any(strays | flags(self["withdrawn"])))
+        """A mask of the traces that have a reply, no fork and nothing withdrawn."""
+        forks = self["parent"].fill_null(-1).to_numpy() != self.of_trace.place - 1
+        return np.asarray(self.has_replies & ~self.with_any(forks | flags(self["withdrawn"])))
 
     @cached_property
     def of_message(self) -> Nesting:
-        """For the tokens."""
+        """Which message each token belongs to."""
         return Nesting.of(self["mask"])
 
     @cached_property
     def mask(self) -> np.ndarray:
+        """A mask of the tokens that were sampled."""
         return flags(self["mask"].flatten())
 
     @cached_property
     def sampled_tokens(self) -> np.ndarray:
-        """Of each message."""
+        """The number of sampled tokens in each message."""
         return self.of_message.total(self.mask)
 
     @cached_property
-    def opens_unsampled(self) -> np.ndarray:
-        """Whether a trace has tokens, and so far as can be told, those of its prompt."""
-        of_trace = Nesting(self.of_trace.total(self.of_message.sizes))
-        found = of_trace.sizes > 0
-        found[found] = ~self.mask[of_trace.starts[found]]
+    def has_prompt_tokens(self) -> np.ndarray:
+        """A mask of the traces whose first token was not sampled, which shows that their prompt was recorded."""
+        tokens_of_trace = Nesting(self.of_trace.total(self.of_message.sizes))
+        found = tokens_of_trace.sizes > 0
+        found[found] = ~self.mask[tokens_of_trace.starts[found]]
         return found
 
     @cached_property
     def reasoning(self) -> pa.Array:
-        """The column as the views show it."""
+        """The column `reasoning` without the summaries that views hide."""
         if self.context.options.train_summaries or not self["summarised"].true_count:
             return self["reasoning"]
         return pc.if_else(flags(self["summarised"]), None, self["reasoning"])
 
     @cached_property
-    def rich(self) -> dict[int, Node]:
+    def structured(self) -> dict[int, Message]:
         """The messages that have calls or parts, by their place in the batch."""
         marked = flags(self["tool_calls"].is_valid()) | flags(self["parts"].is_valid())
         if not marked.any():
             return {}
-        columns = (self.reasoning if name == "reasoning" else self[name] for name in Node.__struct_fields__)
-        nodes = map(Node, *(column.filter(marked).to_pylist() for column in columns))
-        return dict(zip(np.flatnonzero(marked).tolist(), nodes, strict=True))
-
-    def with_faults(self, kinds: Iterable[str]) -> np.ndarray:
-        """Returns which traces have a call of one of these kinds."""
-        found = flags(pc.is_in(self["faults"].flatten(), pa.array(sorted(kinds), pa.string())))
-        return self.with_any(Nesting.of(self["faults"]).total(found))
-
-    def with_media(self) -> np.ndarray:
-        found = np.zeros(len(self.sampled), bool)
-        found[[at for at, node in self.rich.items() if holds_media(node.parts)]] = True
-        return self.with_any(found)
+        messages = messages_from(lambda name: (self.reasoning if name == "reasoning" else self[name]).filter(marked))
+        return dict(zip(np.flatnonzero(marked).tolist(), messages, strict=True))
 
     def texts(self, messages: np.ndarray) -> pa.Array:
-        """As `message_json`, which only those with calls or media need."""
+        """Returns the JSON of these messages. Only those with calls or parts go through `message_json`."""
         if not messages.any():
             return pa.array([], pa.string())
         optional = self.reasoning, self["tool_call_id"], self["name"]
-        extras = (pc.if_else(pc.equal(column, ""), None, column) for column in optional)
-        columns = self["role"], self["content"].fill_null(""), *extras
-        said = map(_Text, *(column.filter(messages).to_numpy(zero_copy_only=False) for column in columns))
-        texts = list(map(msgspec.json.Encoder().encode, said))
-        for at, place in enumerate(np.flatnonzero(messages).tolist() if self.rich else ()):
-            if place in self.rich:
-                texts[at] = message_json(self.rich[place]).encode()
+        null_if_empty = (pc.if_else(pc.equal(column, ""), None, column) for column in optional)
+        columns = self["role"], self["content"].fill_null(""), *null_if_empty
+        plain = map(_PlainJson, *(column.filter(messages).to_numpy(zero_copy_only=False) for column in columns))
+        texts = list(map(msgspec.json.Encoder().encode, plain))
+        if structured := self.structured:
+            for at, place in enumerate(np.flatnonzero(messages).tolist()):
+                if place in structured:
+                    texts[at] = message_json(structured[place]).encode()
         return pa.array(texts, pa.binary()).view(pa.string())
 
     def tools(self, traces: np.ndarray) -> list[str | None]:
         """Returns the tools of these traces, with those that are inferred from their calls."""
         tools: list[str | None] = self.batch.traces["tools"].filter(traces).to_pylist()
-        if self.context.options.adds_tools and self.rich:
-            owners = self.of_trace.owner[list(self.rich)]
-            rows = np.where(traces, np.cumsum(traces) - 1, -1)[owners].tolist()
-            for row, own in groupby(zip(rows, self.rich.values(), strict=True), itemgetter(0)):
+        if self.context.options.adds_tools and self.structured:
+            row_of_trace = np.where(traces, np.cumsum(traces) - 1, -1)
+            rows = row_of_trace[self.of_trace.owner[list(self.structured)]].tolist()
+            for row, own in groupby(zip(rows, self.structured.values(), strict=True), itemgetter(0)):
                 if row >= 0:
-                    tools[row] = completed_tools(tools[row], None, [node for _, node in own])
+                    tools[row] = completed_tools(tools[row], None, [message for _, message in own])
         return tools
 
     def reply_tokens(self, traces: np.ndarray) -> np.ndarray:
+        """Returns the estimated tokens in the replies of each of these traces, and 0 for the others."""
         replies = self.sampled & traces[self.of_trace.owner]
         return estimated_tokens(self.texts(replies), Nesting(self.of_trace.total(replies)))
 
 
 def sft(chains: Chains, wanted: np.ndarray) -> tuple[np.ndarray, pa.Table]:
-    of_trace, sampled = chains.of_trace, chains.sampled
+    """Makes the rows of the chains that give one row of `sft` and need no edit but inferred tools."""
+    options, of_trace, sampled = chains.context.options, chains.of_trace, chains.sampled
     owner, replies = of_trace.owner, of_trace.total(sampled)
-    earlier = np.cumsum(sampled) - sampled - (np.cumsum(replies) - replies)[owner]
-    in_prompt = (earlier == 0) & ~sampled
-    in_completion = ~in_prompt & (earlier < replies[owner])
+    replies_before_trace = np.cumsum(replies) - replies
+    earlier_replies = np.cumsum(sampled) - sampled - replies_before_trace[owner]
+    in_prompt = (earlier_replies == 0) & ~sampled
+    in_completion = ~in_prompt & (earlier_replies < replies[owner])
     splits_row = in_completion & ~sampled & flags(pc.equal(chains["role"], "assistant"))
-    made = (
-        wanted & chains.is_chain & chains.with_any(in_prompt) & ~chains.with_any(splits_row) & ~chains.holding("tools")
-    )
-    if not chains.context.options.train_incomplete:
+
+    made = wanted & chains.is_chain & chains.with_any(in_prompt) & ~chains.with_any(splits_row)
+    made &= ~chains.holding("tools") & ~chains.with_media()
+    if not options.train_incomplete:
         made &= ~chains.holding("incomplete")
     # A malformed call is no example for an inferred tool, even where it is not masked.
-    made &= ~chains.with_faults({"malformed", *chains.context.options.masked_kinds}) & ~chains.with_media()
+    made &= ~chains.with_faults({"malformed", *options.masked_kinds})
 
     def listed(messages: np.ndarray, items: pa.Array) -> pa.Array:
+        """Returns one list for each row, from one item for each of these messages."""
         return Nesting(of_trace.total(messages)[made]).lists(items)
 
     in_prompt, in_completion, trained = (marks & made[owner] for marks in (in_prompt, in_completion, sampled))
@@ -175,32 +192,36 @@ def sft(chains: Chains, wanted: np.ndarray) -> tuple[np.ndarray, pa.Table]:
     return made, table_of(Sft, columns)
 
 
-def _recorded_lengths(chains: Chains, traces: np.ndarray, shown: np.ndarray, ids: pa.Array) -> pa.Array:
+def _recorded_lengths(chains: Chains, traces: np.ndarray, shown: np.ndarray, trace_ids: pa.Array) -> pa.Array:
+    """Returns what `ViewInput.recorded_length` would for the `shown` messages of each of these traces."""
     of_trace, tokens = chains.of_trace, chains.of_message.sizes
     last_nodes = of_trace.total(shown)[traces] - 1
-    has_ids = (tokens[of_trace.starts[traces] + last_nodes] > 0) & chains.opens_unsampled[traces]
+    has_ids = (tokens[of_trace.starts[traces] + last_nodes] > 0) & chains.has_prompt_tokens[traces]
     lengths = pa.array(of_trace.total(tokens * shown)[traces], mask=~has_ids)
     if has_ids.all() or not (by_call := chains.context.call_lengths):
         return lengths
-    usage = map(by_call.get, zip(ids.to_pylist(), last_nodes.tolist(), strict=True))
+    usage = map(by_call.get, zip(trace_ids.to_pylist(), last_nodes.tolist(), strict=True))
     return pc.coalesce(lengths, pa.array(list(usage), pa.int64()))
 
 
 def rl(chains: Chains, wanted: np.ndarray) -> tuple[np.ndarray, pa.Table]:
+    """Makes the rows of the chains whose only arrays are ids, a mask and perhaps logprobs, all of the right length."""
     of_trace, tokens, sampled = chains.of_trace, chains.of_message.sizes, chains.sampled_tokens
     logprobs = Nesting.of(chains["logprobs"]).sizes
     has_logprobs = chains.with_any(logprobs)
     names = chains["arrays.list.element.name"]
+    is_stream = flags(pc.match_substring_regex(names.flatten().field("name"), STREAMS))
     irregular = (
         (Nesting.of(chains["token_ids"]).sizes != tokens)
         | ((sampled > 0) & ~chains.sampled)
         | ((logprobs != sampled) & has_logprobs[of_trace.owner])
-        | (Nesting.of(names).total(flags(pc.match_substring_regex(names.flatten().field("name"), STREAMS))) > 0)
+        | (Nesting.of(names).total(is_stream) > 0)
     )
-    made = wanted & chains.is_chain & chains.with_any(sampled) & chains.opens_unsampled & ~chains.with_any(irregular)
+    made = wanted & chains.is_chain & chains.with_any(sampled) & chains.has_prompt_tokens & ~chains.with_any(irregular)
     made &= ~chains.holding(*_RARER_STREAMS) & (chains.context.options.advantage != "recorded")
 
     def joined(name: str) -> pa.Array:
+        """Returns a column's values for all the rows, end to end."""
         return (chains[name] if made.all() else chains[name].filter(made[of_trace.owner])).flatten()
 
     of_row, has_logprobs = Nesting(of_trace.total(tokens)[made]), has_logprobs[made]

@@ -1,4 +1,4 @@
-"""Collect one view's rows for one shard: put them in the order of their traces, measure them, and write each split."""
+"""Collects one view's rows for one shard: puts them in the order of their traces, measures them, and writes them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,82 +21,114 @@ from tracemill.model.jsontext import loads
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, add_lengths
 from tracemill.views.tokens import estimate
-from tracemill.views.tokens.ruler import Ruler, row_tokens, text_only
+from tracemill.views.tokens.ruler import Ruler, divide_up, row_tokens
 from tracemill.views.tokens.sft_tokens import IGNORED
+from tracemill.views.trainer_json import ASSISTANT_ROLE, LIST_CONTENT, MessageDict, text_only
 
-# Filled even by a small part, so that memory is the same for the large parts of a large file.
+# Even a small part fills this, so that memory is the same for the large parts of a large file.
 _BUFFER_BYTES = 8 << 20
+_ROW_OVERHEAD_BYTES = 500
+_TEXTS = pa.list_(pa.string())
+# Trained tokens weigh sources against each other and bound no row, so they are counted at a typical rate.
+_CHARACTERS_PER_TOKEN = 4
+# The characters of a reply's JSON that the model did not write: its role, and the key of its content.
+_AROUND_REPLY = 30
+# These may follow from where a log lies, so they change when it moves.
+_IDS = frozenset({"trace_id", "run_id", "group_id", "task_key", "rejected_trace_id"})
 
 
 class ViewOutput:
-    """A trace is named by its row in the shard. Without a store, rows are only measured."""
+    """The rows of one view of one shard. A trace is named by its row in the shard.
+
+    Without a store, rows are measured and not written.
+    """
 
     def __init__(self, view: str, splits: Sequence[str], ruler: Ruler, store: BlobStore | None) -> None:
-        # Only the lengths. The other counts come from the decisions.
+        # This holds only the lengths. The other counts come from the decisions.
         self.counts = ViewCounts()
-        # For each trace, once `finish` has been called.
-        self.rows, self.trained_tokens = np.zeros((2, len(splits)), np.int64)
+        # These have a value for each trace, once `finish` has been called.
+        self.rows = np.zeros(len(splits), np.int64)
+        self.trained_tokens = np.zeros(len(splits), np.int64)
         self.hashes = np.zeros(len(splits), np.uint64)
+
         self._view, self._ruler, self._store = view, ruler, store
         self._splits = pa.array(splits, pa.string()).dictionary_encode()
         self._row_type = VIEW_ROWS[view]
         self._schema = schema_of(self._row_type)
         self._text_columns = [field.name for field in self._schema if field.type == JSON_LIST]
+        # The buffer: single rows and whole tables, each with the traces that they come from.
         self._values: list[Values] = []
         self._owners: list[int] = []
         self._tables: list[tuple[np.ndarray, pa.Table]] = []
+        self._held_bytes = 0
+        # The files, by split.
         self._open: dict[str, ParquetFile] = {}
         self._finished: dict[str, list[Blob]] = defaultdict(list)
-        self._held = 0
-
-    def add_table(self, traces: np.ndarray, table: pa.Table) -> None:
-        """Rows of earlier traces may still follow, until `flush_if_full` has passed them."""
-        self._tables.append((traces, table))
-        self._held += table.nbytes
 
     def add(self, trace: int, row: Row) -> None:
+        """Adds one row. No row of an earlier trace may follow."""
         self.flush_if_full(trace)
-        self._values.append(values := msgspec.structs.astuple(row))
+        values = msgspec.structs.astuple(row)
+        self._values.append(values)
         self._owners.append(trace)
         characters = sum([len(text) for column in self._text_columns for text in getattr(row, column) or ()])
-        self._held += 500 + (characters or _array_bytes(values))
+        self._held_bytes += _ROW_OVERHEAD_BYTES + (characters or _array_bytes(values))
+
+    def add_table(self, traces: np.ndarray, table: pa.Table) -> None:
+        """Adds many rows. Rows of earlier traces may still follow, until `flush_if_full` has passed them."""
+        self._tables.append((traces, table))
+        self._held_bytes += table.nbytes
 
     def flush_if_full(self, last_trace: int) -> None:
-        """No row of a trace before this one is still to come."""
-        if self._held >= _BUFFER_BYTES:
+        """Writes the rows up to this trace if the buffer is full. No row of an earlier trace may follow."""
+        if self._held_bytes >= _BUFFER_BYTES:
             self._flush(last_trace)
 
     def finish(self) -> dict[str, Blob]:
-        """The files, as `view/split/number`."""
+        """Writes what is left, and returns the files, named `view/split/number`."""
         self._flush(len(self.rows))
         for split, file in self._open.items():
             self._finished[split].append(file.finish())
-        return {f"{self._view}/{s}/{n}": blob for s, blobs in self._finished.items() for n, blob in enumerate(blobs)}
+        return {
+            f"{self._view}/{split}/{number}": blob
+            for split, blobs in self._finished.items()
+            for number, blob in enumerate(blobs)
+        }
 
     def _flush(self, last_trace: int) -> None:
-        release_freed(size := self._held)
-        if self._values:
-            self._tables.append((np.array(self._owners), to_table(self._row_type, self._values)))
-        held, self._tables, self._values, self._owners, self._held = self._tables, [], [], [], 0
-        release_freed(size)
+        held = self._take_buffer()
         if not held:
             return
-        traces, table = np.concatenate([own for own, _ in held]), pa.concat_tables(part for _, part in held)
+        traces = np.concatenate([owners for owners, _ in held])
+        table = pa.concat_tables(part for _, part in held)
         if (np.diff(traces) < 0).any():
             order = np.argsort(traces, kind="stable")
             traces, table = traces[order], table.take(order)
-        if (end := int(np.searchsorted(traces, last_trace, "right"))) < len(traces):
+        end = int(np.searchsorted(traces, last_trace, "right"))
+        if end < len(traces):
             self._tables.append((traces[end:], table.slice(end)))
         self._measure(traces[:end], table.slice(0, end))
         if self._store:
             self._write(traces[:end], table.slice(0, end), self._store)
 
+    def _take_buffer(self) -> list[tuple[np.ndarray, pa.Table]]:
+        """Empties the buffer, and returns its rows as tables."""
+        held = self._tables
+        release_freed(self._held_bytes)
+        if self._values:
+            held.append((np.array(self._owners), to_table(self._row_type, self._values)))
+        self._tables, self._values, self._owners = [], [], []
+        release_freed(self._held_bytes)
+        self._held_bytes = 0
+        return held
+
     def _measure(self, traces: np.ndarray, table: pa.Table) -> None:
         for rows in filter(len, table.to_batches()):
-            measures, own, traces = Measures(rows), traces[: len(rows)], traces[len(rows) :]
-            np.add.at(self.rows, own, 1)
-            np.add.at(self.trained_tokens, own, measures.trained_tokens(self._ruler))
-            np.add.at(self.hashes, own, measures.hashes())
+            owners, traces = traces[: len(rows)], traces[len(rows) :]
+            measures = Measures(rows)
+            np.add.at(self.rows, owners, 1)
+            np.add.at(self.trained_tokens, owners, measures.trained_tokens(self._ruler))
+            np.add.at(self.hashes, owners, measures.hashes())
             add_lengths(self.counts.estimated_tokens, measures.estimated_lengths())
             if "num_tokens" in self._schema.names:
                 add_lengths(self.counts.tokens, rows["num_tokens"].drop_null().to_numpy())
@@ -104,15 +136,18 @@ class ViewOutput:
     def _write(self, traces: np.ndarray, table: pa.Table, store: BlobStore) -> None:
         numbers = self._splits.indices.to_numpy()[traces]
         for number, split in enumerate(self._splits.dictionary.to_pylist()):
-            if (inside := numbers == number).any():
-                if split not in self._open:
-                    self._open[split] = ParquetFile(store, self._schema)
-                self._open[split].write(table if inside.all() else table.filter(inside))
-                if self._open[split].size >= SHARD_BYTES:
-                    self._finished[split].append(self._open.pop(split).finish())
+            inside = numbers == number
+            if not inside.any():
+                continue
+            if split not in self._open:
+                self._open[split] = ParquetFile(store, self._schema)
+            self._open[split].write(table if inside.all() else table.filter(inside))
+            if self._open[split].size >= SHARD_BYTES:
+                self._finished[split].append(self._open.pop(split).finish())
 
 
 def _array_bytes(values: Iterable[Any]) -> int:
+    """Returns the rough size of a row that holds no messages."""
     size = 0
     for value in values:
         if type(value) is np.ndarray:
@@ -124,102 +159,114 @@ def _array_bytes(values: Iterable[Any]) -> int:
     return size
 
 
-_TEXTS = pa.list_(pa.string())
-_REPLY = '{"role":"assistant","content":'
-# Trained tokens weigh sources against each other and bound no row, so they are counted at a typical rate.
-_CHARACTERS_PER_TOKEN = 4
-# These may follow from where a log lies, so they change when it moves.
-_IDS = frozenset({"trace_id", "run_id", "group_id", "task_key", "rejected_trace_id"})
+class _JsonColumn:
+    """A column that holds a list of messages or tools for each row."""
 
-
-class _Messages:
     def __init__(self, column: pa.Array) -> None:
-        self.of_row, self.texts = Nesting.of(column), column.view(_TEXTS).flatten()
-
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        return np.asarray(pc.utf8_length(self.texts).to_numpy())
+        self.of_row = Nesting.of(column)
+        self.texts = column.view(_TEXTS).flatten()
 
     def costs(self) -> np.ndarray:
         """Returns the estimated cost of each row's texts, in which images and other media count as nothing."""
         if not len(self.texts):
             return np.zeros(len(self.of_row.sizes), np.int64)
         costs = estimate.costs(*_bytes(self.texts))
-        openings = pc.binary_slice(self.texts.view(pa.binary()), 0, 32)
-        for at in np.flatnonzero(flags(pc.match_substring(openings, '"content":['))):
+        for at in np.flatnonzero(self.containing(LIST_CONTENT)):
             costs[at] = estimate.cost(text_only(self.texts[at].as_py()))
         return self.of_row.total(costs)
 
+    def containing(self, member: str) -> np.ndarray:
+        """Marks the texts that have this member of a JSON object, wherever it stands."""
+        # Arrow's search for a pattern is several times as fast as its search for a plain text.
+        return flags(pc.match_substring_regex(self.texts.view(pa.binary()), member.replace("[", r"\[")))
+
 
 class Measures:
-    """Each gives one number for each row."""
+    """The measures of many rows of a view. Each method returns one number for each row."""
 
     def __init__(self, rows: pa.RecordBatch) -> None:
         self._rows = rows
 
     @cached_property
-    def _messages(self) -> dict[str, _Messages]:
-        return {field.name: _Messages(self._rows[field.name]) for field in self._rows.schema if field.type == JSON_LIST}
+    def _columns(self) -> dict[str, _JsonColumn]:
+        names = (field.name for field in self._rows.schema if field.type == JSON_LIST)
+        return {name: _JsonColumn(self._rows[name]) for name in names}
 
     def estimated_lengths(self) -> np.ndarray:
-        """As `Ruler.estimate`, but empty for a view without messages. Of a pair, the longer side counts."""
-        if not (costs := {name: each.costs() for name, each in self._messages.items()}):
+        """Returns what `Ruler.estimate` would, or nothing for a view without messages. A pair's longer side counts."""
+        costs = {name: column.costs() for name, column in self._columns.items()}
+        if not costs:
             return np.zeros(0, np.int64)
-        tools, side = costs.pop("tools", 0), np.maximum(costs.pop("chosen", 0), costs.pop("rejected", 0))
-        return np.asarray(row_tokens(sum(costs.values()) + side, tools))
+        tools = costs.pop("tools", 0)
+        longer_side = np.maximum(costs.pop("chosen", 0), costs.pop("rejected", 0))
+        return np.asarray(row_tokens(sum(costs.values()) + longer_side, tools))
 
     def trained_tokens(self, ruler: Ruler) -> np.ndarray:
-        """Exact for rows of tokens. For text, the template's own tokens are not known."""
-        rows, names = self._rows, self._rows.schema.names
-        if "labels" in names:
+        """Counts the tokens in the loss. That is exact for rows of tokens; for text, it lacks the template's own."""
+        rows = self._rows
+        if "labels" in rows.schema.names:
             return Nesting.of(rows["labels"]).total(rows["labels"].flatten().to_numpy() != IGNORED)
-        if "loss_mask" in names:
+        if "loss_mask" in rows.schema.names:
             return Nesting.of(rows["loss_mask"]).total(flags(rows["loss_mask"].flatten()))
-        characters, replies = np.zeros(len(rows), np.int64), [list[str]() for _ in range(len(rows) * ruler.is_exact)]
-        for name in (name for name in ("completion", "messages", "chosen", "rejected") if name in names):
-            said = self._messages[name]
-            trained = flags(rows["trained"].flatten() if name == "messages" else pc.starts_with(said.texts, _REPLY))
-            characters += said.of_row.total((said.lengths - len(_REPLY)) * trained)
-            if ruler.is_exact:
-                for row, text in zip(said.of_row.owner[trained], said.texts.filter(trained).to_pylist(), strict=True):
+        if ruler.is_exact:
+            replies: list[list[str]] = [[] for _ in range(len(rows))]
+            for column, trained in self._trained_messages():
+                texts = column.texts.filter(trained).to_pylist()
+                for row, text in zip(column.of_row.owner[trained], texts, strict=True):
                     replies[row].append(text)
-        return np.array([reply_tokens(own, ruler) for own in replies]) if replies else _tokens(characters)
+            return np.array([reply_tokens(own, ruler) for own in replies], np.int64)
+        characters = np.zeros(len(rows), np.int64)
+        for column, trained in self._trained_messages():
+            characters += column.of_row.total(_written_characters(column.texts) * trained)
+        return np.asarray(divide_up(characters, _CHARACTERS_PER_TOKEN))
 
     def hashes(self) -> np.ndarray:
-        """Of each row without its ids. A column of nulls adds nothing, so that adding one changes no hash."""
+        """Hashes each row without its ids. A column of nulls adds nothing, so that adding one changes no hash."""
         names = [name for name in self._rows.schema.names if name not in _IDS]
         return _mixed(_hashes(self._rows.select(names).to_struct_array()))
 
+    def _trained_messages(self) -> Iterator[tuple[_JsonColumn, np.ndarray]]:
+        """Yields each column that can hold trained replies, with a mask of those among its messages."""
+        for name, column in self._columns.items():
+            if name == "messages":
+                yield column, flags(self._rows["trained"].flatten())
+            elif name in ("completion", "chosen", "rejected"):
+                yield column, column.containing(ASSISTANT_ROLE)
+
 
 def reply_tokens(replies: Sequence[str], ruler: Ruler) -> int:
+    """Counts the tokens that the model wrote in these replies, which are JSON text."""
     if ruler.is_exact and replies:
-        return ruler.count("\n".join(piece for reply in replies for piece in _written(loads(reply))))
-    return int(_tokens(sum(map(len, replies)) - len(_REPLY) * len(replies)))
+        return ruler.count("\n".join(text for reply in replies for text in _written_texts(loads(reply))))
+    characters = sum(map(len, replies)) - _AROUND_REPLY * len(replies)
+    return int(divide_up(characters, _CHARACTERS_PER_TOKEN))
 
 
 def estimated_tokens(replies: pa.Array, of_owner: Nesting) -> np.ndarray:
-    """As `reply_tokens` without a tokenizer, for the replies of each owner."""
-    return np.asarray(_tokens(of_owner.total(pc.utf8_length(replies).to_numpy() - len(_REPLY))))
+    """Returns what `reply_tokens` would without a tokenizer, for the replies of each owner."""
+    return np.asarray(divide_up(of_owner.total(_written_characters(replies)), _CHARACTERS_PER_TOKEN))
 
 
-def _tokens(characters: Any) -> Any:
-    return -(-characters // _CHARACTERS_PER_TOKEN)
+def _written_characters(replies: pa.Array) -> np.ndarray:
+    return np.asarray(pc.utf8_length(replies).to_numpy() - _AROUND_REPLY)
 
 
-def _written(reply: dict[str, Any]) -> Iterator[str]:
+def _written_texts(reply: MessageDict) -> Iterator[str]:
+    """Yields a reply's reasoning, content and calls."""
     calls = (call["function"] for call in reply.get("tool_calls", ()))
     for piece in filter(None, (reply.get("reasoning_content"), reply["content"], *calls)):
         yield piece if type(piece) is str else msgspec.json.encode(piece).decode()
 
 
 def _hashes(values: pa.Array) -> np.ndarray:
-    """0 for null. Polars' own hash would not do: it changes with the version."""
+    """Hashes each value, with 0 for null. Polars' own hash would not do: it changes with the version."""
     found = np.zeros(len(values), np.uint64)
     if values.null_count == len(values):
         return found
     if pa.types.is_struct(values.type):
         for at, field in enumerate(values.type):
-            found += _mixed(_hashes(values.field(at)) * np.uint64(xxhash.xxh3_64_intdigest(field.name.encode()) | 1))
+            odd_factor = np.uint64(xxhash.xxh3_64_intdigest(field.name.encode()) | 1)
+            found += _mixed(_hashes(values.field(at)) * odd_factor)
     elif pa.types.is_primitive(values.type):
         numbers = values.fill_null(pa.scalar(0).cast(values.type)).to_numpy(zero_copy_only=False)
         found += numbers.astype(np.float64).view(np.uint64) + np.uint64(1)
@@ -231,8 +278,9 @@ def _hashes(values: pa.Array) -> np.ndarray:
 
 
 def _bytes(values: pa.Array) -> tuple[memoryview, np.ndarray]:
-    """Texts or lists as bytes end to end, and where each begins."""
-    values = values.view(_TEXTS) if values.type == JSON_LIST else values
+    """Returns texts or lists as bytes end to end, and where each begins."""
+    if values.type == JSON_LIST:
+        values = values.view(_TEXTS)
     if not pa.types.is_list(values.type):
         _, offsets, data = values.buffers()
         return memoryview(data or b""), np.frombuffer(offsets, np.int32, len(values) + 1, 4 * values.offset)
@@ -240,8 +288,12 @@ def _bytes(values: pa.Array) -> tuple[memoryview, np.ndarray]:
     if values.type == _TEXTS:
         data, inner = _bytes(items)
         return data, inner[offsets]
-    is_number = pa.types.is_primitive(items.type)
-    numbers = flags(items) if items.type == pa.bool_() else items.to_numpy() if is_number else _hashes(items)
+    if items.type == pa.bool_():
+        numbers = flags(items)
+    elif pa.types.is_primitive(items.type):
+        numbers = items.to_numpy()
+    else:
+        numbers = _hashes(items)
     return numbers.view(np.uint8).data, offsets * numbers.itemsize
 
 

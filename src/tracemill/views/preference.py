@@ -1,130 +1,134 @@
-"""The preference view: where a group's best and worst rollouts first part ways."""
+"""Makes the preference view: the point where a group's best and worst rollouts first part ways."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from tracemill.folder.schema.views import Preference
 from tracemill.folder.shards import Shard
-from tracemill.folder.trees import Node, trees, without_replies
+from tracemill.folder.trees import Tree, trees, without_replies
+from tracemill.model.conversation import Conversation
 from tracemill.model.incomplete import Incomplete
+from tracemill.model.message import Message
 from tracemill.options import Options
-from tracemill.views.edits.conversation import Conversation
-from tracemill.views.edits.editor import Editor
-from tracemill.views.edits.supply import completed_tools, with_tools
+from tracemill.views.edits.editor import Edited, Editor, before_media
+from tracemill.views.edits.supply import completed_tools
 from tracemill.views.ideas import sibling_pairs
-from tracemill.views.trainer_json import message_dict, message_json
-from tracemill.views.view_input import BEHIND_MEDIA, TRACE_COLUMNS, EditedInput, LeftOut, Plan, ShardContext, ViewInput
+from tracemill.views.reasons import LeftOut, Reason
+from tracemill.views.trainer_json import MessageDict, message_dict, message_json, tools_json
+from tracemill.views.view_input import TRACE_COLUMNS, Plan, RejectedSide, ShardContext, ViewInput
 
 
-class RejectedSide(NamedTuple):
-    trace: dict[str, Any]
-    # Its edited branches, each with how many of its first messages are as logged.
-    branches: list[tuple[Conversation, int]]
-    # Why replies of it are not to be trained.
-    reasons: list[str]
+def preference(trace: ViewInput) -> Iterator[Preference | LeftOut]:
+    """Yields the pair of which this trace is the better side or, if it has none, the pairs of its run's ideas."""
+    if trace.selection.rejected_row is None:
+        assert trace.ideas is not None
+        yield from sibling_pairs(trace, trace.ideas)
+        return
+    rejected = trace.context.rejected[trace.tree.row]
+    conversations, lost = _text_conversations(trace.edited)
+    reason = Reason.SAME_REPLIES
+    for better in conversations:
+        for worse in rejected.conversations:
+            at = _first_difference(better, worse)
+            if at is None:
+                continue
+            if at and better.path[at] in better.trained and worse.path[at] in worse.trained:
+                yield _pair(trace, better, worse, at)
+                return
+            reason = Reason.DIFFERENT_PROMPTS
+    # If either side lost a reply, that is the likelier cause.
+    yield LeftOut([*trace.incomplete.values(), *lost, *rejected.reasons, reason][0])
 
 
 def load_rejected(plan: Plan, other_shards: Mapping[int, Shard], context: ShardContext) -> dict[int, RejectedSide]:
-    """The text of each pair's worse side, which may lie in any shard, by the row of the better side."""
-    wanted: dict[int, dict[int, int]] = defaultdict(dict)
+    """Reads each pair's worse side, which may lie in any shard. Returns them by the row of the better side."""
+    better_rows: dict[int, dict[int, int]] = defaultdict(dict)
     for row, number in enumerate(plan.fields.get("rejected_shard", ())):
         if number is not None:
-            wanted[number][plan.fields["rejected_row"][row]] = row
+            better_rows[number][plan.fields["rejected_row"][row]] = row
     sides = {}
-    for number, rows in wanted.items():
+    for number, rows in better_rows.items():
         editor = Editor(other_shards[number], context.options, context.supplies, context.ruler)
         for tree in trees(other_shards[number], TRACE_COLUMNS, sorted(rows)):
-            if not context.options.train_summaries:
-                tree.hide_summaries()
-            # Running into the limit, like a bad call, is what makes this side the worse one. So there is no mask.
-            unfit = {} if context.options.train_incomplete else tree.incomplete()
-            unfit = {node: why for node, why in unfit.items() if why != Incomplete.AT_LIMIT}
-            edited = [editor.edit(tree, branch, masks=False) for branch in without_replies(tree.branches(), unfit)]
-            conversations, reasons = _as_text(edited)
-            branches = [(conversation, conversation.intact(tree)) for conversation in conversations]
-            sides[rows[tree.row]] = RejectedSide(tree.trace, branches, [*unfit.values(), *reasons])
+            sides[rows[tree.row]] = _rejected_side(tree, editor, context.options)
     return sides
 
 
-def _as_text(edited: list[tuple[Conversation | None, dict[int, str]]]) -> tuple[list[Conversation], list[str]]:
+def _rejected_side(tree: Tree, editor: Editor, options: Options) -> RejectedSide:
+    """Edits a worse side. It keeps bad calls and replies that ran into the limit, which are what make it worse."""
+    if not options.train_summaries:
+        tree.hide_summaries()
+    incomplete = {} if options.train_incomplete else tree.incomplete()
+    incomplete = {node: reason for node, reason in incomplete.items() if reason != Incomplete.AT_LIMIT}
+    edited = [editor.edit(tree, branch, masks=False) for branch in without_replies(tree.branches(), incomplete)]
+    conversations, reasons = _text_conversations(edited)
+    return RejectedSide(tree.trace, conversations, [*incomplete.values(), *reasons])
+
+
+def _text_conversations(edited: list[Edited]) -> tuple[list[Conversation], list[str]]:
     """Returns each edited branch up to its first attachment, and the reasons why replies were lost."""
     conversations, reasons = list[Conversation](), list[str]()
     for whole, lost in edited:
         reasons += lost.values()
-        if whole:
-            conversations.append(start := whole.before_media())
-            reasons += [BEHIND_MEDIA] if start.trained != whole.trained else []
+        if whole is None:
+            continue
+        start = before_media(whole)
+        conversations.append(start)
+        if start.trained != whole.trained:
+            reasons.append(Reason.BEHIND_MEDIA)
     return conversations, reasons
 
 
-def preference(item: ViewInput) -> Iterator[Preference | LeftOut]:
-    if item.selection.rejected_row is None:
-        assert item.ideas is not None
-        yield from sibling_pairs(item, item.ideas)
-        return
-    other: RejectedSide = item.context.rejected[item.tree.row]
-    cause = "the best and worst rollouts give the same replies"
-    conversations, lost = _as_text(item.edited)
-    for better in conversations:
-        for worse, intact in other.branches:
-            at = _first_difference(list(better.nodes.values()), list(worse.nodes.values()), item.options)
-            if at is None:
-                continue
-            if not at or better.path[at] not in better.trained or worse.path[at] not in worse.trained:
-                cause = "the best and worst rollouts differ before any reply does"
-                continue
-            yield _pair(item, better, worse, at, intact)
-            return
-    yield LeftOut(next(iter([*item.incomplete.values(), *lost, *other.reasons]), cause))
+def _first_difference(better: Conversation, worse: Conversation) -> int | None:
+    """Returns the first place at which two conversations say different things."""
+    for at, (one, other) in enumerate(zip(better.messages, worse.messages, strict=False)):
+        if _meaning(one) != _meaning(other):
+            return at
+    return None
 
 
-def _pair(item: ViewInput, better: Conversation, worse: Conversation, at: int, worse_intact: int) -> Preference:
-    options, other = item.options, item.context.rejected[item.tree.row].trace
+def _meaning(message: Message) -> MessageDict:
+    """Returns a message as a trainer gets it, less the call ids, which are random."""
+    written = message_dict(message)
+    calls = [call["function"] for call in written.get("tool_calls", ())]
+    return written | {"tool_calls": calls, "tool_call_id": None}
+
+
+def _pair(trace: ViewInput, better: Conversation, worse: Conversation, at: int) -> Preference:
+    """Returns the row for two conversations that share their messages before this place."""
+    options, rejected = trace.options, trace.context.rejected[trace.tree.row].columns
     if options.adds_tools:
-        supplied = item.context.supplies.tools
-        is_unedited = better.tools_inferred or better.tools == item.tree.tools_for(_logged_path(item, better))
-        tools = completed_tools(better.tools, supplied, list(worse.nodes.values()))
-        better = with_tools(better, tools, is_unedited and not supplied)
-    if options.no_reasoning:
-        worse_intact = min(worse_intact, worse.first_reasoning())
-    shown, chosen, rejected = EditedInput(item, better), _side(better, at, options), _side(worse, at, options)
+        # A row has one list of tools, which must cover the calls of both sides.
+        supplied = trace.context.supplies.tools
+        tools = completed_tools(better.tools, supplied, worse.messages)
+        better = replace(better, tools=tools, intact=0 if supplied and tools != better.tools else better.intact)
+    better_end, worse_end = _side_end(better, at, options), _side_end(worse, at, options)
     return Preference(
-        *item.ids,
-        reward=item.trace["reward"],
-        rejected_trace_id=other["trace_id"],
-        margin=item.trace["reward"] - other["reward"],
+        *trace.ids,
+        reward=trace.columns["reward"],
+        rejected_trace_id=rejected["trace_id"],
+        margin=trace.columns["reward"] - rejected["reward"],
         num_tokens=None,
-        prompt=shown.messages(better.path[:at]),
-        chosen=shown.messages(chosen),
-        rejected=[message_json(worse.nodes[node], not options.no_reasoning) for node in rejected],
-        tools=shown.tools(better.path),
-        edited=at + len(chosen) > shown.unedited or at + len(rejected) > worse_intact,
+        prompt=trace.json(better, 0, at),
+        chosen=trace.json(better, at, better_end),
+        rejected=list(map(message_json, worse.messages[at:worse_end])),
+        tools=tools_json(better.tools),
+        edited=better.is_edited(better_end) or worse.is_edited(worse_end),
     )
 
 
-def _logged_path(item: ViewInput, conversation: Conversation) -> list[int]:
-    return next(branch.path for branch in item.branches if branch.number == conversation.branch)
+def _side_end(conversation: Conversation, start: int, options: Options) -> int:
+    """Returns the place just after a side that starts with the reply at `start`.
 
-
-def _side(conversation: Conversation, at: int, options: Options) -> list[int]:
-    """Trainers put the whole side in the loss, so it ends before any reply that is masked or incomplete."""
-    last = at
-    for place, node in enumerate(conversation.path[at:] if options.preference_scope == "continuation" else (), at):
-        if node in conversation.trained:
-            last = place
-        elif conversation.nodes[node].sampled:
-            break
-    return conversation.path[at : last + 1]
-
-
-def _first_difference(better: list[Node], worse: list[Node], options: Options) -> int | None:
-    def meaning(node: Node) -> dict[str, Any]:
-        """The message as a trainer gets it, less the call ids, which are random."""
-        message = message_dict(node, not options.no_reasoning)
-        calls = [call["function"] for call in message.get("tool_calls", ())]
-        return message | {"tool_calls": calls, "tool_call_id": None}
-
-    return next(
-        (at for at, pair in enumerate(zip(better, worse, strict=False)) if meaning(pair[0]) != meaning(pair[1])), None
-    )
+    Trainers put the whole side in the loss, so it ends before any reply that is masked or incomplete.
+    """
+    end = start + 1
+    if options.preference_scope == "continuation":
+        for at in range(start, len(conversation.path)):
+            if conversation.path[at] in conversation.trained:
+                end = at + 1
+            elif conversation.messages[at].sampled:
+                break
+    return end

@@ -1,187 +1,198 @@
-"""The views that hold conversations as text: sft, chat, kto and prompts."""
+"""Makes the views that hold conversations as text: sft, chat, kto and prompts."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from tracemill.folder.schema.views import Chat, Kto, Prompts, Sft
 from tracemill.folder.trees import Branch
-from tracemill.model.incomplete import FOLLOWS
+from tracemill.model.conversation import Conversation
+from tracemill.model.incomplete import GapPlace, gap_place
 from tracemill.model.jsontext import dumps, loads
-from tracemill.views.edits.editor import TRANSFORM
-from tracemill.views.trainer_json import as_text, holds_media
-from tracemill.views.view_input import BEHIND_MEDIA, TOO_LONG, EditedInput, LeftOut, ViewInput
+from tracemill.model.message import Message
+from tracemill.views.reasons import LeftOut, Reason
+from tracemill.views.trainer_json import as_text, holds_media, tools_json
+from tracemill.views.view_input import ViewInput
 
-NO_PROMPT = "a reply has nothing before it"
-
-
-class TrainedSpan(NamedTuple):
-    """Positions on a branch's path: from the first reply to train to just after the last."""
-
-    branch: Branch
-    start: int
-    end: int
-
-    @property
-    def replies(self) -> list[int]:
-        return [node for node in self.branch.path[self.start : self.end] if node in self.branch.trained]
+# What logs call a task's reference answer. A worked solution comes last, as a task that has both is graded by its
+# short answer.
+_ANSWER_KEYS = (
+    "answer ground_truth gts target reference_answer expected_answer expected_output reference label solution"
+).split()
+# The objects within a task that may hold it.
+_ANSWER_HOLDERS = ("reward_model", "reward_spec", "info", "extra_info", "metadata")
 
 
-def spans(item: ViewInput) -> Iterator[TrainedSpan | LeftOut]:
-    """Trainers mask by role, so an assistant turn that must not be trained ends a span."""
-    nodes = item.tree.nodes
-    for branch in item.branches:
-        start = end = 0
-        for at, node in enumerate(branch.path):
-            if node in branch.trained and at == 0:
-                yield LeftOut(NO_PROMPT)
-            elif node in branch.trained:
-                start, end = start or at, at + 1
-            elif start and nodes[node].role == "assistant":
-                yield TrainedSpan(branch, start, end)
-                start = 0
-        if start:
-            yield TrainedSpan(branch, start, end)
-    yield from item.incomplete_replies()
+def sft(trace: ViewInput, conversation: Conversation) -> Iterator[Sft | LeftOut]:
+    """Yields a row for each run of trained replies. Trainers mask by role, so any other assistant turn ends a row."""
+    replies: list[int] = []
+    for at, node in enumerate(conversation.path):
+        if node in conversation.trained:
+            if at:
+                replies.append(at)
+            else:
+                yield LeftOut(Reason.NO_PROMPT)
+        elif replies and conversation.messages[at].role == "assistant":
+            yield _sft_row(trace, conversation, replies)
+            replies = []
+    if replies:
+        yield _sft_row(trace, conversation, replies)
 
 
-def sft(item: ViewInput) -> Iterator[Sft | LeftOut]:
-    for span in spans(item):
-        if isinstance(span, LeftOut):
-            yield span
-            continue
-        if span.end > item.room:
-            yield LeftOut(TOO_LONG)
-            continue
-        path, replies = span.branch.path[: span.end], span.replies
-        yield Sft(
-            *item.ids,
-            reward=item.reward(replies),
-            branch=span.branch.number,
-            nodes=replies,
-            num_tokens=item.recorded_length(path),
-            prompt=item.messages(path[: span.start]),
-            completion=item.messages(path[span.start :]),
-            tools=item.tools(path),
-        )
+def _sft_row(trace: ViewInput, conversation: Conversation, replies: list[int]) -> Sft | LeftOut:
+    """Returns the row that trains the replies at these places."""
+    start, end = replies[0], replies[-1] + 1
+    if not conversation.fits(end):
+        return LeftOut(Reason.TOO_LONG)
+    nodes = [conversation.path[at] for at in replies]
+    return Sft(
+        *trace.ids,
+        reward=trace.reward(nodes),
+        branch=conversation.branch,
+        nodes=nodes,
+        num_tokens=trace.recorded_length(conversation, end),
+        prompt=trace.json(conversation, 0, start),
+        completion=trace.json(conversation, start, end),
+        tools=tools_json(conversation.tools),
+        edited=conversation.is_edited(end),
+    )
 
 
-def chat(item: ViewInput) -> Iterator[Chat | LeftOut]:
-    for number, path, trained in item.branches:
-        if len(path) > item.room:
-            yield LeftOut(TOO_LONG)
-            continue
-        yield Chat(
-            *item.ids,
-            reward=item.reward(trained),
-            branch=number,
-            num_tokens=item.recorded_length(path),
-            messages=item.messages(path),
-            trained=[node in trained for node in path],
-            tools=item.tools(path),
-        )
-    yield from item.incomplete_replies()
+def chat(trace: ViewInput, conversation: Conversation) -> Iterator[Chat | LeftOut]:
+    """Yields the whole conversation as one row."""
+    end = len(conversation.path)
+    if not conversation.fits(end):
+        yield LeftOut(Reason.TOO_LONG)
+        return
+    yield Chat(
+        *trace.ids,
+        reward=trace.reward(conversation.trained),
+        branch=conversation.branch,
+        num_tokens=trace.recorded_length(conversation, end),
+        messages=trace.json(conversation),
+        trained=[node in conversation.trained for node in conversation.path],
+        tools=tools_json(conversation.tools),
+        edited=conversation.is_edited(end),
+    )
 
 
-def kto(item: ViewInput) -> Iterator[Kto | LeftOut]:
-    for _, path, trained in item.branches:
-        for at, node in enumerate(path):
-            if node not in trained:
-                continue
-            reward = item.reward([node])
-            if reward is None or at == 0:
-                yield LeftOut("a reply proposed no scored idea" if at else NO_PROMPT)
-                continue
-            if (label := _is_desirable(item, node, reward)) is None:
-                yield LeftOut("the trunk that its ideas started from is unknown")
-                continue
-            if at >= item.room:
-                yield LeftOut(TOO_LONG)
-                continue
-            yield Kto(
-                *item.ids,
-                reward=reward,
-                node=node,
-                num_tokens=item.recorded_length(path[: at + 1]),
-                prompt=item.messages(path[:at]),
-                completion=item.messages([node]),
-                label=label,
-                tools=item.tools(path),
-            )
-    yield from item.incomplete_replies()
+def kto(trace: ViewInput, conversation: Conversation) -> Iterator[Kto | LeftOut]:
+    """Yields a labelled row for each trained reply."""
+    for at in conversation.trained_places():
+        yield _kto_row(trace, conversation, at)
 
 
-def _is_desirable(item: ViewInput, node: int, reward: float) -> bool | None:
-    if item.options.kto_threshold is not None:
-        return reward >= item.options.kto_threshold
-    if item.selection.desirable is None and item.ideas is not None:
-        return item.ideas.is_desirable(node)
-    return bool(item.selection.desirable)
+def _kto_row(trace: ViewInput, conversation: Conversation, at: int) -> Kto | LeftOut:
+    if at == 0:
+        return LeftOut(Reason.NO_PROMPT)
+    node, end = conversation.path[at], at + 1
+    reward = trace.reward([node])
+    if reward is None:
+        return LeftOut(Reason.NO_SCORED_IDEA)
+    label = _is_desirable(trace, node, reward)
+    if label is None:
+        return LeftOut(Reason.UNKNOWN_TRUNK)
+    if not conversation.fits(end):
+        return LeftOut(Reason.TOO_LONG)
+    return Kto(
+        *trace.ids,
+        reward=reward,
+        node=node,
+        num_tokens=trace.recorded_length(conversation, end),
+        prompt=trace.json(conversation, 0, at),
+        completion=trace.json(conversation, at, end),
+        label=label,
+        tools=tools_json(conversation.tools),
+        edited=conversation.is_edited(end),
+    )
 
 
-def prompts(item: ViewInput) -> Iterator[Prompts | LeftOut]:
-    path = item.tree.path_to(item.tree.column("sampled").index(True))
+def _is_desirable(trace: ViewInput, node: int, reward: float) -> bool | None:
+    """Returns a reply's label: by `--kto-threshold`, or else by its trace's label or by the ideas that it proposed."""
+    if trace.options.kto_threshold is not None:
+        return reward >= trace.options.kto_threshold
+    if trace.selection.desirable is None and trace.ideas is not None:
+        return trace.ideas.is_desirable(node)
+    return bool(trace.selection.desirable)
+
+
+def prompts(trace: ViewInput) -> Iterator[Prompts | LeftOut]:
+    """Yields one row, with the messages before the trace's first reply."""
+    yield _prompts_row(trace)
+
+
+def _prompts_row(trace: ViewInput) -> Prompts | LeftOut:
+    path = trace.tree.path_to(trace.tree.column("sampled").index(True))
     if len(path) == 1:
-        yield LeftOut(NO_PROMPT)
-        return
-    if (why := item.incomplete.get(path[-1], "")).startswith(FOLLOWS):
-        yield LeftOut(why)
-        return
-    edited, asked = False, _asked(item, path)
-    if item.needs_edits:
-        if (opening := _edited_opening(item, path)) is None:
-            yield LeftOut(TRANSFORM)
-            return
-        item, path = opening
-        edited = len(path) - 1 > item.unedited
-    if any(holds_media(item.tree.nodes[node].parts) for node in path[:-1]):
-        yield LeftOut(BEHIND_MEDIA)
-        return
-    task = item.context.tasks[item.tree.row].as_py()
-    if task and type(logged := loads(task)) is dict and logged.keys() >= {"type", "data"}:
-        task = dumps(logged["data"])
-    if edited and task and type(data := loads(task)) is dict and asked is not None and data.get("prompt") == asked:
-        # This copy would bring back what an edit took out.
-        task = dumps(data | {"prompt": _asked(item, path)})
-    yield Prompts(
-        *item.ids,
-        task_key=item.trace["task_key"],
+        return LeftOut(Reason.NO_PROMPT)
+    if gap_place(trace.incomplete.get(path[-1])) is GapPlace.CONTEXT:
+        return LeftOut(trace.incomplete[path[-1]])
+    prompt = _edited_prompt(trace, path)
+    if prompt is None:
+        return LeftOut(Reason.TRANSFORM)
+    if any(holds_media(message.parts) for message in prompt.messages):
+        return LeftOut(Reason.BEHIND_MEDIA)
+
+    task = _task_data(trace)
+    edited = prompt.is_edited(len(prompt.path))
+    if edited and task:
+        logged = [trace.tree.nodes[node] for node in path]
+        task = _with_question(task, _question(logged), _question(prompt.messages))
+    return Prompts(
+        *trace.ids,
+        task_key=trace.columns["task_key"],
         task=task,
-        mean_reward=item.selection.task_reward,
-        rollouts=item.selection.task_rollouts or 0,
-        prompt=item.messages(path[:-1]),
-        tools=item.tools(path),
+        mean_reward=trace.selection.task_reward,
+        rollouts=trace.selection.task_rollouts or 0,
+        prompt=trace.json(prompt),
+        tools=tools_json(prompt.tools),
         answer=answer_of(loads(task)) if task else None,
         edited=edited,
     )
 
 
-def _asked(item: ViewInput, path: list[int]) -> str | None:
-    """The text of the last user message."""
-    nodes = map(item.tree.nodes.__getitem__, reversed(path))
-    return next((node.content or "" for node in nodes if node.role == "user"), None)
+def _edited_prompt(trace: ViewInput, path: list[int]) -> Conversation | None:
+    """Returns what the edits leave before the reply that ends a path, or None if they leave nothing.
 
-
-def _edited_opening(item: ViewInput, path: list[int]) -> tuple[EditedInput, list[int]] | None:
-    """The edited branch of the first reply, and its path up to that reply. A transform sees the whole branch."""
-    found = (edit for branch, edit in zip(item.branches, item.edited, strict=True) if path[-1] in branch.path)
-    conversation, _ = next(found, None) or item.context.editor.edit(item.tree, Branch(0, path, frozenset()))
+    The reply's whole branch is edited, since a transform expects to see that.
+    """
+    reply = path[-1]
+    holding = (edited for branch, edited in zip(trace.branches, trace.edited, strict=True) if reply in branch.path)
+    conversation, _ = next(holding, None) or trace.context.editor.edit(trace.tree, Branch(0, path, frozenset()))
     if conversation is None:
         return None
-    nodes = conversation.nodes
-    end = next((at for at, node in enumerate(conversation.path) if node == path[-1] or nodes[node].sampled), 0)
-    return (EditedInput(item, conversation), conversation.path[: end + 1]) if end else None
+    for at, node in enumerate(conversation.path):
+        if node == reply or conversation.messages[at].sampled:
+            return conversation.start(at) if at else None
+    return None
 
 
-# A worked solution comes last, as a task that has both is graded by its short answer.
-_KEYS = "answer ground_truth gts target reference_answer expected_answer expected_output reference label solution"
-_HOLDERS = ("reward_model", "reward_spec", "info", "extra_info", "metadata")
+def _task_data(trace: ViewInput) -> str | None:
+    """Returns the JSON of a trace's task, without the wrapper that verifiers puts around it."""
+    task: str | None = trace.context.tasks[trace.tree.row].as_py()
+    logged = loads(task) if task else None
+    return dumps(logged["data"]) if type(logged) is dict and logged.keys() >= {"type", "data"} else task
+
+
+def _question(messages: list[Message]) -> str | None:
+    """Returns the text of the last user message."""
+    return next((message.content or "" for message in reversed(messages) if message.role == "user"), None)
+
+
+def _with_question(task: str, logged: str | None, edited: str | None) -> str:
+    """Replaces a task's own copy of the question, which would bring back what an edit took out."""
+    data = loads(task)
+    has_copy = type(data) is dict and logged is not None and data.get("prompt") == logged
+    return dumps(data | {"prompt": edited}) if has_copy else task
 
 
 def answer_of(task: Any) -> str | None:
+    """Returns a task's reference answer, whatever its log calls it."""
     if type(task) is not dict:
         return None
-    for holder in (task, *map(task.get, _HOLDERS)):
-        for value in map(holder.get, _KEYS.split()) if type(holder) is dict else ():
+    holders = [holder for holder in (task, *map(task.get, _ANSWER_HOLDERS)) if type(holder) is dict]
+    for holder in holders:
+        for value in map(holder.get, _ANSWER_KEYS):
             if value not in (None, "", []):
-                return as_text(value[0] if type(value) is list and len(value) == 1 and type(value[0]) is str else value)
+                is_one_text = type(value) is list and len(value) == 1 and type(value[0]) is str
+                return as_text(value[0] if is_one_text else value)
     return None

@@ -1,175 +1,190 @@
-"""One trace's rows in one view: edited, within the limit, and with an account of the replies that no row trains."""
+"""Makes one trace's rows in one view, and accounts for the replies that no row trains.
+
+A branch view is given each conversation of the trace: edited, cut before any media that the view cannot hold, and
+fitted to `--max-tokens`. Any other view is given the trace alone.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
+from tracemill.folder.schema.views import Chat, Kto, Preference
 from tracemill.model.columns import Row
+from tracemill.model.conversation import Conversation
 from tracemill.options.outputs import View, load
-from tracemill.views.edits.conversation import Conversation
-from tracemill.views.edits.overflow import Fitting
+from tracemill.views.edits.editor import before_media, without_reasoning
+from tracemill.views.edits.overflow import Fitter
 from tracemill.views.edits.stored import EditsWriter, row_key
 from tracemill.views.edits.supply import undeclared
+from tracemill.views.reasons import LeftOut, Reason
 from tracemill.views.tokens.ruler import Ruler
 from tracemill.views.trainer_json import message_json
-from tracemill.views.view_input import BEHIND_MEDIA, TOO_LONG, EditedInput, LeftOut, ShardContext, ViewInput
+from tracemill.views.view_input import ShardContext, ViewInput
 
 Rows = Iterable[Row | LeftOut]
-# What a build may warn of: traces that call tools which they do not declare, and the characters of rows and of the
-# conversations that they were made from.
+# The keys of `remarks`, which a build may warn of. The first counts traces that call tools which they do not declare.
+# The others count characters: those of the rows, and those of the conversations that the rows were made from.
 UNDECLARED, WRITTEN, DISTINCT = "undeclared", "written", "distinct"
 
 
 class RowMaker:
-    """For one view of one shard."""
+    """The maker of one view's rows for the traces of one shard."""
 
     def __init__(self, view: View, context: ShardContext, edits: EditsWriter | None) -> None:
         self._view, self._options, self._ruler = view, context.options, context.ruler
-        self._maker: Callable[[ViewInput], Rows] = load(view.maker)
+        self._maker: Callable[..., Rows] = load(view.maker)
         self._has_tokens = view.on_release == "retokenize"
         self._edits = edits if self._has_tokens else None
         # Only what a user asked for is warned of: the defaults leave nothing to do about it.
-        self._notes_text = view.name == "sft" and self._options.rewrites
+        self._counts_text = view.name == "sft" and self._options.rewrites
         self.remarks = Counter[str]()
-        # Of the last trace: for each reply that no row trains, why.
+        # The replies of the latest trace that no row trains, and why.
         self.lost: dict[int, str] = {}
-        self._is_undeclared = False
+        self._calls_undeclared = False
 
-    def rows(self, item: ViewInput) -> Rows:
-        self.lost, self._is_undeclared = {}, False
-        if not self._view.by_branch:
-            return map(self._within_limit, self._maker(item)) if self._options.max_tokens else self._maker(item)
-        if self._options.max_tokens or item.needs_edits:
-            return self._edited(item)
-        return self._noting(item, self._maker(item))
+    def rows(self, trace: ViewInput) -> Rows:
+        """Yields a trace's rows. Once they are all taken, `lost` is complete."""
+        self.lost, self._calls_undeclared = {}, False
+        if self._view.by_branch:
+            return self._branch_rows(trace)
+        return map(self._within_limit, self._maker(trace))
 
-    def _edited(self, item: ViewInput) -> Iterator[Row | LeftOut]:
-        for conversation, lost in item.edited:
+    def _branch_rows(self, trace: ViewInput) -> Iterator[Row | LeftOut]:
+        for conversation, lost in trace.edited:
             self.lost |= lost
             if conversation is None or not conversation.trained:
                 yield LeftOut(next(iter(lost.values())))
                 continue
             if not self._view.keeps_media:
-                whole, conversation = conversation, conversation.before_media()
-                behind = whole.trained - conversation.trained
-                self.lost |= dict.fromkeys(behind, BEHIND_MEDIA)
-                yield from [LeftOut(BEHIND_MEDIA)] * len(behind)
-                if not conversation.trained:
-                    continue
-            texts = Counter[str]()
-            for piece in self._fitted(EditedInput(item, conversation)):
-                for row in [piece] if isinstance(piece, LeftOut) else self._noting(piece, self._marked(piece)):
-                    if self._notes_text and not isinstance(row, LeftOut):
-                        self._note_text(row, texts)
-                    yield row
+                whole, conversation = conversation, before_media(conversation)
+                yield from self._lose_each(whole.trained - conversation.trained, Reason.BEHIND_MEDIA)
+            if conversation.trained:
+                yield from self._conversation_rows(trace, conversation)
+        for node in trace.incomplete_replies():
+            yield from self._lose_each([node], trace.incomplete[node])
+        if self._calls_undeclared:
+            self.remarks[UNDECLARED] += 1
+
+    def _conversation_rows(self, trace: ViewInput, conversation: Conversation) -> Iterator[Row | LeftOut]:
+        texts = Counter[str]() if self._counts_text else None
+        for piece in self._fitted(trace, conversation):
+            if isinstance(piece, LeftOut):
+                yield piece
+                continue
+            for row in self._piece_rows(trace, piece):
+                if texts is not None and not isinstance(row, LeftOut):
+                    self._count_text(row, texts)
+                yield row
+        if texts:
             self.remarks[DISTINCT] += sum(map(len, texts.elements()))
-        yield from self._noting(item, item.incomplete_replies(), made_rows=False)
 
-    def _fitted(self, whole: EditedInput) -> Iterator[EditedInput | LeftOut]:
-        options, conversation, path = self._options, whole.conversation, whole.conversation.path
-        if options.max_tokens is None:
-            yield whole
-            return
-        if options.overflow == "drop" and self._has_tokens:
-            yield self._hopeful(whole, options.max_tokens)
-            return
-        fitting = Fitting(conversation, whole.messages(path), self._ruler, options.max_tokens)
-        if options.overflow == "drop":
-            whole.room = fitting.room
-            yield whole
-            return
-        windows = fitting.windows()
-        if options.overflow == "cut":
-            kept = [at for at in fitting.replies if at < fitting.room]
-            if kept and len(kept) / len(fitting.replies) < options.min_kept:
-                self.lost |= dict.fromkeys(conversation.trained, "--min-kept")
-                yield LeftOut("--min-kept")
-                return
-            windows = iter([(range(fitting.room), kept)] if kept else [])
-        waiting = set(conversation.trained)
-        for places, replies in windows:
-            nodes = {path[at]: conversation.nodes[path[at]] for at in places}
-            trained = frozenset(path[at] for at in replies)
-            waiting -= trained
-            yield whole.part(replace(conversation.holding(nodes), trained=trained))
-        self.lost |= dict.fromkeys(waiting, TOO_LONG)
-        if options.overflow == "window":
-            yield from [LeftOut(TOO_LONG)] * len(waiting)
-        elif waiting == conversation.trained:
-            yield LeftOut(TOO_LONG)
-
-    def _hopeful(self, whole: EditedInput, limit: int) -> EditedInput:
-        """Only the template knows how rows of tokens split. Replies that cannot fit even without reasoning go now.
-
-        The first of them stays, since it may make the row before it too long.
-        """
-        conversation, path = whole.conversation, whole.conversation.path
-        bare = [message_json(conversation.nodes[node], reasoning=False) for node in path]
-        fitting = Fitting(conversation, bare, Ruler(self._ruler.tokenizer, counts_hidden=False), limit)
-        end = next((at + 1 for at in fitting.replies if at >= fitting.room), len(path))
-        self.lost |= dict.fromkeys(conversation.trained.intersection(path[end:]), TOO_LONG)
-        return whole.part(conversation.holding({node: conversation.nodes[node] for node in path[:end]}))
-
-    def _marked(self, piece: EditedInput) -> Iterator[Row | LeftOut]:
-        keys, conversation = [], piece.conversation
-        for row in self._maker(piece):
-            row = self._within_limit(row) if self._has_tokens and self._options.max_tokens else row
-            if not isinstance(row, LeftOut):
-                keys += self._mark(row, piece, conversation)
+    def _piece_rows(self, trace: ViewInput, piece: Conversation) -> Iterator[Row | LeftOut]:
+        """Runs the view on a fitted conversation. The replies that it does not train are lost for its first reason."""
+        trained: set[int] = set()
+        reasons, keys = list[str](), list[int]()
+        for made in self._maker(trace, piece):
+            row: Any = self._within_limit(made) if self._has_tokens else made
+            if isinstance(row, LeftOut):
+                reasons.append(row.reason)
+            else:
+                trained.update(_replies_of(row, piece))
+                if self._edits and (row.edited or _differs_from_tables(trace, piece)):
+                    keys.append(row_key(row.input_ids, row.nodes))
             yield row
         if keys and self._edits:
-            self._edits.add(keys, conversation)
+            self._edits.add(keys, piece)
+        if reasons:
+            self._lose(piece.trained - trained, reasons[0])
+        if trained and self._options.tools_file and trace.columns["tool_calls"]:
+            self._calls_undeclared |= bool(undeclared(piece.messages, piece.tools))
 
-    def _mark(self, row: Any, piece: EditedInput, conversation: Conversation) -> list[int]:
-        path = conversation.path
-        end = len(path) if hasattr(row, "messages") else path.index(_replies(row, piece)[-1]) + 1
-        row.edited = end > piece.unedited
-        if not self._edits:
-            return []
-        # A release cannot render any of these again from the tables alone.
-        differs = row.edited or conversation.tools_inferred or any(n.summarised for n in conversation.nodes.values())
-        return [row_key(row.input_ids, row.nodes)] if differs else []
+    def _fitted(self, trace: ViewInput, conversation: Conversation) -> Iterable[Conversation | LeftOut]:
+        """Returns the pieces of a conversation that `--overflow` leaves."""
+        limit, overflow = self._options.max_tokens, self._options.overflow
+        if limit is None:
+            return [conversation]
+        if overflow == "drop" and self._has_tokens:
+            return [self._start_worth_tokenizing(conversation, limit)]
+        fitter = Fitter(conversation, trace.json(conversation), self._ruler, limit)
+        if overflow == "drop":
+            return [replace(conversation, room=fitter.room)]
+        return [self._cut(conversation, fitter)] if overflow == "cut" else self._windows(conversation, fitter)
 
-    def _noting(self, item: ViewInput, rows: Rows, made_rows: bool = True) -> Iterator[Row | LeftOut]:
-        trained, reason = set[int](), None
-        for row in rows:
-            if isinstance(row, LeftOut):
-                reason = reason or row.reason
-            else:
-                trained.update(_replies(row, item))
-            yield row
-        if reason:
-            for branch in item.token_branches:
-                missing = branch.trained - trained if made_rows else branch.trained & item.incomplete.keys()
-                self.lost |= {node: item.incomplete.get(node, reason) for node in missing}
-        if trained and self._options.tools_file and item.trace["tool_calls"] and not self._is_undeclared:
-            nodes, tools = item.tree.nodes, item.tree.tools_for
-            self._is_undeclared = any(undeclared((nodes[n] for n in b.path), tools(b.path)) for b in item.branches)
-            self.remarks[UNDECLARED] += self._is_undeclared
+    def _cut(self, conversation: Conversation, fitter: Fitter) -> Conversation | LeftOut:
+        """Returns the longest start that fits, unless it keeps too few of the replies."""
+        start = conversation.start(fitter.room)
+        if start.trained and len(start.trained) / len(conversation.trained) < self._options.min_kept:
+            self._lose(conversation.trained, Reason.MIN_KEPT)
+            return LeftOut(Reason.MIN_KEPT)
+        self._lose(conversation.trained - start.trained, Reason.TOO_LONG)
+        return start if start.trained else LeftOut(Reason.TOO_LONG)
 
-    def _note_text(self, row: Any, seen: Counter[str]) -> None:
-        """A text that one row holds twice was said twice, and is no repetition."""
+    def _windows(self, conversation: Conversation, fitter: Fitter) -> Iterator[Conversation | LeftOut]:
+        """Yields each window, and then a `LeftOut` for each reply that fits in none."""
+        waiting = set(conversation.trained)
+        for places, replies in fitter.windows():
+            trained = frozenset(conversation.path[at] for at in replies)
+            waiting -= trained
+            yield replace(conversation.select(places), trained=trained)
+        yield from self._lose_each(waiting, Reason.TOO_LONG)
+
+    def _start_worth_tokenizing(self, conversation: Conversation, limit: int) -> Conversation:
+        """Cuts off the replies that cannot fit even without reasoning.
+
+        Only the template knows how rows of tokens split, so the others are measured once they are made. The first
+        reply that cannot fit stays too, since it may make the row before it too long.
+        """
+        bare = [message_json(without_reasoning(message)) for message in conversation.messages]
+        fitter = Fitter(conversation, bare, Ruler(self._ruler.tokenizer, counts_hidden=False), limit)
+        end = next((at + 1 for at in fitter.replies if at >= fitter.room), len(bare))
+        start = conversation.start(end)
+        self._lose(conversation.trained - start.trained, Reason.TOO_LONG)
+        return start
+
+    def _within_limit(self, row: Row | LeftOut) -> Row | LeftOut:
+        """Returns a finished row, or a `LeftOut` if it is longer than `--max-tokens`."""
+        limit = self._options.max_tokens
+        return LeftOut(Reason.TOO_LONG) if limit and self._length(row) > limit else row
+
+    def _length(self, row: Any) -> int:
+        if hasattr(row, "input_ids"):
+            return len(row.input_ids)
+        if not hasattr(row, "prompt"):
+            return 0
+        # The two sides of a pair are separate sequences, so only the longer one counts.
+        sides = (row.chosen, row.rejected) if isinstance(row, Preference) else (getattr(row, "completion", []),)
+        return max(self._ruler.length(row.prompt + side, getattr(row, "tools", None)) for side in sides)
+
+    def _lose(self, replies: Iterable[int], reason: str) -> None:
+        self.lost |= dict.fromkeys(replies, reason)
+
+    def _lose_each(self, replies: Collection[int], reason: str) -> list[LeftOut]:
+        """Notes these replies as lost, and returns a `LeftOut` for each."""
+        self._lose(replies, reason)
+        return [LeftOut(reason)] * len(replies)
+
+    def _count_text(self, row: Any, distinct: Counter[str]) -> None:
+        """Counts a row's characters, and adds its texts to those of its conversation."""
         texts = [*row.prompt, *row.completion, *(row.tools or ())]
         self.remarks[WRITTEN] += sum(map(len, texts))
+        # A text that one row holds twice was said twice, and is no repetition.
         for text, count in Counter(texts).items():
-            seen[text] = max(seen[text], count)
-
-    def _within_limit(self, row: Any) -> Row | LeftOut:
-        """The two sides of a pair are separate sequences, so only the longer one counts."""
-        if hasattr(row, "input_ids"):
-            length = len(row.input_ids)
-        elif hasattr(row, "prompt"):
-            sides = (row.chosen, row.rejected) if hasattr(row, "chosen") else (getattr(row, "completion", []),)
-            length = max(self._ruler.length(row.prompt + side, getattr(row, "tools", None)) for side in sides)
-        else:
-            length = 0
-        return LeftOut(TOO_LONG) if length > (self._options.max_tokens or length) else row
+            distinct[text] = max(distinct[text], count)
 
 
-def _replies(row: Any, item: ViewInput) -> Any:
-    """The nodes that a row trains."""
-    if hasattr(row, "messages"):
-        return next(branch.trained for branch in item.branches if branch.number == row.branch)
-    return row.nodes if hasattr(row, "nodes") else [row.node]
+def _replies_of(row: Any, conversation: Conversation) -> Iterable[int]:
+    """Returns the nodes that a row trains."""
+    if isinstance(row, Chat):
+        return conversation.trained
+    return [row.node] if isinstance(row, Kto) else list(row.nodes)
+
+
+def _differs_from_tables(trace: ViewInput, conversation: Conversation) -> bool:
+    """Checks whether a conversation has inferred tools or hidden summaries, which count as no edit.
+
+    A release could not render it again from the tables alone. Its first message must be as logged.
+    """
+    has_logged_tools = conversation.tools == trace.tree.tools_for(conversation.path)
+    return not has_logged_tools or any(message.summarised for message in conversation.messages)

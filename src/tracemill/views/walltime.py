@@ -1,4 +1,4 @@
-"""Aggregate the timings of wall-time runs."""
+"""Sums up the timings of wall-time runs, and writes them as walltime_summary.csv."""
 
 import csv
 import io
@@ -14,6 +14,8 @@ from tracemill.model.escaping import for_csv
 from tracemill.views.exports.target import ExportTarget
 
 _FIRST_SIDES = ["prey", "predator"]
+# The scopes that are summed up, as the columns of the summary abbreviate them.
+_SCOPES = {"evaluation": "eval", "generation": "gen"}
 # Whole nanoseconds add up to the same total in any order, and so for any number of threads.
 _NANOSECONDS = (col("wall_seconds") * 1e9).round().cast(pl.Int128, strict=False)
 TOTAL_SECONDS = _NANOSECONDS.sum().cast(pl.Float64) / 1e9
@@ -24,9 +26,11 @@ ELAPSED_SECONDS = pl.when(col("started_at").null_count() == 0).then(
 
 
 class RunTimes(NamedTuple):
+    """The summed timings of one run."""
+
     seed: int
     path: str
-    # By scope and side.
+    # Mean seconds, by scope and side.
     means: dict[tuple[str, str], float]
     total: float | None
     # How many rows name each size of pool.
@@ -36,18 +40,21 @@ class RunTimes(NamedTuple):
 
     @property
     def usual_workers(self) -> int | None:
+        """The commonest size of pool, and the smallest of those that tie."""
         return min(self.workers, key=lambda size: (-self.workers[size], size), default=None)
 
 
 def run_times(all_shards: Iterable[Shard]) -> list[RunTimes]:
-    """By seed, then by path."""
+    """Returns the times of all wall-time runs, ordered by seed and then by path."""
     return sorted((run for shard in all_shards for run in _in_shard(shard)), key=lambda run: (run.seed, run.path))
 
 
 def sides_of(runs: Iterable[RunTimes]) -> list[str]:
+    """Returns the sides to show. Prey and predator come first, unless the runs have only other sides."""
     found = {side for run in runs for _, side in run.means}
     others = sorted(found.difference(_FIRST_SIDES))
-    return (_FIRST_SIDES if len(others) < len(found) or not found else []) + others
+    has_only_others = found and found.isdisjoint(_FIRST_SIDES)
+    return others if has_only_others else _FIRST_SIDES + others
 
 
 def _in_shard(shard: Shard) -> Iterable[RunTimes]:
@@ -58,7 +65,7 @@ def _in_shard(shard: Shard) -> Iterable[RunTimes]:
         return
     timings = pl.DataFrame(shards.read(shard, "timings")).with_columns(col("side").fill_null("unnamed"))
     sums = (
-        timings.filter(col("scope").is_in(["evaluation", "generation"]))
+        timings.filter(col("scope").is_in(list(_SCOPES)))
         .group_by("run_id", "scope", "side")
         .agg(seconds=TOTAL_SECONDS, rows=pl.len())
         .sort("run_id", "scope", "side")
@@ -79,10 +86,8 @@ def _in_shard(shard: Shard) -> Iterable[RunTimes]:
         )
 
 
-_SCOPES = {"evaluation": "eval", "generation": "gen"}
-
-
 def write_summary(target: ExportTarget) -> None:
+    """Writes walltime_summary.csv, with one row for each run."""
 
     def seconds(value: float | None) -> str:
         return "" if value is None else f"{value:.6f}"

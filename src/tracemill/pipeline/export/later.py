@@ -26,7 +26,7 @@ from tracemill.pipeline.views import make_views
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.exports.registry import EXPORTERS
 from tracemill.views.exports.target import ExportTarget
-from tracemill.views.view_input import BEHIND_MEDIA
+from tracemill.views.reasons import Reason
 
 _CHECKED_BYTES = 4 << 20
 
@@ -100,7 +100,7 @@ def _lacks_images(manifest: Manifest, export: Export) -> bool:
     if manifest["kind"] != "build" or export.media_view is None or export.media_view in manifest["views"]:
         return False
     entry = manifest["views"].get(export.view or "")
-    return entry is None or BEHIND_MEDIA in (*entry["traces_left_out"], *entry["rows_left_out"])
+    return entry is None or Reason.BEHIND_MEDIA in (*entry["traces_left_out"], *entry["rows_left_out"])
 
 
 class _CheckedStream(io.RawIOBase):

@@ -24,6 +24,7 @@ from tracemill.folder.manifest import NAME, files_of, is_built, read_manifest
 from tracemill.folder.parquet import write_table
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Branch, Tree, trees
+from tracemill.model.conversation import Conversation
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, loads
 from tracemill.model.numbers import counted
@@ -33,7 +34,7 @@ from tracemill.options.hooks.program import digest_of
 from tracemill.pipeline.reconcile.amend import with_columns
 from tracemill.pipeline.select.filters import UNUSABLE
 from tracemill.storage.blobs import Blob, BlobStore
-from tracemill.views.edits.conversation import Conversation
+from tracemill.views.edits.transform import for_hook
 
 # A task reads a whole row group, so it must not be too small for a quick function.
 _FEWEST_CALLS, _MOST_CALLS = 16, 2048
@@ -158,7 +159,7 @@ def _score_task(
         if file:
             file.add({key: value})
 
-    calls = (partial(score, _last_conversation(t).for_hook(t.trace), t.trace) for t in trees(shard, None, rows))
+    calls = (partial(score, for_hook(_last_conversation(t), t.trace), t.trace) for t in trees(shard, None, rows))
     with scorer.running():
         _call_on_threads(calls, min(options.score_threads, len(rows)))
     return Result(metadata=found)
@@ -216,7 +217,7 @@ def _last_conversation(tree: Tree) -> Conversation:
     for at in range(last + 1, tree.size):
         if tree.nodes[at].parent == last and not tree.nodes[at].withdrawn:
             last = at
-    return Conversation.of(tree, Branch(0, tree.path_to(last), live))
+    return tree.conversation(Branch(0, tree.path_to(last), live))
 
 
 def _checked_score(value: Any, scorer: Scorer, trace: dict[str, Any]) -> Score:

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from tracemill.views.view_input import COUNTED_WITH_CHOSEN, DUPLICATE
+from tracemill.views.reasons import Reason
 
 
 class TraceReason(StrEnum):
@@ -28,7 +28,7 @@ class TraceReason(StrEnum):
     NO_RIVAL = "its group has no other scored rollout"
     TIED = "its group's rewards tie"
     MIDDLING = "it is neither best nor worst"
-    WORSE_SIDE = COUNTED_WITH_CHOSEN
+    WORSE_SIDE = Reason.COUNTED_WITH_CHOSEN
 
     # An option removed it.
     WHERE = "--where"
@@ -37,7 +37,7 @@ class TraceReason(StrEnum):
     EXCLUDE = "--exclude"
     MIN_REWARD = "--min-reward"
     BEST_OF_GROUP = "--best-of-group"
-    DEDUP = DUPLICATE
+    DEDUP = Reason.DUPLICATE
     MAX_PER_TASK = "--max-per-task"
     MIN_MARGIN = "--min-margin"
     DROP_ZERO_ADVANTAGE = "--drop-zero-advantage"

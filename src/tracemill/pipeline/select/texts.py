@@ -11,8 +11,9 @@ import xxhash
 
 from tracemill.errors import BadRecord
 from tracemill.folder.shards import Shard
-from tracemill.folder.trees import Node, Tree, trees
+from tracemill.folder.trees import Tree, trees
 from tracemill.model.jsontext import dumps, loads
+from tracemill.model.message import Message
 from tracemill.options import Options
 from tracemill.views.run_ideas import RunIdeas, load_run_ideas
 from tracemill.views.trainer_json import text_of
@@ -94,7 +95,7 @@ def identity(tree: Tree, run: RunIdeas | None, reasoning: bool) -> bytes:
             text_of(node, reasoning),
             node.parts and _media(node),
             (reasoning and node.reasoning) or "",
-            [(call["name"], _decoded(call["arguments"])) for call in node.tool_calls or ()],
+            [(call.name, _decoded(call.arguments)) for call in node.tool_calls or ()],
             node.sampled,
             node.withdrawn,
             node.tools,
@@ -129,7 +130,7 @@ def layered_texts(tree: Tree, run: RunIdeas | None, reasoning: bool) -> Iterator
         if reasoning and node.reasoning:
             yield layer, node.reasoning
         for call in node.tool_calls or ():
-            yield layer, " ".join([call["name"], *_values(_decoded(call["arguments"]))])
+            yield layer, " ".join([call.name, *_values(_decoded(call.arguments))])
     for place, text in _run_texts(run) if run else ():
         yield Layer.DIALOGUE if place == "task" else Layer.REPLIES, text
 
@@ -143,7 +144,7 @@ def input_text(tree: Tree, reasoning: bool) -> str:
     for node in tree.nodes:
         if node.sampled:
             reply_length += len(node.content or "") + len((reasoning and node.reasoning) or "")
-            reply_length += sum(len(call["arguments"]) for call in node.tool_calls or ())
+            reply_length += sum(len(call.arguments) for call in node.tool_calls or ())
     has_long_reply = reply_length >= _LONG_REPLY_CHARACTERS
     texts = []
     for node in tree.nodes:
@@ -166,7 +167,7 @@ def placed_texts(tree: Tree, run: RunIdeas | None) -> Iterator[tuple[str, str]]:
         if node.reasoning:
             yield place, node.reasoning
         for call in node.tool_calls or ():
-            yield place, " ".join(_values(_decoded(call["arguments"])))
+            yield place, " ".join(_values(_decoded(call.arguments)))
     if tree.trace["task"]:
         yield "task", " ".join(_values(_decoded(tree.trace["task"])))
     if run:
@@ -190,7 +191,7 @@ def _run_texts(run: RunIdeas) -> Iterator[tuple[str, str]]:
         yield "findings", " ".join(_values(_decoded(run.run["findings"])))
 
 
-def _media(node: Node) -> list[Any] | None:
+def _media(node: Message) -> list[Any] | None:
     """Returns the parts of a message that are not text, if it has any."""
     return [part for part in loads(node.parts or "[]") if type(part) is dict and part.get("type") != "text"] or None
 

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from tracemill.folder.paths import table_path
 from tracemill.folder.shards import Shard, read, row_groups
-from tracemill.folder.trees import Node, Tree, leaves, trace_batches, trees
+from tracemill.folder.trees import Tree, leaves, trace_batches, trees
+from tracemill.model.message import Message
 from tracemill.release.left_out import Omission
 from tracemill.release.redaction.redactor import Redactor
 from tracemill.release.review import Ledger
@@ -140,14 +141,14 @@ def _decoded_nodes(tree: Tree, decoder: Any, vocabulary: int) -> list[str] | Non
     return texts if is_proven else None
 
 
-def _spells_reply(reply: Node, spelled: str) -> bool | None:
+def _spells_reply(reply: Message, spelled: str) -> bool | None:
     """Returns True if the decoded text surely is the reply, False if it is too short to tell, and None if it is not.
 
     A template puts its own words around reasoning and calls, and a log may hold only a summary of the reasoning.
     """
     bare = _MARKUP.sub("", spelled)
     lines = [_MARKUP.sub("", line) for line in (reply.content or "").splitlines()]
-    names = [call["name"] for call in reply.tool_calls or ()]
+    names = [call.name for call in reply.tool_calls or ()]
     at = 0
     for line in lines:
         if (at := bare.find(line, at)) < 0:

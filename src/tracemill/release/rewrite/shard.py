@@ -171,7 +171,7 @@ class _Job:
         handling = VIEWS[view].on_release
         retokenizer = None
         if handling == "retokenize":
-            retokenizer = Retokenizer(VIEWS[view], self.taint(None), self.redactor, self._given.options, edits)
+            retokenizer = Retokenizer(self.taint(None), self.redactor, self._given.options, edits)
 
         def step(rows: _Rows) -> _Rows:
             # A view holds a trace that is left out only if another view's hook refused it.

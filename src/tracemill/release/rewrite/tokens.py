@@ -1,30 +1,37 @@
-"""Token ids spell out the text that they came from, so they go wherever that text had to change."""
+"""Finds the messages that need redaction, and tokenizes their rows again, since token ids spell out their text."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from tracemill.errors import TracemillError
 from tracemill.folder.paths import table_path
 from tracemill.folder.schema.arrow import to_table
+from tracemill.folder.schema.views import SftTokens
 from tracemill.folder.shards import Shard, read
-from tracemill.folder.trees import Branch, MessageBatch, Node, Tree, trees
-from tracemill.model.incomplete import FOLLOWS, HOLDS
+from tracemill.folder.trees import Branch, Tree, trees
+from tracemill.model.conversation import Conversation
+from tracemill.model.incomplete import GAP_PATTERN
+from tracemill.model.message import Message, ToolCall
 from tracemill.options import Options
-from tracemill.options.outputs import View, load
+from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.release.redaction.attachments import ATTACHMENT, METADATA
 from tracemill.release.redaction.redactor import Finding, Redactor
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch, with_column
 from tracemill.storage.blobs import Blob
-from tracemill.views.edits.conversation import Conversation
+from tracemill.views.edits.editor import conversation_as_shown
 from tracemill.views.edits.stored import StoredEdits, row_key
-from tracemill.views.view_input import TRACE_COLUMNS, EditedInput, LeftOut, ShardContext, TraceSelection, ViewInput
+from tracemill.views.tokens.sft_tokens import Tokenized, tokenized
+from tracemill.views.view_input import TRACE_COLUMNS
 
 _MESSAGE_TEXT = ("content", "parts", "reasoning", "tool_calls", "tool_call_id", "name", "tools")
 # Stands for what lies on every branch, such as the trace's tool definitions.
@@ -32,18 +39,18 @@ EVERY_BRANCH = -1
 
 
 class Taint:
-    """Which nodes of a shard's traces hold text that needs redaction."""
+    """The nodes of a shard's traces that hold text that needs redaction."""
 
     def __init__(self, number: int, shard: Shard, redactor: Redactor, ledger: Ledger | None) -> None:
         self.shard = shard
         self.nodes: dict[str, set[int]] = defaultdict(set)
         # Those of the nodes that lose an image or another file.
         self.attachments: dict[str, set[int]] = defaultdict(set)
-        # Their tokens spell text that was not logged, and so cannot be searched.
+        # The traces whose tokens spell text that was not logged, and so cannot be searched.
         traces = read(shard, "traces", ["trace_id", "rewritten"])
         self.unchecked = set(traces.filter(traces["rewritten"])["trace_id"].to_pylist())
         replies = read(shard, "messages", ["trace_id", "incomplete"])
-        has_gap = pc.match_substring_regex(replies["incomplete"], f"^({FOLLOWS}|{HOLDS})")
+        has_gap = pc.match_substring_regex(replies["incomplete"], GAP_PATTERN)
         self.unchecked.update(replies.filter(has_gap)["trace_id"].to_pylist())
         wanted = {"traces": ["tools"], "messages": ["node", "token_bytes", *_MESSAGE_TEXT]}
         for table in (name for name in wanted if name in shard):
@@ -53,126 +60,153 @@ class Taint:
                 cells = {cell: findings for cell, findings in cells.items() if cell[1] != "trace_id"}
                 for (row, column), findings in cells.items():
                     node = batch["node"][row].as_py() if table == "messages" else EVERY_BRANCH
-                    trace_id, kinds = batch["trace_id"][row].as_py(), {finding.kind for finding in findings}
-                    if column == "parts" and ATTACHMENT in kinds:
-                        self.attachments[trace_id].add(node)
-                    # Tokens do not spell the metadata of an image that the model saw as pixels.
-                    if column != "parts" or kinds != {METADATA}:
-                        self.nodes[trace_id].add(node)
+                    self._note(batch["trace_id"][row].as_py(), node, column, findings)
                 if ledger:
                     rows = range(first_row, first_row + len(batch))
                     ledger.note_cells(cells, table_path(table, number), rows, redacted, published=False)
                 first_row += len(batch)
 
+    def _note(self, trace_id: str, node: int, column: str, findings: Sequence[Finding]) -> None:
+        kinds = {finding.kind for finding in findings}
+        if column == "parts" and ATTACHMENT in kinds:
+            self.attachments[trace_id].add(node)
+        # Tokens do not spell the metadata of an image that the model saw as pixels.
+        if column != "parts" or kinds != {METADATA}:
+            self.nodes[trace_id].add(node)
+
     def touches(self, trace_id: str, path: Sequence[int]) -> bool:
+        """Checks whether anything on a path of a trace needs redaction."""
         return not self.nodes[trace_id].isdisjoint([EVERY_BRANCH, *path])
 
     def trees(self, among: pa.Array) -> Iterator[Tree]:
-        """The tainted ones among these traces."""
+        """Yields the tainted ones among these traces."""
         if wanted := self.nodes.keys() & among.to_pylist():
             ids = read(self.shard, "traces", ["trace_id"])["trace_id"].to_pylist()
             yield from trees(self.shard, TRACE_COLUMNS, [row for row, name in enumerate(ids) if name in wanted])
 
 
 class Remade(NamedTuple):
+    """A row of `sft-tokens` that can be published."""
+
     row: pa.RecordBatch
     # What was redacted in the text that it spells.
     findings: list[Finding]
 
 
 class Retokenizer:
-    """Renders a row again, with the same replies trained, if its text had to change.
+    """Renders a row of `sft-tokens` again, with the same replies trained, if its text had to change."""
 
-    The rows need `branch`, `nodes` and `input_ids`.
-    """
+    def __init__(self, taint: Taint, redactor: Redactor, options: Options, edits: Blob | None) -> None:
+        self._taint, self._redactor, self._options = taint, redactor, options
+        self._edits = StoredEdits(edits)
+        self._is_tokenizer_checked = False
 
-    def __init__(self, view: View, taint: Taint, redactor: Redactor, options: Options, edits: Blob | None) -> None:
-        self._maker, self._edits = load(view.maker), StoredEdits(edits)
-        self._taint, self._redactor, self._context = taint, redactor, ShardContext(taint.shard, options)
-        self._checked = False
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self._options)
 
     def __call__(self, batch: pa.RecordBatch) -> list[Remade | None]:
-        """Gives None for a row that cannot be rendered as one sequence, or whose tokens still spell a finding."""
-        ids, nodes = batch["trace_id"].to_pylist(), batch["nodes"].to_pylist()
+        """Returns each row, or None if it cannot be rendered as one sequence or its tokens still spell a finding."""
         rows: list[Remade | None] = [Remade(batch.slice(at, 1), []) for at in range(len(batch))]
-        as_logged = defaultdict(list)
-        for at in range(len(batch)):
-            # Not only where `edited` is set: a row with inferred tools is stored too.
-            if conversation := self._edits.get(row_key(batch["input_ids"][at].values.to_numpy(), nodes[at])):
-                rows[at] = self._again(batch.slice(at, 1), conversation)
-            else:
-                as_logged[ids[at]].append(at)
-        for tree in self._taint.trees(pa.array(list(as_logged), pa.string())):
-            for at in as_logged[tree.trace["trace_id"]]:
-                if self._taint.touches(ids[at], path := tree.path_to(nodes[at][-1])):
-                    rows[at] = self._again(batch.slice(at, 1), Conversation.of(tree, Branch(0, path, frozenset())))
-        made = {at: each for at, each in enumerate(rows) if each is not None}
-        decode = self._context.tokenizer.decode
-        spelled = {at: decode(each.row["input_ids"][0].values.to_numpy()) for at, each in made.items()}
+        for at, conversation in self._conversations(batch):
+            rows[at] = self._remade(batch.slice(at, 1), conversation)
+        spelled = {at: self._tokenizer.decode(_input_ids(each.row)) for at, each in enumerate(rows) if each}
         faults = self._redactor.redact(spelled.values())
         return [
             None if each is None or spelled[at] in faults else Remade(_with_attention_mask(each.row), each.findings)
             for at, each in enumerate(rows)
         ]
 
-    def _again(self, row: pa.RecordBatch, whole: Conversation) -> Remade | None:
+    def _conversations(self, batch: pa.RecordBatch) -> Iterator[tuple[int, Conversation]]:
+        """Yields the place and the conversation of each row that may need redaction."""
+        trace_ids, nodes = batch["trace_id"].to_pylist(), batch["nodes"].to_pylist()
+        as_logged = defaultdict(list)
+        for at in range(len(batch)):
+            # `edited` would not tell which rows are stored: those with inferred tools are too.
+            if conversation := self._edits.get(row_key(_input_ids(batch, at), nodes[at])):
+                yield at, conversation
+            else:
+                as_logged[trace_ids[at]].append(at)
+        for tree in self._taint.trees(pa.array(list(as_logged), pa.string())):
+            for at in as_logged[tree.trace["trace_id"]]:
+                path = tree.path_to(nodes[at][-1])
+                if self._taint.touches(trace_ids[at], path):
+                    yield at, tree.conversation(Branch(0, path, frozenset()))
+
+    def _remade(self, row: pa.RecordBatch, whole: Conversation) -> Remade | None:
+        """Redacts the part of a conversation that a row holds, and renders that again if anything was found."""
         nodes = row["nodes"][0].as_py()
-        shown = {node: whole.nodes[node] for node in whole.path[: whole.path.index(nodes[-1]) + 1]}
-        conversation = msgspec.structs.replace(whole.holding(shown), trained=frozenset(nodes))
+        start = whole.start(whole.path.index(nodes[-1]) + 1)
+        # What 0.2.0 stored still holds the reasoning that `--no-reasoning` took out of its rows.
+        conversation = replace(conversation_as_shown(start, self._options), trained=frozenset(nodes))
         redacted, findings = _redacted(conversation, self._redactor)
         if not findings:
             return Remade(row, [])
-        if not self._checked:
-            same = self._render(conversation, nodes)
-            if same is None or not np.array_equal(same.input_ids, row["input_ids"][0].values.to_numpy()):
-                raise TracemillError(
-                    f"the tokenizer {self._context.options.tokenizer} does not give the tokens of the build. "
-                    "Name the build's own with --tokenizer and --chat-template."
-                )
-            self._checked = True
-        if (made := self._render(redacted, nodes)) is None:
+        if not self._is_tokenizer_checked:
+            self._check_tokenizer(conversation, nodes, _input_ids(row))
+        tokens = self._tokenized(redacted, nodes)
+        if tokens is None:
             return None
-        for name in ("trace_id", "run_id", "reward", "branch", "edited"):
-            setattr(made, name, row[name][0].as_py())
-        made.repeated_tokens = row["repeated_tokens"][0].as_py() or 0
-        return Remade(to_table(type(made), [msgspec.structs.astuple(made)]).cast(row.schema).to_batches()[0], findings)
+        kept = {name: row[name][0].as_py() for name in ("trace_id", "run_id", "reward", "branch", "edited")}
+        made = tokens.row(**kept, repeated_tokens=row["repeated_tokens"][0].as_py() or 0)
+        table = to_table(SftTokens, [msgspec.structs.astuple(made)]).cast(row.schema)
+        return Remade(table.to_batches()[0], findings)
 
-    def _render(self, conversation: Conversation, nodes: list[int]) -> Any:
-        # The build has already chosen the replies, so neither the trace nor a selection is consulted.
-        no_trace = Tree(0, dict.fromkeys(TRACE_COLUMNS) | {"nodes": 0}, MessageBatch(None, []), 0)
-        item = EditedInput(ViewInput(no_trace, cast(TraceSelection, None), self._context), conversation)
-        return next((row for row in self._maker(item) if not isinstance(row, LeftOut) and row.nodes == nodes), None)
+    def _check_tokenizer(self, conversation: Conversation, nodes: list[int], built: np.ndarray) -> None:
+        """Checks that the tokenizer gives the build's ids for a conversation that is not yet redacted."""
+        tokens = self._tokenized(conversation, nodes)
+        if tokens is None or not np.array_equal(tokens.input_ids, built):
+            raise TracemillError(
+                f"the tokenizer {self._options.tokenizer} does not give the tokens of the build. "
+                "Name the build's own with --tokenizer and --chat-template."
+            )
+        self._is_tokenizer_checked = True
+
+    def _tokenized(self, conversation: Conversation, nodes: list[int]) -> Tokenized | None:
+        """Returns the one sequence that trains exactly these replies, if the template gives one."""
+        made = tokenized(conversation, self._tokenizer)
+        return next((tokens for tokens in made if isinstance(tokens, Tokenized) and tokens.nodes == nodes), None)
+
+
+def _input_ids(batch: pa.RecordBatch, at: int = 0) -> np.ndarray:
+    return np.asarray(batch["input_ids"][at].values.to_numpy())
 
 
 def _with_attention_mask(row: pa.RecordBatch) -> pa.RecordBatch:
-    """An older build has none, and a null would fail in the trainer."""
-    if not (mask := row["attention_mask"]).null_count:
+    """Fills in the attention mask. An older build has none, and a null would fail in the trainer."""
+    mask = row["attention_mask"]
+    if not mask.null_count:
         return row
     return with_column(row, "attention_mask", pa.array([np.ones(len(row["input_ids"][0]), np.int32)], mask.type))
 
 
 def _redacted(conversation: Conversation, redactor: Redactor) -> tuple[Conversation, list[Finding]]:
     """Returns the redacted conversation, and what was found in it."""
-    nodes = {number: msgspec.structs.asdict(node) for number, node in conversation.nodes.items()}
-    calls = [call for node in nodes.values() for call in node["tool_calls"] or ()]
-    texts = [value for holder in (*nodes.values(), *calls) for value in holder.values() if type(value) is str]
-    if not (changes := redactor.redact([*texts, conversation.tools])):
+    texts = [text for message in conversation.messages for text in _texts_of(message)]
+    changes = redactor.redact([*texts, conversation.tools])
+    if not changes:
         return conversation, []
 
     def clean(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: clean(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(clean, value))
-        return changes[value].text if value in changes else value
+        return changes[value].text if type(value) is str and value in changes else value
 
-    redacted = conversation.holding({number: Node(**clean(node)) for number, node in nodes.items()})
-    findings = [finding for change in changes.values() for finding in change.findings]
-    return msgspec.structs.replace(redacted, tools=clean(conversation.tools)), findings
+    messages = []
+    for message in conversation.messages:
+        calls = [ToolCall(*map(clean, call)) for call in message.tool_calls or ()]
+        cleaned = Message(*map(clean, msgspec.structs.astuple(message)))
+        messages.append(replace(cleaned, tool_calls=calls or None))
+    redacted = replace(conversation.with_messages(conversation.path, messages), tools=clean(conversation.tools))
+    return redacted, [finding for change in changes.values() for finding in change.findings]
+
+
+def _texts_of(message: Message) -> list[str]:
+    """Returns every text in a message and in its calls."""
+    values = chain(msgspec.structs.astuple(message), *(message.tool_calls or ()))
+    return [value for value in values if type(value) is str]
 
 
 def _with_token_text(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Tokens may spell more than the message holds, such as reasoning that was cut from it."""
+    """Joins `token_bytes` into text to search. Tokens may spell more than a message holds, such as its reasoning."""
     if "token_bytes" not in batch.schema.names:
         return batch
     joined = pc.binary_join(batch["token_bytes"], pa.scalar(b"")).to_pylist()

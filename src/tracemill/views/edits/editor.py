@@ -1,102 +1,190 @@
-"""Apply the edits that a build asks for, in their order."""
+"""Turns a branch into a conversation, and applies the edits that a build asks for, in their order."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from tracemill.adapters.malformed import is_malformed
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
-from tracemill.folder.trees import Branch, Node, Tree
+from tracemill.folder.trees import Branch, Tree
+from tracemill.model.conversation import Conversation
+from tracemill.model.message import Message
 from tracemill.options import Options
-from tracemill.views.edits import strip
-from tracemill.views.edits.conversation import Conversation
-from tracemill.views.edits.supply import Supplies, completed_tools, undeclared, with_system, with_tools
+from tracemill.views.edits.strip import stripped, without_emptied
+from tracemill.views.edits.supply import Supplies, completed_tools, undeclared, with_inferred_tools, with_system
 from tracemill.views.edits.transform import transformed
+from tracemill.views.reasons import Reason
 from tracemill.views.tokens.ruler import Ruler
+from tracemill.views.trainer_json import holds_media, text_of
 
-MASK, TRANSFORM = "--mask", "--transform"
+
+class Edited(NamedTuple):
+    """What the edits made of a branch."""
+
+    # None if a transform left it out.
+    conversation: Conversation | None
+    # The replies that an edit took out of the loss, and why.
+    lost: dict[int, str]
 
 
 class Editor:
-    """For the traces of one shard."""
+    """The edits of a build, for the traces of one shard."""
 
     def __init__(self, shard: Shard, options: Options, supplies: Supplies, ruler: Ruler) -> None:
-        self._shard, self._options, self.supplies, self._ruler = shard, options, supplies, ruler
-        # What the branches of the last trace share: its stripped messages, and its tools before and after `--tools`.
+        self._shard, self._options, self._supplies, self._ruler = shard, options, supplies, ruler
+        self._masked_kinds = options.masked_kinds
+        # What the branches of the latest trace share: its stripped messages and its tools.
         self._tree: Tree | None = None
-        self._stripped: dict[int, Node] = {}
-        self._tools: dict[tuple[str | None, frozenset[str]], str | None] = {}
+        self._stripped: dict[int, Message] = {}
+        self._tools: _TraceTools | None = None
 
-    def edit(self, tree: Tree, branch: Branch, masks: bool = True) -> tuple[Conversation | None, dict[int, str]]:
-        """The conversation, unless a transform leaves it out, and for each reply that left the loss, why."""
-        options, conversation, lost = self._options, Conversation.of(tree, branch), {}
-        if masks and options.masked_kinds:
-            lost = dict.fromkeys(self._masked(tree, conversation), MASK)
-            conversation = replace(conversation, trained=branch.trained.difference(lost))
+    def edit(self, tree: Tree, branch: Branch, masks: bool = True) -> Edited:
+        """Applies every edit to a branch."""
         if tree is not self._tree:
-            self._tree, self._stripped, self._tools = tree, {}, {}
+            has_tools_to_add = self._supplies.tools or any(message.tool_calls for message in tree.nodes)
+            self._tree, self._stripped = tree, {}
+            self._tools = _TraceTools(tree, self._supplies) if has_tools_to_add and self._options.adds_tools else None
+        options = self._options
+        logged = conversation = tree.conversation(branch)
+        new_nodes = count(tree.size)
+
+        lost: dict[int, str] = dict.fromkeys(self._masked(tree, logged), Reason.MASK) if masks else {}
+        if lost:
+            conversation = replace(conversation, trained=branch.trained.difference(lost))
+        conversation = conversation_as_shown(conversation, options)
         if options.strip or options.max_tool_output:
             conversation = self._strip(conversation)
-        numbers = count(tree.size)
-        if self.supplies.system:
-            conversation = with_system(conversation, self.supplies.system, next(numbers))
-        if options.adds_tools:
-            conversation = with_tools(conversation, self._completed(tree, conversation), not self.supplies.tools)
+        if self._supplies.system:
+            conversation = with_system(conversation, self._supplies.system, next(new_nodes))
+        if self._tools:
+            conversation = replace(conversation, tools=self._tools.completed(conversation))
+        # Inferred tools count as no edit, since the model must have had those that it called.
+        unedited_tools = logged.tools, logged.tools if self._supplies.tools else conversation.tools
+
         for hook in options.transform:
-            after = transformed(conversation, hook, self._row(tree), not options.no_reasoning, numbers)
-            gone = branch.trained - (after.trained if after else frozenset())
-            if after is None:
-                return None, dict.fromkeys(sorted(gone), TRANSFORM)
-            after = replace(after, tools_inferred=conversation.tools_inferred and after.tools == conversation.tools)
-            conversation, lost = after, {node: lost.get(node, TRANSFORM) for node in sorted(gone)}
-        return conversation, lost
+            returned = transformed(conversation, hook, self._trace_row(tree), new_nodes)
+            if returned is None:
+                return Edited(None, dict.fromkeys(sorted(branch.trained), Reason.TRANSFORM))
+            conversation = conversation_as_shown(returned, options)
+            lost = {node: lost.get(node, Reason.TRANSFORM) for node in sorted(branch.trained - returned.trained)}
+
+        if conversation is not logged:
+            intact = conversation.shared_start(logged) if conversation.tools in unedited_tools else 0
+            conversation = replace(conversation, intact=intact)
+        return Edited(conversation, lost)
 
     def _masked(self, tree: Tree, conversation: Conversation) -> Iterator[int]:
         """Yields the replies that have a call of a masked kind."""
-        faults, masked = tree.column("faults"), self._options.masked_kinds
+        faults = tree.column("faults")
         for node in sorted(node for node in conversation.trained if faults[node]):
             kinds = set(faults[node])
-            if "failed" not in kinds and self._fits_supplied_tools(conversation.nodes[node], conversation.tools):
+            if "failed" not in kinds and self._fits_supplied_tools(tree.nodes[node], conversation.tools):
                 kinds.discard("malformed")
-            if kinds & masked:
+            if kinds & self._masked_kinds:
                 yield node
 
-    def _fits_supplied_tools(self, reply: Node, logged: str | None) -> bool:
-        """Whether a reply calls a tool that the logged list lacks, and is sound once `--tools FILE` has added it."""
-        if not (self.supplies.tools and logged and undeclared([reply], logged)):
+    def _fits_supplied_tools(self, reply: Message, logged: str | None) -> bool:
+        """Checks that a reply calls a tool which the logged list lacks, and is sound once `--tools FILE` adds it."""
+        if not (self._supplies.tools and logged and undeclared([reply], logged)):
             return False
-        tools = completed_tools(logged, self.supplies.tools, [reply])
-        return not any(is_malformed(call["name"], call["arguments"], tools) for call in reply.tool_calls or ())
-
-    def _completed(self, tree: Tree, conversation: Conversation) -> str | None:
-        """Returns its tools and those that it lacks. A schema is inferred from the calls of the whole trace."""
-        calling = [node for node in conversation.nodes.values() if node.tool_calls]
-        key = conversation.tools, frozenset(undeclared(calling, conversation.tools))
-        if key not in self._tools:
-            # A malformed call would teach the schema its own mistake.
-            faults = zip(tree.nodes, tree.column("faults"), strict=True)
-            sound = [node for node, kinds in faults if node.tool_calls and "malformed" not in (kinds or ())]
-            supplied = self.supplies.tools
-            self._tools[key] = completed_tools(conversation.tools, supplied, tree.nodes if supplied else calling, sound)
-        return self._tools[key]
+        tools = completed_tools(logged, self._supplies.tools, [reply])
+        return not any(is_malformed(call.name, call.arguments, tools) for call in reply.tool_calls or ())
 
     def _strip(self, conversation: Conversation) -> Conversation:
-        kinds, logged = set[str](self._options.strip), conversation.nodes
-        edit = partial(strip.stripped, result_limit=self._options.max_tool_output, ruler=self._ruler)
-        self._stripped.update({number: edit(logged[number], kinds) for number in logged.keys() - self._stripped.keys()})
-        nodes = {number: self._stripped[number] for number in logged}
+        """Applies `--strip` and `--max-tool-output`."""
+        kinds = set[str](self._options.strip)
+        strip = partial(stripped, result_limit=self._options.max_tool_output, ruler=self._ruler)
+        messages = []
+        for node, message in zip(conversation.path, conversation.messages, strict=True):
+            if node not in self._stripped:
+                self._stripped[node] = strip(message, kinds)
+            messages.append(self._stripped[node])
         if "reminders" in kinds:
-            nodes = strip.without_emptied(nodes, logged, lambda node: edit(node, kinds - {"reminders"}))
-        return conversation.holding(nodes)
+            return without_emptied(conversation, messages, lambda message: strip(message, kinds - {"reminders"}))
+        return conversation.with_messages(conversation.path, messages)
 
-    def _row(self, tree: Tree) -> Mapping[str, Any]:
+    def _trace_row(self, tree: Tree) -> Mapping[str, Any]:
+        """Returns every column of a trace, as a hook gets it."""
         row: Mapping[str, Any] = self._traces.slice(tree.row, 1).to_pylist()[0]
         return row
 
     @cached_property
     def _traces(self) -> Any:
         return shards.read(self._shard, "traces")
+
+
+class _TraceTools:
+    """The tools that `--tools` gives the branches of one trace.
+
+    They go by the calls of the whole trace: a model has the same tools after a compaction as before it.
+    """
+
+    def __init__(self, tree: Tree, supplies: Supplies) -> None:
+        self._tree, self._supplied = tree, supplies.tools
+        self._known: dict[tuple[str | None, frozenset[str]], str | None] = {}
+
+    def completed(self, conversation: Conversation) -> str | None:
+        """Returns a conversation's tools and those that it lacks."""
+        logged = conversation.tools
+        key = logged, frozenset(undeclared(conversation.messages, logged))
+        if key not in self._known:
+            if self._supplied:
+                self._known[key] = completed_tools(logged, self._supplied, self._tree.nodes)
+            else:
+                examples = self._sound_replies.get(logged, [])
+                self._known[key] = with_inferred_tools(logged, key[1] | undeclared(examples, logged), examples)
+        return self._known[key]
+
+    @cached_property
+    def _sound_replies(self) -> dict[str | None, list[Message]]:
+        """The messages with calls, by the tools that were logged for their root.
+
+        One with a malformed call is left out. It would teach a schema its own mistake, or give every branch a tool
+        that the model made up.
+        """
+        replies = defaultdict(list)
+        logged_tools: list[str | None] = []
+        for node, (message, faults) in enumerate(zip(self._tree.nodes, self._tree.column("faults"), strict=True)):
+            parent = message.parent
+            logged_tools.append(self._tree.tools_for([node]) if parent is None else logged_tools[parent])
+            if message.tool_calls and "malformed" not in (faults or ()):
+                replies[logged_tools[node]].append(message)
+        return replies
+
+
+def changes_plain_text(options: Options) -> bool:
+    """Checks whether the edits can change or mask anything beyond what they do by default."""
+    return options.rewrites or options.no_reasoning
+
+
+def as_shown(message: Message, options: Options) -> Message:
+    """Applies `--no-reasoning` to a message."""
+    return without_reasoning(message) if options.no_reasoning else message
+
+
+def conversation_as_shown(conversation: Conversation, options: Options) -> Conversation:
+    """Applies `--no-reasoning` to a conversation."""
+    if not options.no_reasoning:
+        return conversation
+    return conversation.with_messages(conversation.path, list(map(without_reasoning, conversation.messages)))
+
+
+def without_reasoning(message: Message) -> Message:
+    """Returns a message without its reasoning, or the very same one if it has none."""
+    text = text_of(message, reasoning=False)
+    if not message.reasoning and text == (message.content or ""):
+        return message
+    return replace(message, content=text, reasoning=None)
+
+
+def before_media(conversation: Conversation) -> Conversation:
+    """Returns the start that is all text. Chat templates for text render a message with parts as nothing."""
+    for at, message in enumerate(conversation.messages):
+        if message.parts and holds_media(message.parts):
+            return conversation.start(at)
+    return conversation

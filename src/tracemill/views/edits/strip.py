@@ -1,4 +1,4 @@
-"""`--strip` and `--max-tool-output`: take text out of the messages that the model did not write."""
+"""Takes text out of the messages that the model did not write: `--strip` and `--max-tool-output`."""
 
 import re
 from collections.abc import Callable, Container
@@ -6,8 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tracemill.folder.trees import Node
+from tracemill.model.conversation import Conversation
 from tracemill.model.jsontext import dumps, loads
+from tracemill.model.message import Message
 from tracemill.views.tokens.ruler import Ruler
 from tracemill.views.trainer_json import holds_media
 
@@ -26,50 +27,63 @@ _WORD = re.compile(r"[\w+/=.~@:-]{0,512}", re.ASCII)
 _KEY_BEGINS, _KEY_ENDS = "-----BEGIN ", "-----END "
 
 
-def stripped(node: Node, kinds: Container[str], result_limit: int | None, ruler: Ruler) -> Node:
-    """The very node if nothing changes."""
-    if node.role == "assistant":
-        return node
+def stripped(message: Message, kinds: Container[str], result_limit: int | None, ruler: Ruler) -> Message:
+    """Returns a message without these kinds of text, or the very same one if nothing changes."""
+    if message.role == "assistant":
+        return message
     if "ansi" in kinds:
-        node = _with_text(node, lambda text: _ANSI.sub("", text))
-    if "attachments" in kinds and holds_media(node.parts):
-        text = "\n".join(part.get("text") or "" for part in filter(_is_text, loads(node.parts or "[]")))
-        node = replace(node, content=text if text.strip() else _NO_ATTACHMENT, parts=None)
+        message = _with_text(message, lambda text: _ANSI.sub("", text))
+    if "attachments" in kinds and holds_media(message.parts):
+        text = "\n".join(part.get("text") or "" for part in filter(_is_text, loads(message.parts or "[]")))
+        message = replace(message, content=text if text.strip() else _NO_ATTACHMENT, parts=None)
     if "reminders" in kinds:
-        node = _with_text(node, reminders_removed)
-    if result_limit and node.role == "tool":
-        node = _with_text(node, lambda text: _shortened(text, result_limit, ruler))
-    return node
+        message = _with_text(message, reminders_removed)
+    if result_limit and message.role == "tool":
+        message = _with_text(message, lambda text: _shortened(text, result_limit, ruler))
+    return message
 
 
-def without_emptied(nodes: dict[int, Node], logged: dict[int, Node], whole: Callable[[Node], Node]) -> dict[int, Node]:
-    """A message that held only reminders goes, unless a reply would be left with nothing to answer.
+def without_emptied(
+    before: Conversation, messages: list[Message], with_reminders: Callable[[Message], Message]
+) -> Conversation:
+    """Returns a conversation with its stripped messages, less those that held only reminders.
 
-    It then stays as `whole` makes it of the logged one.
+    Such a message stays if a reply would be left with nothing to answer. `with_reminders` then strips it otherwise.
     """
-    kept: dict[int, Node] = {}
-    unanswered = False
-    for node, following in zip(nodes, [*list(nodes)[1:], None], strict=True):
-        message, before = nodes[node], logged[node]
-        if message is not before and message.role != "tool" and not message.content and not message.parts:
-            if unanswered or following is None or nodes[following].role != "assistant":
+    path, kept = list[int](), list[Message]()
+    for at, message in enumerate(messages):
+        is_changed = message is not before.messages[at]
+        if is_changed and message.role != "tool" and not message.content and not message.parts:
+            follows_question = bool(kept) and kept[-1].role in ("user", "tool")
+            precedes_reply = at + 1 < len(messages) and messages[at + 1].role == "assistant"
+            if follows_question or not precedes_reply:
                 continue
-            message = whole(before)
-        kept[node], unanswered = message, message.role in ("user", "tool")
-    return kept
+            message = with_reminders(before.messages[at])
+        path.append(before.path[at])
+        kept.append(message)
+    return before.with_messages(path, kept)
 
 
 def reminders_removed(text: str) -> str:
+    """Returns a text without the notes that the client added to it."""
     left, found = _REMINDER.subn("", text)
     return left.rstrip() if found else text
 
 
 def _shortened(text: str, limit: int, ruler: Ruler) -> str:
-    """It cuts through no word and no PEM block, since a release could not recognise half a secret."""
-    if len(text.encode()) <= limit or len(starts := ruler.token_starts(text)) <= limit:
+    """Cuts the middle out of a text, so that at most `limit` tokens are left.
+
+    It cuts through no word and no PEM block, since a release could not recognise half a secret.
+    """
+    if len(text.encode()) <= limit:
+        return text
+    starts = ruler.token_starts(text)
+    if len(starts) <= limit:
         return text
     half = max(0, limit - len(ruler.token_starts(_mark(len(text)))) - 1) // 2
-    end, start = starts[half], starts[-half] if half else len(text)
+    # The head ends at `end`, and the tail begins at `start`.
+    end = starts[half]
+    start = starts[-half] if half else len(text)
     end -= _word_length(text[max(0, end - 512) : end][::-1])
     start += _word_length(text[start : start + 512])
     head, tail = text[:end], text[start:]
@@ -81,7 +95,7 @@ def _shortened(text: str, limit: int, ruler: Ruler) -> str:
 
 
 def _word_length(text: str) -> int:
-    """0 for a run that goes on further than any secret."""
+    """Returns the length of the word that opens a text, or 0 if that goes on further than any secret."""
     length = _WORD.match(text).end()  # type: ignore[union-attr]
     return length if length < len(text) else 0
 
@@ -94,10 +108,11 @@ def _is_text(part: Any) -> bool:
     return type(part) is dict and part.get("type") == "text"
 
 
-def _with_text(node: Node, edit: Callable[[str], str]) -> Node:
-    parts = loads(node.parts) if node.parts else []
+def _with_text(message: Message, edit: Callable[[str], str]) -> Message:
+    """Applies an edit to all the text of a message. Returns the very same one if nothing changes."""
+    parts = loads(message.parts) if message.parts else []
     if all(map(_is_text, parts)):
-        text = edit(node.content or "")
-        return node if text == (node.content or "") else replace(node, content=text, parts=None)
+        text = edit(message.content or "")
+        return message if text == (message.content or "") else replace(message, content=text, parts=None)
     edited = [part | {"text": edit(part["text"])} if _is_text(part) and part.get("text") else part for part in parts]
-    return node if edited == parts else replace(node, content=edit(node.content or ""), parts=dumps(edited))
+    return message if edited == parts else replace(message, content=edit(message.content or ""), parts=dumps(edited))

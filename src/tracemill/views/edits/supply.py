@@ -1,21 +1,21 @@
-"""`--system` and `--tools`: give a conversation what its log left out."""
+"""Gives a conversation what its log left out: `--system` and `--tools`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tracemill.adapters.malformed import declared_tools
 from tracemill.errors import BadRecord
-from tracemill.folder.trees import Node
+from tracemill.model.conversation import Conversation
 from tracemill.model.jsontext import dumps, loads
+from tracemill.model.message import Message
+from tracemill.model.tool import parse_tools, read_tools, tools_by_name
 from tracemill.options.building import Options
 from tracemill.reading.side_files import SideFile
-from tracemill.views.edits.conversation import Conversation, new_message
-from tracemill.views.trainer_json import message_dict, tool_dicts
+from tracemill.views.trainer_json import ToolDict, call_arguments, tool_dicts
 
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
 class Supplies(NamedTuple):
@@ -26,10 +26,12 @@ class Supplies(NamedTuple):
 
 
 def read_supplies(options: Options) -> Supplies:
+    """Reads the files that `--system` and `--tools` name."""
     system = tools = None
     if options.system:
         file = SideFile(options.system, "--system")
-        if not (system := "".join(file.lines()).strip()):
+        system = "".join(file.lines()).strip()
+        if not system:
             raise file.bad(None, "it is empty")
     if options.tools_file:
         tools = _read_tools(SideFile(options.tools_file, "--tools"))
@@ -37,89 +39,90 @@ def read_supplies(options: Options) -> Supplies:
 
 
 def _read_tools(file: SideFile) -> str:
-    """A list, an object with `tools` such as a request, or one tool a line."""
+    """Reads a list of tools, an object with `tools` such as a request, or one tool a line."""
     try:
         found = loads(file.content())
     except BadRecord as error:
         if not file.first_line.rstrip().endswith(b"}"):
             raise file.bad(None, error) from None
         found = [tool for _, tool in file.json_lines()]
-    found = found.get("tools", [found]) if type(found) is dict else found
+    if type(found) is dict:
+        found = found.get("tools", [found])
     if type(found) is not list or not found:
         raise file.bad(None, "it holds no list of tools")
-    for number, tool in enumerate(found, 1):
-        # MCP's spelling.
-        if type(tool) is dict and "inputSchema" in tool:
-            tool["parameters"] = tool.pop("inputSchema")
-        if not any("function" in each for each in tool_dicts(dumps([tool])) or ()):
+    for number, definition in enumerate(found, 1):
+        if not any(tool.is_function for tool in read_tools([definition])):
             raise file.bad(None, f"tool {number} is not an object with a `name`")
-    return dumps(tool_dicts(dumps(found)))
+    return dumps([tool.definition for tool in read_tools(found)])
 
 
-def with_system(conversation: Conversation, text: str, number: int) -> Conversation:
-    nodes = conversation.nodes
-    if (first := nodes[conversation.path[0]]).role != "system":
-        return conversation.holding({number: new_message("system", text)} | nodes)
+def with_system(conversation: Conversation, text: str, new_node: int) -> Conversation:
+    """Gives a conversation this system prompt, unless it has one that says something."""
+    first, *rest = conversation.messages
+    if first.role != "system":
+        return conversation.with_messages([new_node, *conversation.path], [Message("system", text), first, *rest])
     if first.parts or (first.content or "").strip():
         return conversation
-    return conversation.holding(nodes | {conversation.path[0]: replace(first, content=text)})
+    return conversation.with_messages(conversation.path, [replace(first, content=text), *rest])
 
 
-def completed_tools(
-    tools: str | None, supplied: str | None, calling: Sequence[Node], examples: Sequence[Node] | None = None
-) -> str | None:
-    """Returns `tools` and those that the messages call and lack. Where there are none, it gives all of `supplied`.
+def undeclared(messages: Iterable[Message], tools: str | None) -> set[str]:
+    """Returns the names that these messages call and that `tools` lacks."""
+    return {call.name for message in messages for call in message.tool_calls or ()} - tools_by_name(tools).keys()
 
-    With none supplied, their schemas are inferred from the calls in `examples`, which are by default all the calls.
+
+def completed_tools(tools: str | None, supplied: str | None, messages: Sequence[Message]) -> str | None:
+    """Returns `tools` and those that the messages call and lack, which are inferred unless some are `supplied`.
+
+    A conversation that has no tools gets all of `supplied`.
     """
-    missing = undeclared(calling, tools)
-    if supplied is None and not missing:
-        return tools
-    own = tool_dicts(tools) or []
+    missing = undeclared(messages, tools)
     if supplied is None:
-        added = _inferred(calling if examples is None else examples, missing)
-    else:
-        added = [tool for tool in loads(supplied) if not own or tool["function"]["name"] in missing]
+        return with_inferred_tools(tools, missing, messages)
+    own = tool_dicts(tools) or []
+    added = [tool.definition for tool in parse_tools(supplied) if not own or tool.name in missing]
     return dumps([*own, *added]) if added else tools
 
 
-def with_tools(conversation: Conversation, tools: str | None, inferred: bool) -> Conversation:
-    if tools == conversation.tools:
-        return conversation
-    return replace(conversation, tools=tools, tools_inferred=inferred)
+def with_inferred_tools(tools: str | None, names: Collection[str], examples: Iterable[Message]) -> str | None:
+    """Returns `tools` and one more for each name, whose schema is inferred from the calls in `examples`."""
+    if not names:
+        return tools
+    arguments = defaultdict(list)
+    for message in examples:
+        for call in message.tool_calls or ():
+            if call.name in names and type(given := call_arguments(call)) is dict:
+                arguments[call.name].append(given)
+    # They are sorted by name, so that the list does not give away which call comes first.
+    inferred = [_inferred_tool(name, arguments[name]) for name in sorted(names)]
+    return dumps([*(tool_dicts(tools) or ()), *inferred])
 
 
-def undeclared(nodes: Iterable[Node], tools: str | None) -> set[str]:
-    return {call["name"] for node in nodes for call in node.tool_calls or ()} - declared_tools(tools).keys()
-
-
-def _inferred(nodes: Sequence[Node], names: set[str]) -> list[dict[str, Any]]:
-    """In the order of their names, so that the list does not give away which call comes first."""
-    calls = defaultdict(list)
-    for call in (call["function"] for node in nodes if node.tool_calls for call in message_dict(node)["tool_calls"]):
-        if call["name"] in names and type(call["arguments"]) is dict:
-            calls[call["name"]].append(call["arguments"])
-    return [
-        {"type": "function", "function": {"name": name, "description": "", "parameters": _object_schema(calls[name])}}
-        for name in sorted(names)
-    ]
+def _inferred_tool(name: str, arguments: list[dict[str, Any]]) -> ToolDict:
+    return {"type": "function", "function": {"name": name, "description": "", "parameters": _object_schema(arguments)}}
 
 
 def _object_schema(objects: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the schema of these objects, in which a key is required if all of them have it."""
     values = defaultdict(list)
-    for key, value in (item for each in objects for item in each.items()):
-        values[key].append(value)
-    required = [key for key, found in values.items() if len(found) == len(objects)]
+    for each in objects:
+        for key, value in each.items():
+            values[key].append(value)
     return {
         "type": "object",
         "properties": {key: _schema(found) for key, found in values.items()},
-        "required": required,
+        "required": [key for key, found in values.items() if len(found) == len(objects)],
     }
 
 
 def _schema(values: list[Any]) -> dict[str, Any]:
-    kinds = {_TYPES.get(type(value), "null") for value in values}
-    kinds -= {"integer"} if "number" in kinds else set()
+    """Returns the schema of these values.
+
+    It always has a `type`, which chat templates read. General libraries write `anyOf` for mixed values.
+    """
+    kinds = {_JSON_TYPES.get(type(value), "null") for value in values}
+    if "number" in kinds:
+        kinds.discard("integer")
     if kinds == {"object"}:
         return _object_schema(values)
     if kinds == {"array"} and (items := [item for value in values for item in value]):

@@ -1,39 +1,46 @@
-"""`--transform`: hand a conversation to the user's function, and check what comes back."""
+"""Hands a conversation to the user's `--transform`, and checks what comes back."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from tracemill.folder.trees import Node
+from tracemill.model.conversation import Conversation
 from tracemill.model.jsontext import dumps
+from tracemill.model.message import Message, Role, ToolCall
 from tracemill.options.hooks.hook import Hook
-from tracemill.views.edits.conversation import Conversation, new_message
-from tracemill.views.trainer_json import function_of, tool_dicts
+from tracemill.views.trainer_json import MessageDict, ToolDict, function_of, message_dict, tool_dicts
 
 
-class _Function(msgspec.Struct, forbid_unknown_fields=True):
+class _ReturnedFunction(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     arguments: dict[str, Any] | str
 
 
-class _Call(msgspec.Struct, forbid_unknown_fields=True):
-    function: _Function
+class _ReturnedCall(msgspec.Struct, forbid_unknown_fields=True):
+    function: _ReturnedFunction
     id: str | None = None
     type: Literal["function"] = "function"
 
+    def to_call(self) -> ToolCall:
+        arguments = self.function.arguments
+        return ToolCall(self.id, self.function.name, arguments if isinstance(arguments, str) else dumps(arguments))
 
-class _Message(msgspec.Struct, forbid_unknown_fields=True):
-    role: Literal["system", "user", "assistant", "tool"]
+
+class _ReturnedTurn(msgspec.Struct, forbid_unknown_fields=True):
+    """The keys that a hook may give a message."""
+
+    role: Role
     content: str | list[dict[str, Any]] | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ReturnedCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
     train: bool | None = None
-    logged_node: int | None = msgspec.field(default=None, name="node")
+    node: int | None = None
 
     def __post_init__(self) -> None:
         if self.role == "assistant" and self.train is None:
@@ -41,32 +48,49 @@ class _Message(msgspec.Struct, forbid_unknown_fields=True):
         if self.role != "assistant" and (self.train or self.tool_calls):
             raise ValueError("only an assistant message can be trained or make calls")
 
-    def node(self) -> Node:
+    def to_message(self) -> Message:
         parts = self.content if isinstance(self.content, list) else []
         texts = (str(part.get("text", "")) for part in parts if part.get("type") == "text")
-        node = new_message(self.role, self.content if isinstance(self.content, str) else "\n".join(texts))
-        node.parts, node.reasoning = dumps(parts) if parts else None, self.reasoning_content
-        node.tool_call_id, node.name, node.sampled = self.tool_call_id, self.name, bool(self.train)
-        node.tool_calls = [
-            {"id": call.id, "name": call.function.name, "arguments": _as_text(call.function.arguments)}
-            for call in self.tool_calls or ()
-        ] or None
+        message = Message(
+            role=self.role,
+            content=self.content if isinstance(self.content, str) else "\n".join(texts),
+            parts=dumps(parts) if parts else None,
+            reasoning=self.reasoning_content,
+            tool_calls=[call.to_call() for call in self.tool_calls or ()] or None,
+            tool_call_id=self.tool_call_id,
+            name=self.name,
+            sampled=bool(self.train),
+        )
         # Text that cannot be written, such as half a surrogate pair, fails here and not in the view.
-        msgspec.json.encode(node)
-        return node
+        msgspec.json.encode(message)
+        return message
 
 
 class _Returned(msgspec.Struct, forbid_unknown_fields=True):
-    messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
-    tools: list[dict[str, Any]] | UnsetType | None = UNSET
+    """The keys that a hook may return."""
+
+    messages: Annotated[list[_ReturnedTurn], msgspec.Meta(min_length=1)]
+    tools: list[ToolDict] | UnsetType | None = UNSET
     trace: Any = None
 
 
+def for_hook(conversation: Conversation, trace: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a conversation as a hook is given it. The hook may change it in place."""
+    messages = list(map(message_dict, conversation.messages))
+    for node, message in zip(conversation.path, messages, strict=True):
+        message["node"] = node if node < trace["nodes"] else None
+        if message["role"] == "assistant":
+            message["train"] = node in conversation.trained
+    # Parsed definitions are shared between traces, so the hook gets a copy.
+    tools = deepcopy(tool_dicts(conversation.tools))
+    return {"messages": messages, "tools": tools, "trace": dict(trace)}
+
+
 def transformed(
-    conversation: Conversation, hook: Hook, trace: Mapping[str, Any], reasoning: bool, numbers: Iterator[int]
+    conversation: Conversation, hook: Hook, trace: Mapping[str, Any], new_nodes: Iterator[int]
 ) -> Conversation | None:
-    """`numbers` are for the messages that it adds."""
-    given, before = conversation.for_hook(trace, reasoning), conversation.for_hook(trace, reasoning)
+    """Returns what a hook makes of a conversation, or None if it leaves it out. `new_nodes` numbers added messages."""
+    given, before = for_hook(conversation, trace), for_hook(conversation, trace)
     handed = list(given["messages"])
     with hook.running():
         result = hook.call(given)
@@ -76,42 +100,43 @@ def transformed(
         if not isinstance(result, dict):
             raise ValueError(f"it is a {type(result).__name__}. Return the conversation, or None to leave it out")
         returned = msgspec.convert(result, _Returned)
-        nodes, trained = {}, set[int]()
+        path, messages = list[int](), list[Message]()
         origins = _origins(result["messages"], handed, before["messages"])
-        for raw, message, at in zip(result["messages"], returned.messages, origins, strict=True):
-            number = next(numbers) if at is None else conversation.path[at]
-            is_same = at is not None and _said(raw) == _said(before["messages"][at])
-            nodes[number] = conversation.nodes[number] if is_same else message.node()
-            trained.update([number] if message.train else ())
+        for raw, turn, at in zip(result["messages"], returned.messages, origins, strict=True):
+            path.append(next(new_nodes) if at is None else conversation.path[at])
+            if at is not None and _said(raw) == _said(before["messages"][at]):
+                messages.append(conversation.messages[at])
+            else:
+                messages.append(turn.to_message())
         tools = conversation.tools
         if returned.tools is not UNSET and (returned.tools or None) != before["tools"]:
-            tools = dumps(returned.tools) if returned.tools else None
-            if not all(map(_is_tool, tool_dicts(tools) or ())):
-                raise ValueError('a tool needs a name, as in {"type": "function", "function": {"name": ...}}')
-        if parted := _parted(nodes) - _parted(conversation.nodes) - _pending(conversation.nodes):
-            raise ValueError(f"the call {min(parted)} is parted from its result. Remove both or neither")
+            tools = _checked_tools(returned.tools)
+        _check_calls(messages, conversation.messages)
     except (ValueError, TypeError, msgspec.MsgspecError) as error:
         raise hook.bad_result(error, trace) from None
-    return Conversation(conversation.branch, list(nodes), nodes, frozenset(trained), tools)
+    trained = frozenset(node for node, turn in zip(path, returned.messages, strict=True) if turn.train)
+    return msgspec.structs.replace(conversation.with_messages(path, messages), trained=trained, tools=tools)
 
 
-def _is_tool(tool: dict[str, Any]) -> bool:
-    """One that the provider runs has only a type."""
-    return bool(function_of(tool).get("name")) or tool.get("type") not in (None, "function")
+def _checked_tools(returned: list[ToolDict] | None) -> str | None:
+    """Returns a hook's tools as JSON text. Each needs a name, but one that the provider runs has only a type."""
+    tools = dumps(returned) if returned else None
+    for tool in tool_dicts(tools) or ():
+        if not function_of(tool).get("name") and tool.get("type") in (None, "function"):
+            raise ValueError('a tool needs a name, as in {"type": "function", "function": {"name": ...}}')
+    return tools
 
 
-def _as_text(arguments: dict[str, Any] | str) -> str:
-    return arguments if isinstance(arguments, str) else dumps(arguments)
-
-
-def _said(message: Mapping[str, Any]) -> str:
+def _said(message: MessageDict) -> str:
+    """Returns what a message says, as text to compare."""
     return dumps({key: message[key] for key in sorted(message) if key not in ("train", "node")})
 
 
-def _origins(returned: list[Any], handed: list[Any], before: list[Any]) -> list[int | None]:
-    """Returns where each message stood.
+def _origins(returned: list[MessageDict], handed: list[MessageDict], before: list[MessageDict]) -> list[int | None]:
+    """Returns the place that each returned message had, or None for a new one.
 
-    It is the same object, or has the same `node`, or says the same, or has the same turn among those of its role.
+    A message is known by the first of these that holds: it is the same object, it has the same `node`, it says the
+    same, or it has the same turn among those of its role.
     """
     places = {id(message): at for at, message in enumerate(handed)}
     origins = [places.pop(id(message), None) for message in returned]
@@ -119,27 +144,37 @@ def _origins(returned: list[Any], handed: list[Any], before: list[Any]) -> list[
         old, new = defaultdict(list), defaultdict(list)
         for at in sorted(set(range(len(before))).difference(origins)):
             old[_likeness(before[at], by_node, by_text)].append(at)
-        for place in (place for place, at in enumerate(origins) if at is None):
-            if not by_node or returned[place].get("node") is not None:
-                new[_likeness(returned[place], by_node, by_text)].append(place)
-        for kind in (kind for kind in new if by_node or by_text or len(new[kind]) == len(old[kind])):
-            for place, at in zip(new[kind], old[kind], strict=False):
-                origins[place] = at
+        for place, message in enumerate(returned):
+            if origins[place] is None and (not by_node or message.get("node") is not None):
+                new[_likeness(message, by_node, by_text)].append(place)
+        for likeness, unplaced in new.items():
+            # The role alone says nothing once messages of that role have come or gone.
+            if by_node or by_text or len(unplaced) == len(old[likeness]):
+                for place, at in zip(unplaced, old[likeness], strict=False):
+                    origins[place] = at
     return origins
 
 
-def _likeness(message: Mapping[str, Any], by_node: bool, by_text: bool) -> tuple[int | None, str]:
+def _likeness(message: MessageDict, by_node: bool, by_text: bool) -> tuple[int | None, str]:
+    """Returns the key by which one pass of `_origins` matches messages."""
     return message["node"] if by_node else None, _said(message) if by_text else message["role"]
 
 
-def _parted(nodes: Mapping[int, Node]) -> set[str]:
-    """The ids of results that answer no call, and of calls that a later reply follows with no result."""
-    made = {call["id"] for node in nodes.values() for call in node.tool_calls or ()}
-    answered = {node.tool_call_id for node in nodes.values() if node.role == "tool"}
-    return set(filter(None, (answered - made) | (made - answered - _pending(nodes))))
+def _check_calls(after: list[Message], before: list[Message]) -> None:
+    """Checks that a hook has parted no call from its result."""
+    if parted := _unpaired(after) - _unpaired(before) - _pending(before):
+        raise ValueError(f"the call {min(parted)} is parted from its result. Remove both or neither")
 
 
-def _pending(nodes: Mapping[int, Node]) -> set[str]:
-    last = next((node for node in reversed(list(nodes.values())) if node.role == "assistant"), None)
-    answered = {node.tool_call_id for node in nodes.values()}
-    return {call["id"] for call in (last and last.tool_calls) or ()} - answered
+def _unpaired(messages: list[Message]) -> set[str]:
+    """Returns the ids of results that answer no call, and of calls that a later reply follows with no result."""
+    made = {call.id for message in messages for call in message.tool_calls or ()}
+    answered = {message.tool_call_id for message in messages if message.role == "tool"}
+    return set(filter(None, (answered - made) | (made - answered - _pending(messages))))
+
+
+def _pending(messages: list[Message]) -> set[str]:
+    """Returns the ids of the last reply's calls that have no result yet."""
+    calls = next((message.tool_calls for message in reversed(messages) if message.role == "assistant"), None)
+    answered = {message.tool_call_id for message in messages}
+    return {call.id for call in calls or () if call.id and call.id not in answered}

@@ -1,4 +1,4 @@
-"""The exports in Arbor's formats: trajectory.jsonl and tokens.jsonl."""
+"""Writes the exports for Arbor: trajectory.jsonl, tokens.jsonl, and the view `skills` as Markdown."""
 
 import json
 import re
@@ -11,17 +11,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.folder import shards
-from tracemill.folder.trees import Node, Tree, trees
+from tracemill.folder.trees import Tree, trees
 from tracemill.model.escaping import for_markdown
 from tracemill.model.ideas.trajectory import TRAJECTORY_EVENTS, trajectory_rows
 from tracemill.model.jsontext import finite, loads
+from tracemill.model.message import Message
 from tracemill.storage.blobs import Blob
 from tracemill.views.exports.target import ExportTarget
 from tracemill.views.repetition import repetition
 from tracemill.views.trainer_json import message_dict
 
+_HEADINGS = {"win": "What worked", "dead_end": "Dead ends", "finding": "Findings"}
+
 
 def write_trajectory(target: ExportTarget) -> None:
+    """Writes trajectory.jsonl, from each run's ideas and events."""
     for shard in target.shards.values():
         if "ideas" not in shard:
             continue
@@ -37,6 +41,7 @@ def write_trajectory(target: ExportTarget) -> None:
 
 
 def write_tokens(target: ExportTarget) -> None:
+    """Writes tokens.jsonl, with a line for each model call that gave a reply."""
     for shard in target.shards.values():
         calls = defaultdict(list)
         for call in shards.rows(shard, "calls", ["trace_id", "node", "model", "input_tokens", "output_tokens"]):
@@ -50,17 +55,19 @@ def write_tokens(target: ExportTarget) -> None:
 
 
 def tokens_forecast(files: Mapping[str, Blob]) -> list[str]:
+    """Returns a warning if tokens.jsonl will be much larger than the logs."""
     growth = repetition((shard, None) for shard in shards.shards_in(files).values())
     remedy = "--export traces and --view rl hold each message once."
     return [f"the export tokens repeats the whole history on each call's line, so {growth}. {remedy}"] if growth else []
 
 
 def _token_record(tree: Tree, turn: int, call: dict[str, Any]) -> dict[str, Any]:
+    """Returns the line of one call, which holds its whole history."""
     *context, reply = (tree.nodes[node] for node in tree.path_to(call["node"]))
     row = tree.first + call["node"]
     ids, mask, logprobs = (tree.batch.numbers(name).at(row) for name in ("token_ids", "mask", "logprobs"))
     texts = [token.decode(errors="replace") for token in tree.batch.values("token_bytes")[row] or ()]
-    # The shortest digits that give the same float32.
+    # Going through text finds the shortest digits that give the same float32.
     values = [finite(value) for value in logprobs.astype(str).tolist()]
     return {
         "turn": turn,
@@ -75,8 +82,8 @@ def _token_record(tree: Tree, turn: int, call: dict[str, Any]) -> dict[str, Any]
     }
 
 
-def _history(nodes: list[Node]) -> list[dict[str, Any]]:
-    """Consecutive tool results are blocks of one user message."""
+def _history(nodes: list[Message]) -> list[dict[str, Any]]:
+    """Returns messages in Arbor's shape, in which consecutive tool results are blocks of one user message."""
     messages: list[dict[str, Any]] = []
     for at, node in enumerate(nodes):
         content = _blocks(node) if node.role == "assistant" else message_dict(node)["content"]
@@ -89,7 +96,8 @@ def _history(nodes: list[Node]) -> list[dict[str, Any]]:
     return messages
 
 
-def _blocks(node: Node) -> list[dict[str, Any]]:
+def _blocks(node: Message) -> list[dict[str, Any]]:
+    """Returns a reply's reasoning, content and calls as Arbor's blocks."""
     message = message_dict(node)
     blocks = [{"type": "thinking", "text": node.reasoning}] if node.reasoning else []
     if content := message["content"]:
@@ -102,11 +110,8 @@ def _blocks(node: Node) -> list[dict[str, Any]]:
     return blocks
 
 
-_HEADINGS = {"win": "What worked", "dead_end": "Dead ends", "finding": "Findings"}
-
-
 def lesson_files(skills: Blob) -> Iterator[tuple[str, bytes]]:
-    """Each file's path and content."""
+    """Yields the path and content of a Markdown file for each run in a file of `skills`."""
     rows = (row for group in shards.row_groups(skills) for row in group.to_pylist())
     for run_id, found in groupby(rows, lambda row: row["run_id"]):
         lessons = list(found)
@@ -116,13 +121,13 @@ def lesson_files(skills: Blob) -> Iterator[tuple[str, bytes]]:
             chosen = [row for row in lessons if row["kind"] == kind]
             chosen.sort(key=lambda row: -abs(row["improvement"] or 0))
             if chosen:
-                sections.append("\n".join([f"## {heading}", "", *map(_line, chosen)]))
+                sections.append("\n".join([f"## {heading}", "", *map(_lesson_line, chosen)]))
         words = "-".join(re.findall(r"[a-z0-9]+", task.lower())[:6])[:48]
         name = "-".join(filter(None, (words, re.sub(r"\W", "", run_id, flags=re.ASCII)[:12])))
         yield f"exports/skills/{name}.md", ("\n\n".join(sections) + "\n").encode()
 
 
-def _line(lesson: dict[str, Any]) -> str:
+def _lesson_line(lesson: dict[str, Any]) -> str:
     title = f"**{for_markdown(lesson['hypothesis'])}**" if lesson["hypothesis"] else "Note"
     change = "" if lesson["improvement"] is None else f" (improvement {lesson['improvement']:+.6g})"
     return f"- {title}{change}" + (f": {for_markdown(lesson['insight'])}" if lesson["insight"] else "")

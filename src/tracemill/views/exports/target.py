@@ -1,4 +1,4 @@
-"""What an export reads from and writes to."""
+"""Gives an export its input and its output, and writes the plainest export: a text view as JSONL."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -19,12 +19,15 @@ from tracemill.storage.blobs import Blob
 
 @dataclass
 class ExportTarget:
+    """One file of an export: the dataset that it is made from, the stream to write to, and its counts."""
+
     export: Export
     files: Mapping[str, Blob]
     stream: BinaryIO
     # In an export of traces, None stands for all that are not held out.
     split: str | None = None
     rows: int = 0
+    # Rows that were not written, by cause.
     left_out: Counter[str] = field(default_factory=Counter)
     # Rows that were written without some of their text, by cause.
     shortened: Counter[str] = field(default_factory=Counter)
@@ -44,13 +47,14 @@ class ExportTarget:
         return [f"{count} rows were {how}: {why}" for how, counts in losses for why, count in counts.items()]
 
     def write_line(self, text: str) -> None:
-        """U+2028 and its kin are escaped, since many readers break lines on them."""
+        """Writes a line of JSON. U+2028 and its kin are escaped, since many readers break lines on them."""
         if not text.isascii():
             text = text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
         self.stream.write(text.encode() + b"\n")
         self.rows += 1
 
     def write(self, record: Any) -> None:
+        """Writes a value as a line of JSON, or counts it as left out."""
         try:
             text = dumps(record)
         except BadRecord as error:
@@ -61,6 +65,7 @@ class ExportTarget:
 
 
 def view_rows(target: ExportTarget, view: str | None = None) -> Iterator[dict[str, Any]]:
+    """Yields the rows of a view in the target's split. By default that is the export's own view."""
     for blob in shards.view_files(target.files, view or target.view, target.split).values():
         for group in shards.row_groups(blob):
             for part in group.to_batches(256):
@@ -68,10 +73,11 @@ def view_rows(target: ExportTarget, view: str | None = None) -> Iterator[dict[st
 
 
 def write_view(target: ExportTarget) -> None:
+    """Writes each row of a text view as a line, with its messages and tools as JSON objects."""
     nested = [field.name for field in schema_of(VIEW_ROWS[target.view]) if field.type == JSON_LIST]
     # slime refuses a prompt whose tools are null.
     absent: list[str] | None = [] if target.view == "prompts" else None
     for row in view_rows(target):
-        target.write(
-            row | {name: absent if row[name] is None else list(map(msgspec.Raw, row[name])) for name in nested}
-        )
+        for name in nested:
+            row[name] = absent if row[name] is None else list(map(msgspec.Raw, row[name]))
+        target.write(row)

@@ -1,4 +1,7 @@
-"""The rows of `sft` as whole conversations, and the part of one that a trainer's format can hold."""
+"""Writes the view `sft` in the formats of OpenAI, ms-swift and LLaMA-Factory.
+
+Each writer takes whole conversations from `examples`, and keeps of each the longest start that passes its checks.
+"""
 
 import json
 import re
@@ -8,44 +11,111 @@ from itertools import count, groupby
 from typing import Any, NamedTuple
 
 from tracemill.model.jsontext import loads
-from tracemill.views import trainer_json as fitting
 from tracemill.views.exports.target import ExportTarget, view_rows
-from tracemill.views.trainer_json import Message, Tools, as_text, function_of, text_arguments, whole_tools
+from tracemill.views.trainer_json import (
+    MessageDict,
+    ToolDict,
+    as_text,
+    function_of,
+    has_parts,
+    object_arguments,
+    one_system_message,
+    one_user_message,
+    references_as_text,
+    text_arguments,
+    whole_tools,
+)
 
-# Takes the message before, which is empty for the first, and a message. Gives why a format cannot hold that one.
-Check = Callable[[Message, Message], str | None]
+# A check takes the message before, which is empty for the first, and a message. It returns why a format cannot hold
+# that message, or None.
+Check = Callable[[MessageDict, MessageDict], str | None]
 
-MASKED = "the trainer trains every assistant turn, and one of these must not be trained"
+# The roles that each role may follow where turns alternate. None is the start.
+_MAY_FOLLOW = {
+    "system": (None,),
+    "user": (None, "system", "assistant"),
+    "assistant": ("user", "tool"),
+    "tool": ("assistant", "tool"),
+}
+
+_OPENAI_NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
+_OPENAI_ROLES = ("system", "developer", "user", "assistant", "tool")
+# The fields that the value of each kind of part must have, and those that it may.
+_OPENAI_USER_PARTS = {
+    "image_url": ({"url"}, {"detail"}),
+    "input_audio": ({"data", "format"}, set()),
+    "file": (set(), {"file_data", "file_id", "filename"}),
+}
+
+_SHAREGPT_ROLES = {"user": "human", "assistant": "gpt", "tool": "observation"}
+_MEDIA_TAG = re.compile("<(?:image|video|audio)>")
+# In arguments these are spelled with an escape, which parsing undoes once LLaMA-Factory has looked for its tags.
+_TAG_OPENING = re.compile("<(?=/?(?:tool_call|think|image|video|audio)>)")
 
 
-class Conversation(NamedTuple):
-    # Each assistant message has `train`, and each call an id.
-    messages: list[Message]
-    tools: Tools
+class Example(NamedTuple):
+    """One line of a trainer's file, before it is put in that trainer's format."""
+
+    # Each assistant message has `train`, and each call has an id.
+    messages: list[MessageDict]
+    tools: list[ToolDict]
 
 
-def conversations(target: ExportTarget) -> Iterator[Conversation]:
-    """`sft` starts a row after each masked turn. Here a row that continues the one before is joined to it."""
-    if (view := target.export.media_view) and any(map(_holds_media, view_rows(target, view))):
-        for row in view_rows(target, view):
-            # As in `sft`, a reply with nothing before it is not trained.
-            marked = {at for at, is_trained in enumerate(row["trained"]) if is_trained and at}
-            yield _conversation(row["messages"], marked, row["tools"])
-        return
+def examples(target: ExportTarget) -> Iterator[Example]:
+    """Yields the conversations to export. They come from the export's `media_view` if that holds any image."""
+    view = target.export.media_view
+    if view and any(has_parts(text) for row in view_rows(target, view) for text in row["messages"]):
+        return _examples_of_chat(target, view)
+    return _examples_of_sft(target)
+
+
+def _examples_of_chat(target: ExportTarget, view: str) -> Iterator[Example]:
+    for row in view_rows(target, view):
+        # As in `sft`, a reply with nothing before it is not trained.
+        trained = {at for at, is_trained in enumerate(row["trained"]) if is_trained and at}
+        yield _example(row["messages"], trained, row["tools"])
+
+
+def _examples_of_sft(target: ExportTarget) -> Iterator[Example]:
+    """Joins each row to the one that it continues, since `sft` starts a new row after each masked turn."""
     for _, rows in groupby(view_rows(target), lambda row: (row["trace_id"], row["branch"], row["tools"])):
         texts: list[str] = []
         trained: set[int] = set()
         for row in rows:
             if row["prompt"][: len(texts)] != texts:
-                yield _conversation(texts, trained, row["tools"])
+                yield _example(texts, trained, row["tools"])
                 trained = set()
             texts = row["prompt"] + row["completion"]
             trained.update(range(len(row["prompt"]), len(texts)))
-        yield _conversation(texts, trained, row["tools"])
+        yield _example(texts, trained, row["tools"])
 
 
-def longest_start(target: ExportTarget, messages: list[Message], *checks: Check) -> list[Message]:
-    """All up to the last trained reply that the format can hold. What is lost is counted."""
+def _example(texts: list[str], trained: set[int], tools: list[str] | None) -> Example:
+    messages = [references_as_text(loads(text)) for text in texts]
+    for at, message in enumerate(messages):
+        if message["role"] == "assistant":
+            message["train"] = at in trained
+    _add_ids(messages)
+    return Example(*object_arguments(messages, [loads(tool) for tool in tools or ()]))
+
+
+def _add_ids(messages: list[MessageDict]) -> None:
+    """Gives an id to each call and result that has none. Such results answer the calls in turn."""
+    numbers = count(1)
+    waiting: list[str] = []
+    for message in messages:
+        if message["role"] == "assistant":
+            for call in message.get("tool_calls", ()):
+                call.setdefault("id", f"call_{next(numbers)}")
+            waiting = [call["id"] for call in message.get("tool_calls", ())]
+        elif message["role"] == "tool" and waiting:
+            answered = message.setdefault("tool_call_id", waiting[0])
+            if answered in waiting:
+                waiting.remove(answered)
+
+
+def longest_start(target: ExportTarget, messages: list[MessageDict], *checks: Check) -> list[MessageDict]:
+    """Returns the messages up to the last trained reply that passes the checks, and counts what is lost."""
     end = 0
     for at, message in enumerate(messages):
         before = messages[at - 1] if at else {}
@@ -60,89 +130,63 @@ def longest_start(target: ExportTarget, messages: list[Message], *checks: Check)
     return messages[:end]
 
 
-def all_trained(before: Message, message: Message) -> str | None:
-    return MASKED if message.get("train") is False else None
+def all_trained(before: MessageDict, message: MessageDict) -> str | None:
+    """Refuses a reply that must not be trained."""
+    if message.get("train") is False:
+        return "the trainer trains every assistant turn, and one of these must not be trained"
+    return None
 
 
-def only_text(before: Message, message: Message) -> str | None:
+def only_text(before: MessageDict, message: MessageDict) -> str | None:
+    """Refuses a message with parts."""
     return None if type(message["content"]) is str else "a message holds an image or another part that is not text"
 
 
-def json_arguments(before: Message, message: Message) -> str | None:
+def json_arguments(before: MessageDict, message: MessageDict) -> str | None:
+    """Refuses a call whose arguments are not an object."""
     is_sound = all(type(call["function"]["arguments"]) is dict for call in message.get("tool_calls", ()))
     return None if is_sound else "a tool call's arguments are not a sound JSON object"
 
 
-def alternating(before: Message, message: Message) -> str | None:
-    """One system message, and then replies, each after a user turn or the results of the reply before."""
-    follows = {
-        "system": (None,),
-        "user": (None, "system", "assistant"),
-        "assistant": ("user", "tool"),
-        "tool": ("assistant", "tool"),
-    }
-    if before.get("role") in follows.get(message["role"], ()):
+def _alternating(before: MessageDict, message: MessageDict) -> str | None:
+    """Allows one system message, and then replies that each follow a user turn or the results of the reply before."""
+    if before.get("role") in _MAY_FOLLOW.get(message["role"], ()):
         return None
     place = f"after one from `{before['role']}`" if before else "first"
     return f"turns must alternate, and a message from `{message['role']}` comes {place}"
 
 
-def joined(messages: list[Message]) -> list[Message]:
-    """For a format in which turns alternate, and a result answers the call that has its place."""
-    ordered: list[Message] = []
+def _as_alternating(messages: list[MessageDict]) -> list[MessageDict]:
+    """Joins system and user messages, and puts results in the order of their calls, for a format without call ids."""
+    ordered: list[MessageDict] = []
     for _, run in groupby(messages, lambda message: message["role"] == "tool"):
-        places = {call["id"]: n for n, call in enumerate(ordered[-1].get("tool_calls", ()) if ordered else ())}
+        calls = ordered[-1].get("tool_calls", ()) if ordered else ()
+        places = {call["id"]: place for place, call in enumerate(calls)}
         ordered += sorted(run, key=lambda message: places.get(message.get("tool_call_id"), len(places)))
-    return fitting.one_user_message(fitting.one_system_message(ordered))
+    return one_user_message(one_system_message(ordered))
 
 
-def with_reasoning(message: Message) -> str:
-    """The text, for a format that has no field for reasoning."""
+def _with_reasoning(message: MessageDict) -> str:
+    """Returns a message's text with its reasoning in tags, for a format that has no field for it."""
     thought = message.get("reasoning_content", "").strip("\n")
     return (f"<think>\n{thought}\n</think>\n\n" if thought else "") + str(message["content"])
 
 
-def _holds_media(row: dict[str, Any]) -> bool:
-    return any('"content":[' in text[:32] for text in row["messages"])
-
-
-def _conversation(texts: list[str], trained: set[int], tools: list[str] | None) -> Conversation:
-    messages = [fitting.references_as_text(loads(text)) for text in texts]
-    for at, message in enumerate(messages):
-        if message["role"] == "assistant":
-            message["train"] = at in trained
-    _add_ids(messages)
-    return Conversation(*fitting.object_arguments(messages, [loads(tool) for tool in tools or ()]))
-
-
-def _add_ids(messages: list[Message]) -> None:
-    """Where the log has none, results answer the calls in turn."""
-    numbers, waiting = count(1), list[str]()
-    for message in messages:
-        if message["role"] == "assistant":
-            for call in message.get("tool_calls", ()):
-                call.setdefault("id", f"call_{next(numbers)}")
-            waiting = [call["id"] for call in message.get("tool_calls", ())]
-        elif message["role"] == "tool" and waiting and message.setdefault("tool_call_id", waiting[0]) in waiting:
-            waiting.remove(message["tool_call_id"])
-
-
-_NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-# The fields that the value of each kind of part must have, and those that it may.
-_USER_PARTS = {
-    "image_url": ({"url"}, {"detail"}),
-    "input_audio": ({"data", "format"}, set()),
-    "file": (set(), {"file_data", "file_id", "filename"}),
-}
+def _function_tools(target: ExportTarget, tools: list[ToolDict]) -> list[ToolDict]:
+    """Returns the tools that are functions, and counts the row as shortened if it has others."""
+    functions = list(filter(function_of, whole_tools(tools)))
+    if len(functions) < len(tools):
+        target.shortened["a tool's definition is not one of a function"] += 1
+    return functions
 
 
 def write_openai(target: ExportTarget) -> None:
-    for messages, tools in conversations(target):
-        functions = [tool for tool in tools if _NAME.fullmatch(function_of(tool).get("name", ""))]
+    """Writes OpenAI's fine-tuning format, which Axolotl reads too."""
+    for whole, tools in examples(target):
+        functions = [tool for tool in tools if _OPENAI_NAME.fullmatch(function_of(tool).get("name", ""))]
         declared = {tool["function"]["name"] for tool in functions} if tools else None
-        checks = json_arguments, _known_parts, partial(_sound_calls, declared, set())
-        if not (messages := longest_start(target, messages, *checks)):
+        messages = longest_start(target, whole, json_arguments, _openai_parts, partial(_openai_calls, declared, set()))
+        if not messages:
             continue
         if len(functions) < len(tools):
             target.shortened["a tool's definition is not one of a function with a name that OpenAI allows"] += 1
@@ -150,50 +194,59 @@ def write_openai(target: ExportTarget) -> None:
             target.shortened["OpenAI's format has no place for reasoning"] += 1
         if not tools:
             # The log has no definitions, but each tool that is called must be declared.
-            called = dict.fromkeys(call["function"]["name"] for m in messages for call in m.get("tool_calls", ()))
-            functions = [{"type": "function", "function": {"name": name}} for name in called]
-        line = {"messages": list(map(_message, text_arguments(messages)))}
-        target.write(line | {"tools": functions} if functions else line)
+            called = (call["function"]["name"] for message in messages for call in message.get("tool_calls", ()))
+            functions = [{"type": "function", "function": {"name": name}} for name in dict.fromkeys(called)]
+        line = {"messages": list(map(_openai_message, text_arguments(messages)))}
+        if functions:
+            line["tools"] = functions
+        target.write(line)
 
 
-def _message(message: Message) -> Message:
+def _openai_message(message: MessageDict) -> MessageDict:
+    """Returns a message with only the keys that OpenAI allows for its role."""
     role, content = message["role"], message["content"]
     if type(content) is list:
         content = [{"type": part["type"], part["type"]: part[part["type"]]} for part in content]
-    own = {"tool": ["tool_call_id"], "assistant": ["name", "tool_calls"]}.get(role, ["name"])
-    written = {"role": role, "content": content} | {key: message[key] for key in own if key in message}
-    return written | {"weight": int(message["train"])} if role == "assistant" else written
+    allowed = {"tool": ["tool_call_id"], "assistant": ["name", "tool_calls"]}.get(role, ["name"])
+    written = {"role": role, "content": content} | {key: message[key] for key in allowed if key in message}
+    if role == "assistant":
+        written["weight"] = int(message["train"])
+    return written
 
 
-def _known_parts(before: Message, message: Message) -> str | None:
+def _openai_parts(before: MessageDict, message: MessageDict) -> str | None:
+    """Refuses a role or a part that OpenAI does not know."""
     role, content = message["role"], message["content"]
-    if role not in _ROLES:
+    if role not in _OPENAI_ROLES:
         return f"OpenAI has no role `{role}`"
-    if type(content) is list and not all(_is_allowed(part, role) for part in content):
+    if type(content) is list and not all(_is_openai_part(part, role) for part in content):
         return f"a message from `{role}` holds a part that OpenAI's types do not allow there"
     return None
 
 
-def _is_allowed(part: Any, role: str) -> bool:
+def _is_openai_part(part: Any, role: str) -> bool:
     if type(part) is not dict or type(kind := part.get("type")) is not str:
         return False
     if kind == "text":
         return type(part.get("text")) is str
-    if role != "user" or kind not in _USER_PARTS or type(part.get(kind)) is not dict:
+    if role != "user" or kind not in _OPENAI_USER_PARTS or type(part.get(kind)) is not dict:
         return False
-    needed, optional = _USER_PARTS[kind]
+    needed, optional = _OPENAI_USER_PARTS[kind]
     return bool(needed <= part[kind].keys() <= needed | optional)
 
 
-def _sound_calls(declared: set[str] | None, waiting: set[str], before: Message, message: Message) -> str | None:
-    """`waiting` is kept up with the calls that have no result yet."""
+def _openai_calls(
+    declared: set[str] | None, waiting: set[str], before: MessageDict, message: MessageDict
+) -> str | None:
+    """Refuses a stray result, or a call to an unknown tool. It keeps in `waiting` the calls that have no result yet."""
     if message["role"] == "tool":
         if message.get("tool_call_id") not in waiting:
             return "a tool result answers no call"
         waiting.remove(message["tool_call_id"])
     for call in message.get("tool_calls", ()):
         waiting.add(call["id"])
-        if not _NAME.fullmatch(name := call["function"]["name"]):
+        name = call["function"]["name"]
+        if not _OPENAI_NAME.fullmatch(name):
             return "a tool's name is not one that OpenAI allows"
         if declared is not None and name not in declared:
             return "a reply calls a tool that is not declared"
@@ -201,45 +254,40 @@ def _sound_calls(declared: set[str] | None, waiting: set[str], before: Message, 
 
 
 def write_swift(target: ExportTarget) -> None:
-    for logged, tools in conversations(target):
-        if messages := longest_start(target, joined(logged), only_text, json_arguments, alternating):
-            functions = list(filter(function_of, whole_tools(tools)))
-            if len(functions) < len(tools):
-                target.shortened["a tool's definition is not one of a function"] += 1
-            target.write({"messages": [each for m in messages for each in _messages(m)], "tools": as_text(functions)})
+    """Writes ms-swift's format. Every content is text, so that a reader which guesses types has nothing to guess."""
+    for whole, tools in examples(target):
+        if messages := longest_start(target, _as_alternating(whole), only_text, json_arguments, _alternating):
+            written = [each for message in messages for each in _swift_messages(message)]
+            target.write({"messages": written, "tools": as_text(_function_tools(target, tools))})
 
 
-def _messages(message: Message) -> Iterator[Message]:
+def _swift_messages(message: MessageDict) -> Iterator[MessageDict]:
+    """Yields a message as ms-swift has it, where each call is a message of its own."""
     if message["role"] != "assistant":
         yield {"role": message["role"], "content": message["content"]}
         return
-    text, calls = with_reasoning(message), message.get("tool_calls", ())
+    text, calls = _with_reasoning(message), message.get("tool_calls", ())
     if text or not calls:
         yield {"role": "assistant", "content": text, "loss": message["train"]}
     for call in calls:
         yield {"role": "tool_call", "content": as_text(call["function"]), "loss": message["train"]}
 
 
-_MEDIA = re.compile("<(?:image|video|audio)>")
-# In arguments these are spelled with an escape, which parsing undoes once LLaMA-Factory has looked for its tags.
-_TAG = re.compile("<(?=/?(?:tool_call|think|image|video|audio)>)")
-
-
 def write_sharegpt(target: ExportTarget) -> None:
-    checks = all_trained, only_text, json_arguments, alternating, _free_of_tags
-    for logged, tools in conversations(target):
-        if not (messages := longest_start(target, joined(logged), *checks)):
+    """Writes LLaMA-Factory's ShareGPT format."""
+    checks = all_trained, only_text, json_arguments, _alternating, _free_of_tags
+    for whole, tools in examples(target):
+        messages = longest_start(target, _as_alternating(whole), *checks)
+        if not messages:
             continue
         system = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
-        functions = list(filter(None, map(function_of, whole_tools(tools))))
-        if len(functions) < len(tools):
-            target.shortened["a tool's definition is not one of a function"] += 1
-        turns = [_turn(role, list(run)) for role, run in groupby(messages, lambda message: message["role"])]
+        functions = [tool["function"] for tool in _function_tools(target, tools)]
+        turns = [_sharegpt_turn(role, list(run)) for role, run in groupby(messages, lambda message: message["role"])]
         target.write({"conversations": turns, "system": system, "tools": as_text(functions) if functions else ""})
 
 
 def registration(file_names: list[str]) -> dict[str, bytes]:
-    """The dataset_info.json that makes the exports folder a LLaMA-Factory `dataset_dir`."""
+    """Returns the dataset_info.json that makes the exports folder a LLaMA-Factory `dataset_dir`."""
     columns = {"messages": "conversations", "system": "system", "tools": "tools"}
     entries = {
         name.removesuffix(".jsonl"): {"file_name": name, "formatting": "sharegpt", "columns": columns}
@@ -248,21 +296,23 @@ def registration(file_names: list[str]) -> dict[str, bytes]:
     return {"exports/dataset_info.json": json.dumps(entries, indent=1).encode() + b"\n"}
 
 
-def _free_of_tags(before: Message, message: Message) -> str | None:
-    text = with_reasoning(message)
-    if message["role"] != "system" and (found := _MEDIA.search(text)):
+def _free_of_tags(before: MessageDict, message: MessageDict) -> str | None:
+    """Refuses a text that LLaMA-Factory would read as its own markup."""
+    text = _with_reasoning(message)
+    if message["role"] != "system" and (found := _MEDIA_TAG.search(text)):
         return f"a text holds {found[0]}, which LLaMA-Factory's multimodal templates take for a file"
     if "tool_calls" in message and "<tool_call>" in text:
         return "the text beside a call holds <tool_call>, which LLaMA-Factory takes for the call"
     return None
 
 
-def _turn(role: str, run: list[Message]) -> dict[str, str]:
-    """Only the results of parallel calls come several in a row."""
-    text = "\n".join(map(with_reasoning, run))
-    if not (calls := [call["function"] for call in run[0].get("tool_calls", ())]):
-        return {"from": {"user": "human", "assistant": "gpt", "tool": "observation"}[role], "value": text}
-    value = _TAG.sub(r"\\u003c", as_text(calls if len(calls) > 1 else calls[0]))
+def _sharegpt_turn(role: str, run: list[MessageDict]) -> dict[str, str]:
+    """Returns one turn for a run of messages of one role. Only the results of parallel calls come several in a row."""
+    text = "\n".join(map(_with_reasoning, run))
+    calls = [call["function"] for call in run[0].get("tool_calls", ())]
+    if not calls:
+        return {"from": _SHAREGPT_ROLES[role], "value": text}
+    value = _TAG_OPENING.sub(r"\\u003c", as_text(calls if len(calls) > 1 else calls[0]))
     if text.strip():
         value = text.removesuffix("\n") + f"\n<tool_call>{value}</tool_call>"
     return {"from": "function_call", "value": value}

@@ -1,4 +1,4 @@
-"""verl's Parquet files. Its loaders decode no JSON, so messages and tools are plain structs."""
+"""Writes verl's Parquet files. Its loaders decode no JSON, so messages and tools are plain structs."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tracemill.model.jsontext import loads
-from tracemill.views.exports import trainers as kit
-from tracemill.views.exports.target import ExportTarget
+from tracemill.views.exports import trainers
+from tracemill.views.exports.target import ExportTarget, view_rows
 from tracemill.views.text import answer_of
-from tracemill.views.trainer_json import Message, one_system_message
+from tracemill.views.trainer_json import MessageDict, one_system_message
 
 _TEXT = pa.string()
 _MESSAGE = [("role", _TEXT), ("content", _TEXT)]
@@ -34,32 +34,45 @@ Layout = tuple[pa.DataType | None, pa.DataType | None]
 
 
 def write_prompts(target: ExportTarget) -> None:
+    """Writes the view `prompts` for verl's RL trainers."""
     _write(target, _PROMPTS, _prompts(target))
 
 
 def write_sft(target: ExportTarget) -> None:
-    """A column has one type, so the first pass finds the layout that most rows have."""
+    """Writes the view `sft` for verl's SFT trainer.
+
+    A column has one type, so a first pass finds the layout that holds the most rows.
+    """
     layouts, keys = Counter[Layout](), set[str]()
-    for row, layout in _conversations(replace(target, left_out=Counter(), shortened=Counter())):
+    for row, layout in _sft_rows(replace(target, left_out=Counter(), shortened=Counter())):
         layouts[layout] += 1
         keys.update(*row["messages"])
 
     def rows_held(layout: Layout) -> int:
         return sum(layouts[each] for each in {layout, (layout[0], None), (None, layout[1]), (None, None)})
 
-    tools, arguments = chosen = max(layouts, key=rows_held, default=(None, None))
+    chosen = max(layouts, key=rows_held, default=(None, None))
+    _write(target, _sft_schema(chosen, keys), (row for row, _ in _sft_rows(target, chosen)))
+
+
+def _sft_schema(layout: Layout, keys: set[str]) -> pa.Schema:
+    """Returns the schema for rows of this layout whose messages have these keys."""
+    tools, arguments = layout
     fields = _MESSAGE + [(key, _TEXT) for key in ("reasoning_content", "tool_call_id", "name") if key in keys]
     if arguments:
         function = pa.struct([("name", _TEXT), ("arguments", arguments)])
         fields.append(("tool_calls", pa.list_(pa.struct([("id", _TEXT), ("type", _TEXT), ("function", function)]))))
-    schema = pa.schema([("messages", pa.list_(pa.struct(fields))), *([("tools", pa.list_(tools))] if tools else [])])
-    _write(target, schema, (row for row, _ in _conversations(target, chosen)))
+    columns = [("messages", pa.list_(pa.struct(fields)))]
+    if tools:
+        columns.append(("tools", pa.list_(tools)))
+    return pa.schema(columns)
 
 
 def _prompts(target: ExportTarget) -> Iterator[dict[str, Any]]:
     index = 0
-    for row in kit.view_rows(target):
-        prompt, task = one_system_message([loads(text) for text in row["prompt"]]), loads(row["task"] or "{}")
+    for row in view_rows(target):
+        prompt = one_system_message([loads(text) for text in row["prompt"]])
+        task = loads(row["task"] or "{}")
         if any(type(m["content"]) is not str or m.keys() - {"role", "content", "name"} for m in prompt):
             target.left_out["the prompt holds more than text, such as an image or a tool call"] += 1
             continue
@@ -75,11 +88,13 @@ def _prompts(target: ExportTarget) -> Iterator[dict[str, Any]]:
         index += 1
 
 
-def _conversations(target: ExportTarget, chosen: Layout | None = None) -> Iterator[tuple[dict[str, Any], Layout]]:
-    for logged, tools in kit.conversations(target):
+def _sft_rows(target: ExportTarget, chosen: Layout | None = None) -> Iterator[tuple[dict[str, Any], Layout]]:
+    """Yields each row that verl can take, with its layout. With `chosen`, rows of other layouts are left out."""
+    for logged, tools in trainers.examples(target):
+        # A row counts as shortened only once it is known to be written.
         cuts = replace(target, shortened=Counter())
-        checks = kit.all_trained, kit.only_text, kit.json_arguments, _one_result
-        if not (messages := kit.longest_start(cuts, one_system_message(logged), *checks)):
+        checks = trainers.all_trained, trainers.only_text, trainers.json_arguments, _one_result
+        if not (messages := trainers.longest_start(cuts, one_system_message(logged), *checks)):
             continue
         arguments = [call["function"]["arguments"] for m in messages for call in m.get("tool_calls", ())]
         try:
@@ -93,7 +108,8 @@ def _conversations(target: ExportTarget, chosen: Layout | None = None) -> Iterat
         yield {"messages": messages, "tools": tools}, layout
 
 
-def _one_result(before: Message, message: Message) -> str | None:
+def _one_result(before: MessageDict, message: MessageDict) -> str | None:
+    """Refuses a second tool result in a row."""
     is_second = before.get("role") == message["role"] == "tool"
     return "verl renders each message alone, and would part the results of parallel calls" if is_second else None
 
@@ -103,6 +119,7 @@ class _NoStruct(Exception):
 
 
 def _shared_type(values: Iterable[Any], depth: int = 0) -> pa.DataType | None:
+    """Returns the one type of all these values, or None if there are none. Raises `_NoStruct` if they differ."""
     kinds = {_type_of(value, depth) for value in values}
     if len(kinds) > 1:
         raise _NoStruct
@@ -118,13 +135,15 @@ def _type_of(value: Any, depth: int) -> pa.DataType:
 
 
 def _write(target: ExportTarget, schema: pa.Schema, rows: Iterable[dict[str, Any]]) -> None:
+    """Writes rows as Parquet, in row groups of a bounded size."""
     held: list[dict[str, Any]] = []
     size = 0
     with pq.ParquetWriter(target.stream, schema, compression="zstd") as writer:
         for row in rows:
             held.append(row)
             target.rows += 1
-            if (size := size + len(str(row))) >= _GROUP_BYTES:
+            size += len(str(row))
+            if size >= _GROUP_BYTES:
                 writer.write_table(pa.Table.from_pylist(held, schema))
                 held, size = [], 0
         if held:

@@ -1,4 +1,4 @@
-"""Estimate tokens without a tokenizer, on the safe side.
+"""Estimates tokens without a tokenizer, on the safe side.
 
 Each byte of UTF-8 has a cost that depends on the byte before it: about the chance that a token begins there. The
 costs were fitted to the most tokens that any of three tokenizers gives, and then rounded up. `benchmarks/lengths.py`

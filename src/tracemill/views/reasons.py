@@ -1,0 +1,79 @@
+"""Names the reasons for which a view leaves out a reply, a row or a trace."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Reason(StrEnum):
+    """A reason, whose value is the text that manifests and decisions store. `{}` stands for a detail.
+
+    Those that reading finds are in `model/incomplete.py`.
+    """
+
+    # An option asked for it.
+    MASK = "--mask"
+    TRANSFORM = "--transform"
+    TOO_LONG = "--max-tokens"
+    MIN_KEPT = "--min-kept"
+    MIN_REWARD = "--min-reward"
+    MIN_MARGIN = "--min-margin"
+    BEST_OF_GROUP = "--best-of-group"
+    ZERO_ADVANTAGE = "--drop-zero-advantage"
+    DUPLICATE = "--dedup"
+
+    # The text views.
+    NO_PROMPT = "a reply has nothing before it"
+    BEHIND_MEDIA = "a reply follows an image or another attachment"
+    ALL_WITHDRAWN = "every reply was withdrawn"
+
+    # Preference pairs. The first is no loss: the trace is the worse side, and is counted with the better one.
+    COUNTED_WITH_CHOSEN = "counted with the chosen side"
+    SAME_REPLIES = "the best and worst rollouts give the same replies"
+    DIFFERENT_PROMPTS = "the best and worst rollouts differ before any reply does"
+
+    # Ideas.
+    NO_IDEAS = "its run has no ideas"
+    NO_HYPOTHESIS = "an idea has no hypothesis"
+    NO_OUTCOME = "an idea has no outcome to trust"
+    NO_SCORED_IDEA = "a reply proposed no scored idea"
+    UNKNOWN_TRUNK = "the trunk that its ideas started from is unknown"
+    NO_SIBLINGS = "no two sibling ideas were scored"
+    SIBLINGS_TIE = "sibling ideas tie"
+
+    # Recorded tokens.
+    NO_TOKEN_IDS = "no token ids were recorded"
+    NO_PROMPT_IDS = "the prompt's token ids were not recorded"
+    NO_ADVANTAGE = "no advantage was recorded"
+    ARRAYS_DISAGREE = "its arrays disagree in length ({})"
+
+    # Chat templates.
+    NO_TEMPLATE = "the template is missing: the tokenizer has none, and --chat-template gives none"
+    TEMPLATE_RAISED = "the template raised an error: {}"
+    TEMPLATE_DROPS = "the template drops {}"
+    PREFIX_RULE = "the template breaks the prefix rule: a reply does not start with its own prompt"
+
+    def about(self, detail: str) -> str:
+        """Returns the text to store, with its detail filled in."""
+        return self.format(detail)
+
+    @classmethod
+    def of(cls, stored: str) -> "Reason | None":
+        """Returns the member that a stored text was made from, or None if it came from reading or selection."""
+        for reason in cls:
+            before, has_detail, after = reason.partition("{}")
+            if stored == reason or (has_detail and stored.startswith(before) and stored.endswith(after)):
+                return reason
+        return None
+
+
+# No user expects these, so a build warns of them.
+FAULTS = frozenset(
+    (Reason.ARRAYS_DISAGREE, Reason.NO_TEMPLATE, Reason.TEMPLATE_RAISED, Reason.TEMPLATE_DROPS, Reason.PREFIX_RULE)
+)
+
+
+class LeftOut(NamedTuple):
+    """What a view yields in place of a row that it could not make."""
+
+    # A `Reason`, or a value of the column `messages.incomplete`.
+    reason: str
