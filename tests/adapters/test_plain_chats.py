@@ -1,20 +1,31 @@
 """Plain chat records go to the sink as columns. That must give what the full reader gives."""
 
 import ast
+import inspect
 import json
 import random
+from pathlib import Path
 
 import pytest
 from support import ROOT, build, manifest, table
 
 from tracemill.adapters.chats import plain
+from tracemill.adapters.episodes import mark_incomplete
+from tracemill.adapters.metadata import grouping_in
 from tracemill.adapters.sink import Sink
+from tracemill.adapters.unread_keys import note_unread_keys
+from tracemill.model.outcome import outcome_of
+from tracemill.providers.messages import to_messages
+from tracemill.providers.roles import find_role
+from tracemill.reading.held_out import logged_split
 
 ADAPTERS = ROOT / "src/tracemill/adapters"
+HELPERS = (grouping_in, mark_incomplete, note_unread_keys, logged_split, outcome_of, to_messages, find_role)
 READERS = [
     *sorted((ADAPTERS / "transcripts").glob("*.py")),
-    *(ADAPTERS / f"{name}.py" for name in ("chats/__init__", "chats/plain", "groups", "incomplete", "unread_keys")),
-    *(ADAPTERS.parent / f"{name}.py" for name in ("reading/held_out", "model/outcome", "providers/messages")),
+    ADAPTERS / "chats/__init__.py",
+    ADAPTERS / "chats/plain.py",
+    *(Path(inspect.getsourcefile(function)) for function in HELPERS),
 ]
 # Every string in the readers' source, so that a key or a mark which they learn is tried here too.
 STRINGS = sorted(

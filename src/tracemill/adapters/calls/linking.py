@@ -275,6 +275,7 @@ class OpenConversations:
         self._open[conversation].append(key)
 
     def _close(self, conversation: LinkedCalls) -> None:
+        """Stores a conversation, and removes it from the indexes."""
         for key in self._open.pop(conversation):
             _forget(self._found_by, key, conversation)
             _forget(self._waiting, key, conversation)

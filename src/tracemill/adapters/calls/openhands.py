@@ -1,4 +1,4 @@
-"""The completion logs of OpenHands: a file for each call, and a folder for each conversation."""
+"""Reads the completion logs of OpenHands: a file for each call, and a folder for each conversation."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from tracemill.reading.listing import Listing
 NAME = "openhands-completions"
 
 _LOG_NAME = re.compile(r"\d{10}\.\d+(-\w+)*\.json$")
-_SENT = ("messages", "input", "instructions", "tools")
+_PROMPT_KEYS = ("messages", "input", "instructions", "tools")
 # The other keyword arguments may hold credentials.
 _SETTINGS = ("model", "tools", "temperature", "top_p", "max_tokens", "max_completion_tokens", "max_output_tokens")
 
@@ -42,6 +42,7 @@ def recognise(head: Head) -> Recognised | None:
 
 
 def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit]:
+    """Yields a unit for each folder. A file with a log's name joins it even if it is too damaged to recognise."""
     for unit in by_folder(files, listing):
         folder = unit.file.folder
         damaged = (file for file in listing.below(folder) if file.folder == folder and not file.format)
@@ -49,6 +50,7 @@ def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit]:
 
 
 def read(unit: Unit, sink: Sink) -> None:
+    """Stores the calls of one folder as one conversation."""
     run = folder_run(NAME, unit.file)
     conversations = OpenConversations(run, sink.episode)
     for file in unit.files:
@@ -66,24 +68,26 @@ def read(unit: Unit, sink: Sink) -> None:
 
 
 def _envelope(logged: dict[str, Any]) -> Envelope:
+    """Returns the request and the response that one file holds."""
     settings = expect(logged.get("kwargs"), dict, "`kwargs`")
     request = {key: settings[key] for key in _SETTINGS if key in settings}
-    request |= {key: logged[key] for key in _SENT if logged.get(key)}
+    request |= {key: logged[key] for key in _PROMPT_KEYS if logged.get(key)}
     response = expect(body_of(logged.get("raw_response") or logged.get("response")), dict, "`response`")
     if logged.get("raw_response") or logged.get("fncall_response"):
         # The prompt describes the tools, and the model wrote its call as text.
         request.pop("tools", None)
         for choice in chat_choices(response):
             if not hit_limit(choice.finish_reason):
-                choice.message["content"] = _closed(choice.message.get("content") or "")
+                choice.message["content"] = _with_closing_tag(choice.message.get("content") or "")
     end, seconds = finite(logged.get("timestamp")), finite(logged.get("latency_sec"))
-    rest = {"started_at": end and seconds and end - seconds, "wall_seconds": seconds, "cost": logged.get("cost")}
+    start = end - seconds if end and seconds is not None else None
+    rest = {"started_at": start, "wall_seconds": seconds, "cost": logged.get("cost")}
     error = logged.get("error") or (None if response else "no response was logged")
     return Envelope(request, response, error, {key: value for key, value in rest.items() if value is not None})
 
 
-def _closed(text: str) -> str:
-    """The closing tag is the stop sequence, which the server cuts off and later prompts show."""
+def _with_closing_tag(text: str) -> str:
+    """Closes a call that is written as text. The tag is the stop sequence, so only later prompts show it."""
     if text.rfind("<function=") <= text.rfind("</function>"):
         return text
     return text.removesuffix("</").removesuffix("\n") + "\n</function>"

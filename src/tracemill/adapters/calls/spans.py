@@ -218,6 +218,7 @@ class SpanCalls:
         self.conversations.close_all()
 
     def _remember_span(self, span: Span) -> None:
+        """Notes a span's place among the others and, for a tool, when it ran and whether it failed."""
         summary = _SpanSummary(span.parent, span.kind, span.scores, span.start, span.end)
         self._remember((_Fact.SUMMARY, span.trace, span.id), summary)
         if span.kind == "tool" and span.start and span.end:

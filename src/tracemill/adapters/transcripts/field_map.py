@@ -22,6 +22,13 @@ _FILES_SEARCHED = 10
 _KEYS_SHOWN = 20
 _DEPTH = 4
 _PATHS_SEARCHED = 2000
+# The fields that are guessed besides the conversation, with the types that their values may have.
+_OTHER_FIELDS: dict[str, tuple[type, ...]] = {
+    "system": (str,),
+    "tools": (list,),
+    "reward": (int, float, bool),
+    "task": (str, int),
+}
 # For each field, the usual last words of its key, likeliest first.
 _USUAL_NAMES = {
     "prompt": "prompt question instruction query problem input request user task q",
@@ -133,6 +140,7 @@ def suggestions(files: Sequence[SourceFile], limit: int) -> list[str]:
 
 
 def _advice_for(head: Head) -> str | None:
+    """Returns a file's keys and how `--map` might read it, or None if it holds no JSON object."""
     head.widen()
     record = next(filter(None, head.first_objects()), None)
     if record is None:
@@ -158,7 +166,7 @@ def _guess_map(record: dict[str, Any]) -> dict[str, str]:
         if not prompt or not completion:
             return {}
         guess = {"prompt": prompt, "completion": completion}
-    for field, kinds in {"system": [str], "tools": [list], "reward": [int, float, bool], "task": [str, int]}.items():
+    for field, kinds in _OTHER_FIELDS.items():
         if path := _take_path(values, field, _is_one_of(*kinds)):
             guess[field] = path
     return guess

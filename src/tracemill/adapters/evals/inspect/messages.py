@@ -74,6 +74,7 @@ class Transcript:
             raise BadRecord(f"with its attachments and pooled messages in place, it is {too_large(self._limit)}")
 
     def _resolved(self, value: Any, sizes: list[int]) -> Any:
+        """Returns a value with its attachments in place, and adds the size of each to `sizes`."""
         if type(value) is str and value.startswith(_ATTACHMENT):
             value = self._attachments.get(value[len(_ATTACHMENT) :], value)
             sizes.append(len(value if type(value) is str else dumps(value)))
