@@ -190,3 +190,21 @@ def test_a_slime_dump_is_named_and_never_loaded(tmp_path):
         build(logs, tmp_path / "out")
     (skipped,) = manifest(build([logs, FIXTURES / "trl"], tmp_path / "out"))["skipped_files"]
     assert skipped["path"] == "logs/0.pt" and "can run code" in skipped["reason"] and not proof.exists()
+
+
+def test_a_truncated_token_row_has_its_last_reply_marked_as_cut(tmp_path):
+    def row(reply, *later, **ending):
+        messages = [{"role": "user", "content": "Count"}, {"role": "assistant", "content": reply}, *later]
+        return {"input_ids": [1, 2], "loss_mask": [0, 1], "messages": messages, **ending}
+
+    rows = [
+        row("cut", truncated=True),
+        row("also cut", finish_reason="length"),
+        row("whole", truncated=False),
+        row("stopped", truncated=True, finish_reason="stop"),
+        row("out of turns", {"role": "user", "content": "Go on"}, truncated=True),
+    ]
+    out = build(write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "out")
+    cut = {message["content"]: message["incomplete"] for message in table(out, "messages") if message["incomplete"]}
+    assert cut == dict.fromkeys(["cut", "also cut"], "a reply was cut at a token limit")
+    assert [trace["truncated"] for trace in table(out, "traces")] == [True, True, False, True, True]

@@ -5,6 +5,8 @@ import csv
 import pytest
 from support import SAMPLES, build, table
 
+import tracemill
+
 HEADER = "scope,side,generation,index,parallel_workers,wall_seconds"
 
 
@@ -77,3 +79,11 @@ def test_a_row_in_a_legacy_encoding_is_rejected(tmp_path):
     summary_of(tmp_path, f"{HEADER}\ngeneration,жертва,0,1,1,2\ngeneration,prey,0,1,1,3\n", "cp1251")
     (reject,) = table(tmp_path / "out", "rejects")
     assert reject["line"] == 2 and "Save the file as UTF-8" in reject["reason"]
+
+
+@pytest.mark.parametrize("text", ["", "\n", "not a log\n"])
+@pytest.mark.parametrize("name", ["arbor", "walltime"])
+def test_a_file_that_holds_nothing_of_its_format_makes_no_run(name, text, tmp_path):
+    (tmp_path / "log").write_text(text)
+    with pytest.raises(tracemill.TracemillError):
+        build(tmp_path / "log", tmp_path / "out", format=name)

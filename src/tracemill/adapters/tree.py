@@ -96,8 +96,9 @@ class Tree:
         # For each node, the last node on its path that has token ids.
         self._last_with_ids: list[int | None] = []
         self._has_unstored = False
-        # For each opening, the key of `Context.nodes`.
+        # The key that stands for this tree and each opening in `Context.nodes`, and the opening of each node.
         self._keys: dict[Opening, object] = {}
+        self._openings: list[Opening] = []
         self._contexts: dict[int, Context] = {}
         self._children: dict[Hashable, list[int]] = {}
         # By parent, the children that are not in `_children` yet. Most never get a sibling, and hashing text is slow.
@@ -173,7 +174,8 @@ class Tree:
             node = self.messages[node].parent
         context = None if node is None else self._contexts[node]
         for node in reversed(path):
-            context = self._contexts[node] = Context(context, self.messages[node], nodes={self._key(): node})
+            key = self._keys[self._openings[node]]
+            context = self._contexts[node] = Context(context, self.messages[node], nodes={key: node})
         return context
 
     def finish(self, live: Iterable[int | None] | None = None) -> list[Message]:
@@ -262,6 +264,7 @@ class Tree:
     def _append(self, parent: int | None, row: Message) -> int:
         node, row.parent = len(self.messages), parent
         self.messages.append(row)
+        self._openings.append(self.opening)
         self._unindexed.setdefault(parent, []).append(node)
         inherited = None if parent is None else self._last_with_ids[parent]
         self._last_with_ids.append(inherited if row.token_ids is None else node)

@@ -51,10 +51,19 @@ def chat_choices(response: dict[str, Any]) -> list[Choice]:
 def output_choices(response: dict[str, Any]) -> list[Choice]:
     """Returns the output of a response of the Responses API as its one choice."""
     output = expect(response["output"], list, "`output`")
-    cause = expect(response.get("incomplete_details"), dict, "`incomplete_details`").get("reason")
     parts = [part for item in output if item.get("type") == "message" for part in item["content"]]
     logprobs = [entry for part in parts for entry in part.get("logprobs") or ()]
-    return [Choice({"content": output}, cause or response.get("status"), logprobs)]
+    return [Choice({"content": output}, output_finish_reason(response), logprobs)]
+
+
+def incomplete_cause(response: dict[str, Any]) -> Any:
+    """Returns why a response of the Responses API is incomplete, or None if it does not say."""
+    return expect(response.get("incomplete_details"), dict, "`incomplete_details`").get("reason")
+
+
+def output_finish_reason(response: dict[str, Any]) -> Any:
+    """Returns the stop reason of a response of the Responses API."""
+    return incomplete_cause(response) or response.get("status")
 
 
 def server_state(response: dict[str, Any]) -> ServerState | None:

@@ -1,4 +1,4 @@
-"""One pass over a session's events: store each, and keep what the ideas, calls and timings need."""
+"""Stores a session's events in one pass, and keeps what its ideas, calls and timings need from them."""
 
 import re
 from dataclasses import dataclass, field
@@ -31,27 +31,30 @@ class CoordinatorCall:
 
 
 def count_or_none(value: Any) -> int | None:
-    """A count that Arbor took from a provider or a model, and so may be anything."""
+    """Returns a value if it is a count. Arbor takes counts from providers and models, so they may be anything."""
     return int(value) if type(value) in (int, float) and 0 <= value < 2**48 and value == int(value) else None
 
 
 def text(value: Any) -> str | None:
+    """Returns text or null as it is, and any other value as JSON."""
     return value if value is None or type(value) is str else dumps(value)
 
 
 class EventLog:
-    """`tree` is the logged idea tree. A recorder's changes that it lacks are made to it."""
+    """What the events of a session say. `tree` is the logged idea tree, with any recorded changes that it lacked."""
 
     def __init__(self, run_id: str, tree: dict[str, Any]) -> None:
         self.run_id = run_id
         self.tree, self.tree_was_behind = tree, False
         self.count = 0
+        # The data of the first `session.start`.
         self.start: dict[str, Any] = {}
-        # In order of proposal, each as far as the events tell its state.
+        # The ideas in order of proposal, each with the state that the events give it.
         self.proposed: dict[str, Idea] = {}
         self.trunk = Trunk()
         # The ideas of a recorder, which knows nothing of attempts.
         self.recorded: set[str] = set()
+        # The cycle of each idea.
         self.cycles: dict[str, int] = {}
         self.attempts: list[Attempt] = []
         self.calls: list[CoordinatorCall] = []
@@ -59,10 +62,12 @@ class EventLog:
         self._calls_by_turn: dict[int | None, CoordinatorCall] = {}
         self._cycle = 0
         self._cwd = None
+        # When the open session started, and the time of the latest event.
         self._opened: float | None = None
         self._latest: float | None = None
 
     def read(self, file: SourceFile, sink: Sink) -> None:
+        """Stores each event of the file, and takes note of it."""
         for record in sink.records(file, lambda frames: unglued(map(decode_frame, frames))):
             with record as logged:
                 data = expect(logged.get("data"), dict, "`data`")
@@ -83,10 +88,12 @@ class EventLog:
         self._close_session(None)
 
     def _note(self, event: Event, data: dict[str, Any]) -> None:
+        """Updates the session, its calls and its cycle from one event."""
         self.trunk.note(event.seq, event.type, event.node_id, data)
         if event.type == "session.start":
             self._close_session(None)
-            self.start, self._cwd, self._opened = self.start or data, data.get("cwd"), event.ts
+            self.start = self.start or data
+            self._cwd, self._opened = data.get("cwd"), event.ts
         elif event.type == "session.end":
             self._latest = event.ts or self._latest
             self._close_session(finite(data.get("duration")))
@@ -100,13 +107,15 @@ class EventLog:
                 self.calls[-1].tools.append(str(data.get("name")))
         elif event.type == "cycle.start":
             number = count_or_none(data.get("cycle_num"))
-            self._cycle = self._cycle if number is None or number >= 2**31 else number
+            if number is not None and number < 2**31:
+                self._cycle = number
             if event.node_id:
                 self.cycles[event.node_id] = self._cycle
         elif event.node_id:
             self._note_idea(event.type, event.node_id, event.ts, data)
 
     def _note_idea(self, kind: str, node_id: str, ts: float | None, data: dict[str, Any]) -> None:
+        """Updates an idea and its attempts from an event that names it."""
         if kind == "idea.proposed" and node_id not in self.proposed:
             parent, hypothesis = text(data.get("parent_id")), text(data.get("hypothesis"))
             self.proposed[node_id] = Idea(run_id=self.run_id, node_id=node_id, parent_id=parent, hypothesis=hypothesis)
@@ -124,9 +133,14 @@ class EventLog:
                 Attempt(run_id=self.run_id, node_id=node_id, started=False, tokens=tokens, wall_seconds=seconds)
             )
             if seconds is not None:
-                span = Timing(scope="executor", wall_seconds=seconds, generation=self.cycles.get(node_id))
-                span.node_id, span.nested = node_id, self._opened is not None
-                span.started_at = None if ts is None else ts - seconds
+                span = Timing(
+                    scope="executor",
+                    node_id=node_id,
+                    generation=self.cycles.get(node_id),
+                    started_at=None if ts is None else ts - seconds,
+                    wall_seconds=seconds,
+                    nested=self._opened is not None,
+                )
                 self.timings.append(span)
         if idea := self.proposed.get(node_id):
             if kind in ("executor.end", "idea.completed"):
@@ -135,13 +149,13 @@ class EventLog:
                 idea.status = kind.removeprefix("idea.")
 
     def _proposing_call(self, proposal: dict[str, Any]) -> CoordinatorCall | None:
-        """A recorder names the turn, since the calls of several threads interleave. Arbor has one coordinator."""
+        """Returns the call that proposed an idea. A recorder names its turn, since threads' calls interleave."""
         if "turn" in proposal:
             return self._calls_by_turn.get(count_or_none(proposal["turn"]))
         return self.calls[-1] if self.calls else None
 
     def _close_session(self, seconds: float | None) -> None:
-        """A killed session lasted at least until its last event."""
+        """Adds the timing of the open session. One that was killed lasted at least until its last event."""
         if seconds is None and self._opened is not None and self._latest is not None:
             seconds = max(0.0, self._latest - self._opened)
         if seconds is not None:

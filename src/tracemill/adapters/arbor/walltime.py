@@ -1,9 +1,10 @@
-"""Wall-time campaigns: folders of `walltime.csv` files."""
+"""Reads wall-time campaigns, which are folders of `walltime.csv` files."""
 
 import csv
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from enum import StrEnum
 
 from tracemill.adapters.base import Adapter, Skip, Unit
 from tracemill.adapters.records import Record
@@ -20,44 +21,61 @@ _REQUIRED = {"scope", "wall_seconds"}
 # An evaluation lies inside its generation, and a program's `total` covers its other spans.
 _NESTED_SCOPES = ("evaluation", "total")
 _SUMMARY_LABEL = re.compile(r"(?i:((grand|sub)[ -]?)?(totals?|sum|average))\s*:?|.+ Total")
+_MOST_TITLES = 50
+_NO_HEADER = "no header with the columns `scope` and `wall_seconds` comes before this row"
 _USUAL_NAME = "walltime.csv"
 _MARKERS = ("/champion_history.json", "/prey/lineage.csv")
 
 
+class _Kind(StrEnum):
+    TIMINGS = "timings"
+    # A file that shows its folder to be a run, although it holds no timings.
+    MARKER = "marker"
+
+
 def recognise(head: Head) -> str | None:
     if head.file.name == _USUAL_NAME:
-        return "timings"
+        return _Kind.TIMINGS
     if head.file.path.endswith(_MARKERS):
-        return "marker"
+        return _Kind.MARKER
     if not head.records and b"wall" in head.data[:4096].lower():
         lines = head.data[:4096].splitlines()
-        return "timings" if any(find_layout(line.decode(errors="replace"), _REQUIRED) for line in lines) else None
+        return _Kind.TIMINGS if any(find_layout(line.decode(errors="replace"), _REQUIRED) for line in lines) else None
     return None
 
 
 def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip]:
-    timed = {file.folder for file in files if file.kind == "timings"}
+    """Yields a unit for each file of timings, and for each run folder that has a marker and no such file."""
+    marked = {file.folder.removesuffix("/prey") for file in files if file.kind == _Kind.MARKER}
+    timed = {file.folder for file in files if file.kind == _Kind.TIMINGS}
     for file in files:
-        folder = file.folder.removesuffix("/prey") if file.kind == "marker" else file.folder
-        if file.kind == "marker" and folder in timed:
+        folder = file.folder.removesuffix("/prey") if file.kind == _Kind.MARKER else file.folder
+        if file.kind == _Kind.MARKER and folder in timed:
             yield Skip(file, "marks a wall-time run folder")
             continue
         timed.add(folder)
         seeds = re.findall(r"(?<=/)seed-(\d{1,18})(?=/)", file.location)
         is_main = file.name == _USUAL_NAME and listing.find(folder, _USUAL_NAME) is file
-        path = folder if file.kind == "marker" or is_main else file.path
-        yield Unit([file], {"path": path, "seed": int(seeds[-1]) if seeds else None})
+        path = folder if file.kind == _Kind.MARKER or is_main else file.path
+        yield Unit([file], {"path": path, "seed": int(seeds[-1]) if seeds else None, "marked": path in marked})
 
 
 def read(unit: Unit, sink: Sink) -> None:
+    """Stores a run and its timings. A file without a header is no run, unless a marker lies beside it."""
     path = unit.context["path"]
     run_id = stable_id("walltime", path)
-    sink.run(Run(run_id=run_id, format="walltime", name=path.rpartition("/")[2], path=path, seed=unit.context["seed"]))
-    if unit.file.kind == "marker":
-        return
+    has_header = unit.file.kind == _Kind.TIMINGS and _store_timings(unit.file, run_id, sink)
+    if has_header or unit.context["marked"]:
+        name = path.rpartition("/")[2]
+        sink.run(Run(run_id=run_id, format="walltime", name=name, path=path, seed=unit.context["seed"]))
+
+
+def _store_timings(file: SourceFile, run_id: str, sink: Sink) -> bool:
+    """Stores the rows of a CSV file, and returns whether it has a header."""
     layout = None
+    # The lines above the first header. They are titles if a header comes, and bad rows if none does.
     titles: list[Record] = []
-    for line, raw, fault in spreadsheet_lines(unit.file, sink.record_limit):
+    for line, raw, fault in spreadsheet_lines(file, sink.record_limit):
         try:
             text = "" if fault else decode(raw)
         except NotUtf8 as error:
@@ -65,10 +83,10 @@ def read(unit: Unit, sink: Sink) -> None:
         if not fault and "wall" in text.lower() and (header := find_layout(text, _REQUIRED)):
             layout = header
         elif fault or text.strip(' \t\r\n,;|"'):
-            record = sink.record(unit.file, line, raw)
+            record = sink.record(file, line, raw)
             if fault:
                 record.reject(fault)
-            elif layout is None and len(titles) < 50:
+            elif layout is None and len(titles) < _MOST_TITLES:
                 titles.append(record)
             else:
                 with record:
@@ -81,13 +99,14 @@ def read(unit: Unit, sink: Sink) -> None:
         if layout:
             record.skip("a title above the header")
         else:
-            with record:
-                _cells("", None)
+            record.reject(_NO_HEADER)
+    return layout is not None
 
 
 def _cells(text: str, layout: Layout | None) -> dict[str, str]:
+    """Returns the cells of a row by column name."""
     if layout is None:
-        raise BadRecord("no header with the columns `scope` and `wall_seconds` comes before this row")
+        raise BadRecord(_NO_HEADER)
     try:
         return layout.cells(text)
     except csv.Error as error:
@@ -105,6 +124,8 @@ def _is_summary(cells: dict[str, str]) -> bool:
 
 
 def _timing(run_id: str, cells: dict[str, str], layout: Layout) -> Timing:
+    """Reads one row."""
+
     def whole(column: str, least: int) -> int | None:
         number = parse_number(cells.get(column, ""), layout)
         return int(number) if number is not None and number.is_integer() and least <= number < 2**31 else None
@@ -126,4 +147,4 @@ def _timing(run_id: str, cells: dict[str, str], layout: Layout) -> Timing:
     )
 
 
-ADAPTER = Adapter(name="walltime", recognise=recognise, group=group, read=read, default_kind="timings")
+ADAPTER = Adapter(name="walltime", recognise=recognise, group=group, read=read, default_kind=_Kind.TIMINGS)

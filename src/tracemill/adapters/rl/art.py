@@ -1,4 +1,4 @@
-"""OpenPipe ART: `trajectories/SPLIT/STEP.parquet`, and the JSONL of earlier versions, with a group on each line."""
+"""Reads OpenPipe ART's `trajectories/SPLIT/STEP.parquet`, and earlier versions' JSONL with a group on each line."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from tracemill.model.fields import expect, extra_fields
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none, loads
 from tracemill.model.message import chain
-from tracemill.providers.messages import to_messages
+from tracemill.providers.messages import to_messages, to_reply
 from tracemill.providers.stop_reasons import hit_limit
 from tracemill.providers.tools import tools_text
 from tracemill.reading.files import SourceFile
@@ -53,20 +53,27 @@ def _rollout(logged: dict[str, Any], entries: Any, trace_id: str, group: Any) ->
     )
     set_scores(trace, {"reward": logged.get("reward")}, "reward")
     for entry in expect(entries, list, "the messages"):
-        # ART trains only what was logged as an API choice, and not a reply that was appended as a plain message.
-        is_choice = "message" in expect(entry, dict, "a message")
-        said = extra_fields(entry["message"] if is_choice else entry, frozenset(("trainable",)))
-        if "tool_calls" in said:
-            said["tool_calls"] = _decoded(said["tool_calls"])
-        trace.messages += to_messages({"role": "assistant"} | said if is_choice else said)
-        trace.messages[-1].sampled = is_choice or entry.get("trainable") is True
-        if is_choice:
-            trace.calls.append(Call(node=len(trace.messages) - 1, finish_reason=entry.get("finish_reason")))
-            trace.truncated = hit_limit(entry.get("finish_reason"))
+        _add_entry(trace, expect(entry, dict, "a message"))
     return Rollout(trace, opening_task(chain(trace.messages), {}), group)
 
 
+def _add_entry(trace: Trace, entry: dict[str, Any]) -> None:
+    """Adds a message, or an API choice with its call. ART trains a reply only if it was logged as a choice."""
+    is_choice = "message" in entry
+    said = extra_fields(entry["message"] if is_choice else entry, frozenset(("trainable",)))
+    if "tool_calls" in said:
+        said["tool_calls"] = _decoded(said["tool_calls"])
+    trace.messages += to_reply(said) if is_choice else to_messages(said)
+    # In Parquet a choice has become a message that is marked `trainable`.
+    trace.messages[-1].sampled = is_choice or entry.get("trainable") is True
+    if is_choice:
+        reason = entry.get("finish_reason")
+        trace.calls.append(Call(node=len(trace.messages) - 1, finish_reason=reason))
+        trace.truncated = hit_limit(reason)
+
+
 def _decoded(value: Any) -> Any:
+    """Decodes a value that Parquet holds as JSON text."""
     return loads(value) if type(value) is str else value
 
 

@@ -1,4 +1,4 @@
-"""NeMo Gym: one rollout a line, as a Responses request and a response whose `output` is the whole episode."""
+"""Reads NeMo Gym's rollouts: on each line, a Responses request and a response whose `output` is the whole episode."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +14,7 @@ from tracemill.model.columns import NamedArray
 from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps_or_none
 from tracemill.providers.messages import is_reply_item, to_conversation, to_reply
+from tracemill.providers.openai import incomplete_cause, output_finish_reason
 from tracemill.providers.stop_reasons import hit_limit
 from tracemill.providers.tools import tools_text
 from tracemill.providers.usage import read_usage
@@ -28,6 +29,7 @@ _ANSWER_KEYS = ("expected_answer", "answer", "ground_truth")
 
 
 def _items(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the objects of a row that may hold token arrays."""
     output = row["response"].get("output") if type(row.get("response")) is dict else None
     return [item for item in output if type(item) is dict] if type(output) is list else []
 
@@ -40,7 +42,7 @@ def _side_files(file: SourceFile, listing: Listing) -> list[SourceFile | None]:
 def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
     request = expect(row["responses_create_params"], dict, "`responses_create_params`")
     response = expect(row["response"], dict, "`response`")
-    cause = expect(response.get("incomplete_details"), dict, "`incomplete_details`").get("reason")
+    cause = incomplete_cause(response)
     trace = Trace(
         trace_id=id_of(record),
         agent=expect(row.get("agent_ref"), dict, "`agent_ref`").get("name"),
@@ -55,19 +57,9 @@ def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
     set_scores(trace, {"reward": row.get("reward")}, "reward")
     tree = Tree()
     tree.add(_prompt(request))
-    reply: list[dict[str, Any]] = []
-    items: list[Any] = [*expect(response["output"], list, "`output`"), None]
-    for item in items:
-        if is_reply := item is not None and (is_reply_item(item) or item.get("role") == "assistant"):
-            reply.append(item)
-        # The last item of a model call carries its tokens.
-        if reply and (not is_reply or item.get("generation_token_ids") is not None):
-            trace.calls.append(_add_reply(tree, reply))
-            reply = []
-        if item is not None and not is_reply:
-            tree.add(to_conversation([item]))
+    trace.calls = _add_output(tree, expect(response["output"], list, "`output`"))
     if trace.calls:
-        trace.calls[-1].finish_reason = cause or response.get("status")
+        trace.calls[-1].finish_reason = output_finish_reason(response)
     if response.get("usage") and all(call.output_tokens is None for call in trace.calls):
         trace.calls.append(read_usage(response))
     trace.messages = tree.finish()
@@ -76,13 +68,37 @@ def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
 
 
 def _prompt(request: dict[str, Any]) -> list[Message]:
+    """Returns the messages that the episode started from."""
+    system = [Message(role="system", content=request["instructions"])] if request.get("instructions") else []
     sent = request["input"]
-    sent = [{"role": "user", "content": sent}] if type(sent) is str else expect(sent, list, "`input`")
-    system = [{"role": "system", "content": request["instructions"]}] if request.get("instructions") else []
-    return to_conversation([*system, *(extra_fields(item, _TOKEN_KEYS) for item in sent)])
+    if type(sent) is str:
+        return [*system, Message(role="user", content=sent)]
+    return system + to_conversation([extra_fields(item, _TOKEN_KEYS) for item in expect(sent, list, "`input`")])
+
+
+def _add_output(tree: Tree, items: list[Any]) -> list[Call]:
+    """Adds the replies and results of a whole episode, and returns a call for each reply."""
+    calls = []
+    reply: list[dict[str, Any]] = []
+    for item in items:
+        if item is None:
+            continue
+        is_reply = is_reply_item(item) or item.get("role") == "assistant"
+        if is_reply:
+            reply.append(item)
+        # The last item of a model call carries its tokens.
+        if reply and (not is_reply or item.get("generation_token_ids") is not None):
+            calls.append(_add_reply(tree, reply))
+            reply = []
+        if not is_reply:
+            tree.add(to_conversation([item]))
+    if reply:
+        calls.append(_add_reply(tree, reply))
+    return calls
 
 
 def _add_reply(tree: Tree, items: list[dict[str, Any]]) -> Call:
+    """Adds the items of one model call, and returns that call."""
     rows = to_reply({"content": [{"type": "message"} | extra_fields(item, _TOKEN_KEYS) for item in items]})
     prompt_ids, token_ids, logprobs = (vector(items[-1].get(name), dtype, name) for name, dtype in _ARRAYS.items())
     if logprobs is not None and token_ids is not None and len(logprobs) != len(token_ids):

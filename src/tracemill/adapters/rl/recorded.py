@@ -1,19 +1,17 @@
-"""The rollouts that `Recorder.rollout` wrote: `rollouts-00001.msgpack`."""
+"""Reads the rollouts that `Recorder.rollout` wrote: `rollouts-00001.msgpack`."""
 
 import re
 from collections.abc import Iterator, Sequence
-from copy import copy
 from typing import Any
 
 import numpy as np
 
 from tracemill.adapters.base import Adapter, Unit
-from tracemill.adapters.metadata import opening_task, weighted_rewards
-from tracemill.adapters.rl.rollouts import Place, Rollout, store
-from tracemill.adapters.rl.sequences import set_streams
-from tracemill.adapters.rl.verifiers.binary import decode_packed, move_arrays_out
+from tracemill.adapters.metadata import opening_task, task_column, weighted_rewards
+from tracemill.adapters.rl.packed import decode_packed, move_arrays_out
+from tracemill.adapters.rl.rollouts import Place, Rollout, set_streams, store
 from tracemill.adapters.sink import Sink
-from tracemill.adapters.tree import Tree, hoist_tools, identity
+from tracemill.adapters.tree import Opening, Tree, hoist_tools, identity
 from tracemill.folder.schema.tables import Call, Message, Timing, Trace
 from tracemill.model.arrays import FLOAT32, INT32, vector
 from tracemill.model.columns import NamedArray
@@ -35,7 +33,8 @@ _STREAMS = ("logprobs", "trainer_logprobs", "reference_logprobs", "entropies")
 
 
 def recognise(head: Head) -> bool:
-    """By name too, since a kill may have torn the first record."""
+    """Knows a file by its first key, or by its name, since a kill may have torn the first record."""
+    # The first key of the first record, as msgpack writes it.
     return head.data[1:12] == b"\xaarollout_id" or bool(re.fullmatch(r"rollouts-\d+\.msgpack", head.file.name))
 
 
@@ -51,8 +50,10 @@ def read(unit: Unit, sink: Sink) -> None:
 
 
 def _rollout(row: dict[str, Any]) -> Rollout:
+    """Reads one record."""
     arrays: list[NamedArray] = []
-    turns, row = expect(row["turns"], list, "`turns`"), move_arrays_out(row | {"turns": None}, "", arrays)
+    turns = expect(row["turns"], list, "`turns`")
+    row = move_arrays_out(row | {"turns": None}, "", arrays)
     trace = Trace(
         trace_id=row["rollout_id"],
         step=row["step"],
@@ -67,10 +68,10 @@ def _rollout(row: dict[str, Any]) -> Rollout:
         ],
     )
     trace.reward, trace.rewards = weighted_rewards(row["rewards"])
-    conversation = _Conversation(trace)
+    reader = _TurnReader(trace)
     for turn in turns:
-        conversation.add(turn, row["model"])
-    conversation.finish()
+        reader.add(turn, row["model"])
+    reader.finish()
     temperatures = {turn.get("temperature") for turn in turns}
     trace.temperature = temperatures.pop() if len(temperatures) == 1 else None
     trace.model = row["model"] or next((call.model for call in trace.calls if call.model), None)
@@ -78,23 +79,26 @@ def _rollout(row: dict[str, Any]) -> Rollout:
         return Rollout(trace, opening_task(trace.messages, {}) if turns else (None, None), row["group"])
     data = task if type(task) is dict else {"task": task}
     trace.family, trace.held_out = stable_id(task, arrays), logged_split(task)
-    return Rollout(trace, (trace.family, dumps({"type": "Task", "data": data})), row["group"])
+    return Rollout(trace, (trace.family, task_column(data)), row["group"])
 
 
-class _Conversation:
-    """A turn holds only the messages and prompt ids that it adds to the one before, if it extends them."""
+class _TurnReader:
+    """A rollout as it grows. A turn that extends the one before holds only the messages and prompt ids that it adds."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace, self._tree = trace, Tree()
+        # The messages of the latest request, and the rows of its reply.
         self._sent: list[Message] = []
         self._reply: list[Message] = []
         self._tools: str | None = None
 
     def add(self, turn: dict[str, Any], model: str | None) -> None:
-        prompt_ids, token_ids = (vector(turn.get(name), INT32, name) for name in ("prompt_ids", "token_ids"))
+        """Adds one turn and its call."""
+        prompt_ids = vector(turn.get("prompt_ids"), INT32, "prompt_ids")
+        token_ids = vector(turn.get("token_ids"), INT32, "token_ids")
         if turn.get("extends_ids"):
             prompt_ids = np.concatenate([self._tree.ids, prompt_ids])
-        self._follow(turn)
+        self._add_request(turn)
         self._trace.rewritten |= "lacks_context" in turn
         reason = turn.get("finish_reason")
         reply = read_reply(turn["reply"], reason)
@@ -120,10 +124,12 @@ class _Conversation:
         self._trace.messages = self._tree.finish()
         hoist_tools(self._trace, self._tools)
 
-    def _follow(self, turn: dict[str, Any]) -> None:
-        new, size = to_conversation(turn["messages"]), len(self._reply)
+    def _add_request(self, turn: dict[str, Any]) -> None:
+        """Brings the tree's context to what the model saw in this turn."""
+        new = to_conversation(turn["messages"])
         extends = bool(turn.get("extends_messages"))
-        echo, after = new[:size], new[size:]
+        # A turn that extends the one before begins by sending its reply back.
+        echo, after = new[: len(self._reply)], new[len(self._reply) :]
         self._sent = self._sent if extends else []
         self._sent += new
         self._tools = tools_text(turn.get("tools")) or self._tools
@@ -135,10 +141,7 @@ class _Conversation:
         elif extends and "tools" not in turn and list(map(identity, echo)) == list(map(identity, self._reply)):
             self._tree.add(after)
         else:
-            roots = list(map(copy, self._sent[:1]))
-            for root in roots:
-                root.tools = self._tools
-            self._tree.rewrite([*roots, *self._sent[1:]])
+            self._tree.rewrite(self._sent, Opening(tools=self._tools))
 
 
 ADAPTER = Adapter(name=_NAME, recognise=recognise, group=group, read=read)

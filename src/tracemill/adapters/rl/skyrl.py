@@ -1,11 +1,19 @@
-"""SkyRL's evaluations: `dumped_evals/global_step_STEP_evals/SOURCE.jsonl`."""
+"""Reads SkyRL's evaluations: `dumped_evals/global_step_STEP_evals/SOURCE.jsonl`."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from tracemill.adapters.records import Record
-from tracemill.adapters.rl.rendered import set_rendered
-from tracemill.adapters.rl.rollouts import Place, Rollout, above, id_of, number_in, rollout_adapter, set_scores
+from tracemill.adapters.rl.rollouts import (
+    Place,
+    Rollout,
+    above,
+    id_of,
+    number_in,
+    rollout_adapter,
+    set_rendered,
+    set_scores,
+)
 from tracemill.folder.schema.tables import Call, Trace
 from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps_or_none
@@ -30,7 +38,7 @@ def _side_files(file: SourceFile, listing: Listing) -> list[SourceFile | None]:
 
 
 def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
-    score, stop, extras = row["score"], row.get("stop_reason"), row.get("env_extras")
+    score, stop = row["score"], row.get("stop_reason")
     trace = Trace(
         trace_id=id_of(record),
         stop_condition=stop,
@@ -39,12 +47,19 @@ def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
     )
     # A list has one reward for each token of the response.
     set_scores(trace, {"score": sum(score) if type(score) is list else score}, "score")
-    spec = extras.get("reward_spec") or extras.get("reward_model") if type(extras) is dict else None
-    texts = (expect(row[key], str, f"`{key}`") for key in ("input_prompt", "output_response"))
-    task = set_rendered(trace, *texts, answer=spec.get("ground_truth") if type(spec) is dict else None)
+    prompt = expect(row["input_prompt"], str, "`input_prompt`")
+    response = expect(row["output_response"], str, "`output_response`")
+    task = set_rendered(trace, prompt, response, answer=_ground_truth(row.get("env_extras")))
     tokens = len(score) if type(score) is list else None
     trace.calls = [Call(node=len(trace.messages) - 1, output_tokens=tokens, finish_reason=stop)]
     yield Rollout(trace, task)
+
+
+def _ground_truth(extras: Any) -> Any:
+    if type(extras) is not dict:
+        return None
+    spec = extras.get("reward_spec") or extras.get("reward_model")
+    return spec.get("ground_truth") if type(spec) is dict else None
 
 
 ADAPTER = rollout_adapter("skyrl", {"output_response"}, _place, _rollouts, is_record=_is_record, side_files=_side_files)

@@ -1,4 +1,4 @@
-"""verl: `STEP.jsonl` in `rollout_data_dir` and `validation_data_dir`."""
+"""Reads verl's `STEP.jsonl` files, in `rollout_data_dir` and `validation_data_dir`."""
 
 import re
 from collections.abc import Iterator
@@ -18,16 +18,17 @@ _READ = _KEYS | {"gts", "uid"}
 _PHASE_FOLDER = re.compile(
     r"(?i)(?:(?P<eval>val|valid|validation|eval|test)|train|training|rollouts?)([-_](data|dir|logs?|dumps?|rollouts?|generations))*"
 )
+# The end of a `uid` that tells the rollouts of one prompt apart.
 _ROLLOUT_OF_SAMPLE = re.compile(r"_\d+_\d+$")
 
 
 def _is_record(row: dict[str, Any]) -> bool:
-    """An Alpaca record has `input` and `output` too."""
+    """Checks for verl's keys, and rules out Alpaca, whose records have `input` and `output` too."""
     return row.keys() >= _KEYS and "instruction" not in row and type(row["input"]) is type(row["output"]) is str
 
 
 def _place(file: SourceFile) -> Place:
-    """No field tells training from validation, so only the name that the user gave the folder can."""
+    """Returns a file's run and phase. No field tells training from validation, so the folder's name must."""
     parent, _, name = file.folder.rpartition("/")
     if named := _PHASE_FOLDER.fullmatch(name):
         return Place(parent or name, phase="eval" if named["eval"] else "train")
@@ -35,7 +36,8 @@ def _place(file: SourceFile) -> Place:
 
 
 def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
-    prompt, reply = (expect(row[key], str, f"`{key}`") for key in ("input", "output"))
+    prompt = expect(row["input"], str, "`input`")
+    reply = expect(row["output"], str, "`output`")
     rest = extra_fields(row, _READ)
     others = {name: rest.pop(name) for name in list(rest) if isinstance(rest[name], int | float)}
     trace = Trace(

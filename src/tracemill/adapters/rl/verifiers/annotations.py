@@ -1,4 +1,4 @@
-"""prime-rl annotations: what was learned about a trace after it was logged."""
+"""Reads prime-rl's annotations, which hold what was learned about a trace after it was logged."""
 
 from contextlib import ExitStack
 from typing import Any, BinaryIO
@@ -19,7 +19,7 @@ CHUNK_SUFFIXES = (".bin", ".bin.zst")
 
 
 class Chunks(ExitStack):
-    """The float32 files beside some annotations. They stay open, since a compressed one is read by going forward."""
+    """The float32 files beside some annotations. The latest stays open, since a compressed one is read forward."""
 
     def __init__(self, unit: Unit) -> None:
         super().__init__()
@@ -27,11 +27,13 @@ class Chunks(ExitStack):
         self._open: dict[str, BinaryIO] = {}
 
     def values(self, pointer: dict[str, Any], limit: int) -> np.ndarray:
-        """`count` values from byte `offset` on."""
+        """Returns the pointer's `count` values from byte `offset` on. They may take at most `limit` bytes."""
         chunk, offset, count = pointer["bin"], pointer["offset"], pointer["count"]
         name = f"{chunk:05d}.bin" if type(chunk) is int else chunk
-        is_sound = offset >= 0 and not offset % 4 and 0 <= 4 * count <= limit
-        if not is_sound or len(data := read_at(self._stream(name), offset, 4 * count)) < 4 * count:
+        size = 4 * count
+        is_sound = offset >= 0 and offset % 4 == 0 and 0 <= size <= limit
+        data = read_at(self._stream(name), offset, size) if is_sound else b""
+        if not is_sound or len(data) < size:
             raise BadRecord(f"{count} floats at byte {offset} do not lie within {name}")
         return np.frombuffer(data, "<f4")
 
@@ -48,6 +50,7 @@ class Chunks(ExitStack):
 
 
 def store(row: dict[str, Any], unit: Unit, chunks: Chunks, sink: Sink) -> None:
+    """Stores one annotation, with each stream named by its branch."""
     streams = []
     for branch in expect(row.get("branches"), list, "`branches`"):
         index = expect(branch, dict, "a branch")["index"]

@@ -1,18 +1,17 @@
-"""The nodes of a verifiers trace, with their token streams."""
+"""Reads the nodes of a verifiers trace as messages, with their token streams."""
 
 from typing import Any
 
 import numpy as np
 
-from tracemill.adapters.rl.verifiers.binary import move_arrays_out
+from tracemill.adapters.rl.packed import move_arrays_out
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message
 from tracemill.model.arrays import BOOL, FLOAT32, INT32, is_encoded, named, raw_array, to_numpy, vector
 from tracemill.model.columns import NamedArray, RawArray, SamplingMask, TopLogprobs
 from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps, dumps_or_none, finite
-from tracemill.providers.blocks import split_content, to_tool_call
-from tracemill.providers.messages import note_other_parts
+from tracemill.providers.messages import note_other_parts, split_content, to_tool_call
 from tracemill.providers.roles import role_of
 
 # Streams with no column of their own. They go into `arrays`.
@@ -31,6 +30,7 @@ _CALL_KEYS = frozenset(("id", "name", "arguments", "function"))
 
 
 def read_nodes(nodes: list[Any], binary: bool) -> list[Message]:
+    """Returns a message for each node. `binary` says that they came from msgpack."""
     messages = []
     for number, node in enumerate(nodes):
         try:
@@ -41,11 +41,12 @@ def read_nodes(nodes: list[Any], binary: bool) -> list[Message]:
 
 
 def mark_rejected_compactions(nodes: list[Any], messages: list[Message]) -> None:
-    """Withdraw each compaction attempt that nothing resumed from, and the nodes that lead only to such attempts."""
+    """Withdraws each compaction attempt that nothing resumed from, and the nodes that lead only to such attempts."""
     links = [(number, link) for number, node in enumerate(nodes) for link in node.get("semantic_parents") or ()]
     rejected = {number for number, link in links if link["type"] == "compaction_attempt"}
     rejected -= {link["node"] for _, link in links if link["type"] == "compaction"}
     if rejected:
+        # For each node with children, whether any of them is live.
         leads_on: dict[int | None, bool] = {}
         for number in reversed(range(len(messages))):
             live = leads_on.get(number, number not in rejected)
@@ -55,6 +56,7 @@ def mark_rejected_compactions(nodes: list[Any], messages: list[Message]) -> None
 
 
 def read_node(node: dict[str, Any], binary: bool) -> Message:
+    """Returns the message of one node. Whatever has no column goes into `arrays` or `extra`."""
     said, get = expect(node["message"], dict, "`message`"), node.get
     message = Message(
         parent=get("parent"),
@@ -93,11 +95,13 @@ def read_node(node: dict[str, Any], binary: bool) -> Message:
 
 
 def _holds_array(extra: dict[str, Any]) -> bool:
-    return any(is_encoded(v) or (type(v) is dict and any(map(is_encoded, v.values()))) for v in extra.values())
+    return any(
+        is_encoded(value) or (type(value) is dict and any(map(is_encoded, value.values()))) for value in extra.values()
+    )
 
 
 def _take_rarer_fields(extra: dict[str, Any], message: Message, arrays: list[NamedArray]) -> dict[str, Any]:
-    """Move what has a column out of `extra`, and give the rest."""
+    """Moves what has a column out of `extra`, and returns the rest."""
     if not extra.get("semantic_parents"):
         extra.pop("semantic_parents", None)
     message.tools = dumps_or_none(expect(extra.pop("tools", None), list, "`tools`"))
@@ -119,6 +123,7 @@ def _take_rarer_fields(extra: dict[str, Any], message: Message, arrays: list[Nam
 
 
 def routing(logged: Any) -> RawArray | None:
+    """Checks and returns the experts to which each token was routed."""
     if type(logged) is list and not logged:
         return None
     raw = raw_array(logged, "routed_experts")
@@ -128,9 +133,10 @@ def routing(logged: Any) -> RawArray | None:
 
 
 def _ragged(logged: Any, name: str, **fields: np.dtype) -> list[np.ndarray]:
-    """The flat fields, then the counts that divide them into rows."""
+    """Returns the flat fields of a ragged array, and then the counts that divide them into rows."""
     logged = expect(logged, dict, f"`{name}`")
-    *flat, counts = parts = [vector(logged[f], t, f"{name}.{f}") for f, t in (fields | {"counts": INT32}).items()]
+    parts = [vector(logged[key], dtype, f"{name}.{key}") for key, dtype in (fields | {"counts": INT32}).items()]
+    *flat, counts = parts
     if any(part is None for part in parts):
         raise BadRecord(f"`{name}` has a null field")
     total = int(counts.sum())

@@ -1,15 +1,14 @@
-"""verifiers v0 rows: one rollout each, as `prompt`, `completion` and `reward`."""
+"""Reads verifiers v0 rows, each of which is one rollout with `prompt`, `completion` and `reward`."""
 
 from contextlib import suppress
 from typing import Any
 
 from tracemill.adapters.base import Unit
-from tracemill.adapters.metadata import grouping_in, weighted_rewards
+from tracemill.adapters.metadata import grouping_in, task_column, weighted_rewards
 from tracemill.adapters.records import Record
-from tracemill.adapters.rl.verifiers.binary import move_arrays_out
+from tracemill.adapters.rl.packed import move_arrays_out
 from tracemill.adapters.rl.verifiers.nodes import routing
-from tracemill.adapters.rl.verifiers.timing import phases
-from tracemill.adapters.rl.verifiers.v1 import folder_run_id
+from tracemill.adapters.rl.verifiers.v1 import folder_run_id, phases
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.transcripts.endings import note_stop_reasons
 from tracemill.adapters.transcripts.turns import masked_turns
@@ -39,7 +38,7 @@ _KNOWN_KEYS = frozenset(
 
 
 def read_metadata(unit: Unit, limit: int) -> dict[str, Any]:
-    """Only `metadata.json` names the model. The rows are whole without it."""
+    """Returns the model and the environment from `metadata.json`. The rows are whole without it."""
     if unit.file.kind == "v0" and len(unit.files) > 1:
         with suppress(BadRecord):
             metadata = expect(loads(framing.document(unit.files[1], limit).raw), dict, "metadata")
@@ -48,6 +47,7 @@ def read_metadata(unit: Unit, limit: int) -> dict[str, Any]:
 
 
 def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, Any], sink: Sink) -> None:
+    """Stores one row as an episode, and stores its run."""
     folder, model = unit.context["folder"], metadata.get("model")
     run_id, rollout_id = folder_run_id(folder), stable_id(record.path, record.line)
     messages, calls = _from_trajectory(row["trajectory"]) if row.get("trajectory") else _from_completion(row)
@@ -56,8 +56,7 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
     arrays: list[NamedArray] = []
     if unit.file.kind == "msgpack":
         row = move_arrays_out(row | {"trajectory": None}, "", arrays)
-    metrics, info = expect(row.get("metrics"), dict, "`metrics`"), row.get("info")
-    tools = row.get("tool_defs") or row.get("oai_tools") or (info.get("oai_tools") if type(info) is dict else None)
+    metrics = expect(row.get("metrics"), dict, "`metrics`")
     reward, rewards = weighted_rewards({"reward": row["reward"]})
     trace = Trace(
         trace_id=rollout_id,
@@ -68,18 +67,15 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
         metrics=dumps_or_none(metrics),
         ok=not row.get("error"),
         stop_condition=row.get("stop_condition"),
-        tools=dumps_or_none(expect(loads(tools) if type(tools) is str else tools, list, "`tool_defs`")),
+        tools=_tools(row),
         arrays=arrays or None,
         extra=dumps_or_none(extra_fields(row, _KNOWN_KEYS.union(metrics))),
         messages=messages,
         calls=calls,
         timings=phases(row.get("timing"), None, unit.context["step"]),
     )
-    note_stop_reasons(trace, None)
-    if row.get("is_truncated") and trace.truncated is None and not any(call.finish_reason for call in calls):
-        # Only a token limit sets this flag. With no reason on any reply, it speaks of the last.
-        note_stop_reasons(trace, "length")
-    trace.truncated = trace.truncated if row.get("is_truncated") is None else row["is_truncated"]
+    _note_ending(trace, row.get("is_truncated"))
+
     # The older `id` counts rows as if the rollouts of a prompt were adjacent, and they are not.
     example = identifier(row.get("example_id"), "`example_id`")
     logged = grouping_in(row)
@@ -88,12 +84,13 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
     task_key = stable_id(row["prompt"], row.get("answer"))
     # A game opens all its tasks with the same words, so the answer counts too. The system prompt may hold a date.
     trace.family = stable_id(_without_system(row["prompt"]), row.get("answer"))
+    evaluation = ["eval"] if trace.phase == "eval" else []
     episode = Episode(
         run_id=run_id,
         episode_id=rollout_id,
-        group_id=stable_id(run_id, step, example, task_key, *["eval"] * (trace.phase == "eval")),
+        group_id=stable_id(run_id, step, example, task_key, *evaluation),
         task_key=task_key,
-        task=dumps({"type": "Task", "data": {key: row[key] for key in _TASK_KEYS if key in row}}),
+        task=task_column({key: row[key] for key in _TASK_KEYS if key in row}),
         step=step,
         ok=trace.ok,
         errors=None if trace.ok else dumps([row["error"]]),
@@ -107,6 +104,23 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
     sink.run(Run(run_id=run_id, format="verifiers", name=name, path=folder, model=model, task=metadata.get("env_id")))
 
 
+def _tools(row: dict[str, Any]) -> str | None:
+    """Returns the `tools` column. Versions differ in the key, and some write the list as JSON text."""
+    info = row["info"] if type(row.get("info")) is dict else {}
+    tools = row.get("tool_defs") or row.get("oai_tools") or info.get("oai_tools")
+    return dumps_or_none(expect(loads(tools) if type(tools) is str else tools, list, "`tool_defs`"))
+
+
+def _note_ending(trace: Trace, is_truncated: Any) -> None:
+    """Marks the replies that were cut, and sets `truncated`."""
+    note_stop_reasons(trace, None)
+    if is_truncated and trace.truncated is None:
+        # Only a token limit sets this flag. With no reason on any reply, it speaks of the last.
+        note_stop_reasons(trace, "length")
+    if is_truncated is not None:
+        trace.truncated = is_truncated
+
+
 def _without_system(prompt: Any) -> Any:
     if type(prompt) is not list:
         return prompt
@@ -114,6 +128,7 @@ def _without_system(prompt: Any) -> Any:
 
 
 def _listed(logged: Any, role: str) -> list[dict[str, Any]]:
+    """Returns a prompt or completion as a list of turns. Plain text is one turn of this role."""
     if type(logged) is str:
         return [{"role": role, "content": logged}] if logged else []
     return [expect(turn, dict, "a message") for turn in expect(logged, list, "the messages") if turn is not None]
@@ -124,13 +139,14 @@ def _messages(logged: Any, role: str) -> list[Message]:
 
 
 def _from_completion(row: dict[str, Any]) -> tuple[list[Message], list[Call]]:
+    """Returns the messages and calls of a row that logs only its prompt and completion."""
     completion = masked_turns(_listed(row["completion"], "assistant"))
     messages = chain(_messages(row["prompt"], "user") + completion)
     return messages, [Call(node=node) for node, message in enumerate(messages) if message.sampled]
 
 
 def _from_trajectory(turns: Any) -> tuple[list[Message], list[Call]]:
-    """Each turn holds the context that the model really had, and may hold its tokens."""
+    """Returns the messages and calls of a trajectory, whose turns hold the model's real context and maybe tokens."""
     tree, calls = Tree(), []
     for turn in expect(turns, list, "`trajectory`"):
         said = _messages(turn["prompt"], "user") + _messages(turn["completion"], "assistant")
@@ -154,6 +170,7 @@ def _from_trajectory(turns: Any) -> tuple[list[Message], list[Call]]:
 
 
 def _keep_recorded_mask(reply: Message, mask: Any, length: int) -> None:
+    """Applies a logged mask that leaves out some of the completion's `length` tokens."""
     if mask is not None and not mask.all() and reply.mask is not None:
         if len(mask) != length:
             raise BadRecord(f"`completion_mask` has {len(mask)} entries for {length} tokens")
@@ -163,7 +180,7 @@ def _keep_recorded_mask(reply: Message, mask: Any, length: int) -> None:
 
 
 def _keep_routing(reply: Message, logged: Any) -> None:
-    """A turn's routing covers its whole prompt; the node keeps the rows of the tokens that it adds."""
+    """Keeps the routing of the tokens that the reply adds. A turn logs it for its whole prompt."""
     raw = None if logged is None else routing(logged)
     if raw is not None and reply.token_ids is not None and raw.shape[0]:
         rows = min(len(reply.token_ids), raw.shape[0])

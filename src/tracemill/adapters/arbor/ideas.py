@@ -1,4 +1,4 @@
-"""The idea tree in all its variants, and its union with the ideas that the events name."""
+"""Reads the idea tree in all its variants, and joins it with the ideas that the events name."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,9 @@ _NODE_KEYS = frozenset(
 
 
 @dataclass
-class Tree:
+class IdeaTree:
+    """A session's task, its goal, and its ideas without the root."""
+
     root_id: str | None = None
     task: str | None = None
     direction: str | None = None
@@ -24,17 +26,17 @@ class Tree:
     ideas: dict[str, Idea] = field(default_factory=dict)
 
 
-def read_tree(logged: dict[str, Any], run_id: str) -> Tree:
-    nodes, meta = logged["nodes"], expect(logged.get("meta"), dict, "`meta`")
-    if type(nodes) is list:
-        nodes = {identifier(expect(node, dict, "a node")["id"], "a node's `id`"): node for node in nodes}
-    nodes = {key: expect(node, dict, f"node {key!r:.40}") for key, node in expect(nodes, dict, "`nodes`").items()}
+def read_tree(logged: dict[str, Any], run_id: str) -> IdeaTree:
+    """Reads a decoded `idea_tree.json`."""
+    nodes = _nodes_by_id(logged["nodes"])
+    meta = expect(logged.get("meta"), dict, "`meta`")
     direction = str(meta.get("metric_direction") or "maximize").strip().lower()
-    root_id = identifier(logged.get("root_id"), "`root_id`") or next((k for k in nodes if k.lower() == "root"), None)
+    root_id = identifier(logged.get("root_id"), "`root_id`")
+    root_id = root_id or next((node_id for node_id in nodes if node_id.lower() == "root"), None)
     root = nodes.pop(root_id, {})
     extra = extra_fields(meta, frozenset(("metric_direction", "baseline_score", "revision")))
     extra |= extra_fields(root, _NODE_KEYS - {"insight"})
-    tree = Tree(root_id, text(root.get("hypothesis")) or None, direction, finite(meta.get("baseline_score")))
+    tree = IdeaTree(root_id, text(root.get("hypothesis")) or None, direction, finite(meta.get("baseline_score")))
     if direction not in DIRECTIONS:
         # A model sets it, and Arbor does not check the word. That must cost the rewards only, not the ideas.
         tree.direction, extra["metric_direction"] = None, meta["metric_direction"]
@@ -60,8 +62,15 @@ def read_tree(logged: dict[str, Any], run_id: str) -> Tree:
     return tree
 
 
-def all_ideas(tree: Tree, log: EventLog) -> list[Idea]:
-    """In order of proposal, then those known only to the tree. The tree's state wins over the events'."""
+def _nodes_by_id(logged: Any) -> dict[Any, dict[str, Any]]:
+    """Returns the nodes by id. Some versions log them as a list."""
+    if type(logged) is list:
+        logged = {identifier(expect(node, dict, "a node")["id"], "a node's `id`"): node for node in logged}
+    return {key: expect(node, dict, f"node {key!r:.40}") for key, node in expect(logged, dict, "`nodes`").items()}
+
+
+def all_ideas(tree: IdeaTree, log: EventLog) -> list[Idea]:
+    """Returns the ideas in order of proposal, then those known only to the tree. The tree wins over the events."""
     ideas = log.proposed | tree.ideas
     ideas.pop(tree.root_id or "ROOT", None)
     for step, idea in enumerate(ideas.values()):
@@ -78,10 +87,12 @@ def all_ideas(tree: Tree, log: EventLog) -> list[Idea]:
 
 
 def _depth(idea: Idea, ideas: dict[str, Idea]) -> int | None:
-    """Null for an idea whose parents go round in a circle."""
+    """Returns how far an idea is below the root, or None if its parents go round in a circle."""
     for steps in range(1, len(ideas) + 1):
         parent = ideas.get(idea.parent_id or "")
-        if parent is None or parent.depth is not None:
-            return steps + ((parent and parent.depth) or 0)
+        if parent is None:
+            return steps
+        if parent.depth is not None:
+            return steps + parent.depth
         idea = parent
     return None

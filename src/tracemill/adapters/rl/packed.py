@@ -1,4 +1,4 @@
-"""Msgpack records, which hold things that JSON cannot: bytes, arrays, NaN and keys that are not text."""
+"""Decodes msgpack records, which hold things that JSON cannot: bytes, arrays, NaN and keys that are not text."""
 
 import math
 from typing import Any
@@ -17,6 +17,7 @@ _PLAIN = (str, int, bool, type(None))
 
 
 def decode_packed(frame: Frame) -> Decoded:
+    """Decodes one record. If that fails, the frame that is returned has the fault."""
     try:
         return frame, None if frame.fault else _decode(frame.raw), 0
     except RecursionError:
@@ -28,6 +29,7 @@ def decode_packed(frame: Frame) -> Decoded:
 
 
 def _decode_with_surrogates(frame: Frame) -> Decoded:
+    """Decodes a record that has lone surrogates, which Python's msgpack writes and msgspec refuses."""
     try:
         value = msgpack.unpackb(frame.raw, strict_map_key=False, unicode_errors="surrogatepass")
         return frame, *without_surrogates(value)
@@ -36,7 +38,7 @@ def _decode_with_surrogates(frame: Frame) -> Decoded:
 
 
 def move_arrays_out(value: Any, place: str, arrays: list[NamedArray]) -> Any:
-    """`value` as JSON can hold it. Arrays and byte strings go to `arrays`, named by place, and leave a null."""
+    """Returns `value` as JSON can hold it. Arrays and bytes go to `arrays`, named by their place, and leave a null."""
     kind = type(value)
     if kind in _PLAIN:
         return value
@@ -46,7 +48,10 @@ def move_arrays_out(value: Any, place: str, arrays: list[NamedArray]) -> Any:
         return [move_arrays_out(item, f"{place}{at}/", arrays) for at, item in enumerate(value)]
     if kind is bytes or is_encoded(value):
         name = place.removesuffix("/")
-        arrays.append(NamedArray(name, *(("bytes", [len(value)], value) if kind is bytes else raw_array(value, name))))
+        if kind is bytes:
+            arrays.append(NamedArray(name, "bytes", [len(value)], value))
+        else:
+            arrays.append(NamedArray(name, *raw_array(value, name)))
         return None
     if kind is dict:
         if len(value) == 1 and type(value.get("__int__")) is str:
