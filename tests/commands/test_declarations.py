@@ -24,6 +24,7 @@ from tracemill.options.release import ReleaseOptions
 from tracemill.pipeline.select.filters import FILTERS
 from tracemill.pipeline.select.view_rules import RULES
 from tracemill.views.exports.registry import EXPORTERS, VIEW_SIDE_FILES
+from tracemill.views.reasons import BY_OPTION, Reason
 
 
 def test_generated_files_are_current(tmp_path):
@@ -123,6 +124,11 @@ def test_a_filter_is_named_by_its_flag_and_is_off_by_default(reason, tmp_path):
     assert reason in {option.spelling for option in BUILD_OPTIONS.values()}
     out = build(write_jsonl(tmp_path / "log.jsonl", [episode("a")]), tmp_path / "out")
     assert manifest(out)["views"]["sft"]["traces_left_out"] == {}
+
+
+def test_a_release_respects_every_reason_that_names_an_option():
+    flags = {option.spelling for option in BUILD_OPTIONS.values()}
+    assert {reason for reason in Reason if reason.value in flags} - {Reason.MASK} == BY_OPTION
 
 
 def test_a_type_checker_finds_misspelt_names(tmp_path):

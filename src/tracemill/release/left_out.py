@@ -23,6 +23,7 @@ from tracemill.pipeline.select.screen import CONTAMINATED_FILE, DUPLICATES_FILE,
 from tracemill.release.rewrite.columns import is_among, with_nulls
 from tracemill.release.survey import check_whole
 from tracemill.storage.blobs import Blob
+from tracemill.views.reasons import BY_OPTION, Reason
 from tracemill.views.run_ideas import load_run_ideas
 
 # These say what to keep. A run that never had a trace, such as a wall-time run, cannot pass them.
@@ -168,7 +169,7 @@ def _filtered(files: Mapping[str, Blob], options: Options, runner: Runner) -> pl
     if DUPLICATES_FILE in files and files[DUPLICATES_FILE].rows:
         copies = pl.read_ndjson(storage.read_bytes(files[DUPLICATES_FILE].location))["trace_id"]
         is_copy = gather(all_shards, "traces", ["trace_id"])["trace_id"].is_in(copies.implode())
-        traces = filters.exclude(traces, is_copy, "--dedup")
+        traces = filters.exclude(traces, is_copy, Reason.DUPLICATE)
     if options.max_per_task:
         traces = sampling.cap_tasks(sampling.add_lots(traces, all_shards, options.seed), options.max_per_task)
     # These options judge only what a view takes, so a trace that is in no view has not passed them.
@@ -183,7 +184,7 @@ def _exclude_as_built(traces: pl.DataFrame, files: Mapping[str, Blob], options: 
     copies = [blob for path, blob in files.items() if path.startswith(f"{side_copies.FOLDER}/exclude-")]
     if not copies and options.view_names:
         # A folder of 0.2.0 has no copy. Its decisions tell of every trace but those that are of no use anyway.
-        return filters.exclude(traces, traces["unusable"].is_not_null(), "--exclude")
+        return filters.exclude(traces, traces["unusable"].is_not_null(), Reason.EXCLUDE)
     for copy in copies:
         check_whole(copy)
     ids = read_ids([copy.location for copy in copies] or options.exclude)
@@ -193,7 +194,7 @@ def _exclude_as_built(traces: pl.DataFrame, files: Mapping[str, Blob], options: 
 def _decided_by_flags(files: Mapping[str, Blob]) -> pl.DataFrame:
     """Returns the decisions to leave a trace out that name an option. A mask only says which replies to train."""
     found = [pl.DataFrame(schema=dict.fromkeys(["trace_id", "view", "reason"], pl.String))]
-    by_flag = col("reason").str.starts_with("--") & ~col("reason").str.starts_with("--mask")
+    by_flag = col("reason").is_in([reason.value for reason in BY_OPTION])
     for path, blob in files.items():
         if path.startswith(f"{DECISIONS}/"):
             check_whole(blob)

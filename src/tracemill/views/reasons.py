@@ -20,6 +20,30 @@ class Reason(StrEnum):
     BEST_OF_GROUP = "--best-of-group"
     ZERO_ADVANTAGE = "--drop-zero-advantage"
     DUPLICATE = "--dedup"
+    WHERE = "--where"
+    DROP_TRUNCATED = "--drop-truncated"
+    DECONTAMINATE = "--decontaminate"
+    EXCLUDE = "--exclude"
+    MAX_PER_TASK = "--max-per-task"
+    MIX = "--mix"
+    TOKEN_BUDGET = "--token-budget"
+
+    # The trace says nothing of the policy.
+    FAILED = "it failed"
+    EPISODE_FAILED = "its episode failed"
+    NOT_TRAINABLE = "its agent is not trainable"
+    DROPPED = "its producer dropped it"
+    REWRITTEN = "its log holds other text than the model saw and wrote"
+    NO_REPLY = "it has no sampled reply"
+
+    # The trace would carry the data of one split into another.
+    HELD_OUT_QUESTION = "its question is held out"
+    PARENT_IN_OTHER_SPLIT = "its parent is in another split"
+
+    # The trace does not suit the view.
+    NO_REWARD = "it has no reward"
+    REJECTED_SIDE = "it is the rejected side of a logged pair"
+    TASK_HAS_ROW = "another trace gave its task's row"
 
     # The text views.
     NO_PROMPT = "a reply has nothing before it"
@@ -28,6 +52,9 @@ class Reason(StrEnum):
 
     # Preference pairs. The first is no loss: the trace is the worse side, and is counted with the better one.
     COUNTED_WITH_CHOSEN = "counted with the chosen side"
+    NO_RIVAL = "its group has no other scored rollout"
+    TIED = "its group's rewards tie"
+    MIDDLING = "it is neither best nor worst"
     SAME_REPLIES = "the best and worst rollouts give the same replies"
     DIFFERENT_PROMPTS = "the best and worst rollouts differ before any reply does"
 
@@ -58,7 +85,7 @@ class Reason(StrEnum):
 
     @classmethod
     def of(cls, stored: str) -> "Reason | None":
-        """Returns the member that a stored text was made from, or None if it came from reading or selection."""
+        """Returns the member that a stored text was made from, or None if it came from reading."""
         for reason in cls:
             before, has_detail, after = reason.partition("{}")
             if stored == reason or (has_detail and stored.startswith(before) and stored.endswith(after)):
@@ -69,6 +96,28 @@ class Reason(StrEnum):
 # No user expects these, so a build warns of them.
 FAULTS = frozenset(
     (Reason.ARRAYS_DISAGREE, Reason.NO_TEMPLATE, Reason.TEMPLATE_RAISED, Reason.TEMPLATE_DROPS, Reason.PREFIX_RULE)
+)
+
+# The user asked for a trace to go for these, so a release leaves it out of the tables too. A mask is not among them,
+# since it only says which replies to train.
+BY_OPTION = frozenset(
+    (
+        Reason.TRANSFORM,
+        Reason.TOO_LONG,
+        Reason.MIN_KEPT,
+        Reason.MIN_REWARD,
+        Reason.MIN_MARGIN,
+        Reason.BEST_OF_GROUP,
+        Reason.ZERO_ADVANTAGE,
+        Reason.DUPLICATE,
+        Reason.WHERE,
+        Reason.DROP_TRUNCATED,
+        Reason.DECONTAMINATE,
+        Reason.EXCLUDE,
+        Reason.MAX_PER_TASK,
+        Reason.MIX,
+        Reason.TOKEN_BUDGET,
+    )
 )
 
 

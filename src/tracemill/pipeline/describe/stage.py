@@ -16,12 +16,12 @@ from tracemill.pipeline.export.stage import Exports
 from tracemill.pipeline.plan.stage import InputPlan
 from tracemill.pipeline.read.stored import ReadInputs
 from tracemill.pipeline.reconcile.stage import Reconciled
-from tracemill.pipeline.select.reasons import TraceReason
 from tracemill.pipeline.select.stage import Selection
 from tracemill.pipeline.views import Views
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.version import __version__
 from tracemill.views.counts import faults_among, listed_reasons
+from tracemill.views.reasons import Reason
 
 
 def make_manifest(
@@ -89,7 +89,7 @@ def _shown_views(entries: Mapping[str, ViewEntry], exports: Exports, options: Op
     Most logs leave some default view empty as a matter of course. That is worth a word only if the build trains
     nothing at all, or if a fault emptied the view.
     """
-    has_replies = any(entry["traces_left_out"].keys() - {TraceReason.NO_REPLY} for entry in entries.values())
+    has_replies = any(entry["traces_left_out"].keys() - {Reason.NO_REPLY} for entry in entries.values())
     # Logs of wall times or ideas alone are built for their exports.
     is_for_exports = not has_replies and any(entry["rows"] for entry in exports.entries.values())
     trains_nothing = not is_for_exports and not any(entry["rows"] for entry in entries.values())

@@ -30,8 +30,7 @@ _COMPRESSION_RATIO = 5
 # A compressed file cannot be cut, so one that is more than this share of the input is unpacked into the work folder.
 # That is three files at most. More than that keep the cores busy as they are.
 _UNPACKED_SHARE = 0.25
-
-
+# Why a file is skipped.
 COPY_OF_ANOTHER = "a copy of another file"
 
 

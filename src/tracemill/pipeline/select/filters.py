@@ -16,10 +16,10 @@ from tracemill.folder.shards import Shard
 from tracemill.model.jsontext import loads
 from tracemill.options import Options
 from tracemill.options.building import ROUNDING
-from tracemill.pipeline.select.reasons import TraceReason
 from tracemill.pipeline.select.splits import assign_splits
 from tracemill.pipeline.select.where import TASK_COLUMNS, score_columns, where_condition
 from tracemill.reading.side_files import SideFile
+from tracemill.views.reasons import Reason
 
 _COLUMNS = "run_id episode_id group_id task_key held_out agent reward advantage preferred rewritten".split()
 # The columns by which `--exclude` may name a trace.
@@ -27,27 +27,27 @@ _ID_COLUMNS = ("content_id", "trace_id")
 _IDS_SHOWN = 5
 
 
-def because(condition: pl.Expr, reason: str) -> pl.Expr:
+def because(condition: pl.Expr, reason: Reason) -> pl.Expr:
     """Returns a column that holds the reason where the condition is true, and null elsewhere."""
-    return pl.when(condition).then(pl.lit(str(reason), pl.Categorical))
+    return pl.when(condition).then(pl.lit(reason.value, pl.Categorical))
 
 
 # A column of reasons that leaves nothing out.
 PASSES = pl.lit(None, pl.Categorical)
 # Why a trace says nothing of the policy, and so reaches no view.
 UNUSABLE = pl.coalesce(
-    because(~col("ok"), TraceReason.FAILED),
-    because(~col("episode_ok"), TraceReason.EPISODE_FAILED),
-    because(~col("trainable"), TraceReason.NOT_TRAINABLE),
-    because(col("dropped").is_not_null(), TraceReason.DROPPED),
-    because((col("replies") == 0) & col("rewritten"), TraceReason.REWRITTEN),
-    because(col("replies") == 0, TraceReason.NO_REPLY),
+    because(~col("ok"), Reason.FAILED),
+    because(~col("episode_ok"), Reason.EPISODE_FAILED),
+    because(~col("trainable"), Reason.NOT_TRAINABLE),
+    because(col("dropped").is_not_null(), Reason.DROPPED),
+    because((col("replies") == 0) & col("rewritten"), Reason.REWRITTEN),
+    because(col("replies") == 0, Reason.NO_REPLY),
 )
 # The filters that hold in every view, each under the reason that it gives. A filter says which traces to leave out,
 # by their columns. It needs no cache key: views are keyed on what was selected.
-FILTERS: dict[TraceReason, Callable[[Options], pl.Expr]] = {
-    TraceReason.WHERE: lambda options: ~where_condition(options).fill_null(False),
-    TraceReason.DROP_TRUNCATED: lambda options: col("truncated") & options.drop_truncated,
+FILTERS: dict[Reason, Callable[[Options], pl.Expr]] = {
+    Reason.WHERE: lambda options: ~where_condition(options).fill_null(False),
+    Reason.DROP_TRUNCATED: lambda options: col("truncated") & options.drop_truncated,
 }
 
 
@@ -63,8 +63,8 @@ def load_traces(all_shards: Mapping[int, Shard], options: Options) -> pl.DataFra
         raise UsageError(f"--where {options.where!r}: {str(error).splitlines()[0]}") from None
     splits = assign_splits(traces, all_shards, options.split)
     traces = traces.with_columns(splits["split"])
-    traces = exclude(traces, splits["asks_held_out"], TraceReason.HELD_OUT_QUESTION)
-    return exclude(traces, splits["apart_from_parent"], TraceReason.PARENT_IN_OTHER_SPLIT)
+    traces = exclude(traces, splits["asks_held_out"], Reason.HELD_OUT_QUESTION)
+    return exclude(traces, splits["apart_from_parent"], Reason.PARENT_IN_OTHER_SPLIT)
 
 
 def with_traces(all_shards: Mapping[int, Shard]) -> dict[int, Shard]:
@@ -185,15 +185,15 @@ def add_reward_filters(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     """
     reasons = [PASSES]
     if options.min_reward is not None:
-        reasons.append(because((col("reward") < options.least_reward).fill_null(True), TraceReason.MIN_REWARD))
+        reasons.append(because((col("reward") < options.least_reward).fill_null(True), Reason.MIN_REWARD))
     if options.best_of_group is not None:
         rank = pl.when(col("excluded").is_null()).then("score").rank("ordinal", descending=True).over("group_id")
-        reasons.append(because((rank > options.best_of_group).fill_null(True), TraceReason.BEST_OF_GROUP))
+        reasons.append(because((rank > options.best_of_group).fill_null(True), Reason.BEST_OF_GROUP))
     by_ideas = col("has_ideas") & col("reward").is_null()
     return traces.with_columns(reward_exclusion=pl.when(~by_ideas).then(pl.coalesce(reasons)), duplicate=PASSES)
 
 
-def exclude(traces: pl.DataFrame, marked: pl.Series, reason: str) -> pl.DataFrame:
+def exclude(traces: pl.DataFrame, marked: pl.Series, reason: Reason) -> pl.DataFrame:
     """Leaves the marked traces out of every view. One that already has a reason keeps it."""
     return traces.with_columns(excluded=pl.coalesce("excluded", because(pl.lit(marked), reason)))
 
@@ -235,4 +235,4 @@ def exclude_listed(
         shown = ", ".join(f"{text:.80}" for text in unmatched.head(_IDS_SHOWN))
         more = ", and more" if len(unmatched) > _IDS_SHOWN else ""
         warnings.append(f"{len(unmatched)} of the {len(ids)} ids in --exclude match no trace: {shown}{more}")
-    return exclude(traces, is_listed, TraceReason.EXCLUDE), warnings
+    return exclude(traces, is_listed, Reason.EXCLUDE), warnings

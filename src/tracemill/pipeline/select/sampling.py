@@ -13,7 +13,7 @@ from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.shards import Shard
 from tracemill.options import Options
 from tracemill.pipeline.select.filters import because, with_traces
-from tracemill.pipeline.select.reasons import TraceReason
+from tracemill.views.reasons import Reason
 
 _LOTS = 2**32
 
@@ -35,7 +35,7 @@ def cap_tasks(traces: pl.DataFrame, most: int) -> pl.DataFrame:
     flaws = col("rewritten"), col("duplicate").is_not_null(), ~col("preferred").fill_null(True)
     ranked = traces.with_row_index("at").filter(passes).sort(*flaws, -col("reward"), "lot", "at", nulls_last=True)
     beyond = ranked.filter(pl.int_range(pl.len()).over("task") >= most)["at"]
-    capped = because(pl.row_index().is_in(beyond.implode()), TraceReason.MAX_PER_TASK)
+    capped = because(pl.row_index().is_in(beyond.implode()), Reason.MAX_PER_TASK)
     return traces.with_columns(reward_exclusion=pl.coalesce("reward_exclusion", capped))
 
 
@@ -71,8 +71,8 @@ def spend_budget(traces: pl.DataFrame, view: str, tokens: pl.Series, options: Op
         lost_to_mix = ~col("source").cast(pl.String).is_in(list(options.mix))
     else:
         lost_to_mix = pl.lit(bool(options.mix))
-    by_mix = because(is_unpicked & lost_to_mix, TraceReason.MIX)
-    return pl.coalesce(by_mix, because(is_unpicked, TraceReason.TOKEN_BUDGET)), warnings
+    by_mix = because(is_unpicked & lost_to_mix, Reason.MIX)
+    return pl.coalesce(by_mix, because(is_unpicked, Reason.TOKEN_BUDGET)), warnings
 
 
 def _pick_shares(

@@ -21,9 +21,9 @@ from tracemill.options import Options
 from tracemill.pipeline.select.duplicates import BINS, FINGERPRINTS, fingerprint_task, similarity
 from tracemill.pipeline.select.filters import because, exclude
 from tracemill.pipeline.select.overlap import MATCHES, Benchmarks, match_task
-from tracemill.pipeline.select.reasons import TraceReason
 from tracemill.pipeline.select.texts import Layer
 from tracemill.storage.blobs import Blob
+from tracemill.views.reasons import Reason
 
 CONTAMINATED_FILE = "screening/contaminated.jsonl"
 DUPLICATES_FILE = "screening/duplicates.jsonl"
@@ -77,13 +77,13 @@ class Screen:
             self.warnings.append(
                 f"--decontaminate matched {listed.height} of {traces.height} traces; {CONTAMINATED_FILE} says why"
             )
-        return exclude(traces, matched["item"].is_not_null(), TraceReason.DECONTAMINATE)
+        return exclude(traces, matched["item"].is_not_null(), Reason.DECONTAMINATE)
 
     def decontaminate_as_listed(self, traces: pl.DataFrame, listing: Blob) -> pl.DataFrame:
         """Leaves out the traces that an earlier build listed as overlapping a benchmark."""
         with storage.open_read(listing.location) as file:
             listed = pl.Series([msgspec.json.decode(line)["trace_id"] for line in file], dtype=pl.String)
-        return exclude(traces, self._trace_ids().is_in(listed.implode()), TraceReason.DECONTAMINATE)
+        return exclude(traces, self._trace_ids().is_in(listed.implode()), Reason.DECONTAMINATE)
 
     def deduplicate(self, traces: pl.DataFrame) -> pl.DataFrame:
         """Fills in `duplicate`, and adds `original` and `copy_of`: the position and the id of the trace that stays."""
@@ -94,7 +94,7 @@ class Screen:
         ids = self._trace_ids()
         is_copy = col("original") != pl.int_range(pl.len())
         traces = traces.with_columns(original=pl.Series(originals)).with_columns(
-            duplicate=because(is_copy, TraceReason.DEDUP), copy_of=pl.when(is_copy).then(ids.gather(originals))
+            duplicate=because(is_copy, Reason.DUPLICATE), copy_of=pl.when(is_copy).then(ids.gather(originals))
         )
         listed = traces.select(ids, "copy_of").drop_nulls("copy_of")
         first = self._write_list(DUPLICATES_FILE, listed.iter_rows(named=True))

@@ -13,7 +13,7 @@ from polars import col
 
 from tracemill.folder.frames import gather
 from tracemill.folder.shards import Shard
-from tracemill.pipeline.select.reasons import TraceReason
+from tracemill.views.reasons import Reason
 
 # A first question that opens more tasks than this is a greeting or a few-shot example, and ties none of them together.
 _MOST_TASKS_OF_A_QUESTION = 20
@@ -54,7 +54,7 @@ def assign_splits(traces: pl.DataFrame, all_shards: Mapping[int, Shard], shares:
 
 def _asks_held_out_question() -> pl.Expr:
     """Returns whether a trace is not held out, but opens as one that is."""
-    holds_out = _IS_HELD_OUT & col("excluded").ne_missing(TraceReason.WHERE.value)
+    holds_out = _IS_HELD_OUT & col("excluded").ne_missing(Reason.WHERE.value)
     is_instruction = col("task_key").n_unique().over("opening_id") > _MOST_TASKS_OF_A_HELD_QUESTION
     is_held_question = holds_out.any().over("opening_id") & ~is_instruction
     is_held_task = holds_out.any().over("task_key", "opening_id")

@@ -11,11 +11,11 @@ from polars import col
 from tracemill.options import Options
 from tracemill.options.building import ROUNDING
 from tracemill.pipeline.select.filters import PASSES, because, mean_over
-from tracemill.pipeline.select.reasons import TraceReason
+from tracemill.views.reasons import Reason
 
 _UNSCORED = col("reward").is_null()
 # Why a trace's text is not fit to train on, whatever its reward.
-_UNFIT_TEXT = pl.coalesce("unusable", "excluded", because(col("rewritten"), TraceReason.REWRITTEN))
+_UNFIT_TEXT = pl.coalesce("unusable", "excluded", because(col("rewritten"), Reason.REWRITTEN))
 _OF_TEXT_VIEWS = pl.coalesce(_UNFIT_TEXT, "reward_exclusion", "duplicate")
 # A pair is two rollouts of one agent on one task.
 _PAIR_GROUP = ("group_id", "agent")
@@ -23,7 +23,7 @@ _PAIR_GROUP = ("group_id", "agent")
 
 def demonstrations(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     """Takes the traces that are fit to imitate."""
-    rejected = because(~col("preferred"), TraceReason.REJECTED_SIDE)
+    rejected = because(~col("preferred"), Reason.REJECTED_SIDE)
     return traces.with_columns(reason=pl.coalesce(_OF_TEXT_VIEWS, rejected))
 
 
@@ -33,22 +33,22 @@ def rl(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     reason = pl.coalesce(
         "unusable",
         "excluded",
-        because(_UNSCORED, TraceReason.NO_REWARD),
+        because(_UNSCORED, Reason.NO_REWARD),
         "reward_exclusion",
-        because(teaches_nothing, TraceReason.DROP_ZERO_ADVANTAGE),
+        because(teaches_nothing, Reason.ZERO_ADVANTAGE),
     )
     return traces.with_columns(reason=reason, advantage="measured_advantage")
 
 
 def kto(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     """Takes the traces that a reward or their run's ideas can label."""
-    reason = pl.coalesce(_OF_TEXT_VIEWS, because(_UNSCORED & ~col("has_ideas"), TraceReason.NO_REWARD))
+    reason = pl.coalesce(_OF_TEXT_VIEWS, because(_UNSCORED & ~col("has_ideas"), Reason.NO_REWARD))
     return traces.with_columns(reason=reason, desirable="above_usual")
 
 
 def ideas(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     """Takes the traces of runs that have ideas."""
-    no_ideas = because(~col("has_ideas"), TraceReason.NO_IDEAS)
+    no_ideas = because(~col("has_ideas"), Reason.NO_IDEAS)
     return traces.with_columns(reason=pl.coalesce(no_ideas, "excluded", "duplicate"))
 
 
@@ -57,12 +57,12 @@ def prompts(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     passes = _OF_TEXT_VIEWS.is_null()
     stands_for_task = passes & (passes.cum_sum().over("task") == 1)
     # Another run is another policy. Within a run all rollouts count, or a condition on the reward would bias its mean.
-    in_chosen_run = col("excluded").ne_missing(TraceReason.WHERE.value).any().over("run_id")
+    in_chosen_run = col("excluded").ne_missing(Reason.WHERE.value).any().over("run_id")
     counts = col("unusable").is_null() & in_chosen_run
     rollouts = col("episode_id").filter(counts).n_unique().over("task")
     mean = mean_over(traces.select("task", score=pl.when(counts).then("score")), "score", "task")
     return traces.with_columns(
-        reason=pl.coalesce(_OF_TEXT_VIEWS, because(~stands_for_task, TraceReason.TASK_HAS_ROW)),
+        reason=pl.coalesce(_OF_TEXT_VIEWS, because(~stands_for_task, Reason.TASK_HAS_ROW)),
         task_reward=pl.when(stands_for_task).then(pl.lit(mean)),
         task_rollouts=pl.when(stands_for_task).then(rollouts),
     )
@@ -76,7 +76,7 @@ def preference(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     """
     stray_copy = PASSES
     if options.dedup:
-        stray_copy = because(col("split") != col("split").gather("original"), TraceReason.DEDUP)
+        stray_copy = because(col("split") != col("split").gather("original"), Reason.DUPLICATE)
     traces = traces.with_row_index("at").with_columns(unpaired=pl.coalesce(_UNFIT_TEXT, stray_copy))
     # An entry is the reward of a trace that may become a side.
     traces = traces.with_columns(entry=pl.when(col("unpaired").is_null()).then("reward"))
@@ -89,16 +89,16 @@ def preference(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     )
     unpaired = pl.coalesce(
         "unpaired",
-        because(_UNSCORED, TraceReason.NO_REWARD),
-        because(col("entries") < 2, TraceReason.NO_RIVAL),
-        because(col("margin") <= col("rounding"), TraceReason.TIED),
-        because((col("at") != col("best")) & (col("at") != col("worst")), TraceReason.MIDDLING),
-        because(col("margin") + col("rounding") < options.min_margin, TraceReason.MIN_MARGIN),
+        because(_UNSCORED, Reason.NO_REWARD),
+        because(col("entries") < 2, Reason.NO_RIVAL),
+        because(col("margin") <= col("rounding"), Reason.TIED),
+        because((col("at") != col("best")) & (col("at") != col("worst")), Reason.MIDDLING),
+        because(col("margin") + col("rounding") < options.min_margin, Reason.MIN_MARGIN),
         col("reward_exclusion").gather("best"),
     )
     traces = traces.with_columns(unpaired=unpaired)
-    repeated = because(_in_repeated_pair(traces), TraceReason.DEDUP) if options.dedup else PASSES
-    worse_side = because(col("at") == col("worst"), TraceReason.WORSE_SIDE)
+    repeated = because(_in_repeated_pair(traces), Reason.DUPLICATE) if options.dedup else PASSES
+    worse_side = because(col("at") == col("worst"), Reason.COUNTED_WITH_CHOSEN)
     traces = traces.with_columns(unpaired=pl.coalesce("unpaired", repeated, worse_side))
 
     # A run with ideas makes its pairs from those, inside the view.
