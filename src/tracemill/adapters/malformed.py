@@ -43,9 +43,6 @@ def is_malformed(name: str, arguments: str, tools: str | None) -> bool:
     return given is None or not required.issubset(given)
 
 
-declared_tools = tools_by_name  # TRANSITION
-
-
 def _argument_names(arguments: str) -> Collection[str] | None:
     """Returns the keys of a call's arguments, or None if they are not a JSON object."""
     try:

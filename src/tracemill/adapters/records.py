@@ -18,7 +18,6 @@ from msgspec.structs import replace
 from tracemill.errors import BadRecord, TracemillError
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Message, Reject
-from tracemill.model.fields import expect, extra_fields, first_of, identifier, type_name  # noqa: F401  TRANSITION
 from tracemill.model.jsontext import TOO_DEEP
 from tracemill.reading import json_array, parquet_rows
 from tracemill.reading.files import SourceFile
