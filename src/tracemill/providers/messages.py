@@ -82,6 +82,11 @@ def to_reply(logged: dict[str, Any]) -> list[MessageRow]:
     return rows
 
 
+def output_to_reply(output: Any) -> list[MessageRow]:
+    """Does as `to_reply` for a log that kept only what the model wrote: its text, its blocks or its items."""
+    return to_reply({"content": output})
+
+
 def is_reply_item(item: Any) -> bool:
     """Returns whether a Responses item is the model's. One of an unknown kind does: it may be a call."""
     kind = type_of(item)

@@ -20,7 +20,7 @@ from tracemill.model.incomplete import Incomplete
 from tracemill.model.jsontext import dumps_or_none, is_cut_off, loads_counting
 from tracemill.model.message import chain, last_reply
 from tracemill.providers.anthropic import iteration_calls
-from tracemill.providers.messages import to_conversation, to_messages, to_reply
+from tracemill.providers.messages import output_to_reply, to_conversation, to_messages
 from tracemill.providers.openai import keep_logprobs
 from tracemill.providers.responses import mark_reply
 from tracemill.providers.stop_reasons import hit_limit
@@ -233,7 +233,7 @@ def _reply(logged: dict[str, Any]) -> list[Message]:
     """Returns the rows of a line's reply, or none if the call failed."""
     if logged["output"] is None:
         return []
-    rows = checked(to_reply({"content": logged["output"]}))
+    rows = checked(output_to_reply(logged["output"]))
     reply = last_reply(rows)
     keep_logprobs(reply, logged.get("logprobs"))
     if reply.tool_calls and (hit_limit(logged.get("finish_reason")) or is_cut_off(reply.tool_calls[-1].arguments)):

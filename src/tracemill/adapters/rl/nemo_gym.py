@@ -13,7 +13,7 @@ from tracemill.model.arrays import FLOAT32, INT32, raw_array, vector
 from tracemill.model.columns import NamedArray
 from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps_or_none
-from tracemill.providers.messages import is_reply_item, to_conversation, to_reply
+from tracemill.providers.messages import is_reply_item, output_to_reply, to_conversation
 from tracemill.providers.openai import incomplete_cause, output_finish_reason
 from tracemill.providers.stop_reasons import hit_limit
 from tracemill.providers.tools import tools_text
@@ -99,7 +99,8 @@ def _add_output(tree: Tree, items: list[Any]) -> list[Call]:
 
 def _add_reply(tree: Tree, items: list[dict[str, Any]]) -> Call:
     """Adds the items of one model call, and returns that call."""
-    rows = to_reply({"content": [{"type": "message"} | extra_fields(item, _TOKEN_KEYS) for item in items]})
+    # Gym leaves out the type of a plain message.
+    rows = output_to_reply([{"type": "message"} | extra_fields(item, _TOKEN_KEYS) for item in items])
     prompt_ids, token_ids, logprobs = (vector(items[-1].get(name), dtype, name) for name, dtype in _ARRAYS.items())
     if logprobs is not None and token_ids is not None and len(logprobs) != len(token_ids):
         raise BadRecord(f"an item has {len(token_ids)} `generation_token_ids` but {len(logprobs)} logprobs")

@@ -20,7 +20,7 @@ from tracemill.model.columns import NamedArray, RawArray
 from tracemill.model.fields import expect, extra_fields, identifier
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
-from tracemill.model.message import chain
+from tracemill.model.message import Role, chain
 from tracemill.providers.messages import to_conversation
 from tracemill.reading import framing
 
@@ -127,20 +127,24 @@ def _without_system(prompt: Any) -> Any:
     return [turn for turn in prompt if type(turn) is not dict or turn.get("role") != "system"]
 
 
-def _listed(logged: Any, role: str) -> list[dict[str, Any]]:
-    """Returns a prompt or completion as a list of turns. Plain text is one turn of this role."""
-    if type(logged) is str:
-        return [{"role": role, "content": logged}] if logged else []
+def _turns(logged: Any) -> list[dict[str, Any]]:
     return [expect(turn, dict, "a message") for turn in expect(logged, list, "the messages") if turn is not None]
 
 
-def _messages(logged: Any, role: str) -> list[Message]:
-    return to_conversation(_listed(logged, role))
+def _messages(logged: Any, role: Role) -> list[Message]:
+    """Returns the messages of a prompt or completion. Plain text is one message of this role."""
+    if type(logged) is str:
+        return [Message(role=role, content=logged)] if logged else []
+    return to_conversation(_turns(logged))
 
 
 def _from_completion(row: dict[str, Any]) -> tuple[list[Message], list[Call]]:
     """Returns the messages and calls of a row that logs only its prompt and completion."""
-    completion = masked_turns(_listed(row["completion"], "assistant"))
+    logged = row["completion"]
+    if logged and type(logged) is str:
+        completion = [Message(role="assistant", content=logged, sampled=True)]
+    else:
+        completion = masked_turns(_turns(logged or None))
     messages = chain(_messages(row["prompt"], "user") + completion)
     return messages, [Call(node=node) for node, message in enumerate(messages) if message.sampled]
 
