@@ -172,6 +172,15 @@ def test_a_release_of_sft_tokens_alone_reports_its_findings(tmp_path):
     assert [finding[key] for key in ("row", "column", "trace_id", "outcome")] == [1, "input_ids", "trace-a", "redacted"]
 
 
+def test_sft_tokens_hold_no_reply_behind_an_image_in_a_text(tmp_path):
+    tokenizer = byte_tokenizer(tmp_path / "tokenizer", "{% for m in messages %}{{m.content}};{% endfor %}")
+    shown = episode("shown", "See data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAAB", "It is Ann.")
+    out = built(tmp_path, episode("clean"), shown, views="sft-tokens", tokenizer=tokenizer, workers=1)
+    entry = release(out, tmp_path / "public", workers=1).manifest["views"]["sft-tokens"]
+    assert [row["trace_id"] for row in view(tmp_path / "public", "sft-tokens")] == ["trace-clean"]
+    assert entry["traces_left_out"] == {"a reply follows an image or another binary attachment": 1}
+
+
 def test_recorded_ids_are_published_only_once_they_were_decoded_and_searched(tmp_path):
     def spelling(role, logged, text, parent=None, **message):
         return node(role, text, parent, message={"content": logged, **message})

@@ -37,7 +37,7 @@ _SHARED_TEXT = ("task", "model", "errors", "extra", "arrays")
 class Omission(StrEnum):
     """Why a release leaves out a row or a trace's tokens. The values are published in the card and the manifest."""
 
-    REFUSED_BY_HOOK = "--transform"
+    REFUSED_BY_HOOK = Reason.TRANSFORM.value
     BEHIND_AN_ATTACHMENT = "a reply follows an image or another binary attachment"
     SPELLS_A_FINDING = "its tokens spell text that needed redaction"
     NOT_LOGGED = "its tokens spell text that was not logged, and so cannot be checked"

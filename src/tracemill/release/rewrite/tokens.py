@@ -19,7 +19,7 @@ from tracemill.folder.schema.views import SftTokens
 from tracemill.folder.shards import Shard, read
 from tracemill.folder.trees import Branch, Tree, trees
 from tracemill.model.conversation import Conversation
-from tracemill.model.incomplete import GAP_PATTERN
+from tracemill.model.incomplete import Incomplete
 from tracemill.model.message import Message, ToolCall
 from tracemill.options import Options
 from tracemill.reading.tokenizer import load_tokenizer
@@ -46,12 +46,7 @@ class Taint:
         self.nodes: dict[str, set[int]] = defaultdict(set)
         # Those of the nodes that lose an image or another file.
         self.attachments: dict[str, set[int]] = defaultdict(set)
-        # The traces whose tokens spell text that was not logged, and so cannot be searched.
-        traces = read(shard, "traces", ["trace_id", "rewritten"])
-        self.unchecked = set(traces.filter(traces["rewritten"])["trace_id"].to_pylist())
-        replies = read(shard, "messages", ["trace_id", "incomplete"])
-        has_gap = pc.match_substring_regex(replies["incomplete"], GAP_PATTERN)
-        self.unchecked.update(replies.filter(has_gap)["trace_id"].to_pylist())
+        self.unchecked = _traces_with_unlogged_text(shard)
         wanted = {"traces": ["tools"], "messages": ["node", "token_bytes", *_MESSAGE_TEXT]}
         for table in (name for name in wanted if name in shard):
             first_row = 0
@@ -68,7 +63,7 @@ class Taint:
 
     def _note(self, trace_id: str, node: int, column: str, findings: Sequence[Finding]) -> None:
         kinds = {finding.kind for finding in findings}
-        if column == "parts" and ATTACHMENT in kinds:
+        if node != EVERY_BRANCH and ATTACHMENT in kinds:
             self.attachments[trace_id].add(node)
         # Tokens do not spell the metadata of an image that the model saw as pixels.
         if column != "parts" or kinds != {METADATA}:
@@ -83,6 +78,20 @@ class Taint:
         if wanted := self.nodes.keys() & among.to_pylist():
             ids = read(self.shard, "traces", ["trace_id"])["trace_id"].to_pylist()
             yield from trees(self.shard, TRACE_COLUMNS, [row for row, name in enumerate(ids) if name in wanted])
+
+
+def _traces_with_unlogged_text(shard: Shard) -> set[str]:
+    """Returns the traces whose tokens may spell text that was not logged, and so cannot be searched.
+
+    Only a member of `Incomplete` is known to leave the logged text whole. Any other reason counts as a gap, however it
+    is worded, so a new or foreign one can never let tokens out.
+    """
+    traces = read(shard, "traces", ["trace_id", "rewritten"])
+    rewritten = traces.filter(traces["rewritten"])["trace_id"]
+    replies = read(shard, "messages", ["trace_id", "incomplete"]).drop_null()
+    is_whole = pc.is_in(replies["incomplete"], pa.array([reason.value for reason in Incomplete]))
+    with_gap = replies.filter(pc.invert(is_whole))["trace_id"]
+    return {*rewritten.to_pylist(), *with_gap.to_pylist()}
 
 
 class Remade(NamedTuple):
