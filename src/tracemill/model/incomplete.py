@@ -79,10 +79,6 @@ class GapPlace(StrEnum):
     CONTEXT = "a reply follows "
 
 
-# Matches the stored reasons for which `gap_place` is not None, for use on a whole column.
-GAP_PATTERN = f"^({'|'.join(GapPlace)})"
-
-
 def holds(gap: str) -> str:
     """Returns the reason for a reply that has this gap in it."""
     return GapPlace.REPLY + gap
