@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tracemill.adapters.base import Adapter, Skip, Unit
+from tracemill.adapters.base import Adapter, Recognised, Skip, Unit
 from tracemill.adapters.metadata import grouping_in, opening_task
 from tracemill.adapters.records import Record
 from tracemill.adapters.rl.rollouts import (
@@ -134,7 +134,7 @@ def _array(logged: Any, name: str) -> Any:
 def _skipping_pickles(adapter: Adapter) -> Adapter:
     """Returns the adapter, extended to skip pickles. It is then asked about every file, since they have no keys."""
 
-    def recognise(head: Head) -> str | bool | None:
+    def recognise(head: Head) -> str | bool | Recognised | None:
         return _PICKLE if _is_pickle_of_rollouts(head) else adapter.recognise(head)
 
     def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip]:

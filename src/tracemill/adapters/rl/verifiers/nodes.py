@@ -11,7 +11,8 @@ from tracemill.model.arrays import BOOL, FLOAT32, INT32, is_encoded, named, raw_
 from tracemill.model.columns import NamedArray, RawArray, SamplingMask, TopLogprobs
 from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps, dumps_or_none, finite
-from tracemill.providers.messages import note_other_parts, split_content, to_tool_call
+from tracemill.providers.blocks import split_content, to_tool_call
+from tracemill.providers.messages import note_other_parts
 from tracemill.providers.roles import role_of
 
 # Streams with no column of their own. They go into `arrays`.
