@@ -25,6 +25,7 @@ from tracemill.pipeline.select.filters import FILTERS
 from tracemill.pipeline.select.view_rules import RULES
 from tracemill.views.exports.registry import EXPORTERS, VIEW_SIDE_FILES
 from tracemill.views.reasons import BY_OPTION, Reason
+from tracemill.views.registry import BRANCH_MAKERS, CHAIN_MAKERS, TRACE_MAKERS
 
 
 def test_generated_files_are_current(tmp_path):
@@ -38,11 +39,12 @@ def test_generated_files_are_current(tmp_path):
 def test_every_view_and_export_has_its_code():
     assert list(VIEW_ROWS) == list(RULES) == list(VIEWS)
     assert list(EXPORTERS) == list(EXPORTS)
-    assert set(VIEW_SIDE_FILES) <= set(VIEWS)
+    assert sorted([*BRANCH_MAKERS, *TRACE_MAKERS]) == sorted(VIEWS)
+    assert {*CHAIN_MAKERS, *VIEW_SIDE_FILES} <= set(VIEWS)
 
 
 def test_a_worker_finds_the_code_of_views_and_exports_without_polars():
-    code = "import sys, tracemill.views.exports.registry; print('polars' in sys.modules)"
+    code = "import sys, tracemill.views.registry, tracemill.views.exports.registry; print('polars' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 

@@ -8,7 +8,7 @@ from random_episodes import random_episodes
 from support import build, episode, manifest, run, view, write_jsonl
 
 from tracemill.folder import parquet
-from tracemill.views import chains, output, shard_views
+from tracemill.views import chains, output, registry, shard_views
 
 OPTIONS = [
     {},
@@ -31,7 +31,7 @@ def test_columns_agree_with_rows(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(output, "_BUFFER_BYTES", 30_000)
     monkeypatch.setattr(shard_views, "_FEWEST_MESSAGES", 1)
     made, sft = [], chains.sft
-    monkeypatch.setattr(chains, "sft", lambda *given: (made.append(sft(*given)), made[-1])[1])
+    monkeypatch.setitem(registry.CHAIN_MAKERS, "sft", lambda *given: (made.append(sft(*given)), made[-1])[1])
     quick = build(source, tmp_path / "quick", workers=1, **OPTIONS[seed])
     assert sum(len(table) for _, table in made) > len(view(quick, "sft")) / 3 > 20
     monkeypatch.setattr(shard_views, "_FEWEST_MESSAGES", 10**6)

@@ -9,7 +9,7 @@ from support import ROOT, build, jsonl, manifest, run, table, view, write_jsonl
 
 import tracemill
 from tracemill.adapters.chats import plain
-from tracemill.views import chains, shard_views
+from tracemill.views import chains, registry, shard_views
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw0KGgo="}}
 BEHIND_IMAGE = "a reply follows an image or another attachment"
@@ -228,7 +228,7 @@ def test_chains_with_calls_are_made_as_columns_and_agree(tmp_path, monkeypatch, 
         for _ in range(200)
     ]
     made, sft = [], chains.sft
-    monkeypatch.setattr(chains, "sft", lambda *given: (made.append(sft(*given)), made[-1])[1])
+    monkeypatch.setitem(registry.CHAIN_MAKERS, "sft", lambda *given: (made.append(sft(*given)), made[-1])[1])
     out = built(tmp_path, logs, **options)
     quick = view(out, "sft"), manifest(out)["views"]
     assert sum(len(rows) for _, rows in made) > 100

@@ -19,11 +19,10 @@ from tracemill.explore.transcript import find_trace, read_transcript
 from tracemill.folder import shards, verification
 from tracemill.folder.frames import decision_files, scan
 from tracemill.folder.manifest import Manifest, files_of, made_views, read_manifest
-from tracemill.folder.node_arrays import node_arrays
 from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.schema.views import VIEW_ROWS, Decision
 from tracemill.folder.shards import held_out_splits, view_splits
-from tracemill.folder.trees import Tree, leaves, trees
+from tracemill.folder.trees import Tree, leaves, node_arrays, trees
 from tracemill.pipeline.export.later import check_target, export_from
 from tracemill.storage.atomic_write import atomic_write
 from tracemill.views.trainer_json import message_dict

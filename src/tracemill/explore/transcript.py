@@ -28,8 +28,9 @@ from tracemill.options.building import FAULTS, masked_kinds
 from tracemill.options.parsing import declared
 from tracemill.pipeline.select.filters import UNUSABLE
 from tracemill.storage.blobs import Blob
+from tracemill.views.edits.editor import without_reasoning
 from tracemill.views.reasons import Reason
-from tracemill.views.trainer_json import message_dict, text_of
+from tracemill.views.trainer_json import message_dict
 
 # The views whose rows list the nodes that they train. The first that a build made decides the marks.
 _VIEWS_WITH_NODES = ("sft", "sft-tokens")
@@ -151,7 +152,7 @@ class _TurnMarker:
         """Takes out the reasoning that the build's views leave out."""
         for number, node in enumerate(self._nodes):
             if options.get("no_reasoning"):
-                node = msgspec.structs.replace(node, content=text_of(node, False), reasoning=None)
+                node = without_reasoning(node)
             if node.summarised and not options.get("train_summaries"):
                 node = msgspec.structs.replace(node, reasoning=None)
                 self._hidden_summaries.add(number)
@@ -181,9 +182,8 @@ class _TurnMarker:
         if decision.reason:
             return f"{left_out}: {decision.reason}"
         # A decision does not say which reply each reason cost, so all that could apply are named.
-        cuts = [
-            loss.reason for loss in decision.tokens_lost or () if loss.reason in (Reason.TOO_LONG, Reason.TRANSFORM)
-        ]
+        losses = (loss.reason for loss in decision.tokens_lost or ())
+        cuts = [reason for reason in losses if reason in (Reason.TOO_LONG, Reason.TRANSFORM)]
         reasons = dict.fromkeys([*(decision.rows_left_out or ()), *cuts])
         return f"{left_out}: {' or '.join(reasons)}" if reasons else left_out
 

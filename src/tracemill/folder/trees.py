@@ -14,9 +14,13 @@ from msgspec.structs import replace
 from tracemill.folder import shards
 from tracemill.folder.schema.arrow import Nesting, flags
 from tracemill.folder.shards import Shard
-from tracemill.model.columns import NamedArray
+from tracemill.model.arrays import to_numpy
+from tracemill.model.columns import NamedArray, RawArray
 from tracemill.model.conversation import Conversation
 from tracemill.model.message import Message, ToolCall
+
+_LIST_ARRAYS = ("token_ids", "mask", "logprobs", "advantages")
+_OTHER_ARRAYS = ("token_bytes", "routed_experts", "sampling_mask", "top_logprobs", "arrays")
 
 
 class Branch(NamedTuple):
@@ -41,6 +45,7 @@ class NumberLists:
         return flags(values) if values.type == pa.bool_() else cast(np.ndarray, values.to_numpy(zero_copy_only=False))
 
     def at(self, row: int) -> np.ndarray:
+        """Returns one row's list."""
         return self.flat[self.offsets[row] : self.offsets[row + 1]]
 
     def length(self, row: int) -> int:
@@ -58,13 +63,15 @@ class MessageBatch:
 
     @property
     def size(self) -> int:
-        """The size in bytes, before compression."""
+        """Returns the size in bytes, before compression."""
         return sum(self._file.metadata.row_group(group).total_byte_size for group in self._groups)
 
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """Reads these columns, without keeping them."""
         return self._file.read_row_groups(self._groups, columns, use_threads=False)
 
     def column(self, name: str) -> pa.Array:
+        """Returns a column as one Arrow array, which is kept."""
         if name not in self._columns:
             chunked = self.table([name]).column(0)
             self._columns[name] = chunked.chunk(0) if chunked.num_chunks == 1 else chunked.combine_chunks()
@@ -99,7 +106,7 @@ class MessageBatch:
 
     @cached_property
     def nodes(self) -> list[Message]:
-        """The messages. No column that is read for them is kept, so that the text is held once."""
+        """Returns the messages. No column that is read for them is kept, so that the text is held once."""
         return messages_from(lambda name: self._columns[name] if name in self._columns else self.table([name])[0])
 
 
@@ -124,12 +131,14 @@ class Tree:
         return self.batch.nodes[self.first : self.first + self.size] if self.size else []
 
     def column(self, name: str) -> list[Any]:
+        """Returns the Python values of a column of `messages`, one for each node."""
         return self.batch.values(name)[self.first : self.first + self.size] if self.size else []
 
     def path_to(self, node: int | None) -> list[int]:
         return path_to(self.column("parent"), node)
 
     def branches(self, picked: Container[int] | None = None) -> list[Branch]:
+        """Returns the branches that have a reply to train. With `picked`, only those nodes count as replies."""
         return branches(self.column("parent"), self.column("sampled"), self.column("withdrawn"), picked)
 
     def conversation(self, branch: Branch) -> Conversation:
@@ -262,3 +271,40 @@ def trees(shard: Shard, columns: Sequence[str] | None = None, rows: Sequence[int
         wanted = range(start, stop) if rows is None else rows[bisect_left(rows, start) : bisect_left(rows, stop)]
         if len(wanted):
             yield from batch.trees(np.array(wanted) - start)
+
+
+def node_arrays(batch: MessageBatch, row: int) -> dict[str, np.ndarray]:
+    """Returns a message's arrays by name, with no entry for a column that is null.
+
+    The arrays are copies, so they can be changed and keep no row group in memory.
+    """
+    table = batch.table([*_LIST_ARRAYS, *_OTHER_ARRAYS])
+    cells = {name: cell for name in table.column_names if (cell := table[name][row]).is_valid}
+    found = {name: _flat(cells[name]) for name in _LIST_ARRAYS if name in cells}
+    if "token_bytes" in cells:
+        found["token_bytes"] = _objects(cells["token_bytes"].as_py())
+    if "routed_experts" in cells:
+        found["routed_experts"] = to_numpy(RawArray(**cells["routed_experts"].as_py())).copy()
+    if "sampling_mask" in cells:
+        found["sampling_mask"] = _per_token(cells["sampling_mask"], "ids")
+    if "top_logprobs" in cells:
+        found |= {f"top_logprobs/{field}": _per_token(cells["top_logprobs"], field) for field in ("ids", "logprobs")}
+    if "arrays" in cells:
+        found |= {entry["name"]: to_numpy(NamedArray(**entry)).copy() for entry in cells["arrays"].as_py()}
+    return found
+
+
+def _flat(cell: pa.ListScalar) -> np.ndarray:
+    return cast(np.ndarray, cell.values.to_numpy(zero_copy_only=False, writable=True))
+
+
+def _per_token(cell: pa.StructScalar, field: str) -> np.ndarray:
+    """Returns a row for each token: a matrix if all rows are as long, and otherwise an array of unpadded arrays."""
+    values, counts = _flat(cell[field]), _flat(cell["counts"])
+    if len(np.unique(counts)) <= 1:
+        return values.reshape(len(counts), counts.max(initial=0))
+    return _objects(np.split(values, counts.cumsum()[:-1]))
+
+
+def _objects(items: Sequence[object]) -> np.ndarray:
+    return np.fromiter(items, object, len(items))

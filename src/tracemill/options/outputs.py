@@ -5,25 +5,15 @@ folder/schema/views.py, makers in views/registry.py, rules in pipeline/select/vi
 views/exports/registry.py. A test checks that these lists agree.
 """
 
-from pkgutil import resolve_name
-from typing import Any, Literal, NamedTuple
-
-
-def load(path: str) -> Any:
-    """Imports `module:name` from this package."""
-    return resolve_name(f"tracemill.{path}")
+from typing import Literal, NamedTuple
 
 
 class View(NamedTuple):
     """A kind of training row."""
 
     name: str
-    maker: str
     # Token ids spell out their text, so a view that holds any must drop or remake the rows that needed redaction.
     on_release: Literal["redact text", "drop tainted rows", "retokenize"]
-    # Whether its rows train the replies of a branch, which it is given edited and fitted to the limit.
-    by_branch: bool = False
-    chain_maker: str | None = None
     # Whether its branches go on past an image. In the other views, `content` is always a string.
     keeps_media: bool = False
     # How to train on it, for the card. `{length}` becomes a length that covers its longest row.
@@ -56,10 +46,7 @@ class Export(NamedTuple):
 _VIEWS = [
     View(
         "sft",
-        maker="views.text:sft",
         on_release="redact text",
-        by_branch=True,
-        chain_maker="views.chains:sft",
         trainer=(
             "`SFTConfig(assistant_only_loss=True, max_length={length})`. Without the flag, tool results are trained. "
             "Do not give it to a loader that joins `prompt` and `completion` and masks by role, as prime-rl does: it "
@@ -68,9 +55,7 @@ _VIEWS = [
     ),
     View(
         "chat",
-        maker="views.text:chat",
         on_release="redact text",
-        by_branch=True,
         keeps_media=True,
         trainer=(
             "`SFTConfig(assistant_only_loss=True, max_length={length})`. This trains every assistant turn, also "
@@ -80,47 +65,26 @@ _VIEWS = [
     ),
     View(
         "sft-tokens",
-        maker="views.tokens.sft_tokens:sft_tokens",
         on_release="retokenize",
-        by_branch=True,
         trainer=(
             "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask. Axolotl: "
             "`datasets: [{{path: FOLDER, name: sft-tokens, split: train, type: null}}]`."
         ),
     ),
-    View(
-        "rl",
-        maker="views.rl:rl",
-        on_release="drop tainted rows",
-        chain_maker="views.chains:rl",
-        trainer="For RL trainers. TRL's `SFTTrainer` ignores `loss_mask`.",
-    ),
+    View("rl", on_release="drop tainted rows", trainer="For RL trainers. TRL's `SFTTrainer` ignores `loss_mask`."),
     View(
         "preference",
-        maker="views.preference:preference",
         on_release="redact text",
         trainer="`DPOConfig(max_length={length})` or `RewardConfig(max_length={length})`.",
     ),
-    View(
-        "kto",
-        maker="views.text:kto",
-        on_release="redact text",
-        by_branch=True,
-        trainer="`KTOConfig(max_length={length})`, with a batch size of 2 or more.",
-    ),
+    View("kto", on_release="redact text", trainer="`KTOConfig(max_length={length})`, with a batch size of 2 or more."),
     View(
         "prompts",
-        maker="views.text:prompts",
         on_release="redact text",
         trainer="`GRPOTrainer`. The other columns, such as `answer`, reach reward functions as keywords.",
     ),
-    View(
-        "ideation",
-        maker="views.ideas:ideation",
-        on_release="redact text",
-        trainer="`SFTConfig(assistant_only_loss=True, max_length={length})`.",
-    ),
-    View("skills", maker="views.ideas:skills", on_release="redact text"),
+    View("ideation", on_release="redact text", trainer="`SFTConfig(assistant_only_loss=True, max_length={length})`."),
+    View("skills", on_release="redact text"),
 ]
 VIEWS = {view.name: view for view in _VIEWS}
 TEXT_VIEWS = tuple(view.name for view in _VIEWS if view.on_release == "redact text")

@@ -15,7 +15,7 @@ from tracemill.folder import shards
 from tracemill.folder.frames import gather
 from tracemill.folder.paths import DECISIONS, shard_paths
 from tracemill.folder.shards import Shard
-from tracemill.options import VIEWS, Options
+from tracemill.options import Options
 from tracemill.pipeline.export import side_copies
 from tracemill.pipeline.select import filters, sampling
 from tracemill.pipeline.select.filters import exclude_listed, read_ids
@@ -24,6 +24,7 @@ from tracemill.release.rewrite.columns import is_among, with_nulls
 from tracemill.release.survey import check_whole
 from tracemill.storage.blobs import Blob
 from tracemill.views.reasons import BY_OPTION, Reason
+from tracemill.views.registry import BRANCH_MAKERS
 from tracemill.views.run_ideas import load_run_ideas
 
 # These say what to keep. A run that never had a trace, such as a wall-time run, cannot pass them.
@@ -134,8 +135,7 @@ def _marked_traces(
         | traces["run_id"].is_in(runs_without_ideas)
     )
     # `rl` does not go through the hook, so it may hold a conversation that the user's own code refused.
-    by_branch = [name for name, view in VIEWS.items() if view.by_branch]
-    refused = decided.filter(col("view").is_in(by_branch), reason=Omission.REFUSED_BY_HOOK.value)["trace_id"]
+    refused = decided.filter(col("view").is_in(list(BRANCH_MAKERS)), reason=Omission.REFUSED_BY_HOOK.value)["trace_id"]
     return traces.with_columns(gone=(filtered & ~in_a_view) | col("trace_id").is_in(refused.implode()))
 
 

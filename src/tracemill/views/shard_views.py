@@ -12,7 +12,7 @@ from tracemill.folder.paths import DECISIONS, EDITS
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import trace_batches
 from tracemill.options import Options
-from tracemill.options.outputs import VIEWS, View, load
+from tracemill.options.outputs import VIEWS, View
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views import preference
 from tracemill.views.chains import Chains
@@ -23,6 +23,7 @@ from tracemill.views.edits.stored import EditsWriter
 from tracemill.views.edits.supply import Supplies
 from tracemill.views.output import ViewOutput
 from tracemill.views.reasons import LeftOut
+from tracemill.views.registry import BRANCH_MAKERS, CHAIN_MAKERS
 from tracemill.views.trace_rows import RowMaker
 from tracemill.views.view_input import TRACE_COLUMNS, Plan, ShardContext, ViewInput, decode_plan
 
@@ -77,7 +78,7 @@ class _ShardView:
         self._view, self._reasons = view, plan.reasons[view.name]
         self._is_taken = np.array([reason is None for reason in self._reasons], bool)
         # Only the decisions need to know what was lost.
-        self._counts_losses = view.by_branch and store is not None
+        self._counts_losses = view.name in BRANCH_MAKERS and store is not None
 
     def add_chains(self, chains: Chains, as_columns: bool) -> np.ndarray:
         """Does what can be done for many traces at once. Returns a mask of those that `add_trace` must still see."""
@@ -89,8 +90,8 @@ class _ShardView:
         if as_columns and lost.any() and not chains.context.ruler.is_exact:
             decisions.reply_tokens[span] = chains.reply_tokens(lost & chains.is_chain)
             lost &= ~chains.is_chain
-        if as_columns and (taken & chains.has_replies).any() and self._view.chain_maker:
-            made, table = load(self._view.chain_maker)(chains, taken)
+        if as_columns and (taken & chains.has_replies).any() and self._view.name in CHAIN_MAKERS:
+            made, table = CHAIN_MAKERS[self._view.name](chains, taken)
             self.output.add_table(span.start + np.flatnonzero(made), table)
             taken &= ~made
         return np.asarray(taken | lost)

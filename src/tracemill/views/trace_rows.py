@@ -5,7 +5,7 @@ fitted to `--max-tokens`. Any other view is given the trace alone.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,17 +13,17 @@ from msgspec.structs import replace
 from tracemill.folder.schema.views import Chat, Kto, Preference
 from tracemill.model.columns import Row
 from tracemill.model.conversation import Conversation
-from tracemill.options.outputs import View, load
+from tracemill.options.outputs import View
 from tracemill.views.edits.editor import before_media, without_reasoning
 from tracemill.views.edits.overflow import Fitter
 from tracemill.views.edits.stored import EditsWriter, row_key
 from tracemill.views.edits.supply import undeclared
 from tracemill.views.reasons import LeftOut, Reason
+from tracemill.views.registry import BRANCH_MAKERS, TRACE_MAKERS, Rows
 from tracemill.views.tokens.ruler import Ruler
 from tracemill.views.trainer_json import message_json
 from tracemill.views.view_input import ShardContext, ViewInput
 
-Rows = Iterable[Row | LeftOut]
 # The keys of `remarks`, which a build may warn of. The first counts traces that call tools which they do not declare.
 # The others count characters: those of the rows, and those of the conversations that the rows were made from.
 UNDECLARED, WRITTEN, DISTINCT = "undeclared", "written", "distinct"
@@ -34,7 +34,6 @@ class RowMaker:
 
     def __init__(self, view: View, context: ShardContext, edits: EditsWriter | None) -> None:
         self._view, self._options, self._ruler = view, context.options, context.ruler
-        self._maker: Callable[..., Rows] = load(view.maker)
         self._has_tokens = view.on_release == "retokenize"
         self._edits = edits if self._has_tokens else None
         # Only what a user asked for is warned of: the defaults leave nothing to do about it.
@@ -47,9 +46,9 @@ class RowMaker:
     def rows(self, trace: ViewInput) -> Rows:
         """Yields a trace's rows. Once they are all taken, `lost` is complete."""
         self.lost, self._calls_undeclared = {}, False
-        if self._view.by_branch:
+        if self._view.name in BRANCH_MAKERS:
             return self._branch_rows(trace)
-        return map(self._within_limit, self._maker(trace))
+        return map(self._within_limit, TRACE_MAKERS[self._view.name](trace))
 
     def _branch_rows(self, trace: ViewInput) -> Iterator[Row | LeftOut]:
         for conversation, lost in trace.edited:
@@ -84,7 +83,7 @@ class RowMaker:
         """Runs the view on a fitted conversation. The replies that it does not train are lost for its first reason."""
         trained: set[int] = set()
         reasons, keys = list[str](), list[int]()
-        for made in self._maker(trace, piece):
+        for made in BRANCH_MAKERS[self._view.name](trace, piece):
             row: Any = self._within_limit(made) if self._has_tokens else made
             if isinstance(row, LeftOut):
                 reasons.append(row.reason)
