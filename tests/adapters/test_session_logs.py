@@ -54,6 +54,16 @@ def said(role, text, *calls, stop="stop", entry=(), **fields):
     return {"type": "message", "message": {"role": role, "content": blocks, "model": "m", **fields}, **dict(entry)}
 
 
+@pytest.mark.parametrize(("role", "column"), [("user", "parts"), ("assistant", "extra")])
+def test_pi_keeps_a_block_of_an_unknown_kind_and_trains_no_reply_from_there_on(built, role, column):
+    odd = said(role, "odd")
+    odd["message"]["content"].append({"type": "hologram"})
+    before = [said("user", "q"), said("assistant", "a")] + [said("user", "more")] * (role == "assistant")
+    out = built(pi(*before, odd, said("user", "go on"), said("assistant", "b")))
+    assert trained(out) == {"a": ["q"]}
+    assert [row["content"] for row in table(out, "messages") if "hologram" in (row[column] or "")] == ["odd"]
+
+
 def test_pi_leaves_out_aborted_replies_and_abandoned_branches(built):
     out = built(
         pi(
