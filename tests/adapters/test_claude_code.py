@@ -1,5 +1,6 @@
 """Claude Code sessions: every path is a context that the model saw, and every reply is sampled once."""
 
+import gc
 import json
 import random
 import shutil
@@ -329,3 +330,14 @@ def test_a_reply_behind_results_that_the_server_cleared_is_not_trained(read):
     log.lines[3]["message"]["context_management"] = {"applied_edits": [{"cleared_tool_uses": 2}]}
     (row,) = view(read(log), "sft")
     assert [message["content"] for message in row["completion"]] == ["first"]
+
+
+def test_a_session_is_freed_without_the_garbage_collector(tmp_path):
+    gc.collect()
+    gc.disable()
+    try:
+        build(FIXTURES / "claude-code", tmp_path / "out", views=["none"], workers=1)
+        left = [each for each in gc.get_objects() if type(each).__name__ == "Line"]
+    finally:
+        gc.enable()
+    assert table(tmp_path / "out", "messages") and not left

@@ -83,6 +83,7 @@ class Agent:
         if linked.missing_parents:
             self.extra["missing_parents"] = linked.missing_parents
         trace.extra = dumps_or_none(self.extra)
+        linked.release()
         return trace
 
     def _insert_queued(self) -> None:

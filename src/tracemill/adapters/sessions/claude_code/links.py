@@ -66,6 +66,11 @@ class LinkedLines:
                 covered.add(line.parent)
         return ends[::-1]
 
+    def release(self) -> None:
+        """Breaks the cycles between lines and replies. Workers seldom collect garbage, so sessions would pile up."""
+        for line in self.lines:
+            line.reply = None
+
     def _find_parent(self, line: Line) -> Line | None:
         """Returns the line's parent. Where that is lost, the line before stands in for it."""
         if line.parent_uuid is None or line.compaction:
