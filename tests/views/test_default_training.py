@@ -121,6 +121,19 @@ def test_every_branch_gets_the_tools_that_its_trace_calls(tmp_path):
     assert len(table(out, "traces")) == 1 and calling["tools"] and silent["tools"] == calling["tools"]
 
 
+def test_a_tool_that_only_a_malformed_call_names_stays_on_its_branch(tmp_path):
+    def call(messages, reply):
+        request = {"model": "m", "messages": [say("user", "Go."), say("assistant", "Ready."), *messages]}
+        return {"request": request, "response": {"choices": [{"message": reply}]}, "session_id": "s"}
+
+    first = {**call([], say("assistant", "Ready.")), "request": {"model": "m", "messages": [say("user", "Go.")]}}
+    made_up = step("b", name="invent")[0]
+    made_up["tool_calls"][0]["function"]["arguments"] = '{"x": }'
+    logs = [first, call([say("user", "Run.")], step("a")[0]), call([say("user", "Try.")], made_up)]
+    rows = view(built(tmp_path, logs, mask="none"), "sft")
+    assert [[tool["function"]["name"] for tool in row["tools"]] for row in rows] == [["run"], ["invent", "run"]]
+
+
 def test_a_cut_reply_is_only_the_worse_side_of_a_pair(tmp_path):
     logs = [chat(say("assistant", "Whole."), reward=1), chat(say("assistant", "Cu", finish_reason="length"), reward=0)]
     out = built(tmp_path, logs, views=["sft", "preference"])
