@@ -100,22 +100,3 @@ def note_unknown(message: "MessageRow", kind: str, name: object, gap: str | None
     """Counts something in the build's warning, as in `note_unknown(message, "block", "x", Gap.UNKNOWN_BLOCK)`."""
     message.unknown = (*message.unknown, f"{kind} {name!r:.60}")
     message.gap = message.gap or gap
-
-
-# TRANSITION
-EMPTY = Incomplete.EMPTY
-ONLY_REASONING = Incomplete.ONLY_REASONING
-ABORTED = Incomplete.ABORTED
-FILTERED = Incomplete.FILTERED
-PAUSED = Incomplete.PAUSED
-OUT_OF_CONTEXT = Incomplete.OUT_OF_CONTEXT
-INVALID = Incomplete.INVALID
-AT_LIMIT = Incomplete.AT_LIMIT
-CUT_CALL = Incomplete.CUT_CALL
-CONTINUED = Incomplete.CONTINUED
-INTERLEAVED = Incomplete.INTERLEAVED
-TWO_MODELS = Incomplete.TWO_MODELS
-UNKNOWN_STOP = Incomplete.UNKNOWN_STOP
-UNREAD_MASK = Incomplete.UNREAD_MASK
-HOLDS = GapPlace.REPLY
-FOLLOWS = GapPlace.CONTEXT

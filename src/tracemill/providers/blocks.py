@@ -3,8 +3,7 @@
 from typing import Any, Literal, cast
 
 from tracemill.errors import BadRecord
-from tracemill.model.fields import expect, first_of, identifier
-from tracemill.model.fields import type_of as type_of  # TRANSITION
+from tracemill.model.fields import expect, first_of, identifier, type_of
 from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import dumps, is_free_text, loads
 from tracemill.model.message import Image, MessageRow, Part, ToolCall, content_columns

@@ -11,13 +11,9 @@ from tracemill.model.fields import expect, extra_fields, identifier, type_of
 from tracemill.model.incomplete import Gap, Incomplete, follows, holds, note_unknown
 from tracemill.model.jsontext import dumps
 from tracemill.model.message import MessageRow, Role, ToolCall
-from tracemill.model.message import chain as chain  # TRANSITION
-from tracemill.model.message import last_reply as last_reply  # TRANSITION
 from tracemill.model.outcome import outcome_of
-from tracemill.model.tool import without_connection as without_connection  # TRANSITION
 from tracemill.providers.blocks import GAPS, handling_of, note_held_media, split_content, to_result, to_tool_call
 from tracemill.providers.roles import role_of
-from tracemill.providers.tools import tools_text as tools_text  # TRANSITION
 
 # Matches a key that probably holds tool calls, though no provider defines it.
 LOOKS_LIKE_CALLS = re.compile(r"(?i)(tool|function)_?(call|use|invocation|request)s?(_?json|_?list)?$|executed_tools$")

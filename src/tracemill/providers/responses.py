@@ -10,15 +10,11 @@ from tracemill.model.incomplete import Gap, Incomplete, follows
 from tracemill.model.jsontext import is_cut_off
 from tracemill.model.message import MessageRow, last_reply
 from tracemill.providers.anthropic import has_cleared_results, message_choices
-from tracemill.providers.anthropic import side_calls as side_calls  # TRANSITION
 from tracemill.providers.messages import to_reply
-from tracemill.providers.openai import ID_ARRAYS as ID_ARRAYS  # TRANSITION
 from tracemill.providers.openai import Choice, chat_choices, keep_logprobs, output_choices
-from tracemill.providers.openai import id_holders_in as id_holders_in  # TRANSITION
 from tracemill.providers.stop_reasons import hit_limit, note_stop_reason, why_unfinished
-from tracemill.providers.usage import read_usage as read_usage  # TRANSITION
 
-CLEARED = follows(Gap.CLEARED)
+_CLEARED = follows(Gap.CLEARED)
 
 
 class Reply(NamedTuple):
@@ -91,7 +87,7 @@ def mark_reply(rows: list[MessageRow], reason: str | None) -> None:
     """Marks the rows of one reply as incomplete, if there is a reason."""
     if reason:
         last_reply(rows).incomplete = reason
-    if reason == CLEARED:
+    if reason == _CLEARED:
         rows[0].incomplete = reason
 
 
@@ -110,7 +106,7 @@ def _read_choice(choice: Choice, response: dict[str, Any], at_limit: bool) -> Re
         last.incomplete = None
     note_stop_reason(last, choice.finish_reason)
     if has_cleared_results(response):
-        mark_reply(rows, CLEARED)
+        mark_reply(rows, _CLEARED)
 
     if _ends_in_cut_call(rows, at_limit or bool(hit_limit(choice.finish_reason))) or response.get("incomplete_content"):
         last.incomplete = last.incomplete or Incomplete.CUT_CALL

@@ -6,17 +6,7 @@ from typing import Annotated, get_args, get_type_hints
 
 import pyarrow as pa
 
-from tracemill.model.columns import Int32 as Int32
-from tracemill.model.columns import Int64 as Int64
-from tracemill.model.columns import NamedArray as NamedArray
-from tracemill.model.columns import RawArray as RawArray
-from tracemill.model.columns import Row as Row
-from tracemill.model.columns import SamplingMask as SamplingMask
-from tracemill.model.columns import Stored
-from tracemill.model.columns import Tally as Tally
-from tracemill.model.columns import TopLogprobs as TopLogprobs
-from tracemill.model.message import ToolCall as ToolCall
-from tracemill.model.tool import CONNECTION_KEYS as CONNECTION_KEYS
+from tracemill.model.columns import Row, Stored
 
 TEXT = pa.string()
 BOOL = pa.bool_()

@@ -9,8 +9,6 @@ from tracemill.folder.schema.columns import BOOL, FLOAT, INT32, INT64, TEXT
 from tracemill.model.columns import Extra, Int32, Int64, OtherArrays, Row
 from tracemill.model.message import Call as Call
 from tracemill.model.message import MessageRow
-from tracemill.model.message import Outcome as Outcome
-from tracemill.model.message import Role as Role
 
 Phase = Literal["train", "eval"]
 
