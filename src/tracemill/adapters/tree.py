@@ -14,6 +14,7 @@ happened, in order:
 Each step costs only the messages that it is given, so time is linear in the log.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -97,8 +98,10 @@ class Tree:
         self._last_with_ids: list[int | None] = []
         self._has_unstored = False
         # The key that stands for this tree and each opening in `Context.nodes`, and the opening of each node.
-        self._keys: dict[Opening, object] = {}
+        self._keys: dict[Opening, object] = defaultdict(object)
         self._openings: list[Opening] = []
+        # The context at each message of the latest `rewrite`, and at each node that `context_at` has passed.
+        self._rewritten: list[Context] = []
         self._contexts: dict[int, Context] = {}
         self._children: dict[Hashable, list[int]] = {}
         # By parent, the children that are not in `_children` yet. Most never get a sibling, and hashing text is slow.
@@ -106,9 +109,11 @@ class Tree:
 
     def add(self, messages: Iterable[Message], key: Hashable = None) -> None:
         """Extends the context with messages that were not sampled here. They are stored when something follows."""
+        context = self.context
         for message in messages:
-            self.context = Context(self.context, message, key)
-            self._has_unstored = True
+            context = Context(context, message, key)
+        if context is not self.context:
+            self.context, self._has_unstored = context, True
 
     def reply(
         self,
@@ -123,12 +128,12 @@ class Tree:
         """
         nodes = []
         for row in rows:
-            self.add([row], key)
+            self.context, self._has_unstored = Context(self.context, row, key), True
             if row.role == "assistant" or len(rows) == 1:
-                assert self.context is not None
                 nodes.append(self.store_reply(self.context, prompt_ids, completion_ids))
                 prompt_ids = completion_ids = None
-        self.store()
+        if self._has_unstored:
+            self.store()
         self.reply_start = nodes[0]
         return nodes[-1]
 
@@ -140,10 +145,20 @@ class Tree:
         if opening is not None:
             self.opening = opening
 
-    def rewrite(self, messages: Iterable[Message], opening: Opening | None = None) -> None:
+    def rewrite(self, messages: Sequence[Message], opening: Opening | None = None) -> None:
         """Replaces the context with these messages. They share the nodes of any stored path that begins alike."""
         self.rewind(None, opening)
-        self.add(messages)
+        # A reader that reuses the rows of the call before need not have them looked up again.
+        shared = 0
+        for context, message in zip(self._rewritten, messages, strict=False):
+            if context.message is not message:
+                break
+            shared += 1
+        del self._rewritten[shared:]
+        for message in messages[shared:]:
+            self._rewritten.append(Context(self._rewritten[-1] if self._rewritten else None, message))
+        if self._rewritten:
+            self.context, self._has_unstored = self._rewritten[-1], True
 
     def store(self) -> int | None:
         """Stores the present context although no reply follows it, and returns the node of its last message."""
@@ -155,14 +170,15 @@ class Tree:
     ) -> int:
         """Does as `reply` for a context that the caller has made, whose last message was sampled."""
         parent, covered = self._store(reply.before, prompt_ids, match_ids=completion_ids is not None)
-        row = replace(self._as_child(parent, reply.message), sampled=True)
+        row = replace(self._as_root(reply.message) if parent is None else reply.message)
+        row.sampled = True
         if completion_ids is not None:
             fresh = completion_ids[:0] if prompt_ids is None else prompt_ids[covered:]
             row.token_ids = np.concatenate([fresh, completion_ids])
             row.mask = np.arange(len(row.token_ids)) >= len(fresh)
             self.ids = completion_ids[:0] if prompt_ids is None else np.concatenate([prompt_ids, completion_ids])
             self._ids_node, self._ids_lack_prompt = len(self.messages), prompt_ids is None
-        node = reply.nodes[self._key()] = self._append(parent, row)
+        node = reply.nodes[self._keys[self.opening]] = self._append(parent, row)
         self.context, self._has_unstored = reply, False
         return node
 
@@ -195,14 +211,11 @@ class Tree:
         """Returns the tools of the latest root that has any."""
         return next((message.tools for message in reversed(self.messages) if message.tools), None)
 
-    def _key(self) -> object:
-        return self._keys.setdefault(self.opening, object())
-
     def _store(
         self, context: Context | None, prompt_ids: np.ndarray | None = None, match_ids: bool = False
     ) -> tuple[int | None, int]:
         """Returns the node of the context's last message, and how many of the prompt's ids its path holds."""
-        key, new = self._key(), []
+        key, new = self._keys[self.opening], []
         while context is not None and key not in context.nodes:
             new.append(context)
             context = context.before
@@ -216,7 +229,7 @@ class Tree:
         else:
             node, covered = context.nodes[key], len(self.ids)
         for context in reversed(new):
-            message = self._as_child(node, context.message)
+            message = self._as_root(context.message) if node is None else context.message
             for twin in reversed(self._children_like(node, message)):
                 known = self.messages[twin]
                 if known.token_ids is None or not match_ids:
@@ -244,11 +257,9 @@ class Tree:
         known = self._children_like(None, system)
         return known[-1] if known else self._append(None, system)
 
-    def _as_child(self, parent: int | None, message: Message) -> Message:
-        """Returns the message with the opening's tools if it is a root, and otherwise as it is."""
-        if parent is None and self.opening.tools:
-            return replace(message, tools=self.opening.tools)
-        return message
+    def _as_root(self, message: Message) -> Message:
+        """Returns the message with the opening's tools, which a root holds."""
+        return replace(message, tools=self.opening.tools) if self.opening.tools else message
 
     def _children_like(self, parent: int | None, message: Message) -> Sequence[int]:
         """Returns the children of a node that the model could not tell from this message, oldest first."""
