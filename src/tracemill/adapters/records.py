@@ -19,12 +19,12 @@ from tracemill.errors import BadRecord, TracemillError
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Message, Reject
 from tracemill.model.jsontext import TOO_DEEP
-from tracemill.reading import json_array, parquet_rows
+from tracemill.reading import framing, json_array, parquet_rows
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
 from tracemill.reading.head import HEAD_BYTES, Head, container_of
 from tracemill.reading.json_array import IsRecord
-from tracemill.reading.token_json import Decoded
+from tracemill.reading.token_json import Decoded, decode_frame
 
 if TYPE_CHECKING:
     from tracemill.adapters.sink import Sink
@@ -200,6 +200,16 @@ def records_in(
 def objects_in(file: SourceFile, sink: "Sink", is_record: IsRecord) -> Iterator[Record]:
     """Yields the records of a file in any container, for an adapter whose kinds do not name the container."""
     return records_in(replace(file, kind=UNSEEN), sink, is_record)
+
+
+def values_in(file: SourceFile, limit: int, is_record: IsRecord) -> Iterable[Decoded]:
+    """Decodes the records of a file in any container, without counting or rejecting them."""
+    container = _find_container(file)
+    if container == "parquet":
+        return parquet_rows.rows(file, limit)
+    if container == "array":
+        return json_array.elements(file, limit, is_record)
+    return map(decode_frame, framing.lines(file, limit))
 
 
 def _find_container(file: SourceFile) -> str:

@@ -69,6 +69,10 @@ class Gap(StrEnum):
     CARRIED_OVER = "a history that was carried over from another file and is not logged"
     SANITIZED = "text that `opencode export --sanitize` removed"
     PARSED_ACTIONS = "actions that were logged without the model's responses"
+    SHORTENED = "content that the tracing tool cut to fit its limit"
+    UNPLACED = "a turn whose place in the conversation is not known"
+    OBSERVATIONS = "the environment's observations"
+    MASKED_SECRET = "text that the trainer took for a secret and replaced"
     SHORTENED_OBSERVATIONS = "observations that were shortened in a way that is not logged"
 
 

@@ -1,10 +1,11 @@
 """Reads the content blocks and items that OpenAI and Anthropic define: parts, tool calls and tool results."""
 
+import re
 from typing import Any, Literal, cast
 
 from tracemill.errors import BadRecord
 from tracemill.model.fields import expect, first_of, identifier, type_of
-from tracemill.model.incomplete import Gap
+from tracemill.model.incomplete import Gap, note_unknown
 from tracemill.model.jsontext import dumps, is_free_text, loads
 from tracemill.model.message import Image, MessageRow, Part, ToolCall, content_columns
 from tracemill.model.outcome import outcome_of
@@ -53,12 +54,20 @@ _TYPES: dict[Handling, str] = {
 HANDLING = {kind: handling for handling, kinds in _TYPES.items() for kind in kinds.split()}
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
-_RESULT_IDS = ("tool_use_id", "call_id", "approval_request_id", "id")
+_RESULT_IDS = ("tool_use_id", "call_id", "approval_request_id", "toolUseID", "id")
 _RESULT_KEYS = ("output", "content", "result", "results", "outputs", "tools", "error", "reason")
+# A key under which some other client keeps a result, as Amp does under `run`.
+_LOOKS_LIKE_RESULT = re.compile(r"(?i)result|output|response|observation|return|^(run|data|value|text|body|stdout)$")
 # The results that a client writes. Whatever list they hold is content parts.
 _CLIENT_RESULTS = ("tool_result", "function_call_output", "custom_tool_call_output")
-# What stands in `parts` for media that a provider, LiteLLM or Langfuse kept to itself.
-_HELD_MEDIA = ('"file_id":"', "[base64_data truncated", "(litellm_truncated", "@@@langfuseMedia:")
+# What stands in `parts` for media that a provider, a proxy or a tracing tool kept to itself.
+_HELD_MEDIA = (
+    '"file_id":"',
+    "[base64_data truncated",
+    "(litellm_truncated",
+    "@@@langfuseMedia:",
+    "mlflow-attachment://",
+)
 
 
 def handling_of(block: Any) -> Handling | None:
@@ -135,7 +144,7 @@ def to_tool_call(logged: Any) -> ToolCall:
         return ToolCall(call_id, kind.removesuffix("_call"), _built_in_arguments(call, _BUILT_IN[kind]))
     wrapped = call.get("function") or call.get("custom")
     body = wrapped if type(wrapped) is dict else call
-    arguments = body["arguments"] if "arguments" in body else body.get("input")
+    arguments = body["arguments"] if "arguments" in body else first_of(body, "input", "args", "parameters")
     is_custom = kind in ("custom", "custom_tool_call") and "input" in body
     if is_custom and type(arguments) is str and not is_free_text(arguments):
         # The views wrap free text, but would take this for JSON.
@@ -168,7 +177,8 @@ def to_result(block: dict[str, Any]) -> MessageRow:
         is_error, exit_status = _built_in_status(result, is_error)
         result = _built_in_content(block, result, encrypted)
     content, parts = split_content(dumps(result) if type(result) is dict else result)
-    extra = {"is_error": True} | encrypted if is_error else encrypted
+    unread = unread_results(block) if result is None else {}
+    extra = ({"is_error": True} if is_error else {}) | encrypted | unread
     message = MessageRow(
         role="tool",
         content=content or "",
@@ -179,8 +189,20 @@ def to_result(block: dict[str, Any]) -> MessageRow:
     )
     if not is_error and _withholds_results(block, encrypted):
         message.gap = Gap.WITHHELD
+    for key in unread:
+        message.outcome = None
+        note_unknown(message, "key", key, Gap.UNREAD_KEY)
     note_held_media(message)
     return message
+
+
+def unread_results(logged: dict[str, Any]) -> dict[str, Any]:
+    """Returns the entries that probably hold the payload of a result which has none where providers put it."""
+    return {
+        key: value
+        for key, value in logged.items()
+        if value and _LOOKS_LIKE_RESULT.search(key) and not key.lower().endswith("id")
+    }
 
 
 def _error_flag(block: dict[str, Any]) -> bool | None:
@@ -239,4 +261,8 @@ def _withholds_results(block: dict[str, Any], encrypted: dict[str, Any]) -> bool
     """Returns whether the model read more of a search than is logged. Titles and addresses are not the pages."""
     if block["type"] in ("web_search_call", "file_search_call"):
         return block.get("results") is None
-    return block["type"] == "web_search_tool_result" and bool(encrypted)
+    if block["type"] != "web_search_tool_result":
+        return False
+    # Spans drop the ciphertext of the pages too.
+    found = block.get("content")
+    return bool(encrypted) or (type(found) is list and "web_search_result" in map(type_of, found))

@@ -10,9 +10,10 @@ from contextlib import suppress
 from typing import Any
 
 from tracemill.errors import BadRecord
-from tracemill.model.fields import expect
+from tracemill.model.fields import expect, type_of
 from tracemill.model.jsontext import dumps, loads
-from tracemill.providers.gemini import declarations
+from tracemill.providers.gemini import declarations, finish_reason_name
+from tracemill.providers.messages import to_conversation
 from tracemill.providers.requests import LOOKS_LIKE_PROMPT
 from tracemill.providers.roles import find_role
 from tracemill.providers.telemetry import to_block, to_blocks
@@ -30,6 +31,7 @@ _OPENS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _CUT_OFF = "is JSON that is cut off; raise the tracing tool's limit on the length of a value"
 _SETTINGS = ("model", "previous_response_id", "conversation", "thread", "functions", "max_tokens")
 _ITEM_TYPES = re.compile("message|reasoning|(?!tool_call$).*_call")
+_BARE_CALL_KEYS = frozenset(("id", "name", "type", "index"))
 # Stands for an output that may be a framework's wrapping as well as the model's JSON.
 _UNKNOWN_OUTPUT = "output of an unknown shape"
 
@@ -53,7 +55,7 @@ def request_of(logged: Any) -> Body:
     listed_tools = [entry["content"] for entry in entries if _is_tool_definition(entry)]
     return others | {
         "system": body.get("system") or system_text(system),
-        "messages": [message_of(entry) for entry in entries if not _is_tool_definition(entry)],
+        "messages": _messages_of(entry for entry in entries if not _is_tool_definition(entry)),
         "tools": tools_of(body.get("tools") or config.get("tools") or listed_tools),
     }
 
@@ -75,7 +77,7 @@ def response_of(logged: Any) -> Body:
     if type(value) is str and not _OPENS_AS_JSON.match(value):
         content: Any = value
     elif type(value) is list and all(type(part) is dict and part.keys() & {"type", "toolCallId"} for part in value):
-        content = list(map(to_block, value))
+        content = to_blocks(value, "assistant")
     else:
         content = [{"type": _UNKNOWN_OUTPUT, "output": value}]
     return {"choices": [{"message": {"content": content}}]}
@@ -86,6 +88,34 @@ def are_provider_bodies(sent: Any, received: Any) -> bool:
     is_request = type(sent) is dict and bool(sent.keys() & {"messages", "input", "contents"})
     is_response = type(received) is dict and bool(received.keys() & {"choices", "output", "stop_reason", "candidates"})
     return is_request and is_response
+
+
+def is_broken_off(sent: Any, received: Any) -> bool:
+    """Checks whether a provider's own response is what a tracing tool had joined of a stream that never ended."""
+    if type(received) is not dict:
+        return False
+    if "stop_reason" in received:
+        return received["stop_reason"] is None
+    is_stream = received.get("object") == "chat.completion.chunk" or (type(sent) is dict and sent.get("stream") is True)
+    return is_stream and any(not choice.get("finish_reason") for choice in received.get("choices") or ())
+
+
+def count_tool_turns(messages: list[Body]) -> int:
+    """Returns how many tool calls and results these messages hold."""
+    return sum(len(row.tool_calls or ()) + (row.role == "tool") for row in to_conversation(messages))
+
+
+def replies_in(response: Body) -> list[Body]:
+    """Returns the message of each choice of a response."""
+    return [
+        {"role": "assistant"} | choice["message"] for choice in response.get("choices") or () if "message" in choice
+    ]
+
+
+def calls_without_arguments(messages: list[Body]) -> set[str]:
+    """Returns the names of the tools that these messages call without logging any arguments, even empty ones."""
+    calls = (call.get("function") or call for message in messages for call in message.get("tool_calls") or ())
+    return {call["name"] for call in calls if type(call) is dict and call.keys() <= _BARE_CALL_KEYS and "name" in call}
 
 
 def opens_with_system(request: Body) -> bool:
@@ -160,6 +190,22 @@ def decoded(value: Any) -> Any:
     return value
 
 
+def _messages_of(entries: Iterable[Any]) -> list[Body]:
+    """Returns each entry as a message. LangChain's JavaScript handler gives a result its tool's name as its role."""
+    messages = []
+    unanswered: list[tuple[Any, Any]] = []
+    for entry in entries:
+        role = entry.get("role") if type(entry) is dict else None
+        if role and find_role(role) is None and (found := [each for each in unanswered if each[0] == role]):
+            unanswered.remove(found[0])
+            entry = {"tool_call_id": found[0][1]} | entry | {"role": "tool", "name": role}
+        messages.append(message := message_of(entry))
+        if message.get("role") == "assistant":
+            calls = [block for block in _blocks_of(message) if type_of(block) == "tool_use"]
+            unanswered = [((call.get("function") or call).get("name"), call.get("id")) for call in calls]
+    return messages
+
+
 def _langchain_choice(generation: Body) -> Body:
     message = generation.get("message") or {"role": "assistant", "content": generation["text"]}
     return {"message": message, "finish_reason": (generation.get("generation_info") or {}).get("finish_reason")}
@@ -212,9 +258,8 @@ def _choices(entries: list[Body]) -> list[Body]:
         reasons = (holder.get(key) for holder in holders for key in ("finish_reason", "finishReason", "stop_reason"))
         # Google's ADK marks a chunk of a stream, and a reply that the user cut short.
         is_cut = entry.get("partial") or entry.get("interrupted")
-        choices.append(
-            {"message": message, "finish_reason": next(filter(None, reasons), "incomplete" if is_cut else None)}
-        )
+        reason = next(filter(None, reasons), "incomplete" if is_cut else None)
+        choices.append({"message": message, "finish_reason": finish_reason_name(reason)})
     blocks = [_blocks_of(choice["message"]) for choice in choices]
     if len(choices) < 2 or all(any(block.get("type") == "text" for block in each) for each in blocks):
         return choices
@@ -224,7 +269,7 @@ def _choices(entries: list[Body]) -> list[Body]:
 
 def _blocks_of(message: Body) -> list[Body]:
     """Returns a message's content and then its tool calls as one list of blocks."""
-    content = message["content"] or []
+    content = message.get("content") or []
     parts = content if type(content) is list else [content]
     blocks = [{"type": "text", "text": part} if type(part) is str else part for part in parts]
-    return blocks + [call | {"type": "tool_use"} for call in message["tool_calls"] or ()]
+    return blocks + [call | {"type": "tool_use"} for call in message.get("tool_calls") or ()]

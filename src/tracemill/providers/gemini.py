@@ -11,6 +11,8 @@ from tracemill.model.message import Image
 from tracemill.providers.blocks import call_block, image_block, result_block
 
 _SNAKE_JOINT = re.compile("_([a-z])")
+# Google's APIs agree on these numbers, and differ on the higher ones.
+_FINISH_REASONS = {1: "STOP", 2: "MAX_TOKENS", 3: "SAFETY", 4: "RECITATION"}
 
 
 def is_record(record: dict[str, Any]) -> bool:
@@ -97,6 +99,11 @@ def _to_result(answer: dict[str, Any]) -> dict[str, Any]:
     if fields.get("error"):
         block["is_error"] = True
     return block
+
+
+def finish_reason_name(reason: Any) -> Any:
+    """Returns a stop reason as text where Vertex AI's SDK logged the number of its enum."""
+    return _FINISH_REASONS.get(reason, str(reason)) if type(reason) is int else reason
 
 
 def declarations(tool: Any) -> list[Any]:

@@ -3,21 +3,23 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
 
 import xxhash
 
 from tracemill.adapters.base import Adapter, Unit
-from tracemill.adapters.calls.exchange import open_envelope, read_exchange
+from tracemill.adapters.calls.exchange import body_of, open_envelope, read_exchange
 from tracemill.adapters.calls.linking import OpenConversations, Source
-from tracemill.adapters.records import objects_in
+from tracemill.adapters.records import objects_in, values_in
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Run
 from tracemill.model.fields import expect
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, loads
+from tracemill.providers.responses import has_reply
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 from tracemill.reading.listing import Listing
@@ -31,11 +33,10 @@ _SIDE_WORDS = re.compile(r"(?i)(?<![a-z])(input|output|request|result|response|e
 class _Request(NamedTuple):
     """Where a request was logged, and where its body lies in the scratch file."""
 
-    file: SourceFile
+    path: str
     line: int
     start: int
     size: int
-    digest: int
 
 
 def recognise(head: Head) -> str | None:
@@ -65,49 +66,93 @@ def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit]:
 
 def read(unit: Unit, sink: Sink) -> None:
     """Joins each result to its request and stores the calls. Results come in any order, so requests wait on disk."""
-    requests: dict[str, list[_Request]] = defaultdict(list)
-    answered: set[tuple[str, int]] = set()
+    inputs = [file for file in unit.files if file.kind == "requests"]
+    outputs = [file for file in unit.files if file.kind != "requests"]
     with TemporaryFile() as scratch:
-        for file in unit.files:
-            if file.kind == "requests":
-                _set_requests_aside(file, sink, requests, scratch)
-        for file in unit.files:
-            if file.kind != "requests":
-                _read_results(file, sink, requests, scratch, answered)
-    for found in requests.values():
-        for request in found:
-            if (request.file.path, request.line) not in answered:
-                sink.counts[request.file.path].skip("a request whose result is not among the sources")
+        requests = _Requests(scratch, set(map(_batch_name, inputs)) & set(map(_batch_name, outputs)))
+        for file in inputs:
+            requests.set_aside(file, sink)
+        requests.find_contested(outputs, sink.record_limit)
+        for file in outputs:
+            _read_results(file, sink, requests)
+    for path, _ in requests.unanswered:
+        sink.counts[path].skip("a request whose result is not among the sources")
 
 
-def _set_requests_aside(file: SourceFile, sink: Sink, requests: dict[str, list[_Request]], scratch: IO[bytes]) -> None:
-    """Writes the body of each request to the scratch file, and lists it in `requests` under its `custom_id`."""
-    for record in objects_in(file, sink, _has_id):
-        with record as line:
-            logged = line["params"] if "params" in line else line["body"]
-            body = dumps(expect(logged, dict, "`body`")).encode()
-            request = _Request(file, record.line, scratch.tell(), len(body), xxhash.xxh3_64_intdigest(body))
-            requests[str(line["custom_id"])].append(request)
-            scratch.write(body)
+class _Requests:
+    """The requests of a unit.
+
+    Ids such as `request-1` recur in batches, so files whose names match are joined only with each other. All other
+    files count as one batch, whose name is None.
+    """
+
+    def __init__(self, scratch: IO[bytes], named: set[str]) -> None:
+        # The path and line of each request that no result has taken.
+        self.unanswered: set[tuple[str, int]] = set()
+        self._scratch, self._named = scratch, named
+        # By batch and id, the first request with each body.
+        self._found: dict[tuple[str | None, str], dict[int, _Request]] = defaultdict(dict)
+        self._ids: set[str] = set()
+        # The ids that files of the unnamed batch answer in different ways.
+        self._contested: set[str] = set()
+
+    def set_aside(self, file: SourceFile, sink: Sink) -> None:
+        """Writes the body of each request of a file to the scratch file."""
+        batch = self.batch_of(file)
+        for record in objects_in(file, sink, _has_id):
+            with record as line:
+                name, logged = str(line["custom_id"]), line["params"] if "params" in line else line["body"]
+                body = dumps(expect(logged, dict, "`body`")).encode()
+                request = _Request(file.path, record.line, self._scratch.tell(), len(body))
+                self._scratch.write(body)
+                self._found[batch, name].setdefault(xxhash.xxh3_64_intdigest(body), request)
+                self._ids.add(name)
+                self.unanswered.add((file.path, record.line))
+
+    def find_contested(self, outputs: list[SourceFile], limit: int) -> None:
+        """Notes the ids with several replies in the unnamed batch. A request has one, so the others are not its own."""
+        unnamed = [file for file in outputs if self.batch_of(file) is None]
+        if len(unnamed) < 2:
+            return
+        replies: dict[str, str] = {}
+        for file in unnamed:
+            for _, line, _ in values_in(file, limit, _has_id):
+                with suppress(LookupError, TypeError, AttributeError):
+                    name, response = str(line["custom_id"]), _response_or_error(line).get("response")
+                    if has_reply(body_of(response)):
+                        digest = stable_id(response)
+                        if replies.setdefault(name, digest) != digest:
+                            self._contested.add(name)
+
+    def batch_of(self, file: SourceFile) -> str | None:
+        name = _batch_name(file)
+        return name if name in self._named else None
+
+    def take(self, batch: str | None, name: str) -> Any:
+        """Returns the body of the request that a result answers. Raises `BadRecord` unless that is certain."""
+        found = self._found.get((batch, name), {})
+        if name not in self._ids:
+            raise BadRecord(f"no request has the `custom_id` {name!r:.80}; add the batch's input file to the sources")
+        if len(found) != 1 or (batch is None and name in self._contested):
+            raise BadRecord(
+                f"several batches have the `custom_id` {name!r:.80}; put each with its input file in a folder of its "
+                "own, or name its files alike, as in a_input.jsonl and a_output.jsonl"
+            )
+        (request,) = found.values()
+        self.unanswered.discard((request.path, request.line))
+        self._scratch.seek(request.start)
+        return loads(self._scratch.read(request.size))
 
 
-def _read_results(
-    file: SourceFile,
-    sink: Sink,
-    requests: dict[str, list[_Request]],
-    scratch: IO[bytes],
-    answered: set[tuple[str, int]],
-) -> None:
-    """Stores the calls of one file of results, and adds the place of each request that it uses to `answered`."""
+def _read_results(file: SourceFile, sink: Sink, requests: _Requests) -> None:
+    """Stores the calls of one file of results."""
     run = Run(run_id=stable_id(NAME, file.path), format=NAME, name=file.name, path=file.path)
     conversations = OpenConversations(run, sink.episode)
+    batch = requests.batch_of(file)
     for record in objects_in(file, sink, _has_id):
         with record as line:
             name = str(line["custom_id"])
-            request = _request_for(name, file, requests.get(name, []))
-            answered.add((request.file.path, request.line))
-            scratch.seek(request.start)
-            call = {"id": name, "request": loads(scratch.read(request.size))} | _response_or_error(line)
+            call = {"id": name, "request": requests.take(batch, name)} | _response_or_error(line)
             exchange = read_exchange(open_envelope(call))
             source = Source(file.path, name=[NAME, name, line.get("id"), exchange and exchange.response_id])
             conversations.add_record(exchange, record, sink, source)
@@ -115,19 +160,9 @@ def _read_results(
     conversations.close_all()
 
 
-def _request_for(name: str, results: SourceFile, found: list[_Request]) -> _Request:
-    """Returns the request of a result. Ids such as `request-1` recur in batches, so file names may decide."""
-    if not found:
-        raise BadRecord(f"no request has the `custom_id` {name!r:.80}; add the batch's input file to the sources")
-    if len({request.digest for request in found}) > 1:
-        batch = _SIDE_WORDS.sub("", results.path)
-        found = [request for request in found if _SIDE_WORDS.sub("", request.file.path) == batch]
-    if len({request.digest for request in found}) != 1:
-        raise BadRecord(
-            f"several requests have the `custom_id` {name!r:.80}; put each batch in a folder of its own, or name its "
-            "files alike, as in a_input.jsonl and a_output.jsonl"
-        )
-    return found[0]
+def _batch_name(file: SourceFile) -> str:
+    """Returns what the paths of a batch's files have in common."""
+    return _SIDE_WORDS.sub("", file.path)
 
 
 def _has_id(value: dict[str, Any]) -> bool:

@@ -2,22 +2,14 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import repeat
 from typing import Any
 
-from tracemill.adapters.calls.otel import first_filled, tools_in
+from tracemill.adapters.calls.otel import first_filled, stop_reasons_in, tools_in
 from tracemill.adapters.calls.spans import Bodies, Span, SpanKind, span_adapter, span_time
 from tracemill.model.fields import expect, identifier
+from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import finite
-from tracemill.providers.frameworks import (
-    decoded,
-    fill_finish_reasons,
-    opens_with_system,
-    request_of,
-    response_of,
-    system_text,
-    tools_of,
-)
+from tracemill.providers.frameworks import decoded, request_of, response_of, tools_of
 from tracemill.providers.usage import token_counts
 from tracemill.reading.head import Head
 
@@ -58,6 +50,8 @@ def read_spans(record: Logged) -> Iterator[Span]:
             span.error = str(first_filled(logged, "statusMessage", "status_message") or "the observation failed")
         if span.kind == "tool":
             span.call_id = _attributes(logged).get("gen_ai.tool.call.id")
+        if span.kind == "agent":
+            span.instructions = _attributes(logged).get("gen_ai.system_instructions")
         if span.kind == "model" and logged.get("input"):
             span.bodies = partial(_bodies, logged)
         yield span
@@ -83,20 +77,22 @@ def _bodies(logged: Logged) -> Bodies:
     response = response_of(logged["output"]) if logged.get("output") else {}
     settings = _as_object(first_filled(logged, "modelParameters", "model_parameters"))
     request["model"] = first_filled(logged, "model", "provided_model_name", "providedModelName")
-    request["tools"] = (
-        request["tools"] or tools_in(attributes) or tools_of(_as_object(logged.get("metadata")).get("tools"))
-    )
-    if not request["system"] and not opens_with_system(request):
-        request["system"] = system_text(
-            attributes.get("gen_ai.system_instructions") or settings.get("system_instruction")
-        )
+    metadata = _as_object(logged.get("metadata"))
+    request["tools"] = request["tools"] or tools_in(attributes) or tools_of(metadata.get("tools"))
     if response:
         response["usage"] = response.get("usage") or _usage(
             _as_object(first_filled(logged, "usageDetails", "usage_details", "usage"))
         )
         response["id"] = response.get("id") or attributes.get("gen_ai.response.id")
-        fill_finish_reasons(response, repeat(settings.get("finishReason")))
-    return request, response
+    # The OpenAI wrapper puts a stream's stop reason in `metadata`.
+    reasons = (settings.get("finishReason"), metadata.get("finish_reason"))
+    return Bodies(
+        request,
+        response,
+        instructions=attributes.get("gen_ai.system_instructions") or settings.get("system_instruction"),
+        stop_reasons=[*([reason] for reason in reasons if type(reason) is str), *stop_reasons_in(attributes)],
+        gap=Gap.SHORTENED if str(attributes.get("anthropic.content.truncated")).lower() == "true" else None,
+    )
 
 
 def _usage(details: Logged) -> Logged:

@@ -72,18 +72,32 @@ def _envelope(logged: dict[str, Any]) -> Envelope:
     settings = expect(logged.get("kwargs"), dict, "`kwargs`")
     request = {key: settings[key] for key in _SETTINGS if key in settings}
     request |= {key: logged[key] for key in _PROMPT_KEYS if logged.get(key)}
-    response = expect(body_of(logged.get("raw_response") or logged.get("response")), dict, "`response`")
-    if logged.get("raw_response") or logged.get("fncall_response"):
-        # The prompt describes the tools, and the model wrote its call as text.
+    # The SDK logs the classes of its tools, which the model never saw.
+    if any("action_type" in tool or "kind" in tool for tool in request.get("tools") or ()):
+        request["tools"] = settings.get("tools")
+    response = expect(body_of(logged.get("response")), dict, "`response`")
+    raw = expect(body_of(logged.get("raw_response")), dict, "`raw_response`")
+    if raw or logged.get("fncall_response"):
+        # The prompt describes the tools, and asks for calls as text.
         request.pop("tools", None)
-        for choice in chat_choices(response):
-            if not hit_limit(choice.finish_reason):
-                choice.message["content"] = _with_closing_tag(choice.message.get("content") or "")
+        response = _as_written(raw or response, response)
     end, seconds = finite(logged.get("timestamp")), finite(logged.get("latency_sec"))
     start = end - seconds if end and seconds is not None else None
     rest = {"started_at": start, "wall_seconds": seconds, "cost": logged.get("cost")}
     error = logged.get("error") or (None if response else "no response was logged")
     return Envelope(request, response, error, {key: value for key, value in rest.items() if value is not None})
+
+
+def _as_written(raw: dict[str, Any], converted: dict[str, Any]) -> dict[str, Any]:
+    """Returns the response as the model wrote it, before OpenHands parsed its text into calls."""
+    choices = chat_choices(raw)
+    # A model may make a native call all the same, which only the converted response has whole.
+    if converted and any(choice.message.get("tool_calls") for choice in choices):
+        return converted
+    for choice in choices:
+        if not hit_limit(choice.finish_reason):
+            choice.message["content"] = _with_closing_tag(choice.message.get("content") or "")
+    return raw | {"usage": raw.get("usage") or converted.get("usage")}
 
 
 def _with_closing_tag(text: str) -> str:

@@ -1,28 +1,32 @@
 """Reads OpenTelemetry spans.
 
-The containers are OTLP JSON, Tempo's and Jaeger's exports and plain lists. Any of them may hold any vocabulary of
-attributes: GenAI, OpenLLMetry, OpenInference or Google's ADK.
+The containers are OTLP JSON, the exports of Tempo, Jaeger and MLflow, and plain lists. Any of them may hold any
+vocabulary of attributes: GenAI, OpenLLMetry, OpenInference, Google's ADK, the Vercel AI SDK or MLflow.
 """
 
 import re
 from base64 import b64decode
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from tracemill.adapters.calls.spans import Bodies, Span, SpanKind, span_adapter, span_time
 from tracemill.errors import BadRecord
 from tracemill.model.fields import expect, identifier
+from tracemill.model.incomplete import Gap
 from tracemill.providers.blocks import handling_of
 from tracemill.providers.frameworks import (
     Body,
     are_provider_bodies,
+    count_tool_turns,
     decoded,
     fill_finish_reasons,
+    is_broken_off,
     opens_with_system,
+    replies_in,
     request_of,
     response_of,
-    system_text,
     tools_of,
 )
 from tracemill.reading.head import Head
@@ -35,17 +39,44 @@ _KINDS |= dict.fromkeys(
     "other",
 )
 _KIND_KEYS = ("openinference.span.kind", "gen_ai.operation.name", "llm.request.type", "traceloop.span.kind")
+_MLFLOW_KINDS: dict[str, SpanKind] = {"CHAT_MODEL": "model", "LLM": "model", "TOOL": "tool", "AGENT": "agent"}
+_STOP_KEYS = (
+    "gen_ai.response.finish_reasons",
+    "llm.finish_reason",
+    "anthropic.message.stop_reason",
+    "ai.response.finishReason",
+    "ai.finishReason",
+)
+# Shows that a logged input or output may hold a tool call or a result.
+_TOOL_TURN = re.compile(r"tool_?(call|use|result)|function_?call", re.IGNORECASE)
 _SETTINGS = ("system", "tools", "previous_response_id", "conversation", "max_tokens")
+# What reading a value of an unknown shape may raise.
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
 _HIDDEN = "__REDACTED__"
 _NO_MESSAGES = (None, "", "{}", _HIDDEN)
 _LACKS_MESSAGES = "the span lacks some of its messages; raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"
 _USAGE = {
-    "prompt_tokens": ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"),
-    "completion_tokens": ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"),
+    "prompt_tokens": (
+        "gen_ai.usage.input_tokens",
+        "gen_ai.usage.prompt_tokens",
+        "llm.token_count.prompt",
+        "ai.usage.inputTokens",
+        "ai.usage.promptTokens",
+        "mlflow.chat.tokenUsage.input_tokens",
+    ),
+    "completion_tokens": (
+        "gen_ai.usage.output_tokens",
+        "gen_ai.usage.completion_tokens",
+        "llm.token_count.completion",
+        "ai.usage.outputTokens",
+        "ai.usage.completionTokens",
+        "mlflow.chat.tokenUsage.output_tokens",
+    ),
     "cache_read_input_tokens": (
         "gen_ai.usage.cache_read.input_tokens",
         "gen_ai.usage.cache_read_input_tokens",
         "llm.token_count.prompt_details.cache_read",
+        "ai.usage.cachedInputTokens",
     ),
 }
 
@@ -91,7 +122,9 @@ def read_spans(record: Logged) -> Iterator[Span]:
         span = Span(trace_id or "", span_id or "", parent, _kind_of(attributes), logged)
         span.start, span.end = _times_of(logged)
         span.error = _error_of(logged, attributes)
-        span.call_id = first_filled(attributes, "gen_ai.tool.call.id", "tool_call.id", "tool.id")
+        span.call_id = first_filled(attributes, "gen_ai.tool.call.id", "tool_call.id", "tool.id", "ai.toolCall.id")
+        if span.kind == "agent":
+            span.instructions = attributes.get("gen_ai.system_instructions")
         if span.kind == "model" and _has_messages(attributes):
             dropped = first_filled(logged, "droppedAttributesCount", "dropped_attributes_count") not in (None, 0, "0")
             span.bodies = partial(_bodies_of, attributes, dropped)
@@ -108,6 +141,8 @@ def _spans_in(holder: Logged) -> Iterator[Logged]:
     if _is_span(holder):
         yield holder
         return
+    if type(holder.get("data")) is dict and "spans" in holder["data"]:
+        holder = holder["data"]  # MLflow's trace
     for key in _LISTS:
         for inner in expect(holder.get(key), list, f"`{key}`"):
             yield from _spans_in(expect(inner, dict, f"an entry of `{key}`"))
@@ -174,6 +209,8 @@ def _attributes_of(span: Logged) -> Logged:
     flat: Logged = {}
     for key, value in found.items():
         _flatten(key, value, flat)
+    if type(usage := decoded(flat.get("mlflow.chat.tokenUsage"))) is dict:
+        flat |= {f"mlflow.chat.tokenUsage.{name}": count for name, count in usage.items()}
     return flat
 
 
@@ -208,7 +245,10 @@ def _kind_of(attributes: Logged) -> SpanKind:
     named = str(first_filled(attributes, *_KIND_KEYS) or "").lower()
     if named in _KINDS:
         return _KINDS[named]
-    if not named and "gen_ai.tool.name" in attributes:
+    # Every span of MLflow has inputs, and each of its attributes is JSON text.
+    if "mlflow.spanType" in attributes:
+        return _MLFLOW_KINDS.get(str(decoded(attributes["mlflow.spanType"])), "other")
+    if not named and ("gen_ai.tool.name" in attributes or "ai.toolCall.name" in attributes):
         return "tool"
     # Instrumentations make up names for their operations.
     return "model" if _has_messages(attributes) or "gen_ai.request.model" in attributes else "other"
@@ -224,18 +264,36 @@ def _bodies_of(attributes: Logged, dropped: bool) -> Bodies:
     `dropped` says whether the SDK dropped attributes past its limit, which cuts a flattened list.
     """
     read = next(read for key, read in _VOCABULARIES.items() if attributes.get(key) not in _NO_MESSAGES)
-    request, response = read(attributes, dropped)
-    request["system"] = request.get("system") or _separate_instructions(attributes, request)
+    bodies = read(attributes, dropped)
+    request, response = bodies.request, bodies.response
     request["tools"] = request.get("tools") or tools_in(attributes)
-    request["model"] = first_filled(attributes, "gen_ai.request.model", "llm.model_name") or request.get("model")
+    model = first_filled(attributes, "gen_ai.request.model", "llm.model_name", "ai.model.id")
+    request["model"] = model or request.get("model")
     if response:
         usage = {name: count for name, keys in _USAGE.items() if (count := first_filled(attributes, *keys)) is not None}
         response["usage"] = response.get("usage") or usage
-        response["id"] = response.get("id") or attributes.get("gen_ai.response.id")
+        response["id"] = response.get("id") or first_filled(attributes, "gen_ai.response.id", "ai.response.id")
         response["model"] = response.get("model") or attributes.get("gen_ai.response.model")
-        reasons = decoded(first_filled(attributes, "gen_ai.response.finish_reasons", "llm.finish_reason")) or []
-        fill_finish_reasons(response, reasons if type(reasons) is list else [reasons])
-    return request, response
+    bodies.instructions = attributes.get("gen_ai.system_instructions")
+    bodies.stop_reasons = stop_reasons_in(attributes)
+    bodies.needs_stop_reason |= _logs_end_of_stream(attributes)
+    if attributes.get("anthropic.content.truncated") in (True, "true"):
+        bodies.gap = Gap.SHORTENED
+    return bodies
+
+
+def stop_reasons_in(attributes: Logged) -> list[list[Any]]:
+    """Returns the stop reasons under each attribute that gives some. A span may have several, which can differ."""
+    logged = (decoded(attributes[key]) for key in _STOP_KEYS if attributes.get(key))
+    return [reasons if type(reasons) is list else [reasons] for reasons in logged]
+
+
+def _logs_end_of_stream(attributes: Logged) -> bool:
+    """Checks whether a span is of a stream, and its writer logs a stop reason for every stream that ends."""
+    if attributes.get("gen_ai.is_streaming") is True:
+        # OpenLLMetry's instrumentor of LangChain gives none for some whole replies.
+        return "traceloop.association.properties.ls_provider" not in attributes
+    return attributes.get("gen_ai.request.stream") is True and any(key.startswith("anthropic.") for key in attributes)
 
 
 def tools_in(attributes: Logged) -> list[Any]:
@@ -243,24 +301,43 @@ def tools_in(attributes: Logged) -> list[Any]:
     pydantic = decoded(attributes.get("model_request_parameters")) or {}
     return tools_of(
         attributes.get("gen_ai.tool.definitions")
+        or first_filled(attributes, "ai.prompt.tools", "mlflow.chat.tools")
         or [*(pydantic.get("function_tools") or ()), *(pydantic.get("output_tools") or ())]
         or [each["tool"]["json_schema"] for each in _flattened_list(attributes, "llm.tools")]
         or _flattened_list(attributes, "llm.request.functions")
     )
 
 
-def _separate_instructions(attributes: Logged, request: Body) -> Any:
-    """Returns the system prompt that has an attribute of its own, unless the messages open with one."""
-    return None if opens_with_system(request) else system_text(attributes.get("gen_ai.system_instructions"))
-
-
 def _reader_of_json(prompt: str, reply: str) -> Callable[[Logged, bool], Bodies]:
     """Returns the reader of a vocabulary that keeps the whole prompt and the whole reply in an attribute each."""
 
     def read(attributes: Logged, dropped: bool) -> Bodies:
-        return request_of(attributes[prompt]), response_of(attributes[reply]) if attributes.get(reply) else {}
+        return _read_pair(decoded(attributes[prompt]), attributes.get(reply))
 
     return read
+
+
+def _read_pair(sent: Any, logged_output: Any) -> Bodies:
+    """Reads a call's whole input and whole output."""
+    received = decoded(logged_output)
+    response = {} if logged_output in (None, "", "null") else response_of(received)
+    is_broken = are_provider_bodies(sent, received) and is_broken_off(sent, received)
+    return Bodies(request_of(sent), response, needs_stop_reason=is_broken)
+
+
+def _read_ai_sdk(attributes: Logged, dropped: bool) -> Bodies:
+    """Reads the Vercel AI SDK's own attributes, in which a reply's reasoning, text and calls lie apart."""
+
+    def output(name: str) -> Any:
+        return first_filled(attributes, f"ai.response.{name}", f"ai.result.{name}")
+
+    texts = {"reasoning": output("reasoning"), "text": output("text") or output("object")}
+    parts = [{"type": kind, "text": text} for kind, text in texts.items() if text]
+    parts += expect(decoded(output("toolCalls")), list, "`ai.response.toolCalls`")
+    response = response_of({"role": "assistant", "content": parts}) if parts else {}
+    # Its stop reason for a stream that broke is `unknown`.
+    is_stream = str(attributes.get("ai.operationId")).endswith("doStream")
+    return Bodies(request_of(attributes["ai.prompt.messages"]), response, needs_stop_reason=is_stream)
 
 
 def _read_openllmetry(attributes: Logged, dropped: bool) -> Bodies:
@@ -279,19 +356,29 @@ def _read_openllmetry(attributes: Logged, dropped: bool) -> Bodies:
     for reply in replies:
         if reply.setdefault("role", "assistant") == "thinking":
             reply |= {"role": "assistant", "content": [{"type": "thinking", "text": reply["content"]}]}
-    return request_of([{"role": "user"} | message for message in prompt]), response_of(replies) if replies else {}
+    request = request_of([{"role": "user"} | message for message in prompt])
+    return Bodies(request, response_of(replies) if replies else {})
 
 
 def _read_openinference(attributes: Logged, dropped: bool) -> Bodies:
     """Reads the provider's own bodies if they are logged, and else the listed messages, which hold less."""
     sent, received = decoded(attributes.get("input.value")), decoded(attributes.get("output.value"))
     if are_provider_bodies(sent, received):
-        return request_of(sent), response_of(received)
-    prompt = [
-        _openinference_message(each["message"]) for each in _flattened_list(attributes, "llm.input_messages", dropped)
-    ]
+        return _read_pair(sent, received)
+    # For the Agents SDK, the first place is kept for the instructions even where there are none.
+    has_none = type(received) is dict and received.get("object") == "response" and not received.get("instructions")
+    listed = _flattened_list(attributes, "llm.input_messages", dropped, may_lack_first=has_none)
+    prompt = [_openinference_message(each["message"]) for each in listed]
     replies = [_openinference_message(each["message"]) for each in _flattened_list(attributes, "llm.output_messages")]
     request, response = request_of(prompt or sent), response_of(replies) if replies else {}
+    # The listed messages can lack calls and results that the framework's own input and output have.
+    if _TOOL_TURN.search(str(attributes.get("input.value"))):
+        with suppress(*_UNREADABLE):
+            request = _fuller_request(request, request_of(sent))
+    if _TOOL_TURN.search(str(attributes.get("output.value"))):
+        with suppress(*_UNREADABLE):
+            own = response_of(received)
+            response = own if count_tool_turns(replies_in(own)) > count_tool_turns(replies_in(response)) else response
     settings = decoded(attributes.get("llm.invocation_parameters"))
     for key in _SETTINGS if type(settings) is dict else ():
         is_listed = key == "system" and opens_with_system(request)
@@ -299,9 +386,18 @@ def _read_openinference(attributes: Logged, dropped: bool) -> Bodies:
             request[key] = tools_of(settings[key]) if key == "tools" else settings[key]
     # LangChain's stop reasons are only in its own output.
     if type(received) is dict and received.get("generations"):
-        reasons = ((own.get("generation_info") or {}).get("finish_reason") for own in received["generations"][0])
+        reasons = ((each.get("generation_info") or {}).get("finish_reason") for each in received["generations"][0])
         fill_finish_reasons(response, reasons, overwrite=True)
-    return request, response
+    return Bodies(request, response)
+
+
+def _fuller_request(listed: Body, own: Body) -> Body:
+    """Returns the framework's own request if it has more calls and results than the listed one, and else that."""
+    if count_tool_turns(own["messages"]) <= count_tool_turns(listed["messages"]):
+        return listed
+    if opens_with_system(listed) and not opens_with_system(own) and not own["system"]:
+        own["messages"].insert(0, listed["messages"][0])
+    return own
 
 
 def _openinference_message(logged: Body) -> Body:
@@ -318,7 +414,7 @@ def _openinference_message(logged: Body) -> Body:
     return {"role": "assistant"} | logged | {"content": parts or logged.get("content"), "tool_calls": calls}
 
 
-def _flattened_list(attributes: Logged, name: str, dropped: bool = False) -> list[Any]:
+def _flattened_list(attributes: Logged, name: str, dropped: bool = False, may_lack_first: bool = False) -> list[Any]:
     """Returns the list that the keys `name.0.…`, `name.1.…` spell out. Refuses a prompt that has holes."""
     prefix = f"{name}."
     tree: Body = {}
@@ -330,7 +426,8 @@ def _flattened_list(attributes: Logged, name: str, dropped: bool = False) -> lis
                 holder = holder.setdefault(step, {})
             holder[last] = value
     is_prompt = name.endswith(("prompt", "input_messages"))
-    if dropped or (is_prompt and any(str(at) not in tree for at in range(len(tree)))):
+    first = int(may_lack_first and "0" not in tree)
+    if dropped or (is_prompt and any(str(first + at) not in tree for at in range(len(tree)))):
         raise BadRecord(_LACKS_MESSAGES)
     return _with_lists(tree) or []
 
@@ -350,6 +447,8 @@ _VOCABULARIES: dict[str, Callable[[Logged, bool], Bodies]] = {
     **dict.fromkeys(("gen_ai.prompt.0.role", "gen_ai.prompt.0.content", "gen_ai.completion.0.role"), _read_openllmetry),
     **dict.fromkeys(("llm.input_messages.0.message.role", "llm.output_messages.0.message.role"), _read_openinference),
     "gcp.vertex.agent.llm_request": _reader_of_json("gcp.vertex.agent.llm_request", "gcp.vertex.agent.llm_response"),
+    "ai.prompt.messages": _read_ai_sdk,
+    "mlflow.spanInputs": _reader_of_json("mlflow.spanInputs", "mlflow.spanOutputs"),
 }
 
 ADAPTER = span_adapter("otel", _DOCUMENTS | set(_SPAN_IDS), is_mine, holds_spans, read_spans)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from heapq import heappop, heappush
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from tracemill.adapters.base import Adapter, Recognised, Unit
@@ -27,6 +28,10 @@ from tracemill.model.incomplete import Gap, Incomplete
 from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
 from tracemill.model.outcome import outcome_of
 from tracemill.model.times import epoch_seconds
+from tracemill.model.tool import tools_by_name
+from tracemill.providers.blocks import split_content
+from tracemill.providers.frameworks import calls_without_arguments, fill_finish_reasons, replies_in, system_text
+from tracemill.providers.stop_reasons import note_stop_reason, why_unfinished
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 from tracemill.reading.json_array import IsRecord
@@ -37,7 +42,6 @@ MAX_WAITING_BYTES = 32 << 20
 _START = re.compile(rb'"(?:startTime|start_time)\w*"\s*:\s*"?([\w.:+-]+)')
 
 SpanKind = Literal["model", "tool", "agent", "other"]
-Bodies = tuple[dict[str, Any], dict[str, Any]]
 
 # How many facts about spans and tool calls are remembered.
 _MAX_FACTS = 200_000
@@ -55,6 +59,22 @@ _STAND_IN = re.compile(
 
 
 @dataclass(slots=True)
+class Bodies:
+    """The request and the response that a span holds, and what it says of them elsewhere."""
+
+    request: dict[str, Any]
+    response: dict[str, Any]
+    # Instructions that were logged apart from the messages, as text or parts.
+    instructions: Any = None
+    # Stop reasons that were logged apart from the response, as a list for each place that gives them.
+    stop_reasons: list[list[Any]] = field(default_factory=list)
+    # Set if the reply was streamed, so that it broke off unless it has a stop reason.
+    needs_stop_reason: bool = False
+    # Set if the tracing tool says that it left something out.
+    gap: Gap | None = None
+
+
+@dataclass(slots=True)
 class Span:
     """A span of any tracing tool."""
 
@@ -68,6 +88,8 @@ class Span:
     error: str | None = None
     # On a tool's span: the call that it ran.
     call_id: str | None = None
+    # On an agent's span: the instructions that it gave its model.
+    instructions: Any = None
     # On a model's span that has messages: reads its request and response. Not called if a span within it has them too.
     bodies: Callable[[], Bodies] | None = None
     scores: dict[str, Any] = field(default_factory=dict)
@@ -151,6 +173,7 @@ class _SpanSummary(NamedTuple):
     scores: Mapping[str, Any] = {}
     start: float | None = None
     end: float | None = None
+    instructions: Any = None
 
 
 @dataclass(slots=True)
@@ -219,7 +242,7 @@ class SpanCalls:
 
     def _remember_span(self, span: Span) -> None:
         """Notes a span's place among the others and, for a tool, when it ran and whether it failed."""
-        summary = _SpanSummary(span.parent, span.kind, span.scores, span.start, span.end)
+        summary = _SpanSummary(span.parent, span.kind, span.scores, span.start, span.end, span.instructions)
         self._remember((_Fact.SUMMARY, span.trace, span.id), summary)
         if span.kind == "tool" and span.start and span.end:
             runs = self._known.get((_Fact.TOOL_RUNS, span.trace), [])
@@ -270,18 +293,39 @@ class SpanCalls:
     def _exchange(self, span: Span) -> Exchange | None:
         """Returns a span's call as rows, with its prompt as the model saw it."""
         assert span.bodies is not None
-        request, response = span.bodies()
+        bodies = span.bodies()
+        request, response = bodies.request, bodies.response
+        for reasons in bodies.stop_reasons:
+            fill_finish_reasons(response, reasons)
         error = response.get("error") or (None if response else span.error or "no response was logged")
         response["id"] = response.get("id") or f"{span.trace}:{span.id}"
         rest = {"started_at": span.start, "ended_at": span.end, "trace_id": span.trace, "span_id": span.id}
         exchange = read_exchange(Envelope(request, response, error, rest))
         if exchange is None:
             return None
-        if span.error:
-            for reply in exchange.replies:
-                reply.message.incomplete = reply.message.incomplete or Incomplete.ABORTED
+        _note_endings(exchange, bodies, has_failed=bool(span.error))
+        exchange = self._with_agents_instructions(_with_instructions(exchange, bodies.instructions), span)
+        _note_omissions(exchange, bodies)
         exchange = _restored_prompt(exchange, lambda call_id: self._known.get((_Fact.TOOL_FAILED, span.trace, call_id)))
         return _linked_by_tool_call(exchange, lambda call_id: self._known.get((_Fact.MADE_BY, span.trace, call_id)))
+
+    def _with_agents_instructions(self, exchange: Exchange, span: Span) -> Exchange:
+        """Gives a call that logs no system prompt the instructions on the span of the agent that made it."""
+        if _system_messages(exchange):
+            return exchange
+        parent = span.parent
+        for depth in range(_MAX_DEPTH):
+            above = self._summary(span.trace, parent or "")
+            if above.instructions:
+                exchange = _with_instructions(exchange, above.instructions)
+                # A call further down may be a helper's, such as a guardrail's, which was not sent them.
+                if depth and exchange.instructions:
+                    exchange.instructions[0].gap = Gap.UNPLACED
+                break
+            if above.kind in ("tool", "agent") or not above.parent:
+                break
+            parent = above.parent
+        return exchange
 
     def _set_agent_and_scores(self, trace: Trace, task_key: str, span: Span) -> None:
         """Marks a trace as the main agent's or a subagent's, and adds the scores of the spans around its call."""
@@ -331,6 +375,53 @@ class SpanCalls:
     def _remember(self, key: Hashable, value: Any) -> None:
         self._known[key] = value
         self._facts += 1
+
+
+def _note_endings(exchange: Exchange, bodies: Bodies, has_failed: bool) -> None:
+    """Marks the replies that did not end by themselves, by every stop reason that the span gives."""
+    for reasons in bodies.stop_reasons:
+        for reply, reason in zip(exchange.replies, reasons, strict=False):
+            # Beside a known reason, another word is more likely the instrumentation's spelling of it.
+            if why_unfinished(reason) != Incomplete.UNKNOWN_STOP:
+                note_stop_reason(reply.message, reason)
+    for reply in exchange.replies:
+        if has_failed or (bodies.needs_stop_reason and reply.finish_reason in (None, "", "unknown")):
+            reply.message.incomplete = reply.message.incomplete or Incomplete.ABORTED
+
+
+def _note_omissions(exchange: Exchange, bodies: Bodies) -> None:
+    """Marks a gap where the span says that it cut content, and at each call that it logs only by name."""
+    rows = [*exchange.instructions, *exchange.messages, *(row for reply in exchange.replies for row in reply.rows)]
+    if bodies.gap and rows:
+        rows[0].gap = rows[0].gap or bodies.gap
+    bare = calls_without_arguments([*bodies.request["messages"], *replies_in(bodies.response)])
+    if not bare:
+        return
+    bare -= {name for name, tool in tools_by_name(exchange.tools).items() if not tool.required}
+    for row in rows:
+        if any(call.name in bare and call.arguments == "{}" for call in row.tool_calls or ()):
+            row.gap = row.gap or Gap.NO_ARGUMENTS
+
+
+def _system_messages(exchange: Exchange) -> list[Message]:
+    """Returns the system messages that a call's prompt opens with."""
+    return [*exchange.instructions, *takewhile(lambda message: message.role == "system", exchange.messages)]
+
+
+def _with_instructions(exchange: Exchange, logged: Any) -> Exchange:
+    """Adds instructions that were logged apart, unless the prompt holds them. They follow any other system message."""
+    content, parts = split_content(system_text(logged) or None)
+    if not content and not parts:
+        return exchange
+    instructions = Message(role="system", content=content, parts=parts)
+    opening = _system_messages(exchange)
+    if not opening:
+        return exchange._replace(instructions=[instructions])
+    shown = "".join(word for message in opening for word in (message.content or "").split())
+    if "".join((content or "").split()) in shown:
+        return exchange
+    at = len(opening) - len(exchange.instructions)
+    return exchange._replace(messages=[*exchange.messages[:at], instructions, *exchange.messages[at:]])
 
 
 def _restored_prompt(exchange: Exchange, has_failed: Callable[[str | None], bool | None]) -> Exchange:
