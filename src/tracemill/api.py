@@ -54,20 +54,31 @@ def build(
     arguments override. Raises `TracemillError`. What the command would warn about goes to `warnings.warn`.
 
     With `release="public", license="mit"` it also writes a release. What it opens is still the build.
+    With `watch=True` it returns only once it is interrupted.
     """
-    from tracemill.engine.executors.after_fork import run_unforked
     from tracemill.explore.dataset import Dataset
+    from tracemill.pipeline.watch import keep_building
+
+    request = read_request(config, {"sources": sources, "out": out, **options})
+    if request.options.watch:
+        keep_building(request.sources, request.out, request.options, partial(_build_once, request), warnings.warn)
+    else:
+        _build_once(request, request.options)
+    return Dataset(request.out)
+
+
+def _build_once(request: Request, options: Options) -> None:
+    """Runs a build, and then releases it if that was asked for."""
+    from tracemill.engine.executors.after_fork import run_unforked
     from tracemill.pipeline.build import run_build
     from tracemill.release.run import run_release
 
-    request = read_request(config, {"sources": sources, "out": out, **options})
     run = partial(run_build, warn=warnings.warn)
-    for warning in run_unforked(request.out, run, request.sources, request.out, request.options).warnings:
-        warnings.warn(warning, stacklevel=2)
+    for warning in run_unforked(request.out, run, request.sources, request.out, options).warnings:
+        warnings.warn(warning, stacklevel=3)
     if request.release:
         for warning in run_unforked(request.out, run_release, request.out, *request.release).warnings:
-            warnings.warn(warning, stacklevel=2)
-    return Dataset(request.out)
+            warnings.warn(warning, stacklevel=3)
 
 
 def open(out: StrPath) -> "Dataset":

@@ -2,19 +2,20 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
-from tracemill.api import BUILD_OPTIONS, read_request
+from tracemill.api import BUILD_OPTIONS, Request, read_request
 from tracemill.cli.console import progress_bar, say, warn
 from tracemill.cli.flags import argument, flag, with_flags
 from tracemill.cli.release import release_and_report
 from tracemill.engine.executors.worker import keep_pandas_out
 from tracemill.folder.manifest import Manifest
 from tracemill.model.numbers import counted
-from tracemill.options.building import WRITE
+from tracemill.options.building import WRITE, Options
 from tracemill.version import __version__
 
 if TYPE_CHECKING:
@@ -46,19 +47,32 @@ def build(
     version: VersionFlag = False,
     **given: Any,
 ) -> None:
-    """Runs a build, prints its summary, and then releases it if that was asked for."""
+    """Runs one build, or with `--watch` one after each change."""
     request = read_request(config, {"sources": sources or None, "out": out, **given})
+    if not request.options.watch:
+        _build_once(request, request.options)
+        return
+    from tracemill.pipeline.watch import keep_building
+
+    say("Watching the sources. Press Ctrl-C to stop.")
+    keep_building(request.sources, request.out, request.options, partial(_build_once, request), _warn_now)
+
+
+def _build_once(request: Request, options: Options) -> None:
+    """Runs a build, prints its summary, and then releases it if that was asked for."""
     from tracemill.pipeline.build import run_build
 
     began = time.monotonic()
     with progress_bar() as progress:
-        outcome = run_build(
-            request.sources, request.out, request.options, progress, keep_pandas_out, lambda text: warn([text])
-        )
+        outcome = run_build(request.sources, request.out, options, progress, keep_pandas_out, _warn_now)
     warn(outcome.warnings)
     say(_closing_summary(outcome, request.out, time.monotonic() - began))
     if request.release:
         release_and_report(request.out, *request.release)
+
+
+def _warn_now(text: str) -> None:
+    warn([text])
 
 
 def _closing_summary(outcome: "Outcome", folder: str, seconds: float) -> str:

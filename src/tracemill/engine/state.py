@@ -66,10 +66,13 @@ class State(msgspec.Struct):
     files: dict[str, tuple[str, str]] = {}
     # By the paths of the manifest's `inputs`, which hold nothing absolute.
     places: dict[str, Place] = {}
+    # The sources as they were given, and the working folder, so that the viewer can spell the build's command.
+    sources: list[str] = []
+    working_folder: str = ""
 
     def without_work(self) -> "State":
         """Returns what still holds for other code."""
-        return State(places=self.places)
+        return State(places=self.places, sources=self.sources, working_folder=self.working_folder)
 
 
 def load_state(folder: str) -> State:

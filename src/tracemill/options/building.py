@@ -148,6 +148,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     exclude: Annotated[Names, Flag(CHOOSE, "FILE", stage="plan", path=True, help=(
         "Leave out the traces that this file lists, with one trace_id or content_id on each line."
     ))] = ()
+    verdicts: Annotated[str | None, Flag(CHOOSE, "FILE", stage="plan", path=True, help=(
+        "Apply the verdicts in this file, which `tracemill view` writes. A bad trace is left out, and a bad reply is "
+        "not trained. In kto, a verdict on a reply is its label."
+    ))] = None
     max_per_task: Annotated[Count | None, Flag(CHOOSE, "K", stage="plan", help=(
         "Keep only the K best traces of each task. A hash decides among ties and among traces with no reward."
     ))] = None
@@ -213,6 +217,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ray: Annotated[str | None, Flag(RUN, "ADDRESS", stage="run", help=(
         "Run the tasks on this existing Ray cluster."
     ))] = None
+    watch: Annotated[bool, Flag(RUN, "", stage="run", help=(
+        "Keep running, and build again whenever the sources change. Ctrl-C ends it."
+    ))] = False
     fresh: Annotated[bool, Flag(RUN, "", stage="run", help=(
         "Rebuild everything, and reuse nothing from earlier builds."
     ))] = False

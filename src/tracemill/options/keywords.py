@@ -63,6 +63,7 @@ class BuildOptions(ReleaseKeywords, total=False):
     decontaminate: StrPath | Iterable[StrPath] | None
     ngram: int | None
     exclude: StrPath | Iterable[StrPath] | None
+    verdicts: StrPath | None
     max_per_task: int | None
     token_budget: int | str | None
     mix: dict[str, float] | str | None
@@ -78,5 +79,6 @@ class BuildOptions(ReleaseKeywords, total=False):
     transform: Function | Iterable[Function] | None
     no_reasoning: bool | None
     preference_scope: Literal["reply", "continuation"] | None
+    watch: bool | None
     fresh: bool | None
     release: StrPath | None

@@ -1,5 +1,6 @@
 """Runs a build from end to end. Nothing heavy is imported until it is known that there is work to do."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -19,6 +20,9 @@ from tracemill.options import Options
 from tracemill.options.hooks.hook import start_build
 from tracemill.options.hooks.program import FileCheck
 from tracemill.reading.listing import Listing
+
+# JSON cannot hold a name that is not UTF-8.
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
 
 class Outcome(NamedTuple):
@@ -81,6 +85,8 @@ def run_build(
             logs = {place.location for place in built.places.values() if not place.stored_as}
             workspace.restrict(closed_bits([*logs, *_manifests(listing)], folder))
         state = _next_state(signature, listing, runner, built.surveys, built.places)
+        if not _NOT_UTF8.search("".join([*sources, os.getcwd()])):
+            state.sources, state.working_folder = list(sources), os.getcwd()
         workspace.commit(built.files, encode_manifest(built.manifest), state)
         untold = [warning for warning in built.manifest["warnings"] if warning not in runner.warned]
         return Outcome(built.manifest, untold + workspace.warnings, runner.work)
@@ -144,6 +150,6 @@ def _next_state(
         surveys=surveys,
         results=runner.results,
         hook_files=runner.hook_files,
-        # JSON cannot hold a name that is not UTF-8. Without its place, a log is looked for among the sources.
-        places={path: place for path, place in places.items() if not re.search("[\ud800-\udfff]", place.location)},
+        # Without its place, a log is looked for among the sources.
+        places={path: place for path, place in places.items() if not _NOT_UTF8.search(place.location)},
     )

@@ -25,6 +25,7 @@ from tracemill.pipeline.select.filters import read_ids
 from tracemill.pipeline.select.overlap import read_benchmarks
 from tracemill.pipeline.select.sampling import check_sources
 from tracemill.pipeline.select.stage import select_traces
+from tracemill.pipeline.select.verdicts import read_verdicts
 from tracemill.pipeline.select.where import where_condition
 from tracemill.pipeline.views import make_views
 from tracemill.reading.listing import Listing
@@ -88,6 +89,8 @@ def _check_options(options: Options) -> None:
     """Loads what the later stages will need, so that a fault in it ends the build now."""
     where_condition(options)
     read_ids(options.exclude)
+    if options.verdicts:
+        read_verdicts(options.verdicts)
     read_supplies(options)
     for hook in (*options.transform, *options.score):
         hook.load()

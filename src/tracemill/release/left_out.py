@@ -20,6 +20,7 @@ from tracemill.pipeline.export import side_copies
 from tracemill.pipeline.select import filters, sampling
 from tracemill.pipeline.select.filters import exclude_listed, read_ids
 from tracemill.pipeline.select.screen import CONTAMINATED_FILE, DUPLICATES_FILE, Screen
+from tracemill.pipeline.select.verdicts import apply_verdicts
 from tracemill.release.rewrite.columns import is_among, with_nulls
 from tracemill.release.survey import check_whole
 from tracemill.storage.blobs import Blob
@@ -30,7 +31,7 @@ from tracemill.views.run_ideas import load_run_ideas
 # These say what to keep. A run that never had a trace, such as a wall-time run, cannot pass them.
 _CHOOSING_FILTERS = {"where", "min_reward", "best_of_group", "mix"}
 # These take out certain traces, and say nothing against a run that has none.
-_REMOVING_FILTERS = {"drop_truncated", "dedup", "decontaminate", "exclude", "max_per_task", "token_budget"}
+_REMOVING_FILTERS = {"drop_truncated", "dedup", "decontaminate", "exclude", "verdicts", "max_per_task", "token_budget"}
 # What an episode or a run says of its traces together, such as the first prompt of a session.
 _SHARED_TEXT = ("task", "model", "errors", "extra", "arrays")
 
@@ -165,6 +166,10 @@ def _filtered(files: Mapping[str, Blob], options: Options, runner: Runner) -> pl
         traces = screen.decontaminate_as_listed(traces, files[CONTAMINATED_FILE])
     if options.exclude:
         traces = _exclude_as_built(traces, files, options)
+    for path, copy in files.items():
+        if path.startswith(f"{side_copies.FOLDER}/verdicts-"):
+            check_whole(copy)
+            traces = apply_verdicts(traces, all_shards, copy.location)[0]
     traces = filters.add_reward_filters(traces, options)
     if DUPLICATES_FILE in files and files[DUPLICATES_FILE].rows:
         copies = pl.read_ndjson(storage.read_bytes(files[DUPLICATES_FILE].location))["trace_id"]

@@ -24,6 +24,8 @@ class Reason(StrEnum):
     DROP_TRUNCATED = "--drop-truncated"
     DECONTAMINATE = "--decontaminate"
     EXCLUDE = "--exclude"
+    VERDICT = "--verdicts"
+    BAD_REPLY = "a reply was judged bad"
     MAX_PER_TASK = "--max-per-task"
     MIX = "--mix"
     TOKEN_BUDGET = "--token-budget"
@@ -114,6 +116,7 @@ BY_OPTION = frozenset(
         Reason.DROP_TRUNCATED,
         Reason.DECONTAMINATE,
         Reason.EXCLUDE,
+        Reason.VERDICT,
         Reason.MAX_PER_TASK,
         Reason.MIX,
         Reason.TOKEN_BUDGET,

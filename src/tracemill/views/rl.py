@@ -24,12 +24,14 @@ class _Disagreement(Exception):
 def rl(trace: ViewInput) -> Iterator[Rl | LeftOut]:
     """Yields a row for each branch. A trace whose arrays disagree anywhere gives none."""
     rows: list[Rl | LeftOut]
-    weighted: set[int] = set()
+    # A bad reply gets no weight in any loss.
+    weighted = {trace.tree.first + node for node in trace.bad_replies}
     try:
         rows = [_row(trace, branch, weighted) for branch in trace.token_branches]
     except _Disagreement as error:
         rows = [LeftOut(Reason.ARRAYS_DISAGREE.about(str(error)))]
     yield from rows
+    yield from [LeftOut(Reason.BAD_REPLY)] * len(trace.bad_replies)
 
 
 def _row(trace: ViewInput, branch: Branch, weighted: set[int]) -> Rl | LeftOut:

@@ -77,6 +77,7 @@ class _ShardView:
         self.output = ViewOutput(view.name, plan.splits, context.ruler, store)
         self._view, self._reasons = view, plan.reasons[view.name]
         self._is_taken = np.array([reason is None for reason in self._reasons], bool)
+        self._has_bad_replies = np.array([bool(replies) for replies in plan.column("bad_replies")], bool)
         # Only the decisions need to know what was lost.
         self._counts_losses = view.name in BRANCH_MAKERS and store is not None
 
@@ -91,7 +92,7 @@ class _ShardView:
             decisions.reply_tokens[span] = chains.reply_tokens(lost & chains.is_chain)
             lost &= ~chains.is_chain
         if as_columns and (taken & chains.has_replies).any() and self._view.name in CHAIN_MAKERS:
-            made, table = CHAIN_MAKERS[self._view.name](chains, taken)
+            made, table = CHAIN_MAKERS[self._view.name](chains, taken & ~self._has_bad_replies[span])
             self.output.add_table(span.start + np.flatnonzero(made), table)
             taken &= ~made
         return np.asarray(taken | lost)

@@ -86,9 +86,12 @@ def _kto_row(trace: ViewInput, conversation: Conversation, at: int) -> Kto | Lef
         return LeftOut(Reason.NO_PROMPT)
     node, end = conversation.path[at], at + 1
     reward = trace.reward([node])
-    if reward is None:
-        return LeftOut(Reason.NO_SCORED_IDEA)
-    label = _is_desirable(trace, node, reward)
+    if node in trace.verdicts:
+        label: bool | None = trace.verdicts[node]
+    elif reward is None:
+        return LeftOut(Reason.NO_SCORED_IDEA if trace.ideas else Reason.NO_REWARD)
+    else:
+        label = _is_desirable(trace, node, reward)
     if label is None:
         return LeftOut(Reason.UNKNOWN_TRUNK)
     if not conversation.fits(end):

@@ -51,7 +51,7 @@ class RowMaker:
         return map(self._within_limit, TRACE_MAKERS[self._view.name](trace))
 
     def _branch_rows(self, trace: ViewInput) -> Iterator[Row | LeftOut]:
-        for conversation, lost in trace.edited:
+        for conversation, lost in trace.to_label if self._view.name == "kto" else trace.edited:
             self.lost |= lost
             if conversation is None or not conversation.trained:
                 yield LeftOut(next(iter(lost.values())))

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import msgspec
+from msgspec.structs import replace
 
 from tracemill.folder import shards
 from tracemill.folder.shards import Shard
@@ -15,6 +16,7 @@ from tracemill.options import Options
 from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.views.edits.editor import Edited, Editor, as_shown
 from tracemill.views.edits.supply import Supplies
+from tracemill.views.reasons import Reason
 from tracemill.views.run_ideas import RunIdeas, load_run_ideas
 from tracemill.views.tokens.ruler import Ruler
 from tracemill.views.trainer_json import message_json
@@ -51,6 +53,9 @@ class TraceSelection(NamedTuple):
     task_rollouts: int | None = None
     # The trace that `--dedup` kept in its place.
     copy_of: str | None = None
+    # The replies that `--verdicts` judges.
+    good_replies: list[int] | None = None
+    bad_replies: list[int] | None = None
 
 
 class Plan(msgspec.Struct):
@@ -132,13 +137,21 @@ class ViewInput:
         # The first two fields of every row.
         self.ids: tuple[str, str] = self.columns["trace_id"], self.columns["run_id"]
         self.ideas = context.ideas.get(self.columns["run_id"]) if "ideas" in context.shard else None
+        self.bad_replies = frozenset(selection.bad_replies or ())
+        # For each reply that has a verdict, whether it is good.
+        self.verdicts = dict.fromkeys(selection.good_replies or (), True) | dict.fromkeys(self.bad_replies, False)
         # For each node, the form in which it was last written, and its JSON. Branches and views mostly edit it alike.
         self._json: dict[int, tuple[Message, str]] = {}
 
     @cached_property
+    def _whole_branches(self) -> list[Branch]:
+        """The branches with every reply that selection picked."""
+        return self.tree.branches(self.ideas.picked_replies if self.ideas and self.columns["reward"] is None else None)
+
+    @cached_property
     def token_branches(self) -> list[Branch]:
         """The branches with their incomplete replies. Recorded tokens are whole even where the logged text is not."""
-        return self.tree.branches(self.ideas.picked_replies if self.ideas and self.columns["reward"] is None else None)
+        return without_replies(self._whole_branches, self.bad_replies)
 
     @cached_property
     def incomplete(self) -> dict[int, str]:
@@ -148,18 +161,41 @@ class ViewInput:
     @cached_property
     def branches(self) -> list[Branch]:
         """The branches that have a complete reply to train."""
-        return without_replies(self.token_branches, self.incomplete)
+        return without_replies(self._whole_branches, self.incomplete)
 
     @cached_property
     def edited(self) -> list[Edited]:
-        """Each of `branches` after the edits."""
-        return [self.context.editor.edit(self.tree, branch) for branch in self.branches]
+        """Each of `branches` after the edits. Verdicts come last, so that no hook can train a bad reply."""
+        edited = [self.context.editor.edit(self.tree, branch) for branch in self.branches]
+        return list(map(self._without_bad_replies, edited)) if self.bad_replies else edited
+
+    @property
+    def to_label(self) -> list[Edited]:
+        """`edited` for a view that labels replies. It takes those with a verdict even if they are masked or bad."""
+        return list(map(self._with_judged_replies, self.edited)) if self.verdicts else self.edited
+
+    def _without_bad_replies(self, edited: Edited) -> Edited:
+        conversation, lost = edited
+        if conversation is None:
+            return edited
+        bad = conversation.trained & self.bad_replies
+        lost = lost | dict.fromkeys(sorted(bad), Reason.BAD_REPLY)
+        return Edited(replace(conversation, trained=conversation.trained - bad), lost)
+
+    def _with_judged_replies(self, edited: Edited) -> Edited:
+        conversation, lost = edited
+        if conversation is None:
+            return edited
+        masked = {node for node, reason in lost.items() if reason in (Reason.MASK, Reason.BAD_REPLY)}
+        judged = masked.intersection(self.verdicts, conversation.path)
+        lost = {node: reason for node, reason in lost.items() if node not in judged}
+        return Edited(replace(conversation, trained=conversation.trained | judged), lost)
 
     def incomplete_replies(self) -> list[int]:
         """Returns the replies that would be trained if they were complete."""
         if not self.incomplete:
             return []
-        return [node for branch in self.token_branches for node in sorted(branch.trained & self.incomplete.keys())]
+        return [node for branch in self._whole_branches for node in sorted(branch.trained & self.incomplete.keys())]
 
     def json(self, conversation: Conversation, start: int = 0, end: int | None = None) -> list[str]:
         """Returns the JSON of a conversation's messages between two places."""

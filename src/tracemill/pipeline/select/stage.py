@@ -15,6 +15,7 @@ from tracemill.options import EXPORTS, Options
 from tracemill.pipeline.select import filters, sampling
 from tracemill.pipeline.select.overlap import Benchmarks
 from tracemill.pipeline.select.screen import Screen
+from tracemill.pipeline.select.verdicts import apply_verdicts
 from tracemill.pipeline.select.view_rules import RULES
 from tracemill.pipeline.views import ShardPlan, measure_tokens
 from tracemill.storage.blobs import Blob
@@ -56,6 +57,9 @@ def select_traces(
         traces = screen.decontaminate(traces, benchmarks)
     if options.exclude:
         traces, warnings = filters.exclude_listed(traces, shards, filters.read_ids(options.exclude))
+        selection.warnings += warnings
+    if options.verdicts:
+        traces, warnings = apply_verdicts(traces, shards, options.verdicts)
         selection.warnings += warnings
     traces = filters.add_reward_filters(traces, options)
     if options.dedup:

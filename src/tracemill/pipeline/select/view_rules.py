@@ -41,8 +41,11 @@ def rl(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
 
 
 def kto(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
-    """Takes the traces that a reward or their run's ideas can label."""
-    reason = pl.coalesce(_OF_TEXT_VIEWS, because(_UNSCORED & ~col("has_ideas"), Reason.NO_REWARD))
+    """Takes the traces that a reward, their run's ideas or a verdict on a reply can label."""
+    has_no_label = _UNSCORED & ~col("has_ideas")
+    if options.verdicts:
+        has_no_label &= col("good_replies").is_null() & col("bad_replies").is_null()
+    reason = pl.coalesce(_OF_TEXT_VIEWS, because(has_no_label, Reason.NO_REWARD))
     return traces.with_columns(reason=reason, desirable="above_usual")
 
 
