@@ -209,7 +209,7 @@ def test_copies_of_a_recorder_read_its_events_once(run, monkeypatch):
     monkeypatch.setattr(Session, "_load_tree", lambda session: loads.append(1) or load(session))
     for number in range(20):
         pickle.loads(pickle.dumps(run)).idea(number, "h")
-    assert loads == [] and len(run.ideas()) == 20
+    assert loads == [1] and len(run.ideas()) == 20
 
 
 def test_recording_imports_nothing_that_a_fork_could_interrupt(tmp_path):

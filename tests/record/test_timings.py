@@ -9,7 +9,7 @@ from support import build, manifest, table
 
 from tracemill import Recorder, TracemillError, UsageError
 
-HEADER = b"scope,side,generation,index,parallel_workers,wall_seconds\r\n"
+HEADER = b"scope,side,generation,index,parallel_workers,wall_seconds,started_at\r\n"
 
 
 def test_rows_have_the_usual_form_and_one_header(tmp_path):
@@ -17,7 +17,7 @@ def test_rows_have_the_usual_form_and_one_header(tmp_path):
         time.sleep(0.01)
     with Recorder(tmp_path) as run, pytest.raises(KeyError), run.timed("setup", side='a,"b"'):
         raise KeyError
-    rows = rb'evaluation,prey,0,3,1,(\d+\.\d{6})\r\nsetup,"a,""b""",,,,\d+\.\d{6}\r\n'
+    rows = rb'evaluation,prey,0,3,1,(\d+\.\d{6}),\d{10}\.\d{6}\r\nsetup,"a,""b""",,,,[\d.]+,[\d.]+\r\n'
     assert float(re.fullmatch(HEADER + rows, (tmp_path / "walltime.csv").read_bytes())[1]) >= 0.01
 
 
@@ -35,8 +35,16 @@ def test_a_batch_is_divided_over_its_members(tmp_path):
     assert not manifest(out)["warnings"]
 
 
+def test_a_file_with_no_column_for_starts_keeps_its_columns(tmp_path):
+    content = HEADER.replace(b",started_at", b"") + b"setup,,,,,1.000000\r\n"
+    (tmp_path / "walltime.csv").write_bytes(content)
+    with Recorder(tmp_path).timed("update"):
+        pass
+    assert re.fullmatch(content + rb"update,,,,,\d\.\d{6}\r\n", (tmp_path / "walltime.csv").read_bytes())
+
+
 def test_resuming_after_a_cut_at_any_byte(tmp_path):
-    content = HEADER + b"evaluation,prey,0,0,1,12.345678\r\n"
+    content = HEADER + b"evaluation,prey,0,0,1,12.345678,17.500000\r\n"
     for size in range(len(content) + 1):
         folder = tmp_path / "runs" / str(size)
         with Recorder(folder) as run, run.timed("generation"):
@@ -45,7 +53,8 @@ def test_resuming_after_a_cut_at_any_byte(tmp_path):
         assert resumed.startswith(content[:size]) and resumed.count(HEADER) == 1
     timings = table(build(tmp_path / "runs", tmp_path / "out"), "timings")
     assert sum(row["scope"] == "generation" for row in timings) == len(content) + 1
-    assert [row["wall_seconds"] for row in timings if row["scope"] != "generation"] == [12.345678] * 3
+    cut = {(row["wall_seconds"], row["started_at"]) for row in timings if row["scope"] != "generation"}
+    assert cut == {(12.345678, None), (12.345678, 17.5)}
 
 
 @pytest.mark.parametrize(

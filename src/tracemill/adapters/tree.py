@@ -23,6 +23,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from tracemill.folder.schema.tables import Message, Trace
+from tracemill.model.arrays import to_numpy
+from tracemill.model.token_arrays import as_stored, covers, keep_unaligned, routing_start, with_last_row
 
 
 class Opening(NamedTuple):
@@ -96,6 +98,8 @@ class Tree:
         self._ids_lack_prompt = False
         # For each node, the last node on its path that has token ids.
         self._last_with_ids: list[int | None] = []
+        # The replies whose last row of routing is a copy, since the server had none for their last token.
+        self._padded: set[int] = set()
         self._has_unstored = False
         # The key that stands for this tree and each opening in `Context.nodes`, and the opening of each node.
         self._keys: dict[Opening, object] = defaultdict(object)
@@ -136,6 +140,38 @@ class Tree:
             self.store()
         self.reply_start = nodes[0]
         return nodes[-1]
+
+    def keep_routing(self, routing: np.ndarray | None, start: int | None = None) -> None:
+        """Gives the latest reply the routing of the tokens that it holds. What fits no tokens goes to its `arrays`.
+
+        `start` is the token of the call at which the rows begin. By default it is as servers have it.
+        """
+        if routing is None:
+            return
+        reply = self.messages[self.reply_start]
+        if reply.token_ids is None and routing.ndim == 3:
+            reply.routed_experts = as_stored(routing)
+            return
+        own = 0 if reply.token_ids is None else len(reply.token_ids)
+        tokens = max(own, len(self.ids))
+        if start is None:
+            start = 0 if self._ids_lack_prompt else routing_start(routing, tokens)
+        earlier = tokens - own - start
+        if earlier < 0 or not covers(routing, tokens - start):
+            keep_unaligned(reply, routing)
+            return
+        reply.routed_experts = as_stored(with_last_row(routing, tokens - start)[earlier:])
+        if len(routing) < tokens - start:
+            self._padded.add(self.reply_start)
+        if earlier and reply.parent is not None:
+            self._complete_routing(self._last_with_ids[reply.parent], routing[earlier - 1 : earlier])
+
+    def _complete_routing(self, node: int | None, last_row: np.ndarray) -> None:
+        """Gives an earlier reply the real routing of its last token, which the next call has measured."""
+        if node in self._padded and (stored := self.messages[node].routed_experts):
+            self._padded.remove(node)
+            if stored.shape[1:] == list(last_row.shape[1:]):
+                self.messages[node].routed_experts = as_stored(np.concatenate([to_numpy(stored)[:-1], last_row]))
 
     def rewind(self, context: Context | None, opening: Opening | None = None) -> None:
         """Goes on from another context, usually an earlier one. What was added so far stays in the tree."""
@@ -295,5 +331,8 @@ def _unsampled(message: Message) -> Message:
     """Returns a copy of a message that is only context, without what belongs to its sampling."""
     row = replace(message)
     row.sampled = False
-    row.token_ids = row.mask = row.logprobs = row.token_bytes = row.top_logprobs = None
+    if row.logprobs is not None:
+        row.arrays = None
+    row.token_ids = row.mask = row.logprobs = row.token_bytes = None
+    row.top_logprobs = row.sampling_mask = row.routed_experts = None
     return row

@@ -25,6 +25,7 @@ class Reply(NamedTuple):
     finish_reason: str | None
     prompt_ids: np.ndarray | None = None
     completion_ids: np.ndarray | None = None
+    routing: np.ndarray | None = None
 
     @property
     def message(self) -> MessageRow:
@@ -95,6 +96,7 @@ def _read_choice(choice: Choice, response: dict[str, Any], at_limit: bool) -> Re
     rows = to_reply(choice.message)
     last = last_reply(rows)
     keep_logprobs(last, choice.logprobs)
+    last.sampling_mask = choice.sampling_mask
 
     native = why_unfinished(choice.native_finish_reason)
     if native == Incomplete.AT_LIMIT:
@@ -115,7 +117,7 @@ def _read_choice(choice: Choice, response: dict[str, Any], at_limit: bool) -> Re
     # Perplexity searches before it answers, and names only its sources.
     if response.get("citations") or response.get("search_results"):
         last.incomplete = follows(Gap.WITHHELD)
-    return Reply(rows, choice.finish_reason, choice.prompt_ids, choice.completion_ids)
+    return Reply(rows, choice.finish_reason, choice.prompt_ids, choice.completion_ids, choice.routing)
 
 
 def _ends_in_cut_call(rows: list[MessageRow], at_limit: bool) -> bool:
@@ -129,5 +131,6 @@ def _set_ids_aside(reply: Reply) -> Reply:
     if reply.prompt_ids is None and reply.completion_ids is None:
         return reply
     logged = {"prompt_token_ids": reply.prompt_ids, "completion_token_ids": reply.completion_ids}
-    reply.message.arrays = [named(name, ids) for name, ids in logged.items() if ids is not None]
-    return Reply(reply.rows, reply.finish_reason)
+    arrays = [named(name, ids) for name, ids in logged.items() if ids is not None]
+    reply.message.arrays = [*(reply.message.arrays or ()), *arrays]
+    return Reply(reply.rows, reply.finish_reason, routing=reply.routing)

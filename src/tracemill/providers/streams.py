@@ -11,7 +11,7 @@ _CUT_OFF = {"error": "the stream ended before the reply did"}
 # The fields that arrive in pieces. Any other is repeated or sent once.
 _GROWING = frozenset(
     "content text thinking reasoning reasoning_content refusal arguments partial_json signature citations "
-    "token_ids response_token_ids tokens token_logprobs".split()
+    "token_ids response_token_ids tokens token_logprobs top_logprobs sampling_mask".split()
 )
 
 

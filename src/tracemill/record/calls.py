@@ -6,6 +6,7 @@ import numpy as np
 
 from tracemill.errors import BadRecord, UsageError
 from tracemill.model.incomplete import Incomplete, holds
+from tracemill.model.token_arrays import routing_text
 from tracemill.providers.anthropic import iterations_in
 from tracemill.providers.openai import Choice, ServerState, as_blocks, server_state
 from tracemill.providers.responses import Reply, choices_in, has_reply, ids_add_up, read_replies
@@ -135,7 +136,7 @@ def _token_line(response: Response, number: int, sent: list[Any]) -> dict[str, A
     choice = reply.choice
     # The provider counts all choices together, so only the first has counts.
     usage = Usage(None, None, None, None) if number else response.usage
-    token_ids = _as_list(choice.completion_ids)
+    token_ids, mask = _as_list(choice.completion_ids), choice.sampling_mask
     # Arbor writes these keys even where they are null.
     line = {
         "model": response.model,
@@ -149,6 +150,8 @@ def _token_line(response: Response, number: int, sent: list[Any]) -> dict[str, A
     optional = {
         "prompt_token_ids": _as_list(choice.prompt_ids),
         "partial_token_ids": None if response.has_all_ids else token_ids,
+        "routed_experts": None if choice.routing is None else routing_text(choice.routing),
+        "sampling_mask": mask and {"ids": mask.ids.tolist(), "counts": mask.counts.tolist()},
         "finish_reason": choice.finish_reason,
         "incomplete": reply.incomplete,
         "message": reply.other_keys or None,

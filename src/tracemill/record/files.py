@@ -18,7 +18,7 @@ _PACKED_NAME = re.compile(r"\w+-(\d+)\.msgpack(\.\w+)?")
 
 # Reentrant, so that a signal handler may record or close in the middle of a write.
 _thread_lock = threading.RLock()
-# The open lock file of each folder that this process holds or is waiting for.
+# The descriptor of each file whose lock this process holds or is waiting for.
 _lock_descriptors: dict[Path, int] = {}
 # By process id, folder and kind: the file that only this process writes, and its size after the last whole record.
 _own_files: dict[tuple[int, Path, str], tuple[Path, int]] = {}
@@ -30,21 +30,21 @@ os.register_at_fork(
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keeps every other recorder of the folder waiting until the block ends."""
+def locked(path: Path) -> Iterator[None]:
+    """Locks a file, which it creates if need be. Every other recorder that wants it waits until the block ends."""
     with _thread_lock:
-        if folder in _lock_descriptors:
+        if path in _lock_descriptors:
             # A signal handler has interrupted a call, which may still have been waiting for the lock.
-            lock_file(_lock_descriptors[folder], wait=True)
+            lock_file(_lock_descriptors[path], wait=True)
             yield
             return
-        with open(folder / LOCK_FILE, "ab", buffering=0) as file:
+        with open(path, "ab", buffering=0) as file:
             try:
-                _lock_descriptors[folder] = file.fileno()
+                _lock_descriptors[path] = file.fileno()
                 lock_file(file.fileno(), wait=True)
                 yield
             finally:
-                _lock_descriptors.pop(folder, None)
+                _lock_descriptors.pop(path, None)
 
 
 def json_lines(records: Iterable[dict[str, Any]]) -> bytes:

@@ -1,5 +1,8 @@
 """The `Recorder`, through which a program records its run."""
 
+import errno
+import hashlib
+import multiprocessing
 import os
 import time
 import uuid
@@ -28,6 +31,14 @@ def _shared_session(recorder_id: str, folder: Path) -> Session:
     A pool unpickles a recorder anew for each task, and each copy would otherwise read all events again.
     """
     return Session(folder)
+
+
+def _writer_id(recorder_id: str) -> str:
+    """Returns the id by which a build tells a restart. The workers of one program share theirs."""
+    if multiprocessing.parent_process() is None:
+        return recorder_id
+    # A program draws this key as it starts, and its children inherit it.
+    return hashlib.sha256(multiprocessing.current_process().authkey).hexdigest()[:32]
 
 
 class Recorder:
@@ -66,12 +77,16 @@ class Recorder:
         self.export_trajectory = export_trajectory
         self._closed = False
         self._id = uuid.uuid4().hex
+        self._writer = {"id": _writer_id(self._id), "opened_at": time.time()}
         self._reset_process_state()
         try:
-            (self.folder / LOCK_FILE).parent.mkdir(parents=True, exist_ok=True)
-            with self._locked_session() as session:
-                session.configure(settings)
-                session.save_tree()
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if not os.access(self.folder, os.W_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+            if settings or self._has_session():
+                with self._locked_session() as session:
+                    session.configure(settings)
+                    session.save_tree()
         except OSError as error:
             raise TracemillError(f"cannot record to {self.folder}: {error.strerror}") from error
 
@@ -110,6 +125,8 @@ class Recorder:
 
     def ideas(self) -> dict[str, dict[str, Any]]:
         """Returns the ideas by id: `parent_id`, `hypothesis`, `status`, `score`, `test_score` and `insight`."""
+        if not self._has_session():
+            return {}
         with self._locked_session() as session:
             return session.ideas()
 
@@ -141,11 +158,11 @@ class Recorder:
         """Records how long the block takes, even if it raises."""
         self._check_open()
         span = checked_span(scope, side, generation, index, parallel_workers)
-        start = time.perf_counter()
+        started_at, start = time.time(), time.perf_counter()
         try:
             yield
         finally:
-            self._append_timings([(span, time.perf_counter() - start)])
+            self._append_timings([(span, time.perf_counter() - start, started_at)])
 
     @contextmanager
     def timed_batch(
@@ -155,13 +172,13 @@ class Recorder:
         self._check_open()
         size = arguments.whole("size", size, 0)
         whole = checked_span("generation", side, generation, size, parallel_workers)
-        start = time.perf_counter()
+        started_at, start = time.time(), time.perf_counter()
         try:
             yield
         finally:
             seconds = time.perf_counter() - start
-            members = [(whole._replace(scope="evaluation", member=at), seconds / size) for at in range(size)]
-            self._append_timings([*members, (whole, seconds)])
+            members = [(whole._replace(scope="evaluation", member=at), seconds / size, None) for at in range(size)]
+            self._append_timings([*members, (whole, seconds, started_at)])
 
     def rollout(
         self,
@@ -175,9 +192,10 @@ class Recorder:
         """Opens a rollout for a `with` block. It is written when the block ends, as failed if the block raises.
 
         Advantages are measured among the rollouts of one step and phase that share a `group`, or else a `task`.
+        Those that a restart records again are a group of their own.
         """
         self._check_open()
-        return Rollout(self.folder, task, group, step, phase, model)
+        return Rollout(self.folder, self._writer, task, group, step, phase, model)
 
     def episode(self, episode: Any) -> None:
         """Records a verifiers Episode or its dict, with every array in binary."""
@@ -185,13 +203,13 @@ class Recorder:
         append_packed(self.folder, "episodes", pack_episode(episode))
 
     def close(self) -> None:
-        """Saves the idea tree and writes trajectory.jsonl. Closing again does nothing."""
-        if not self._closed:
+        """Saves the idea tree and writes trajectory.jsonl, if there are ideas or calls. Closing again does nothing."""
+        if not self._closed and self._has_session():
             with self._locked_session() as session:
                 session.save_tree()
                 if self.export_trajectory:
                     session.write_trajectory()
-            self._closed = True
+        self._closed = True
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -219,14 +237,20 @@ class Recorder:
         if self._closed:
             raise UsageError(f"the recorder of {self.folder} is closed. Open a new Recorder on the folder to go on.")
 
+    def _has_session(self) -> bool:
+        """Returns whether the folder has any of Arbor's files. Rollouts, episodes and timings need none."""
+        return (self.folder / "events.jsonl").exists() or (self.folder / LOCK_FILE).parent.exists()
+
     @contextmanager
     def _locked_session(self) -> Iterator[Session]:
         """Locks the folder, and yields its session with all that other recorders have written."""
-        with locked(self.folder):
+        if self._session is None:
+            (self.folder / LOCK_FILE).parent.mkdir(exist_ok=True)
+        with locked(self.folder / LOCK_FILE):
             self._session = self._session or _shared_session(self._id, self.folder)
             self._session.catch_up()
             yield self._session
 
-    def _append_timings(self, spans: list[tuple[Span, float]]) -> None:
-        with locked(self.folder):
-            append_timings(self.folder / "walltime.csv", spans)
+    def _append_timings(self, spans: list[tuple[Span, float, float | None]]) -> None:
+        with locked(path := self.folder / "walltime.csv"):
+            append_timings(path, spans)

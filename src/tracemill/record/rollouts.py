@@ -3,28 +3,53 @@
 import math
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from tracemill.errors import UsageError, unknown_name
-from tracemill.providers.openai import logprob_values
+from tracemill.errors import BadRecord, UsageError, unknown_name
+from tracemill.model.columns import SamplingMask, TopLogprobs
+from tracemill.model.token_arrays import (
+    NO_ROUTING,
+    continued_routing,
+    covers,
+    read_sampling_mask,
+    read_top_logprobs,
+    routing_array,
+    routing_start,
+)
+from tracemill.providers.openai import logprob_values, top_logprobs_in, top_token_arrays
 from tracemill.providers.responses import is_bare_message
 from tracemill.record import arguments
 from tracemill.record.calls import Response, parse_response, without_nulls
 from tracemill.record.files import append_packed
 from tracemill.record.packing import from_tensor, pack, plain
+from tracemill.record.repeats import shared_items, shared_rows, snapshot
 
 _PHASES = ("train", "eval")
 _ID_ARRAYS = ("prompt_ids", "token_ids")
+_FLAT_ARRAYS = ("token_ids", "logprobs", "trainer_logprobs", "reference_logprobs", "entropies")
+_RAGGED_ARRAYS: dict[str, Callable[[Any], TopLogprobs | SamplingMask]] = {
+    "top_logprobs": read_top_logprobs,
+    "sampling_mask": read_sampling_mask,
+}
+# A prompt ends in a few ids that open the reply, which later prompts need not repeat. So ids say nothing exact about
+# the latest messages, and those are always compared in full.
+_REPLY_OPENING = 16
+_ALWAYS_COMPARED = 64
 
 
 class Rollout:
-    """The rollout that `Recorder.rollout` opens for one `with` block. Nothing is written until that block ends."""
+    """The rollout that `Recorder.rollout` opens for one `with` block. Nothing is written until that block ends.
 
-    def __init__(self, folder: Path, task: Any, group: Any, step: Any, phase: Any, model: Any) -> None:
+    A turn is stored as how many messages, ids and rows of routing it keeps of the turn before, and what follows those.
+    """
+
+    def __init__(
+        self, folder: Path, writer: dict[str, Any], task: Any, group: Any, step: Any, phase: Any, model: Any
+    ) -> None:
         if phase is not None and phase not in _PHASES:
             raise unknown_name("phase", str(phase), _PHASES)
         self._folder = folder
@@ -35,15 +60,15 @@ class Rollout:
             "step": None if step is None else arguments.whole("step", step, 0),
             "phase": phase,
             "model": None if model is None else arguments.text("model", model),
+            "recorder": writer,
             "rewards": {},
             "turns": [],
         }
         self._state: Literal["new", "open", "ended"] = "new"
-        # The last turn's messages, and its prompt and completion as one array. A turn is stored without what repeats.
-        self._messages: list[Any] = []
-        self._ids: np.ndarray | None = None
-        # The messages as they were given, without a response's `instructions`.
-        self._given: list[Any] = []
+        self._messages, self._ids = _Messages(), _Ids()
+        # What the last turn had of these. The routing begins at its first token.
+        self._routing: np.ndarray = NO_ROUTING
+        self._instructions: str | None = None
         self._tools: Any = None
 
     def turn(
@@ -57,33 +82,51 @@ class Rollout:
         trainer_logprobs: Any = None,
         reference_logprobs: Any = None,
         entropies: Any = None,
+        top_logprobs: Any = None,
+        sampling_mask: Any = None,
+        routed_experts: Any = None,
         tools: Any = None,
         temperature: float | None = None,
         finish_reason: str | None = None,
     ) -> None:
         """Records one model call: all that was sent, and the reply as text, a message or a provider's response.
 
-        Each array after `token_ids` has one value for each of those tokens. A call that is refused records nothing.
+        Each array after `token_ids` has a value or a row for each of those tokens, and `top_logprobs` is a pair of
+        ids and logprobs. `routed_experts` is tokens x layers x k, for the prompt too. What is given here wins over
+        what a response holds. A call that is refused records nothing.
         """
         self._check_open()
-        arrays = {
+        given = {
             "prompt_ids": prompt_ids,
             "token_ids": token_ids,
             "logprobs": logprobs,
             "trainer_logprobs": trainer_logprobs,
             "reference_logprobs": reference_logprobs,
             "entropies": entropies,
+            "top_logprobs": top_logprobs,
+            "sampling_mask": sampling_mask,
+            "routed_experts": routed_experts,
+            "tools": None if tools is None else arguments.tools(tools),
+            "temperature": None if temperature is None else arguments.number("temperature", temperature),
+            "finish_reason": None if finish_reason is None else arguments.word("finish_reason", finish_reason),
         }
-        given = _copy_messages(messages, self._given)
-        turn = _checked_turn(given, reply, arrays, temperature, finish_reason)
-        if tools is not None:
-            tools = arguments.tools(tools)
-        if tools and tools != self._tools:
-            turn["tools"] = self._tools = tools
-        self._record["turns"].append(plain(self._without_repeats(turn), ("turn",)))
-        self._given, self._messages = given, turn["messages"]
-        has_ids = "prompt_ids" in turn and "token_ids" in turn
-        self._ids = np.concatenate([turn["prompt_ids"], turn["token_ids"]]) if has_ids else None
+        turn = without_nulls(_reply_fields(reply)) | without_nulls(given)
+        prompt, instructions = turn.pop("prompt_ids", None), turn.pop("instructions", None) or None
+        try:
+            turn |= _sampled_arrays(turn)
+            if prompt is not None:
+                prompt, turn["kept_ids"], turn["new_prompt_ids"] = self._ids.compare(prompt)
+            if "routed_experts" in turn:
+                turn |= self._routing_fields(turn.pop("routed_experts"), turn, from_server=routed_experts is None)
+        except BadRecord as error:
+            raise UsageError(str(error)) from None
+        turn["kept_messages"], turn["new_messages"] = self._messages.compare(messages, turn.get("kept_ids", 0))
+        if instructions != self._instructions:
+            turn["instructions"] = instructions
+        if turn.get("tools") in (None, [], self._tools):
+            turn.pop("tools", None)
+        self._record["turns"].append(plain(turn, ("turn",)))
+        self._remember(turn, messages, prompt)
 
     def reward(self, total: float | None = None, /, **parts: float | None) -> None:
         """Records the reward, which is the sum of all parts given.
@@ -111,19 +154,127 @@ class Rollout:
             self._record["error"] = {"type": type(error).__name__, "message": str(error)}
         append_packed(self._folder, "rollouts", pack(self._record))
 
-    def _without_repeats(self, turn: dict[str, Any]) -> dict[str, Any]:
-        """Returns the turn without the messages and prompt ids that repeat the last turn."""
-        stored = dict(turn)
-        sent, prompt = turn["messages"], turn.get("prompt_ids")
-        if self._messages and sent[: len(self._messages)] == self._messages:
-            stored.update(messages=sent[len(self._messages) :], extends_messages=True)
-        if prompt is not None and self._ids is not None and np.array_equal(prompt[: len(self._ids)], self._ids):
-            stored.update(prompt_ids=prompt[len(self._ids) :], extends_ids=True)
-        return stored
+    def _routing_fields(self, logged: Any, turn: dict[str, Any], from_server: bool) -> dict[str, Any]:
+        """Returns the fields that store a turn's routing, without the rows that earlier turns hold."""
+        routing = routing_array(from_tensor(logged))
+        if routing.ndim == 4 and len(routing) == 1:
+            routing = routing[0]
+        if routing.ndim != 3 and not from_server:
+            raise UsageError(f"`routed_experts` must have the shape tokens x layers x k, not {routing.shape}")
+        if "kept_ids" not in turn or "token_ids" not in turn or routing.ndim != 3:
+            return {"routed_experts": routing}
+        tokens = turn["kept_ids"] + len(turn["new_prompt_ids"]) + len(turn["token_ids"])
+        # The tokens that are stored on earlier replies, with their routing.
+        earlier = len(self._ids) if turn["kept_ids"] == len(self._ids) else 0
+        is_own = not from_server and len(routing) == tokens - earlier
+        start = earlier if is_own else routing_start(routing, tokens)
+        if not covers(routing, tokens - start) or start > earlier:
+            if from_server:
+                return {"routed_experts": routing}
+            raise UsageError(
+                f"`routed_experts` has {len(routing)} rows, but needs one for each of the {tokens} tokens of the "
+                "prompt and the reply. The last may be missing."
+            )
+        if earlier:
+            # The row before the new tokens is the one that the last turn lacked.
+            first = max(start, earlier - 1)
+            return {"routing_start": first, "new_routing": routing[first - start :]}
+        kept = shared_rows(self._routing, routing)
+        return {"routing_start": kept, "new_routing": routing[kept:]}
+
+    def _remember(self, turn: dict[str, Any], messages: Any, prompt: Any) -> None:
+        """Makes a recorded turn the one that the next is compared with."""
+        self._instructions = turn.get("instructions", self._instructions)
+        self._tools = turn.get("tools", self._tools)
+        has_ids = prompt is not None and "token_ids" in turn
+        self._messages.update(messages, turn, len(prompt) if has_ids else None)
+        if has_ids:
+            self._ids.update(prompt, turn["kept_ids"], turn["token_ids"])
+        else:
+            self._ids = _Ids()
+        self._routing = continued_routing(self._routing, turn.get("routing_start", 0), turn.get("new_routing"))
 
     def _check_open(self) -> None:
         if self._state != "open":
             raise UsageError("this rollout is not open. Use it inside `with run.rollout(...) as rollout:`.")
+
+
+class _Messages:
+    """The messages of the last turn."""
+
+    def __init__(self) -> None:
+        # As they were recorded, as the program's own objects, and as those objects were at the time.
+        self._recorded: list[Any] = []
+        self._objects: list[Any] = []
+        self._snapshots: list[Any] = []
+        # For the turns that the last one went on from: the length of the prompt, in ids and in messages.
+        self._prompts: list[tuple[int, int]] = []
+
+    def compare(self, messages: Any, kept_ids: int) -> tuple[int, list[Any]]:
+        """Returns how many of the messages repeat the last turn's, and a checked copy of the others."""
+        kept = self._unchanged(messages, kept_ids) if type(messages) is list else 0
+        new = arguments.messages(messages[kept:] if kept else messages)
+        # Other objects may still say the same.
+        same = shared_items(self._recorded[kept:], new)
+        return kept + same, new[same:]
+
+    def _unchanged(self, messages: list[Any], kept_ids: int) -> int:
+        """Returns how many first messages are as they were.
+
+        An edit in place shows in the ids of the prompt. So where those are kept, it is enough that the objects are.
+        """
+        vouched = next((count for length, count in reversed(self._prompts) if length <= kept_ids), 0)
+        start = min(vouched, shared_items(self._objects, messages)) - _ALWAYS_COMPARED if vouched else 0
+        if start <= 0:
+            return shared_items(self._snapshots, messages)
+        return start + shared_items(self._snapshots[start:], messages[start:])
+
+    def update(self, messages: Any, turn: dict[str, Any], prompt_length: int | None) -> None:
+        """Takes the messages of a recorded turn."""
+        kept, new = turn["kept_messages"], turn["new_messages"]
+        self._recorded[kept:] = new
+        self._objects[kept:] = messages[kept:] if type(messages) is list else new
+        self._snapshots[kept:] = map(snapshot, self._objects[kept:])
+        if prompt_length is None:
+            self._prompts.clear()
+            return
+        longest = turn["kept_ids"] + _REPLY_OPENING
+        while self._prompts and (self._prompts[-1][0] > longest or self._prompts[-1][1] > kept):
+            self._prompts.pop()
+        self._prompts.append((prompt_length, len(self._recorded)))
+
+
+class _Ids:
+    """The prompt and completion of the last turn: a list if the program gives lists, and otherwise an array."""
+
+    def __init__(self) -> None:
+        self._known: list[int] | np.ndarray = []
+        self._prompt_length = 0
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def compare(self, prompt: Any) -> tuple[Any, int, np.ndarray]:
+        """Returns the prompt as a flat list or array, how many of its ids repeat, and a checked copy of the others."""
+        if type(prompt) is list and prompt and type(prompt[0]) is int:
+            known = self._known if isinstance(self._known, list) else self._known.tolist()
+            kept = shared_items(known, prompt)
+            return prompt, kept, _flat_array("prompt_ids", prompt[kept:])
+        prompt = _flat_array("prompt_ids", prompt)
+        kept = shared_rows(np.asarray(self._known), prompt)
+        return prompt, kept, prompt[kept:]
+
+    def update(self, prompt: Any, kept: int, token_ids: np.ndarray) -> None:
+        """Takes the ids of a turn, of which `compare` gave `prompt` and `kept`."""
+        if type(prompt) is not list:
+            self._known = np.concatenate([prompt, token_ids])
+        elif isinstance(self._known, list):
+            # The program's own objects compare fastest, so they also replace the last completion.
+            start = min(kept, self._prompt_length)
+            self._known[start:] = prompt[start:] + token_ids.tolist()
+        else:
+            self._known = prompt + token_ids.tolist()
+        self._prompt_length = len(prompt)
 
 
 def _score(name: str, value: Any) -> float:
@@ -132,34 +283,25 @@ def _score(name: str, value: Any) -> float:
     return math.nan if number is None else number
 
 
-def _copy_messages(messages: Any, earlier: list[Any]) -> list[Any]:
-    """Returns a checked copy of `messages`. What repeats `earlier`, the last turn's copy, is not copied again."""
-    repeats = False
-    # An array inside a message has no single truth value.
-    with suppress(ValueError, RuntimeError):
-        repeats = type(messages) is list and messages[: len(earlier)] == earlier
-    if repeats:
-        return [*earlier, *arguments.messages(messages[len(earlier) :])]
-    return arguments.messages(messages)
-
-
-def _checked_turn(
-    sent: list[Any], reply: Any, arrays: dict[str, Any], temperature: Any, finish_reason: Any
-) -> dict[str, Any]:
-    """Returns a turn as plain values and flat arrays. What the caller gives wins over what a response holds."""
-    given = arrays | {
-        "temperature": None if temperature is None else arguments.number("temperature", temperature),
-        "finish_reason": None if finish_reason is None else arguments.word("finish_reason", finish_reason),
-    }
-    turn = {"messages": sent} | without_nulls(_reply_fields(reply)) | without_nulls(given)
-    if instructions := turn.pop("instructions", None):
-        turn["messages"] = [{"role": "system", "content": instructions}, *sent]
-    turn |= {name: _flat_array(name, turn[name]) for name in arrays if name in turn}
-    lengths = {name: len(turn[name]) for name in arrays if name in turn and name != "prompt_ids"}
+def _sampled_arrays(turn: dict[str, Any]) -> dict[str, Any]:
+    """Returns checked copies of the turn's arrays that have a value or a row for each sampled token."""
+    arrays: dict[str, Any] = {name: _flat_array(name, turn[name]) for name in _FLAT_ARRAYS if name in turn}
+    lengths = {name: len(array) for name, array in arrays.items()}
+    for name, read in _RAGGED_ARRAYS.items():
+        if name in turn:
+            ragged = read(_without_tensors(turn[name]))
+            arrays[name], lengths[name] = ragged._asdict(), len(ragged.counts)
     if len(set(lengths.values())) > 1:
         found = ", ".join(f"`{name}` has {length}" for name, length in lengths.items())
         raise UsageError(f"the arrays of a turn need one value for each sampled token, but {found}")
-    return turn
+    return arrays
+
+
+def _without_tensors(value: Any) -> Any:
+    """Returns a tensor as an array, and does the same inside lists and tuples of rows."""
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
+        return list(map(_without_tensors, value))
+    return from_tensor(value)
 
 
 def _reply_fields(reply: Any) -> dict[str, Any]:
@@ -188,8 +330,15 @@ def _response_fields(response: Response) -> dict[str, Any]:
         "incomplete": reply.incomplete,
         "prompt_ids": choice.prompt_ids,
         "token_ids" if response.has_all_ids else "partial_token_ids": choice.completion_ids,
-        "logprobs": logprob_values(choice.logprobs) if choice.logprobs else None,
+        "sampling_mask": choice.sampling_mask and choice.sampling_mask._asdict(),
+        "routed_experts": choice.routing,
     }
+    if choice.logprobs:
+        fields["logprobs"] = logprob_values(choice.logprobs)
+        if top := top_logprobs_in(choice.logprobs):
+            fields["top_logprobs"] = top._asdict()
+        else:
+            fields["arrays"] = top_token_arrays(choice.logprobs) or None
     if state := response.server_state:
         if type(state.instructions) is str:
             fields["instructions"] = state.instructions

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from tracemill.errors import TracemillError
 from tracemill.record import arguments
 
-_HEADER = b"scope,side,generation,index,parallel_workers,wall_seconds\r\n"
-_WHOLE_ROW = re.compile(rb"(\.\d{6}|wall_seconds|[\r#])\Z")
+# A file that was begun with only these columns keeps them.
+_COLUMNS_WITHOUT_START = b"scope,side,generation,index,parallel_workers,wall_seconds"
+_HEADER = _COLUMNS_WITHOUT_START + b",started_at\r\n"
+_WHOLE_ROW = re.compile(rb"(\.\d{6},?|started_at|[\r#])\Z")
 # No number holds this, so a row that does is rejected.
 _UNFINISHED = b"#"
 
@@ -39,13 +41,16 @@ def checked_span(scope: Any, side: Any, generation: Any, index: Any, parallel_wo
     )
 
 
-def append_timings(path: Path, spans: Iterable[tuple[Span, float]]) -> None:
-    """Appends a row for each span and its seconds. The folder must be locked."""
-    text = io.StringIO()
-    csv.writer(text).writerows((*span, f"{seconds:.6f}") for span, seconds in spans)
-    rows = text.getvalue().encode()
+def append_timings(path: Path, spans: Iterable[tuple[Span, float, float | None]]) -> None:
+    """Appends a row for each span, its seconds and its start, if that is known. The file must be locked."""
     with open(path, "a+b") as file:
-        file.write(_before_next_row(file, path))
+        opening, has_starts = _before_next_row(file, path)
+        text = io.StringIO()
+        for span, seconds, started_at in spans:
+            start_cell = ["" if started_at is None else f"{started_at:.6f}"] if has_starts else []
+            csv.writer(text).writerow([*span, f"{seconds:.6f}", *start_cell])
+        rows = text.getvalue().encode()
+        file.write(opening)
         start = file.seek(0, os.SEEK_END)
         # A row cut off inside 12.345678 would read as 12.3. So its place is filled first, and then written over.
         file.write(_UNFINISHED * len(rows))
@@ -54,17 +59,22 @@ def append_timings(path: Path, spans: Iterable[tuple[Span, float]]) -> None:
         file.write(rows)
 
 
-def _before_next_row(file: io.BufferedRandom, path: Path) -> bytes:
-    """Returns what must precede a new row: the missing part of the header, or the end of a torn row."""
+def _before_next_row(file: io.BufferedRandom, path: Path) -> tuple[bytes, bool]:
+    """Returns what must precede a new row, and whether the file has a column for starts.
+
+    That is the missing part of the header, or the end of a torn row.
+    """
     file.seek(0)
-    first = file.read(2 * len(_HEADER))
+    first = file.read(2 * len(_HEADER)).removeprefix(b"\xef\xbb\xbf")
     if _HEADER.startswith(first):
-        return _HEADER[len(first) :]
-    if first.splitlines()[0].removeprefix(b"\xef\xbb\xbf") != _HEADER.rstrip():
+        return _HEADER[len(first) :], True
+    header = first.splitlines()[0]
+    if header not in (_HEADER.rstrip(), _COLUMNS_WITHOUT_START):
         raise TracemillError(f"{path} does not start with the header {_HEADER.decode().rstrip()}. Rename the file.")
+    has_starts = header != _COLUMNS_WITHOUT_START
     file.seek(-16, os.SEEK_END)
     last = file.read()
     if last.endswith(b"\n"):
-        return b""
+        return b"", has_starts
     ending = b"\n" if last.endswith(b"\r") else b"\r\n"
-    return ending if _WHOLE_ROW.search(last) else _UNFINISHED + ending
+    return ending if _WHOLE_ROW.search(last) else _UNFINISHED + ending, has_starts

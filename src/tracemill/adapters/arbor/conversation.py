@@ -19,6 +19,7 @@ from tracemill.model.fields import expect, extra_fields
 from tracemill.model.incomplete import Incomplete
 from tracemill.model.jsontext import dumps_or_none, is_cut_off, loads_counting
 from tracemill.model.message import chain, last_reply
+from tracemill.model.token_arrays import read_sampling_mask, routing_array
 from tracemill.providers.anthropic import iteration_calls
 from tracemill.providers.messages import output_to_reply, to_conversation, to_messages
 from tracemill.providers.openai import keep_logprobs
@@ -33,7 +34,7 @@ _REASONING_STUB = "[IDEATE reasoning elided post-commit]"
 _ADDED = re.compile(r"Added node (\S+) \(depth=")
 _RECORD_KEYS = frozenset(
     "model messages output input_tokens cached_tokens output_tokens logprobs token_ids prompt_token_ids "
-    "finish_reason incomplete tools has_instructions".split()
+    "finish_reason incomplete tools has_instructions routed_experts sampling_mask".split()
 )
 # The start of a list that no log holds. It stands for the part of a line that repeats the line before.
 _MARK = b'["%s"' % uuid.uuid4().hex.encode()
@@ -121,6 +122,7 @@ class _TokenTrace:
         rows, call = _reply(logged), _traced_call(logged)
         prompt_ids = vector(logged.get("prompt_token_ids"), INT32, "prompt_token_ids")
         completion_ids = vector(logged.get("token_ids"), INT32, "token_ids")
+        routing = routing_array(logged["routed_experts"]) if logged.get("routed_experts") else None
         advisors = iteration_calls(logged.get("iterations"), call.model)
         # A line without tools keeps those of the line before.
         tools = tools_text(expect(logged.get("tools"), list, "`tools`")) or self._tree.opening.tools
@@ -142,6 +144,7 @@ class _TokenTrace:
             self._tree.store()
         else:
             call.node = self._tree.reply(rows, prompt_ids, completion_ids)
+            self._tree.keep_routing(routing)
             if type(response_id := logged.get("response_id")) is str and response_id:
                 self._responses.setdefault(response_id, _Response(len(self._tree.messages) - 1, rows, instructions))
         self._calls += [call, *advisors]
@@ -236,6 +239,8 @@ def _reply(logged: dict[str, Any]) -> list[Message]:
     rows = checked(output_to_reply(logged["output"]))
     reply = last_reply(rows)
     keep_logprobs(reply, logged.get("logprobs"))
+    if logged.get("sampling_mask"):
+        reply.sampling_mask = read_sampling_mask(logged["sampling_mask"])
     if reply.tool_calls and (hit_limit(logged.get("finish_reason")) or is_cut_off(reply.tool_calls[-1].arguments)):
         reply.incomplete = Incomplete.CUT_CALL
     mark_reply(rows, text(logged.get("incomplete")))

@@ -142,6 +142,7 @@ def _timing(run_id: str, cells: dict[str, str], layout: Layout) -> Timing:
         generation=whole("generation", 0),
         index=whole("index", 0),
         parallel_workers=whole("parallel_workers", 1),
+        started_at=parse_number(cells.get("started_at", ""), layout),
         wall_seconds=seconds,
         nested=scope in _NESTED_SCOPES,
     )

@@ -90,6 +90,7 @@ class LinkedCalls:
             tree.rewind(start)
             tree.add(context)
             node = tree.reply(reply.rows, reply.prompt_ids, reply.completion_ids)
+            tree.keep_routing(reply.routing)
             call.node = node if call.node is None else call.node
             nodes.append(len(tree.messages) - 1)
         if exchange.error:
@@ -342,11 +343,13 @@ def _bytes_held(message: Message) -> int:
     """Estimates the memory that a row takes."""
     texts = (message.content, message.parts, message.reasoning, message.tools, message.extra)
     arrays = (message.token_ids, message.mask, message.logprobs)
+    ragged = (*(message.top_logprobs or ()), *(message.sampling_mask or ()))
     return (
         _ROW_BYTES
         + sum(len(text) for text in texts if text)
         + sum(len(call.arguments) for call in message.tool_calls or ())
-        + sum(array.nbytes for array in arrays if array is not None)
+        + sum(array.nbytes for array in (*arrays, *ragged) if array is not None)
+        + (len(message.routed_experts.data) if message.routed_experts else 0)
         + sum(len(array.data) for array in message.arrays or ())
         + _TOKEN_TEXT_BYTES * len(message.token_bytes or ())
     )

@@ -9,10 +9,10 @@ from tracemill.adapters.rl.rollouts import Place, Rollout, id_of, rollout_adapte
 from tracemill.adapters.tree import Tree
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Message, Trace
-from tracemill.model.arrays import FLOAT32, INT32, raw_array, vector
-from tracemill.model.columns import NamedArray
+from tracemill.model.arrays import FLOAT32, INT32, vector
 from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps_or_none
+from tracemill.model.token_arrays import routing_array
 from tracemill.providers.messages import is_reply_item, output_to_reply, to_conversation
 from tracemill.providers.openai import incomplete_cause, output_finish_reason
 from tracemill.providers.stop_reasons import hit_limit
@@ -112,7 +112,7 @@ def _add_reply(tree: Tree, items: list[dict[str, Any]]) -> Call:
     node = tree.reply_start
     tree.messages[node].logprobs = logprobs
     if routed := items[-1].get("routed_experts"):
-        tree.messages[node].arrays = [NamedArray("logged_routed_experts", *raw_array(routed, "routed_experts"))]
+        tree.keep_routing(routing_array(routed), start=0)
     lengths = [None if ids is None else len(ids) for ids in (prompt_ids, token_ids)]
     return Call(node=node, input_tokens=lengths[0], output_tokens=lengths[1])
 

@@ -17,9 +17,11 @@ from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Episode, Message, Phase, Run, Trace
 from tracemill.model.arrays import named
+from tracemill.model.columns import SamplingMask, TopLogprobs
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none, finite
 from tracemill.model.message import chain
+from tracemill.model.token_arrays import as_stored, covers, keep_unaligned, with_last_row
 from tracemill.providers.roles import role_of
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
@@ -168,6 +170,13 @@ class Tokens:
         edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
         # Where each stretch of sampled tokens starts and ends.
         self.replies: list[list[int]] = edges.reshape(-1, 2).tolist()
+        self.routing: np.ndarray | None = None
+        # By their column: the top logprobs and the sampling mask, with a row for each sampled token.
+        self.ragged: dict[str, TopLogprobs | SamplingMask] = {}
+
+    def add_ragged(self, column: str, rows: TopLogprobs | SamplingMask) -> None:
+        """Adds top logprobs or a sampling mask, whose rows may be logged for the same tokens as a stream's values."""
+        self.ragged[column] = _rows_of(rows, self._sampled(column, np.arange(len(rows.counts))))
 
     def attach(self, trace: Trace) -> None:
         """Gives each reply of the trace its stretch of tokens, and its call.
@@ -184,12 +193,22 @@ class Tokens:
                 trace.messages[node].sampled = False
             nodes, ends = nodes[-1:], ends[-1:]
             trace.rewritten = True
+        routing = self.routing
+        if routing is not None and not covers(routing, len(self.ids)):
+            keep_unaligned(trace.messages[nodes[-1]], routing)
+            routing = None
+        elif routing is not None:
+            routing = with_last_row(routing, len(self.ids))
         start = done = 0
         for node, end in zip(nodes, ends, strict=True):
             message = trace.messages[node]
             message.token_ids, message.mask = self.ids[start:end], self.mask[start:end]
             sampled = int(np.count_nonzero(message.mask))
             set_streams(message, {name: values[done : done + sampled] for name, values in self.streams.items()})
+            for column, rows in self.ragged.items():
+                setattr(message, column, _rows_of(rows, slice(done, done + sampled)))
+            if routing is not None:
+                message.routed_experts = as_stored(routing[start:end])
             trace.calls.append(Call(node=node, input_tokens=start + int(message.mask.argmax()), output_tokens=sampled))
             start, done = end, done + sampled
 
@@ -204,6 +223,15 @@ class Tokens:
         raise BadRecord(
             f"`{name}` has {len(values)} values for {len(self.mask)} tokens, of which {sampled} are sampled"
         )
+
+
+def _rows_of(ragged: TopLogprobs | SamplingMask, rows: np.ndarray | slice) -> TopLogprobs | SamplingMask:
+    """Returns the values and counts of some tokens."""
+    *flat, counts = ragged
+    is_taken = np.zeros(len(counts), bool)
+    is_taken[rows] = True
+    values = np.repeat(is_taken, counts)
+    return ragged._make([*(part[values] for part in flat), counts[is_taken]])
 
 
 def set_streams(reply: Message, streams: dict[str, np.ndarray]) -> None:

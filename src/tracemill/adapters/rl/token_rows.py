@@ -29,10 +29,13 @@ from tracemill.adapters.transcripts.shapes import take_conversations
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message, Trace
 from tracemill.model.arrays import BOOL, FLOAT32, INT32, vector
+from tracemill.model.columns import TopLogprobs
 from tracemill.model.fields import identifier
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none, finite, loads
 from tracemill.model.message import chain
+from tracemill.model.token_arrays import covers, read_sampling_mask, read_top_logprobs, routing_array
+from tracemill.providers.openai import top_logprobs_in
 from tracemill.providers.tools import tools_text
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
@@ -43,6 +46,7 @@ _KEYS = frozenset(("input_ids", "loss_mask"))
 _STREAMS = ("logprobs", "advantages", "trainer_logprobs", "reference_logprobs", "entropies")
 _MASKS = ("loss_mask", "attention_mask")
 _ARRAYS = {"input_ids": INT32} | dict.fromkeys(_MASKS, BOOL) | dict.fromkeys(_STREAMS, FLOAT32)
+_ROUTING_KEYS = ("routed_experts", "rollout_routed_experts")
 _TASK_KEYS = ("answer", "reference_answer", "ground_truth", "solution")
 _STEP_FILE = r"(?i)(?:^|step[-_]?)#(?=\.)"
 _DECODER = TokenArrayDecoder(_ARRAYS, lambda row: [row])
@@ -114,11 +118,47 @@ def _take_tokens(rest: dict[str, Any]) -> Tokens:
     arrays = {name: _array(rest.pop(name), name) for name in _ARRAYS if name in rest}
     is_not_padding = arrays.pop("attention_mask", None)
     tokens = Tokens(arrays.pop("input_ids"), arrays.pop("loss_mask"), arrays)
+    _take_wide_arrays(rest, tokens)
     if is_not_padding is None or is_not_padding.all():
         return tokens
     if len(is_not_padding) != len(tokens.ids) or (tokens.mask & ~is_not_padding).any():
         raise BadRecord("`attention_mask` must have a value for each token id, and cover all of `loss_mask`")
-    return Tokens(tokens.ids[is_not_padding], tokens.mask[is_not_padding], tokens.streams)
+    unpadded = Tokens(tokens.ids[is_not_padding], tokens.mask[is_not_padding], tokens.streams)
+    unpadded.ragged, unpadded.routing = tokens.ragged, tokens.routing
+    routing = tokens.routing
+    if routing is not None and len(routing) > len(unpadded.ids) and covers(routing, len(tokens.ids)):
+        unpadded.routing = routing[is_not_padding[: len(routing)]]
+    return unpadded
+
+
+def _take_wide_arrays(rest: dict[str, Any], tokens: Tokens) -> None:
+    """Moves the arrays that have a row for each token from `rest` to `tokens`."""
+    for key in _ROUTING_KEYS:
+        if rest.get(key):
+            tokens.routing = routing_array(rest.pop(key))
+    if rest.get("sampling_mask"):
+        tokens.add_ragged("sampling_mask", read_sampling_mask(rest.pop("sampling_mask")))
+    # A number is the request's setting. Tokens that are named by their text have no column, and stay in `extra`.
+    if type(logged := rest.get("top_logprobs")) in (list, dict) and (top := _top_logprobs(logged)):
+        tokens.add_ragged("top_logprobs", top)
+        del rest["top_logprobs"]
+
+
+def _top_logprobs(logged: Any) -> TopLogprobs | None:
+    """Reads ids and logprobs that are logged apart, or for each token as a server's entries or as `{id: logprob}`."""
+    first = next(filter(None, logged), None)
+    if first is None:
+        return None
+    if type(logged) is list and type(first) is dict:
+        logged = [[_entry(token, value) for token, value in (row or {}).items()] for row in logged]
+    elif type(logged) is dict or type(first) is not list or type(first[0]) is not dict:
+        return read_top_logprobs(logged)
+    return top_logprobs_in([{"top_logprobs": row} for row in logged])
+
+
+def _entry(token: str, logprob: Any) -> dict[str, Any]:
+    """Returns one item of `{token: logprob}` as an entry. JSON writes an id that is a key as its digits."""
+    return {"id": int(token), "logprob": logprob} if token.isdecimal() else {"token": token, "logprob": logprob}
 
 
 def _array(logged: Any, name: str) -> Any:

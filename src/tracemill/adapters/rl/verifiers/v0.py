@@ -4,10 +4,9 @@ from contextlib import suppress
 from typing import Any
 
 from tracemill.adapters.base import Unit
-from tracemill.adapters.metadata import grouping_in, task_column, weighted_rewards
+from tracemill.adapters.metadata import GROUPING_KEYS, grouping_in, task_column, weighted_rewards
 from tracemill.adapters.records import Record
 from tracemill.adapters.rl.packed import move_arrays_out
-from tracemill.adapters.rl.verifiers.nodes import routing
 from tracemill.adapters.rl.verifiers.v1 import folder_run_id, phases
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.transcripts.endings import note_stop_reasons
@@ -16,11 +15,12 @@ from tracemill.adapters.tree import Tree
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Episode, Message, Run, Trace
 from tracemill.model.arrays import BOOL, FLOAT32, INT32, vector
-from tracemill.model.columns import NamedArray, RawArray
+from tracemill.model.columns import NamedArray
 from tracemill.model.fields import expect, extra_fields, identifier
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
 from tracemill.model.message import Role, chain
+from tracemill.model.token_arrays import routing_array
 from tracemill.providers.messages import to_conversation
 from tracemill.reading import framing
 
@@ -35,6 +35,10 @@ _TASK_KEYS = ("example_id", "prompt", "answer", "info", "task")
 _KNOWN_KEYS = frozenset(
     (*_TASK_KEYS, *"completion reward error is_truncated stop_condition tool_defs metrics trajectory".split())
 )
+# Before `timing`, a row had these.
+_TIME_KEYS = ("generation_ms", "scoring_ms", "total_ms")
+# The numbers of a row that no reward function gave.
+_NOT_SCORES = _KNOWN_KEYS | GROUPING_KEYS | {*_TIME_KEYS, "id", "advantage", "num_turns", "total_tool_calls"}
 
 
 def read_metadata(unit: Unit, limit: int) -> dict[str, Any]:
@@ -57,7 +61,7 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
     if unit.file.kind == "msgpack":
         row = move_arrays_out(row | {"trajectory": None}, "", arrays)
     metrics = expect(row.get("metrics"), dict, "`metrics`")
-    reward, rewards = weighted_rewards({"reward": row["reward"]})
+    reward, rewards = weighted_rewards({"reward": row["reward"]} | _reward_functions(row, metrics))
     trace = Trace(
         trace_id=rollout_id,
         model=model,
@@ -72,7 +76,7 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
         extra=dumps_or_none(extra_fields(row, _KNOWN_KEYS.union(metrics))),
         messages=messages,
         calls=calls,
-        timings=phases(row.get("timing"), None, unit.context["step"]),
+        timings=phases(row.get("timing") or {key: row.get(key) for key in _TIME_KEYS}, None, unit.context["step"]),
     )
     _note_ending(trace, row.get("is_truncated"))
 
@@ -102,6 +106,21 @@ def store(row: dict[str, Any], record: Record, unit: Unit, metadata: dict[str, A
     sink.episode(episode)
     name = folder.rpartition("/")[2]
     sink.run(Run(run_id=run_id, format="verifiers", name=name, path=folder, model=model, task=metadata.get("env_id")))
+
+
+def _reward_functions(row: dict[str, Any], metrics: dict[str, Any]) -> dict[str, Any]:
+    """Returns what each reward function gave, as entries of `rewards`. Older rows have no `metrics` to list them.
+
+    Their weights are not logged, and `reward` already holds their sum, so each has the weight 0.
+    """
+    scores = {name: value for name, value in (metrics or row).items() if type(value) in (int, float)}
+    # An environment with tools counts the calls of each, beside their total.
+    counts = {name for name in scores if name.endswith("_calls")} if "total_tool_calls" in scores else ()
+    return {
+        name: {"score": float(score), "weight": 0.0}
+        for name, score in scores.items()
+        if name not in _NOT_SCORES and name not in counts and finite(score) is not None
+    }
 
 
 def _tools(row: dict[str, Any]) -> str | None:
@@ -168,7 +187,8 @@ def _from_trajectory(turns: Any) -> tuple[list[Message], list[Call]]:
             call.input_tokens = None if streams["prompt_ids"] is None else len(streams["prompt_ids"])
             call.output_tokens = len(completion)
             _keep_recorded_mask(reply, streams["completion_mask"], len(completion))
-            _keep_routing(reply, tokens.get("routed_experts"))
+            if routed := tokens.get("routed_experts"):
+                tree.keep_routing(routing_array(routed), start=0)
         calls.append(call)
     return tree.finish(), calls
 
@@ -181,12 +201,3 @@ def _keep_recorded_mask(reply: Message, mask: Any, length: int) -> None:
         reply.mask[-length:] = mask
         if reply.logprobs is not None and len(reply.logprobs) == length:
             reply.logprobs = reply.logprobs[mask]
-
-
-def _keep_routing(reply: Message, logged: Any) -> None:
-    """Keeps the routing of the tokens that the reply adds. A turn logs it for its whole prompt."""
-    raw = None if logged is None else routing(logged)
-    if raw is not None and reply.token_ids is not None and raw.shape[0]:
-        rows = min(len(reply.token_ids), raw.shape[0])
-        data = raw.data[len(raw.data) // raw.shape[0] * (raw.shape[0] - rows) :]
-        reply.routed_experts = RawArray(raw.dtype, [rows, *raw.shape[1:]], data)
