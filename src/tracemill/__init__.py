@@ -12,6 +12,7 @@ from tracemill.version import __version__
 if TYPE_CHECKING:
     from tracemill import release as release
     from tracemill.api import build, open
+    from tracemill.explore.collate import collate
     from tracemill.explore.dataset import Dataset
     from tracemill.folder.frames import save_view
     from tracemill.record import Recorder, read_episodes
@@ -23,6 +24,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "build",
+    "collate",
     "open",
     "read_episodes",
     "save_view",
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     "build": "api",
     "open": "api",
+    "collate": "explore.collate",
     "Dataset": "explore.dataset",
     "Recorder": "record",
     "read_episodes": "record",

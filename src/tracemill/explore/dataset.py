@@ -13,6 +13,7 @@ import polars as pl
 
 from tracemill import storage
 from tracemill.errors import TracemillError, UsageError, unknown_name
+from tracemill.explore import paired
 from tracemill.explore.notebook import DisplayedMessages
 from tracemill.explore.statistics import PASS_THRESHOLD, USUAL_K, by_step, by_task, scores_by_step
 from tracemill.explore.transcript import find_trace, read_transcript
@@ -98,6 +99,17 @@ class Dataset:
     def pass_rates(self, threshold: float = PASS_THRESHOLD, k: int | Iterable[int] = USUAL_K) -> pl.LazyFrame:
         """Returns the rows of `tasks` for another least reward that passes, or for other values of k."""
         return by_task(self.traces, threshold, k)
+
+    def compare(self, a: str, b: str) -> pl.DataFrame:
+        """Compares the rewards of the traces that meet two `--where` conditions, over the tasks that both have.
+
+        Returns one row: `tasks`, `mean_a`, `mean_b`, their `difference` (b minus a), and `low` and `high` of its 95%
+        interval.
+        """
+        from tracemill.explore.search import chosen_traces  # It imports this module.
+
+        of_a, of_b = ((traces for _, traces in chosen_traces(self, paired.COLUMNS, where)) for where in (a, b))
+        return paired.compare(of_a, of_b)
 
     def table(self, name: str) -> pl.LazyFrame:
         """Returns the table with this name."""

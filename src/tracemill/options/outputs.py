@@ -19,6 +19,11 @@ class View(NamedTuple):
     # How to train on it, for the card. `{length}` becomes a length that covers its longest row.
     trainer: str | None = None
 
+    @property
+    def has_recorded_tokens(self) -> bool:
+        """Whether its rows hold the ids that a run sampled, as `rl` and `rl-tree` do."""
+        return self.on_release == "drop tainted rows"
+
 
 class Export(NamedTuple):
     """A file in another program's format, written from a view or from tables."""
@@ -71,7 +76,16 @@ _VIEWS = [
             "`datasets: [{{path: FOLDER, name: sft-tokens, split: train, type: null}}]`."
         ),
     ),
-    View("rl", on_release="drop tainted rows", trainer="For RL trainers. TRL's `SFTTrainer` ignores `loss_mask`."),
+    View(
+        "rl",
+        on_release="drop tainted rows",
+        trainer="For RL trainers; `tracemill.collate` makes a batch of its rows. TRL's `SFTTrainer` ignores `loss_mask`.",
+    ),
+    View(
+        "rl-tree",
+        on_release="drop tainted rows",
+        trainer="For RL, through `tracemill.collate`. A row is a tree of tokens, so a plain causal mask is wrong for it.",
+    ),
     View(
         "preference",
         on_release="redact text",

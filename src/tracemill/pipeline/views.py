@@ -20,7 +20,7 @@ from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, faults_among, listed_reasons, manifest_entry
 from tracemill.views.edits.supply import read_supplies
 from tracemill.views.shard_views import ShardJob, measure_shard, shard_views
-from tracemill.views.trace_rows import DISTINCT, UNDECLARED, WRITTEN
+from tracemill.views.trace_rows import DISTINCT, REPEATED, UNDECLARED, WRITTEN
 
 # How many times as long a shard takes with a tokenizer.
 _TOKENIZER_COST = 30
@@ -61,6 +61,7 @@ def make_views(shards: Mapping[int, Shard], plans: Sequence[ShardPlan], options:
         *_missing_row_warnings(entries, options),
         *_undeclared_tool_warnings(counts),
         *_repetition_warnings(counts.get("sft", []), options),
+        *_tree_warnings(counts.get("rl", []), options),
     ]
     if options.tokenizes:
         from tracemill.views.tokens.sft_tokens import repetition_warnings
@@ -156,6 +157,18 @@ def _repetition_warnings(sft: Sequence[ViewCounts], options: Options) -> list[st
     sentences.append(f"--view sft-tokens needs only one row for each {'window' if has_windows else 'conversation'}.")
     sentences.append("So does --view chat, for a trainer that reads its column `trained`.")
     return [" ".join(sentences)]
+
+
+def _tree_warnings(rl: Sequence[ViewCounts], options: Options) -> list[str]:
+    """Names the view `rl-tree` if the rows of `rl` repeat most of their tokens."""
+    repeated = _remarks(rl)[REPEATED]
+    tokens = sum(length * rows for part in rl for length, rows in part.tokens.items())
+    if "rl-tree" in options.view_names or repeated <= tokens / 2:
+        return []
+    return [
+        f"{repeated / tokens:.0%} of the tokens in rl repeat the start of another row of their trace, as when a "
+        "template drops earlier reasoning. --view rl-tree holds each prefix once."
+    ]
 
 
 def _remarks(parts: Sequence[ViewCounts]) -> Counter[str]:

@@ -229,7 +229,7 @@ def rl(chains: Chains, wanted: np.ndarray) -> tuple[np.ndarray, pa.Table]:
     places = mask if has_logprobs.all() else mask[np.repeat(has_logprobs, of_row.sizes)]
     aligned = np.zeros(len(places), np.float32)
     aligned[places] = joined("logprobs").to_numpy()
-    columns = chains.inherited(made, "group_id", "step", "task_key", "truncated", "temperature") | {
+    columns = chains.inherited(made, "group_id", "step", "task_key", "truncated", "temperature", "phase", "model") | {
         "advantage": pa.array(chains.plan.column("advantage")[chains.batch.span], pa.float64()).filter(made),
         "num_tokens": pa.array(of_row.sizes),
         "input_ids": of_row.lists(joined("token_ids")),

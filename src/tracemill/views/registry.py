@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from tracemill.model.columns import Row
 from tracemill.model.conversation import Conversation
-from tracemill.views import chains, ideas, preference, rl, text
+from tracemill.views import chains, ideas, preference, rl, rl_tree, text
 from tracemill.views.reasons import LeftOut
 from tracemill.views.tokens.sft_tokens import sft_tokens
 from tracemill.views.view_input import ViewInput
@@ -25,6 +25,7 @@ BRANCH_MAKERS: dict[str, Callable[[ViewInput, Conversation], Rows]] = {
 # The other views are given each trace once.
 TRACE_MAKERS: dict[str, Callable[[ViewInput], Rows]] = {
     "rl": rl.rl,
+    "rl-tree": rl_tree.rl_tree,
     "preference": preference.preference,
     "prompts": text.prompts,
     "ideation": ideas.ideation,

@@ -17,7 +17,7 @@ from tracemill.views.view_input import ViewInput
 STREAMS = "^(reference_logprobs$|trainer_logprobs$|entropies$|loss_weights/)"
 
 
-class _Disagreement(Exception):
+class Disagreement(Exception):
     """An array, which the message names, does not have the length that its tokens call for."""
 
 
@@ -27,26 +27,29 @@ def rl(trace: ViewInput) -> Iterator[Rl | LeftOut]:
     # A bad reply gets no weight in any loss.
     weighted = {trace.tree.first + node for node in trace.bad_replies}
     try:
-        rows = [_row(trace, branch, weighted) for branch in trace.token_branches]
-    except _Disagreement as error:
+        rows = [branch_row(trace, branch, weighted) for branch in trace.token_branches]
+    except Disagreement as error:
         rows = [LeftOut(Reason.ARRAYS_DISAGREE.about(str(error)))]
     yield from rows
     yield from [LeftOut(Reason.BAD_REPLY)] * len(trace.bad_replies)
 
 
-def _row(trace: ViewInput, branch: Branch, weighted: set[int]) -> Rl | LeftOut:
-    """Joins the arrays of one branch. `weighted` holds the messages whose loss weights an earlier row has."""
+def branch_row(trace: ViewInput, branch: Branch, weighted: set[int], has_context: bool = False) -> Rl | LeftOut:
+    """Joins the arrays of one branch. `weighted` holds the messages whose loss weights an earlier row has.
+
+    With `has_context`, the path is only the end of a branch, and tokens come before it.
+    """
     path = _Path(trace.tree.batch, [trace.tree.first + node for node in branch.path])
     trained = [node in branch.trained for node in branch.path]
     if not any(count for count, is_trained in zip(path.sampled, trained, strict=True) if is_trained):
         return LeftOut(Reason.NO_TOKEN_IDS)
-    if path.mask[0]:
+    if path.mask[0] and not has_context:
         return LeftOut(Reason.NO_PROMPT_IDS)
     loss_mask = path.loss_mask(trained)
 
     logprobs = path.spread_column("logprobs", needed=[True] * len(trained))
     if logprobs is None and any(path.lengths("logprobs")):
-        raise _Disagreement("logprobs")
+        raise Disagreement("logprobs")
     advantages = path.spread_column("advantages", needed=trained)
     advantage = trace.selection.advantage
     if trace.options.advantage == "recorded" and advantage is None:
@@ -80,7 +83,18 @@ def _row(trace: ViewInput, branch: Branch, weighted: set[int]) -> Rl | LeftOut:
         temperature=trace.columns["temperature"],
         trainer_logprobs=path.optional_stream("trainer_logprobs", trained),
         entropies=path.optional_stream("entropies", trained),
+        phase=trace.columns["phase"],
+        model=trace.columns["model"],
     )
+
+
+def repeated_tokens(rows: Sequence[Rl]) -> int:
+    """Counts the tokens with which each of a trace's rows repeats the start of the row before it."""
+    repeated = 0
+    for earlier, later in pairwise(row.input_ids for row in rows):
+        differs = earlier[: len(later)] != later[: len(earlier)]
+        repeated += int(differs.argmax()) if differs.any() else len(differs)
+    return repeated
 
 
 class _Path:
@@ -90,7 +104,7 @@ class _Path:
         self.batch, self.rows = batch, rows
         self.tokens = self.lengths("token_ids")
         if self.lengths("mask") != self.tokens:
-            raise _Disagreement("mask")
+            raise Disagreement("mask")
         self.mask = self.joined("mask")
         self.bounds = list(pairwise(accumulate(self.tokens, initial=0)))
         self.sampled = [np.count_nonzero(self.mask[start:end]) for start, end in self.bounds]
@@ -135,7 +149,7 @@ class _Path:
         """Returns a stream that no loss needs. One that does not fit is None, and costs no row."""
         try:
             return self.stream(name, needed)
-        except _Disagreement:
+        except Disagreement:
             return None
 
     def sampling_mask(self) -> SamplingMask | None:
@@ -160,7 +174,7 @@ class _Path:
             for name, weights in arrays.items():
                 if name.startswith("loss_weights/") and len(weights):
                     if len(weights) != end - start:
-                        raise _Disagreement("loss_weights")
+                        raise Disagreement("loss_weights")
                     stream = streams.setdefault(name.partition("/")[2], np.zeros(len(self.mask), np.float32))
                     stream[start:end] = 0 if row in weighted else weights
         weighted.update(self.rows)
@@ -177,7 +191,7 @@ class _Path:
             return None
         parts = [to_numpy(RawArray(**raw)) for raw, _ in recorded]
         if any(part.shape != (tokens, *parts[0].shape[1:]) for part, (_, tokens) in zip(parts, recorded, strict=True)):
-            raise _Disagreement("routed_experts")
+            raise Disagreement("routed_experts")
         joined = np.concatenate(parts)
         return RawArray(joined.dtype.name, list(joined.shape), joined.tobytes())
 
@@ -197,7 +211,7 @@ class _Path:
     ) -> np.ndarray | None:
         """Puts one value for each sampled token in its place, and 0 elsewhere."""
         if any(length not in (0, sampled) for length, sampled in zip(lengths, self.sampled, strict=True)):
-            raise _Disagreement(name)
+            raise Disagreement(name)
         absent = [at for at, length in enumerate(lengths) if not length and self.sampled[at]]
         if not len(values) or any(needed[at] for at in absent):
             return None

@@ -86,7 +86,7 @@ class _ShardView:
         span, decisions = chains.batch.span, self.decisions
         taken = self._is_taken[span].copy()
         lost = ~taken & chains.has_replies & self._counts_losses
-        if self._view.name == "rl" and chains.has_replies.any():
+        if self._view.has_recorded_tokens and chains.has_replies.any():
             decisions.reply_tokens[span] = chains.of_trace.total(chains.sampled_tokens) * chains.has_replies
         if as_columns and lost.any() and not chains.context.ruler.is_exact:
             decisions.reply_tokens[span] = chains.reply_tokens(lost & chains.is_chain)

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tracemill.folder.schema.views import Chat, Kto, Preference
+from tracemill.folder.schema.views import Chat, Kto, Preference, Rl
 from tracemill.model.columns import Row
 from tracemill.model.conversation import Conversation
 from tracemill.options.outputs import View
@@ -20,6 +20,7 @@ from tracemill.views.edits.stored import EditsWriter, row_key
 from tracemill.views.edits.supply import undeclared
 from tracemill.views.reasons import LeftOut, Reason
 from tracemill.views.registry import BRANCH_MAKERS, TRACE_MAKERS, Rows
+from tracemill.views.rl import repeated_tokens
 from tracemill.views.tokens.ruler import Ruler
 from tracemill.views.trainer_json import message_json
 from tracemill.views.view_input import ShardContext, ViewInput
@@ -27,6 +28,8 @@ from tracemill.views.view_input import ShardContext, ViewInput
 # The keys of `remarks`, which a build may warn of. The first counts traces that call tools which they do not declare.
 # The others count characters: those of the rows, and those of the conversations that the rows were made from.
 UNDECLARED, WRITTEN, DISTINCT = "undeclared", "written", "distinct"
+# This one counts the tokens of `rl` that a tree would hold only once.
+REPEATED = "repeated"
 
 
 class RowMaker:
@@ -48,7 +51,10 @@ class RowMaker:
         self.lost, self._calls_undeclared = {}, False
         if self._view.name in BRANCH_MAKERS:
             return self._branch_rows(trace)
-        return map(self._within_limit, TRACE_MAKERS[self._view.name](trace))
+        rows = list(map(self._within_limit, TRACE_MAKERS[self._view.name](trace)))
+        if self._view.name == "rl":
+            self.remarks[REPEATED] += repeated_tokens([row for row in rows if isinstance(row, Rl)])
+        return rows
 
     def _branch_rows(self, trace: ViewInput) -> Iterator[Row | LeftOut]:
         for conversation, lost in trace.to_label if self._view.name == "kto" else trace.edited:

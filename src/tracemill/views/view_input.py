@@ -33,6 +33,8 @@ TRACE_COLUMNS = (
     "step",
     "truncated",
     "temperature",
+    "phase",
+    "model",
     "source",
     "replies",
     "tool_calls",

@@ -39,6 +39,9 @@ Edited = Column[bool, BOOL, "Whether its context or text is no longer what the m
 Gain = Column[float | None, FLOAT, "The idea's reward minus the baseline."]
 Improvement = Column[float | None, FLOAT, "The idea's reward minus that of the trunk that it started from."]
 PerToken = Column[np.ndarray | None, FLOATS, "As recorded, one per token; 0 where not sampled."]
+Phase = Column[str | None, TEXT, "`train` or `eval`, if the log says."]
+Model = Column[str | None, TEXT, "The model that was sampled."]
+_LOSS_WEIGHTS = pa.list_(pa.struct([("name", TEXT), ("values", FLOATS)]))
 
 
 class ViewRow(Row):
@@ -96,9 +99,7 @@ class Rl(ViewRow):
     advantages: PerToken
     reference_logprobs: PerToken
     loss_weights: Column[
-        list[LossWeights] | None,
-        pa.list_(pa.struct([("name", TEXT), ("values", FLOATS)])),
-        "As recorded, one per token; 0 on nodes that an earlier row holds.",
+        list[LossWeights] | None, _LOSS_WEIGHTS, "As recorded, one per token; 0 on nodes that an earlier row holds."
     ]
     routed_experts: Column[RawArray | None, RAW_ARRAY, "Tokens x layers x k, in the widest type on the branch."]
     sampling_mask: Column[SamplingMask | None, SAMPLING_MASK, "`counts` has one entry per token."]
@@ -109,6 +110,40 @@ class Rl(ViewRow):
     temperature: Column[float | None, FLOAT, "The sampling temperature, if the trace logs just one."]
     trainer_logprobs: PerToken
     entropies: PerToken
+    phase: Phase
+    model: Model
+
+
+class RlTree(ViewRow):
+    """A trace's rows of `rl` as one tree of tokens, depth first, with each distinct prefix once."""
+
+    group_id: Column[str | None, TEXT, "The group that the advantage is measured in."]
+    advantage: Column[float | None, FLOAT, "As `--advantage` defines it. Null if it differs between branches."]
+    num_tokens: Column[int, INT64, "The length of `input_ids`."]
+    input_ids: Column[np.ndarray, INTS, "The recorded tokens."]
+    position_ids: Column[np.ndarray, INTS, "Each token's position on its own path."]
+    parents: Column[np.ndarray, INTS, "The index of the token before it on its path, or -1."]
+    subtree_end: Column[np.ndarray, INTS, "Token j sees token i if i <= j < `subtree_end[i]`."]
+    loss_mask: Column[np.ndarray, BOOLS, "True on the sampled tokens to train."]
+    logprobs: PerToken
+    advantages: PerToken
+    reference_logprobs: PerToken
+    trainer_logprobs: PerToken
+    entropies: PerToken
+    loss_weights: Column[list[LossWeights] | None, _LOSS_WEIGHTS, "As recorded, one per token."]
+    routed_experts: Column[
+        RawArray | None,
+        RAW_ARRAY,
+        "Tokens x layers x k. A shared token has that of one of its branches.",
+    ]
+    sampling_mask: Column[SamplingMask | None, SAMPLING_MASK, "`counts` has one entry per token."]
+    top_logprobs: Column[TopLogprobs | None, TOP_LOGPROBS, "`counts` has one entry per token."]
+    step: Column[int | None, INT64, "The training step."]
+    task_key: Column[str | None, TEXT, "The task."]
+    truncated: Column[bool | None, BOOL, "Whether a turn or token limit ended the trace."]
+    temperature: Column[float | None, FLOAT, "The sampling temperature, if the trace logs just one."]
+    phase: Phase
+    model: Model
 
 
 class Preference(ViewRow):
@@ -194,7 +229,7 @@ class Decision(Row, kw_only=True):
     tokens_lost: Column[
         list[Loss] | None,
         pa.list_(pa.struct([("reason", TEXT), ("tokens", INT64)])),
-        "Tokens of the replies that no row trains, by reason. Only in `sft`, `chat`, `sft-tokens`, `kto` and `rl`.",
+        "Tokens of the replies that no row trains, by reason. Only in the views that train each reply once.",
     ] = None
     rows_left_out: Column[list[str] | None, pa.list_(TEXT), "For a kept trace, a reason for each row it lost."] = None
     copy_of: Column[str | None, TEXT, "Where the reason is `--dedup`, the trace that stayed."] = None
@@ -208,6 +243,7 @@ VIEW_ROWS: dict[str, type[Row]] = {
     "chat": Chat,
     "sft-tokens": SftTokens,
     "rl": Rl,
+    "rl-tree": RlTree,
     "preference": Preference,
     "kto": Kto,
     "prompts": Prompts,

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 from tracemill.errors import unknown_name
 from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.shards import Shard
-from tracemill.options import Options
+from tracemill.options import VIEWS, Options
 from tracemill.pipeline.select.filters import because, with_traces
 from tracemill.views.reasons import Reason
 
@@ -50,7 +50,7 @@ def check_sources(all_shards: Mapping[int, Shard], names: Collection[str]) -> No
 def spend_budget(traces: pl.DataFrame, view: str, tokens: pl.Series, options: Options) -> tuple[pl.Expr, list[str]]:
     """Picks the traces of one view, given the tokens that each would train. Returns the others' reason and warnings."""
     # A unit is taken whole or not at all.
-    unit = col("group_id") if view == "rl" else col("at")
+    unit = col("group_id") if VIEWS[view].has_recorded_tokens else col("at")
     candidates = traces.with_row_index("at").with_columns(tokens=tokens).filter(col("tokens") > 0)
     units = (
         candidates.group_by(unit.alias("unit"))

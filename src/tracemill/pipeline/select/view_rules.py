@@ -129,6 +129,7 @@ RULES: dict[str, Callable[[pl.DataFrame, Options], pl.DataFrame]] = {
     "chat": demonstrations,
     "sft-tokens": demonstrations,
     "rl": rl,
+    "rl-tree": rl,
     "preference": preference,
     "kto": kto,
     "prompts": prompts,

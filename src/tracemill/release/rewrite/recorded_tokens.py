@@ -37,8 +37,11 @@ class Withheld:
             self.reasons[trace_id].setdefault(node, reason)
 
     def reasons_for_rows(self, batch: pa.RecordBatch) -> list[Omission | None]:
-        """Returns why each row of a view with `trace_id` and `branch` is withheld, or None."""
+        """Returns why each row of `rl` or `rl-tree` is withheld, or None."""
         ids = batch["trace_id"].to_pylist()
+        if "branch" not in batch.schema.names:
+            # A tree holds every branch of its trace.
+            return [next(iter(self.reasons.get(trace, {}).values()), None) for trace in ids]
         affected = self.reasons.keys() & ids
         by_branch = self._reasons_by_branch({trace for trace in affected if EVERY_BRANCH not in self.reasons[trace]})
         found: list[Omission | None] = []
