@@ -17,7 +17,9 @@ def record(folder, turns, prompt_tokens, thought_tokens, kept_tokens):
         messages, prompt = [{"role": "user", "content": "go"}], list(range(1000, 1000 + prompt_tokens))
         for turn in range(turns):
             answer = [100 + turn] * kept_tokens
-            rollout.turn(messages, f"<think>t</think>{turn}", prompt_ids=prompt, token_ids=[7] * thought_tokens + answer)
+            rollout.turn(
+                messages, f"<think>t</think>{turn}", prompt_ids=prompt, token_ids=[7] * thought_tokens + answer
+            )
             messages = [*messages, {"role": "assistant", "content": str(turn)}, {"role": "user", "content": "more"}]
             prompt = [*prompt, *answer, 8]
         rollout.reward(1)

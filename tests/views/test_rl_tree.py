@@ -22,7 +22,9 @@ def record_dropped_thoughts(run, turns=4, thought=3, reward=1.0):
         messages, prompt = [user("q")], list(range(100, 130))
         for turn in range(turns):
             ids = [*range(500, 500 + thought), 10 + turn]
-            rollout.turn(messages, f"<think>t</think>{turn}", prompt_ids=prompt, token_ids=ids, logprobs=[-1] * len(ids))
+            rollout.turn(
+                messages, f"<think>t</think>{turn}", prompt_ids=prompt, token_ids=ids, logprobs=[-1] * len(ids)
+            )
             messages = [*messages, {"role": "assistant", "content": str(turn)}, user("more")]
             prompt = [*prompt, 10 + turn, 2]
         rollout.reward(reward)

@@ -79,12 +79,12 @@ _VIEWS = [
     View(
         "rl",
         on_release="drop tainted rows",
-        trainer="For RL trainers; `tracemill.collate` makes a batch of its rows. TRL's `SFTTrainer` ignores `loss_mask`.",
+        trainer="For RL. `tracemill.collate` makes a batch of its rows. TRL's `SFTTrainer` ignores `loss_mask`.",
     ),
     View(
         "rl-tree",
         on_release="drop tainted rows",
-        trainer="For RL, through `tracemill.collate`. A row is a tree of tokens, so a plain causal mask is wrong for it.",
+        trainer="For RL, through `tracemill.collate`. A row is a tree of tokens, so a causal mask is wrong for it.",
     ),
     View(
         "preference",

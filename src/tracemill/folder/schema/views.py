@@ -132,9 +132,7 @@ class RlTree(ViewRow):
     entropies: PerToken
     loss_weights: Column[list[LossWeights] | None, _LOSS_WEIGHTS, "As recorded, one per token."]
     routed_experts: Column[
-        RawArray | None,
-        RAW_ARRAY,
-        "Tokens x layers x k. A shared token has that of one of its branches.",
+        RawArray | None, RAW_ARRAY, "Tokens x layers x k. A shared token has that of one of its branches."
     ]
     sampling_mask: Column[SamplingMask | None, SAMPLING_MASK, "`counts` has one entry per token."]
     top_logprobs: Column[TopLogprobs | None, TOP_LOGPROBS, "`counts` has one entry per token."]
