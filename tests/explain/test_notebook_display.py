@@ -39,7 +39,7 @@ def test_logged_text_stays_text_and_a_long_result_is_folded_whole(tmp_path):
     long = "\n".join(f"{n} {hostile}" for n in range(100))
     data = tracemill.open(build_chats(tmp_path, "out", [chat(hostile, call({"a": 1}, hostile), result(long), hostile)]))
     page = Page(data.conversation(data.traces.collect()["trace_id"][0])._repr_html_())
-    assert page.tags == {"div", "pre", "b", "details", "summary"}
+    assert page.tags == {"div", "pre", "b", "span", "i", "details", "summary", "style"}
     assert "".join(page.texts).count(hostile) == 103
 
 

@@ -232,8 +232,8 @@ def test_the_page_stays_small_and_the_same(tmp_path):
 
 
 def test_a_long_conversation_is_cut(tmp_path):
-    text = text_of(report_on(tmp_path, [episode("long", *["word " * 400] * 40)]))
-    assert "Turns not shown: 26" in text and text.count("[1,200 more]") == 14
+    text = text_of(report_on(tmp_path, [episode("long", *["word " * 800] * 40)]))
+    assert "Turns not shown: 26" in text and text.count("1,000 more characters") == 14
 
 
 def test_a_missing_extra_or_folder_is_explained(tmp_path):

@@ -39,29 +39,39 @@ def list_traces(
     left_out: Annotated[
         bool, flag("--left-out", "", "List the traces that the view left out, each with the reason.")
     ] = False,
+    sort: Annotated[
+        str | None, flag("--sort", "COLUMN", "Sort by this column. A leading - sorts downward, as in -reward.")
+    ] = None,
+    sample: Annotated[int | None, flag("--sample", "N", "List a random sample of N of the traces.")] = None,
+    seed: Annotated[int, flag("--seed", "N", "Vary the sample, which is otherwise the same each time.")] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Prints a line for each chosen trace, and then how many there were."""
     dataset = open_dataset(out)
     import polars as pl
 
-    from tracemill.explore.search import chosen_traces
+    from tracemill.explore.trace_list import Query, listed_traces
     from tracemill.explore.transcript import SIGNALS, signals_in_words
 
+    if sample is not None and sample < 1:
+        raise UsageError(f"--sample must be at least 1, not {sample}")
     if left_out and view is None:
         if len(dataset.views) != 1:
             raise UsageError(
                 f"--left-out needs --view NAME. The views of {out} are: {', '.join(dataset.views) or 'none'}"
             )
         (view,) = dataset.views
+    query = Query(
+        where=where or "", view=view or "", left_out=left_out, sort=sort or "", sample=sample, seed=seed % 2**64
+    )
     total, warnings = 0, _old_folder_warnings(dataset)
 
     def frames() -> Iterator[pl.DataFrame]:
         nonlocal total
-        chosen = chosen_traces(dataset, [*_JSON_COLUMNS, *SIGNALS, "opening"], where, view, not left_out)
-        for _, traces in from_one_build(dataset.folder, dataset.manifest, chosen):
+        listed = listed_traces(dataset, query, [*_JSON_COLUMNS, *SIGNALS, "opening"])
+        for traces in from_one_build(dataset.folder, dataset.manifest, listed):
             total += traces.height
-            yield traces.drop("row")
+            yield traces
 
     numbers = {"reward": "reward", "turns": "nodes", "calls": "tool_calls"}
     numbers |= {"trained": "trained_tokens"} if view and not left_out else {"tokens": "output_tokens"}
@@ -97,7 +107,7 @@ def grep(
         if role not in get_args(Role):
             raise unknown_name("role", role, get_args(Role))
     dataset.require_table("messages")
-    search = Search(pattern, roles or [], ignore_case, literal)
+    search = Search(pattern, roles or [], ignore_case, literal, remedy="To find it as typed, add -F.")
     warnings = _old_folder_warnings(dataset)
     matches = (search.matches(*chosen) for chosen in chosen_traces(dataset, TRACE_COLUMNS, where))
     frames = from_one_build(dataset.folder, dataset.manifest, matches)

@@ -1,18 +1,15 @@
 """Displays a conversation as HTML in a notebook."""
 
-import html
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from importlib.resources import files
 from typing import Any
 
-from tracemill.explore.readable import Piece, describe_folded, fold
 from tracemill.explore.transcript import Transcript, Turn
-from tracemill.model.escaping import for_terminal
+from tracemill.explore.turn_html import escaped, said_html
 
 # See-through colours suit light and dark themes.
 _BOX = "margin:4px 0;padding:4px 10px;text-align:left;border-left:4px solid rgb({0});background:rgba({0},.1)"
 _GREEN, _RED, _GREY = "34,160,90", "210,60,60", "140,140,140"
-_TEXT = "margin:4px 0;padding:0;background:none;white-space:pre-wrap;overflow-wrap:anywhere"
-_MOST_LINES, _MOST_CHARACTERS = 24, 2400
 
 
 class DisplayedMessages(list[dict[str, Any]]):
@@ -38,28 +35,14 @@ class DisplayedMessages(list[dict[str, Any]]):
         if transcript.trace["reward"] is not None:
             facts.append(f"reward {transcript.trace['reward']:g}")
         lines = [", ".join(facts), *transcript.verdicts, f"Green turns are {transcript.meaning_of_marks}."]
-        heading = _text_html("\n".join(lines))
+        heading = escaped("\n".join(lines))
+        style = files("tracemill.explore").joinpath("templates/said.css").read_text(encoding="utf-8")
         turns = "".join(map(_turn_html, transcript.branches[branch]))
         # These classes keep a notebook from reading dollar signs as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{heading}{turns}</div>'
+        return f'<div class="tex2jax_ignore mathjax_ignore"><pre>{heading}</pre>{turns}<style>{style}</style></div>'
 
 
 def _turn_html(turn: Turn) -> str:
     colour = _GREEN if turn.trained else _RED if turn.went_wrong else _GREY
-    body = "".join(part for piece in turn.pieces for part in _piece_html(piece))
-    return f'<div style="{_BOX.format(colour)}"><b>{_escaped(turn.heading)}</b>{body}</div>'
-
-
-def _piece_html(piece: Piece) -> Iterator[str]:
-    head, folded, tail = fold(piece.text, _MOST_LINES, _MOST_CHARACTERS)
-    yield _text_html(head if piece.kind == "text" else f"({piece.kind}) {head}")
-    if folded:
-        yield f"<details><summary>{describe_folded(folded)}</summary>{_text_html(folded)}</details>{_text_html(tail)}"
-
-
-def _text_html(text: str) -> str:
-    return f'<pre style="{_TEXT}">{_escaped(text)}</pre>'
-
-
-def _escaped(text: str) -> str:
-    return html.escape(for_terminal(text.replace("\r\n", "\n")))
+    body = said_html(turn.pieces, turn.node.role)
+    return f'<div style="{_BOX.format(colour)}"><b>{escaped(turn.heading)}</b>{body}</div>'

@@ -1,5 +1,6 @@
 """Turns a message into pieces of text for a person to read, and folds long ones. Attachments are only named."""
 
+import difflib
 import math
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,11 @@ _NAME_KEYS = ("title", "filename", "name", "tool_name")
 _TYPE_KEYS = ("media_type", "mime_type", "mimeType", "format")
 _PLACE_KEYS = ("url", "uri", "path", "file_url", "file_id")
 _CONTENT_KEYS = ("url", "data", "file_data")
+# What harnesses call the text that an edit replaces, and the text that it puts there.
+_EDIT_KEYS = [(f"old{end}", f"new{end}") for end in ("_string", "_str", "_text", "String", "Text", "")]
+_PATCH_OPENINGS = ("*** Begin Patch", "diff --git ", "--- a/")
+# Matching lines can take time with the square of their number.
+_MOST_LINES_MATCHED = 2000
 
 
 class Piece(NamedTuple):
@@ -18,6 +24,9 @@ class Piece(NamedTuple):
 
     kind: Literal["reasoning", "text", "attachment", "call"]
     text: str
+    # For an output that can show more than text: a call's `name` and `arguments`, and an image's address.
+    call: Mapping[str, Any] | None = None
+    url: str | None = None
 
 
 def pieces(message: Mapping[str, Any]) -> Iterator[Piece]:
@@ -27,12 +36,42 @@ def pieces(message: Mapping[str, Any]) -> Iterator[Piece]:
     content = message["content"]
     for part in content if isinstance(content, list) else [content]:
         if not isinstance(part, str) and part.get("type") != "text":
-            yield Piece("attachment", _describe_attachment(part))
+            image = part.get("image_url")
+            url = image.get("url") if isinstance(image, dict) else image
+            yield Piece("attachment", _describe_attachment(part), url=url if isinstance(url, str) else None)
         elif text := part if isinstance(part, str) else part.get("text"):
             yield Piece("text", text)
     for call in message.get("tool_calls", ()):
         name, arguments = call["function"]["name"], call["function"]["arguments"]
-        yield Piece("call", f"{name} {arguments}" if isinstance(arguments, str) else _format_call(name, arguments))
+        text = f"{name} {arguments}" if isinstance(arguments, str) else _format_call(name, arguments)
+        yield Piece("call", text, call["function"])
+
+
+def as_diff(arguments: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Returns the edits among a call's arguments as a diff, which may be empty, and the other arguments."""
+    diffs, others = [], dict(arguments)
+    for old, new in _EDIT_KEYS:
+        if isinstance(others.get(old), str) and isinstance(others.get(new), str) and others[old] != others[new]:
+            diffs.append(_diff(others.pop(old), others.pop(new)))
+    for key, value in list(others.items()):
+        if isinstance(value, str) and value.startswith(_PATCH_OPENINGS):
+            diffs.append(others.pop(key).rstrip("\n"))
+        elif key == "edits" and value and isinstance(value, list) and all(isinstance(edit, dict) for edit in value):
+            edits = list(map(as_diff, value))
+            if all(diff for diff, _ in edits):
+                del others[key]
+                for number, (diff, rest) in enumerate(edits, 1):
+                    diffs += [f"@@ edit {number} {dumps(rest) if rest else ''}", diff]
+    return "\n".join(diffs), others
+
+
+def _diff(old: str, new: str) -> str:
+    """Returns all lines of both texts, each behind `-`, `+` or a space."""
+    before, after = (text.split("\n") if text else [] for text in (old, new))
+    if len(before) + len(after) > _MOST_LINES_MATCHED:
+        return "\n".join([*(f"-{line}" for line in before), *(f"+{line}" for line in after)])
+    # The first three lines are headers.
+    return "\n".join(list(difflib.unified_diff(before, after, n=_MOST_LINES_MATCHED))[3:])
 
 
 def _format_call(name: str, arguments: Mapping[str, Any]) -> str:

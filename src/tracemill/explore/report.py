@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 import polars as pl
+from markupsafe import Markup
 from polars import col
 
 from tracemill.explore.dataset import Dataset
@@ -15,6 +16,7 @@ from tracemill.explore.plots.walltime import duration, time_charts
 from tracemill.explore.runs import POLICY_REWARD, run_totals, sample_tokens, table_or_empty
 from tracemill.explore.statistics import USABLE
 from tracemill.explore.transcript import Transcript, Turn, read_transcript
+from tracemill.explore.turn_html import said_html
 from tracemill.folder import shards
 from tracemill.model.escaping import for_terminal
 from tracemill.pipeline.describe.card import KEPT, LOST, token_rows
@@ -53,21 +55,25 @@ def report_html(dataset: Dataset) -> str:
     with_traces = _largest(runs.filter(col("usable") > 0), "scored", "usable")
     tokens = sample_tokens(shards.shards_in(dataset.files), [run["run_id"] for run in with_traces])
     rollouts = (rollout_charts(dataset, run, tokens[run["run_id"]]) for run in with_traces)
-    return _template().render(
-        name=dataset.manifest.get("name") or dataset.folder.rpartition("/")[2],
-        manifest=dataset.manifest,
-        token_tables=zip((KEPT, LOST), token_rows(dataset.manifest["views"]), strict=True),
-        runs=runs.head(_RUNS_LISTED).to_dicts(),
-        run_count=runs.height,
-        run_figures=_run_figures(runs),
-        training=training_charts(dataset, runs),
-        idea_runs=[idea_charts(dataset, run) for run in with_ideas],
-        idea_run_count=runs.filter(col("ideas") > 0).height,
-        lengths=length_charts(table_or_empty(dataset, "traces")),
-        rollout_runs=sorted((run for run in rollouts if run.charts), key=lambda run: -len(run.charts)),
-        times=time_charts(table_or_empty(dataset, "timings"), runs),
-        rejects=_first_rejects(dataset),
-        samples=_sample_conversations(dataset, runs),
+    return (
+        templates("tracemill.explore")
+        .get_template("page.html")
+        .render(
+            name=dataset.manifest.get("name") or dataset.folder.rpartition("/")[2],
+            manifest=dataset.manifest,
+            token_tables=zip((KEPT, LOST), token_rows(dataset.manifest["views"]), strict=True),
+            runs=runs.head(_RUNS_LISTED).to_dicts(),
+            run_count=runs.height,
+            run_figures=run_figures(runs),
+            training=training_charts(dataset, runs),
+            idea_runs=[idea_charts(dataset, run) for run in with_ideas],
+            idea_run_count=runs.filter(col("ideas") > 0).height,
+            lengths=length_charts(table_or_empty(dataset, "traces")),
+            rollout_runs=sorted((run for run in rollouts if run.charts), key=lambda run: -len(run.charts)),
+            times=time_charts(table_or_empty(dataset, "timings"), runs),
+            rejects=first_rejects(dataset),
+            samples=_sample_conversations(dataset, runs),
+        )
     )
 
 
@@ -76,7 +82,7 @@ def _largest(runs: pl.DataFrame, *sizes: str) -> list[dict[str, Any]]:
     return runs.sort(sizes, descending=True, maintain_order=True).head(_RUNS_PLOTTED).to_dicts()
 
 
-def _run_figures(runs: pl.DataFrame) -> list[tuple[str, str, Callable[[float | None], str]]]:
+def run_figures(runs: pl.DataFrame) -> list[tuple[str, str, Callable[[float | None], str]]]:
     """Returns the title, column and format of each figure that some run has."""
     figures: list[tuple[str, str, Callable[[float | None], str]]] = [
         ("Traces", "traces", _whole),
@@ -97,7 +103,7 @@ def _run_figures(runs: pl.DataFrame) -> list[tuple[str, str, Callable[[float | N
     return [(title, name, spell) for title, name, spell in figures if is_known(runs[name])]
 
 
-def _first_rejects(dataset: Dataset) -> list[dict[str, Any]]:
+def first_rejects(dataset: Dataset) -> list[dict[str, Any]]:
     """Returns the first rejected records, each with the start of its bytes as text."""
     rejects = table_or_empty(dataset, "rejects").head(_REJECTS_LISTED).collect()
     return [row | {"raw": row["raw"][:_REJECT_BYTES].decode(errors="replace")} for row in rejects.iter_rows(named=True)]
@@ -147,16 +153,18 @@ def _excerpt(why: str, run: str, found: Transcript) -> Excerpt:
     return Excerpt(why, run, found.trace, found.view, branch, len(found.branches), [part for part in shown if part])
 
 
-def _template() -> jinja2.Template:
+def templates(*packages: str) -> jinja2.Environment:
+    """Returns the templates of these packages, which escape all that they print, with the filters that they share."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("tracemill.explore"),
+        loader=jinja2.ChoiceLoader(list(map(jinja2.PackageLoader, packages))),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters |= {"logged": _logged, "whole": _whole, "figure": _figure, "duration": duration}
-    return environment.get_template("page.html")
+    environment.globals["said"] = lambda *arguments, **settings: Markup(said_html(*arguments, **settings))
+    return environment
 
 
 def _logged(text: str | None, most: int = 120) -> str:

@@ -37,6 +37,13 @@ def drawable(column: str) -> pl.Expr:
 # The reward of a judge or of a failed rollout says nothing about the policy.
 POLICY_REWARD = pl.when(USABLE).then(drawable("reward"))
 
+# Which bar of the plot a task's `pass_rate` falls in. Never and always get bars of their own: they give no signal.
+PASS_RATE_BINS = 10
+_IN_BINS = col("pass_rate") * PASS_RATE_BINS
+PASS_RATE_BIN = (
+    pl.when(col("pass_rate").is_in([0.0, 1.0])).then(_IN_BINS).otherwise(_IN_BINS.round().clip(1, PASS_RATE_BINS - 1))
+).cast(pl.Int64)
+
 
 def table_or_empty(dataset: Dataset, name: str) -> pl.LazyFrame:
     """Returns a table, or an empty one of the same columns if the folder is a release that lacks it."""

@@ -1,6 +1,6 @@
 """Finds traces in a built folder, by a condition on their columns or by their text. It holds one shard at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import polars as pl
@@ -23,6 +23,7 @@ DECISION_COLUMNS = ("reason", "split", "rows", "trained_tokens", "copy_of")
 
 # What a search needs of each trace.
 TRACE_COLUMNS = ("trace_id", "content_id", "reward", "phase", "step")
+_KEPT = col("reason").is_null()
 _CONTEXT_CHARACTERS = 120
 _MOST_STEP_RANGES = 20
 _FIELDS = "content", "tool_calls", "reasoning"
@@ -40,40 +41,64 @@ _JSON_UNESCAPES = {
 _AS_ONE_STRING = {"\\\\": "\\\\", '\\"': '\\"', '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
+def options_with(dataset: Dataset, where: str | None) -> Options:
+    """Returns options under which a condition sees the same names as it would in the folder's build."""
+    return parse_options(Options, {"where": where, "score": dataset.manifest["options"].get("score")})
+
+
+def equal_to(**values: str | int | None) -> str:
+    """Returns the SQL condition that these columns have these values."""
+
+    def test(value: str | int | None) -> str:
+        if value is None:
+            return "IS NULL"
+        return "= '{}'".format(value.replace("'", "''")) if isinstance(value, str) else f"= {value}"
+
+    return " AND ".join(f"{column} {test(value)}" for column, value in values.items())
+
+
+def decision_reader(dataset: Dataset, view: str, columns: Sequence[str]) -> Callable[[int, pl.Expr], pl.DataFrame]:
+    """Returns a function that reads a view's decisions on the traces of one shard, if they meet a condition."""
+    if view not in dataset.views:
+        # This raises if the folder lacks the view.
+        dataset.view(view)
+    decisions = dataset.decisions.filter(view=view)
+    # The decision on the worse side of a pair lies in the shard of the better one.
+    paired = (
+        decisions.filter(col("paired_with").is_not_null()) if view == "preference" else decisions.clear()
+    ).collect()
+
+    def read(number: int, condition: pl.Expr) -> pl.DataFrame:
+        own = scan([dataset.files[decisions_path(number)]], Decision).filter(col("paired_with").is_null(), view=view)
+        return pl.concat([own, paired.lazy()]).filter(condition).select("trace_id", *columns).collect()
+
+    return read
+
+
 def chosen_traces(
-    dataset: Dataset, columns: Sequence[str], where: str | None, view: str | None = None, kept: bool = True
+    dataset: Dataset, columns: Sequence[str], where: str | None, view: str | None = None, decided: pl.Expr = _KEPT
 ) -> Iterator[tuple[Shard, pl.DataFrame]]:
-    """Yields each shard with those of its traces that meet `where` and that `view` kept, or else left out.
+    """Yields each shard with those of its traces that meet `where`, and whose decision in `view` meets `decided`.
 
     Each frame has `row`, the given columns and, if there is a view, the columns of its decision.
     """
     dataset.require_table("traces")
-    options = parse_options(Options, {"where": where, "score": dataset.manifest["options"].get("score")})
+    options = options_with(dataset, where)
     condition = where_condition(options)
-    needed = list(dict.fromkeys([*columns, *condition.meta.root_names()]))
-    if view is not None:
-        # This raises if the folder lacks the view.
-        dataset.view(view)
-        decisions = dataset.decisions.filter(view=view)
-        # The decision on the worse side of a pair lies in the shard of the better one.
-        pairs = decisions.filter(col("paired_with").is_not_null()) if view == "preference" else decisions.clear()
-        paired = pairs.select("trace_id", *DECISION_COLUMNS).collect()
+    needed = list(dict.fromkeys([*columns, *condition.meta.root_names(), "trace_id" if view else "nodes"]))
+    read_decisions = decision_reader(dataset, view, DECISION_COLUMNS) if view else None
     all_shards = shards.shards_in(dataset.files)
     read = trace_reader(all_shards, needed, options)
     for number, shard in all_shards.items():
         if "traces" not in shard:
             continue
         traces = read(number, shard)
-        if view is not None:
-            own = scan([dataset.files[decisions_path(number)]], Decision).filter(
-                col("paired_with").is_null(), view=view
-            )
-            found = pl.concat([own.select(paired.columns).collect(), paired]).filter(col("reason").is_null() == kept)
-            traces = traces.join(found, on="trace_id", maintain_order="left")
         try:
             traces = traces.filter(condition)
         except pl.exceptions.PolarsError as error:
             raise UsageError(f"--where {where!r}: {str(error).splitlines()[0]}") from None
+        if read_decisions and traces.height:
+            traces = traces.join(read_decisions(number, decided), on="trace_id", maintain_order="left")
         if traces.height:
             yield shard, traces.select("row", *columns, *(DECISION_COLUMNS if view else ()))
 
@@ -93,7 +118,7 @@ def short_ids(dataset: Dataset, longest: int) -> pl.Expr:
 class Search:
     """A search of messages. It gives the matches of one shard after another, and counts the traces that had one."""
 
-    def __init__(self, pattern: str, roles: list[str], ignore_case: bool, literal: bool) -> None:
+    def __init__(self, pattern: str, roles: list[str], ignore_case: bool, literal: bool, remedy: str) -> None:
         expression = pl.escape_regex(pattern) if literal else pattern
         self._pattern = ("(?mi)" if ignore_case else "(?m)") + expression
         self._roles = roles
@@ -103,7 +128,7 @@ class Search:
         except pl.exceptions.PolarsError as error:
             causes = (line.removeprefix("error: ") for line in str(error).splitlines() if line.startswith("error: "))
             cause = next(causes, error)
-            raise UsageError(f"{pattern!r} is no regular expression: {cause}. To find it as typed, add -F.") from None
+            raise UsageError(f"{pattern!r} is no regular expression: {cause}. {remedy}") from None
 
     def matches(self, shard: Shard, traces: pl.DataFrame) -> pl.DataFrame:
         """Returns a row for each matching message of these traces, which come from `chosen_traces`."""

@@ -1,10 +1,11 @@
 """Reads one trace as conversations, with each turn marked by what the loss does with it.
 
-A `Transcript` holds no layout. `tracemill show`, the notebook display and the report each render it in their own way.
+A `Transcript` holds no layout. `tracemill show`, the viewer, the notebook display and the report each lay it out.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,15 +19,17 @@ from tracemill.explore.readable import Piece, pieces
 from tracemill.folder import shards
 from tracemill.folder.frames import decision_files, scan
 from tracemill.folder.manifest import Manifest, made_views
+from tracemill.folder.paths import decisions_path, parse_path
 from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.schema.views import VIEW_ROWS, Decision, Loss
-from tracemill.folder.trees import Tree, leaves, path_to, trees
+from tracemill.folder.trees import MessageBatch, Tree, leaves, path_to, trees
 from tracemill.model.message import Message
 from tracemill.model.numbers import counted
 from tracemill.options import Options
 from tracemill.options.building import FAULTS, masked_kinds
 from tracemill.options.parsing import declared
 from tracemill.pipeline.select.filters import UNUSABLE
+from tracemill.pipeline.select.verdicts import Anchors
 from tracemill.storage.blobs import Blob
 from tracemill.views.edits.editor import without_reasoning
 from tracemill.views.reasons import Reason
@@ -35,6 +38,9 @@ from tracemill.views.trainer_json import message_dict
 # The views whose rows list the nodes that they train. The first that a build made decides the marks.
 _VIEWS_WITH_NODES = ("sft", "sft-tokens")
 _OPTION_OF_FLAG = {option.spelling: name for name, option in declared(Options).items()}
+
+# The shard and the row of a trace.
+Place = tuple[int, int]
 
 # The columns of `traces` that `signals_in_words` describes.
 SIGNALS = ("tool_calls", *(f"{kind}_calls" for kind in FAULTS), "interruptions", "finished", "truncated", "ok")
@@ -76,6 +82,8 @@ class Transcript(NamedTuple):
     verdicts: list[str]
     # What went wrong in the trace, such as `2 failed, truncated`. Empty if nothing did.
     signals: str
+    # What a verdict on the trace, or on one of its replies, is tied to.
+    anchors: Anchors
 
     @property
     def meaning_of_marks(self) -> str:
@@ -91,29 +99,52 @@ class Transcript(NamedTuple):
             yield sorted(shared), [turn for turn in turns if turn.number not in shared]
 
 
-def read_transcript(manifest: Manifest, files: Mapping[str, Blob], trace_id: str) -> Transcript:
-    """Reads one trace from a built folder, and marks its turns. It takes any id that `find_trace` does."""
-    shard, row = find_trace(files, trace_id)
+def read_transcript(
+    manifest: Manifest, files: Mapping[str, Blob], trace_id: str, place: Place | None = None
+) -> Transcript:
+    """Reads one trace and marks its turns. It takes any id that `find_trace` does, and is quicker with its place."""
+    place = place or find_trace(files, trace_id)
     if "messages" not in manifest["tables"]:
         raise TracemillError("this release holds no messages. Show the built folder, or release with --table messages.")
-    # A tree can be read only while the iteration lasts.
-    (marker,) = (_TurnMarker(tree, manifest, files) for tree in trees(shards.shards_in(files)[shard], rows=[row]))
+    with open_tree(files, place) as tree:
+        marker, anchors = _TurnMarker(tree, manifest, files, place[0]), Anchors(tree)
     parents = marker.parents
     branches = [
         [marker.turn(branch, node) for node in path_to(parents, leaf)] for branch, leaf in enumerate(leaves(parents))
     ]
     decisions = [marker.decisions[view] for view in manifest["views"] if view in marker.decisions]
     verdicts = [describe_decision(decision, manifest["options"]) for decision in decisions]
-    return Transcript(marker.trace, branches, marker.view, verdicts, _evaluate(signals_in_words(), marker.trace))
+    signals = _evaluate(signals_in_words(), marker.trace)
+    return Transcript(marker.trace, branches, marker.view, verdicts, signals, anchors)
+
+
+@contextmanager
+def open_tree(files: Mapping[str, Blob], place: Place) -> Iterator[Tree]:
+    """Yields the message tree of the trace at a place, which can be read until the block ends."""
+    for tree in trees(shards.shards_in(files)[place[0]], rows=[place[1]]):
+        yield Tree(tree.row, tree.trace, _OwnMessages(tree), 0)
+
+
+class _OwnMessages(MessageBatch):
+    """The messages of one trace, so that none of the many beside it in its row group becomes a Python object."""
+
+    def __init__(self, tree: Tree) -> None:
+        vars(self).update(vars(tree.batch))
+        self._own_rows = pa.array(range(tree.first, tree.first + tree.size), pa.int64())
+
+    def table(self, columns: Sequence[str] | None = None) -> pa.Table:
+        return super().table(columns).take(self._own_rows)
 
 
 class _TurnMarker:
     """Works out, for each message of one trace, whether it is trained, and if not then why."""
 
-    def __init__(self, tree: Tree, manifest: Manifest, files: Mapping[str, Blob]) -> None:
+    def __init__(self, tree: Tree, manifest: Manifest, files: Mapping[str, Blob], shard: int) -> None:
         options = manifest["options"]
         self.trace, self.parents = tree.trace, tree.column("parent")
-        self.decisions = decisions_on(files, self.trace["trace_id"])
+        self.decisions = decisions_on(
+            files, self.trace["trace_id"], None if "preference" in manifest["views"] else shard
+        )
         self.view = next((view for view in _VIEWS_WITH_NODES if view in made_views(manifest)), None)
 
         self._nodes = list(tree.nodes)
@@ -131,7 +162,8 @@ class _TurnMarker:
         self._hold_back_replies(tree.column("incomplete"), options)
 
         if self.view:
-            self._trained = _trained_in(files, self.view, self.trace["trace_id"])
+            rows = rows_of_trace(manifest, files, self.view, shard, self.trace["trace_id"]).select("nodes").collect()
+            self._trained = {node for nodes in rows["nodes"].to_list() for node in nodes}
         elif self._why_unusable:
             self._trained = set()
         else:
@@ -183,7 +215,7 @@ class _TurnMarker:
             return f"{left_out}: {decision.reason}"
         # A decision does not say which reply each reason cost, so all that could apply are named.
         losses = (loss.reason for loss in decision.tokens_lost or ())
-        cuts = [reason for reason in losses if reason in (Reason.TOO_LONG, Reason.TRANSFORM)]
+        cuts = [reason for reason in losses if reason in (Reason.TOO_LONG, Reason.TRANSFORM, Reason.BAD_REPLY)]
         reasons = dict.fromkeys([*(decision.rows_left_out or ()), *cuts])
         return f"{left_out}: {' or '.join(reasons)}" if reasons else left_out
 
@@ -210,13 +242,16 @@ def _evaluate(expression: pl.Expr, trace: Mapping[str, Any]) -> Any:
     return row.select(expression).item()
 
 
-def _trained_in(files: Mapping[str, Blob], view: str, trace_id: str) -> set[int]:
-    """Returns the nodes of a trace that the view's rows train."""
-    rows = scan(shards.view_files(files, view).values(), VIEW_ROWS[view]).filter(trace_id=trace_id)
-    return {node for nodes in rows.select("nodes").collect()["nodes"].to_list() for node in nodes}
+def rows_of_trace(manifest: Manifest, files: Mapping[str, Blob], view: str, shard: int, trace_id: str) -> pl.LazyFrame:
+    """Returns the rows that a view made of a trace in this shard."""
+    found = shards.view_files(files, view)
+    if manifest["kind"] == "build":
+        # Only a release packs its rows anew.
+        found = {path: blob for path, blob in found.items() if (parsed := parse_path(path)) and parsed.number == shard}
+    return scan(found.values(), VIEW_ROWS[view]).filter(trace_id=trace_id)
 
 
-def find_trace(files: Mapping[str, Blob], trace_id: str) -> tuple[int, int]:
+def find_trace(files: Mapping[str, Blob], trace_id: str) -> Place:
     """Returns the shard and row of a trace, given its id, a shortened id that fits no other, or its `content_id`."""
     all_shards = shards.shards_in(files)
     near: list[tuple[int, int]] = []
@@ -242,9 +277,13 @@ def _fits_short_id(ids: pa.Array, shortened: str) -> pa.Array:
     return pc.or_(pc.starts_with(ids, shortened), pc.and_(pc.starts_with(ids, start), pc.ends_with(ids, end)))
 
 
-def decisions_on(files: Mapping[str, Blob], trace_id: str) -> dict[str, Decision]:
-    """Returns each view's decision on a trace. A release has none, nor has a folder from before they were stored."""
-    found = scan(decision_files(files), Decision).filter(trace_id=trace_id).collect()
+def decisions_on(files: Mapping[str, Blob], trace_id: str, shard: int | None = None) -> dict[str, Decision]:
+    """Returns each view's decision on a trace. A release has none, nor has a folder from before they were stored.
+
+    With its shard, only that is read. The decision on the worse side of a pair may lie in another.
+    """
+    own = None if shard is None else files.get(decisions_path(shard))
+    found = scan([own] if own else decision_files(files), Decision).filter(trace_id=trace_id).collect()
     decisions = {}
     for row in found.to_dicts():
         row["tokens_lost"] = [Loss(**loss) for loss in row["tokens_lost"] or ()]

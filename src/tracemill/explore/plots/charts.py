@@ -4,7 +4,7 @@ import base64
 import io
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import matplotlib.style
@@ -40,6 +40,33 @@ _STYLE = {
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 _NOT_IN_XML = re.compile("[\ufffe\uffff]")
 
+# How far a click may miss a point, in hundredths of the plot's height.
+_REACH = 3.5
+
+
+class Mark(NamedTuple):
+    """A bar or point, and what lies behind it. A point has no extent, and a bar with no `y` fills the height."""
+
+    x: tuple[float, float]
+    y: tuple[float, float] | None
+    label: str
+    # The fields of a `Query`, or else the id of one `trace`, `group` or `idea`.
+    behind: Mapping[str, str | int]
+
+
+class Area(NamedTuple):
+    """Where a mark lies in the image, in hundredths of its width and height from the top left."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+    mark: Mark
+
+
+def point(x: float, y: float, label: str, **behind: str | int) -> Mark:
+    return Mark((x, x), (y, y), label, behind)
+
 
 class Chart(NamedTuple):
     """A finished plot, with the words that go around it."""
@@ -49,6 +76,8 @@ class Chart(NamedTuple):
     # A `data:` URL.
     image: str
     wide: bool
+    # What the viewer makes into links.
+    areas: list[Area]
 
 
 class RunCharts(NamedTuple):
@@ -61,15 +90,33 @@ class RunCharts(NamedTuple):
     charts: list[Chart]
 
 
-def chart(title: str, caption: str, draw: Callable[[Axes], object], *, wide: bool = False) -> Chart:
+def chart(
+    title: str, caption: str, draw: Callable[[Axes], object], marks: Iterable[Mark] = (), *, wide: bool = False
+) -> Chart:
     """Calls `draw` on new axes, and returns the result as a chart."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # Matplotlib only measures the text, so a glyph that its fonts lack does no harm.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         figure = Figure(figsize=(6 if wide else 2.9, 2.1), layout="constrained")
-        draw(figure.add_subplot())
-        figure.savefig(svg := io.BytesIO(), format="svg", dpi=160, metadata=_NO_METADATA)
-    return Chart(title, caption, f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}", wide)
+        draw(axes := figure.add_subplot())
+        figure.savefig(svg := io.BytesIO(), format="svg", dpi=160, metadata=_NO_METADATA, transparent=True)
+    image = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+    return Chart(title, caption, image, wide, [_area(axes, mark) for mark in marks])
+
+
+def _area(axes: Axes, mark: Mark) -> Area:
+    """Returns the place of a mark in a figure that has been laid out."""
+    corners = axes.transData.transform(list(zip(mark.x, mark.y or axes.get_ylim(), strict=True)))
+    width, height = axes.figure.bbox.size
+    (left, bottom), (right, top) = (
+        100 * corners.min(axis=0) / (width, height),
+        100 * corners.max(axis=0) / (width, height),
+    )
+    across = _REACH * height / width if left == right else 0
+    down = _REACH if bottom == top else 0
+    box = left - across, 100 - top - down, right - left + 2 * across, top - bottom + 2 * down
+    x, y, box_width, box_height = (round(float(number), 2) for number in box)
+    return Area(x, y, box_width, box_height, mark)
 
 
 def label(text: str, width: int = 16) -> str:

@@ -18,10 +18,12 @@ from tracemill.explore.plots.charts import (
     MOST_VECTOR_MARKS,
     ORANGE,
     Chart,
+    Mark,
     RunCharts,
     bars,
     chart,
     label,
+    point,
 )
 from tracemill.explore.runs import drawable
 
@@ -72,9 +74,7 @@ def _tree(ideas: pl.DataFrame) -> Chart:
 
     def draw(axes: Axes) -> None:
         points = [places[idea["node_id"]] for idea in shown]
-        edges = [
-            (places.get(idea["parent_id"], places[None]), point) for idea, point in zip(shown, points, strict=True)
-        ]
+        edges = [(places.get(idea["parent_id"], places[None]), spot) for idea, spot in zip(shown, points, strict=True)]
         axes.add_collection(LineCollection(edges, colors=GREY, linewidths=1, zorder=1))
         across, down = zip(places[None], *points, strict=True)
         axes.scatter(
@@ -86,8 +86,8 @@ def _tree(ideas: pl.DataFrame) -> Chart:
             linewidths=1.6 if has_labels else 0.6,
         )
         if has_labels:
-            for idea, point in zip(shown, points, strict=True):
-                axes.annotate(label(idea["node_id"]), point, xytext=(8, 0), textcoords="offset points", va="center")
+            for idea, spot in zip(shown, points, strict=True):
+                axes.annotate(label(idea["node_id"]), spot, xytext=(8, 0), textcoords="offset points", va="center")
         axes.margins(0.08, 0.12)
         axes.invert_yaxis()
         axes.set_axis_off()
@@ -95,7 +95,12 @@ def _tree(ideas: pl.DataFrame) -> Chart:
     caption = "Green beat the trunk that it started from, orange did not, grey is unknown. A ring marks a merge."
     if len(shown) < ideas.height:
         caption += f" {len(shown):,} of {ideas.height:,} are drawn, the earliest first."
-    return chart("Idea tree", caption, draw, wide=True)
+    marks = (_idea_point(*places[idea["node_id"]], idea["node_id"]) for idea in shown)
+    return chart("Idea tree", caption, draw, marks, wide=True)
+
+
+def _idea_point(x: float, y: float, node_id: str) -> Mark:
+    return point(x, y, f"Idea {node_id}", idea=node_id)
 
 
 def best_scores(ideas: pl.DataFrame, baseline: float | None, direction: str | None) -> pl.Series:
@@ -123,7 +128,9 @@ def _best_so_far(ideas: pl.DataFrame, run: dict[str, Any]) -> Chart | None:
         axes.set(xlabel="order of proposal", ylabel="score")
 
     caption = f"{'Lower' if run['metric_direction'] == 'minimize' else 'Higher'} is better."
-    return chart("Best score so far", caption + ("" if baseline is None else " The baseline is dashed."), draw)
+    caption += "" if baseline is None else " The baseline is dashed."
+    marks = (_idea_point(*row) for row in scored.select("step", "score", "node_id").drop_nulls().iter_rows())
+    return chart("Best score so far", caption, draw, marks)
 
 
 def _improvement_per_token(ideas: pl.DataFrame) -> Chart | None:
@@ -139,4 +146,8 @@ def _improvement_per_token(ideas: pl.DataFrame) -> Chart | None:
         "Improvement per token spent",
         "Over the trunk, per 1,000 executor tokens." + (f" The best {_BARS}." if with_cost.height > _BARS else ""),
         lambda axes: bars(axes, names, rates, [f"{rate:+.3g}" for rate in rates], best["colour"].to_list()),
+        (
+            Mark((min(0, *rates), max(0, *rates)), (at - 0.5, at + 0.5), f"Idea {node_id}", {"idea": node_id})
+            for at, node_id in enumerate(best["node_id"])
+        ),
     )

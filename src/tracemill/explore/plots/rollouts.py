@@ -9,8 +9,9 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
 from polars import col
 
 from tracemill.explore.dataset import Dataset
-from tracemill.explore.plots.charts import BLUE, GREY, Chart, RunCharts, chart, short_counts
+from tracemill.explore.plots.charts import BLUE, GREY, Chart, Mark, RunCharts, chart, point, short_counts
 from tracemill.explore.runs import LOGPROB_EDGES, POLICY_REWARD, TokenSample, evenly_spaced, sampled
+from tracemill.model.numbers import counted
 
 _LENGTHS = {"nodes": "Messages", "replies": "Replies", "input_tokens": "Tokens in", "output_tokens": "Tokens out"}
 _GROUPS_MEASURED = 20_000
@@ -20,8 +21,8 @@ _POINTS = 300
 
 def length_charts(traces: pl.LazyFrame) -> list[Chart]:
     """Returns a histogram for each measure of length that the traces record."""
-    counted = {column: traces.drop_nulls(column).group_by(value=column).len().collect() for column in _LENGTHS}
-    return [_histogram(_LENGTHS[column], counts) for column, counts in counted.items() if counts.height]
+    tallies = {column: traces.drop_nulls(column).group_by(value=column).len().collect() for column in _LENGTHS}
+    return [_histogram(column, counts) for column, counts in tallies.items() if counts.height]
 
 
 def rollout_charts(dataset: Dataset, run: dict[str, Any], sample: TokenSample) -> RunCharts:
@@ -42,15 +43,21 @@ def rollout_charts(dataset: Dataset, run: dict[str, Any], sample: TokenSample) -
     return RunCharts(run["name"], run["path"], facts, [found for found in charts if found])
 
 
-def _histogram(what: str, counts: pl.DataFrame) -> Chart:
+def _histogram(column: str, counts: pl.DataFrame) -> Chart:
     """Plots how many traces have each length, up to the 99th percentile."""
-    values, traces = (column.to_numpy() for column in counts.sort("value"))
+    values, traces = (each.to_numpy() for each in counts.sort("value"))
     median, p99 = values[np.searchsorted(traces.cumsum(), traces.sum() * np.array([0.5, 0.99]))]
+    # Every bar covers as many whole numbers as the next.
+    width = int(p99) // 30 + 1
+    heights = np.bincount(values.clip(0, p99) // width, traces)
+
+    def mark(at: int) -> Mark:
+        low = at * width
+        high = int(values[-1]) if at == len(heights) - 1 else low + width - 1
+        text = f"{low:,} to {high:,}: {counted(int(heights[at]), 'trace')}"
+        return Mark((low - 0.5, low + width - 0.5), None, text, {"where": f"{column} BETWEEN {low} AND {high}"})
 
     def draw(axes: Axes) -> None:
-        # Every bar covers as many whole numbers as the next.
-        width = int(p99) // 30 + 1
-        heights = np.bincount(values.clip(0, p99) // width, traces)
         axes.bar(np.arange(len(heights)) * float(width) + (width - 1) / 2, heights, width * 0.88, color=BLUE)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
@@ -58,7 +65,8 @@ def _histogram(what: str, counts: pl.DataFrame) -> Chart:
         axes.set(ylabel="traces")
 
     caption = f"Median {median:,}, most {values[-1]:,}. Known for {traces.sum():,}."
-    return chart(f"{what} per trace", caption + (" The last bar holds the top 1%." if values[-1] > p99 else ""), draw)
+    caption += " The last bar holds the top 1%." if values[-1] > p99 else ""
+    return chart(f"{_LENGTHS[column]} per trace", caption, draw, map(mark, np.flatnonzero(heights).tolist()))
 
 
 def _reward_by_group(scored: pl.LazyFrame) -> Chart | None:
@@ -86,7 +94,11 @@ def _reward_by_group(scored: pl.LazyFrame) -> Chart | None:
         axes.set(xticks=[], xlabel=f"{shown.height} of {total} groups, by mean", ylabel="reward")
 
     flat = (~groups["varied"]).sum() / groups.height
-    return chart("Reward by group", f"Mean and range. {flat:.0%} have no spread (grey).", draw)
+    marks = (
+        Mark((at - 0.5, at + 0.5), None, f"A group with a mean reward of {mean:.3g}", {"group": group_id})
+        for at, (group_id, mean) in enumerate(shown.select("group_id", "mean").iter_rows())
+    )
+    return chart("Reward by group", f"Mean and range. {flat:.0%} have no spread (grey).", draw, marks)
 
 
 def _reward_by_length(scored: pl.LazyFrame, size: int) -> Chart | None:
@@ -101,7 +113,11 @@ def _reward_by_length(scored: pl.LazyFrame, size: int) -> Chart | None:
         axes.xaxis.set_major_formatter(short_counts())
         axes.set(xlabel="tokens out", ylabel="reward")
 
-    return chart("Reward and length", f"{points.height:,} of {size:,} scored traces.", draw)
+    marks = (
+        point(tokens, reward, f"Reward {reward:.3g}, {counted(tokens, 'token')}", trace=trace_id)
+        for trace_id, tokens, reward in points.select("trace_id", "output_tokens", "reward").iter_rows()
+    )
+    return chart("Reward and length", f"{points.height:,} of {size:,} scored traces.", draw, marks)
 
 
 def _logprobs(counts: np.ndarray, source: str) -> Chart | None:

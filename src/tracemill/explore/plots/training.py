@@ -8,16 +8,17 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from polars import col
 
 from tracemill.explore.dataset import Dataset
-from tracemill.explore.plots.charts import BLUE, GREEN, INK, ORANGE, Chart, chart
-from tracemill.explore.runs import drawable, sampled, table_or_empty
+from tracemill.explore.plots.charts import BLUE, GREEN, INK, ORANGE, Chart, Mark, chart, point
+from tracemill.explore.runs import PASS_RATE_BIN, PASS_RATE_BINS, drawable, sampled, table_or_empty
+from tracemill.explore.search import equal_to
 from tracemill.explore.statistics import PASS_THRESHOLD, STEP, by_step, by_task, scores_by_step
+from tracemill.model.numbers import counted
 
-# These must match `.run-0` and the following classes in style.css.
+# These must match `.run-0` and the following classes in the styles of the report and the viewer.
 _COLOURS = (BLUE, ORANGE, GREEN, "#9a4fc4", "#c93552", INK)
 _MOST_TRACES = 200_000
 _MOST_POINTS = 200
 _MOST_SCORES = 8
-_BINS = 10
 _FIGURES = {
     "zero_advantage_share": ("Zero advantage", "Rollouts that equal their group's mean, and so teach nothing."),
     "truncated_share": ("Truncated", "Rollouts that a turn or token limit ended."),
@@ -87,8 +88,15 @@ def _curves(title: str, caption: str, rows: pl.DataFrame, column: str, run_ids: 
     points = (
         known.with_columns(stretch=stretch)
         .group_by("run_id", "phase", "stretch", maintain_order=True)
-        .agg(col("step").mean(), col("value").mean().round_sig_figs(6))
+        .agg(col("step").mean(), col("value").mean().round_sig_figs(6), first=col("step").min(), last=col("step").max())
     )
+
+    def mark(row: dict[str, Any]) -> Mark:
+        first, last = row["first"], row["last"]
+        steps = f"step = {first}" if first == last else f"step BETWEEN {first} AND {last}"
+        text = f"Step {first}" if first == last else f"Steps {first} to {last}"
+        where = f"{steps} AND {equal_to(phase=row['phase'], run_id=row['run_id'])}"
+        return point(row["step"], row["value"], f"{text}: {row['value']:.4g}", where=where)
 
     def draw(axes: Axes) -> None:
         for (run_id, phase), line in points.group_by("run_id", "phase", maintain_order=True):
@@ -109,27 +117,31 @@ def _curves(title: str, caption: str, rows: pl.DataFrame, column: str, run_ids: 
             axes.set(ylim=(-0.04, 1.04))
             axes.yaxis.set_major_formatter(PercentFormatter(1))
 
-    return chart(title, caption, draw)
+    return chart(title, caption, draw, map(mark, points.iter_rows(named=True)))
 
 
 def _pass_rates(tasks: pl.DataFrame, run_ids: list[str]) -> Chart | None:
     """Plots how many tasks of each run have each pass rate."""
     if tasks.is_empty():
         return None
-    # Never and always get bars of their own: such a task gives no signal.
-    between = (col("pass_rate") * _BINS).round().clip(1, _BINS - 1)
-    place = pl.when(col("pass_rate").is_in([0.0, 1.0])).then(col("pass_rate") * _BINS).otherwise(between)
-    counts = tasks.group_by("run_id", place=place).len().sort("place")
+    counts = tasks.group_by("run_id", place=PASS_RATE_BIN).len().sort("place", "run_id")
     present = [run_id for run_id in run_ids if run_id in counts["run_id"]]
+    width = 0.85 / PASS_RATE_BINS / len(present)
+    offsets = {run_id: (at - (len(present) - 1) / 2) * width for at, run_id in enumerate(present)}
+    counts = counts.with_columns(across=col("place") / PASS_RATE_BINS + col("run_id").replace_strict(offsets))
+
+    def mark(run_id: str, place: int, count: int, across: float) -> Mark:
+        text = f"{counted(count, 'task')} with a pass rate near {place / PASS_RATE_BINS:.0%}"
+        behind: dict[str, str | int] = {"where": equal_to(run_id=run_id), "pass_rate": place}
+        return Mark((across - width / 2, across + width / 2), None, text, behind)
 
     def draw(axes: Axes) -> None:
-        width = 0.85 / _BINS / len(present)
-        for at, run_id in enumerate(present):
+        for run_id in present:
             own = counts.filter(run_id=run_id)
-            across = own["place"] / _BINS + (at - (len(present) - 1) / 2) * width
-            axes.bar(across, own["len"], width, color=_COLOURS[run_ids.index(run_id)])
+            axes.bar(own["across"], own["len"], width, color=_COLOURS[run_ids.index(run_id)])
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
         axes.set(xlim=(-0.07, 1.07), xlabel="pass rate", ylabel="tasks")
 
-    return chart("Pass rates", f"Over all steps. A rollout passes with a reward of {PASS_THRESHOLD:g} or more.", draw)
+    caption = f"Over all steps. A rollout passes with a reward of {PASS_THRESHOLD:g} or more."
+    return chart("Pass rates", caption, draw, (mark(*row) for row in counts.iter_rows()))
