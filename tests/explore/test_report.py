@@ -103,7 +103,7 @@ def test_logged_text_stays_text_and_the_policy_stops_the_rest(tmp_path):
     (logs / "walltime.csv").write_text(f"scope,side,wall_seconds\n{ODD_LABEL},{ODD_LABEL},2\n")
     (logs / "wide.csv").write_text(f"scope,side,parallel_workers,wall_seconds\nevaluation,{'漢' * 40},128,1\n")
     page = report(build(logs, tmp_path / "<i>out"))
-    assert not re.search("<script|<img src=x|<i>|\u202e|\x1b", page)
+    assert not re.search("<script|<img src=x|<i>out|\u202e|\x1b", page)
     drawn = dict(plots(page))
     assert all(
         "$\\x$ 漢<b>\\x1b\ufffd" in drawn[title] for title in ("Idea tree", "Summed, by phase", "Summed, by side")

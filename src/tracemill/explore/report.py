@@ -9,6 +9,7 @@ from markupsafe import Markup
 from polars import col
 
 from tracemill.explore.dataset import Dataset
+from tracemill.explore.paired import usual_comparisons
 from tracemill.explore.plots.ideas import idea_charts
 from tracemill.explore.plots.rollouts import length_charts, rollout_charts
 from tracemill.explore.plots.training import training_charts
@@ -66,6 +67,7 @@ def report_html(dataset: Dataset) -> str:
             run_count=runs.height,
             run_figures=run_figures(runs),
             training=training_charts(dataset, runs),
+            comparisons=usual_comparisons(table_or_empty(dataset, "traces"), runs),
             idea_runs=[idea_charts(dataset, run) for run in with_ideas],
             idea_run_count=runs.filter(col("ideas") > 0).height,
             lengths=length_charts(table_or_empty(dataset, "traces")),
