@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from tracemill.errors import TracemillError, UsageError, unknown_name
-from tracemill.options.building import RELEASE, TOOL_WORDS, WRITE, Options
+from tracemill.options.building import NOT_FILES, RELEASE, WRITE, Options
 from tracemill.options.keywords import BuildOptions, StrPath
 from tracemill.options.parsing import Flag, Option, declared, normalised, parse_options
 from tracemill.options.release import ReleaseOptions
@@ -134,7 +134,7 @@ def _beside_recipe(recipe: StrPath, name: str, value: Any) -> str:
     """Returns the value of the option `name`, with the path in it taken from the recipe's folder."""
     if type(value) is not str:
         raise UsageError(f"{recipe}: `{name}` must be a path in quotes, not {value!r:.60}")
-    if "://" in value or (name == "tools" and value in TOOL_WORDS):
+    if "://" in value or value in NOT_FILES.get(name, ()):
         return value
     # A score is written NAME=FILE.py:FUNCTION.
     label = value[: value.find("=") + 1] if name == "score" else ""

@@ -1,6 +1,6 @@
 """One branch of a trace, as edits, views and a release pass it around."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -28,6 +28,10 @@ class Conversation(msgspec.Struct, frozen=True, gc=False):
     intact: int
     # How many of the first messages a row may hold under `--max-tokens`. None allows them all.
     room: int | None = None
+    # The tools that only untrained replies call. A row declares one only if it holds such a call.
+    context_tools: frozenset[str] = frozenset()
+    # By node, the whole text of each result that `--max-tool-output` shortened.
+    uncut: Mapping[int, str | None] = {}
 
     def trained_places(self) -> list[int]:
         """Returns the places of the replies to train."""

@@ -18,8 +18,9 @@ DEFAULT_EXPORTS = ("trajectory", "walltime")
 # Rewards are sums, so two that differ by no more than this share are equal: 0.1 + 0.2 ties with 0.3.
 ROUNDING = 1e-14
 
-# What `--tools` takes besides a file.
-TOOL_WORDS = ("infer", "none")
+BASIC_TOOLSET = "basic"
+# The words that these options take in place of a file.
+NOT_FILES = {"tools": ("infer", "none"), "toolset": (BASIC_TOOLSET,)}
 Fault = Literal["failed", "refused", "nonzero", "malformed", "repeated"]
 FAULTS: tuple[str, ...] = get_args(Fault)
 DEFAULT_MASK = frozenset(("refused", "malformed"))
@@ -180,14 +181,18 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         "With --overflow cut, leave out a row that keeps less than this share of its replies."
     ))] = 0
     max_tool_output: Annotated[Count | None, Flag(ROWS, "N", stage="views", parse=parse_token_count, help=(
-        "Shorten a tool result of more than N tokens to its start and its end."
+        "Shorten a tool result of more than N tokens to its start, its end and the lines that later replies quote."
     ))] = None
     strip: Annotated[tuple[Literal["ansi", "reminders", "attachments"], ...], Flag(ROWS, "KIND", stage="views", help=(
-        "Remove this from conversations: ansi (terminal codes), reminders (blocks that a harness injects) or "
-        "attachments (such as images)."
+        "Remove this from conversations: ansi (terminal codes), reminders (blocks that a harness injects, and local "
+        "commands) or attachments (such as images)."
     ))] = ()
+    toolset: Annotated[str | None, Flag(ROWS, "basic|FILE", stage="views", path=True, help=(
+        "Rewrite every agent's calls, also those written as text, as four tools: bash, read, write and edit. A TOML "
+        "file gives them the names of your own harness. A reply with any other call is not trained."
+    ))] = None
     system: Annotated[str | None, Flag(ROWS, "FILE", stage="views", path=True, help=(
-        "Give the system prompt in this file to the conversations that have none."
+        "Give the system prompt in this file to the conversations that have none. With --toolset, give it to all."
     ))] = None
     tools: Annotated[str | None, Flag(ROWS, "FILE|infer|none", stage="views", path=True, help=(
         "Give the tools in this file to the conversations that lack them. The default, infer, derives tools from the "
@@ -260,13 +265,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def tools_file(self) -> str | None:
         """Returns the file that `--tools` names, if it names one."""
-        return None if self.tools in TOOL_WORDS else self.tools
+        return None if self.tools in NOT_FILES["tools"] else self.tools
 
     @property
     def rewrites(self) -> bool:
         """Tells whether edits were asked for beyond the default masks and inferred tools."""
         edits = self.masks_more, self.strip, self.max_tool_output, self.system, self.tools_file, self.transform
-        return any(edits) or self.overflow == "window"
+        return any(edits) or bool(self.toolset) or self.overflow == "window"
 
     @property
     def record_bytes(self) -> int:
@@ -313,7 +318,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     def paths(self, stage: Stage | None = None) -> list[str]:
         """Returns the files that the `recorded` options name."""
         given = (value.file if isinstance(value, Hook) else value for value in self._path_values(stage))
-        return [path for path in given if path and (path not in TOOL_WORDS or path != self.tools)]
+        return [path for path in given if path]
 
     def hook_versions(self, stage: Stage | None = None) -> list[str]:
         """Returns the version of each hook that the `recorded` options name."""
@@ -321,7 +326,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
     def _path_values(self, stage: Stage | None) -> list[Any]:
         """Returns the values of the `recorded` options that take paths, as one flat list."""
-        values = [getattr(self, name) for name in self.recorded(stage) if declared(type(self))[name].flag.path]
+        given = {name: getattr(self, name) for name in self.recorded(stage) if declared(type(self))[name].flag.path}
+        values = [value for name, value in given.items() if value not in NOT_FILES.get(name, ())]
         return [item for value in values for item in (value if type(value) is tuple else [value])]
 
 

@@ -74,6 +74,7 @@ class BuildOptions(ReleaseKeywords, total=False):
     min_kept: float | None
     max_tool_output: int | str | None
     strip: Literal["ansi", "reminders", "attachments"] | Iterable[Literal["ansi", "reminders", "attachments"]] | None
+    toolset: StrPath | None
     system: StrPath | None
     tools: StrPath | None
     transform: Function | Iterable[Function] | None

@@ -13,7 +13,7 @@ from tracemill.model.incomplete import Incomplete
 from tracemill.model.message import Message
 from tracemill.options import Options
 from tracemill.views.edits.editor import Edited, Editor, before_media
-from tracemill.views.edits.supply import completed_tools
+from tracemill.views.edits.supply import completed_tools, row_tools
 from tracemill.views.ideas import sibling_pairs
 from tracemill.views.reasons import LeftOut, Reason
 from tracemill.views.trainer_json import MessageDict, message_dict, message_json, tools_json
@@ -84,7 +84,9 @@ def _text_conversations(edited: list[Edited]) -> tuple[list[Conversation], list[
 def _first_difference(better: Conversation, worse: Conversation) -> int | None:
     """Returns the first place at which two conversations say different things."""
     for at, (one, other) in enumerate(zip(better.messages, worse.messages, strict=False)):
-        if _meaning(one) != _meaning(other):
+        # One result may be shortened in two ways, since each side keeps the lines that its own replies quote.
+        whole = better.uncut.get(better.path[at])
+        if _meaning(one) != _meaning(other) and not (whole and whole == worse.uncut.get(worse.path[at])):
             return at
     return None
 
@@ -99,12 +101,13 @@ def _meaning(message: Message) -> MessageDict:
 def _pair(trace: ViewInput, better: Conversation, worse: Conversation, at: int) -> Preference:
     """Returns the row for two conversations that share their messages before this place."""
     options, rejected = trace.options, trace.context.rejected[trace.tree.row].columns
+    better_end, worse_end = _side_end(better, at, options), _side_end(worse, at, options)
+    better = replace(better, tools=row_tools(better, better_end))
     if options.adds_tools:
         # A row has one list of tools, which must cover the calls of both sides.
         supplied = trace.context.supplies.tools
-        tools = completed_tools(better.tools, supplied, worse.messages)
+        tools = completed_tools(better.tools, supplied, worse.messages[: worse_end if options.toolset else None])
         better = replace(better, tools=tools, intact=0 if supplied and tools != better.tools else better.intact)
-    better_end, worse_end = _side_end(better, at, options), _side_end(worse, at, options)
     return Preference(
         *trace.ids,
         reward=trace.columns["reward"],

@@ -50,6 +50,8 @@ class Reason(StrEnum):
     # The text views.
     NO_PROMPT = "a reply has nothing before it"
     BEHIND_MEDIA = "a reply follows an image or another attachment"
+    NO_COUNTERPART = "a call has no counterpart in --toolset"
+    UNGROUNDED = "a reply quotes text that its row would lack"
     ALL_WITHDRAWN = "every reply was withdrawn"
 
     # Preference pairs. The first is no loss: the trace is the worse side, and is counted with the better one.

@@ -9,6 +9,7 @@ from tracemill.model.conversation import Conversation
 from tracemill.model.incomplete import GapPlace, gap_place
 from tracemill.model.jsontext import dumps, loads
 from tracemill.model.message import Message
+from tracemill.views.edits.supply import row_tools
 from tracemill.views.reasons import LeftOut, Reason
 from tracemill.views.trainer_json import as_text, holds_media, tools_json
 from tracemill.views.view_input import ViewInput
@@ -52,7 +53,7 @@ def _sft_row(trace: ViewInput, conversation: Conversation, replies: list[int]) -
         num_tokens=trace.recorded_length(conversation, end),
         prompt=trace.json(conversation, 0, start),
         completion=trace.json(conversation, start, end),
-        tools=tools_json(conversation.tools),
+        tools=tools_json(row_tools(conversation, end)),
         edited=conversation.is_edited(end),
     )
 
@@ -104,7 +105,7 @@ def _kto_row(trace: ViewInput, conversation: Conversation, at: int) -> Kto | Lef
         prompt=trace.json(conversation, 0, at),
         completion=trace.json(conversation, at, end),
         label=label,
-        tools=tools_json(conversation.tools),
+        tools=tools_json(row_tools(conversation, end)),
         edited=conversation.is_edited(end),
     )
 
@@ -147,7 +148,7 @@ def _prompts_row(trace: ViewInput) -> Prompts | LeftOut:
         mean_reward=trace.selection.task_reward,
         rollouts=trace.selection.task_rollouts or 0,
         prompt=trace.json(prompt),
-        tools=tools_json(prompt.tools),
+        tools=tools_json(row_tools(prompt)),
         answer=answer_of(loads(task)) if task else None,
         edited=edited,
     )

@@ -15,9 +15,10 @@ from tracemill.model.columns import Row
 from tracemill.model.conversation import Conversation
 from tracemill.options.outputs import View
 from tracemill.views.edits.editor import before_media, without_reasoning
+from tracemill.views.edits.grounding import Quotes
 from tracemill.views.edits.overflow import Fitter
 from tracemill.views.edits.stored import EditsWriter, row_key
-from tracemill.views.edits.supply import undeclared
+from tracemill.views.edits.supply import row_tools, undeclared
 from tracemill.views.reasons import LeftOut, Reason
 from tracemill.views.registry import BRANCH_MAKERS, TRACE_MAKERS, Rows
 from tracemill.views.rl import repeated_tokens
@@ -37,6 +38,7 @@ class RowMaker:
 
     def __init__(self, view: View, context: ShardContext, edits: EditsWriter | None) -> None:
         self._view, self._options, self._ruler = view, context.options, context.ruler
+        self._toolset = context.supplies.toolset
         self._has_tokens = view.on_release == "retokenize"
         self._edits = edits if self._has_tokens else None
         # Only what a user asked for is warned of: the defaults leave nothing to do about it.
@@ -78,6 +80,8 @@ class RowMaker:
             if isinstance(piece, LeftOut):
                 yield piece
                 continue
+            if piece.context_tools:
+                piece = replace(piece, tools=row_tools(piece))
             for row in self._piece_rows(trace, piece):
                 if texts is not None and not isinstance(row, LeftOut):
                     self._count_text(row, texts)
@@ -128,12 +132,12 @@ class RowMaker:
 
     def _windows(self, conversation: Conversation, fitter: Fitter) -> Iterator[Conversation | LeftOut]:
         """Yields each window, and then a `LeftOut` for each reply that fits in none."""
-        waiting = set(conversation.trained)
-        for places, replies in fitter.windows():
-            trained = frozenset(conversation.path[at] for at in replies)
-            waiting -= trained
-            yield replace(conversation.select(places), trained=trained)
-        yield from self._lose_each(waiting, Reason.TOO_LONG)
+        waiting = set(fitter.replies)
+        for places, replies in fitter.windows(Quotes(conversation, self._toolset)):
+            waiting.difference_update(replies)
+            yield replace(conversation.select(places), trained=frozenset(conversation.path[at] for at in replies))
+        for at in sorted(waiting):
+            yield from self._lose_each([conversation.path[at]], fitter.why_in_no_window(at))
 
     def _start_worth_tokenizing(self, conversation: Conversation, limit: int) -> Conversation:
         """Cuts off the replies that cannot fit even without reasoning.

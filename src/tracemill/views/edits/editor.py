@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -15,8 +15,10 @@ from tracemill.folder.trees import Branch, Tree
 from tracemill.model.conversation import Conversation
 from tracemill.model.message import Message
 from tracemill.options import Options
-from tracemill.views.edits.strip import stripped, without_emptied
+from tracemill.views.edits.grounding import Quotes
+from tracemill.views.edits.strip import Stripper
 from tracemill.views.edits.supply import Supplies, completed_tools, undeclared, with_inferred_tools, with_system
+from tracemill.views.edits.toolset.rewrite import Rewriter, with_new_prompt
 from tracemill.views.edits.transform import transformed
 from tracemill.views.reasons import Reason
 from tracemill.views.tokens.ruler import Ruler
@@ -38,33 +40,52 @@ class Editor:
     def __init__(self, shard: Shard, options: Options, supplies: Supplies, ruler: Ruler) -> None:
         self._shard, self._options, self._supplies, self._ruler = shard, options, supplies, ruler
         self._masked_kinds = options.masked_kinds
+        self._rewriter = Rewriter(supplies.toolset) if supplies.toolset else None
         # What the branches of the latest trace share: its stripped messages and its tools.
         self._tree: Tree | None = None
-        self._stripped: dict[int, Message] = {}
+        self._stripper = Stripper(options, ruler)
         self._tools: _TraceTools | None = None
 
     def edit(self, tree: Tree, branch: Branch, masks: bool = True) -> Edited:
         """Applies every edit to a branch."""
         if tree is not self._tree:
             has_tools_to_add = self._supplies.tools or any(message.tool_calls for message in tree.nodes)
-            self._tree, self._stripped = tree, {}
+            self._tree, self._stripper = tree, Stripper(self._options, self._ruler)
             self._tools = _TraceTools(tree, self._supplies) if has_tools_to_add and self._options.adds_tools else None
         options = self._options
         logged = conversation = tree.conversation(branch)
         new_nodes = count(tree.size)
 
         lost: dict[int, str] = dict.fromkeys(self._masked(tree, logged), Reason.MASK) if masks else {}
+        if self._rewriter:
+            outcomes = tree.column("outcome")
+            failed = {node for node in logged.path if outcomes[node] not in (None, "ok")}
+            conversation, faults, foreign, old_tools = self._rewriter.rewrite(logged, failed, new_nodes)
+            for node in sorted(branch.trained.difference(lost)):
+                if masks and not self._masked_kinds.isdisjoint(faults.get(node, ())):
+                    lost[node] = Reason.MASK
+                elif node in foreign:
+                    lost[node] = Reason.NO_COUNTERPART
         if lost:
             conversation = replace(conversation, trained=branch.trained.difference(lost))
-        conversation = conversation_as_shown(conversation, options)
-        if options.strip or options.max_tool_output:
-            conversation = self._strip(conversation)
+        real = conversation = conversation_as_shown(conversation, options)
+
+        if self._rewriter:
+            conversation = with_new_prompt(conversation, old_tools, self._supplies.system, next(new_nodes))
+        if self._rewriter or options.strip or options.max_tool_output:
+            conversation, ungrounded = self._with_less_text(conversation, real)
+            if masks and ungrounded:
+                lost |= dict.fromkeys(ungrounded, Reason.UNGROUNDED)
+                conversation = replace(conversation, trained=conversation.trained.difference(ungrounded))
         if self._supplies.system:
             conversation = with_system(conversation, self._supplies.system, next(new_nodes))
-        if self._tools:
+        if self._rewriter and options.adds_tools:
+            tools = completed_tools(conversation.tools, self._supplies.tools, conversation.messages)
+            conversation = replace(conversation, tools=tools)
+        elif self._tools:
             conversation = replace(conversation, tools=self._tools.completed(conversation))
         # Inferred tools count as no edit, since the model must have had those that it called.
-        unedited_tools = logged.tools, logged.tools if self._supplies.tools else conversation.tools
+        unedited_tools = logged.tools, logged.tools if self._supplies.tools or self._rewriter else conversation.tools
 
         for hook in options.transform:
             returned = transformed(conversation, hook, self._trace_row(tree), new_nodes)
@@ -95,18 +116,16 @@ class Editor:
         tools = completed_tools(logged, self._supplies.tools, [reply])
         return not any(is_malformed(call.name, call.arguments, tools) for call in reply.tool_calls or ())
 
-    def _strip(self, conversation: Conversation) -> Conversation:
-        """Applies `--strip` and `--max-tool-output`."""
-        kinds = set[str](self._options.strip)
-        strip = partial(stripped, result_limit=self._options.max_tool_output, ruler=self._ruler)
-        messages = []
-        for node, message in zip(conversation.path, conversation.messages, strict=True):
-            if node not in self._stripped:
-                self._stripped[node] = strip(message, kinds)
-            messages.append(self._stripped[node])
-        if "reminders" in kinds:
-            return without_emptied(conversation, messages, lambda message: strip(message, kinds - {"reminders"}))
-        return conversation.with_messages(conversation.path, messages)
+    def _with_less_text(self, conversation: Conversation, real: Conversation) -> tuple[Conversation, list[int]]:
+        """Applies `--strip` and `--max-tool-output`.
+
+        Also returns the replies that quote text which the `real` conversation holds and the result lacks.
+        """
+        quotes = Quotes(real, self._supplies.toolset)
+        stripped = self._stripper.strip(conversation)
+        shortened = self._stripper.shorten(stripped, quotes)
+        is_all_kept = set(map(id, shortened.messages)).issuperset(map(id, real.messages))
+        return shortened, [] if is_all_kept else quotes.lost(shortened, real, stripped)
 
     def _trace_row(self, tree: Tree) -> Mapping[str, Any]:
         """Returns every column of a trace, as a hook gets it."""

@@ -13,20 +13,22 @@ from tracemill.model.message import Message
 from tracemill.model.tool import parse_tools, read_tools, tools_by_name
 from tracemill.options.building import Options
 from tracemill.reading.side_files import SideFile
+from tracemill.views.edits.toolset.vocabulary import Toolset, read_toolset
 from tracemill.views.trainer_json import ToolDict, call_arguments, tool_dicts
 
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
 class Supplies(NamedTuple):
-    """The content of the two files. The driver reads them, so that a cluster need not have them."""
+    """The content of the files that the edits need. The driver reads them, so that a cluster need not have them."""
 
     system: str | None = None
     tools: str | None = None
+    toolset: Toolset | None = None
 
 
 def read_supplies(options: Options) -> Supplies:
-    """Reads the files that `--system` and `--tools` name."""
+    """Reads the files that `--system`, `--tools` and `--toolset` name."""
     system = tools = None
     if options.system:
         file = SideFile(options.system, "--system")
@@ -35,7 +37,7 @@ def read_supplies(options: Options) -> Supplies:
             raise file.bad(None, "it is empty")
     if options.tools_file:
         tools = _read_tools(SideFile(options.tools_file, "--tools"))
-    return Supplies(system, tools)
+    return Supplies(system, tools, read_toolset(options.toolset) if options.toolset else None)
 
 
 def _read_tools(file: SideFile) -> str:
@@ -69,6 +71,14 @@ def with_system(conversation: Conversation, text: str, new_node: int) -> Convers
 def undeclared(messages: Iterable[Message], tools: str | None) -> set[str]:
     """Returns the names that these messages call and that `tools` lacks."""
     return {call.name for message in messages for call in message.tool_calls or ()} - tools_by_name(tools).keys()
+
+
+def row_tools(conversation: Conversation, end: int | None = None) -> str | None:
+    """Returns the tools for a row that holds the first `end` messages, less the context tools that it never calls."""
+    if not conversation.context_tools:
+        return conversation.tools
+    unused = conversation.context_tools - undeclared(conversation.messages[:end], None)
+    return dumps([tool.definition for tool in parse_tools(conversation.tools) if tool.name not in unused])
 
 
 def completed_tools(tools: str | None, supplied: str | None, messages: Sequence[Message]) -> str | None:

@@ -1,0 +1,179 @@
+"""Rewrites a conversation for one toolset: its calls, their results, its tools and its prompt."""
+
+import re
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tracemill.model.conversation import Conversation
+from tracemill.model.jsontext import dumps
+from tracemill.model.message import Message, ToolCall
+from tracemill.model.tool import parse_tools
+from tracemill.views.edits.toolset.actions import Translator
+from tracemill.views.edits.toolset.file_viewer import FileViewer
+from tracemill.views.edits.toolset.harnesses import PROMPT_MARKS
+from tracemill.views.edits.toolset.text_actions import with_calls
+from tracemill.views.edits.toolset.vocabulary import SYSTEM_PROMPT, Action, Toolset
+from tracemill.views.trainer_json import call_arguments
+
+# Where one call becomes several, the last gets the logged result, and each of the others gets this.
+_DONE = "Done."
+# Two tools cannot share a name, so a call that stays as it was gives way.
+_CLASH_SUFFIX = "_original"
+# How a result starts where a change was not made, for the logs that do not flag it.
+_FAILURE = re.compile(r"\W*(?:\w+\W+){0,3}?(?:error|failed|invalid|could not|found \d+ )", re.IGNORECASE)
+# The worked examples, in the old tools, that SWE-agent and OpenHands put before the task.
+_EXAMPLE = re.compile(
+    r"\AHere is a demonstration of .*?--- END OF DEMONSTRATION ---\s*"
+    r"|\AHere's a running example of .*?-- NEW TASK DESCRIPTION -+\s*"
+    r"|^-{3,40} END OF NEW TASK DESCRIPTION -+\s*PLEASE follow the format strictly![^\n]*\s*\Z",
+    re.DOTALL | re.MULTILINE,
+)
+
+
+class Rewritten(NamedTuple):
+    """A conversation in the toolset's calls, still with its logged prompt."""
+
+    conversation: Conversation
+    # By node, the kinds of `--mask` of the actions that were written as text.
+    faults: dict[int, set[str]]
+    # The replies with a call that has no counterpart.
+    foreign: set[int]
+    # A pattern that finds what teaches the old tools in a system prompt.
+    old_tools: str
+
+
+class Rewriter:
+    """The rewriter of conversations for one toolset."""
+
+    def __init__(self, toolset: Toolset) -> None:
+        self._toolset, self._translator = toolset, Translator(toolset)
+        self._definitions = toolset.definitions()
+        self._names = {term.name for term in toolset.tools.values()}
+
+    def rewrite(self, logged: Conversation, failed: Container[int], new_nodes: Iterator[int]) -> Rewritten:
+        """Rewrites calls and results, and declares the four tools. `failed` has the results that are not `ok`."""
+        conversation, faults, foreign = with_calls(logged, self._translator.knows, new_nodes)
+        result_places, viewer = _result_places(conversation.messages), FileViewer()
+        path, messages = list[int](), list[Message]()
+        # By the place of a result, the calls that it now answers.
+        answered: dict[int, list[ToolCall]] = {}
+        # The names of the calls that stay, each with its logged one.
+        kept: dict[str, str] = {}
+        for at, (node, message) in enumerate(zip(conversation.path, conversation.messages, strict=True)):
+            calls = []
+            for number, call in enumerate(message.tool_calls or ()):
+                place = result_places.get((at, number))
+                result = "" if place is None else conversation.messages[place].content or ""
+                has_failed = place is not None and conversation.path[place] in failed
+                if actions := self._actions(call, result, has_failed, viewer):
+                    made = self._calls(call, actions)
+                else:
+                    made = [call._replace(name=call.name + _CLASH_SUFFIX) if call.name in self._names else call]
+                    kept[made[0].name] = call.name
+                    foreign.add(node)
+                calls += made
+                if place is not None:
+                    answered[place] = made
+            if calls:
+                message = replace(message, tool_calls=calls)
+            elif at in answered:
+                *others, last = answered[at]
+                path += [next(new_nodes) for _ in others]
+                messages += [_result_of(call, replace(message, content=_DONE, parts=None)) for call in others]
+                message = _result_of(last, message)
+            path.append(node)
+            messages.append(message)
+
+        tools = self._tools(logged.tools, kept)
+        rewritten = replace(conversation.with_messages(path, messages), tools=tools, context_tools=frozenset(kept))
+        return Rewritten(rewritten, faults, foreign, self._old_tools(logged, writes_actions=bool(faults)))
+
+    def _actions(self, call: ToolCall, result: str, has_failed: bool, viewer: FileViewer) -> list[Action] | None:
+        arguments = call_arguments(call)
+        if isinstance(arguments, str):
+            return None
+        actions = self._translator.actions(call.name, arguments, result) or viewer.actions(call.name, arguments, result)
+        # A call that makes several changes fails as a whole, and the log does not say what each would have done.
+        if actions and len(actions) > 1 and (has_failed or _FAILURE.match(result, 0, 200)):
+            return None
+        return actions
+
+    def _calls(self, logged: ToolCall, actions: list[Action]) -> list[ToolCall]:
+        """Returns a call for each action. The last keeps the logged id."""
+        calls = []
+        for number, action in enumerate(actions, 1):
+            name, arguments = self._toolset.spell(action)
+            call_id = f"{logged.id}_{number}" if logged.id and number < len(actions) else logged.id
+            calls.append(ToolCall(call_id, name, dumps(arguments)))
+        return calls
+
+    def _tools(self, logged: str | None, kept: dict[str, str]) -> str:
+        """Returns the four tools, and the logged definitions of the calls that stay."""
+        definitions = list(self._definitions)
+        functions = {tool.name: tool.definition["function"] for tool in parse_tools(logged) if tool.is_function}
+        for name, logged_name in sorted(kept.items()):
+            if logged_name in functions:
+                definitions.append({"type": "function", "function": functions[logged_name] | {"name": name}})
+        return dumps(definitions)
+
+    def _old_tools(self, logged: Conversation, writes_actions: bool) -> str:
+        """Returns the pattern of a system prompt that teaches the tools which a conversation had."""
+        if writes_actions:
+            return ""  # Only the prompt can have taught the form, so any text matches.
+        names = {call.name for message in logged.messages for call in message.tool_calls or ()}
+        names.update(tool.name for tool in parse_tools(logged.tools))
+        known = sorted(map(re.escape, filter(self._translator.knows, names)))
+        return rf"{PROMPT_MARKS}|\b(?:[Tt]ools?|{'|'.join(known)})\b" if known else PROMPT_MARKS
+
+
+def with_new_prompt(conversation: Conversation, old_tools: str, system: str | None, new_node: int) -> Conversation:
+    """Takes out of a conversation's opening what teaches the old tools, and gives it a system prompt.
+
+    `system` replaces the first system message, whatever that says.
+    """
+    logged = conversation.messages
+    end = next((at for at, message in enumerate(logged) if message.role == "assistant"), len(logged))
+    path, opening = list[int](), list[Message]()
+    for at, message in enumerate(logged[:end]):
+        text = message.content or ""
+        if message.role == "system":
+            if (system and at == 0) or not text.strip() or re.search(old_tools, text):
+                continue
+        elif not message.parts and (task := _EXAMPLE.sub("", text)) != text:
+            if not task:
+                continue
+            message = replace(message, content=task.rstrip())
+        path.append(conversation.path[at])
+        opening.append(message)
+    if logged[0].role != "system" or not opening or opening[0] is not logged[0]:
+        path.insert(0, conversation.path[0] if logged[0].role == "system" else new_node)
+        opening.insert(0, Message("system", system or SYSTEM_PROMPT))
+    return conversation.with_messages([*path, *conversation.path[end:]], [*opening, *logged[end:]])
+
+
+def _result_places(messages: list[Message]) -> dict[tuple[int, int], int]:
+    """Returns the place of each result, by the place of its reply and the number of its call.
+
+    A result answers the latest call that has its id, or else the call in its own position.
+    """
+    places: dict[tuple[int, int], int] = {}
+    waiting: dict[str | None, tuple[int, int]] = {}
+    reply = position = 0
+    for at, message in enumerate(messages):
+        if message.role == "assistant":
+            reply, position = at, 0
+            waiting.update((call.id, (at, number)) for number, call in enumerate(message.tool_calls or ()) if call.id)
+        elif message.role == "tool":
+            calls = messages[reply].tool_calls or ()
+            is_in_position = position < len(calls) and calls[position].id == message.tool_call_id
+            own = (reply, position)
+            places.setdefault(own if is_in_position else waiting.pop(message.tool_call_id, own), at)
+            position += 1
+    return places
+
+
+def _result_of(call: ToolCall, result: Message) -> Message:
+    """Returns a result with its call's id and name, where it had those."""
+    return replace(result, tool_call_id=result.tool_call_id and call.id, name=result.name and call.name)
