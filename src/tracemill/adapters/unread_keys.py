@@ -12,6 +12,9 @@ from tracemill.providers.messages import LOOKS_LIKE_CALLS
 from tracemill.providers.requests import LOOKS_LIKE_PROMPT
 
 _LOOKS_LIKE_CONTEXT = re.compile(r"(?i)inputs?|input_text|(retrieved_?)?(contexts?|documents?|docs|passages?|chunks)")
+_SYSTEM_KEY = re.compile(r"(?i)(system|sys|developer)_?(prompt|message|msg|instruction)s?")
+# Under these, `system` and `instructions` are the model's too. Elsewhere they may be a machine's or an annotator's.
+_ENVELOPES = frozenset(("session", "request", "agent", "config", "settings", "params"))
 # A `context` such as "support" or an id is a label, and no text that the model read.
 _LABEL = re.compile(r"[!-~]{0,64}")
 # A shorter text beside a longer one may be a title or an id, which a prompt need not show.
@@ -46,6 +49,30 @@ def note_unread_keys(rest: Mapping[str, Any], messages: Sequence[Message]) -> No
             is_repeated = texts[0].isdigit() or any(message.tool_calls for message in messages)
         if not is_repeated:
             note_unknown(messages[0], "key", key, Gap.UNREAD_KEY)
+
+
+def note_wrapped_system(rest: Mapping[str, Any], messages: Sequence[Message]) -> None:
+    """Marks a gap if the messages have no system prompt, and an object beside them has one that they do not show."""
+    if messages and messages[0].role != "system":
+        for path, text in wrapped_system_prompts(rest):
+            if not any(_repeats_message(text, message, path) for message in messages):
+                note_unknown(messages[0], "key", path, Gap.UNREAD_KEY)
+
+
+def wrapped_system_prompts(rest: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Returns the path and text of each system prompt that lies one level down in a record."""
+    return [
+        (f"{name}.{key}", text.strip())
+        for name, holder in rest.items()
+        if type(holder) is dict
+        for key, text in holder.items()
+        if type(text) is str and _names_system(name, key) and text.strip()
+    ]
+
+
+@lru_cache(1024)
+def _names_system(holder: str, key: str) -> bool:
+    return bool(_SYSTEM_KEY.fullmatch(key)) or (holder in _ENVELOPES and key in ("system", "instructions"))
 
 
 @lru_cache(1024)

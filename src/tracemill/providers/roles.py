@@ -9,7 +9,7 @@ _SPELLINGS: dict[Role, str] = {
     "system": "system developer",
     "user": "user human prompter",
     "assistant": "assistant gpt chatgpt model bot ai bard bing",
-    "tool": "tool function observation ipython tool_response function_response",
+    "tool": "tool function observation ipython tool_response function_response environment",
 }
 ROLES = {name: role for role, names in _SPELLINGS.items() for name in names.split()}
 

@@ -2,14 +2,15 @@
 
 Each module is a `Dialect` of transcripts/dialect.py, which does most of the reading. This file is the `chat` format:
 conversations, preference records and trajectory datasets in the shapes that trainers take. plain.py reads the
-commonest of its records in bulk.
+commonest of its records in bulk, and message_files.py the files whose records are single messages.
 """
 
 import re
 from typing import Any
 
+from tracemill.adapters.chats.message_files import conversations_in, holds_messages, note_client_text
 from tracemill.adapters.chats.plain import store_plain
-from tracemill.adapters.transcripts.dialect import Dialect, adapter_for
+from tracemill.adapters.transcripts.dialect import MESSAGES, Dialect, adapter_for
 from tracemill.adapters.transcripts.endings import note_ending, note_stop_reasons, unsample_exit_note
 from tracemill.adapters.transcripts.masks import flag
 from tracemill.adapters.transcripts.shapes import SHAPE_KEYS, is_record, take_conversations
@@ -28,6 +29,8 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
     traces = [Trace(trace_id="", preferred=label, messages=chain(messages)) for messages in conversations]
     for trace in traces:
         note_stop_reasons(trace, rest.get("finish_reason") if len(traces) == 1 else None)
+    if file.kind == MESSAGES:
+        note_client_text(conversations[0])
     if "instance_id" in rest:
         unsample_exit_note(conversations[0])
         note_ending(traces[0], rest.get("exit_status"))
@@ -50,4 +53,14 @@ def _take_label(rest: dict[str, Any]) -> bool | None:
     return None
 
 
-ADAPTER = adapter_for(Dialect(name="chat", keys=SHAPE_KEYS, is_record=is_record, take=take, quick_reader=store_plain))
+ADAPTER = adapter_for(
+    Dialect(
+        name="chat",
+        keys=SHAPE_KEYS | {"role", "from"},
+        is_record=is_record,
+        take=take,
+        find=lambda head: MESSAGES if holds_messages(head) else None,
+        readers={MESSAGES: conversations_in},
+        quick_reader=store_plain,
+    )
+)

@@ -21,7 +21,7 @@ from tracemill.adapters.transcripts import dialect as episodes
 from tracemill.adapters.transcripts import shapes
 from tracemill.adapters.transcripts.masks import HOLDERS, is_mask_key, masks_under
 from tracemill.adapters.transcripts.media import MEDIA_KEYS
-from tracemill.adapters.unread_keys import kind_of_key
+from tracemill.adapters.unread_keys import kind_of_key, wrapped_system_prompts
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrow import Nesting
 from tracemill.folder.schema.tables import Run
@@ -135,6 +135,7 @@ def _read(record: Record, rest: dict[str, Any], layout: _Layout) -> TextChat | N
         or ("prompt" in rest and rest["prompt"] not in texts)
         or (type(rest.get("metadata")) is dict and not GROUPING_KEYS.isdisjoint(rest["metadata"]))
         or any(masks_under(rest[key]) for key in layout.holders)
+        or (rest and roles[0] != "system" and wrapped_system_prompts(rest))
     ):
         return None
     model = episodes.take_first(rest, layout.models, (str,)) if layout.models else None

@@ -1,6 +1,7 @@
 """SWE-agent's `.traj`: the whole conversation in `history`, and from 1.1 each step's prompt in `trajectory`."""
 
 import math
+from itertools import accumulate
 from typing import Any
 
 from tracemill.adapters.transcripts.dialect import DOCUMENT, Dialect, adapter_for
@@ -42,7 +43,7 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
 
     rows = [_row(turn, number) for number, turn in enumerate(history, 1)]
     unsample_exit_note(rows)
-    if queries := _queries(rows, steps):
+    if queries := _queries(history, rows, steps):
         trace = Trace(trace_id="", messages=_as_sent(rows, queries))
     else:
         _mark_shortened(history, rows, agent.get("history_processors") or [agent.get("history_processor") or {}])
@@ -77,20 +78,31 @@ def _row(turn: dict[str, Any], number: int) -> Message:
     return row
 
 
-def _queries(rows: list[Message], steps: list[Any]) -> dict[int, list[Any]]:
+def _queries(history: list[dict[str, Any]], rows: list[Message], steps: list[Any]) -> dict[int, list[Any]]:
     """Returns the prompt of each reply by its place in `rows`, or nothing if some reply has none.
 
     It matches from the end, because a step that was retried is in `steps` alone, before its retry.
     """
     found = {}
     left = list(steps)
+    calls_before = [0, *accumulate(len(row.tool_calls or ()) for row in rows)]
     for at in reversed([at for at, row in enumerate(rows) if row.sampled]):
-        while left and (left[-1].get("response") or "") != (rows[at].content or ""):
+        while left and not _is_step_of(left[-1], history[at], rows[at], calls_before[at]):
             left.pop()
         if not left or not left[-1].get("query"):
             return {}
         found[at] = expect(left.pop()["query"], list, "`query`")
     return dict(reversed(found.items()))
+
+
+def _is_step_of(step: dict[str, Any], turn: dict[str, Any], reply: Message, calls_before: int) -> bool:
+    """Checks whether a step made this reply. Where replies are bare calls, a later retried step has the same text."""
+    if (step.get("response") or "") != (reply.content or ""):
+        return False
+    if turn.get("action") and step.get("action") and turn["action"].strip() != step["action"].strip():
+        return False
+    # A prompt with more calls than came before the reply already holds the reply.
+    return sum(len(sent.get("tool_calls") or ()) for sent in step.get("query") or ()) <= calls_before
 
 
 def _as_sent(rows: list[Message], queries: dict[int, list[Any]]) -> list[Message]:

@@ -11,6 +11,7 @@ from tracemill.adapters.transcripts.turns import add_turn, keep_only_called, rea
 from tracemill.folder.schema.tables import Trace
 from tracemill.model.fields import expect
 from tracemill.model.ids import stable_id
+from tracemill.model.incomplete import Gap
 from tracemill.model.message import chain
 from tracemill.providers.responses import finish_reason_of
 from tracemill.providers.usage import read_usage
@@ -19,6 +20,8 @@ from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 
 _RESULTS = "results"
+# The kind of agent whose system prompt holds only the policy.
+_PLAIN_AGENT = "llm_agent"
 
 
 def is_record(record: dict[str, Any]) -> bool:
@@ -44,6 +47,8 @@ def simulations(file: SourceFile, sink: Sink) -> Iterator[Record]:
                     tasks = {task["id"]: task for task in value.get("tasks") or ()}
                     policy = (info.get("environment_info") or {}).get("policy")
                     shared = {"model": info["agent_info"].get("llm"), "policy": policy}
+                    if (agent := info["agent_info"].get("implementation")) not in (None, _PLAIN_AGENT):
+                        shared["agent_implementation"] = agent
                 if name in (long_document.HEADER, long_document.END):
                     record.skip("the settings and tasks around the simulations")
                 else:
@@ -106,11 +111,18 @@ def _simulation(rest: dict[str, Any]) -> tuple[Trace, Any]:
     note_ending(trace, rest.get("termination_reason"))
     trace.submitted = trace.submitted or rest.get("termination_reason") == "user_stop"
     task = rest.pop("task", None)
-    rest["system"] = rest.pop("policy", None)
+    rest["system"] = policy = rest.pop("policy", None)
+    kinds = str(rest.get("agent_implementation")).split("_")
+    ticket = task.get("ticket") if task and "solo" in kinds else None
+    if ticket:
+        rest["system"] = f"{policy or ''}\n<ticket>\n{ticket}\n</ticket>".lstrip()
+    # An agent with the ground truth is told the steps to take, in words that are not logged.
+    if trace.messages and ("gt" in kinds or ("solo" in kinds and not ticket)):
+        trace.messages[0].gap = Gap.NO_PROMPT
     rest["reward"] = expect(rest.get("reward_info"), dict, "`reward_info`").get("reward")
     if task:
         rest["answer"] = task.get("evaluation_criteria")
-    return trace, task or rest["system"]
+    return trace, task or policy
 
 
 ADAPTER = adapter_for(

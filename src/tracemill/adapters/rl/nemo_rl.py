@@ -22,6 +22,7 @@ from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Phase, Trace
 from tracemill.model.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.model.fields import expect, extra_fields
+from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps_or_none, finite
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
@@ -66,6 +67,9 @@ def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
     if is_one_reply and texts[2:]:
         trace.messages[-1].extra = dumps_or_none({"followed_by": texts[2:]})
     if tokens:
+        if not texts[0] and tokens.replies:
+            # Rows that come from NeMo Gym have no text, so only the prompt's ids tell their tasks apart.
+            task = stable_id(tokens.ids[: tokens.replies[0][0]].tobytes()), task[1]
         tokens.attach(trace)
         advantages = tokens.streams.get("advantages", np.empty(0))
         if len(advantages) and (advantages == advantages[0]).all():

@@ -1,5 +1,6 @@
 """Reads SkyRL's evaluations: `dumped_evals/global_step_STEP_evals/SOURCE.jsonl`."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,12 +17,15 @@ from tracemill.adapters.rl.rollouts import (
 )
 from tracemill.folder.schema.tables import Call, Trace
 from tracemill.model.fields import expect, extra_fields
+from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import dumps_or_none
 from tracemill.providers.stop_reasons import hit_limit
 from tracemill.reading.files import SourceFile
 from tracemill.reading.listing import Listing
 
 _KEYS = frozenset(("input_prompt", "output_response", "score"))
+# With `use_conversation_multi_turn=false`, what the environment answered stands inside the one reply.
+_OBSERVATION = re.compile(r"(^|>)[ \t]*<(information|observation|tool_response)>|</tool>\s*(?!<\|)\S", re.MULTILINE)
 
 
 def _is_record(row: dict[str, Any]) -> bool:
@@ -50,6 +54,8 @@ def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
     prompt = expect(row["input_prompt"], str, "`input_prompt`")
     response = expect(row["output_response"], str, "`output_response`")
     task = set_rendered(trace, prompt, response, answer=_ground_truth(row.get("env_extras")))
+    if _OBSERVATION.search(response):
+        trace.messages[-1].gap = Gap.OBSERVATIONS
     tokens = len(score) if type(score) is list else None
     trace.calls = [Call(node=len(trace.messages) - 1, output_tokens=tokens, finish_reason=stop)]
     yield Rollout(trace, task)

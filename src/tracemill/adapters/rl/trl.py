@@ -30,6 +30,7 @@ from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message, Phase, Trace
 from tracemill.model.fields import expect, extra_fields
 from tracemill.model.ids import stable_id
+from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import dumps_or_none, finite, loads
 from tracemill.model.message import Role, chain
 from tracemill.providers.messages import to_conversation
@@ -44,6 +45,8 @@ _LARGEST_STATE = 256 << 20
 # What a run that does not evaluate by steps saves as `eval_steps`.
 _DEFAULT_INTERVAL = 500
 _NAME = "trl"
+# What the trainer writes, from 1.21, over text that looks like a secret.
+_REDACTED = "<REDACTED>"
 _KEYS = frozenset(("step", "prompt", "completion", "advantage"))
 
 
@@ -176,13 +179,18 @@ def _rollouts(row: dict[str, Any], record: Record) -> Iterator[Rollout]:
     set_scores(trace, scores)
     prompt, completion = row["prompt"], row["completion"]
     if type(prompt) is str and looks_rendered(prompt):
-        yield Rollout(trace, set_rendered(trace, prompt, expect(completion, str, "`completion`")))
-        return
-    context, replies = _messages(prompt, "user"), _messages(completion, "assistant")
-    for message in replies:
-        message.sampled = message.role == "assistant"
-    trace.messages = chain([*context, *replies])
-    yield Rollout(trace, opening_task(trace.messages, {}))
+        task = set_rendered(trace, prompt, expect(completion, str, "`completion`"))
+    else:
+        context, replies = _messages(prompt, "user"), _messages(completion, "assistant")
+        for message in replies:
+            message.sampled = message.role == "assistant"
+        trace.messages = chain([*context, *replies])
+        task = opening_task(trace.messages, {})
+    for message in trace.messages:
+        texts = (message.content, message.reasoning, *(call.arguments for call in message.tool_calls or ()))
+        if any(type(text) is str and _REDACTED in text for text in texts):
+            message.gap = Gap.MASKED_SECRET
+    yield Rollout(trace, task)
 
 
 def _messages(logged: Any, role: Role) -> list[Message]:

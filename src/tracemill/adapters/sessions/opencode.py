@@ -134,6 +134,9 @@ class _MessageReader:
             if step is steps[-1] and (error or not has_ended):
                 reply.incomplete = Incomplete.ABORTED
                 reply.interruption = _was_stopped(info)
+            elif call.finish_reason in ("unknown", "other") and not call.output_tokens:
+                # The stream broke before its stop reason and usage came.
+                reply.incomplete = Incomplete.ABORTED
             else:
                 reply.incomplete = _why_incomplete(info, step, reply)
             self._add_step(info, step, reply, call, number)

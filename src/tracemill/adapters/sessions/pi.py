@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from tracemill.adapters.records import Record, objects_in
 from tracemill.adapters.sessions.files import AgentTrace, Authors, Origin, session_adapter, with_losses
@@ -14,7 +17,7 @@ from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.fields import expect, extra_fields, identifier
 from tracemill.model.ids import stable_id
-from tracemill.model.incomplete import Gap
+from tracemill.model.incomplete import Gap, Incomplete
 from tracemill.model.jsontext import dumps_or_none
 from tracemill.model.message import Image, Part, Role
 from tracemill.model.outcome import outcome_of
@@ -32,6 +35,8 @@ _COMPACTED = (
 _BRANCHED = "The following is a summary of a branch that this conversation came back from:\n\n<summary>\n{}</summary>"
 # The stop reasons of the replies that later requests leave out.
 _NOT_SENT_BACK = ("aborted", "error")
+# What pi sends in place of a result's images to a model that takes none.
+_IMAGE_OMITTED = "(tool image omitted: model does not support images)"
 # OpenClaw logs what it delivered to a channel, or what its gateway said, as a reply by one of these.
 _SCRIPTED_MODELS = ("delivery-mirror", "gateway-injected")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -104,6 +109,8 @@ class _EntryReader:
         self._prompt = _SystemPrompt()
         # By id. A root's `parentId` is null.
         self._after: dict[str | None, _AfterEntry] = {None: _AfterEntry(0, replay.position, self._prompt)}
+        # By the number of a reply's entry: the provider, API and model that wrote it, and its reasoning.
+        self._thoughts: dict[object, tuple[list[Any], str | None]] = {}
 
     def read(self, record: Record, number: int, follows_loss: bool) -> None:
         entry = record.value
@@ -150,7 +157,29 @@ class _EntryReader:
             reply = _read_content("assistant", logged.get("content"))
             reply.timestamp = timestamp
             reply.interruption = call.finish_reason == "aborted"
+            # pi puts `{}` in place of arguments that it cannot parse.
+            if reply.tool_calls and any(block.get("argumentsError") for block in logged["content"]):
+                reply.incomplete = Incomplete.INVALID
+            author = [logged.get(key) for key in ("provider", "api", "model")]
+            self._show_thoughts_of(author)
+            self._thoughts[number] = author, reply.reasoning
             self._replay.reply(number, reply, call, sent_back=call.finish_reason not in _NOT_SENT_BACK)
+
+    def _show_thoughts_of(self, author: list[Any]) -> None:
+        """After a change of model, goes on from a context that has only the new model's own reasoning."""
+        last = self._replay.context
+        while last and last.key not in self._thoughts:
+            last = last.before
+        if last is None or self._thoughts[last.key][0] == author:
+            return
+        keyed, has_changed = self._replay.keyed_messages(), False
+        for at, (key, message) in enumerate(keyed):
+            if key in self._thoughts:
+                writer, thought = self._thoughts[key]
+                if (shown := thought if writer == author else None) != message.reasoning:
+                    keyed[at], has_changed = (key, replace(message, reasoning=shown)), True
+        if has_changed:
+            self._replay.rewrite(keyed)
 
     def _use_prompt(self, prompt: _SystemPrompt) -> None:
         self._prompt = prompt
@@ -223,12 +252,20 @@ def _read_messages(logged: Logged) -> list[Message]:
     message = _read_content("assistant" if role == "assistant" else "user", logged.get("content"))
     if role == "toolResult":
         message.role, message.name = "tool", logged.get("toolName")
+        if type(details := logged.get("details")) is dict and details.get("imageUnsupportedByModel"):
+            message.set_content(_without_images(message.read_parts()))
         message.content = message.content or ""
         message.tool_call_id = identifier(logged["toolCallId"], "`toolCallId`")
         message.outcome = outcome_of(message.content, bool(logged.get("isError")))
     elif role in ("custom", "hookMessage"):
         message.extra = INJECTED
     return [message]
+
+
+def _without_images(parts: list[Part]) -> list[Part]:
+    """Returns a result's parts with pi's note in place of each run of images."""
+    runs = groupby(parts, lambda part: isinstance(part, Image))
+    return [part for are_images, run in runs for part in ([_IMAGE_OMITTED] if are_images else run)]
 
 
 def _read_content(role: Role, content: Any) -> Message:

@@ -30,6 +30,8 @@ from tracemill.reading.token_json import decode_frame
 
 # The kind of a file that is one rollout.
 DOCUMENT = "document"
+# The kind of a file whose records are the messages of a conversation.
+MESSAGES = "messages"
 # Goes before the container in the kind of a file in which `--map` finds the conversation.
 _MAPPED = "mapped "
 
@@ -98,7 +100,7 @@ def _read(dialect: Dialect, unit: Unit, sink: Sink) -> None:
     reader = _document_records if kind == DOCUMENT else dialect.readers.get(kind)
     run = _run_of(dialect.name, file)
     records = reader(file, sink) if reader else records_in(file, sink, is_record)
-    if dialect.quick_reader and not paths:
+    if dialect.quick_reader and not paths and not reader:
         records = dialect.quick_reader(records, run, sink)
     for record in records:
         with record as logged:
@@ -118,7 +120,7 @@ def _read(dialect: Dialect, unit: Unit, sink: Sink) -> None:
 def _run_of(format_name: str, file: SourceFile) -> Run:
     """Returns the run of a file: the file itself or, if it is one rollout, its folder."""
     path, name = file.path, file.name
-    if file.kind == DOCUMENT:
+    if file.kind in (DOCUMENT, MESSAGES):
         parent, _, folder_name = file.folder.rpartition("/")
         has_own_folder = parent and file.name.startswith(f"{folder_name}.")
         path = parent if has_own_folder else file.folder

@@ -4,10 +4,12 @@ import re
 from typing import Any
 
 from tracemill.folder.schema.tables import Message, Trace
+from tracemill.model.fields import first_of
 from tracemill.model.incomplete import Incomplete
 from tracemill.model.jsontext import loads
 from tracemill.providers.stop_reasons import hit_limit, note_stop_reason, why_unfinished
 
+_ENDING_KEY = re.compile(r'(_reason|Reason|"state)":')
 _LIMIT = re.compile(
     r"(?i)exit_(cost|context)|limits?_?exceeded|max(imum)?[_ ](steps|iter)|time|(length|window)_?exceeded"
 )
@@ -37,13 +39,20 @@ def note_stop_reasons(trace: Trace, record_reason: Any) -> None:
     if len(replies) > 1 and why_unfinished(record_reason) == Incomplete.UNKNOWN_STOP:
         record_reason = None
     for reply in replies:
-        own = loads(reply.extra) if reply.extra and '_reason"' in reply.extra else {}
-        reason = own.get("finish_reason") or own.get("stop_reason")
+        reason = _own_stop_reason(loads(reply.extra)) if reply.extra and _ENDING_KEY.search(reply.extra) else None
         if not reason and reply is replies[-1]:
             reason = record_reason
         if type(reason) is str:
             note_stop_reason(reply, reason)
             trace.truncated = hit_limit(reason)
+
+
+def _own_stop_reason(extra: dict[str, Any]) -> Any:
+    """Returns the stop reason on a turn. Amp has it in `state`, whose type also tells of a reply that never ended."""
+    state = extra["state"] if type(extra.get("state")) is dict else {}
+    if state.get("type") in ("cancelled", "error", "streaming"):
+        return "aborted"
+    return first_of(state | extra, "finish_reason", "stop_reason", "finishReason", "stopReason")
 
 
 def unsample_exit_note(messages: list[Message]) -> None:

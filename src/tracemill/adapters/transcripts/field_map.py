@@ -7,10 +7,11 @@ from itertools import islice
 from typing import Any
 
 from tracemill.adapters.transcripts.masks import flag
-from tracemill.adapters.transcripts.shapes import SHAPE_KEYS, holds_turns
+from tracemill.adapters.transcripts.shapes import SHAPE_KEYS, holds_turns, take_conversations
 from tracemill.errors import BadRecord
-from tracemill.model.jsontext import finite, loads
+from tracemill.model.jsontext import dumps, finite, loads
 from tracemill.providers import gemini
+from tracemill.providers.tools import tools_text
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 
@@ -20,6 +21,7 @@ CONVERSATION_FIELDS = ("messages", "prompt", "completion")
 
 _FILES_SEARCHED = 10
 _KEYS_SHOWN = 20
+_GUESSES = 10
 _DEPTH = 4
 _PATHS_SEARCHED = 2000
 # The fields that are guessed besides the conversation, with the types that their values may have.
@@ -147,29 +149,53 @@ def _advice_for(head: Head) -> str | None:
         return None
     shown = ", ".join(key if key.isidentifier() else repr(key[:40]) for key in islice(record, _KEYS_SHOWN))
     keys = f"{head.file.path} has the keys {shown}{', ...' if len(record) > _KEYS_SHOWN else ''}."
-    if guess := _guess_map(record):
+    for guess in _guesses(record):
+        if not _reads(record, guess):
+            continue
+        if listing := _list_of_records(record, guess):
+            steps = "".join(f"[{step if step.isdecimal() else dumps(step)}]" for step in listing.split("."))
+            command = f"jq -c {shlex.quote(f'.{steps}[]')} FILE > rows.jsonl"
+            return f"{keys} `{listing}` lists conversations. Write each as a line, and build from those: {command}"
         argument = ",".join(f"{field}={path}" for field, path in guess.items())
         return f"{keys} To read it, try --map {shlex.quote(argument)}"
     return f"{keys} If it holds conversations, say where: --map messages=PATH or --map prompt=PATH,completion=PATH"
 
 
-def _guess_map(record: dict[str, Any]) -> dict[str, str]:
-    """Returns the likely path of each field, or nothing if the record seems to hold no conversation."""
+def _guesses(record: dict[str, Any]) -> Iterator[dict[str, str]]:
+    """Yields ways to map a record, likeliest first, each with the tools that it seems to have and then without."""
     values = dict(islice(_paths(record), _PATHS_SEARCHED))
-    whole = next((path for path, value in values.items() if holds_turns(value) and _has_reply(value)), None)
-    if whole:
-        guess = {"messages": whole}
-    else:
-        completion = _take_path(values, "completion", lambda value: type(value) is str or holds_turns(value))
-        prompt = next((path for path, value in values.items() if holds_turns(value)), None)
-        prompt = prompt or _take_path(values, "prompt", _is_one_of(str))
-        if not prompt or not completion:
-            return {}
-        guess = {"prompt": prompt, "completion": completion}
-    for field, kinds in _OTHER_FIELDS.items():
-        if path := _take_path(values, field, _is_one_of(*kinds)):
-            guess[field] = path
-    return guess
+    wholes = [path for path, value in values.items() if holds_turns(value) and _has_reply(value)]
+    conversations = [{"messages": path} for path in wholes[:_GUESSES]]
+    completion = _take_path(values, "completion", lambda value: type(value) is str or holds_turns(value))
+    prompt = next((path for path, value in values.items() if holds_turns(value)), None)
+    prompt = prompt or _take_path(values, "prompt", _is_one_of(str))
+    if prompt and completion:
+        conversations.append({"prompt": prompt, "completion": completion})
+    paths = {field: _take_path(values, field, _is_one_of(*kinds)) for field, kinds in _OTHER_FIELDS.items()}
+    others = {field: path for field, path in paths.items() if path}
+    for conversation in conversations:
+        yield conversation | others
+        yield conversation | {field: path for field, path in others.items() if field != "tools"}
+
+
+def _reads(record: dict[str, Any], guess: FieldMap) -> bool:
+    """Checks that a map gives a conversation with a prompt and a reply, by reading the record with it."""
+    rest = dict(record)
+    try:
+        mapped = take_mapped(rest, guess)
+        stand_in(rest, mapped, guess)
+        messages = take_conversations(rest, last_reply_only=False)[0]
+        tools_text(mapped.get("tools") or rest.get("tools") or rest.get("functions"))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return False
+    return any(message.role == "user" for message in messages) and any(message.sampled for message in messages)
+
+
+def _list_of_records(record: dict[str, Any], guess: FieldMap) -> str | None:
+    """Returns the path of a list of several conversations, if a map would read only the first of them."""
+    path = conversation_paths(guess)[0]
+    listing, found, below = f"{path}.".partition(".0.")
+    return listing if found and value_at(record, f"{listing}.1.{below}".rstrip(".")) is not None else None
 
 
 def _take_path(values: dict[str, Any], field: str, suits: Callable[[Any], bool]) -> str | None:
@@ -209,7 +235,17 @@ def _paths(record: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _items(value: Any) -> list[tuple[str, Any]]:
-    """Returns the entries of an object. Of a list that is no conversation, the first item stands for all."""
+    """Returns the entries of an object. Of a list that is no conversation, one item stands for all."""
     if type(value) is dict:
         return list(value.items())
-    return [("0", value[0])] if type(value) is list and value and not holds_turns(value) else []
+    if type(value) is not list or not value or holds_turns(value):
+        return []
+    return [("-1", value[-1])] if len(value) > 1 and _has_grown(value[0], value[-1]) else [("0", value[0])]
+
+
+def _has_grown(first: Any, last: Any) -> bool:
+    """Checks whether two items are, or hold, one conversation after an earlier and a later step."""
+    if type(first) is dict and type(last) is dict:
+        return any(_has_grown(value, last.get(key)) for key, value in first.items() if type(value) is list)
+    are_turns = type(first) is list and type(last) is list and holds_turns(first)
+    return are_turns and len(first) < len(last) and last[: len(first)] == first

@@ -7,19 +7,22 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
+from itertools import takewhile
 from typing import Any, cast
 
 from tracemill.adapters.transcripts.masks import take_record_masks
 from tracemill.adapters.transcripts.media import note_missing_media, place_images
 from tracemill.adapters.transcripts.turns import is_turn, note_unread_documents, read_turns
 from tracemill.adapters.tree import identity
-from tracemill.adapters.unread_keys import note_unread_keys
+from tracemill.adapters.unread_keys import note_unread_keys, note_wrapped_system
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message
 from tracemill.model.fields import expect
 from tracemill.model.jsontext import loads
+from tracemill.model.tool import parse_tools
 from tracemill.providers import bedrock as converse
 from tracemill.providers import gemini
+from tracemill.providers.tools import tools_text
 
 WHOLE_KEYS = ("messages", "conversations", "conversation")
 _PROMPT_KEYS = (*WHOLE_KEYS, "prompt", "question")
@@ -72,6 +75,8 @@ def take_conversations(rest: dict[str, Any], last_reply_only: bool) -> list[list
     if all(messages[0].role != "system" for messages in conversations) and (system := take_system(rest)):
         for messages in conversations:
             messages.insert(0, copy(system))
+    if not rest.get("tools") and not rest.get("functions") and (tools := _tools_on_opening(conversations[0])):
+        rest["tools"] = tools
     if type(rest.get("images")) is list:
         placed = [place_images(messages, rest["images"]) for messages in conversations]
         if all(placed):
@@ -79,6 +84,7 @@ def take_conversations(rest: dict[str, Any], last_reply_only: bool) -> list[list
     for messages in conversations:
         note_missing_media(messages, rest)
         note_unread_keys(rest, messages)
+        note_wrapped_system(rest, messages)
         note_unread_documents(messages)
     return conversations
 
@@ -101,6 +107,16 @@ def has_rejected_beside(record: dict[str, Any]) -> bool:
 def holds_turns(logged: Any) -> bool:
     """Checks whether a value is a conversation, in any form that `_turns` reads."""
     return any(map(is_turn, _turns(logged) or ()))
+
+
+def _tools_on_opening(messages: list[Message]) -> str | None:
+    """Returns the tools that the system prompt or the first question declares, as Dolci's do under `functions`."""
+    for message in takewhile(lambda message: message.role != "assistant", messages):
+        extra = loads(message.extra) if message.extra else {}
+        with suppress(BadRecord):
+            if parse_tools(tools := tools_text(extra.get("functions") or extra.get("tools"))):
+                return tools
+    return None
 
 
 def _has_chat_keys(record: dict[str, Any]) -> bool:

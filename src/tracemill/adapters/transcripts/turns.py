@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from tracemill.adapters.transcripts.masks import HOLDERS, is_mask_key, mask_of, masks_under, note_mask
+from tracemill.adapters.transcripts.python_calls import python_calls
 from tracemill.adapters.unread_keys import note_unread_keys
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Message, Trace
@@ -27,8 +28,8 @@ _CALL = "call"
 _CALL_SPELLINGS = ("function_call", "tool_call")
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text")
-_MESSAGE_BODY_KEYS = frozenset(
-    (*_CONTENT_KEYS, "system_prompt", "tool_calls", "function_call", "reasoning", "reasoning_content", "thinking")
+_MESSAGE_BODY_KEYS = frozenset(_CONTENT_KEYS).union(
+    "system_prompt tool_calls function_call function_calls reasoning reasoning_content thinking".split()
 )
 _DOCUMENTS_KEY = re.compile(r'(?i)"((?:retrieved_?)?(?:contexts?|documents?|docs|passages?|chunks))":')
 _THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
@@ -162,17 +163,39 @@ def _with_usual_spelling(logged: list[Any], first_number: int) -> list[dict[str,
             raise BadRecord(f"message {number} has no `content`, `value` or `tool_calls`")
         turn = _respelled_turn(turn, role)
         # A reply's text and each of its calls may be written as turns of their own.
-        if role == _CALL and turns and turns[-1].get("role") == "assistant" and "type" not in turns[-1]:
+        is_open = turns and turns[-1].get("role") == "assistant" and "type" not in turns[-1]
+        if is_open and (role == _CALL or (role == "assistant" and _continues(turns[-1], turn))):
             turns[-1] = _joined_reply(turns[-1], turn)
         else:
             turns.append(turn)
     return turns
 
 
+def _continues(reply: dict[str, Any], turn: dict[str, Any]) -> bool:
+    """Checks whether an assistant turn is more of the one before it: only calls, or whatever follows only reasoning."""
+    if "type" in turn or _has_reasoning(turn) or mask_of(reply) != mask_of(turn):
+        return False
+    is_thought = _has_reasoning(reply) and not reply.get("content") and not _calls_of(reply)
+    return is_thought or (bool(_calls_of(turn)) and not turn.get("content"))
+
+
+def _has_reasoning(turn: dict[str, Any]) -> bool:
+    return bool(turn.get("reasoning_content") or turn.get("reasoning"))
+
+
+def _calls_of(turn: dict[str, Any]) -> list[Any]:
+    """Returns a turn's `tool_calls`, or else its one `function_call`."""
+    calls: list[Any] = expect(turn.get("tool_calls"), list, "`tool_calls`")
+    return calls or ([turn["function_call"]] if turn.get("function_call") else [])
+
+
 def _joined_reply(reply: dict[str, Any], calls: dict[str, Any]) -> dict[str, Any]:
     """Returns a reply with the calls of the turn that follows it. The masks of both turns are kept."""
-    joined = reply | calls
-    joined["tool_calls"] = [*expect(reply.get("tool_calls"), list, "`tool_calls`"), *calls["tool_calls"]]
+    joined = reply | {key: value for key, value in calls.items() if value not in (None, "")}
+    joined["tool_calls"], joined["function_call"] = [*_calls_of(reply), *_calls_of(calls)], None
+    texts = [turn["content"] for turn in (reply, calls) if turn.get("content")]
+    if len(texts) == 2:
+        joined["content"] = [part for text in texts for part in (text if type(text) is list else [text])]
     if mask_of(calls) is True:
         joined |= {key: value for key, value in reply.items() if key in HOLDERS and masks_under(value)}
     for key in reply.keys() & calls.keys():
@@ -199,6 +222,8 @@ def _respelled_turn(logged: dict[str, Any], role: str) -> dict[str, Any]:
     for name in ("tool_calls", "function_call"):
         if type(turn.get(name)) is str:
             turn[name] = loads(turn[name] or "null")
+    if type(text := turn.get("function_calls")) is str and not _calls_of(turn) and (calls := python_calls(text)):
+        turn["tool_calls"], turn["function_calls"] = calls, None
     if type(turn.get("thinking")) is str and not turn.get("reasoning_content"):
         turn["reasoning_content"] = turn.pop("thinking")
     if role == "tool" and type(ids := turn.get("tool_call_ids")) is list and len(ids) == 1:
@@ -216,16 +241,22 @@ def _is_parts(content: Any) -> bool:
 
 
 def _call_turn(logged: Any) -> dict[str, Any]:
-    """Reads ShareGPT's call turn, which is JSON text of one call or a list of them, perhaps after a thought."""
+    """Reads ShareGPT's call turn: after any thought, JSON of a call or a list of them, or text with those in tags."""
     turn: dict[str, Any] = {"role": "assistant"}
+    written = [logged]
     if type(logged) is str:
         if thought := _THOUGHT.match(logged):
             turn["reasoning_content"], logged = thought[1], logged[thought.end() :]
+        texts = [logged]
+        if "<tool_call>" in logged and not logged.lstrip().startswith(("{", "[{")):
+            before, *tagged = logged.split("<tool_call>")
+            texts, _, after = map(list, zip(*(each.partition("</tool_call>") for each in tagged), strict=True))
+            turn["content"] = "\n".join(filter(None, map(str.strip, [before, *after]))) or None
         try:
-            logged = loads(logged.strip().removeprefix("<tool_call>").removesuffix("</tool_call>"))
+            written = list(map(loads, texts))
         except BadRecord as error:
             raise BadRecord(f"a function call is {error}") from None
-    calls = logged if type(logged) is list else [logged]
+    calls = [call for each in written for call in (each if type(each) is list else [each])]
     return turn | {"tool_calls": [expect(call, dict, "a function call") for call in calls]}
 
 

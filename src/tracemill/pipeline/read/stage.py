@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from tracemill.adapters.records import FileCounts
-from tracemill.adapters.registry import adapters
 from tracemill.adapters.transcripts.field_map import conversation_paths, suggestions
 from tracemill.engine.runner import Runner
 from tracemill.errors import TracemillError
@@ -82,7 +81,7 @@ def _why_nothing_to_read(listing: Listing, plan: InputPlan, options: Options) ->
         cause = "it holds only what tracemill built, which is read only if it is named itself"
     else:
         cause = "it holds no files"
-    lines = [f"{cause}. Name logs in one of these formats, or set --format: {', '.join(adapters())}"]
+    lines = [f"{cause}. Name logs in a format that docs/formats.md lists."]
     if paths := conversation_paths(options.map):
         lines.append(f"--map finds no conversation at {' and '.join(paths)}.")
     lines += suggestions(plan.unrecognised, options.record_bytes)

@@ -15,6 +15,7 @@ from tracemill.adapters.evals.harbor.traces import to_traces
 from tracemill.adapters.evals.harbor.trajectory import DECODER, Trajectory, read_documents, to_trajectory
 from tracemill.adapters.evals.harbor.trial import read_trial
 from tracemill.adapters.metadata import grouping_in, opening_task
+from tracemill.adapters.records import records_in
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Episode, Run
 from tracemill.model.ids import stable_id
@@ -25,9 +26,12 @@ _VERSION = re.compile(rb'"schema_version"\s*:\s*"ATIF-v')
 
 
 def recognise(head: Head) -> str | Recognised | None:
-    """Tells whether a file is JSONL of trajectories, one trajectory, or the result of a trial."""
+    """Tells whether a file is JSONL or an array of trajectories, one trajectory, or the result of a trial."""
     if not head.file.name.endswith(".json") and any(map(_is_trajectory, head.records)):
         return "lines"
+    is_array = head.container == "array" and head.data.lstrip().startswith(b"[")
+    if is_array and any(map(_is_trajectory, head.first_objects(_is_trajectory))):
+        return "array"
     if _VERSION.search(head.data):
         keys = top_level_keys(head.data)
         if "schema_version" in keys and ("agent" in keys or "steps" in keys):
@@ -45,8 +49,8 @@ def read(unit: Unit, sink: Sink) -> None:
     """Stores a trial, a file of trajectories, or one trajectory with the files that it names."""
     if "trial" in unit.context:
         read_trial(unit, sink)
-    elif unit.split:
-        for record in sink.records(unit.file, DECODER.decode):
+    elif unit.file.kind in ("lines", "array"):
+        for record in records_in(unit.file, sink, _is_trajectory, DECODER.decode):
             with record:
                 _store_loose([to_trajectory(record, unit.file, sink)], sink)
     elif documents := read_documents(unit.files, sink):

@@ -41,7 +41,9 @@ def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip
         for file in listing.below(job):
             if file.folder == job and file.format is None and _OWN_FILE.fullmatch(file.name):
                 yield Skip(file, "the settings, totals or log of a Harbor job")
-    yield from (Unit([file], split="lines") for file in files if file.kind == "lines" and file.path not in taken)
+    for file in files:
+        if file.kind in ("lines", "array") and file.path not in taken:
+            yield Unit([file], split="lines" if file.kind == "lines" else None)
     loose = [file for file in files if is_trajectory(file) and file.path not in taken]
     named = {other.path for file in loose for other in linked_to(file, listing)}
     # A file that no other names comes first, so that it leads its unit.

@@ -25,6 +25,8 @@ _FAILURE = re.compile(
     r"(Wall time: [^\n]*\nOutput:\n)?((?i:error|err): |execution error|tool call (error|failed)|Script failed"
     r"|[\w.]+ (verification )?failed|failed (to|in) |unsupported (custom tool )?call|unable to |invalid (patch|agent))"
 )
+# How older versions report a command that ran in the sandbox and exited with an error. They print no status.
+_RAN_AND_FAILED = re.compile(r"failed in sandbox: |execution error: Sandbox\(Denied")
 # Counts that are part of the output or the input, and are kept in a call's `extra`.
 _PARTIAL_COUNTS = ("reasoning_output_tokens", "cache_write_input_tokens")
 # How the user messages that the client wrote begin.
@@ -128,6 +130,8 @@ def _read_result(item: dict[str, Any], patch_call_ids: Container[str | None]) ->
     elif result.outcome == "nonzero" and result.tool_call_id in patch_call_ids:
         # `apply_patch` reports a failure as an exit status.
         result.outcome = "failed"
+    elif result.outcome is None and _RAN_AND_FAILED.match(text) and result.tool_call_id not in patch_call_ids:
+        result.outcome = "nonzero"
     elif result.outcome is None:
         result.outcome = "failed" if wrapper.get("success") is False or _FAILURE.match(text) else "ok"
     return result

@@ -23,6 +23,8 @@ from tracemill.reading.files import SourceFile
 _FACTS = ("cli_version", "originator", "model_provider", "cwd", "git", "forked_from_id", "agent_nickname", "agent_role")
 # The events that fall between two requests.
 _REQUEST_MARKS = ("task_started", "task_complete", "turn_aborted")
+# How the id begins of a turn that Codex imported from another agent. Its replies are the importer's rendering.
+_IMPORTED_TURN = "external-import-turn-"
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Rollout:
         self._last_item: dict[str, Any] | None = None
         # Whether the latest item was copied from another thread, as is then the event that follows it.
         self._in_copy = False
+        self._is_imported = False
         # For a fork that replays its parent: whether the replay may still go on, and whether it has begun.
         self._may_replay = header.replays
         self._has_replayed = False
@@ -127,7 +130,7 @@ class Rollout:
         elif items.is_from_model(item):
             said = list(map(identity, items.read_reply([item], timestamp)))
             self._in_copy = self._is_copy([said, item.get("encrypted_content")])
-            self._history.add_reply_item(item, timestamp, self._in_copy)
+            self._history.add_reply_item(item, timestamp, self._in_copy or self._is_imported)
             if item.get("name") == "apply_patch":
                 self._patch_call_ids.add(identifier(item.get("call_id"), "`call_id`"))
         elif messages := items.read_inputs(item, timestamp, self._patch_call_ids):
@@ -163,6 +166,7 @@ class Rollout:
             if kind == "turn_aborted" and event.get("reason") in (None, "interrupted") and not self._in_copy:
                 self._history.interrupt()
             if kind in _REQUEST_MARKS:
+                self._is_imported = kind == "task_started" and str(event.get("turn_id")).startswith(_IMPORTED_TURN)
                 self._last_item = None
                 self._history.start_request()
             record.skip(f"an event for display: {kind!s:.60}")

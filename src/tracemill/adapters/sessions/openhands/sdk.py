@@ -9,6 +9,7 @@ from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message
 from tracemill.model.fields import expect, identifier
+from tracemill.model.incomplete import Incomplete
 from tracemill.model.message import Image, Part, content_columns, new_message
 from tracemill.model.times import epoch_seconds
 from tracemill.providers.blocks import to_tool_call
@@ -16,8 +17,12 @@ from tracemill.providers.roles import role_of
 from tracemill.providers.tools import tools_text
 from tracemill.providers.usage import token_counts
 
-_ERROR_HEADER = "[An error occurred during execution.]\n"
+_ERROR_HEADER = "[An error occurred during execution.]"
 _RESULTS = ("ObservationEvent", "AgentErrorEvent", "UserRejectObservation")
+# The SDK puts this among arguments of its own, in place of those that are not JSON.
+_MALFORMED = '"_openhands_malformed_tool_call"'
+# How the reply begins that the SDK itself gives to an image for a model that takes none.
+_NO_VISION = "I received your image, but the currently selected model"
 
 
 def read_event(session: Session, event: Event) -> str | None:
@@ -67,7 +72,8 @@ def _read_message(session: Session, event: Event, key: str | None, timestamp: fl
     parts = _read_parts([*logged["content"], *(event.get("extended_content") or ())])
     calls = map(to_tool_call, expect(logged.get("tool_calls"), list, "`tool_calls`"))
     (message,) = checked([message_from(role_of(logged["role"]), parts, calls=calls)], timestamp)
-    if message.role == "assistant" and event["source"] == "agent":
+    is_by_sdk = not event.get("llm_response_id") and (message.content or "").startswith(_NO_VISION)
+    if message.role == "assistant" and event["source"] == "agent" and not is_by_sdk:
         _add_reasoning(message, logged)
         _add_reply(session, event, key, message)
     else:
@@ -79,13 +85,15 @@ def _read_message(session: Session, event: Event, key: str | None, timestamp: fl
 def _read_action(session: Session, event: Event, key: str | None, timestamp: float | None) -> None:
     """Reads one tool call. The first of a response opens a reply, and the others join it."""
     call = to_tool_call(event["tool_call"])
+    incomplete = Incomplete.INVALID if _MALFORMED in call.arguments else None
     context, reply = session.replay.context, session.last_reply
     is_open = context and context is session.reply_open_at and (context is reply or not event.get("thought"))
     if reply and is_open and event["llm_response_id"] == session.last_response:
-        session.replay.add_tool_calls(reply, [call])
+        session.replay.add_tool_calls(reply, [call], incomplete)
         session.trace.submitted = session.trace.submitted or call.name == "finish"
     else:
         message = new_message("assistant", _read_parts(event.get("thought") or []), calls=[call], timestamp=timestamp)
+        message.incomplete = incomplete
         _add_reasoning(message, event)
         _add_reply(session, event, key, message)
 
@@ -145,9 +153,13 @@ def _fill_from_observation(result: Message, observation: Event, extended_content
     if "command" in observation and "exit_code" in observation and observation.get("metadata"):
         output, _ = content_columns(parts)
         parts = [shell_report(output or "", observation["metadata"])]
+    if observation.get("is_error"):
+        parts.insert(0, _ERROR_HEADER)
+    if screenshot := observation.get("screenshot_data"):
+        media_type = "image/jpeg" if expect(screenshot, str, "`screenshot_data`").startswith("/9j/") else "image/png"
+        parts.append(Image.from_base64(media_type, screenshot))
     result.set_content([*parts, *_read_parts(extended_content)])
-    header = _ERROR_HEADER if observation.get("is_error") else ""
-    result.content = header + (result.content or "")
+    result.content = result.content or ""
     if observation.get("is_error") or observation.get("error"):
         result.outcome = "failed"
     else:
