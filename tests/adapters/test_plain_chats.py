@@ -10,7 +10,7 @@ import pytest
 from support import ROOT, build, manifest, table
 
 from tracemill.adapters.chats import plain
-from tracemill.adapters.episodes import mark_incomplete
+from tracemill.adapters.checker import check
 from tracemill.adapters.metadata import grouping_in
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.unread_keys import note_unread_keys
@@ -20,7 +20,7 @@ from tracemill.providers.roles import find_role
 from tracemill.reading.held_out import logged_split
 
 ADAPTERS = ROOT / "src/tracemill/adapters"
-HELPERS = (grouping_in, mark_incomplete, note_unread_keys, logged_split, outcome_of, to_messages, find_role)
+HELPERS = (grouping_in, check, note_unread_keys, logged_split, outcome_of, to_messages, find_role)
 READERS = [
     *sorted((ADAPTERS / "transcripts").glob("*.py")),
     ADAPTERS / "chats/__init__.py",

@@ -70,7 +70,7 @@ def test_openais_hosted_and_built_in_tools(built):
     code = {"type": "code_interpreter_call", "id": "i", "code": "1/0", "outputs": [{"type": "logs", "logs": "SERVER"}]}
     mcp = {"type": "mcp_call", "id": "p", "name": "find", "arguments": "{}", "error": "SERVER"}
     click = {"type": "computer_call", "call_id": "c2", "action": {"type": "click", "x": 1, "y": 2}}
-    shot = {"type": "computer_screenshot", "image_url": "data:,"}
+    shot = {"type": "computer_screenshot", "image_url": "data:image/png;base64,AAAA"}
     asking = {"type": "mcp_approval_request", "id": "ap", "name": "pay", "arguments": "{}"}
     declined = {"type": "mcp_approval_response", "approval_request_id": "ap", "approve": False}
     history = [user("q"), code, mcp, SHELL, SHELL_OUTPUT, click]

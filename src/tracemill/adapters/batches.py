@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.adapters.episodes import NOTABLE_TEXT, derived_group, fill_outcomes, mark_incomplete
+from tracemill.adapters.checker import check, is_notable_stop, may_fail, without_tokens
+from tracemill.adapters.episodes import NOTABLE_TEXT, derived_group, fill_outcomes
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrow import Columns, Nesting, checked_columns, defaults_of, flags, table_of
 from tracemill.folder.schema.tables import Call, Episode, Message, Timing, Trace
@@ -22,11 +23,13 @@ from tracemill.folder.schema.working import Placement
 from tracemill.model.columns import Row
 from tracemill.model.fields import expect, extra_fields
 from tracemill.model.jsontext import dumps_each
-from tracemill.providers.stop_reasons import why_unfinished
 
-# The columns of `messages` that `fill_outcomes` and `mark_incomplete` set, and the others that they read.
+# The columns of `messages` that `fill_outcomes` and `check` set, and the others that they read.
 _SETTLED = ("outcome", "interruption", "incomplete")
-_READ = ("parent", "role", "content", "parts", "reasoning", "tool_calls", "sampled", "withdrawn", "gap", "unknown")
+_READ = (
+    *("parent", "role", "content", "parts", "reasoning", "tool_calls", "tool_call_id", "name"),
+    *("sampled", "withdrawn", "gap", "unknown"),
+)
 
 
 class Batch(NamedTuple):
@@ -241,18 +244,20 @@ def _check_nodes(nodes: pa.Array | None, limits: np.ndarray, complaint: str) -> 
 def _apply_row_rules(
     batch: Batch, traces: Columns, messages: Columns, of_messages: Nesting, of_calls: Nesting
 ) -> Counter[tuple[str, str]]:
-    """Runs `fill_outcomes` and `mark_incomplete` on the traces that they could change, which alone become rows.
+    """Runs `fill_outcomes` and `check` on the traces that they could change, which alone become rows.
 
     Returns how many messages of each file hold each thing that was not understood.
     """
     given = {name: batch.messages[name] for name in (*_READ, *_SETTLED) if name in batch.messages}
+    if "token_ids" in messages:
+        given["token_ids"] = without_tokens(messages["token_ids"])
     settled = {name: list(given.get(name) or [None] * len(of_messages.owner)) for name in _SETTLED}
     submitted = list(batch.traces.get("submitted") or [None] * len(of_messages.sizes))
     nodes = batch.calls.get("node") or [None] * len(of_calls.owner)
     reasons = batch.calls.get("finish_reason") or [None] * len(of_calls.owner)
-    unfinished = {reason for reason in set(reasons) if reason and why_unfinished(reason)}
+    notable = set(filter(is_notable_stop, set(reasons)))
     needs_rules = of_messages.total(_needs_row_rules(given, messages))
-    needs_rules += of_calls.total(np.fromiter(map(unfinished.__contains__, reasons), bool))
+    needs_rules += of_calls.total(np.fromiter(map(notable.__contains__, reasons), bool))
     unknown = Counter[tuple[str, str]]()
     for at in np.flatnonzero(needs_rules).tolist():
         rows, own = of_messages.rows(at), of_calls.rows(at)
@@ -260,7 +265,7 @@ def _apply_row_rules(
         calls = [Call(node=node, finish_reason=reason) for node, reason in zip(nodes[own], reasons[own], strict=True)]
         trace = Trace(trace_id="", submitted=submitted[at], messages=said, calls=calls)
         fill_outcomes(trace)
-        mark_incomplete(trace)
+        check(trace)
         submitted[at] = trace.submitted
         for name, values in settled.items():
             values[rows] = map(getattr, said, repeat(name))
@@ -281,12 +286,8 @@ def _message_rows(columns: Columns, rows: slice) -> list[Message]:
 
 def _needs_row_rules(given: Columns, messages: Columns) -> np.ndarray:
     """Returns for each message whether it is anything but ordinary text."""
-    text = messages.get("content", pa.nulls(len(messages["role"]), pa.string()))
-    is_blank = flags(pc.utf8_is_space(text)) | ~flags(pc.not_equal(text, ""))
-    needs_rules = is_blank | flags(pc.equal(messages["role"], "tool"))
-    for name in messages.keys() & {"content", "reasoning"}:
-        needs_rules |= flags(pc.match_substring_regex(messages[name], NOTABLE_TEXT))
-    for name in given.keys() & {"tool_calls", "incomplete", "gap", "unknown"}:
+    needs_rules = may_fail(messages, NOTABLE_TEXT)
+    for name in given.keys() & {"gap", "unknown"}:
         needs_rules |= np.fromiter(map(bool, given[name]), bool)
     return np.asarray(needs_rules)
 

@@ -1,7 +1,7 @@
 """The reasons for which a reply is not known to be the model's own, whole output behind its real context.
 
 A reason is stored as text in `messages.incomplete`, and a view gives the same text for leaving the reply out.
-Whoever reads a log has three ways to voice a doubt:
+`adapters/checker.py` has the rules that hold in every format. Whoever reads a log has three ways to add a doubt:
 
 - `reply.incomplete = Incomplete.X` keeps that reply out of the text views. Later replies saw it as it is, and are
   trained.
@@ -9,11 +9,22 @@ Whoever reads a log has three ways to voice a doubt:
 - `note_unknown(message, ...)` adds a counted warning to either.
 """
 
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tracemill.model.message import MessageRow
+
+
+class LogKind(Enum):
+    """What a log claims to hold, which decides how strictly some rules of the checker apply."""
+
+    # A conversation that someone wrote down. Its calls may be in the text of its replies.
+    TRANSCRIPT = auto()
+    # An agent's own record of a user's session, without all that the client adds to a request.
+    SESSION = auto()
+    # Each request in full, so that the provider's token counts must fit it.
+    REQUESTS = auto()
 
 
 class Incomplete(StrEnum):
@@ -38,6 +49,11 @@ class Incomplete(StrEnum):
 class Gap(StrEnum):
     """What a log holds in place of what the model saw or wrote. Other packages' adapters may name their own."""
 
+    DUMP = "a printed object in place of a message"
+    LOST_CALL = "less than its stop reason says: a tool call is missing"
+    LOST_RESULT = "a result whose text is not logged"
+    UNCOUNTED_PROMPT = "a prompt that is shorter than the provider's token count"
+    UNCOUNTED_REPLY = "text that is shorter than the provider's token count"
     UNKNOWN_BLOCK = "a block of an unknown kind"
     UNREAD_KEY = "a key that is not understood"
     NO_MEDIA = "a placeholder for missing media"

@@ -46,6 +46,14 @@ def usage_of(logged: dict[str, Any]) -> Usage:
     return Usage(prompt, cached, written, output if completion is None else completion)
 
 
+def unseen_output_tokens(logged: Any) -> int | None:
+    """Returns how many output tokens a usage counts as something other than text, or None if it omits reasoning."""
+    details = type(logged) is dict and (logged.get("completion_tokens_details") or logged.get("output_tokens_details"))
+    if type(details) is not dict or type(details.get("reasoning_tokens")) is not int:
+        return None
+    return sum(count for name, count in details.items() if type(count) is int and name != "text_tokens")
+
+
 def token_count(logged: Any, name: str) -> int | None:
     """Checks one count. A log that went through another tool may spell 7 as 7.0 or "7"."""
     if logged is None or (type(logged) is int and logged >= 0):

@@ -105,10 +105,12 @@ def _usage(details: Logged) -> Logged:
         name: count for name, count in zip(names, token_counts(details, *names), strict=True) if count is not None
     }
     is_whole = counts.get("input", 0) + counts.get("output", 0) == details.get("total")
-    usage = {}
+    usage: Logged = {}
     for side, name in (("input", "prompt_tokens"), ("output", "completion_tokens")):
         if side in counts:
             usage[name] = counts[side] if is_whole else sum(count for key, count in counts.items() if side in key)
+    if (reasoning := first_filled(counts, "output_reasoning_tokens", "output_reasoning")) is not None:
+        usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
     cached = first_filled(counts, "input_cached_tokens", "input_cache_read", "cache_read_input_tokens")
     return usage | {"cache_read_input_tokens": cached} if any(counts.values()) else {}
 

@@ -18,9 +18,10 @@ from tracemill.adapters.metadata import NO_GROUPING, main_reward, opening_task
 from tracemill.adapters.records import Record
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.tree import Tree, hoist_tools, identity, messages_of
-from tracemill.folder.schema.tables import Episode, Message, Run, Trace
+from tracemill.adapters.witness import has_grown
+from tracemill.folder.schema.tables import Call, Episode, Message, Run, Trace
 from tracemill.model.ids import stable_id
-from tracemill.model.incomplete import Incomplete
+from tracemill.model.incomplete import Incomplete, LogKind
 from tracemill.model.jsontext import loads
 from tracemill.providers.requests import provider_id
 from tracemill.providers.stop_reasons import hit_limit
@@ -65,7 +66,7 @@ class LinkedCalls:
         self.path, self.line = path, line
         self.task_key, self._task = opening_task(opening, {})
         self._tree = Tree()
-        self.trace = Trace(trace_id=trace_id, messages=self._tree.messages)
+        self.trace = Trace(trace_id=trace_id, messages=self._tree.messages, log_kind=LogKind.REQUESTS)
         self._errors: list[str] = []
         self._answered = False
         self._grouping = NO_GROUPING
@@ -186,7 +187,11 @@ class OpenConversations:
         elif exchange.session:
             conversation = self._find(("session", exchange.session))[0]
         else:
-            conversation = self._find_in_scope(scope, prefixes) or self._find_continued(prefixes, bool(endings))
+            conversation = (
+                self._find_outgrown(scope, prefixes[-1], exchange.call)
+                or self._find_in_scope(scope, prefixes)
+                or self._find_continued(prefixes, bool(endings))
+            )
         if conversation is None:
             # The id comes from the first call alone, so that it stays as the log grows.
             place = [name] if name else [path, line]
@@ -241,6 +246,17 @@ class OpenConversations:
         """Returns the newest conversation that has this key, and the node of the reply that the key names."""
         found = self._found_by.get(key)
         return next(reversed(found.items())) if found else (None, 0)
+
+    def _find_outgrown(self, scope: str | None, prompt: bytes, call: Call) -> LinkedCalls | None:
+        """Returns the conversation of a tracing tool's trace that called a tool on the same prompt, with fewer tokens.
+
+        The call is then no retry. It goes on that conversation, by turns that its span left out.
+        """
+        conversation, _ = self._find((scope, prompt + _PROMPT))
+        if conversation is None or (earlier := conversation.trace.calls[-1]).node is None:
+            return None
+        called_tool = conversation.trace.messages[earlier.node].tool_calls
+        return conversation if called_tool and has_grown(earlier, call) else None
 
     def _find_in_scope(self, scope: str | None, prefixes: list[bytes]) -> LinkedCalls | None:
         """Returns the conversation of a tracing tool's trace that shares the longest prefix with a call's context."""

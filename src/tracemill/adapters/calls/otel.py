@@ -55,6 +55,12 @@ _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
 _HIDDEN = "__REDACTED__"
 _NO_MESSAGES = (None, "", "{}", _HIDDEN)
 _LACKS_MESSAGES = "the span lacks some of its messages; raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"
+_REASONING_TOKENS = (
+    "gen_ai.usage.reasoning.output_tokens",
+    "gen_ai.usage.reasoning_tokens",
+    "llm.token_count.completion_details.reasoning",
+    "ai.usage.reasoningTokens",
+)
 _USAGE = {
     "prompt_tokens": (
         "gen_ai.usage.input_tokens",
@@ -271,6 +277,8 @@ def _bodies_of(attributes: Logged, dropped: bool) -> Bodies:
     request["model"] = model or request.get("model")
     if response:
         usage = {name: count for name, keys in _USAGE.items() if (count := first_filled(attributes, *keys)) is not None}
+        if (reasoning := first_filled(attributes, *_REASONING_TOKENS)) is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
         response["usage"] = response.get("usage") or usage
         response["id"] = response.get("id") or first_filled(attributes, "gen_ai.response.id", "ai.response.id")
         response["model"] = response.get("model") or attributes.get("gen_ai.response.model")

@@ -20,7 +20,6 @@ from tracemill.adapters.calls.exchange import Envelope, Exchange, read_exchange
 from tracemill.adapters.calls.linking import OpenConversations, Source
 from tracemill.adapters.records import Record, cause_of, is_bad_data, objects_in
 from tracemill.adapters.sink import Sink
-from tracemill.adapters.transcripts.media import note_missing_media
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message, Run, Trace
 from tracemill.model.ids import stable_id
@@ -49,13 +48,6 @@ _MAX_FACTS = 200_000
 _MAX_DEPTH = 200
 # How many tools are taken to run side by side.
 _MAX_PARALLEL_TOOLS = 32
-
-# What Langfuse, Logfire and OpenInference log in place of a value, and Python in place of a stream.
-_STAND_IN = re.compile(
-    r'"?(<truncated due to size exceeding limit>|<fully masked due to failed mask function>|__REDACTED__'
-    r"|\[Scrubbed due to '[^']*'\]|<[\w. <>]+ object( [\w.<>]+)? at 0x[0-9a-f]+>)"
-    r'"?'
-)
 
 
 @dataclass(slots=True)
@@ -435,9 +427,8 @@ def _restored_prompt(exchange: Exchange, has_failed: Callable[[str | None], bool
             _adopt_result_ids(message, messages[at + 1 : at + 1 + len(message.tool_calls)])
         if message.role == "tool" and (failed := has_failed(message.tool_call_id)) is not None:
             message.outcome = outcome_of(message.content, failed or message.outcome == "failed")
-    note_missing_media(messages, {})
     for message in (*exchange.instructions, *messages, *(row for reply in exchange.replies for row in reply.rows)):
-        if _holds_stand_in(message):
+        if _is_scrubbed(message):
             message.gap = message.gap or Gap.REDACTED
         if message.tool_calls:
             message.tool_calls = [call._replace(arguments=_respelled(call.arguments)) for call in message.tool_calls]
@@ -469,13 +460,10 @@ def _adopt_result_ids(reply: Message, results: list[Message]) -> None:
         reply.tool_calls = [call._replace(id=call_id) for call, call_id in zip(calls, ids, strict=True)]
 
 
-def _holds_stand_in(message: Message) -> bool:
-    """Checks whether a tracing tool put a placeholder in place of a message's text or arguments."""
-    text = message.content or ""
-    if _STAND_IN.fullmatch(text):
-        # A tool may well return an object's `repr`.
-        return message.role != "tool" or " at 0x" not in text
-    return any("[Scrubbed due to '" in each for each in (text, *(call.arguments for call in message.tool_calls or ())))
+def _is_scrubbed(message: Message) -> bool:
+    """Checks whether Logfire put its placeholder into a message's text or arguments."""
+    texts = (message.content or "", *(call.arguments for call in message.tool_calls or ()))
+    return any("[Scrubbed due to '" in text for text in texts)
 
 
 def _respelled(arguments: str) -> str:

@@ -28,7 +28,6 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
     """Returns the session's trace, and removes from `rest` the keys that it has read."""
     trace = Trace(trace_id="", logged_id=str(rest.pop("session_id")))
     turns = turns_of(rest, "messages")
-    gap = None
     for turn in _join_replies(_split_codex_turns(turns) if rest.get("source") == "codex" else turns):
         uses = expect(turn.pop("tool_uses", None), list, "`tool_uses`")
         if parts := turn.pop("content_parts", None):
@@ -38,10 +37,9 @@ def take(rest: dict[str, Any], file: SourceFile) -> list[Trace]:
         message.sampled = message.sampled and not _is_by_client(turn)
         # The first versions kept one line about each call, and no results.
         is_summary = any(type(use.get("input")) is str and not use.keys() & {"output", "status"} for use in uses)
-        message.gap = message.gap or gap or (Gap.NO_ARGUMENTS if is_summary else None)
+        message.gap = message.gap or (Gap.NO_ARGUMENTS if is_summary else None)
         for use in uses:
             if use.get("output") is None and use.get("status") is None:
-                gap = Gap.NO_RESULT
                 break
             _add_result(trace, use)
     if str(trace.logged_id).endswith(":subagents"):

@@ -10,7 +10,7 @@ from tracemill.adapters.sessions.messages import INJECTED
 from tracemill.adapters.tree import Context, Opening, Tree, hoist_tools, identity
 from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message, Trace
-from tracemill.model.incomplete import Gap, follows
+from tracemill.model.incomplete import Gap, LogKind, follows
 from tracemill.model.message import ToolCall
 from tracemill.providers.stop_reasons import hit_limit
 
@@ -20,7 +20,7 @@ Keyed = tuple[Hashable, Message]
 
 def finish_tree(tree: Tree, trace: Trace, live: Iterable[int | None]) -> None:
     """Gives a trace the tree's messages and tools. Whatever does not lead to a live node is withdrawn."""
-    trace.messages = tree.finish(live)
+    trace.messages, trace.log_kind = tree.finish(live), LogKind.SESSION
     hoist_tools(trace, tree.latest_tools())
     for message in trace.messages:
         # Session logs record interruptions, so a message without the mark is known not to be one.
@@ -173,23 +173,22 @@ class Replay:
         return author != self.trace.trace_id
 
     def _pair_results(self) -> None:
-        """Puts one result for each call right after the reply that made it, as a client must before a request."""
+        """Puts one result for each call right after the reply that made it, as a client must before a request.
+
+        What no client would have sent stays as it was logged, for the checker to find.
+        """
         since: list[Keyed] = []
         last = self.context
         while last and last.message.role != "assistant":
             since.append((last.key, last.message))
             last = last.before
         since.reverse()
-        if last is None and all(message.role != "user" for _, message in since):
-            self.mark_gap(Gap.NO_PROMPT)
         calls = {call.id: call for call in last.message.tool_calls or ()} if last else {}
         results = {message.tool_call_id: (key, message) for key, message in since if message.role == "tool"}
         others = [(key, message) for key, message in since if message.role != "tool"]
-        if results.keys() - calls.keys():
-            self.mark_gap(Gap.NO_CALL)
-        elif last is None:
+        if last is None or results.keys() - calls.keys():
             return
-        elif len(results) == len(calls):
+        if len(results) == len(calls):
             leading = since[: len(since) - len(others)]
             if any(message.role != "tool" for _, message in leading):
                 self._continue(last, [*results.values(), *others])
@@ -204,6 +203,3 @@ class Replay:
         elif others:
             self._keep_context()
             self._continue(last.before, others)
-        else:
-            # Nobody spoke, so the agent went on by itself, which it does only once it has the results.
-            self.mark_gap(Gap.NO_RESULT)

@@ -6,7 +6,7 @@ A mark is `<image>` in the text, or an image part that has nothing but its type.
 import re
 from typing import Any, cast
 
-from tracemill.adapters.episodes import has_media_mark
+from tracemill.adapters.checker import has_media_mark
 from tracemill.folder.schema.tables import Message
 from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import dumps, loads
@@ -44,8 +44,7 @@ def note_missing_media(messages: list[Message], rest: dict[str, Any]) -> None:
         # Trainers put media that no message marks at the very start.
         messages[0].gap = Gap.NO_MEDIA
     for message in messages:
-        has_slot = message.parts and any(map(_is_slot, loads(message.parts)))
-        if has_slot or (lists_media and has_media_mark(message)):
+        if lists_media and has_media_mark(message):
             message.gap = message.gap or Gap.NO_MEDIA
 
 
@@ -56,11 +55,6 @@ def _holds_media(listed: Any) -> bool:
     if type(listed) is dict:
         return "bytes" in listed
     return type(listed) is str and bool(_MEDIA_FILE.search(listed))
-
-
-def _is_slot(part: dict[str, Any]) -> bool:
-    """Checks whether a media part has only its type. Nulls do not count: Parquet gives each part every key."""
-    return part.get("type") in ("image", "audio", "video") and sum(value is not None for value in part.values()) == 1
 
 
 def _parts_with_slots(message: Message) -> list[Any]:

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from tracemill.folder.schema.columns import BOOL, FLOAT, INT32, INT64, TEXT
 from tracemill.model.columns import Extra, Int32, Int64, OtherArrays, Row
+from tracemill.model.incomplete import LogKind
 from tracemill.model.message import Call as Call
 from tracemill.model.message import MessageRow
 
@@ -150,6 +151,8 @@ class Trace(Row, kw_only=True):
     messages: list[Message] = []
     calls: list[Call] = []
     timings: list[Timing] = []
+    # What its log claims to hold. It is not stored.
+    log_kind: LogKind = LogKind.TRANSCRIPT
 
 
 class Episode(Row, kw_only=True):

@@ -1,5 +1,6 @@
 """Holds the tasks that turn a built folder's shard into one that later stages can take as if it had been parsed."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import msgspec
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.adapters.batches import richness
+from tracemill.adapters.checker import check, is_notable_stop, may_fail, without_tokens
 from tracemill.adapters.signals import add_signals
 from tracemill.engine.tasks import Result
 from tracemill.errors import TracemillError
@@ -15,8 +17,10 @@ from tracemill.folder import shards
 from tracemill.folder.parquet import ParquetFile, write_table
 from tracemill.folder.schema.arrow import Columns, Nesting
 from tracemill.folder.schema.columns import TEXT, schema_of
-from tracemill.folder.schema.tables import Message, Trace
+from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.folder.shards import ROW_TYPES, Shard
+from tracemill.model.incomplete import LogKind, gap_place
+from tracemill.model.message import ToolCall
 from tracemill.pipeline.reconcile.amend import with_columns
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 
@@ -25,6 +29,17 @@ _FIRST_ROW_COLUMNS = {"calls": "first_call", "timings": "first_timing"}
 _NODE_KEY = ("trace_id", "node")
 _REPLY_KEY = (*_NODE_KEY, "content")
 _USAGE_KEY = ("input_tokens", "cached_tokens", "output_tokens")
+# The columns that the checker reads, besides `token_ids`.
+_CHECKED_COLUMNS = (
+    *("parent", "role", "content", "parts", "reasoning", "tool_calls", "tool_call_id", "name"),
+    *("sampled", "incomplete", "interruption", "tools", "extra"),
+)
+_CHECKED_CALL_COLUMNS = (*_NODE_KEY, *_USAGE_KEY, "model", "finish_reason", "extra")
+# A trace's kind is not stored, so it goes by its format.
+_LOG_KINDS = {
+    **dict.fromkeys(("claude-code", "codex", "gemini-cli", "opencode", "openhands", "pi"), LogKind.SESSION),
+    **dict.fromkeys(("call-log", "langfuse", "openai-batch", "openhands-completions", "otel"), LogKind.REQUESTS),
+}
 
 
 class Cut(msgspec.Struct):
@@ -41,8 +56,6 @@ class Upgrade(msgspec.Struct):
 
     # By run.
     formats: dict[str, str]
-    # For each `finish_reason` that leaves a reply unfinished, why it is incomplete.
-    unfinished: dict[str, str]
 
 
 def carry_task(store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None, splits: Mapping[str, str]) -> Result:
@@ -87,11 +100,11 @@ def _carry_traces(store: BlobStore, shard: Shard, traces: pa.Table, others: Shar
     """Writes the traces, their messages and their placements. `others` holds the rest of the new shard."""
     trace_file, message_file = (ParquetFile(store, schema_of(ROW_TYPES[name])) for name in ("traces", "messages"))
     richnesses = []
-    calls = shards.read(others if upgrade else {}, "calls", ["trace_id", "node", "finish_reason"])
+    calls = shards.read(others if upgrade else {}, "calls", _CHECKED_CALL_COLUMNS)
     for own, messages in _with_messages(shard, traces):
         if upgrade:
-            messages = _with_unfinished(messages, calls, upgrade.unfinished)
-            own, messages = add_signals(_with_origin(own, upgrade.formats), messages)
+            own = _with_origin(own, upgrade.formats)
+            own, messages = add_signals(own, _checked_again(own, messages, calls) if messages.num_rows else messages)
         richnesses.append(richness(_columns(own), _columns(messages), Nesting(own["nodes"].to_numpy())))
         trace_file.write(own)
         message_file.write(messages)
@@ -129,14 +142,30 @@ def _with_origin(traces: pa.Table, formats: Mapping[str, str]) -> pa.Table:
     return _fill_nulls(traces, known)
 
 
-def _with_unfinished(messages: pa.Table, calls: pa.Table, unfinished: Mapping[str, str]) -> pa.Table:
-    """Marks the replies that an earlier version took for whole although their calls say otherwise."""
-    calls = calls.filter(pc.is_in(calls["finish_reason"], pa.array(list(unfinished), TEXT)))
-    if not calls.num_rows:
-        return messages
-    reasons = _Lookup(unfinished).find(calls["finish_reason"])
-    found = reasons.take(pc.index_in(_row_keys(messages, _NODE_KEY), _row_keys(calls, _NODE_KEY)))
-    return _fill_nulls(messages, {"incomplete": pc.if_else(messages["sampled"], found, pa.scalar(None, TEXT))})
+def _checked_again(traces: pa.Table, messages: pa.Table, calls: pa.Table) -> pa.Table:
+    """Returns the messages with the replies marked that an earlier version took for whole and the checker does not."""
+    of_messages, columns = Nesting(traces["nodes"].to_numpy()), _columns(messages)
+    calls_of: dict[str, list[Call]] = defaultdict(list)
+    for call in calls.filter(pc.is_in(calls["trace_id"], traces["trace_id"].chunk(0))).to_pylist():
+        calls_of[call["trace_id"]].append(Call(**call))
+    is_suspect = of_messages.total(may_fail(columns))
+    stored = messages["incomplete"].to_pylist()
+    for at, row in enumerate(traces.select(["trace_id", "format", "tools"]).to_pylist()):
+        kind = _LOG_KINDS.get(row["format"], LogKind.TRANSCRIPT)
+        trace = Trace(**row, calls=calls_of[row["trace_id"]], log_kind=kind)
+        has_notable_stop = any(is_notable_stop(call.finish_reason) for call in trace.calls)
+        if not (is_suspect[at] or has_notable_stop or kind is not LogKind.TRANSCRIPT):
+            continue
+        rows = of_messages.rows(at)
+        own = {name: columns[name][rows].to_pylist() for name in _CHECKED_COLUMNS}
+        own["token_ids"] = without_tokens(columns["token_ids"][rows])
+        own["tool_calls"] = [listed and [ToolCall(**call) for call in listed] for listed in own["tool_calls"]]
+        trace.messages = [Message(**dict(zip(own, values, strict=True))) for values in zip(*own.values(), strict=True)]
+        check(trace)
+        # The adapter knew of gaps that the rows no longer show.
+        reasons = zip(stored[rows], trace.messages, strict=True)
+        stored[rows] = [old if gap_place(old) else message.incomplete for old, message in reasons]
+    return with_columns(messages, incomplete=stored).combine_chunks()
 
 
 def rename_task(store: BlobStore, shard: Shard, ids: Mapping[str, str], paths: Mapping[str, str]) -> Result:

@@ -24,7 +24,6 @@ from tracemill.pipeline.plan.missing import Entry, LastBuild, deleted_among, dig
 from tracemill.pipeline.plan.stage import COPY_OF_ANOTHER, InputPlan
 from tracemill.pipeline.read.carry import Upgrade, carry_task, fork_usage_task, forks_task, rename_task
 from tracemill.pipeline.read.stored_rows import find_namesakes, held_out_places, plan_cuts
-from tracemill.providers.stop_reasons import why_unfinished
 from tracemill.reading.listing import Listing
 from tracemill.version import __version__
 
@@ -236,9 +235,7 @@ def _carry(
 
 def _upgrade(shard: Shard, run_formats: Mapping[str, str]) -> Upgrade:
     """Returns what a task needs to bring a shard of another version up to date."""
-    formats = {run: run_formats[run] for run in _distinct(shard, "traces", "run_id")}
-    finish_reasons = _distinct(shard, "calls", "finish_reason")
-    return Upgrade(formats, {reason: why for reason in finish_reasons if (why := why_unfinished(reason))})
+    return Upgrade({run: run_formats[run] for run in _distinct(shard, "traces", "run_id")})
 
 
 def _distinct(shard: Shard, table: str, column: str) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tracemill.adapters.episodes import is_interruption
+from tracemill.adapters.checker import is_interruption
 from tracemill.adapters.records import Record
 from tracemill.adapters.sessions.claude_code.lines import Line, LineReader, Reply, Snapshot, injected_messages
 from tracemill.adapters.sessions.claude_code.links import LinkedLines
@@ -15,6 +15,7 @@ from tracemill.adapters.sessions.messages import INJECTED
 from tracemill.adapters.tree import Context, Opening, Tree, extended, hoist_tools
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.fields import expect, identifier
+from tracemill.model.incomplete import LogKind
 from tracemill.model.jsontext import dumps_or_none
 from tracemill.providers.stop_reasons import hit_limit
 
@@ -130,7 +131,7 @@ class Agent:
             end = tree.store()
             if line in live:
                 live_nodes.append(end)
-        trace.messages = tree.finish(live_nodes)
+        trace.messages, trace.log_kind = tree.finish(live_nodes), LogKind.SESSION
         hoist_tools(trace, tree.latest_tools())
 
 

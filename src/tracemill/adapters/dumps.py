@@ -1,0 +1,110 @@
+"""Recognises a turn whose text a logger made by printing an object, and which no model saw or wrote.
+
+People paste such things and models write them when asked, so a dump must be the whole text, and have the marks of an
+SDK's own objects.
+"""
+
+import re
+from typing import Any
+
+from tracemill.errors import BadRecord
+from tracemill.folder.schema.tables import Message
+from tracemill.model.incomplete import LogKind
+from tracemill.model.jsontext import loads
+
+_NOTHING = frozenset(("None", "null", "undefined", "nan"))
+_FIRST_KEYS = "role|type|id|call_id|function|content|choices|messages|index|tool_calls|arguments|name|text|parts"
+_CLASS = r"(?:[A-Z]\w*)?(?:Call|Message|Block|Completion|Response|Choice|Content|Part|Result|Output|Generation)\w*"
+
+# How every dump begins, in a syntax that Arrow shares with Python.
+_OPENINGS = (
+    f"(?:{'|'.join(sorted(_NOTHING))})$",
+    r'\[object Object\]|"?<[\w. <>]+ at 0x',
+    rf"\[?{_CLASS}\(\w+=",
+    r"\[?\"?(?:role|content)='",
+    rf"\[?\s*\{{\s*[\"'](?:{_FIRST_KEYS})[\"']\s*:",
+    "(?i:system|developer|user): ",
+)
+OPENING = f"^(?:{'|'.join(_OPENINGS)})"
+_OPENING = re.compile(OPENING)
+
+_OBJECT = re.compile(r'(\[object Object\],?)+|"?<[\w. <>]+ object( [\w.<>]+)? at 0x[0-9a-f]+>"?')
+# Python prints strings in single quotes, and prints the fields that a person would leave out.
+_CONSTRUCTOR = re.compile(rf"\[?{_CLASS}\(\w+=")
+_SDK_FIELD = re.compile(r"\b(?:(?:id|call_id|type|role)='|additional_kwargs=\{)")
+_FIELDS = re.compile(r"\[?\"?(?:role='\w+' content=|content='.*' additional_kwargs=\{)", re.S)
+_PYTHON_DICT = re.compile(
+    r"'role': '(?:system|user|assistant)'|'type': '(?:text|output_text|tool_use|function|function_call|tool_call)'"
+)
+_CALL_TYPES = ("function", "function_call", "tool_call", "tool_use", "tool-call")
+_ROLE_LINE = re.compile(r"^(system|developer|user|human|assistant|ai|tool): ", re.M | re.I)
+# A prompt for a base model ends by calling on the next speaker.
+_CUE = re.compile(r"\n\w+:\s*\Z")
+
+
+def is_dump(message: Message, text: str, kind: LogKind, is_first: bool, has_stop_reason: bool) -> bool:
+    """Returns whether a turn is a printed object. `is_first` says that no assistant turn comes before it."""
+    if message.tool_calls and '"tool_use"' in text:
+        # The blocks of the reply were printed into its text, beside the calls that they stand for.
+        return any(call.id and f'"{call.id}"' in text for call in message.tool_calls)
+    # Token ids show what the model wrote. A tool may return anything.
+    if not _OPENING.match(text) or message.token_ids is not None or message.role == "tool":
+        return False
+    if message.role == "assistant":
+        if text in _NOTHING:
+            # It is also a fair answer, which a stop reason vouches for.
+            return bool(message.tool_calls) or not has_stop_reason
+        return _is_printed(text) or _is_wire_json(text)
+    # In a session, the client logs what the user typed.
+    if kind is LogKind.SESSION:
+        return False
+    if text in _NOTHING:
+        return is_first and message.role == "user"
+    # Behind a system prompt, a printed conversation may be what the model is asked to judge or summarise.
+    if message.parent is not None:
+        return bool(_OBJECT.fullmatch(text) or _FIELDS.match(text))
+    return _is_printed(text) or _is_wire_json(text) or _is_flattened(text, kind)
+
+
+def _is_printed(text: str) -> bool:
+    """Returns whether a text is the `repr` or `str` of an SDK's objects."""
+    if _CONSTRUCTOR.match(text):
+        return text.endswith((")", ")]")) and bool(_SDK_FIELD.search(text))
+    if text.startswith(("{'", "[{'")):
+        return text.endswith(("}", "}]")) and bool(_PYTHON_DICT.search(text))
+    return bool(_OBJECT.fullmatch(text) or _FIELDS.match(text))
+
+
+def _is_wire_json(text: str) -> bool:
+    """Returns whether a text is the JSON of a provider's calls, messages or whole body."""
+    if not text.lstrip().startswith(("{", "[")):
+        return False
+    try:
+        value = loads(text)
+    except BadRecord:
+        return False
+    return all(map(_is_wire_object, value if type(value) is list else [value]))
+
+
+def _is_wire_object(value: Any) -> bool:
+    if type(value) is not dict:
+        return False
+    # A model that writes its call as JSON gives a name and arguments. The id is the server's.
+    if value.get("type") in _CALL_TYPES:
+        return not value.keys().isdisjoint(("id", "call_id", "toolCallId"))
+    if value.get("type") in ("text", "output_text", "thinking"):
+        return value.keys() <= {"type", "text", "annotations", "citations", "logprobs", "thinking", "signature"}
+    if value.get("role") in ("system", "developer", "user", "assistant", "tool"):
+        return not value.keys().isdisjoint(("content", "parts", "tool_calls"))
+    return value.get("object") in ("chat.completion", "response")
+
+
+def _is_flattened(text: str, kind: LogKind) -> bool:
+    """Returns whether a prompt is a list of messages joined into `role: text` lines."""
+    roles = _ROLE_LINE.findall(text)
+    if not text.startswith(tuple(roles)) or _CUE.search(text[-40:]):
+        return False
+    if roles[0].lower() != "user":
+        return any(role.lower() in ("user", "human") for role in roles)
+    # A dialogue that is quoted for a model mostly has capitals, and a single line may be anything.
+    return roles[0] == "user" and (kind is LogKind.REQUESTS or "assistant" in roles)
