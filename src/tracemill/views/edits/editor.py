@@ -18,7 +18,8 @@ from tracemill.options import Options
 from tracemill.views.edits.grounding import Quotes
 from tracemill.views.edits.strip import Stripper
 from tracemill.views.edits.supply import Supplies, completed_tools, undeclared, with_inferred_tools, with_system
-from tracemill.views.edits.toolset.rewrite import Rewriter, with_new_prompt
+from tracemill.views.edits.toolset.prompts import with_new_prompt
+from tracemill.views.edits.toolset.rewrite import Rewriter
 from tracemill.views.edits.transform import transformed
 from tracemill.views.reasons import Reason
 from tracemill.views.tokens.ruler import Ruler

@@ -162,9 +162,5 @@ _OPENHANDS = (
 # more than their arguments to be understood, and are in `file_viewer.py`.
 HARNESS_TOOLS = (*_CLAUDE_CODE, *_CODEX, *_PI, *_OPENCODE, *_GEMINI_CLI, *_OPENHANDS)
 
-# What only a prompt for one of these harnesses says.
-PROMPT_MARKS = (
-    r"apply_patch|exec_command|sandbox_permissions|with_escalated_permissions|run_shell_command|str_replace_editor"
-    r"|execute_bash|TodoWrite|(?:Bash|Read|Write|Edit)`? tool|<function=|mswea_bash_command|\(Open file: "
-    r"|bash code block|coding agent harness"
-)
+# The tool with which OpenHands ends a turn. The other harnesses end one with a reply that has no call.
+FINISH = "finish"

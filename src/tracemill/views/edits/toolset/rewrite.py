@@ -1,4 +1,4 @@
-"""Rewrites a conversation for one toolset: its calls, their results, its tools and its prompt."""
+"""Rewrites a conversation for one toolset: its calls, their results and its tools."""
 
 import re
 from collections.abc import Container, Iterator
@@ -12,9 +12,10 @@ from tracemill.model.message import Message, ToolCall
 from tracemill.model.tool import parse_tools
 from tracemill.views.edits.toolset.actions import Translator
 from tracemill.views.edits.toolset.file_viewer import FileViewer
-from tracemill.views.edits.toolset.harnesses import PROMPT_MARKS
+from tracemill.views.edits.toolset.harnesses import FINISH
+from tracemill.views.edits.toolset.prompts import old_tools_pattern
 from tracemill.views.edits.toolset.text_actions import with_calls
-from tracemill.views.edits.toolset.vocabulary import SYSTEM_PROMPT, Action, Toolset
+from tracemill.views.edits.toolset.vocabulary import Action, Toolset
 from tracemill.views.trainer_json import call_arguments
 
 # Where one call becomes several, the last gets the logged result, and each of the others gets this.
@@ -23,13 +24,6 @@ _DONE = "Done."
 _CLASH_SUFFIX = "_original"
 # How a result starts where a change was not made, for the logs that do not flag it.
 _FAILURE = re.compile(r"\W*(?:\w+\W+){0,3}?(?:error|failed|invalid|could not|found \d+ )", re.IGNORECASE)
-# The worked examples, in the old tools, that SWE-agent and OpenHands put before the task.
-_EXAMPLE = re.compile(
-    r"\AHere is a demonstration of .*?--- END OF DEMONSTRATION ---\s*"
-    r"|\AHere's a running example of .*?-- NEW TASK DESCRIPTION -+\s*"
-    r"|^-{3,40} END OF NEW TASK DESCRIPTION -+\s*PLEASE follow the format strictly![^\n]*\s*\Z",
-    re.DOTALL | re.MULTILINE,
-)
 
 
 class Rewritten(NamedTuple):
@@ -54,7 +48,7 @@ class Rewriter:
 
     def rewrite(self, logged: Conversation, failed: Container[int], new_nodes: Iterator[int]) -> Rewritten:
         """Rewrites calls and results, and declares the four tools. `failed` has the results that are not `ok`."""
-        conversation, faults, foreign = with_calls(logged, self._translator.knows, new_nodes)
+        conversation, faults, foreign, writes_actions = with_calls(logged, self._translator.knows, new_nodes)
         result_places, viewer = _result_places(conversation.messages), FileViewer()
         path, messages = list[int](), list[Message]()
         # By the place of a result, the calls that it now answers.
@@ -62,6 +56,8 @@ class Rewriter:
         # The names of the calls that stay, each with its logged one.
         kept: dict[str, str] = {}
         for at, (node, message) in enumerate(zip(conversation.path, conversation.messages, strict=True)):
+            if message.tool_calls and (at, 0) not in result_places:
+                message = _with_last_words(message) or message
             calls = []
             for number, call in enumerate(message.tool_calls or ()):
                 place = result_places.get((at, number))
@@ -88,7 +84,7 @@ class Rewriter:
 
         tools = self._tools(logged.tools, kept)
         rewritten = replace(conversation.with_messages(path, messages), tools=tools, context_tools=frozenset(kept))
-        return Rewritten(rewritten, faults, foreign, self._old_tools(logged, writes_actions=bool(faults)))
+        return Rewritten(rewritten, faults, foreign, old_tools_pattern(self._old_names(logged), writes_actions))
 
     def _actions(self, call: ToolCall, result: str, has_failed: bool, viewer: FileViewer) -> list[Action] | None:
         arguments = call_arguments(call)
@@ -118,39 +114,22 @@ class Rewriter:
                 definitions.append({"type": "function", "function": functions[logged_name] | {"name": name}})
         return dumps(definitions)
 
-    def _old_tools(self, logged: Conversation, writes_actions: bool) -> str:
-        """Returns the pattern of a system prompt that teaches the tools which a conversation had."""
-        if writes_actions:
-            return ""  # Only the prompt can have taught the form, so any text matches.
+    def _old_names(self, logged: Conversation) -> list[str]:
+        """Returns the names of a conversation's own shell and file tools, unless it has none but the toolset's."""
         names = {call.name for message in logged.messages for call in message.tool_calls or ()}
         names.update(tool.name for tool in parse_tools(logged.tools))
-        known = sorted(map(re.escape, filter(self._translator.knows, names)))
-        return rf"{PROMPT_MARKS}|\b(?:[Tt]ools?|{'|'.join(known)})\b" if known else PROMPT_MARKS
+        return [] if names <= self._names else list(filter(self._translator.knows, names))
 
 
-def with_new_prompt(conversation: Conversation, old_tools: str, system: str | None, new_node: int) -> Conversation:
-    """Takes out of a conversation's opening what teaches the old tools, and gives it a system prompt.
-
-    `system` replaces the first system message, whatever that says.
-    """
-    logged = conversation.messages
-    end = next((at for at, message in enumerate(logged) if message.role == "assistant"), len(logged))
-    path, opening = list[int](), list[Message]()
-    for at, message in enumerate(logged[:end]):
-        text = message.content or ""
-        if message.role == "system":
-            if (system and at == 0) or not text.strip() or re.search(old_tools, text):
-                continue
-        elif not message.parts and (task := _EXAMPLE.sub("", text)) != text:
-            if not task:
-                continue
-            message = replace(message, content=task.rstrip())
-        path.append(conversation.path[at])
-        opening.append(message)
-    if logged[0].role != "system" or not opening or opening[0] is not logged[0]:
-        path.insert(0, conversation.path[0] if logged[0].role == "system" else new_node)
-        opening.insert(0, Message("system", system or SYSTEM_PROMPT))
-    return conversation.with_messages([*path, *conversation.path[end:]], [*opening, *logged[end:]])
+def _with_last_words(reply: Message) -> Message | None:
+    """Returns a reply without its call, if all that the call does is to end the turn with a message to the user."""
+    call, *others = reply.tool_calls or ()
+    arguments = call_arguments(call) if call.name == FINISH and not others else None
+    words = arguments.get("message") if type(arguments) is dict else None
+    if type(words) is not str or not words.strip():
+        return None
+    said = (reply.content or "").strip()
+    return replace(reply, content=said if words in said else f"{said}\n\n{words}".strip(), parts=None, tool_calls=None)
 
 
 def _result_places(messages: list[Message]) -> dict[tuple[int, int], int]:

@@ -18,6 +18,7 @@ from tracemill.model.jsontext import dumps
 from tracemill.model.message import Message, ToolCall
 from tracemill.model.outcome import outcome_of
 from tracemill.views.edits.toolset.file_viewer import EDIT_REJECTED, VIEWER_COMMANDS
+from tracemill.views.edits.toolset.harnesses import FINISH
 
 # A closing tag may be missing, since it is also the stop sequence.
 _FUNCTION = re.compile(
@@ -76,6 +77,8 @@ class WrittenActions(NamedTuple):
     faults: dict[int, set[str]]
     # The replies whose actions stay text, because it is unknown which of them were run.
     unclear: set[int]
+    # Whether the conversation writes its actions as text at all.
+    found: bool
 
 
 def with_calls(conversation: Conversation, is_tool: Callable[[str], bool], new_nodes: Iterator[int]) -> WrittenActions:
@@ -83,7 +86,7 @@ def with_calls(conversation: Conversation, is_tool: Callable[[str], bool], new_n
     logged = conversation.messages
     parse = _parser(logged, is_tool)
     if parse is None:
-        return WrittenActions(conversation, {}, set())
+        return WrittenActions(conversation, {}, set(), found=False)
     path, messages = list[int](), list[Message]()
     faults, unclear = dict[int, set[str]](), set[int]()
     previous = set[tuple[str, str, str | None]]()
@@ -123,7 +126,7 @@ def with_calls(conversation: Conversation, is_tool: Callable[[str], bool], new_n
         if steps & previous:
             faults[node].add("repeated")
         previous = steps
-    return WrittenActions(conversation.with_messages(path, messages), faults, unclear)
+    return WrittenActions(conversation.with_messages(path, messages), faults, unclear, found=True)
 
 
 def _parser(messages: list[Message], is_tool: Callable[[str], bool]) -> Callable[[str], _Parsed | None] | None:
@@ -236,7 +239,7 @@ def _answers(messages: list[Message], start: int, calls: list[ToolCall]) -> tupl
         return [], 0
     text = turns[0].content or ""
     # Nothing answers the call that ends a task, so what follows it is the user's next request.
-    if calls[0].name == "finish" and turns[0].role == "user" and not _RESULT_LABEL.match(text):
+    if calls[0].name == FINISH and turns[0].role == "user" and not _RESULT_LABEL.match(text):
         return [], 0
     if len(turns) == 1 < len(calls) and not turns[0].parts:
         return [replace(turns[0], content=piece) for piece in _LATER_RESULT.split(text)], 1

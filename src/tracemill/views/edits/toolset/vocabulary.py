@@ -10,9 +10,6 @@ from tracemill.options.building import BASIC_TOOLSET
 from tracemill.reading.side_files import SideFile
 from tracemill.views.trainer_json import ToolDict
 
-# What a conversation gets in place of a prompt that teaches other tools, unless `--system` gives one.
-SYSTEM_PROMPT = "You are an assistant with tools that act on the user's computer. Use them where the task needs them."
-
 # Each tool's description, and those of its arguments. They name no tool or argument, since a user may rename those.
 _BASIC = {
     "bash": ("Runs a shell command and returns its output.", {"command": "The command, in Bash syntax."}),
