@@ -3,6 +3,7 @@
 import gzip
 import json
 
+import polars as pl
 import pytest
 from support import FIXTURES, build, episode, manifest, run, table, view, write_jsonl
 
@@ -136,6 +137,52 @@ def test_reward_picks_a_score_in_the_runs_that_have_it(tmp_path):
     assert rewards(build(logs, out, reward="truth", rewards=scores)) == [7, None, 4]
     with pytest.raises(TracemillError, match=r"--reward truht: no trace has that score.*reward, style, truth"):
         build(logs, out, reward="truht")
+
+
+def test_reward_takes_arithmetic(tmp_path):
+    logs, out = tmp_path / "logs", tmp_path / "out"
+    scores = [{"a": 1, "b": 4, "a/b": 7}, {"a": 3, "b": 0, "a/b": 8}, {"a": 5}]
+    write_jsonl(logs / "a.jsonl", [chat(str(n), scores=each) for n, each in enumerate(scores)])
+    write_jsonl(logs / "b.jsonl", [chat("z", reward=4)])
+    for formula, expected in {
+        "a + 1/2 * b": [3, 3, None, 4],
+        "a + coalesce(b, 0)": [5, 3, 5, 4],
+        "a/b": [7, 8, None, 4],
+        '"a/b" - a': [6, 5, None, 4],
+        "a / b": [0.25, None, None, 4],
+    }.items():
+        assert rewards(build(logs, out, reward=formula)) == expected, formula
+    assert any("no number for 2 traces" in warning for warning in manifest(out)["warnings"])
+    # The parts stay, so the built folder can be scored anew.
+    assert rewards(build(out, tmp_path / "again", reward="a * b")) == [4, 0, None, 4]
+    for formula, message in {
+        "a + c": "no trace has the score c. They have: a, a/b, b, reward",
+        "a + 0.1 b": "The scores are: a, a/b",
+        "a - avg(a)": "scores of one trace",
+        "1 + 1": "scores of one trace",
+    }.items():
+        with pytest.raises(TracemillError, match=message):
+            build(logs, out, reward=formula)
+
+
+def test_arithmetic_passes_over_a_missing_score_as_trl_does(tmp_path):
+    rows = {"step": [1] * 3, "prompt": ["q"] * 3, "completion": list("abc"), "advantage": [0.0] * 3}
+    (folder := tmp_path / "run/completions").mkdir(parents=True)
+    scores = {"math": [1.0, None, None], "code": [0.5, 1.0, float("nan")]}
+    pl.DataFrame(rows | scores).write_parquet(folder / "completions_00001.parquet")
+    assert rewards(build(folder, tmp_path / "out", reward="math + 2 * code")) == [2, 2, None]
+
+
+def test_where_sees_logged_scores(tmp_path):
+    scores = [{"right": 1, "my judge": 0.2, "step": 9}, {"right": 0, "my judge": 0.9}, {"my judge": 1}]
+    logs = write_jsonl(tmp_path / "a.jsonl", [chat(str(n), scores=each) for n, each in enumerate(scores)])
+    out = tmp_path / "out"
+    for where, kept in {'"my judge" > "right"': 1, '"right" IS NULL OR "right" = 1': 2, "step = 9": 0}.items():
+        assert len(view(build(logs, out, where=where, views="sft"), "sft")) == kept, where
+    # These are keys within each entry.
+    for name in ("score", "weight"):
+        with pytest.raises(TracemillError, match=f"{name} is no column or score.*scores are: my judge, right, step"):
+            build(logs, out, where=f"{name} > 0")
 
 
 @pytest.mark.parametrize("name", ["claude-code", "codex", "inspect"])

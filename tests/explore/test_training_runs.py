@@ -64,6 +64,21 @@ def test_pass_at_k_is_the_share_of_draws_that_hold_a_pass(tmp_path):
     assert data.pass_rates(0.5, 3).select("pass_rate", "pass_at_3").collect().row(0) == (0.6, 1)
 
 
+def test_tasks_keep_phases_apart_and_can_be_judged_by_one_part(tmp_path):
+    with tracemill.Recorder(tmp_path / "run") as run:
+        for phase, correct in [("train", 0), ("train", 0), ("eval", 1)]:
+            with run.rollout("t", step=1, phase=phase) as rollout:
+                rollout.turn("q", "a")
+                rollout.reward(correct=correct, judge=1 - correct / 2)
+    data = tracemill.open(build(tmp_path / "run", tmp_path / "out"))
+    assert data.tasks.select("phase", "rollouts", "pass_rate").collect().rows() == [("eval", 1, 1), ("train", 2, 1)]
+    for score, rates in {"correct": [1, 0], "judge - correct": [0, 1]}.items():
+        assert data.pass_rates(score=score).collect()["pass_rate"].to_list() == rates
+    assert data.compare("correct = 0", "correct = 1", score="judge")["difference"].item() == -0.5
+    with pytest.raises(tracemill.UsageError, match="They have: correct, judge"):
+        data.pass_rates(score="corect")
+
+
 def test_logs_without_steps_or_rewards(tmp_path):
     assert tracemill.open(build(FIXTURES / "codex", tmp_path / "a")).steps.collect().is_empty()
     steps = tracemill.open(build(FIXTURES / "trl", tmp_path / "b")).steps

@@ -18,6 +18,7 @@ from tracemill.explore.notebook import DisplayedMessages
 from tracemill.explore.statistics import PASS_THRESHOLD, USUAL_K, by_step, by_task, scores_by_step
 from tracemill.explore.transcript import find_trace, read_transcript
 from tracemill.folder import shards, verification
+from tracemill.folder.formulas import SCORE_COLUMNS, Reward, score_frames
 from tracemill.folder.frames import decision_files, scan
 from tracemill.folder.manifest import Manifest, files_of, made_views, read_manifest
 from tracemill.folder.schema.tables import TABLES
@@ -93,23 +94,33 @@ class Dataset:
 
     @property
     def tasks(self) -> pl.LazyFrame:
-        """Returns a row for each run and task, with its pass rate and pass@k. A reward of 1 or more passes."""
+        """Returns a row for each run, phase and task, with its pass rate and pass@k. A reward of 1 or more passes."""
         return self.pass_rates()
 
-    def pass_rates(self, threshold: float = PASS_THRESHOLD, k: int | Iterable[int] = USUAL_K) -> pl.LazyFrame:
-        """Returns the rows of `tasks` for another least reward that passes, or for other values of k."""
-        return by_task(self.traces, threshold, k)
+    def pass_rates(
+        self, threshold: float = PASS_THRESHOLD, k: int | Iterable[int] = USUAL_K, *, score: str | None = None
+    ) -> pl.LazyFrame:
+        """Returns the rows of `tasks` for another least reward that passes, or for other values of k.
 
-    def compare(self, a: str, b: str) -> pl.DataFrame:
+        `score` judges by a part of the reward, or by arithmetic over parts, as `--reward` takes them.
+        """
+        return by_task(self.traces if score is None else self._reward(score).applied(self.traces), threshold, k)
+
+    def compare(self, a: str, b: str, *, score: str | None = None) -> pl.DataFrame:
         """Compares the rewards of the traces that meet two `--where` conditions, over the tasks that both have.
 
         Returns one row: `tasks`, `mean_a`, `mean_b`, their `difference` (b minus a), and `low` and `high` of its 95%
-        interval.
+        interval. `score` takes the place of the reward, as in `pass_rates`.
         """
         from tracemill.explore.search import chosen_traces  # It imports this module.
 
-        of_a, of_b = ((traces for _, traces in chosen_traces(self, paired.COLUMNS, where)) for where in (a, b))
-        return paired.compare(of_a, of_b)
+        reward = None if score is None else self._reward(score)
+        columns = [*paired.COLUMNS, *(("format", *SCORE_COLUMNS) if reward else ())]
+
+        def side(where: str) -> Iterator[pl.DataFrame]:
+            return (reward.applied(traces) if reward else traces for _, traces in chosen_traces(self, columns, where))
+
+        return paired.compare(side(a), side(b))
 
     def table(self, name: str) -> pl.LazyFrame:
         """Returns the table with this name."""
@@ -194,6 +205,11 @@ class Dataset:
             raise unknown_name("table", name, TABLES)
         if name not in self.tables:
             raise TracemillError(f"{self.folder} is a release without the table {name}. Open the built folder.")
+
+    def _reward(self, text: str) -> Reward:
+        """Returns the reward that a `score` argument names."""
+        self.require_table("traces")
+        return Reward(text, "score", lambda: score_frames(shards.shards_in(self.files)))
 
     @contextmanager
     def _tree(self, trace_id: str) -> Iterator[Tree]:

@@ -11,6 +11,7 @@ from tracemill.options.building import ROUNDING
 from tracemill.pipeline.select.filters import UNUSABLE
 
 STEP = ["run_id", "phase", "step"]
+TASK = ["run_id", "phase", "task_key"]
 
 USABLE = UNUSABLE.is_null()
 _SUMS = pl.Struct({"total": pl.Float64, "tokens": pl.Int64})
@@ -114,7 +115,7 @@ def _sum_rows(rows: pl.Series) -> pl.Series:
 
 
 def by_task(traces: pl.LazyFrame, threshold: float, k: int | Iterable[int]) -> pl.LazyFrame:
-    """Returns a row for each run and task, with its pass rate and pass@k. A reward of `threshold` or more passes."""
+    """Returns a row for each run, phase and task, with its pass rate and pass@k. `threshold` or more passes."""
     sizes = list(dict.fromkeys(k)) if isinstance(k, Iterable) else [k]
     if not all(type(size) is int and size > 0 for size in sizes):
         raise UsageError(f"`k` must be whole numbers from 1, not {k!r:.60}")
@@ -122,7 +123,7 @@ def by_task(traces: pl.LazyFrame, threshold: float, k: int | Iterable[int]) -> p
     return (
         traces.filter(USABLE)
         .drop_nulls("task_key")
-        .group_by("run_id", "task_key")
+        .group_by(TASK)
         .agg(
             rollouts=col("episode_id").n_unique(),
             mean_reward=col("reward").mean(),
@@ -131,7 +132,7 @@ def by_task(traces: pl.LazyFrame, threshold: float, k: int | Iterable[int]) -> p
             passed=passed.sum().cast(pl.Int64),
         )
         .with_columns(_pass_at(size).alias(f"pass_at_{size}") for size in sizes)
-        .sort("run_id", "task_key")
+        .sort(TASK)
     )
 
 

@@ -23,7 +23,7 @@ from tracemill.explore.search import (
     decision_reader,
     options_with,
 )
-from tracemill.explore.statistics import PASS_THRESHOLD, by_task
+from tracemill.explore.statistics import PASS_THRESHOLD, TASK, by_task
 from tracemill.folder import shards
 from tracemill.folder.frames import shard_frame
 from tracemill.folder.schema.columns import schema_of
@@ -124,7 +124,7 @@ class TraceList:
         kept = [col(*PLACE), *([col("trace_id").hash(query.seed).alias("lot")] if query.sample else ())]
         tasks = None
         if query.pass_rate is not None:
-            columns += ["run_id", "task_key"]
+            columns += TASK
             tasks = by_task(dataset.traces, PASS_THRESHOLD, ()).filter(PASS_RATE_BIN.eq(query.pass_rate)).collect()
         read_keys = None
         if query.sort:
@@ -143,7 +143,7 @@ class TraceList:
             if read_keys:
                 traces = traces.with_columns(read_keys(traces["shard"][0], shard)[key].gather(traces["row"]))
             if tasks is not None:
-                traces = traces.join(tasks, on=["run_id", "task_key"], how="semi", maintain_order="left")
+                traces = traces.join(tasks, on=TASK, how="semi", nulls_equal=True, maintain_order="left")
             if self.search and traces.height:
                 matches = self.search.matches(shard, traces).unique("trace_id", keep="first", maintain_order=True)
                 firsts = matches.select("trace_id", "node", "before", "match", "after")

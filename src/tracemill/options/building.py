@@ -90,7 +90,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         "Take rewards from this CSV or JSONL file, which gives them by trace id or episode id."
     ))] = None
     reward: Annotated[str | None, Flag(REWARDS, "NAME", stage="plan", help=(
-        "Use the logged score or the --score with this name as the reward."
+        "Use the logged score or the --score with this name as the reward. It also takes arithmetic, as in "
+        '"correct + 0.1 * format".'
     ))] = None
     score: Annotated[tuple[Scorer, ...], Flag(REWARDS, Scorer.form, stage="plan", path=True, help=(
         "Score each conversation with your own Python function. You can then use its NAME in --where and --reward."
@@ -115,7 +116,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         "Keep only the K best traces of each group, and the K best among sibling ideas."
     ))] = None
     where: Annotated[str | None, Flag(CHOOSE, "SQL", stage="plan", help=(
-        "Keep only the traces that meet this SQL condition on their columns."
+        "Keep only the traces that meet this SQL condition on their columns and scores."
     ))] = None
     drop_truncated: Annotated[bool, Flag(CHOOSE, "", stage="plan", advanced=True, help=(
         "Leave out the traces that a turn or token limit cut short."

@@ -124,15 +124,18 @@ def _pass_rates(tasks: pl.DataFrame, run_ids: list[str]) -> Chart | None:
     """Plots how many tasks of each run have each pass rate."""
     if tasks.is_empty():
         return None
-    counts = tasks.group_by("run_id", place=PASS_RATE_BIN).len().sort("place", "run_id")
+    # One phase stands for each run: `train`, or else the unnamed one, or else `eval`.
+    rank = col("phase").replace_strict({"train": 0, "eval": 2}, default=1)
+    tasks = tasks.filter(rank == rank.min().over("run_id"))
+    counts = tasks.group_by("run_id", "phase", place=PASS_RATE_BIN).len().sort("place", "run_id")
     present = [run_id for run_id in run_ids if run_id in counts["run_id"]]
     width = 0.85 / PASS_RATE_BINS / len(present)
     offsets = {run_id: (at - (len(present) - 1) / 2) * width for at, run_id in enumerate(present)}
     counts = counts.with_columns(across=col("place") / PASS_RATE_BINS + col("run_id").replace_strict(offsets))
 
-    def mark(run_id: str, place: int, count: int, across: float) -> Mark:
+    def mark(run_id: str, phase: str | None, place: int, count: int, across: float) -> Mark:
         text = f"{counted(count, 'task')} with a pass rate near {place / PASS_RATE_BINS:.0%}"
-        behind: dict[str, str | int] = {"where": equal_to(run_id=run_id), "pass_rate": place}
+        behind: dict[str, str | int] = {"where": equal_to(run_id=run_id, phase=phase), "pass_rate": place}
         return Mark((across - width / 2, across + width / 2), None, text, behind)
 
     def draw(axes: Axes) -> None:
@@ -143,5 +146,5 @@ def _pass_rates(tasks: pl.DataFrame, run_ids: list[str]) -> Chart | None:
         axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
         axes.set(xlim=(-0.07, 1.07), xlabel="pass rate", ylabel="tasks")
 
-    caption = f"Over all steps. A rollout passes with a reward of {PASS_THRESHOLD:g} or more."
+    caption = f"Over all training steps, or else evaluations. A reward of {PASS_THRESHOLD:g} or more passes."
     return chart("Pass rates", caption, draw, (mark(*row) for row in counts.iter_rows()))

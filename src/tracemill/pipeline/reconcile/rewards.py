@@ -1,4 +1,4 @@
-"""Works out what takes the place of a trace's own reward: `--rewards FILE`, `--reward NAME`, or none if it is a guess.
+"""Works out what takes the place of a trace's own reward: `--rewards FILE`, `--reward`, or none if it is a guess.
 
 A change is a frame of the trace's `shard` and `row`, and the `name` and `reward` of its new score.
 """
@@ -11,9 +11,11 @@ import polars as pl
 from polars import col
 
 from tracemill.errors import TracemillError
+from tracemill.folder.formulas import SCORE_COLUMNS, Reward, has_score, score_frames
 from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.shards import Shard
-from tracemill.model.jsontext import finite, loads
+from tracemill.model.jsontext import loads
+from tracemill.model.numbers import counted
 from tracemill.reading.side_files import read_score_file
 
 # The name under which `rewards` lists a score from `--rewards`.
@@ -84,27 +86,24 @@ def guessed_rewards(shards: Mapping[int, Shard]) -> pl.DataFrame:
     return doubtful.select("shard", "row").with_columns(name=pl.lit(None, pl.String), reward=pl.lit(None, pl.Float64))
 
 
-def pick_named(shards: Mapping[int, Shard], name: str) -> pl.DataFrame:
-    """Makes the score of this name the reward, in each run that has it. A trace that lacks it there has none."""
-    frames, names = [], set[str]()
+def pick_named(shards: Mapping[int, Shard], text: str) -> tuple[pl.DataFrame, list[str]]:
+    """Makes a score, or arithmetic over scores, the reward in each run that has any of them. Also returns warnings."""
+    reward = Reward(text, "--reward", lambda: score_frames(shards))
+    has_it = pl.any_horizontal(map(has_score, reward.names))
+    frames = []
     for number, shard in shards.items():
-        frame = shard_frame(number, shard, "traces", ["run_id", "rewards", "scores"])
-        entries = [loads(text or "{}") for text in frame["rewards"]]
-        for entry, own in zip(entries, frame["scores"], strict=True):
-            if own:
-                entry.update({key: {"score": score} for key, score in loads(own).items()})
-        names.update(*entries)
-        scores = [(entry.get(name) or {}).get("score") for entry in entries]
-        numbers = [float(score) if isinstance(score, bool) else finite(score) for score in scores]
-        picked = pl.Series(numbers, dtype=pl.Float64)
-        has_it = pl.Series([name in entry for entry in entries], dtype=pl.Boolean)
-        frames.append(frame.drop("rewards", "scores").with_columns(reward=picked, has_it=has_it))
-    if name not in names:
-        raise TracemillError(
-            f"--reward {name}: no trace has that score. They have: {', '.join(sorted(names)) or 'none'}"
-        )
+        traces = reward.applied(shard_frame(number, shard, "traces", ["run_id", "format", *SCORE_COLUMNS]))
+        frames.append(traces.select("shard", "row", "run_id", "reward", has_it=has_it))
     chosen = pl.concat(frames).filter(col("has_it").any().over("run_id"))
-    return chosen.select("shard", "row", name=pl.lit(name), reward="reward")
+    warnings = []
+    if reward.is_formula and (unknown := chosen.filter("has_it")["reward"].null_count()):
+        warnings.append(
+            f"--reward {text} gives no number for {counted(unknown, 'trace')}, and so no reward. "
+            "COALESCE(NAME, 0) counts a missing score as 0."
+        )
+    # The mark keeps a stored result from passing for a logged score when the folder is read again.
+    name = f"= {text}" if reward.is_formula else text
+    return chosen.select("shard", "row", name=pl.lit(name), reward="reward"), warnings
 
 
 def unchosen_score_warnings(shards: Mapping[int, Shard]) -> list[str]:

@@ -90,7 +90,9 @@ def _plan_rewards(
     """Gives each shard the changes to its rewards. A later change wins, so `--rewards` beats `--reward`."""
     changes = [guessed_rewards(shards)]
     if options.reward:
-        changes.append(pick_named(shards, options.reward))
+        picked, warnings = pick_named(shards, options.reward)
+        changes.append(picked)
+        done.warnings.extend(warnings)
     if outside_rewards is not None:
         rewards, unmatched = join_scores(shards, outside_rewards)
         changes.append(rewards)

@@ -9,6 +9,7 @@ from polars import col
 
 from tracemill.errors import BadRecord, UsageError
 from tracemill.folder import shards
+from tracemill.folder.formulas import SCORE_COLUMNS
 from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.schema.tables import Trace
@@ -76,13 +77,13 @@ def trace_reader(
     all_shards: Mapping[int, Shard], columns: Sequence[str], options: Options
 ) -> Callable[[int, Shard], pl.DataFrame]:
     """Returns a function that reads these columns of a shard's traces, and the others that `--where` sees."""
-    scores = score_columns(options)
-    wanted = dict.fromkeys([*columns, "scores"] if scores else columns)
+    scores = score_columns(all_shards, options)
+    wanted = dict.fromkeys([*columns, *SCORE_COLUMNS] if scores else columns)
     stored = [name for name in wanted if name in schema_of(Trace).names]
     of_tasks = _task_columns(all_shards) if TASK_COLUMNS.keys() & wanted.keys() else {}
 
     def read(number: int, shard: Shard) -> pl.DataFrame:
-        frame = shard_frame(number, shard, "traces", stored).with_columns(**scores)
+        frame = shard_frame(number, shard, "traces", stored).with_columns(scores)
         if number in of_tasks:
             return frame.hstack(of_tasks[number])
         return frame.with_columns(pl.lit(None, kind).alias(name) for name, kind in TASK_COLUMNS.items())

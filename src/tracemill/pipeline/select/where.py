@@ -1,23 +1,19 @@
 """Parses and checks the condition of `--where`, which also sees scores and the figures of a trace's task."""
 
-import re
+from collections.abc import Mapping
 from itertools import product
 
 import polars as pl
-from polars import col
 
 from tracemill.errors import UsageError
-from tracemill.folder import shards
+from tracemill.folder import formulas, shards
 from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.schema.tables import Trace
+from tracemill.folder.shards import Shard
 from tracemill.options import Options
 
 TASK_COLUMNS: dict[str, type[pl.DataType]] = {"task_mean_reward": pl.Float64, "task_rollouts": pl.Int64}
-_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
-_SUBQUERY = re.compile(r"\bselect\b", re.IGNORECASE)
-_UNREPEATABLE = re.compile(
-    r"\b(?:rand\w*|now|uuid\w*|gen_random_uuid)(?=\s*\()|\b(?:current_|local)(?:date|time|timestamp)\b", re.IGNORECASE
-)
+_COLUMNS = [*schema_of(Trace).names, *TASK_COLUMNS]
 
 
 def where_condition(options: Options) -> pl.Expr:
@@ -25,58 +21,50 @@ def where_condition(options: Options) -> pl.Expr:
     return _parse_condition(options)[0]
 
 
-def score_columns(options: Options) -> dict[str, pl.Expr]:
-    """Returns an expression for each score that the condition names, which reads it from `scores`."""
-
-    def number(name: str) -> pl.Expr:
-        return col("scores").str.json_path_match(f"$.{name}").replace({"true": "1", "false": "0"}).cast(pl.Float64)
-
-    return {name: number(name).cast(kind) for name, kind in _parse_condition(options)[1].items()}
+def score_columns(all_shards: Mapping[int, Shard], options: Options) -> list[pl.Expr]:
+    """Returns a column for each score that the condition names. Raises a `UsageError` for one that no trace has."""
+    kinds = _parse_condition(options)[1]
+    logged = [name for name in kinds if all(scorer.name != name for scorer in options.score)]
+    if absent := formulas.absent_scores(formulas.score_frames(all_shards), logged):
+        raise UsageError(
+            f"--where {options.where!r}: {absent[0]} is no column or score. The columns of traces are: "
+            f"{', '.join(_COLUMNS)}. The scores are: {formulas.listed_scores(formulas.score_frames(all_shards))}"
+        )
+    return [formulas.score(name).cast(kind) for name, kind in kinds.items()]
 
 
 def _parse_condition(options: Options) -> tuple[pl.Expr, dict[str, type[pl.DataType]]]:
-    """Returns the condition, and the type that it needs of each score that it names: a number or a truth value."""
-    columns = [*schema_of(Trace).names, *TASK_COLUMNS]
-    scores = [scorer.name for scorer in options.score]
-    if taken := set(columns).intersection(scores):
+    """Returns the condition, and the type that it needs of each score: a number or a truth value.
+
+    Any name that is no column is taken for a score, since only the logs can tell which there are.
+    """
+    if taken := set(_COLUMNS).intersection(scorer.name for scorer in options.score):
         raise UsageError(f"--score {min(taken)}: traces already have a column of that name. Choose another.")
     if options.where is None:
         return pl.lit(True), {}
     given = f"--where {options.where!r}"
-    unquoted = _QUOTED.sub("''", options.where)
-    if _SUBQUERY.search(unquoted):
-        raise UsageError(f"{given}: subqueries are not supported. To compare with a task's mean, use task_mean_reward.")
-    if found := _UNREPEATABLE.search(unquoted):
-        raise UsageError(f"{given}: {found[0]} gives another result in each build. To sample, use --token-budget.")
-
+    condition = formulas.parse_sql(options.where, given)
+    named = [name for name in dict.fromkeys(condition.meta.root_names()) if name not in _COLUMNS]
+    columns = pl.DataFrame(shards.read({}, "traces"))
     faults = []
-    named = [name for name in scores if re.search(rf"\b{name}\b", options.where)]
     for kinds in product((pl.Float64, pl.Boolean), repeat=len(named)):
         types = dict(zip(named, kinds, strict=True))
-        # With no row, Polars would let operands of the wrong type pass.
-        null_row = pl.DataFrame(shards.read({}, "traces")).hstack(pl.DataFrame(schema=TASK_COLUMNS | types)).clear(1)
         try:
-            condition = pl.sql_expr(options.where)
+            # With no row, Polars would let operands of the wrong type pass.
+            null_row = columns.hstack(pl.DataFrame(schema=TASK_COLUMNS | types)).clear(1)
             if null_row.select(condition).dtypes == [pl.Boolean]:
                 break
             faults.append(f'{given} is not a condition. Write one such as "reward > 0"')
         except pl.exceptions.PolarsError as error:
-            cause = str(error).partition("\n")[0].partition("; valid columns")[0]
-            faults.append(f"{given}: {cause}. The columns of traces are: {', '.join([*columns, *scores])}")
+            scores = f" No column is named {' or '.join(named)}, so that was taken for a score." if named else ""
+            faults.append(
+                f"{given}: {formulas.cause_of(error)}.{scores} The columns of traces are: {', '.join(_COLUMNS)}"
+            )
     else:
         raise UsageError(faults[0])
-    if not _is_row_by_row(condition):
+    if not formulas.is_row_by_row(condition):
         raise UsageError(
             f"{given} compares traces with each other, but a condition sees one trace at a time. "
             "To rank them, use --best-of-group."
         )
     return condition, types
-
-
-def _is_row_by_row(expression: pl.Expr) -> bool:
-    """Returns whether the expression looks at one row alone. A mean would depend on where shards end."""
-    try:
-        return not expression.meta.root_names() or expression.meta.is_row_separable()
-    except pl.exceptions.PolarsError:
-        # Polars cannot tell for IN without a schema.
-        return all(map(_is_row_by_row, expression.meta.pop()))
