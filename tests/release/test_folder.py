@@ -218,17 +218,22 @@ def test_recorded_ids_are_published_only_once_they_were_decoded_and_searched(tmp
     assert len(published(no_redact="tokens")[0]) == 8 and "Nobody decoded them" in (public / "README.md").read_text()
 
 
-@pytest.mark.parametrize(("limit", "warned"), [(30, 1), (60, 0)])
-def test_a_release_warns_if_placeholders_take_a_row_past_the_limit(tmp_path, limit, warned):
-    tokenizer = byte_tokenizer(tmp_path / "tokenizer", "{% for m in messages %}{{m.content}};{% endfor %}")
-    logs = episode("a", "Mail Acme", "Acme")
-    release(
-        built(tmp_path, logs, views="sft-tokens", tokenizer=tokenizer, max_tokens=limit),
-        public := tmp_path / "p",
-        redact="Acme",
-    )
-    assert [row["num_tokens"] for row in view(public, "sft-tokens")] == [49]
-    assert sum("the longest has about 49 tokens" in text for text in manifest(public)["warnings"]) == warned
+@pytest.mark.parametrize(
+    ("overflow", "as_tokens", "as_text"),
+    [("drop", [], []), ("cut", [[1, 3]], [[1, 3]]), ("window", [[1, 3], [5]], [[1, 3]])],
+)
+def test_a_row_that_placeholders_take_past_the_limit_is_fitted_again(tmp_path, overflow, as_tokens, as_text):
+    template = "{% for m in messages %}{{m.content}};{% endfor %}"
+    options = {"tokenizer": byte_tokenizer(tmp_path / "tokenizer", template), "max_tokens": 70, "overflow": overflow}
+    logs = episode("long", "Go", "ok", "Acme?", "Acme!", "Acme?", "Done."), episode("short", "Acme", "Yes")
+    out = built(tmp_path, *logs, views=["sft", "sft-tokens"], workers=1, **options)
+    assert [row["nodes"] for row in view(out, "sft-tokens")] == [[1, 3, 5], [1]]
+    entries = release(out, public := tmp_path / "public", redact="Acme", workers=1).manifest["views"]
+    for name, expected in (("sft-tokens", as_tokens), ("sft", as_text)):
+        assert [row["nodes"] for row in view(public, name)] == [*expected, [1]]
+        lost = entries[name]["traces_left_out"] | entries[name]["rows_left_out"]
+        assert lost == ({} if [5] in expected else {"redaction made it longer than --max-tokens": 1})
+    assert max(len(row["input_ids"]) for row in view(public, "sft-tokens")) <= 70
 
 
 def test_ideas_are_redacted_in_the_trajectory_and_in_the_names_of_lessons(tmp_path):

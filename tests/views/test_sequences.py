@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from support import needs_module
 
-from tracemill.views.tokens import sft_tokens as labels
-from tracemill.views.tokens.templates import Fault, Sequences, Template, fitted
+from tracemill.views.tokens.encoder import IGNORED, encoder_of
+from tracemill.views.tokens.sequences import Sequences
+from tracemill.views.tokens.templates import Fault, Template, fitted
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
 TEXTS = ["Yes.", " padded \n", "A b\n", "é中", "", "<think>\nhm\n</think>\n\nso", "<|im_end|>", "tracemilltext9x"]
-NAMES = "qwen3 qwen3_training qwen3_5_think qwen3_coder glm4moe gptoss llama3_1 smollm2 gemma3 glm4_7"
+NAMES = "qwen3 qwen3_training qwen3_5_think qwen3_coder glm4moe gptoss llama3_1 smollm2 gemma3 glm4_7 gemma4_v10 phi3"
 # These look further back than an excerpt reaches.
 FAR_SIGHTED = {
     "numbered": "{% for m in messages %}{{ loop.index }} {{ m }}\n{% endfor %}",
@@ -52,9 +53,10 @@ def plainly(template, messages, replies):
         if isinstance(turn := template.checked_turn(messages[: at + 1]), Fault):
             faults.append(turn)
             continue
-        earlier = texts.pop()[1] if texts and turn.prompt.startswith(texts[-1][0]) else []
-        texts.append((turn.full, [*earlier, (len(turn.prompt), len(turn.full))]))
-    return texts, len(faults)
+        earlier = texts.pop()[2] if texts and turn.prompt.startswith(texts[-1][0]) else []
+        up_to_stop = turn.prompt + turn.reply
+        texts.append((up_to_stop, turn.tail, [*earlier, (len(turn.prompt), len(up_to_stop))]))
+    return [(up_to_stop + tail, spans) for up_to_stop, tail, spans in texts], len(faults)
 
 
 @pytest.mark.parametrize("name", [*NAMES.split(), *FAR_SIGHTED])
@@ -90,16 +92,15 @@ def test_ten_times_the_turns_render_about_ten_times_the_messages(
 
 
 @pytest.mark.parametrize("kind", ["bytes", "metaspace"])
-def test_a_text_cut_at_control_tokens_gives_the_ids_and_labels_of_the_whole(loaded, monkeypatch, kind):
+def test_a_text_cut_at_control_tokens_gives_the_ids_and_labels_of_the_whole(loaded, kind):
     if kind == "metaspace":
         tokenizers = needs_module("tokenizers")
         backend = tokenizers.Tokenizer(
-            tokenizers.models.BPE({p: n for n, p in enumerate([*"▁Ab\né", "▁A"])}, [("▁", "A")])
+            tokenizers.models.BPE({p: n for n, p in enumerate([*"▁Ab\né?", "▁A"])}, [("▁", "A")], unk_token="?")
         )
         backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
         backend.add_special_tokens(["<|im_end|>", tokenizers.AddedToken("<|pad|>", lstrip=True, rstrip=True)])
         loaded = needs_module("transformers").PreTrainedTokenizerFast(tokenizer_object=backend)
-    monkeypatch.setattr(labels, "PIECE", 3)
     rng = random.Random(0)
     for _ in range(100):
         text = "".join(rng.choices(["A", " ", "b", "\n", "é", "<|im_end|>", "<|pad|>"], k=30))
@@ -109,5 +110,5 @@ def test_a_text_cut_at_control_tokens_gives_the_ids_and_labels_of_the_whole(load
             any(start <= a < end or (a < start and text[start:b].strip()) for start, end in spans)
             for a, b in whole["offset_mapping"]
         ]
-        ids, found = labels.labelled(loaded, text, spans)
-        assert ids.tolist() == whole["input_ids"] and np.array_equal(found != labels.IGNORED, trained)
+        ids, found = encoder_of(loaded).labelled(text, spans)
+        assert ids.tolist() == whole["input_ids"] and np.array_equal(found != IGNORED, trained)

@@ -48,8 +48,8 @@ def test_qwen3_joins_a_tool_loop_and_splits_at_a_user_turn(tokenized, trl_templa
     assert [row["nodes"] for row in view(out, "sft-tokens")] == [[4, 6], [8], [10], [14]]
     assert rows[0][1] == (
         "<think>\nREPLY3\n</think>\n\nREPLY1\n"
-        '<tool_call>\n{"name": "search", "arguments": {"q": "REPLY2", "p": 0.7}}\n</tool_call><|im_end|>\n'
-        "<think>\nREPLY5\n</think>\n\nREPLY4<|im_end|>\n"
+        '<tool_call>\n{"name": "search", "arguments": {"q": "REPLY2", "p": 0.7}}\n</tool_call><|im_end|>'
+        "<think>\nREPLY5\n</think>\n\nREPLY4<|im_end|>"
     )
     assert "Look it up." in rows[0][0] and "REPLY5" not in rows[1][0]
     assert [re.findall("[A-Z]{4,}.", trained) for _, trained in rows[1:]] == [["REPLY6"], ["REPLY7"], ["REPLY8"]]
@@ -65,18 +65,19 @@ def test_smollm2_drops_calls_and_reasoning_and_that_is_said(tokenized, trl_templ
         ),
     ]
     out, rows = tokenized(logs, trl_templates / "smollm2.jinja")
-    assert [trained for _, trained in rows] == ["a<|im_end|>\n", "b<|im_end|>\n"]
+    assert [trained for _, trained in rows] == ["a<|im_end|>", "b<|im_end|>"]
     assert left_out(out, "sft-tokens") == {"the template drops tool calls": 1}
     assert left_out(out, "sft-tokens", "rows") == {REASONING: 1}
     assert ["drops tool calls (1)" in w or "drops reasoning" in w for w in manifest(out)["warnings"]] == [True, True]
     _, rows = tokenized(logs, trl_templates / "smollm2.jinja", no_reasoning=True)
-    assert rows[1][1] == "It is 4<|im_end|>\nb<|im_end|>\n"
+    assert rows[1][1] == "It is 4<|im_end|>b<|im_end|>"
 
 
 @pytest.mark.parametrize(
     ("message", "reason"),
     [
-        ("{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}", "the template drops tool calls"),
+        ("{{ m.content }}", "the template drops tool calls"),
+        ("{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}", "the template drops parallel calls"),
         ("{{ m.content if m.role != 'tool' }}{{ m.tool_calls }}", "the template drops tool results"),
         ("{{ m.content if m.role != 'system' }}{{ m.tool_calls }}", "the template drops system messages"),
         ("{{ m.content.split('</think>')[-1] }}{{ m.tool_calls }}", REASONING),
@@ -102,7 +103,7 @@ def test_a_template_that_wants_arguments_as_text_gets_them(tokenized):
         "<|im_end|>", "{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments }}{% endfor %}"
     )
     _, [(_, trained)] = tokenized([conversation("x", ("user", "q"), ("assistant", "", calling({"q": "é"})))], template)
-    assert trained == 'search{"q": "é"}'
+    assert trained == 'search{"q": "é"}<|im_end|>'
 
 
 def test_a_masked_turn_stays_in_the_row_and_out_of_the_labels(tokenized):
@@ -162,7 +163,7 @@ def test_every_reply_of_a_coding_session_is_kept(tmp_path, tokenizer, trl_templa
 def test_user_turns_join_for_a_template_that_wants_them_to_alternate(tokenized, trl_templates):
     logs = [conversation("x", ("user", "one"), ("user", "two"), ("assistant", "a"))]
     _, [(text, trained)] = tokenized(logs, trl_templates / "gemma3.jinja")
-    assert "one\n\ntwo" in text and trained == "a<end_of_turn>\n"
+    assert "one\n\ntwo" in text and trained == "a<end_of_turn>"
 
 
 def test_a_build_does_not_import_torch_and_leaves_it_to_its_caller(tmp_path, tokenizer):

@@ -19,7 +19,7 @@ from tracemill.model.jsontext import loads
 from tracemill.options import VIEWS, Options
 from tracemill.options.parsing import parse_options
 from tracemill.reading.tokenizer import load_tokenizer
-from tracemill.views.tokens.sft_tokens import IGNORED
+from tracemill.views.tokens.encoder import IGNORED
 
 
 class Passage(NamedTuple):

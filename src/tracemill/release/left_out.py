@@ -42,6 +42,7 @@ class Omission(StrEnum):
     REFUSED_BY_HOOK = Reason.TRANSFORM.value
     BEHIND_AN_ATTACHMENT = "a reply follows an image or another binary attachment"
     SPELLS_A_FINDING = "its tokens spell text that needed redaction"
+    TOO_LONG = "redaction made it longer than --max-tokens"
     NOT_LOGGED = "its tokens spell text that was not logged, and so cannot be checked"
     NOT_DECODED = "its token ids were not decoded, so nothing searched them"
     OTHER_TEXT = "the tokenizer does not decode its token ids to the logged reply"

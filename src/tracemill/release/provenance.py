@@ -16,7 +16,6 @@ from tracemill.engine.tasks import Result
 from tracemill.folder.manifest import Manifest, ViewEntry
 from tracemill.model.ids import stable_id
 from tracemill.model.numbers import counted
-from tracemill.options import VIEWS
 from tracemill.options.building import Options
 from tracemill.options.parsing import declared, parse_options
 from tracemill.options.release import ReleaseOptions
@@ -24,7 +23,7 @@ from tracemill.release.left_out import Omission, Selection
 from tracemill.release.redaction.attachments import ATTACHMENT
 from tracemill.release.redaction.policy import Policy
 from tracemill.release.redaction.redactor import Redactor
-from tracemill.views.counts import ViewCounts, length_bucket, manifest_entry, summed
+from tracemill.views.counts import ViewCounts, manifest_entry, summed
 
 _SCANNER = "kingfisher-secret-scanner"
 # A view that loses more than this share of its rows gets a warning.
@@ -120,20 +119,15 @@ def redaction_entry(options: ReleaseOptions, policy: Policy) -> dict[str, Any]:
 
 
 def loss_warnings(built: Manifest, views: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    """Returns warnings for the views that lost many rows, or whose rows grew past `--max-tokens`."""
+    """Returns warnings for the views that lost many rows."""
     warnings = []
     for view, entry in views.items():
         before = sum(built["views"][view]["rows"].values())
         if (lost := before - sum(entry["rows"].values())) > _LARGE_LOSS * before:
             warnings.append(
                 f"the view {view} lost {lost:,} of its {before:,} rows ({lost / before:.0%}), which could "
-                "not be searched or redacted." + (" What is left may be a biased sample." if lost < before else "")
-            )
-        longest = entry["tokens"]["max"] if entry["tokens"] and VIEWS[view].on_release == "retokenize" else 0
-        if (limit := built["options"].get("max_tokens")) and longest > length_bucket(limit):
-            warnings.append(
-                f"redaction made rows of {view} longer than --max-tokens {limit:,}: the longest has about "
-                f"{longest:,} tokens. Allow for that in the trainer, or build with a lower limit."
+                "not be searched, redacted or fitted."
+                + (" What is left may be a biased sample." if lost < before else "")
             )
     return warnings
 

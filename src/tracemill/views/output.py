@@ -21,8 +21,8 @@ from tracemill.model.jsontext import loads
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, add_lengths
 from tracemill.views.tokens import estimate
+from tracemill.views.tokens.encoder import IGNORED
 from tracemill.views.tokens.ruler import Ruler, divide_up, row_tokens
-from tracemill.views.tokens.sft_tokens import IGNORED
 from tracemill.views.trainer_json import ASSISTANT_ROLE, LIST_CONTENT, MessageDict, text_only
 
 # Even a small part fills this, so that memory is the same for the large parts of a large file.

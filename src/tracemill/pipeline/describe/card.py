@@ -108,8 +108,7 @@ def _suggested_length(manifest: Manifest, view: str) -> int:
     longest = lengths["max"] if lengths else 0
     length = math.ceil((longest + 1) / 1024) * 1024
     limit: int | None = manifest["options"].get("max_tokens")
-    # Rows are within `--max-tokens`, until a release puts in its placeholders.
-    return min(length, limit) if limit and manifest["kind"] != "release" else length
+    return min(length, limit) if limit else length
 
 
 def token_rows(views: Mapping[str, ViewEntry]) -> tuple[Rows, Rows]:

@@ -64,10 +64,10 @@ def rows_before_attachments(batch: pa.RecordBatch, redactor: FullRedactor) -> di
             row = int(nesting.owner[at])
             if row not in losses and redactor.removes_file_from(messages[at].as_py()):
                 losses[row] = name, at - int(nesting.offsets[row])
-    return {row: _ending_before(batch.slice(row, 1), name, place) for row, (name, place) in losses.items()}
+    return {row: ending_before(batch.slice(row, 1), name, place) for row, (name, place) in losses.items()}
 
 
-def _ending_before(row: pa.RecordBatch, name: str, place: int) -> pa.RecordBatch | None:
+def ending_before(row: pa.RecordBatch, name: str, place: int) -> pa.RecordBatch | None:
     """Returns the row up to its last trained reply before message `place` of a column, or None if there is none."""
     if name not in _CAN_END_EARLY:
         return None

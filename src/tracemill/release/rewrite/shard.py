@@ -21,7 +21,8 @@ from tracemill.release.redaction.attachments import ATTACHMENT, FullRedactor
 from tracemill.release.redaction.policy import Policy
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite import behind_attachments, recorded_tokens
-from tracemill.release.rewrite.columns import batches, redact_batch
+from tracemill.release.rewrite.columns import batches, redact_batch, with_column
+from tracemill.release.rewrite.lengths import overlong_rows
 from tracemill.release.rewrite.recorded_tokens import Withheld
 from tracemill.release.rewrite.tables import traces_with_tokens, without_ids_in_task, without_unsearchable
 from tracemill.release.rewrite.tokens import EVERY_BRANCH, Retokenizer, Taint
@@ -63,11 +64,11 @@ class _Rows(NamedTuple):
         return _Rows(self.batch.filter(pa.array(kept)), np.asarray(self.places)[kept].tolist())
 
     def replaced(self, new: Mapping[int, pa.RecordBatch | None]) -> "_Rows":
-        """Returns the rows with these put in, by position, and those taken out that are None."""
+        """Returns the rows with these put in, by position, any number for one, and those taken out that are None."""
         if not new:
             return self
         rows = [new[at] if at in new else self.batch.slice(at, 1) for at in range(len(self.batch))]
-        places = [place for place, row in zip(self.places, rows, strict=True) if row is not None]
+        places = [place for place, row in zip(self.places, rows, strict=True) if row for _ in range(len(row))]
         return _Rows(pa.concat_batches([self.batch.slice(0, 0), *(row for row in rows if row is not None)]), places)
 
 
@@ -186,9 +187,19 @@ class _Job:
                 tally.lost[rows.batch["trace_id"][row].as_py()].append(Omission.BEHIND_AN_ATTACHMENT)
             return rows.replaced(shortened)
 
+        def finish(built: pa.RecordBatch, redacted: pa.RecordBatch) -> pa.RecordBatch:
+            overlong = overlong_rows(built, redacted, self._given.options)
+            for row in overlong:
+                tally.lost[built["trace_id"][row].as_py()].append(Omission.TOO_LONG)
+            batch, places = _Rows(redacted, range(len(redacted))).replaced(overlong)
+            # An id may be redacted, and the tally knows the old one.
+            built_ids = built["trace_id"].take(pa.array(places, pa.int64()))
+            tally.measure(with_column(batch, "trace_id", built_ids))
+            return batch
+
         for path, place in shard_paths(files).items():
             check_whole(files[path])
-            if written := self._rewrite(path, files[path], step, tally.measure):
+            if written := self._rewrite(path, files[path], step, finish):
                 tally.rows[place.split or ""] += written
         return tally.counts()
 
@@ -203,7 +214,9 @@ class _Job:
                 tally.lost[trace_id].append(Omission.BEHIND_AN_ATTACHMENT)
             else:
                 self.ledger.note(made.findings, file=path, row=rows.places[at], column="input_ids", trace_id=trace_id)
-                new[at] = made.row
+                new[at] = made.rows
+                if not made.is_whole:
+                    tally.lost[trace_id].append(Omission.TOO_LONG)
         return rows.replaced(new)
 
     def _rewrite(
@@ -211,11 +224,11 @@ class _Job:
         path: str,
         blob: Blob,
         step: Callable[[_Rows], _Rows],
-        note: Callable[[pa.RecordBatch], None] | None = None,
+        finish: Callable[[pa.RecordBatch, pa.RecordBatch], pa.RecordBatch] | None = None,
     ) -> int:
         """Passes each batch of a file through `step`, redacts it and writes it. Returns the number of rows written.
 
-        `note` is shown each batch as it is written.
+        `finish` takes each batch before and after redaction, and returns the one to write.
         """
         file, first_row = interim_file(self._store, schema_for(path)), 0
         # Every view is published, and so is not among the tables.
@@ -226,22 +239,12 @@ class _Job:
                 batch = without_ids_in_task(batch)
             redacted, cells = redact_batch(batch, self.redactor, as_built=True)
             self.ledger.note_cells(cells, path, places, redacted, is_published)
-            if note:
-                note(batch if redacted is batch else _with_built_ids(redacted, batch))
-            file.write(pa.Table.from_batches([redacted]))
+            file.write(pa.Table.from_batches([finish(batch, redacted) if finish else redacted]))
             first_row += len(built)
         finished = file.finish()
         if file.rows:
             self.files[path], self.sizes[path] = finished, file.size
         return file.rows
-
-
-def _with_built_ids(redacted: pa.RecordBatch, built: pa.RecordBatch) -> pa.RecordBatch:
-    """Returns the redacted rows with their trace ids as built.
-
-    An id may be redacted, and the tally knows the old one.
-    """
-    return redacted.set_column(redacted.schema.get_field_index("trace_id"), "trace_id", built["trace_id"])
 
 
 class _Tally:

@@ -27,6 +27,7 @@ from tracemill.release.redaction.attachments import ATTACHMENT, METADATA
 from tracemill.release.redaction.redactor import Finding, Redactor
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch, with_column
+from tracemill.release.rewrite.lengths import fitting_pieces
 from tracemill.storage.blobs import Blob
 from tracemill.views.edits.editor import conversation_as_shown
 from tracemill.views.edits.stored import StoredEdits, row_key
@@ -95,11 +96,14 @@ def _traces_with_unlogged_text(shard: Shard) -> set[str]:
 
 
 class Remade(NamedTuple):
-    """A row of `sft-tokens` that can be published."""
+    """What can be published of a row of `sft-tokens`."""
 
-    row: pa.RecordBatch
+    # One row, unless redaction made it too long: then as many as fit the limit.
+    rows: pa.RecordBatch
     # What was redacted in the text that it spells.
     findings: list[Finding]
+    # False if some reply fits in none of the rows.
+    is_whole: bool = True
 
 
 class Retokenizer:
@@ -119,12 +123,16 @@ class Retokenizer:
         rows: list[Remade | None] = [Remade(batch.slice(at, 1), []) for at in range(len(batch))]
         for at, conversation in self._conversations(batch):
             rows[at] = self._remade(batch.slice(at, 1), conversation)
-        spelled = {at: self._tokenizer.decode(_input_ids(each.row)) for at, each in enumerate(rows) if each}
-        faults = self._redactor.redact(spelled.values())
+        spelled = [self._texts(each.rows) if each else [] for each in rows]
+        faults = self._redactor.redact(chain.from_iterable(spelled))
         return [
-            None if each is None or spelled[at] in faults else Remade(_with_attention_mask(each.row), each.findings)
-            for at, each in enumerate(rows)
+            each._replace(rows=_with_attention_mask(each.rows)) if each and faults.keys().isdisjoint(texts) else None
+            for each, texts in zip(rows, spelled, strict=True)
         ]
+
+    def _texts(self, rows: pa.RecordBatch) -> list[str]:
+        """Returns the text that each row spells."""
+        return [self._tokenizer.decode(_input_ids(rows, at)) for at in range(len(rows))]
 
     def _conversations(self, batch: pa.RecordBatch) -> Iterator[tuple[int, Conversation]]:
         """Yields the place and the conversation of each row that may need redaction."""
@@ -157,14 +165,26 @@ class Retokenizer:
         if tokens is None:
             return None
         kept = {name: row[name][0].as_py() for name in ("trace_id", "run_id", "reward", "branch", "edited")}
-        made = tokens.row(**kept, repeated_tokens=row["repeated_tokens"][0].as_py() or 0)
-        table = to_table(SftTokens, [msgspec.structs.astuple(made)]).cast(row.schema)
-        return Remade(table.to_batches()[0], findings)
+        repeated, sequences = row["repeated_tokens"][0].as_py() or 0, [tokens]
+        if (limit := self._options.max_tokens) and len(tokens.input_ids) > limit:
+            sequences = self._fitted(redacted, limit)
+            if self._options.overflow == "window":
+                repeated, kept["edited"] = 0, True
+        made = [msgspec.structs.astuple(each.row(**kept, repeated_tokens=repeated)) for each in sequences]
+        rows = pa.concat_batches([row.slice(0, 0), *to_table(SftTokens, made).cast(row.schema).to_batches()])
+        return Remade(rows, findings, is_whole=sum(len(each.nodes) for each in sequences) == len(nodes))
+
+    def _fitted(self, conversation: Conversation, limit: int) -> list[Tokenized]:
+        """Returns the sequences that fit, of a conversation that is too long as one."""
+        pieces = fitting_pieces(conversation, self._options)
+        made = chain.from_iterable(tokenized(piece, self._tokenizer) for piece in pieces if piece.trained)
+        return [tokens for tokens in made if isinstance(tokens, Tokenized) and len(tokens.input_ids) <= limit]
 
     def _check_tokenizer(self, conversation: Conversation, nodes: list[int], built: np.ndarray) -> None:
-        """Checks that the tokenizer gives the build's ids for a conversation that is not yet redacted."""
-        tokens = self._tokenized(conversation, nodes)
-        if tokens is None or not np.array_equal(tokens.input_ids, built):
+        """Checks that the tokenizer and the template give the build's row for a conversation not yet redacted."""
+        tokens, decode = self._tokenized(conversation, nodes), self._tokenizer.decode
+        # Texts are compared, as a row of 0.2.0 may lack its stop token, and has control tokens where a log spells one.
+        if tokens is None or not decode(tokens.input_ids).startswith(decode(built)) or not decode(built):
             raise TracemillError(
                 f"the tokenizer {self._options.tokenizer} does not give the tokens of the build. "
                 "Name the build's own with --tokenizer and --chat-template."

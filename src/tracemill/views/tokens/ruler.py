@@ -9,6 +9,7 @@ import numpy as np
 
 from tracemill.model.jsontext import loads
 from tracemill.views.tokens import estimate
+from tracemill.views.tokens.encoder import encoder_of
 from tracemill.views.tokens.templates import Template, Turn, fitted
 from tracemill.views.trainer_json import MessageDict, text_only
 
@@ -43,9 +44,14 @@ class Ruler:
         declared = list(map(loads, tools or ()))
         with suppress(Exception):
             template, shaped = fitted(self.tokenizer, decoded, declared)
-            text = template.render(shaped, add_generation_prompt=decoded[-1]["role"] != "assistant")
+            if shaped[-1]["role"] == "assistant":
+                # A row also holds what the template puts only into a prompt, and the stop token that it leaves out.
+                prefill = template.dialect.prefill + template.dialect.prefill_closing
+                text = template.render(shaped) + template.missing_stop(shaped[-1]) + prefill
+            else:
+                text = template.render(shaped, add_generation_prompt=True)
             hidden = self._hidden_tokens(template, shaped, text) if self._counts_hidden else 0
-            return self.count(text) + hidden
+            return self._count_rendered(text) + hidden
         # There is no template, or it refuses the row, so the JSON stands in.
         return self.count("".join([*texts, *(tools or ())]))
 
@@ -69,20 +75,23 @@ class Ruler:
             return self.count(reply)
         template, messages = fitted(self.tokenizer, [{"role": "user", "content": "?"}, loads(reply)], [])
         turn = template.turn(messages)
-        return self.count(turn.full[len(turn.prompt) :] if isinstance(turn, Turn) else reply)
+        return self._count_rendered(turn.reply) if isinstance(turn, Turn) else self.count(reply)
 
     def count(self, text: str) -> int:
         """Counts the tokens of a plain text."""
         if self.tokenizer is None:
             return int(divide_up(estimate.cost(text), estimate.TOKEN))
-        return len(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return self._count_rendered(encoder_of(self.tokenizer).escaped(text))
 
-    def token_starts(self, text: str) -> Sequence[int] | np.ndarray:
+    def token_starts(self, text: str) -> np.ndarray:
         """Returns the character at which each token of a plain text begins."""
         if self.tokenizer is None:
             return estimate.token_starts(text)
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return [start for start, _ in encoded["offset_mapping"]]
+        return encoder_of(self.tokenizer).token_starts(text)
+
+    def _count_rendered(self, text: str) -> int:
+        """Counts the tokens of a text that is escaped, and in which any control token is therefore meant as one."""
+        return encoder_of(self.tokenizer).count(text)
 
     def _hidden_tokens(self, template: Template, messages: list[MessageDict], text: str) -> int:
         """Counts the tokens of the thoughts, even empty ones, that a template shows only in the last turn.
@@ -94,11 +103,11 @@ class Ruler:
         if any(thoughts.values()):
             marked = [_with_mark(message, at) if thoughts.get(at) else message for at, message in enumerate(messages)]
             shown = set(map(int, _MARK.findall(template.render(marked))))
-        hidden = [self.count(thought) + 1 for at, thought in thoughts.items() if thought and at not in shown]
+        hidden = [self._count_rendered(thought) + 1 for at, thought in thoughts.items() if thought and at not in shown]
         if "</think>" not in text:
             return sum(hidden) + _AROUND_REASONING * len(hidden)
         missing_tags = max(0, len(thoughts) - text.count("</think>"))
-        return sum(hidden) + missing_tags * self.count("<think>\n\n</think>\n\n")
+        return sum(hidden) + missing_tags * self._count_rendered("<think>\n\n</think>\n\n")
 
 
 def row_tokens(messages: Any, tools: Any) -> Any:

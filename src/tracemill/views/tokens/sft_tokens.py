@@ -1,10 +1,6 @@
 """Makes the sft-tokens view: renders each conversation, tokenizes it, and labels the tokens of its replies."""
 
-import re
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
-from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +10,11 @@ from tracemill.folder.schema.views import SftTokens
 from tracemill.model.conversation import Conversation
 from tracemill.storage.blobs import Blob
 from tracemill.views.reasons import LeftOut, Reason
-from tracemill.views.tokens.templates import Fault, Sequences, fitted
+from tracemill.views.tokens.encoder import IGNORED, encoder_of
+from tracemill.views.tokens.sequences import Sequences
+from tracemill.views.tokens.templates import Fault, fitted
 from tracemill.views.trainer_json import message_dict, references_as_text, tool_dicts
 from tracemill.views.view_input import ViewInput
-
-# The label of a token that is not trained.
-IGNORED = -100
-# A text is tokenized in pieces of about this many characters, which is quicker and uses every core.
-PIECE = 2000
 
 
 class Tokenized(NamedTuple):
@@ -88,48 +81,9 @@ def tokenized(conversation: Conversation, tokenizer: Any) -> Iterator[Tokenized 
         if isinstance(text, Fault):
             yield LeftOut(text.reason)
         else:
-            yield Tokenized([trained[at] for at in text.replies], *labelled(tokenizer, text.text, text.spans))
-
-
-def labelled(tokenizer: Any, text: str, spans: list[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the ids of a text, and labels that train these spans of characters."""
-    cuts, cut_before = [0], _cutting_tokens(tokenizer)
-    while cut_before and (found := cut_before.search(text, cuts[-1] + PIECE)):
-        cuts.append(found.start())
-    pieces = [text[start:end] for start, end in pairwise([*cuts, len(text)])]
-    encodings = tokenizer.backend_tokenizer.encode_batch(pieces, add_special_tokens=False)
-    firsts = np.cumsum([0, *map(len, encodings)]).tolist()
-    ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int32, firsts[-1])
-
-    def locate(character: int) -> tuple[int, int]:
-        """Returns how many tokens start before a character, and where the last of them ends."""
-        piece = max(0, bisect_left(cuts, character) - 1)
-        offsets = encodings[piece].token_to_chars
-        count = bisect_left(range(len(encodings[piece])), (character - cuts[piece],), key=offsets)
-        return firsts[piece] + count, cuts[piece] + (offsets(count - 1)[1] if count else 0)
-
-    labels = np.full_like(ids, IGNORED)
-    for start, end in spans:
-        first, reach = locate(start)
-        last, _ = locate(end)
-        # A prompt that ends in a space loses it to the reply's first word, which must be trained all the same.
-        if text[start:reach].strip():
-            first -= 1
-        labels[first:last] = ids[first:last]
-    return ids, labels
-
-
-@lru_cache(2)
-def _cutting_tokens(tokenizer: Any) -> re.Pattern[str] | None:
-    """Returns a pattern for the control tokens at which the tokenizer cuts a text, whatever stands before them."""
-    added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
-    tails = "\0".join(token.content[1:] for token in added)
-    safe = [
-        re.escape(token.content)
-        for token in added
-        if token.special and not (token.normalized or token.lstrip or token.single_word or token.content in tails)
-    ]
-    return re.compile("|".join(safe)) if safe and not tokenizer.backend_tokenizer.encode_special_tokens else None
+            yield Tokenized(
+                [trained[at] for at in text.replies], *encoder_of(tokenizer).labelled(text.text, text.spans)
+            )
 
 
 def repetition_warnings(files: Iterable[Blob]) -> list[str]:

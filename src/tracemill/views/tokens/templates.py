@@ -1,20 +1,17 @@
-"""Renders conversations with a chat template, and checks the result, since templates lose text without a word.
+"""Renders one reply with a chat template, and checks the result, since templates lose text without a word.
 
-`Template` renders one reply after its prompt. `Sequences` joins a conversation's replies into as few texts as the
-template allows. To render each reply after its whole history would take time in the square of the conversation's
-length. So what a reply adds is learned from an excerpt, and one render of the whole confirms the sum. If it does not,
-each reply is rendered after its whole history after all.
+A template is other people's code, so all that is known of it comes from trying it on samples. `Dialect` holds what
+those show: where a reply stops, and how a conversation must be shaped for the template to take it.
 """
 
 import re
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
-from itertools import takewhile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 from tracemill.views.reasons import Reason
+from tracemill.views.tokens.encoder import Encoder, encoder_of
 from tracemill.views.trainer_json import (
     MessageDict,
     ToolDict,
@@ -27,42 +24,33 @@ from tracemill.views.trainer_json import (
 
 Reshaping = Callable[[list[MessageDict]], list[MessageDict]]
 
-# Up to this many messages, an excerpt would save nothing.
-SHORT = 6
 _MARK = re.compile(r"tracemillmark\d+x")
-_PLACEHOLDER = re.compile(r"tracemilltext(\d+)x")
 _REASONING = "reasoning (--no-reasoning keeps such turns without it)"
 _REPLY_TEXT = "the reply's text"
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+# What a server with no parser leaves in a reply's text: the model wrote these tags as tokens.
+_INLINE_THOUGHT = re.compile(r"\A(\s*<think>|(?=(?:(?!<think>).)*?</think>))(.*?)(</think>|\Z)", re.DOTALL)
+_INLINE_CALL = re.compile(r"^(<tool_call>)((?:(?!<tool_call>).)*?)(</tool_call>)", re.DOTALL | re.MULTILINE)
 
-_SYSTEM, _USER, _REPLY = ({"role": role, "content": "Hello"} for role in ("system", "user", "assistant"))
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
-# Each way to reshape a conversation, with a sample that shows whether a template needs it.
-_RESHAPINGS: tuple[tuple[Reshaping, list[MessageDict]], ...] = (
-    (one_system_message, [_SYSTEM, _SYSTEM, _USER, _REPLY]),
-    (one_user_message, [_USER, _USER, _REPLY]),
-    (text_arguments, [_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]),
-)
-
-
-class Step(NamedTuple):
-    """The text that a reply adds to a rendered conversation."""
-
-    # All since the reply before, such as tool results and the generation prompt.
-    between: str
-    reply: str
+_TEXT, _THOUGHT = "tracemillreply", "tracemillthought"
+_SYSTEM, _USER = ({"role": role, "content": "Hello"} for role in ("system", "user"))
+_REPLY: MessageDict = {"role": "assistant", "content": _TEXT}
+_CALLS = [{"id": f"call0000{n}", "type": "function", "function": {"name": "f", "arguments": {"x": n}}} for n in (1, 2)]
+_RESULTS = [{"role": "tool", "content": "Done", "tool_call_id": call["id"]} for call in _CALLS]
+_CALLING: MessageDict = {"role": "assistant", "content": "", "tool_calls": _CALLS[:1]}
 
 
 class Turn(NamedTuple):
-    """A conversation as rendered before its last message, and with it."""
+    """A conversation as rendered, cut before its last reply and after that reply's stop token."""
 
     prompt: str
-    full: str
+    reply: str
+    # What the template writes after the model has stopped, such as a line break.
+    tail: str
 
-    def after(self, text: str) -> Step | None:
+    def after(self, text: str) -> "Turn | None":
         """Returns what this turn adds to `text`, or None if its prompt does not start with that text."""
-        if not self.prompt.startswith(text):
-            return None
-        return Step(self.prompt[len(text) :], self.full[len(self.prompt) :])
+        return self._replace(prompt=self.prompt[len(text) :]) if self.prompt.startswith(text) else None
 
 
 class Fault(NamedTuple):
@@ -73,31 +61,57 @@ class Fault(NamedTuple):
     of_the_reply: bool = False
 
 
+class Dialect(NamedTuple):
+    """What samples have shown about a template."""
+
+    # What it writes after a reply's stop token.
+    tail: str = ""
+    # The stop tokens that it does not write, for a reply without calls and with them. GLM stops at the next role.
+    missing_stops: tuple[str, str] = ("", "")
+    # What `add_generation_prompt` adds after a user's turn.
+    generation_prompt: str = ""
+    # The end of a prompt that opens or holds a thought which a rendered reply lacks, and the text that closes it.
+    prefill: str = ""
+    prefill_closing: str = ""
+    # The changes that it needs. A reshaping keeps the assistant's messages in step, and a parting adds to them.
+    reshapings: tuple[Reshaping, ...] = ()
+    partings: tuple[Reshaping, ...] = ()
+    needs_whole_tools: bool = False
+
+
 class Template(NamedTuple):
     """A tokenizer's chat template, with the tools of one conversation."""
 
     tokenizer: Any
     tools: list[ToolDict]
+    dialect: Dialect = Dialect()
 
     def render(self, messages: list[MessageDict], **settings: Any) -> str:
+        """Returns the template's text for these messages."""
+        for part in self.dialect.partings:
+            messages = part(messages)
         text = self.tokenizer.apply_chat_template(messages, tools=self.tools or None, tokenize=False, **settings)
         return cast(str, text)
 
+    def missing_stop(self, reply: MessageDict) -> str:
+        """Returns the token at which the model ends this reply, if the template does not write it."""
+        return self.dialect.missing_stops["tool_calls" in reply]
+
     def turn(self, messages: list[MessageDict]) -> Turn | Fault:
-        """Renders the last message, which is a reply, and checks that the text starts with the reply's prompt."""
+        """Renders the last message, which is a reply, behind the prompt that a server would give the model."""
         history, reply = messages[:-1], messages[-1]
+        if _one_call_a_turn in self.dialect.partings and len(reply.get("tool_calls", ())) > 1:
+            return Fault(Reason.TEMPLATE_DROPS.about("parallel calls"), of_the_reply=True)
         try:
-            prompt = self.render(history, add_generation_prompt=True)
-            full = self.render(messages)
-            if not full.startswith(prompt):
-                # The default prompt may open a thought that the reply lacks, or close one that it has.
-                thinks = "reasoning_content" in reply or "</think>" in reply["content"]
-                prompt = self.render(history, add_generation_prompt=True, enable_thinking=thinks)
+            prompt, written = self._prompt_and_reply(history, reply)
         except Exception as error:
             return _fault_of(error)
-        if not full.startswith(prompt) or full == prompt:
+        if not written.strip():
             return Fault(Reason.PREFIX_RULE, of_the_reply=True)
-        return Turn(prompt, full)
+        if stop := self.missing_stop(reply):
+            return Turn(prompt, written + stop, "")
+        sampled = written.removesuffix(self.dialect.tail).rstrip()
+        return Turn(prompt, sampled, written[len(sampled) :])
 
     def checked_turn(self, messages: list[MessageDict]) -> Turn | Fault:
         """Renders as `turn` does, and also checks that the template shows every part of every message."""
@@ -114,27 +128,65 @@ class Template(NamedTuple):
                 return Fault(Reason.TEMPLATE_DROPS.about(part), of_the_reply=part in (_REASONING, _REPLY_TEXT))
         return turn
 
+    def _prompt_and_reply(self, history: list[MessageDict], reply: MessageDict) -> tuple[str, str]:
+        """Returns a reply's prompt and all that the template writes after it. That is empty if the two do not meet."""
+        dialect, messages = self.dialect, [*history, reply]
+        prompt, full = self.render(history, add_generation_prompt=True), self.render(messages)
+        if full.startswith(prompt):
+            return prompt, full[len(prompt) :]
+
+        # The default prompt may open a thought that the reply lacks, or close one that it has.
+        thinks = "reasoning_content" in reply or "</think>" in reply["content"]
+        before_prefill = prompt.removesuffix(dialect.prefill)
+        if not thinks and full.startswith(before_prefill):
+            return prompt, dialect.prefill_closing + full[len(before_prefill) :]
+        other_prompt = self.render(history, add_generation_prompt=True, enable_thinking=thinks)
+        if other_prompt != prompt:
+            # Gemma notes the setting at the very start, so the whole needs it too.
+            if not full.startswith(other_prompt):
+                full = self.render(messages, enable_thinking=thinks)
+            if full.startswith(other_prompt):
+                return other_prompt, full[len(other_prompt) :]
+
+        # In gpt-oss's template an answer hides the thoughts before it, which the model saw as it wrote that answer.
+        if history != [_USER] and dialect.generation_prompt and prompt.endswith(dialect.generation_prompt):
+            short_prompt, written = self._prompt_and_reply([_USER], reply)
+            if short_prompt.endswith(dialect.generation_prompt) and full.endswith(dialect.generation_prompt + written):
+                return prompt, written
+        return prompt, ""
+
 
 def fitted(tokenizer: Any, messages: list[MessageDict], tools: list[ToolDict]) -> tuple[Template, list[MessageDict]]:
-    """Returns the template, and the messages in a shape that it takes. No assistant message is added, lost or moved."""
+    """Returns the template, and the messages escaped and in a shape that it takes.
+
+    No assistant message is added, lost or moved.
+    """
+    encoder = encoder_of(tokenizer)
+    return shaped(tokenizer, [escaped_message(encoder, message) for message in messages], encoder.escaped(tools))
+
+
+def shaped(tokenizer: Any, messages: list[MessageDict], tools: list[ToolDict]) -> tuple[Template, list[MessageDict]]:
+    """Does what `fitted` does, for messages and tools that are escaped already."""
+    dialect = _dialect_of(tokenizer)
     # The definitions must not depend on later calls, since a release renders a row again without them.
     messages, _ = object_arguments(messages, [])
-    reshapings, needs_whole_tools = _needs_of(tokenizer)
-    for reshape in reshapings:
+    for reshape in dialect.reshapings:
         messages = reshape(messages)
-    return Template(tokenizer, whole_tools(tools) if needs_whole_tools else tools), messages
+    return Template(tokenizer, whole_tools(tools) if dialect.needs_whole_tools else tools, dialect), messages
 
 
-@lru_cache(2)
-def _needs_of(tokenizer: Any) -> tuple[list[Reshaping], bool]:
-    """Returns the reshapings without which a template fails, and whether it fails on a tool that has only a name."""
-
-    def takes(messages: list[MessageDict], tools: list[ToolDict]) -> bool:
-        return isinstance(Template(tokenizer, tools).checked_turn(messages), Turn)
-
-    needed = [reshape for reshape, sample in _RESHAPINGS if not takes(sample, []) and takes(reshape(sample), [])]
-    bare_tool = {"type": "function", "function": {"name": "f"}}
-    return needed, not takes([_USER, _REPLY], [bare_tool])
+def escaped_message(encoder: Encoder, message: MessageDict) -> MessageDict:
+    """Escapes a message, but for the tags around a thought or a call that the model wrote into its own text."""
+    escaped: MessageDict = encoder.escaped(message)
+    text = message["content"]
+    if message["role"] != "assistant" or type(text) is not str or escaped["content"] == text:
+        return escaped
+    # Text and tags take turns in this list.
+    parts = [text] if "reasoning_content" in message else _INLINE_THOUGHT.split(text)
+    if "tool_calls" not in message:
+        parts[-1:] = _INLINE_CALL.split(parts[-1])
+    parts[::2] = map(encoder.escaped, parts[::2])
+    return escaped | {"content": "".join(parts)}
 
 
 def _fault_of(error: Exception) -> Fault:
@@ -175,180 +227,148 @@ def _with_marks(messages: list[MessageDict]) -> tuple[list[MessageDict], dict[st
     return copies, parts
 
 
-@dataclass
-class Rendered:
-    """One text that trains some replies. It grows a reply at a time."""
-
-    pieces: list[str] = field(default_factory=list)
-    # For each reply, its place among the messages and its span of the text.
-    replies: list[int] = field(default_factory=list)
-    spans: list[tuple[int, int]] = field(default_factory=list)
-    # False while it has steps from excerpts that no render of the whole has checked.
-    confirmed: bool = True
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
-
-    def add(self, at: int, step: Step) -> None:
-        """Appends the reply at this place."""
-        end_so_far = self.spans[-1][1] if self.spans else 0
-        start = end_so_far + len(step.between)
-        self.pieces += step
-        self.replies.append(at)
-        self.spans.append((start, start + len(step.reply)))
+# Learning a template's dialect
 
 
-class Sequences:
-    """An iterable of a conversation's texts, with a fault for each reply that is in none.
-
-    `replies` are the places in `messages` of the replies to train.
-    """
-
-    def __init__(self, template: Template, messages: list[MessageDict], replies: list[int]) -> None:
-        self._template, self._messages, self._replies = template, messages, replies
-        self._excerpts = _Excerpts(template, messages)
-        self._latest: tuple[int, Turn | Fault] | None = None
-
-    def __iter__(self) -> Iterator[Rendered | Fault]:
-        done = 0
-        while done < len(self._replies):
-            found = self._one_text(done, from_excerpts=True) or self._one_text(done, from_excerpts=False)
-            assert found
-            text, faults = found
-            yield from faults
-            if text.replies:
-                yield text
-            done += len(text.replies) + len(faults)
-
-    def _one_text(self, first: int, from_excerpts: bool) -> tuple[Rendered, list[Fault]] | None:
-        """Joins replies while each prompt starts with all the text so far. Returns None if the excerpts misled."""
-        text, faults = Rendered(), list[Fault]()
-        for number in range(first, len(self._replies)):
-            at = self._replies[number]
-            if from_excerpts and number and at > SHORT:
-                fault = self._excerpts.fault(self._replies[number - 1], at)
-                if fault and fault.of_the_reply:
-                    faults.append(fault)
-                    continue
-                if text.replies and self._excerpts.extend(text, at):
-                    continue
-            if not self._confirm(text):
-                return None
-            turn = self._whole_turn(at)
-            if isinstance(turn, Fault):
-                if not turn.of_the_reply and turn == self._last_turn:
-                    # The fault lies in the history, and so stops every reply from here on.
-                    return text, faults + [turn] * (len(self._replies) - number)
-                faults.append(turn)
-            elif step := turn.after(text.text):
-                text.add(at, step)
-            else:
-                break
-        return (text, faults) if self._confirm(text) else None
-
-    def _whole_turn(self, at: int) -> Turn | Fault:
-        """Renders a reply after its whole history.
-
-        The latest is kept, because a reply that does not continue one text is needed again to start the next.
-        """
-        if self._latest is None or self._latest[0] != at:
-            self._latest = at, self._template.checked_turn(self._messages[: at + 1])
-        return self._latest[1]
-
-    @cached_property
-    def _last_turn(self) -> Turn | Fault:
-        return self._whole_turn(self._replies[-1])
-
-    def _confirm(self, text: Rendered) -> bool:
-        """Checks that a text which was joined from excerpts equals a render of the whole."""
-        if not text.confirmed:
-            whole = self._template.checked_turn(self._messages[: text.replies[-1] + 1])
-            last_start, _ = text.spans[-1]
-            text.confirmed = whole == Turn(text.text[:last_start], text.text)
-        return text.confirmed
+@lru_cache(2)
+def _dialect_of(tokenizer: Any) -> Dialect:
+    """Tries a template on samples. What it refuses teaches nothing, and a real conversation will show that fault."""
+    template = Template(tokenizer, [])
+    for learn in (_learn_stops, _learn_prompt, _learn_shapes):
+        with suppress(Exception):
+            template = template._replace(dialect=learn(template))
+    return template.dialect
 
 
-class _Excerpts:
-    """Short stand-ins for a long conversation, from which to learn what a template adds for one reply.
+def _learn_stops(template: Template) -> Dialect:
+    """Finds where a reply stops, from what the template writes after one at the end and after one in the middle."""
+    end_of_text = template.tokenizer.eos_token or ""
+    _, last = template.render([_USER, _REPLY]).split(_TEXT)
+    _, following = template.render([_USER, _REPLY, _USER]).split(_TEXT)
+    if not last.strip():
+        after_text = after_call = _role_token(template, following.removeprefix(last)) or end_of_text
+        with suppress(Exception):
+            call, answered = template.render([_USER, _CALLING]), template.render([_USER, _CALLING, _RESULTS[0]])
+            if answered.startswith(call):
+                after_call = _role_token(template, answered[len(call) :]) or after_text
+        return template.dialect._replace(missing_stops=(after_text, after_call))
 
-    An excerpt has the system messages, the user turn before some reply, and all from that reply to a later one.
-    """
-
-    def __init__(self, template: Template, messages: list[MessageDict]) -> None:
-        # One tool is enough to show where a template puts them.
-        self._template = template._replace(tools=template.tools[:1])
-        self._messages = messages
-        self._system = list(takewhile(lambda message: message["role"] == "system", messages))
-        self._users = [at for at, message in enumerate(messages) if message["role"] == "user"]
-        self._shapes = list(map(_shape, messages))
-        self._sound_shapes: set[tuple[object, ...]] = set()
-        self._plain_steps: dict[object, Step | None] = {}
-
-    def fault(self, since: int, at: int) -> Fault | None:
-        """Returns the template's fault on the messages from one reply to another, if it has one."""
-        shapes = tuple(self._shapes[since : at + 1])
-        if shapes not in self._sound_shapes:
-            turn = self._template.checked_turn(self._excerpt(since, at))
-            if isinstance(turn, Fault):
-                return turn
-            self._sound_shapes.add(shapes)
-        return None
-
-    def extend(self, text: Rendered, at: int) -> bool:
-        """Adds a reply to a text. Returns False if the reply does not seem to continue it."""
-        since = text.replies[-1]
-        if self.fault(since, at):
-            return False
-        excerpt, new = self._excerpt(since, at), at - since
-        step = self._plain_step(excerpt, new) if all(map(_is_plain, excerpt)) else self._step(excerpt, new)
-        if step is None:
-            return False
-        text.add(at, step)
-        text.confirmed = False
-        return True
-
-    def _step(self, excerpt: list[MessageDict], new: int) -> Step | None:
-        """Returns what the last `new` messages of an excerpt add to its text."""
-        try:
-            before = self._template.render(excerpt[:-new])
-        except Exception:
-            return None
-        turn = self._template.turn(excerpt)
-        return turn.after(before) if isinstance(turn, Turn) else None
-
-    def _plain_step(self, excerpt: list[MessageDict], new: int) -> Step | None:
-        """Returns the same as `_step`, by filling the texts into a render that has placeholders for them.
-
-        A template puts the same around any plain text, so one render serves many replies.
-        """
-        texts = [message["content"].strip() for message in excerpt]
-        outline = tuple(
-            (message["role"], message["content"].replace(text, f"tracemilltext{number}x" if text else ""))
-            for number, (message, text) in enumerate(zip(excerpt, texts, strict=True))
-        )
-        if (outline, new) not in self._plain_steps:
-            messages = [{"role": role, "content": content} for role, content in outline]
-            self._plain_steps[outline, new] = self._step(messages, new)
-        step = self._plain_steps[outline, new]
-        if step is None:
-            return None
-        return Step(*(_PLACEHOLDER.sub(lambda found: texts[int(found[1])], part) for part in step))
-
-    def _excerpt(self, since: int, at: int) -> list[MessageDict]:
-        earlier_users = bisect_left(self._users, since)
-        user = [self._messages[self._users[earlier_users - 1]]] if earlier_users else []
-        return [*self._system, *user, *self._messages[since : at + 1]]
+    stop = last
+    if end_of_text and end_of_text in last and following.startswith(last):
+        stop = last[: last.index(end_of_text) + len(end_of_text)]
+    elif not following.startswith(last) and (tag := _TAG.search(last)) and following.startswith(last[: tag.end()]):
+        # The rest ends the document and not the turn, as Phi's `<|endoftext|>` does.
+        stop = last[: tag.end()]
+    return template.dialect._replace(tail=last[len(stop.rstrip()) :])
 
 
-def _shape(message: MessageDict) -> tuple[object, ...]:
-    """Returns the traits of a message by which templates choose which of its parts to show."""
-    thought, closing, text = message["content"].rpartition("</think>")
-    has_thought = bool(thought.removeprefix("<think>").strip())
-    calls = len(message.get("tool_calls", ()))
-    return message["role"], has_thought, closing, bool(text.strip()), "reasoning_content" in message, calls
+def _role_token(template: Template, text: str) -> str:
+    """Returns the control token that opens a text, with the space before it, or else nothing."""
+    tag = _TAG.match(text, len(text) - len(text.lstrip()))
+    if tag and (tag[0] in encoder_of(template.tokenizer).control_tokens or tag[0].startswith("<|")):
+        return text[: tag.end()]
+    return ""
 
 
-def _is_plain(message: MessageDict) -> bool:
-    """Checks that a message is only a role and a text, with none of the tags that some templates look for."""
-    return len(message) == 2 and "think>" not in message["content"] and "tool_response>" not in message["content"]
+def _learn_prompt(template: Template) -> Dialect:
+    """Finds the generation prompt, and whether it ends in a thought that a reply without reasoning lacks."""
+    question, prompt = template.render([_USER]), template.render([_USER], add_generation_prompt=True)
+    dialect = template.dialect._replace(
+        generation_prompt=prompt[len(question) :] if prompt.startswith(question) else ""
+    )
+    header, _ = template.render([_USER, _REPLY]).split(_TEXT)
+    if isinstance(template.turn([_USER, _REPLY]), Turn) or not prompt.startswith(header):
+        return dialect
+    prefill = prompt[len(header) :]
+    if len(_TAG.findall(prefill)) == 2:
+        # The prompt opens a thought and closes it too.
+        return dialect._replace(prefill=prefill)
+    thinking, _ = template.render([_USER, _REPLY | {"reasoning_content": _THOUGHT}]).split(_TEXT)
+    if thinking.startswith(prompt) and _THOUGHT in thinking:
+        return dialect._replace(prefill=prefill, prefill_closing=thinking[len(prompt) :].replace(_THOUGHT, ""))
+    return dialect
+
+
+def _learn_shapes(template: Template) -> Dialect:
+    """Finds the changes without which a template fails on a sample, and with which it does not."""
+    dialect = template.dialect
+
+    def rendered(messages: list[MessageDict], **changes: Any) -> Turn | None:
+        trial = dialect._replace(**changes)
+        for reshape in trial.reshapings:
+            messages = reshape(messages)
+        turn = template._replace(dialect=trial).checked_turn(messages)
+        return turn if isinstance(turn, Turn) else None
+
+    def adopt(field: str, change: Reshaping, sample: list[MessageDict]) -> Dialect:
+        changes: dict[str, Any] = {field: (*getattr(dialect, field), change)}
+        return dialect._replace(**changes) if not rendered(sample) and rendered(sample, **changes) else dialect
+
+    dialect = adopt("reshapings", one_system_message, [_SYSTEM, _SYSTEM, _USER, _REPLY])
+    dialect = adopt("reshapings", one_user_message, [_USER, _USER, _REPLY])
+    dialect = adopt("reshapings", text_arguments, [_USER, _CALLING])
+    dialect = adopt("partings", _one_call_a_turn, [_USER, _CALLING | {"tool_calls": _CALLS}, *_RESULTS, _REPLY])
+
+    # A reply's text may move only to where the template would put it anyway, or to just before its calls.
+    talking = _CALLING | {"content": _TEXT}
+    as_text = rendered([_USER, talking])
+    if as_text and as_text == rendered(_text_as_reasoning([_USER, talking])):
+        dialect = adopt("reshapings", _text_as_reasoning, [_USER, talking | {"reasoning_content": _THOUGHT}])
+    parted, silent = rendered([_USER, talking], partings=(_text_before_calls,)), rendered([_USER, _CALLING])
+    if parted and silent and parted.reply == _TEXT + silent.reply:
+        dialect = adopt("partings", _text_before_calls, [_USER, talking, _RESULTS[0], _REPLY])
+
+    bare_tool = Template(template.tokenizer, [{"type": "function", "function": {"name": "f"}}], dialect)
+    return dialect._replace(needs_whole_tools=isinstance(bare_tool.checked_turn([_USER, _REPLY]), Fault))
+
+
+def _text_as_reasoning(messages: list[MessageDict]) -> list[MessageDict]:
+    """Adds the text beside a call to the reasoning. gpt-oss's template writes either one as analysis, but not both."""
+
+    def joined(message: MessageDict) -> MessageDict:
+        thought = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
+        return message | {"content": "", "reasoning_content": thought}
+
+    return [joined(message) if "tool_calls" in message and message["content"] else message for message in messages]
+
+
+def _text_before_calls(messages: list[MessageDict]) -> list[MessageDict]:
+    """Makes the text beside a call a message of its own. Gemma would put it after the results, and end the turn."""
+    parted = []
+    for message in messages:
+        if "tool_calls" in message and message["content"].strip():
+            parted.append({key: value for key, value in message.items() if key != "tool_calls"})
+            message = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
+        parted.append(message)
+    return parted
+
+
+def _one_call_a_turn(messages: list[MessageDict]) -> list[MessageDict]:
+    """Writes parallel calls as one call a turn, each followed by its result."""
+    parted: list[MessageDict] = []
+    # The calls of the latest reply that are not yet written, and the message that will hold the next of them.
+    waiting: list[dict[str, Any]] = []
+    holder: MessageDict = {}
+
+    def write(call: dict[str, Any]) -> None:
+        nonlocal holder
+        waiting.remove(call)
+        parted.append(holder | {"tool_calls": [call]})
+        holder = {"role": "assistant", "content": ""}
+
+    def write_unanswered() -> None:
+        while waiting:
+            write(waiting[0])
+
+    for message in messages:
+        if message["role"] != "tool":
+            write_unanswered()
+        elif waiting:
+            answered = (call for call in waiting if call.get("id") == message.get("tool_call_id"))
+            write(next(answered, waiting[0]))
+        if len(message.get("tool_calls", ())) > 1:
+            waiting, holder = list(message["tool_calls"]), message
+        else:
+            parted.append(message)
+    write_unanswered()
+    return parted
