@@ -69,7 +69,7 @@ def decoded(trl_templates):
     return decode
 
 
-# Each family's name in `renderers`, its template in TRL, its first token, and how a reply's labels start there and here.
+# Each family's name in `renderers`, its template in TRL, its first token, and how labels start there and here.
 # Ours start where the template's generation prompt ends, since a server gives that to the model.
 FAMILIES = [
     ("qwen3", "qwen3", None, ("", "")),
