@@ -139,7 +139,8 @@ def parse_shares(text: str) -> dict[str, float]:
         pairs = [(name.strip(), float(share)) for name, share in (item.split("=") for item in text.split(","))]
     except ValueError:
         raise ValueError("is not of the form NAME=0.9,NAME=0.1") from None
-    if len(dict(pairs)) < len(pairs):
+    # Splits name files, and macOS takes `Test` for `test`.
+    if len({name.lower() for name, _ in pairs}) < len(pairs):
         raise ValueError("gives a name twice")
     return dict(pairs)
 

@@ -78,7 +78,11 @@ class Listing:
 
     def is_output(self, folder: str) -> bool:
         """Tells whether a folder is the build that is about to be replaced."""
-        return self._replaced is not None and _real(folder) == _real(self._replaced)
+        if self._replaced is None:
+            return False
+        # On macOS, names that differ in case can be one folder.
+        both_exist = os.path.isdir(folder) and os.path.isdir(self._replaced)
+        return os.path.samefile(folder, self._replaced) if both_exist else _real(folder) == _real(self._replaced)
 
     def locate(self, path: str) -> str:
         """Returns where a file with this path would lie among the sources, or nothing if no source has that name."""

@@ -14,6 +14,7 @@ from tracemill.folder import manifest
 from tracemill.options.release import ReleaseOptions
 from tracemill.release.lists import Entry, env_secrets, listed_entries
 from tracemill.release.redaction.names import name_model
+from tracemill.storage import local
 
 _SHORTEST_KEY = 16
 # What each kind of finding needs of the `release` extra.
@@ -64,7 +65,7 @@ def prepare(out: str, public: str | None, options: ReleaseOptions) -> Plan:
         if storage.is_remote(path) or os.path.isdir(path):
             raise UsageError(f"{flag} {path}: give the name of a local file")
     lists = [*options.redact_file, *options.secrets_from]
-    if review in (key_file, *map(_resolved, lists)):
+    if any(_is_within(review, path) for path in (key_file, *lists)):
         raise UsageError(f"--review {review} would overwrite a file that the release reads. Name another.")
     if public:
         _check_public(out, public, [review, key_file, *lists])
@@ -81,7 +82,8 @@ def _resolved(location: str) -> str:
 
 
 def _is_within(inner: str, outer: str) -> bool:
-    return Path(_resolved(inner)).is_relative_to(_resolved(outer))
+    # On macOS, `OUT` and `out` are one folder.
+    return Path(_resolved(inner).casefold()).is_relative_to(_resolved(outer).casefold())
 
 
 def _check_public(out: str, public: str, private_files: list[str]) -> None:
@@ -95,7 +97,7 @@ def _check_public(out: str, public: str, private_files: list[str]) -> None:
     if manifest.is_built(folder):
         if manifest.read_manifest(folder)["kind"] != "release":
             raise TracemillError(f"{public} is a build, which a release would replace. Release to another folder.")
-    elif os.path.isfile(folder) or (os.path.isdir(folder) and os.listdir(folder)):
+    elif os.path.isfile(folder) or (os.path.isdir(folder) and not local.is_empty(folder)):
         raise TracemillError(f"{public} holds data and is not a release. Release to a new or empty folder.")
 
 

@@ -55,6 +55,17 @@ def is_folder(location: str) -> bool:
     return os.path.isdir(location)
 
 
+def is_finder_file(path: str) -> bool:
+    """Tells whether macOS left this file: a folder's view settings, or the attributes of another file."""
+    name = os.path.basename(path)
+    return name == ".DS_Store" or name.startswith("._")
+
+
+def is_empty(folder: str) -> bool:
+    """Tells whether a folder looks empty to its user."""
+    return all(map(is_finder_file, os.listdir(folder)))
+
+
 def open_read(location: str) -> BinaryIO:
     return open(location, "rb")
 

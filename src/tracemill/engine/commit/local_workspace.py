@@ -19,6 +19,7 @@ from tracemill.engine.state import STATE_PATH, State, journal_line, load_state, 
 from tracemill.engine.tasks import Result
 from tracemill.errors import TracemillError, UsageError
 from tracemill.folder import manifest
+from tracemill.storage import local
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 from tracemill.storage.file_lock import lock_file
 
@@ -154,8 +155,8 @@ class LocalWorkspace:
     def _swap_in(self) -> None:
         """Puts the new folder in the place of the output."""
         runs_inside_output = False
-        with suppress(FileNotFoundError):
-            runs_inside_output = Path.cwd().is_relative_to(self._target)
+        with suppress(OSError):
+            runs_inside_output = any(map(self._target.samefile, (Path.cwd(), *Path.cwd().parents)))
         swap.replace_folder(str(self._stage), str(self._target), str(self._aside))
         self._finished = True
         if runs_inside_output:
@@ -189,7 +190,7 @@ def _check_replaceable(target: Path, out: str) -> None:
         raise TracemillError(f"{out} is a file. Give -o a folder.")
     if os.path.ismount(target):
         raise TracemillError(f"{out} is a mount point and cannot be replaced. Give -o a folder inside it.")
-    if target.exists() and any(target.iterdir()) and not manifest.is_built(str(target)):
+    if target.exists() and not local.is_empty(str(target)) and not manifest.is_built(str(target)):
         raise TracemillError(f"{out} holds files and was not built by tracemill. Give -o a new or empty folder.")
 
 

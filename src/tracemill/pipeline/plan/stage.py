@@ -22,6 +22,7 @@ from tracemill.pipeline.plan import scanning
 from tracemill.reading.files import COMPRESSED_COPY, SourceFile, compressed_copies
 from tracemill.reading.held_out import held_out_files
 from tracemill.reading.listing import Listing, natural_order
+from tracemill.storage.local import is_finder_file
 
 # What a file costs beyond its bytes.
 _FILE_WEIGHT = 16 << 10
@@ -116,6 +117,7 @@ def _group(listing: Listing, plan: InputPlan, options: Options) -> list[Job]:
     plan.skipped += [Skip(file, LFS_POINTER) for file in listing.files if file.kind == LFS_POINTER]
     plan.skipped += [Skip(file, COMPRESSED_COPY) for file in compressed_copies(listing.files)]
     jobs, taken = [], {skip.file.path for skip in plan.skipped}
+    taken.update(filter(is_finder_file, (file.path for file in listing.files)))
 
     def take(name: str, files: list[SourceFile]) -> None:
         for found in adapters()[name].group([file for file in files if file.path not in taken], listing):
