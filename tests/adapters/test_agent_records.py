@@ -229,3 +229,12 @@ def test_dataclaw_trains_nothing_that_rests_on_a_missing_result(built, arguments
     turns = [said("user", "Hi."), said("assistant", "Hello."), said("user", "Read a.py.")]
     turns += [said("assistant", "Reading.", tool_uses=[{"tool": "Read", "input": arguments}]), said("assistant", "Ok.")]
     assert trained(built("old.json", {"session_id": "d", "messages": turns})) == whole
+
+
+def test_dataclaw_keeps_the_image_beside_a_results_text(built):
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVBORw0KGgo="}}
+    use = {"tool": "shot", "input": {}, "output": {"text": "Taken.", "raw": {"content": [image]}}}
+    turns = [said("user", "Look."), said("assistant", "Looking.", tool_uses=[use]), said("assistant", "Red.")]
+    out = built("shot.json", {"session_id": "d", "messages": turns})
+    result = table(out, "messages")[2]
+    assert (result["content"], len(json.loads(result["parts"])), trained(out)) == ("Taken.", 2, ["Looking."])

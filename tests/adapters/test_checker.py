@@ -51,6 +51,14 @@ def test_a_reply_needs_a_prompt():
     assert reasons(ask(), ask(""), say("", "c"), result("c", ""), ask(""), say()) == [None, None]
 
 
+def test_in_a_session_the_model_does_not_speak_again_unasked():
+    def second(reason, kind=LogKind.SESSION):
+        return reasons(ask(), say(), say(), kind=kind, calls=[Call(node=1, finish_reason=reason)])[-1]
+
+    assert second("end_turn") == follows(Gap.NO_PROMPT)
+    assert [second("pause_turn"), second(None), second("end_turn", LogKind.REQUESTS)] == [None] * 3
+
+
 @pytest.mark.parametrize(
     ("turns", "gap"),
     [
@@ -164,6 +172,11 @@ def test_plain_chats_that_are_stored_as_columns_are_checked(tmp_path):
     chats += [[user("x"), assistant("None")], [assistant("Hello.")], [user("system: S\nuser: U"), assistant("b")]]
     out = build(write_jsonl(tmp_path / "log.jsonl", [{"messages": each} for each in chats]), tmp_path / "out")
     assert incomplete(out) == [None] * 300 + [holds(Gap.DUMP), follows(Gap.NO_PROMPT), follows(Gap.DUMP)]
+
+
+def test_an_image_that_no_turn_marks_may_be_any_address(tmp_path):
+    records = [{"messages": [user("q"), assistant(name)], "image": name} for name in ("https://a.test/9", "python:3")]
+    assert trained(build(write_jsonl(tmp_path / "log.jsonl", records), tmp_path / "out")) == ["python:3"]
 
 
 def counted(*messages, tools=None, kind=LogKind.REQUESTS, usage=None, **fields):

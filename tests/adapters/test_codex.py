@@ -7,6 +7,8 @@ import pytest
 from coding_logs import CodexLog, conversations, said, texts
 from support import FIXTURES, build, manifest, table, view, write_jsonl
 
+from tracemill.model.incomplete import Gap, holds
+
 THREAD = "c0de0000-0000-7000-8000-00000000000"
 
 
@@ -205,7 +207,26 @@ def test_a_bad_item_or_header_costs_one_reject(logs, read):
     file.write_bytes(file.read_bytes()[5:])
     out = read()
     assert [reject["line"] for reject in table(out, "rejects")] == [1, 3]
-    assert conversations(out, log.thread) == [["q", "*a"]]
+    assert [(row["content"], row["incomplete"]) for row in table(out, "messages")] == [
+        ("q", None),
+        ("a", holds(Gap.LOST_RECORD)),
+    ]
+
+
+@pytest.mark.parametrize(("torn", "whole"), [(None, ["Looking.", "41.", "No."]), (5, []), (7, ["Looking."])])
+def test_nothing_is_trained_behind_a_torn_line_but_a_bad_event_is_harmless(logs, read, torn, whole):
+    log = CodexLog()
+    log.say("user", "Count.")
+    log.add("event_msg", type="token_count", info="of a new shape")
+    log.say("assistant", "Looking.")
+    log.call("c")
+    log.output("c", "41")
+    log.say("assistant", "41.")
+    log.turn("Any more?", "No.")
+    file = log.save(logs)
+    lines = file.read_bytes().splitlines()
+    file.write_bytes(b"\n".join(line[:-9] if at == torn else line for at, line in enumerate(lines)))
+    assert [row["content"] for row in table(read(), "messages") if row["sampled"] and not row["incomplete"]] == whole
 
 
 def test_look_alikes_are_unrecognised(logs, read):

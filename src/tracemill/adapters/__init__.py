@@ -12,6 +12,7 @@ from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Call, Episode, Message, Run, Timing, Trace
 from tracemill.model.ids import stable_id
+from tracemill.model.incomplete import LogKind
 from tracemill.model.message import ToolCall, chain
 from tracemill.providers.messages import to_conversation
 from tracemill.reading.head import Head
@@ -22,6 +23,7 @@ __all__ = [
     "Call",
     "Episode",
     "Head",
+    "LogKind",
     "Message",
     "Recognised",
     "Run",

@@ -121,6 +121,8 @@ def check(trace: Trace) -> None:
 
         if role == "assistant":
             earlier_gap = gap or _missing_before(message, prompt, latest, kind, speaks)
+            if kind is LogKind.SESSION and parent in with_stop_reason and message.sampled and _ends_turn(latest.reply):
+                earlier_gap = earlier_gap or Gap.NO_PROMPT
             if counted := by_counts.get(node):
                 if counted is Gap.UNCOUNTED_PROMPT:
                     earlier_gap = earlier_gap or counted
@@ -218,6 +220,11 @@ def _missing_before(reply: Message, prompt: _Prompt, latest: _Round, kind: LogKi
     if latest.lacks_result and not _goes_on(latest, reply):
         return Gap.NO_RESULT
     return None
+
+
+def _ends_turn(reply: Message | None) -> bool:
+    """Returns whether a reply that has a stop reason left a client with nothing to do but wait for the user."""
+    return bool(reply and not reply.tool_calls and not reply.incomplete)
 
 
 def _prompt_after(prompt: _Prompt, role: str, speaks: bool) -> _Prompt:

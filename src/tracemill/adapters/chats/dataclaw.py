@@ -64,11 +64,21 @@ def _add_result(trace: Trace, use: dict[str, Any]) -> None:
     else:
         shown = fields or ""
     text = shown if type(shown) is str else dumps(shown)
-    result = add_turn(trace, {"role": "tool", "name": use["tool"], "content": text, "raw": raw, "output": others})
+    blocks = raw.get("content") if type(raw) is dict else None
+    content: Any = text
+    if images := [block for block in blocks if _is_image(block)] if type(blocks) is list else None:
+        content = [{"type": "text", "text": text}, *images] if text else images
+        blocks = [block for block in blocks if not _is_image(block)]
+        raw = extra_fields(raw | {"content": blocks or None}, frozenset()) or None
+    result = add_turn(trace, {"role": "tool", "name": use["tool"], "content": content, "raw": raw, "output": others})
     has_failed = {"error": True, "success": False, "completed": False}.get(str(use.get("status")))
     result.outcome = outcome_of(result.content, has_failed, fields.get("exit_code"))
-    if not fields and type(raw) is dict and raw.get("content"):
+    if blocks and not fields:
         result.gap = Gap.BINARY_RESULT
+
+
+def _is_image(block: Any) -> bool:
+    return type(block) is dict and block.get("type") == "image"
 
 
 def _is_by_client(turn: dict[str, Any]) -> bool:

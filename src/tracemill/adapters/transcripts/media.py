@@ -14,7 +14,7 @@ from tracemill.model.jsontext import dumps, loads
 _MARK = "<image>"
 MEDIA_KEYS = frozenset("image images audio audios video videos".split())
 _MEDIA_FILE = re.compile(
-    r"(?i)\Adata:|\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp[34]|flac|ogg|m4a|mov|avi|mkv|webm)(\Z|\?)"
+    r"(?i)\A(data:|https?://)|\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp[34]|flac|ogg|m4a|mov|avi|mkv|webm)(\Z|\?)"
 )
 _SLOT = {"type": "image"}
 # How each kind of image begins in base64.

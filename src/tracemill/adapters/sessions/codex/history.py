@@ -8,7 +8,7 @@ from tracemill.adapters.sessions.messages import injected
 from tracemill.adapters.sessions.replay import finish_tree
 from tracemill.adapters.tree import Context, Tree, messages_of
 from tracemill.folder.schema.tables import Call, Message, Trace
-from tracemill.model.incomplete import Incomplete
+from tracemill.model.incomplete import Gap, Incomplete
 
 
 class ForkPoint(NamedTuple):
@@ -45,6 +45,8 @@ class History:
         self._last_reply: int | None = None
         # Usage is logged before a reply or after it, by version. Whichever comes first waits here for the other.
         self._unpaired: Call | None = None
+        # Whether a line was lost since the last message.
+        self._follows_loss = False
 
     def fork_point(self, token_total: object) -> ForkPoint:
         """Returns what a fork made at this moment inherits."""
@@ -84,8 +86,12 @@ class History:
         if any(map(is_prompt, messages)):
             self._turn_starts.append((self.tree.context, len(self._live)))
             self._unpaired = None
-        self.tree.add(messages)
+        self.tree.add(self._behind_loss(messages))
         self._last_reply = None
+
+    def mark_loss(self) -> None:
+        """Notes that a line could not be read. It may have held a prompt, a result or a part of a reply."""
+        self._follows_loss = True
 
     def interrupt(self) -> None:
         """Marks the last message as interrupted. An event says so, and in newer versions a note to the model too."""
@@ -140,11 +146,17 @@ class History:
         trace.calls = self._calls
         trace.model = next((call.model for call in self._calls if call.model), self.model)
 
+    def _behind_loss(self, messages: list[Message]) -> list[Message]:
+        """Returns the next messages, with a gap on the first if a line was lost ahead of them or among them."""
+        if self._follows_loss and messages:
+            messages[0].gap, self._follows_loss = Gap.LOST_RECORD, False
+        return messages
+
     def _close_reply(self) -> None:
         reply, self._open = self._open, None
         if reply is None:
             return
-        messages = read_reply(reply.items, reply.timestamp)
+        messages = self._behind_loss(read_reply(reply.items, reply.timestamp))
         if reply.is_copy:
             self.tree.add(messages)
             self._last_reply = None

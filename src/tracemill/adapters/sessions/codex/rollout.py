@@ -8,7 +8,7 @@ from tracemill.adapters.codex_header import Header, is_legacy_header, system_pro
 from tracemill.adapters.records import Record
 from tracemill.adapters.sessions.codex import items
 from tracemill.adapters.sessions.codex.history import ForkPoint, History
-from tracemill.adapters.sessions.files import prompt_key, task_of
+from tracemill.adapters.sessions.files import prompt_key, task_of, with_losses
 from tracemill.adapters.sink import Sink
 from tracemill.adapters.tree import Opening, identity
 from tracemill.folder.schema.tables import Message, Trace
@@ -23,6 +23,7 @@ from tracemill.reading.files import SourceFile
 _FACTS = ("cli_version", "originator", "model_provider", "cwd", "git", "forked_from_id", "agent_nickname", "agent_role")
 # The events that fall between two requests.
 _REQUEST_MARKS = ("task_started", "task_complete", "turn_aborted")
+_BOOKKEEPING = ("event_msg", "token_usage_record", "turn_context")
 # How the id begins of a turn that Codex imported from another agent. Its replies are the importer's rendering.
 _IMPORTED_TURN = "external-import-turn-"
 
@@ -66,7 +67,12 @@ class Rollout:
 
     def read(self, file: SourceFile, sink: Sink) -> Trace:
         fork_points = sorted(self._inheritance.fork_points.get(self._header.thread, ()), reverse=True)
-        for record in sink.records(file):
+        # The number of the line after the latest, if the latest held nothing that the model saw.
+        after_bookkeeping = None
+        for record, follows_loss in with_losses(sink.records(file), file, sink):
+            if follows_loss and record.line != after_bookkeeping:
+                self._history.mark_loss()
+            after_bookkeeping = record.line + 1 if record.value.get("type") in _BOOKKEEPING else None
             ordinal = record.value.get("ordinal")
             self._ordinal = ordinal if type(ordinal) is int else record.line - 1
             while fork_points and fork_points[-1] <= self._ordinal:
