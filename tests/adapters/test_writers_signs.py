@@ -389,6 +389,54 @@ def test_turns_that_codex_imported_are_context(built):
     assert trained(out) == ["At two."] and texts(out) == [["Tide?", "Imported.", "Tide?", "At two."]]
 
 
+def claude(*turns, session="s", reply_id="msg_{}"):
+    """Claude Code's lines for turns of a parent's number and a message."""
+    return [
+        {"type": turn["role"], "uuid": str(at), "parentUuid": None if parent is None else str(parent)}
+        | {"sessionId": session, "message": turn | {"id": reply_id.format(at)}}
+        for at, (parent, turn) in enumerate(turns)
+    ]
+
+
+def tool_step(name, result, **keys):
+    use = [{"type": "text", "text": "Looking."}, {"type": "tool_use", "id": "c", "name": name, "input": {}}]
+    return said("assistant", use), said("user", [{"type": "tool_result", "tool_use_id": "c", "content": result} | keys])
+
+
+@pytest.mark.parametrize(
+    ("parent", "writer", "expected"),
+    [
+        (2, {}, ["At two.", "Looking."]),
+        (0, {}, []),
+        (2, {"reply_id": "response-178825680000{}"}, []),
+        (2, {"session": "session-33333333-0000-4000-8000-000000000001"}, []),
+    ],
+)
+def test_lines_that_only_look_like_claude_codes(built, parent, writer, expected):
+    use, result = tool_step("tide", "14:00")
+    assert trained(built(claude((None, ASK), (0, use), (1, result), (parent, ANSWER), **writer))) == expected
+
+
+def test_a_command_that_ran_has_not_failed(built):
+    results = [
+        ("Bash", "Error: Cannot find module 'a'", "nonzero"),
+        ("Bash", "Command timed out after 2m 0.0s", "failed"),
+        ("Bash", "<tool_use_error>Error: no</tool_use_error>", "failed"),
+        ("Bash", "The user doesn't want to proceed with this tool use.", "refused"),
+        ("Read", "No such file", "failed"),
+    ]
+    steps = [tool_step(name, text, is_error=True) for name, text, _ in results]
+    session = claude(*enumerate([ASK, *(turn for step in steps for turn in step)], -1))
+    session[0]["parentUuid"] = None
+    out = built({"a.jsonl": session, "b.jsonl": [{"messages": [ASK, *step]} for step in steps]})
+    assert list(filter(None, column(out, "messages", "outcome"))) == [outcome for *_, outcome in results] * 2
+
+
+def test_a_reply_of_no_tokens_has_no_usage(built):
+    out = built(claude((None, ASK), (0, ANSWER | {"usage": {"input_tokens": 0, "output_tokens": 0}})))
+    assert column(out, "traces", "input_tokens") == column(out, "calls", "output_tokens") == [None]
+
+
 def pi(*messages):
     header = {"type": "session", "id": "s", "cwd": "/"}
     return [header, *({"type": "message", "message": message} for message in messages)]
@@ -495,6 +543,29 @@ def test_trl_trains_nothing_that_it_redacted(built, tmp_path):
     (tmp_path / "logs").mkdir()
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "logs/completions_00001.parquet")
     assert trained(built({})) == ["At two."]
+
+
+def gym(output, **keys):
+    return {"responses_create_params": {"input": [ASK]}, "response": {"output": output}, "reward": 1, **keys}
+
+
+def test_nemo_gym_obeys_its_mask(built):
+    masks = [{"mask_sample": False}, {"mask_sample": True}, {"instance_config": {"mask_sample": True}}]
+    assert trained(built([gym([said("assistant", str(at))], **mask) for at, mask in enumerate(masks)])) == ["0"]
+
+
+def test_nemo_gym_keeps_a_reply_with_its_calls(built):
+    call = {"type": "function_call", "call_id": "c"} | CALL["function"]
+    step = [call, {"type": "function_call_output", "call_id": "c", "output": "14:00"}]
+
+    def looking(ids):
+        return said("assistant", "Looking.", prompt_token_ids=ids, generation_token_ids=ids)
+
+    per_step = [[ASK, looking([]), *step], [ASK, looking([]), *step, ANSWER]]
+    outputs = [[looking([]), *step, ANSWER], [looking([7]), *step, ANSWER], per_step, per_step[::-1]]
+    out = built(list(map(gym, outputs)))
+    assert texts(out) == [["Tide?", "Looking.", "14:00", "At two."]] * 3 and column(out, "rejects", "line") == [4]
+    assert list(filter(None, column(out, "messages", "token_ids"))) == [[7, 7]]
 
 
 def test_nemo_rl_groups_rows_without_text_by_their_prompt_ids(built):

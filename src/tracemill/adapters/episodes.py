@@ -13,7 +13,7 @@ from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Episode, Message, Trace
 from tracemill.model.arrays import BOOL, FLOAT32, INT32, vector
 from tracemill.model.ids import stable_id
-from tracemill.model.outcome import outcome_of
+from tracemill.model.outcome import has_run, outcome_of
 
 _SUBMITTING_TOOLS = frozenset(("submit", "finish", "mark_task_complete", "final_answer", "attempt_completion"))
 _SUBMITTING_COMMANDS = ("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT", "echo MINI_SWE_AGENT_FINAL_OUTPUT")
@@ -81,6 +81,9 @@ def _complete_calls(trace: Trace) -> None:
         call.run_id, call.trace_id = trace.run_id, trace.trace_id
         if call.node is not None and not (type(call.node) is int and 0 <= call.node < len(trace.messages)):
             raise BadRecord(f"a call names node {call.node!r:.40}, but the trace has {len(trace.messages)} nodes")
+        if call.node is not None and call.input_tokens == 0 and call.output_tokens == 0:
+            # No reply comes of no tokens. Writers put 0 where the provider gave no usage.
+            call.input_tokens = call.output_tokens = call.cached_tokens = None
         if type(call.input_tokens) is int:
             trace.input_tokens = (trace.input_tokens or 0) + call.input_tokens
         if type(call.output_tokens) is int:
@@ -142,6 +145,8 @@ def fill_outcomes(trace: Trace) -> None:
         if message.role == "tool":
             if message.outcome is None and type(message.content) is str:
                 message.outcome = outcome_of(message.content)
+            elif message.outcome == "failed" and has_run(_tool_of(message, trace.messages), message.content):
+                message.outcome = "nonzero"
         elif message.sampled:
             if not message.withdrawn:
                 last_reply = message
@@ -149,6 +154,15 @@ def fill_outcomes(trace: Trace) -> None:
             message.interruption = True
     if trace.submitted is None and last_reply is not None and submits(last_reply):
         trace.submitted = True
+
+
+def _tool_of(result: Message, messages: list[Message]) -> str | None:
+    """Returns the name of the tool that gave a result."""
+    reply = result
+    while reply.role == "tool" and reply.parent is not None:
+        reply = messages[reply.parent]
+    named = (call.name for call in reply.tool_calls or () if call.id and call.id == result.tool_call_id)
+    return next(named, result.name)
 
 
 def submits(reply: Message) -> bool:

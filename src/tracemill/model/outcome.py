@@ -28,6 +28,18 @@ _STATUS_LAST = re.compile(
 )
 # Claude Code writes this only on a result that it flags.
 _FLAGGED_STATUS = re.compile(r"(?:Error: )?Exit code (-?\d{1,10})(?:\n|\Z)")
+# How Claude Code words a `Bash` call that it did not run to its end. Any other flagged result is the command's output.
+_NOT_RUN = re.compile(
+    r"\s*(<tool_use_error>|(Error: )?(InputValidationError|No such tool|Error calling tool|Command timed out"
+    r"|Command was aborted|Command '[^\n]{1,80}' is not allowed|Interrupted by user|Tool permission request failed"
+    r"|\[Request interrupted|\[Tool result missing|Sibling tool call errored|Cancelled: |Blocked: )"
+    r"|[^\n]{0,200} (was blocked\. For security|requires? approval))"
+)
+
+
+def has_run(tool: str | None, text: str | None) -> bool:
+    """Returns whether a result that is flagged as an error is that of a command which ran, though it has no status."""
+    return tool == "Bash" and not _NOT_RUN.match(text or "", 0, _END)
 
 
 def outcome_of(text: str | None, is_error: bool | None = None, exit_status: object = None) -> Outcome | None:

@@ -243,8 +243,10 @@ def _read_result(call: Logged, siblings: list[Logged]) -> list[Message]:
 
 def _outcome(call: Logged, text: str) -> Outcome | None:
     status = call.get("status")
+    if status in ("success", "error") and call["name"] == "run_shell_command" and _NONZERO_EXIT.search(text):
+        return "nonzero"
     if status == "success":
-        return "nonzero" if call["name"] == "run_shell_command" and _NONZERO_EXIT.search(text) else "ok"
+        return "ok"
     if status == "error":
         return "refused" if "denied by policy" in text[:200] else "failed"
     return "refused" if status == "cancelled" else None

@@ -1,5 +1,6 @@
 """Reads one line of a Claude Code log as a `Line`, and joins the lines of one reply into a `Reply`."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -23,6 +24,9 @@ from tracemill.providers.usage import usage_of
 _NO_CONTENT = "(no content)"
 # How the user messages that the client wrote begin.
 _CLIENT_TEXT = ("<command-", "<local-command-", "<bash-", "<task-notification>", "[Request interrupted")
+# iFlow writes the same lines, but they are overlapping snapshots of a stream, with no true parents and no true ids.
+_IFLOW_SESSION = re.compile(r"session-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_IFLOW_REPLY = re.compile(r"response-\d{13}")
 _CALL_KEYS = ("id", "model", "stop_reason", "usage")
 
 
@@ -80,6 +84,8 @@ class Line:
     side_calls: list[Call] = field(default_factory=list)
     request_id: str | None = None
     incomplete: str | None = None
+    # Set where the parent is not to be believed, as in the logs of agents that only borrow this format.
+    is_unplaced: bool = False
 
     # `links.LinkedLines` fills in the rest.
     parent: "Line | None" = None
@@ -116,6 +122,8 @@ class Reply:
             messages = to_reply({"content": _join_blocks(self.lines)})
         for message in messages:
             message.timestamp = self.timestamp
+        if self.lines[0].is_unplaced:
+            messages[0].gap = Gap.UNPLACED
         for line in self.lines:
             if self.interleaved or line.incomplete:
                 last_reply(messages).incomplete = Incomplete.INTERLEAVED if self.interleaved else line.incomplete
@@ -177,6 +185,7 @@ class LineReader:
             line.incomplete = Incomplete.ABORTED
         elif is_cleared:
             line.incomplete = follows(Gap.CLEARED)
+        line.is_unplaced = bool(_IFLOW_REPLY.fullmatch(reply_id) or _IFLOW_SESSION.match(str(logged.get("sessionId"))))
 
     def _read_calls(self, response: dict[str, Any]) -> tuple[Call | None, list[Call]]:
         """Returns the call that made a reply, and the calls that the server made within it."""

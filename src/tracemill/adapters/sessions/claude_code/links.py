@@ -103,6 +103,7 @@ class LinkedLines:
         else:
             reply = line.reply = Reply(reply_id, previous=line.reply)
             line.opens_reply = True
+            line.is_unplaced = line.is_unplaced or _passes_over_results(line, last)
         for call_id in reply.add(line):
             if reply is line.reply:
                 self._late_calls.pop(call_id, None)
@@ -136,6 +137,16 @@ class LinkedLines:
                 return {each.uuid: each for each in reversed(segment)}
             line = line.parent
         return {}
+
+
+def _passes_over_results(line: Line, last: Line | None) -> bool:
+    """Checks whether a reply comes straight after the results of another, yet names that reply's parent as its own.
+
+    It is no rewind, since that begins with a prompt.
+    """
+    if not (last and last.reply and last.reply.results) or last.inputs:
+        return False
+    return line.parent is last.reply.lines[0].parent
 
 
 def _find_begun_reply(line: Line) -> Reply | None:

@@ -160,11 +160,11 @@ def _fill_from_observation(result: Message, observation: Event, extended_content
         parts.append(Image.from_base64(media_type, screenshot))
     result.set_content([*parts, *_read_parts(extended_content)])
     result.content = result.content or ""
-    if observation.get("is_error") or observation.get("error"):
-        result.outcome = "failed"
+    # -1 stands for a command that is still running, or never ran.
+    if integer(observation.get("exit_code")) not in (None, 0, -1):
+        result.outcome = "nonzero"
     else:
-        # -1 stands for a command that is still running.
-        result.outcome = "ok" if integer(observation.get("exit_code")) in (None, 0, -1) else "nonzero"
+        result.outcome = "failed" if observation.get("is_error") or observation.get("error") else "ok"
 
 
 def _read_parts(content: list[Any]) -> list[Part]:
