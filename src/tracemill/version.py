@@ -1,4 +1,4 @@
 __version__ = "0.3.0"
 
 # The layout of a built folder. Raise it only together with a tested migration.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2

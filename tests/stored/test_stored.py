@@ -56,7 +56,7 @@ def test_the_filters_of_a_built_folder_hold_in_its_release(stored, tmp_path):
 
 def test_the_recipe_builds_the_recording_into_the_same_rows(stored, tmp_path):
     out = build(None, tmp_path / "out", config=stored / "recipe.toml")
-    assert manifest(out)["tables"] == manifest(stored / "built")["tables"]
+    assert manifest(out)["tables"] == {"media": 0} | manifest(stored / "built")["tables"]
     for name in manifest(out)["views"]:
         for new, old in zip(view(out, name), view(stored / "built", name), strict=True):
             assert {column: new[column] for column in old} == corrected(stored.name, old)

@@ -10,12 +10,13 @@ from typing import cast
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
+from xxhash import xxh3_64_intdigest, xxh3_128, xxh3_128_hexdigest
 
 from tracemill.adapters.malformed import REPORTED, is_malformed
 from tracemill.folder.schema.arrow import flags
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import loads
+from tracemill.model.media import Read, with_base64
 from tracemill.options.building import FAULTS
 
 NO_ROW = -1
@@ -156,10 +157,11 @@ class ToolCalls:
         return np.fromiter(map(is_malformed, names, arguments, map(tools.__getitem__, which.tolist())), bool)
 
 
-def add_signals(traces: pa.Table, messages: pa.Table) -> tuple[pa.Table, pa.Table]:
+def add_signals(traces: pa.Table, messages: pa.Table, read: Read) -> tuple[pa.Table, pa.Table]:
     """Returns both tables with their derived columns filled in.
 
-    `messages` must hold all the messages of these traces, in order, and each column must be one chunk.
+    `messages` must hold all the messages of these traces, in order, and each column must be one chunk. `read` gives
+    the attachments that they refer to. Those are hashed as Base64, so that no id depends on how they are stored.
     """
     forest = Forest(traces, messages)
     none = np.zeros(traces.num_rows, np.int32)
@@ -176,8 +178,8 @@ def add_signals(traces: pa.Table, messages: pa.Table) -> tuple[pa.Table, pa.Tabl
     traces = _with_columns(
         traces,
         **counts,
-        **_opening_columns(forest),
-        content_id=pa.array(_content_ids(forest)),
+        **_opening_columns(forest, read),
+        content_id=pa.array(_content_ids(forest, read)),
         interruptions=interruptions,
         finished=_finished(forest),
         held_out=held_out,
@@ -219,7 +221,7 @@ def _finished(forest: Forest) -> pa.Array:
     return pa.array(finished, mask=~finished & (forest.sizes == 0))
 
 
-def _content_ids(forest: Forest) -> list[str]:
+def _content_ids(forest: Forest, read: Read) -> list[str]:
     """Returns a hash of each conversation that ignores its file, ids and times.
 
     Users keep lists of these hashes, so they must not change.
@@ -230,10 +232,16 @@ def _content_ids(forest: Forest) -> list[str]:
     )
     bounds = np.frombuffer(said.buffers()[1], np.int64)[forest.starts].tolist()
     text = memoryview(said.buffers()[2])
+    seeds = [xxh3_64_intdigest(tools.encode()) if tools else 0 for tools in forest.traces["tools"].to_pylist()]
     ids = [
-        xxh3_128_hexdigest(text[start:end], xxh3_64_intdigest(tools.encode()) if tools else 0)
-        for (start, end), tools in zip(pairwise(bounds), forest.traces["tools"].to_pylist(), strict=True)
+        xxh3_128_hexdigest(text[start:end], seed) for (start, end), seed in zip(pairwise(bounds), seeds, strict=True)
     ]
+    refers = flags(pc.match_substring(forest["parts"], ";sha256,"))
+    for trace in np.flatnonzero(forest.count(refers)):
+        digest = xxh3_128(seed=seeds[trace])
+        for row in range(forest.starts[trace], forest.starts[trace + 1]):
+            digest.update(with_base64(said[row].as_py(), read).encode() if refers[row] else said[row].as_buffer())
+        ids[trace] = digest.hexdigest()
     # Where a reply was logged only as tokens, they are all that tells two conversations apart.
     tokens = forest["token_ids"]
     silent = flags(forest["sampled"]) & flags(tokens.is_valid()) & flags(forest["tool_calls"].is_null())
@@ -252,7 +260,7 @@ def _calls_as_text(forest: Forest) -> pa.Array:
     return pc.binary_join(pa.ListArray.from_arrays(calls.offsets, each), pa.scalar("", pa.large_string()))
 
 
-def _opening_columns(forest: Forest) -> dict[str, pa.Array]:
+def _opening_columns(forest: Forest, read: Read) -> dict[str, pa.Array]:
     """Returns `opening`, `opening_id` and `question_id`, from the user's turns before the first sampled reply.
 
     The last of those is the request. The first question is the last before any assistant turn, so it is another turn
@@ -274,7 +282,8 @@ def _opening_columns(forest: Forest) -> dict[str, pa.Array]:
 
     is_later = _follows(forest.equals("role", "assistant") & is_after_user, starts)[rows]
     questions, requests = last_of(np.flatnonzero(~is_later)), last_of(np.arange(len(rows)))
-    ids = list(map(_turn_id, texts.to_pylist(), forest["parts"].take(rows).to_pylist()))
+    all_parts = (parts and with_base64(parts, read) for parts in forest["parts"].take(rows).to_pylist())
+    ids = list(map(_turn_id, texts.to_pylist(), all_parts))
     counts = forest.count(rows)
     opening_ids = [
         None if not count else ids[end - 1] if count == 1 else stable_id(ids[end - count : end])

@@ -10,10 +10,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from tracemill.adapters.attachments import Attachments, any_attachment, mark_replies_behind
 from tracemill.adapters.batches import Batch, complete_batch
 from tracemill.adapters.episodes import complete
 from tracemill.adapters.records import FileCounts, Record
 from tracemill.adapters.signals import add_signals
+from tracemill.errors import BadRecord
+from tracemill.folder.media import Media, MediaWriter
 from tracemill.folder.parquet import LARGE_BYTES, SHARD_BYTES, ParquetFile, release_freed
 from tracemill.folder.schema.arrow import Values, checker, to_table
 from tracemill.folder.schema.columns import schema_of
@@ -24,6 +27,7 @@ from tracemill.model.fields import type_name
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
+from tracemill.reading.image_files import ImageFiles
 from tracemill.reading.token_json import Decoded, decode_frame
 from tracemill.storage.blobs import BlobStore
 
@@ -40,8 +44,9 @@ class Sink:
     A method that takes rows stores all of them, or raises `BadRecord` and stores none.
     """
 
-    def __init__(self, writer: "ShardWriter", record_limit: int) -> None:
+    def __init__(self, writer: "ShardWriter", record_limit: int, image_files: ImageFiles | None = None) -> None:
         self.record_limit = record_limit
+        self.attachments = Attachments(writer.add_media, image_files or ImageFiles({}, (), {}, Media()))
         self.counts: dict[str, FileCounts] = defaultdict(FileCounts)
         # The format and the source of the unit being read.
         self.format = self.source = ""
@@ -90,7 +95,10 @@ class Sink:
     def episode(self, episode: Episode) -> None:
         """Stores an episode with its traces and their messages, calls and timings."""
         self._write_if_full()
+        losses = self.attachments.collect(episode)
         sizes = complete(episode)
+        for trace, lost in losses:
+            mark_replies_behind(trace, lost)
         traces = episode.traces
         for trace in traces:
             trace.format, trace.source = self.format, self.source
@@ -126,6 +134,8 @@ class Sink:
 
         `BadRecord` does not say which is at fault: the adapter then reads the same records one by one.
         """
+        if any_attachment(batch.messages.get("parts", ())):
+            raise BadRecord("attachments are stored one episode at a time")
         count, writer = len(batch.traces["trace_id"]), self._writer
         origin = {"format": pa.repeat(self.format, count), "source": pa.repeat(self.source, count)}
         if self.held_out:
@@ -186,6 +196,7 @@ class ShardWriter:
         self.shards: list[Shard] = []
         self._store = store
         self._files: dict[str, ParquetFile] = {}
+        self._media = MediaWriter(store)
         self._rows: dict[str, list[Values]] = defaultdict(list)
         # The rows that came before `_rows`, already in Arrow.
         self._tables: dict[str, list[pa.Table]] = defaultdict(list)
@@ -204,6 +215,12 @@ class ShardWriter:
         self._rows[table] += rows
         self._held += payload + _ROW_BYTES * len(rows)
 
+    def add_media(self, media_type: str, data: bytes) -> str:
+        """Stores an attachment, and returns its hash."""
+        # It is not in the buffer, but whoever reads a row group may need all its attachments at once.
+        self._held += len(data)
+        return self._media.add(media_type, data)
+
     def add_tables(self, tables: dict[str, pa.Table]) -> None:
         """Adds rows that are already in Arrow, after those added so far."""
         with _as_fatal_error():
@@ -221,16 +238,17 @@ class ShardWriter:
 
     def cut_if_full(self) -> None:
         """Ends the shard if it is large enough."""
-        if sum(file.size for file in self._files.values()) >= SHARD_BYTES // 2:
+        if self._media.size + sum(file.size for file in self._files.values()) >= SHARD_BYTES // 2:
             self.cut()
 
     def cut(self) -> None:
         """Writes all that is held and ends the shard."""
         self._rows["runs"] = list(self.runs.values())
         self._flush()
+        media = self._media.finish()
         if self._files:
-            self.shards.append({table: file.finish() for table, file in sorted(self._files.items())})
-        self._files, self.runs = {}, {}
+            self.shards.append({table: file.finish() for table, file in sorted(self._files.items())} | media)
+        self._files, self.runs, self._media = {}, {}, MediaWriter(self._store)
         self._counts.clear()
 
     def _flush(self) -> None:
@@ -240,7 +258,7 @@ class ShardWriter:
         if self._rows.get("traces") or self._tables.get("traces"):
             traces, messages = self._take("traces"), self._take("messages")
             release_freed(held)
-            traces, messages = add_signals(traces, messages)
+            traces, messages = add_signals(traces, messages, self._media.read)
             self._write("traces", traces)
             self._write("messages", messages)
             del traces, messages

@@ -44,6 +44,11 @@ class Runner:
         """Returns whether the task's result can be reused."""
         return task.key in self._known
 
+    def forget(self, task: Task, is_stale: Callable[[Result], bool]) -> None:
+        """Drops the task's earlier result if something that no key can hold has changed since."""
+        if task.key in self._known and is_stale(self._known[task.key]):
+            del self._known[task.key]
+
     def run(self, stage: str, tasks: Sequence[Task]) -> list[Result]:
         """Returns the results of the tasks, in their order."""
         results = {at: self._known[task.key] for at, task in enumerate(tasks) if task.key and self.knows(task)}

@@ -21,6 +21,7 @@ from tracemill.folder import shards, verification
 from tracemill.folder.formulas import SCORE_COLUMNS, Reward, score_frames
 from tracemill.folder.frames import decision_files, scan
 from tracemill.folder.manifest import Manifest, files_of, made_views, read_manifest
+from tracemill.folder.media import Media
 from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.schema.views import VIEW_ROWS, Decision
 from tracemill.folder.shards import held_out_splits, view_splits
@@ -52,6 +53,7 @@ class Dataset:
     episodes = _Table()
     traces = _Table()
     messages = _Table()
+    media = _Table()
     calls = _Table()
     timings = _Table()
     rejects = _Table()
@@ -156,7 +158,8 @@ class Dataset:
                 return []
             if not -len(ends) <= branch < len(ends):
                 raise UsageError(f"trace {trace_id} has no branch {branch}. Choose from 0 to {len(ends) - 1}.")
-            messages = [message_dict(tree.nodes[node]) for node in tree.path_to(ends[branch])]
+            media = Media.of_folder(self.files)
+            messages = [message_dict(media.inlined(tree.nodes[node])) for node in tree.path_to(ends[branch])]
         return DisplayedMessages(messages, partial(read_transcript, self.manifest, self.files, trace_id), branch)
 
     def arrays(self, trace_id: str, node: int) -> dict[str, np.ndarray]:
@@ -203,7 +206,8 @@ class Dataset:
         """Raises `TracemillError` unless the folder holds this table."""
         if name not in TABLES:
             raise unknown_name("table", name, TABLES)
-        if name not in self.tables:
+        # A folder without `media` has its attachments within the messages, and so reads as having none there.
+        if name not in self.tables and name != "media":
             raise TracemillError(f"{self.folder} is a release without the table {name}. Open the built folder.")
 
     def _reward(self, text: str) -> Reward:

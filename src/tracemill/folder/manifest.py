@@ -69,6 +69,8 @@ class Manifest(TypedDict, total=False):
     inputs: list[dict[str, Any]]
     skipped_files: list[dict[str, str]]
     unrecognised: list[str]
+    # The hash in `tables/media` of each image file that a log names, by its path.
+    image_files: dict[str, str]
     # Only a release has these.
     name: str
     license: str | None

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from tracemill.folder import shards
+from tracemill.folder.media import Media
 from tracemill.folder.schema.arrow import Nesting, flags
 from tracemill.folder.shards import Shard
 from tracemill.model.arrays import to_numpy
@@ -156,6 +157,11 @@ class Tree:
         """Takes the reasoning that is only a summary out of `nodes`. The model never wrote or saw that text."""
         if any(self.column("summarised")):
             self.nodes = [replace(node, reasoning=None) if node.summarised else node for node in self.nodes]
+
+    def inline_media(self, media: Media) -> "Tree":
+        """Spells out the attachments of `nodes` in Base64, as logs have them. Returns the same tree."""
+        self.nodes = list(map(media.inlined, self.nodes))
+        return self
 
     def tools_for(self, path: Sequence[int]) -> str | None:
         """Returns the logged tools of a path. Where some roots have their own tools, a root without has none."""

@@ -13,13 +13,20 @@ from tracemill.errors import TracemillError
 from tracemill.folder import shards
 from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.manifest import Manifest, files_of, one_build, pending_of, read_manifest
+from tracemill.folder.media import referenced_hashes, stored_hashes
 from tracemill.folder.paths import parse_path, table_path
 from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.shards import Shard, is_same_or_older
 from tracemill.storage.blobs import Blob, sha256_of
 from tracemill.version import __version__
 
-_KEYS = {"runs": ["run_id"], "episodes": ["episode_id"], "traces": ["trace_id"], "ideas": ["run_id", "node_id"]}
+_KEYS = {
+    "media": ["sha256"],
+    "runs": ["run_id"],
+    "episodes": ["episode_id"],
+    "traces": ["trace_id"],
+    "ideas": ["run_id", "node_id"],
+}
 # A table, its column, and the table in which each value of that column must be.
 _REFERENCES = [("episodes", "run_id", "runs"), ("ideas", "run_id", "runs"), ("traces", "episode_id", "episodes")]
 
@@ -48,6 +55,8 @@ def _faults(folder: str, manifest: Manifest) -> list[str]:
     faults = [*_count_faults(manifest, files), *_key_faults(all_shards, tables)]
     if {"traces", "messages"} <= tables:
         faults += [fault for number, shard in all_shards.items() for fault in _tree_faults(number, shard)]
+    if "media" in tables:
+        faults += _media_faults(all_shards)
     return faults
 
 
@@ -98,6 +107,14 @@ def _key_faults(all_shards: Mapping[int, Shard], tables: set[str]) -> Iterator[s
         children, parents = (gather(all_shards, name, [key_column]) for name in (table, parent))
         if parent in tables and children.join(parents, on=key_column, how="anti").height:
             yield f"tables/{table}: a {key_column} is not in {parent}"
+
+
+def _media_faults(all_shards: Mapping[int, Shard]) -> Iterator[str]:
+    """Yields a fault for each file of messages that refers to an attachment which the folder lacks."""
+    stored = {digest for shard in all_shards.values() for digest in stored_hashes(shard)}
+    for number, shard in all_shards.items():
+        if lacking := referenced_hashes(shard) - stored:
+            yield f"{table_path('messages', number)}: the attachment {min(lacking)} is not in media"
 
 
 def _tree_faults(number: int, shard: Shard) -> Iterator[str]:

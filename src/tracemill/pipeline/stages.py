@@ -17,8 +17,10 @@ from tracemill.pipeline.export.side_copies import copy_side_files
 from tracemill.pipeline.export.stage import make_exports, without_empty_exports
 from tracemill.pipeline.plan.missing import LastBuild
 from tracemill.pipeline.plan.stage import plan_inputs
+from tracemill.pipeline.read.images import NamedImages
 from tracemill.pipeline.read.stage import read_inputs
 from tracemill.pipeline.read.stored import settle_forks, stored_inputs, stored_paths
+from tracemill.pipeline.reconcile.media import distinct_media
 from tracemill.pipeline.reconcile.rewards import read_scores
 from tracemill.pipeline.reconcile.stage import reconcile
 from tracemill.pipeline.select.filters import read_ids
@@ -64,12 +66,13 @@ def run_stages(
     plan = plan_inputs(listing, options, runner, earlier, stored_paths(listing, options, last))
     stored = stored_inputs(listing, plan, options, last)
 
-    read = read_inputs(sources, listing, plan, stored, options, runner)
+    images = NamedImages(listing, options, last)
+    read = read_inputs(sources, listing, plan, stored, images, options, runner)
     if options.mix:
         check_sources(read.shards, options.mix)
 
     tables = reconcile(read, outside_rewards, options, runner, score_folders)
-    shards = settle_forks(tables.shards, stored, runner)
+    shards = distinct_media(settle_forks(tables.shards, stored, runner), runner)
     tables = tables._replace(shards=shards)
 
     selection = select_traces(shards, options, runner, benchmarks)
@@ -80,7 +83,7 @@ def run_stages(
     exports = without_empty_exports(make_exports(files, options.export_names, options.split, runner), options)
     files |= exports.files
 
-    manifest = make_manifest(options, plan, read, tables, selection, views, exports)
+    manifest = make_manifest(options, plan, read, images.stored, tables, selection, views, exports)
     files |= write_pages(manifest, shards, files, runner.store)
     return Built(manifest | {"files": file_entries(files)}, files, plan.surveys, read.places)
 

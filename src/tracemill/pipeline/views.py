@@ -11,6 +11,7 @@ from tracemill.engine.runner import Runner
 from tracemill.engine.state import options_key
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder.manifest import ViewEntry
+from tracemill.folder.media import Media
 from tracemill.folder.paths import DECISIONS, EDITS, decisions_path, edits_path, view_path
 from tracemill.folder.shards import Shard, content_of, view_files, weight_of
 from tracemill.model.ids import stable_id
@@ -93,6 +94,8 @@ def _tasks(
     """Returns a task for each plan. Its key holds the plan, so a shard is reused if its own selection is unchanged."""
     settings = options.view_names, options_key(options, "views"), options.tokenizer and tokenizer_fingerprint(options)
     supplies = read_supplies(options)
+    # Messages name their attachments by hash, so no key needs to hold these files.
+    media = Media.of_shards(shards.values())
     hook_names = "".join(f"--transform {hook}, " for hook in options.transform)
     tasks = []
     for number, plan, rejected_numbers in plans:
@@ -101,7 +104,7 @@ def _tasks(
         content = [content_of(each) for each in (shard, *rejected.values())]
         key = stable_id(function.__name__, settings, content, xxhash.xxh3_128_hexdigest(plan))
         weight = weight_of(shard) * (_TOKENIZER_COST if options.tokenizer else 1)
-        job = ShardJob(shard, plan, rejected, options, supplies)
+        job = ShardJob(shard, plan, rejected, options, supplies, media)
         tasks.append(Task(function, (job,), f"{hook_names}shard {number}", weight, key, hooks=options.transform))
     return tasks
 

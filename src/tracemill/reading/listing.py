@@ -76,6 +76,11 @@ class Listing:
         """Returns the patterns of `ignore` that matched nothing."""
         return [pattern for pattern in self._patterns if pattern not in self._ignore.used]
 
+    @property
+    def roots(self) -> dict[str, str]:
+        """Returns the location of each folder that sources lie in, by its label."""
+        return dict(self._roots)
+
     def is_output(self, folder: str) -> bool:
         """Tells whether a folder is the build that is about to be replaced."""
         if self._replaced is None:

@@ -35,6 +35,7 @@ from tracemill.release.redaction.policy import Policy
 from tracemill.release.redaction.redactor import Redactor
 from tracemill.release.review import redaction_counts
 from tracemill.release.rewrite.exports import release_exports, tables_behind
+from tracemill.release.rewrite.images import with_inline_media
 from tracemill.release.rewrite.packing import pack, plan_files
 from tracemill.release.rewrite.shard import ShardRelease, redact_shard
 from tracemill.release.survey import Survey, survey
@@ -70,6 +71,7 @@ def run_stages(
     rendering = _rendering_options(built, options)
     if "secret" in options.kinds:
         scanner()  # The first use compiles the rules into a cache, which the workers then share.
+    built_files = with_inline_media(built_files, runner)
     surveyed = survey(shards.shards_in(built_files), _first_policy(options, plan), options.names_model, runner)
     policy = surveyed.policy
     advice = plan.warnings + unmatched_warnings(plan.listed, surveyed.matched) + _ordinary_name_warnings(policy)

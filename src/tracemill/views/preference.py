@@ -17,7 +17,7 @@ from tracemill.views.edits.supply import completed_tools, row_tools
 from tracemill.views.ideas import sibling_pairs
 from tracemill.views.reasons import LeftOut, Reason
 from tracemill.views.trainer_json import MessageDict, message_dict, message_json, tools_json
-from tracemill.views.view_input import TRACE_COLUMNS, Plan, RejectedSide, ShardContext, ViewInput
+from tracemill.views.view_input import TRACE_COLUMNS, Plan, RejectedSide, ShardContext, ViewInput, incomplete_in
 
 
 def preference(trace: ViewInput) -> Iterator[Preference | LeftOut]:
@@ -50,7 +50,7 @@ def load_rejected(plan: Plan, other_shards: Mapping[int, Shard], context: ShardC
             better_rows[number][plan.fields["rejected_row"][row]] = row
     sides = {}
     for number, rows in better_rows.items():
-        editor = Editor(other_shards[number], context.options, context.supplies, context.ruler)
+        editor = Editor(other_shards[number], context.options, context.supplies, context.ruler, context.media)
         for tree in trees(other_shards[number], TRACE_COLUMNS, sorted(rows)):
             sides[rows[tree.row]] = _rejected_side(tree, editor, context.options)
     return sides
@@ -60,7 +60,7 @@ def _rejected_side(tree: Tree, editor: Editor, options: Options) -> RejectedSide
     """Edits a worse side. It keeps bad calls and replies that ran into the limit, which are what make it worse."""
     if not options.train_summaries:
         tree.hide_summaries()
-    incomplete = {} if options.train_incomplete else tree.incomplete()
+    incomplete = incomplete_in(tree, options)
     incomplete = {node: reason for node, reason in incomplete.items() if reason != Incomplete.AT_LIMIT}
     edited = [editor.edit(tree, branch, masks=False) for branch in without_replies(tree.branches(), incomplete)]
     conversations, reasons = _text_conversations(edited)

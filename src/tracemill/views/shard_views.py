@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracemill.folder import shards
+from tracemill.folder.media import Media
 from tracemill.folder.parquet import LARGE_BYTES, write_table
 from tracemill.folder.paths import DECISIONS, EDITS
 from tracemill.folder.shards import Shard
@@ -40,6 +41,7 @@ class ShardJob(NamedTuple):
     rejected_shards: Mapping[int, Shard]
     options: Options
     supplies: Supplies
+    media: Media
 
 
 def shard_views(store: BlobStore, job: ShardJob) -> tuple[dict[str, Blob], dict[str, ViewCounts]]:
@@ -119,7 +121,7 @@ class _ShardView:
 def _fill(job: ShardJob, store: BlobStore | None, edits: EditsWriter | None) -> dict[str, _ShardView]:
     """Passes over the shard once. Without a store, rows are only measured."""
     options, plan = job.options, decode_plan(job.plan)
-    context = ShardContext(job.shard, options, job.supplies)
+    context = ShardContext(job.shard, options, job.supplies, job.media)
     views = {name: _ShardView(VIEWS[name], plan, context, store, edits) for name in options.view_names}
     context.rejected = preference.load_rejected(plan, job.rejected_shards, context)
     for row, side in sorted(context.rejected.items()):

@@ -69,7 +69,7 @@ def chat(trace: ViewInput, conversation: Conversation) -> Iterator[Chat | LeftOu
         reward=trace.reward(conversation.trained),
         branch=conversation.branch,
         num_tokens=trace.recorded_length(conversation, end),
-        messages=trace.json(conversation),
+        messages=list(map(trace.context.media.inlined_json, trace.json(conversation))),
         trained=[node in conversation.trained for node in conversation.path],
         tools=tools_json(conversation.tools),
         edited=conversation.is_edited(end),

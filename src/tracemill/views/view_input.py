@@ -8,9 +8,11 @@ import msgspec
 from msgspec.structs import replace
 
 from tracemill.folder import shards
+from tracemill.folder.media import Media
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Branch, Tree, without_replies
 from tracemill.model.conversation import Conversation
+from tracemill.model.media import excused_reasons
 from tracemill.model.message import Message
 from tracemill.options import Options
 from tracemill.reading.tokenizer import load_tokenizer
@@ -94,8 +96,8 @@ class RejectedSide(NamedTuple):
 class ShardContext:
     """What the traces of a shard share. Each small table is read only if some view asks for it."""
 
-    def __init__(self, shard: Shard, options: Options, supplies: Supplies) -> None:
-        self.shard, self.options, self.supplies = shard, options, supplies
+    def __init__(self, shard: Shard, options: Options, supplies: Supplies, media: Media) -> None:
+        self.shard, self.options, self.supplies, self.media = shard, options, supplies, media.near(shard)
         # The worse sides of this shard's preference pairs, by the row of the better one.
         self.rejected: dict[int, RejectedSide] = {}
 
@@ -113,7 +115,7 @@ class ShardContext:
 
     @cached_property
     def editor(self) -> Editor:
-        return Editor(self.shard, self.options, self.supplies, self.ruler)
+        return Editor(self.shard, self.options, self.supplies, self.ruler, self.media)
 
     @cached_property
     def tasks(self) -> Any:
@@ -126,6 +128,14 @@ class ShardContext:
         calls = shards.read(self.shard, "calls", ["trace_id", "node", "input_tokens", "output_tokens"]).drop_null()
         rows = zip(*calls.to_pydict().values(), strict=True)
         return {(trace_id, node): read + written for trace_id, node, read, written in rows}
+
+
+def incomplete_in(tree: Tree, options: Options) -> dict[int, str]:
+    """Returns the replies that these options keep out of the text views for being incomplete, and why."""
+    if options.train_incomplete or not (found := tree.incomplete()):
+        return {}
+    excused = excused_reasons("attachments" in options.strip)
+    return {node: reason for node, reason in found.items() if reason not in excused}
 
 
 class ViewInput:
@@ -158,7 +168,7 @@ class ViewInput:
     @cached_property
     def incomplete(self) -> dict[int, str]:
         """The replies that stay out of the text views, and why."""
-        return {} if self.options.train_incomplete else self.tree.incomplete()
+        return incomplete_in(self.tree, self.options)
 
     @cached_property
     def branches(self) -> list[Branch]:

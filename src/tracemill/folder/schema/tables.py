@@ -185,6 +185,14 @@ class Reject(Row, kw_only=True):
     raw: Column[bytes, pa.binary(), "The record's bytes; only the first 64 KiB of one past the size limit."]
 
 
+class Attachment(Row):
+    """One row per distinct image or other attachment. `messages.parts` refers to it as `media:TYPE;sha256,HASH`."""
+
+    sha256: Column[str, TEXT, "The hash of `data`, in hexadecimal."]
+    media_type: Column[str, TEXT, "As an image's first bytes show it, or else as logged."]
+    data: Column[bytes, pa.binary(), "The file, byte for byte."]
+
+
 TABLES: dict[str, type[Row]] = {
     "runs": Run,
     "events": Event,
@@ -192,6 +200,7 @@ TABLES: dict[str, type[Row]] = {
     "episodes": Episode,
     "traces": Trace,
     "messages": Message,
+    "media": Attachment,
     "calls": Call,
     "timings": Timing,
     "rejects": Reject,

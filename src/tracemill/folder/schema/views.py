@@ -30,6 +30,13 @@ class LossWeights(NamedTuple):
     values: np.ndarray
 
 
+class Picture(NamedTuple):
+    """An image as `datasets` stores one."""
+
+    bytes: bytes
+    path: None = None
+
+
 Prompt = Column[list[str], JSON_LIST, "The messages before the first one to train."]
 Tools = Column[list[str] | None, JSON_LIST, "Tool definitions, each wrapped in `function`."]
 Branch = Column[int, INT32, "The branch of the trace, numbered in leaf order."]

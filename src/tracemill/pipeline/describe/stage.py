@@ -28,6 +28,7 @@ def make_manifest(
     options: Options,
     plan: InputPlan,
     read: ReadInputs,
+    image_files: Mapping[str, str],
     tables: Reconciled,
     selection: Selection,
     views: Views,
@@ -50,7 +51,8 @@ def make_manifest(
         "warnings": [warning for stage in stages for warning in stage.warnings],
         "inputs": [entry | _count_entry(read.counts.get(path, FileCounts())) for path, entry in read.entries.items()],
         "skipped_files": [{"path": path, "reason": reason} for path, reason in (*skipped, *read.skipped)],
-        "unrecognised": [file.path for file in plan.unrecognised],
+        "unrecognised": [file.path for file in plan.unrecognised if file.path not in image_files],
+        "image_files": dict(sorted(image_files.items())),
     }
 
 

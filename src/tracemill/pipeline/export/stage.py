@@ -96,7 +96,9 @@ def _needed_files(files: Mapping[str, Blob], export: Export, split: str | None) 
         table_path(table, number): blob
         for number, shard in shards_in(files).items()
         for table, blob in shard.items()
-        if table in export.tables and export.needs in (None, *shard)
+        # An attachment may lie in any shard.
+        if (table in export.tables and export.needs in (None, *shard))
+        or (table == "media" and "messages" in export.tables)
     }
 
 

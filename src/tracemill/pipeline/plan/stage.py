@@ -21,6 +21,7 @@ from tracemill.options import Options
 from tracemill.pipeline.plan import scanning
 from tracemill.reading.files import COMPRESSED_COPY, SourceFile, compressed_copies
 from tracemill.reading.held_out import held_out_files
+from tracemill.reading.image_files import IMAGE_SUFFIXES
 from tracemill.reading.listing import Listing, natural_order
 from tracemill.storage.local import is_finder_file
 
@@ -133,7 +134,9 @@ def _group(listing: Listing, plan: InputPlan, options: Options) -> list[Job]:
         if name in by_format:
             take(name, by_format[name])
     if options.format:
-        rest = [file for file in listing.files if file.path not in taken]
+        rest = [
+            file for file in listing.files if not (file.path in taken or file.name.lower().endswith(IMAGE_SUFFIXES))
+        ]
         for file in rest:
             file.format, file.kind, file.details = options.format, adapters()[options.format].default_kind, ""
         take(options.format, rest)

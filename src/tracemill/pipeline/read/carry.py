@@ -14,12 +14,14 @@ from tracemill.adapters.signals import add_signals
 from tracemill.engine.tasks import Result
 from tracemill.errors import TracemillError
 from tracemill.folder import shards
+from tracemill.folder.media import Media, MediaWriter
 from tracemill.folder.parquet import ParquetFile, write_table
 from tracemill.folder.schema.arrow import Columns, Nesting
 from tracemill.folder.schema.columns import TEXT, schema_of
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.folder.shards import ROW_TYPES, Shard
 from tracemill.model.incomplete import LogKind, gap_place
+from tracemill.model.media import hashes_in, with_references
 from tracemill.model.message import ToolCall
 from tracemill.pipeline.reconcile.amend import with_columns
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
@@ -58,8 +60,13 @@ class Upgrade(msgspec.Struct):
     formats: dict[str, str]
 
 
-def carry_task(store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None, splits: Mapping[str, str]) -> Result:
-    """Copies the rows that are not cut. `splits` has the paths whose traces are held out, if they were not before."""
+def carry_task(
+    store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None, splits: Mapping[str, str], media: Media
+) -> Result:
+    """Copies the rows that are not cut, and their attachments from the folder's `media`.
+
+    `splits` has the paths whose traces are held out, if they were not before.
+    """
     for table, blob in shard.items():
         _check_readable(table, blob)
     carried = {
@@ -81,7 +88,7 @@ def carry_task(store: BlobStore, shard: Shard, cut: Cut, upgrade: Upgrade | None
         carried[name] = _write_rows(store, name, (group.filter(is_carried(group)) for group in groups))
     result = {name: blob for name, blob in carried.items() if blob}
     if traces.num_rows:
-        result |= _carry_traces(store, shard, traces, result, upgrade)
+        result |= _carry_traces(store, shard, traces, result, upgrade, media.near(shard))
     return Result(dict(sorted(result.items())))
 
 
@@ -96,15 +103,20 @@ def _check_readable(table: str, blob: Blob) -> None:
             )
 
 
-def _carry_traces(store: BlobStore, shard: Shard, traces: pa.Table, others: Shard, upgrade: Upgrade | None) -> Shard:
+def _carry_traces(
+    store: BlobStore, shard: Shard, traces: pa.Table, others: Shard, upgrade: Upgrade | None, media: Media
+) -> Shard:
     """Writes the traces, their messages and their placements. `others` holds the rest of the new shard."""
     trace_file, message_file = (ParquetFile(store, schema_of(ROW_TYPES[name])) for name in ("traces", "messages"))
-    richnesses = []
+    richnesses, attachments = [], MediaWriter(store)
     calls = shards.read(others if upgrade else {}, "calls", _CHECKED_CALL_COLUMNS)
     for own, messages in _with_messages(shard, traces):
+        messages = _with_attachments_copied(messages, media, attachments)
         if upgrade:
             own = _with_origin(own, upgrade.formats)
-            own, messages = add_signals(own, _checked_again(own, messages, calls) if messages.num_rows else messages)
+            own, messages = add_signals(
+                own, _checked_again(own, messages, calls) if messages.num_rows else messages, attachments.read
+            )
         richnesses.append(richness(_columns(own), _columns(messages), Nesting(own["nodes"].to_numpy())))
         trace_file.write(own)
         message_file.write(messages)
@@ -113,7 +125,18 @@ def _carry_traces(store: BlobStore, shard: Shard, traces: pa.Table, others: Shar
         "messages": message_file.finish(),
         "placements": _write_rows(store, "placements", [_placements(traces, others, np.concatenate(richnesses))]),
     }
-    return {name: blob for name, blob in files.items() if blob and blob.rows}
+    return {name: blob for name, blob in files.items() if blob and blob.rows} | attachments.finish()
+
+
+def _with_attachments_copied(messages: pa.Table, media: Media, writer: MediaWriter) -> pa.Table:
+    """Gives the writer every attachment of these messages. Format version 1 has them in Base64, which goes."""
+    if messages["parts"].null_count == messages.num_rows:
+        return messages
+    column = messages["parts"].to_pylist()
+    for digest in (digest for parts in filter(None, column) for digest in hashes_in(parts)):
+        if (row := media.row(digest)) and writer.add(*row) != digest:
+            raise TracemillError(f"the attachment {digest} is damaged in tables/media. Restore it from a copy.")
+    return with_columns(messages, parts=[parts and with_references(parts, writer.add) for parts in column])
 
 
 def _placements(traces: pa.Table, others: Shard, richnesses: np.ndarray) -> pa.Table:
@@ -203,7 +226,7 @@ def forks_task(store: BlobStore, shard: Shard, earlier: Sequence[Blob], trace_id
     if not len(inherited):
         return Result(shard)
     trace_file, message_file = ParquetFile(store, schema_of(Trace)), ParquetFile(store, schema_of(Message))
-    calls = shards.read(shard, "calls")
+    calls, media = shards.read(shard, "calls"), Media.of_shards([shard])
     for traces, messages in _with_messages(shard, shards.read(shard, "traces")):
         is_inherited = pc.is_in(_row_keys(messages, _REPLY_KEY), inherited)
         nodes = messages.select(_NODE_KEY).filter(is_inherited)
@@ -216,7 +239,9 @@ def forks_task(store: BlobStore, shard: Shard, earlier: Sequence[Blob], trace_id
         )
         totals = {name: _subtract(traces, name, repeated, repeated[name]) for name in ("input_tokens", "output_tokens")}
         totals["replies"] = _subtract(traces, "replies", nodes, pa.repeat(1, nodes.num_rows))
-        traces, messages = add_signals(with_columns(traces, **totals).combine_chunks(), messages.combine_chunks())
+        traces, messages = add_signals(
+            with_columns(traces, **totals).combine_chunks(), messages.combine_chunks(), media.read
+        )
         trace_file.write(traces)
         message_file.write(messages)
     files = {table: blob for table, blob in shard.items() if table != "calls"}

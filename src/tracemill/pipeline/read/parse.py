@@ -18,36 +18,58 @@ from tracemill.model.ids import stable_id
 from tracemill.options import Options
 from tracemill.pipeline.plan import scanning
 from tracemill.pipeline.plan.stage import InputPlan, Job, unpack_again
+from tracemill.pipeline.read.images import NamedImages
 from tracemill.reading import framing
 from tracemill.reading.files import SourceFile
+from tracemill.reading.image_files import ImageFiles, Sighting
 from tracemill.storage.blobs import BlobStore
 
 
-def parse(plan: InputPlan, options: Options, runner: Runner) -> tuple[dict[int, Shard], dict[str, FileCounts]]:
-    """Returns the shards by number, and the counts of each file's records by its path."""
+class _Found(msgspec.Struct):
+    """What a task found beside its rows."""
+
+    counts: dict[str, FileCounts]
+    sightings: list[Sighting]
+
+
+def parse(
+    plan: InputPlan, images: NamedImages, options: Options, runner: Runner
+) -> tuple[dict[int, Shard], dict[str, FileCounts], list[Sighting]]:
+    """Returns the shards by number, the counts of each file's records by its path, and the image files named."""
     settings = options_key(options, "read")
     tasks = [
-        Task(read_part, (part, options), _label(part), sum(job.weight for job in part), _key(part, settings))
+        Task(
+            read_part,
+            (part, options, images.files),
+            _label(part),
+            sum(job.weight for job in part),
+            _key(part, settings),
+        )
         for part in plan.parts
     ]
+    for task in tasks:
+        runner.forget(task, lambda known: not images.are_unchanged(msgspec.convert(known.metadata, _Found).sightings))
     needed = [part[0] for part, task in zip(plan.parts, tasks, strict=True) if not runner.knows(task)]
     unpack_again(plan, needed, options.part_bytes, runner)
     shards: dict[int, Shard] = {}
     counts: dict[str, FileCounts] = defaultdict(FileCounts)
+    sightings: list[Sighting] = []
     for result in runner.run("read", tasks):
         first = len(shards)
         for name, blob in result.files.items():
             number, _, table = name.partition("/")
             shards.setdefault(first + int(number), {})[table] = blob
-        for path, found in msgspec.convert(result.metadata, dict[str, FileCounts]).items():
-            counts[path].add(found)
-    return shards, counts
+        found = msgspec.convert(result.metadata, _Found)
+        for path, own in found.counts.items():
+            counts[path].add(own)
+        sightings += found.sightings
+    return shards, counts, sightings
 
 
-def read_part(store: BlobStore, part: Sequence[Job], options: Options) -> Result:
+def read_part(store: BlobStore, part: Sequence[Job], options: Options, image_files: ImageFiles) -> Result:
     """Reads each unit with its adapter. The result's files are named `SHARD/TABLE`."""
     writer = ShardWriter(store)
-    sink = Sink(writer, options.record_bytes)
+    sink = Sink(writer, options.record_bytes, image_files)
     sink.field_map = options.map
     for name, unit, held_out in part:
         sink.format, sink.source, sink.held_out = name, unit.file.source, held_out
@@ -69,7 +91,7 @@ def read_part(store: BlobStore, part: Sequence[Job], options: Options) -> Result
             _check_unchanged(file)
     writer.cut()
     files = {f"{number}/{table}": blob for number, shard in enumerate(writer.shards) for table, blob in shard.items()}
-    return Result(files, dict(sink.counts))
+    return Result(files, _Found(dict(sink.counts), list(sink.attachments.sightings.values())))
 
 
 def _check_unchanged(file: SourceFile) -> None:

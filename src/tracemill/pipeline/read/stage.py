@@ -12,6 +12,7 @@ from tracemill.folder.shards import Shard
 from tracemill.model.jsontext import LFS_POINTER
 from tracemill.options import Options
 from tracemill.pipeline.plan.stage import InputPlan
+from tracemill.pipeline.read.images import NamedImages
 from tracemill.pipeline.read.parse import parse
 from tracemill.pipeline.read.stored import IGNORED, ReadInputs, StoredInput, add_stored
 from tracemill.reading.listing import Listing
@@ -29,6 +30,7 @@ def read_inputs(
     listing: Listing,
     plan: InputPlan,
     stored: Sequence[StoredInput],
+    images: NamedImages,
     options: Options,
     runner: Runner,
 ) -> ReadInputs:
@@ -36,8 +38,9 @@ def read_inputs(
     given = ", ".join(sources)
     if not plan.parts and not stored:
         raise BadInput(f"{given}: nothing to read: {_why_nothing_to_read(listing, plan, options)}")
-    parsed, counts = parse(plan, options, runner)
+    parsed, counts, sightings = parse(plan, images, options, runner)
     read = ReadInputs.of_parsed(parsed, counts, plan)
+    read.warnings += images.note(sightings)
     read.skipped += [(path, IGNORED) for path in listing.ignored]
     if stored:
         add_stored(read, stored, plan, listing, runner)

@@ -17,6 +17,7 @@ from tracemill.errors import TracemillError
 from tracemill.folder import shards as shard_files
 from tracemill.folder.frames import gather
 from tracemill.folder.manifest import Manifest, files_of, one_build, read_manifest
+from tracemill.folder.media import Media
 from tracemill.folder.shards import Shard, content_of, shards_in, weight_of
 from tracemill.model.ids import stable_id
 from tracemill.options import Options
@@ -222,14 +223,14 @@ def _carry(
     is_current = stored.manifest["version"] == __version__
     runs = gather({} if is_current else shards, "runs", ["run_id", "format"])
     run_formats = dict(runs.select("run_id", "format").iter_rows())
-    tasks = []
+    tasks, media = [], Media.of_shards(shards.values())
     for number, cut in plan_cuts(shards, {entry["path"]: entry["format"] for entry in wanted}, ignored).items():
         shard = shards[number]
         upgrade = None if is_current else _upgrade(shard, run_formats)
         own_splits = {path: splits[path] for path in _distinct(shard, "traces", "path") if path in splits}
         key = stable_id("carry", content_of(shard), cut, upgrade, own_splits)
         label = f"{stored.folder}, shard {number}"
-        tasks.append(Task(carry_task, (shard, cut, upgrade, own_splits), label, weight_of(shard), key))
+        tasks.append(Task(carry_task, (shard, cut, upgrade, own_splits, media), label, weight_of(shard), key))
     return dict(enumerate(result.files for result in runner.run("carry", tasks)))
 
 

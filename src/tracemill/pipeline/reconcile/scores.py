@@ -21,6 +21,7 @@ from tracemill.engine.score_cache import SCORES_FOLDER, Score, ScoreFile, new_fi
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
 from tracemill.folder.manifest import NAME, files_of, is_built, read_manifest
+from tracemill.folder.media import Media
 from tracemill.folder.parquet import write_table
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Branch, Tree, trees
@@ -159,7 +160,9 @@ def _score_task(
         if file:
             file.add({key: value})
 
-    calls = (partial(score, for_hook(_last_conversation(t), t.trace), t.trace) for t in trees(shard, None, rows))
+    # At this stage, each shard still has all the attachments of its messages.
+    media = Media.of_shards([shard])
+    calls = (partial(score, for_hook(_last_conversation(t), t.trace, media), t.trace) for t in trees(shard, None, rows))
     with scorer.running():
         _call_on_threads(calls, min(options.score_threads, len(rows)))
     return Result(metadata=found)

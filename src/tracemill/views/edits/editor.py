@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tracemill.adapters.malformed import is_malformed
 from tracemill.folder import shards
+from tracemill.folder.media import Media
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Branch, Tree
 from tracemill.model.conversation import Conversation
@@ -38,7 +39,8 @@ class Edited(NamedTuple):
 class Editor:
     """The edits of a build, for the traces of one shard."""
 
-    def __init__(self, shard: Shard, options: Options, supplies: Supplies, ruler: Ruler) -> None:
+    def __init__(self, shard: Shard, options: Options, supplies: Supplies, ruler: Ruler, media: Media) -> None:
+        self._media = media
         self._shard, self._options, self._supplies, self._ruler = shard, options, supplies, ruler
         self._masked_kinds = options.masked_kinds
         self._rewriter = Rewriter(supplies.toolset) if supplies.toolset else None
@@ -89,7 +91,7 @@ class Editor:
         unedited_tools = logged.tools, logged.tools if self._supplies.tools or self._rewriter else conversation.tools
 
         for hook in options.transform:
-            returned = transformed(conversation, hook, self._trace_row(tree), new_nodes)
+            returned = transformed(conversation, hook, self._trace_row(tree), new_nodes, self._media)
             if returned is None:
                 return Edited(None, dict.fromkeys(sorted(branch.trained), Reason.TRANSFORM))
             conversation = conversation_as_shown(returned, options)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, UnsetType
 
+from tracemill.folder.media import Media
 from tracemill.model.conversation import Conversation
 from tracemill.model.jsontext import dumps
 from tracemill.model.message import Message, Role, ToolCall
@@ -74,9 +75,9 @@ class _Returned(msgspec.Struct, forbid_unknown_fields=True):
     trace: Any = None
 
 
-def for_hook(conversation: Conversation, trace: Mapping[str, Any]) -> dict[str, Any]:
+def for_hook(conversation: Conversation, trace: Mapping[str, Any], media: Media) -> dict[str, Any]:
     """Returns a conversation as a hook is given it. The hook may change it in place."""
-    messages = list(map(message_dict, conversation.messages))
+    messages = [message_dict(media.inlined(message)) for message in conversation.messages]
     for node, message in zip(conversation.path, messages, strict=True):
         message["node"] = node if node < trace["nodes"] else None
         if message["role"] == "assistant":
@@ -87,10 +88,10 @@ def for_hook(conversation: Conversation, trace: Mapping[str, Any]) -> dict[str, 
 
 
 def transformed(
-    conversation: Conversation, hook: Hook, trace: Mapping[str, Any], new_nodes: Iterator[int]
+    conversation: Conversation, hook: Hook, trace: Mapping[str, Any], new_nodes: Iterator[int], media: Media
 ) -> Conversation | None:
     """Returns what a hook makes of a conversation, or None if it leaves it out. `new_nodes` numbers added messages."""
-    given, before = for_hook(conversation, trace), for_hook(conversation, trace)
+    given, before = for_hook(conversation, trace, media), for_hook(conversation, trace, media)
     handed = list(given["messages"])
     with hook.running():
         result = hook.call(given)

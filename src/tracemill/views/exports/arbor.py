@@ -50,6 +50,7 @@ def write_tokens(target: ExportTarget) -> None:
         for tree in trees(shard, ["trace_id", "held_out"]):
             if tree.trace["held_out"] != target.split:
                 continue
+            tree.inline_media(target.media)
             for turn, call in enumerate(calls[tree.trace["trace_id"]], 1):
                 target.write(_token_record(tree, turn, call))
 

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, BinaryIO
 
 import msgspec
 
 from tracemill.errors import BadRecord
 from tracemill.folder import shards
+from tracemill.folder.media import Media
 from tracemill.folder.schema.columns import JSON_LIST, schema_of
 from tracemill.folder.schema.views import VIEW_ROWS
 from tracemill.folder.shards import Shard, shards_in
@@ -40,6 +42,10 @@ class ExportTarget:
     @property
     def shards(self) -> dict[int, Shard]:
         return shards_in(self.files)
+
+    @cached_property
+    def media(self) -> Media:
+        return Media.of_folder(self.files)
 
     @property
     def warnings(self) -> list[str]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.folder import shards
+from tracemill.folder.media import Media
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Tree, trees
 from tracemill.model.arrays import to_numpy
@@ -28,14 +29,17 @@ def write_traces(target: ExportTarget) -> None:
     """Writes a line for each episode of the target's split, with all its traces."""
     strays = _strays(target.shards)
     for shard in target.shards.values():
-        for episode, traces in _episodes(shard, target.split):
+        for episode, traces in _episodes(shard, target.split, target.media):
             for other, rows in strays.get(episode["episode_id"], ()):
-                traces += [_trace(tree, _calls_by_trace(other, tree)) for tree in trees(other, rows=rows)]
+                traces += [
+                    _trace(tree.inline_media(target.media), _calls_by_trace(other, tree))
+                    for tree in trees(other, rows=rows)
+                ]
             # With its split named, a held-out episode is held out again by a build that reads this file.
             target.write(_episode(episode, traces) | ({"split": target.split} if target.split else {}))
 
 
-def _episodes(shard: Shard, split: str | None) -> Iterator[tuple[dict[str, Any], list[dict[str, Any]]]]:
+def _episodes(shard: Shard, split: str | None, media: Media) -> Iterator[tuple[dict[str, Any], list[dict[str, Any]]]]:
     """Yields the row of each episode in a split, with those of its traces that lie in the same shard."""
     calls = _calls_by_trace(shard)
     trace_counts: dict[str, int] = defaultdict(int)
@@ -53,7 +57,7 @@ def _episodes(shard: Shard, split: str | None) -> Iterator[tuple[dict[str, Any],
             continue
         while len(ready[episode_id]) < trace_counts[episode_id]:
             tree = next(upcoming)
-            ready[tree.trace["episode_id"]].append(_trace(tree, calls))
+            ready[tree.trace["episode_id"]].append(_trace(tree.inline_media(media), calls))
         yield episode, ready.pop(episode_id)
 
 
