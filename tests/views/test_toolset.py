@@ -313,3 +313,17 @@ def test_a_reply_that_copies_from_the_replaced_prompt_is_context(tmp_path):
         tmp_path, [chat(say("system", f"Use the Read tool on {path}"), say("user", "go"), *turns)], toolset="basic"
     )
     assert trained(out) == ["end"] and list(source_entry(out)["tokens_lost"]) == [Reason.UNGROUNDED]
+
+
+@pytest.mark.parametrize(
+    "told",
+    [
+        say("system", "Use the Bash tool.\n<env>\nWorking directory: /home/someone/projects/my garden\n</env>"),
+        say("user", "<environment_context>\n  <cwd>/home/someone/projects/my garden</cwd>\n</environment_context>"),
+    ],
+)
+def test_the_short_prompt_keeps_the_working_folder(tmp_path, told):
+    turns = exchange("shell", {"command": "ls", "workdir": "/home/someone/projects/my garden"})
+    row = rewritten(tmp_path, told, say("user", "go"), *turns, strip=["reminders"])
+    assert row["messages"][0]["content"] == f"{SYSTEM_PROMPT}\nThe working folder is /home/someone/projects/my garden"
+    assert trained_calls(row) == [bash("cd '/home/someone/projects/my garden' && ls")]

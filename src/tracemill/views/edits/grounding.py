@@ -30,7 +30,7 @@ _OLD_TEXT_KEYS = frozenset(
 )
 _IN_QUOTATION_MARKS = re.compile(r"`([^`]*)`|\"([^\"]*)\"|(?<!\w)'([^']*)'")
 _LONG_WORD = re.compile(rf"(?<![\w/.:@~+-])[\w/.:@~+-]{{{_SHORTEST},}}", re.ASCII)
-# A row of dashes or brackets is no quote.
+# A row of dashes or brackets is no quote, unless an edit must match it.
 _LETTER_OR_DIGIT = re.compile(r"[^\W_]")
 
 
@@ -139,10 +139,10 @@ class Quotes:
             for line in map(str.strip, text.split("\n")):
                 if is_replaced and len(line) >= _SHORTEST_REPLACED:
                     quotes[line] = True
-                elif len(line) >= _SHORTEST:
+                elif len(line) >= _SHORTEST and _LETTER_OR_DIGIT.search(line):
                     for piece in _long_pieces(line):
                         quotes.setdefault(piece, False)
-        return {quote: is_replaced for quote, is_replaced in quotes.items() if _LETTER_OR_DIGIT.search(quote)}
+        return quotes
 
     def _texts_in(self, value: Any, is_replaced: bool) -> Iterator[tuple[str, bool]]:
         """Yields the texts in a call's arguments, and whether an edit replaces each."""

@@ -17,6 +17,8 @@ _MARKS = (
     r"|execute_bash|TodoWrite|(?:Bash|Read|Write|Edit)`? tool|<function=|mswea_bash_command|\(Open file: "
     r"|bash code block|coding agent harness|oldText"
 )
+# How harnesses tell a model where it works. Its calls go on to use that folder, so the new prompt names it too.
+_FOLDER = re.compile(r"<cwd>([^<\n]+)</cwd>|(?i:working (?:in the )?directory): ((?:/|[A-Z]:\\)[^<\n]*)")
 # The worked examples, in the old tools, that SWE-agent and OpenHands put before the task.
 _EXAMPLE = re.compile(
     r"\AHere is a demonstration of .*?--- END OF DEMONSTRATION ---\s*"
@@ -76,8 +78,17 @@ def with_new_prompt(conversation: Conversation, old_tools: str, system: str | No
         messages.append(message)
     if logged[0].role != "system" or not messages or messages[0] is not logged[0]:
         path.insert(0, conversation.path[0] if logged[0].role == "system" else new_node)
-        messages.insert(0, Message("system", system or SYSTEM_PROMPT))
+        messages.insert(0, Message("system", system or _short_prompt(logged[:first_reply])))
     return conversation.with_messages(path, messages)
+
+
+def _short_prompt(opening: list[Message]) -> str:
+    """Returns `SYSTEM_PROMPT`, with the working folder if the harness named it."""
+    for message in opening:
+        text = message.content or ""
+        if (message.role == "system" or "<environment_context>" in text) and (found := _FOLDER.search(text)):
+            return f"{SYSTEM_PROMPT}\nThe working folder is {(found[1] or found[2]).strip()}"
+    return SYSTEM_PROMPT
 
 
 def _task(text: str, writes_actions: bool) -> str:
