@@ -3,7 +3,6 @@
 import os
 
 import pytest
-
 from builds import contents, write_log
 from support import build, run, table
 
