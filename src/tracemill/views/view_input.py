@@ -18,6 +18,7 @@ from tracemill.options import Options
 from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.views.edits.editor import Edited, Editor, as_shown
 from tracemill.views.edits.supply import Supplies
+from tracemill.views.images import Images
 from tracemill.views.reasons import Reason
 from tracemill.views.run_ideas import RunIdeas, load_run_ideas
 from tracemill.views.tokens.ruler import Ruler
@@ -114,6 +115,10 @@ class ShardContext:
         return Ruler(self.tokenizer if self.options.tokenizer else None)
 
     @cached_property
+    def images(self) -> Images:
+        return Images(self.media, self.options.tokenizer)
+
+    @cached_property
     def editor(self) -> Editor:
         return Editor(self.shard, self.options, self.supplies, self.ruler, self.media)
 
@@ -121,6 +126,11 @@ class ShardContext:
     def tasks(self) -> Any:
         """The column `traces.task`."""
         return shards.read(self.shard, "traces", ["task"])["task"]
+
+    @cached_property
+    def places(self) -> list[dict[str, Any]]:
+        """The `path` and `line` of each trace."""
+        return list(shards.rows(self.shard, "traces", ["path", "line"]))
 
     @cached_property
     def call_lengths(self) -> dict[tuple[str, int], int]:
