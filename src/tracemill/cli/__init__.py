@@ -42,6 +42,14 @@ build_app.command(cls=GroupedHelp, help=_BUILD_HELP)(build.build)
 
 _add_command("build", build.build, _BUILD_SUMMARY, *_BUILD_EXAMPLES)
 _add_command(
+    "view",
+    folder.view,
+    "Read, search and judge a dataset's conversations in a browser.",
+    "out",
+    "out --port 8000 --no-browser",
+    "out --verdicts reviews/june.jsonl",
+)
+_add_command(
     "show",
     show.show,
     "Show a dataset's summary, or one conversation and what is trained in it.",

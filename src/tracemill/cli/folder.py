@@ -1,9 +1,9 @@
-"""`tracemill export`, `verify` and `report`, and the arguments that all commands on a built folder share."""
+"""`tracemill export`, `verify`, `report` and `view`, and the arguments that all commands on a built folder share."""
 
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
@@ -11,7 +11,7 @@ import typer
 from tracemill.cli import console
 from tracemill.cli.flags import argument, flag
 from tracemill.engine.executors.worker import keep_pandas_out
-from tracemill.errors import require_extra
+from tracemill.errors import UsageError, require_extra
 from tracemill.folder.manifest import one_build
 from tracemill.options import EXPORTS
 from tracemill.storage.atomic_write import atomic_write
@@ -77,6 +77,31 @@ def report(
         stream.write(page.encode())
     if file != "-":
         console.say(f"Wrote {file}")
+
+
+def view(
+    out: Folder,
+    port: Annotated[int, flag("--port", "N", "Listen on this port of 127.0.0.1. The default is a free one.")] = 0,
+    no_browser: Annotated[bool, flag("--no-browser", "", "Only print the address, and open no browser.")] = False,
+    verdicts: Annotated[
+        str | None,
+        flag("--verdicts", "FILE", "Keep verdicts here. The default is the build's own file, or OUT.verdicts.jsonl."),
+    ] = None,
+) -> None:
+    """Prints the viewer's address, and serves it until it is interrupted."""
+    for module in ("starlette", "uvicorn", "matplotlib", "jinja2"):
+        require_extra(module, "view", "tracemill view")
+    if not 0 <= port < 2**16:
+        raise UsageError(f"--port must lie between 0 and 65535, not {port}")
+    dataset = open_dataset(out)
+    from tracemill.viewer.server import serve
+
+    def announce(address: str) -> None:
+        print(address, flush=True)
+        console.say("Whoever has this address can read the folder. Press Ctrl-C to stop.")
+
+    with suppress(KeyboardInterrupt):
+        serve(dataset, port, verdicts, not no_browser, announce)
 
 
 @contextmanager

@@ -52,31 +52,35 @@ class Excerpt(NamedTuple):
 def report_html(dataset: Dataset) -> str:
     """Returns the whole page. A section is left out if the folder has nothing to show in it."""
     runs = run_totals(dataset)
+    page = templates("tracemill.explore").get_template("page.html")
+    return page.render(
+        plots(dataset, runs),
+        name=dataset.manifest.get("name") or dataset.folder.rpartition("/")[2],
+        manifest=dataset.manifest,
+        token_tables=zip((KEPT, LOST), token_rows(dataset.manifest["views"]), strict=True),
+        times=time_charts(table_or_empty(dataset, "timings"), runs),
+        rejects=first_rejects(dataset),
+        samples=_sample_conversations(dataset, runs),
+    )
+
+
+def plots(dataset: Dataset, runs: pl.DataFrame) -> dict[str, Any]:
+    """Returns the plots and tables that the viewer's overview has too. `runs` is the result of `run_totals`."""
     with_ideas = _largest(runs.filter(col("ideas") > 0), "ideas")
     with_traces = _largest(runs.filter(col("usable") > 0), "scored", "usable")
     tokens = sample_tokens(shards.shards_in(dataset.files), [run["run_id"] for run in with_traces])
     rollouts = (rollout_charts(dataset, run, tokens[run["run_id"]]) for run in with_traces)
-    return (
-        templates("tracemill.explore")
-        .get_template("page.html")
-        .render(
-            name=dataset.manifest.get("name") or dataset.folder.rpartition("/")[2],
-            manifest=dataset.manifest,
-            token_tables=zip((KEPT, LOST), token_rows(dataset.manifest["views"]), strict=True),
-            runs=runs.head(_RUNS_LISTED).to_dicts(),
-            run_count=runs.height,
-            run_figures=run_figures(runs),
-            training=training_charts(dataset, runs),
-            comparisons=usual_comparisons(table_or_empty(dataset, "traces"), runs),
-            idea_runs=[idea_charts(dataset, run) for run in with_ideas],
-            idea_run_count=runs.filter(col("ideas") > 0).height,
-            lengths=length_charts(table_or_empty(dataset, "traces")),
-            rollout_runs=sorted((run for run in rollouts if run.charts), key=lambda run: -len(run.charts)),
-            times=time_charts(table_or_empty(dataset, "timings"), runs),
-            rejects=first_rejects(dataset),
-            samples=_sample_conversations(dataset, runs),
-        )
-    )
+    return {
+        "runs": runs.head(_RUNS_LISTED).to_dicts(),
+        "run_count": runs.height,
+        "run_figures": _run_figures(runs),
+        "training": training_charts(dataset, runs),
+        "comparisons": usual_comparisons(table_or_empty(dataset, "traces"), runs),
+        "idea_runs": [idea_charts(dataset, run) for run in with_ideas],
+        "idea_run_count": runs.filter(col("ideas") > 0).height,
+        "lengths": length_charts(table_or_empty(dataset, "traces")),
+        "rollout_runs": sorted((run for run in rollouts if run.charts), key=lambda run: -len(run.charts)),
+    }
 
 
 def _largest(runs: pl.DataFrame, *sizes: str) -> list[dict[str, Any]]:
@@ -84,7 +88,7 @@ def _largest(runs: pl.DataFrame, *sizes: str) -> list[dict[str, Any]]:
     return runs.sort(sizes, descending=True, maintain_order=True).head(_RUNS_PLOTTED).to_dicts()
 
 
-def run_figures(runs: pl.DataFrame) -> list[tuple[str, str, Callable[[float | None], str]]]:
+def _run_figures(runs: pl.DataFrame) -> list[tuple[str, str, Callable[[float | None], str]]]:
     """Returns the title, column and format of each figure that some run has."""
     figures: list[tuple[str, str, Callable[[float | None], str]]] = [
         ("Traces", "traces", _whole),

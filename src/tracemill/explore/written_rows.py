@@ -11,7 +11,7 @@ from polars import col
 from tracemill.errors import TracemillError
 from tracemill.explore.dataset import Dataset
 from tracemill.explore.readable import Piece, pieces
-from tracemill.explore.transcript import find_trace
+from tracemill.explore.transcript import find_trace, rows_of_trace
 from tracemill.folder import shards
 from tracemill.folder.schema.columns import JSON_LIST, schema_of
 from tracemill.folder.schema.views import VIEW_ROWS
@@ -56,14 +56,17 @@ def whole_trace_id(dataset: Dataset, view: str, start: str) -> str:
     return str(ids.item())
 
 
-def written_rows(dataset: Dataset, view: str, trace_id: str) -> list[WrittenRow]:
-    """Returns the rows that a view wrote for a trace. In `preference`, the trace may be on either side."""
-    is_own = col("trace_id") == trace_id
+def written_rows(dataset: Dataset, view: str, trace_id: str, shard: int | None = None) -> list[WrittenRow]:
+    """Returns the rows that a view wrote for a trace, sooner if given its shard. A pair counts for both its sides."""
+    everything = dataset.view(view)
     if view == "preference":
-        is_own |= col("rejected_trace_id") == trace_id
-    rows = dataset.view(view).filter(is_own).collect()
+        rows = everything.filter((col("trace_id") == trace_id) | (col("rejected_trace_id") == trace_id)).collect()
+    elif shard is None:
+        rows = everything.filter(trace_id=trace_id).collect()
+    else:
+        rows = rows_of_trace(dataset.manifest, dataset.files, view, shard, trace_id).collect()
     # Recorded ids are of a tokenizer that the build does not know, so they are shown as numbers.
-    decode = _decoder(dataset) if rows.height and VIEWS[view].on_release == "retokenize" else _as_numbers
+    decode = decoder(dataset) if rows.height and VIEWS[view].on_release == "retokenize" else _as_numbers
     columns = [field.name for field in schema_of(VIEW_ROWS[view]) if field.type == JSON_LIST and field.name != "tools"]
     found = []
     for row in rows.drop("trace_id", "run_id").iter_rows(named=True):
@@ -73,7 +76,7 @@ def written_rows(dataset: Dataset, view: str, trace_id: str) -> list[WrittenRow]
     return found
 
 
-def _decoder(dataset: Dataset) -> Callable[[list[int]], str]:
+def decoder(dataset: Dataset) -> Callable[[list[int]], str]:
     """Returns a function that turns token ids into text with the build's tokenizer."""
     options = parse_options(Options, {"tokenizer": dataset.manifest["options"]["tokenizer"]})
     try:
@@ -96,10 +99,16 @@ def _token_passages(row: dict[str, Any], decode: Callable[[list[int]], str]) -> 
     """Yields a row's tokens, cut wherever the loss begins or ends."""
     ids = row["input_ids"]
     in_loss = np.array(row["labels"]) != IGNORED if "labels" in row else np.array(row["loss_mask"])
+    for start, end, trained in loss_stretches(in_loss):
+        role = "trained" if trained else "context"
+        yield Passage(role, f"tokens {start}:{end}", trained, [Piece("text", decode(ids[start:end]))])
+
+
+def loss_stretches(in_loss: np.ndarray) -> Iterator[tuple[int, int, bool]]:
+    """Yields the start and end of each stretch of tokens that is all in the loss or all outside it, and which."""
     changes = (np.flatnonzero(np.diff(in_loss)) + 1).tolist()
-    for start, end in pairwise([0, *changes, len(ids)]):
-        role = "trained" if in_loss[start] else "context"
-        yield Passage(role, f"tokens {start}:{end}", role == "trained", [Piece("text", decode(ids[start:end]))])
+    for start, end in pairwise([0, *changes, len(in_loss)]):
+        yield start, end, bool(in_loss[start])
 
 
 def _as_numbers(ids: list[int]) -> str:

@@ -88,6 +88,7 @@ class RunCharts(NamedTuple):
     path: str | None
     facts: str
     charts: list[Chart]
+    run_id: str
 
 
 def chart(

@@ -44,7 +44,7 @@ def idea_charts(dataset: Dataset, run: dict[str, Any]) -> RunCharts:
     )
     charts = [_tree(ideas), _best_so_far(ideas, run), _improvement_per_token(ideas)]
     facts = f"ideas {ideas.height:,} · scored {ideas['reward'].count():,} · merged {ideas['merged'].sum():,}"
-    return RunCharts(run["name"], run["path"], facts, [found for found in charts if found])
+    return RunCharts(run["name"], run["path"], facts, [found for found in charts if found], run["run_id"])
 
 
 def tree_places(parents: dict[str, str | None]) -> dict[str | None, tuple[float, int]]:

@@ -40,7 +40,7 @@ def rollout_charts(dataset: Dataset, run: dict[str, Any], sample: TokenSample) -
         _expert_load(sample.expert_load(), source),
     ]
     facts = f"traces {run['traces']:,} · usable {run['usable']:,} · scored {run['scored']:,}"
-    return RunCharts(run["name"], run["path"], facts, [found for found in charts if found])
+    return RunCharts(run["name"], run["path"], facts, [found for found in charts if found], run["run_id"])
 
 
 def _histogram(column: str, counts: pl.DataFrame) -> Chart:
