@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from tracemill.model.jsontext import dumps
+from tracemill.model.media import hash_in, image_address
 
 _NAME_KEYS = ("title", "filename", "name", "tool_name")
 _TYPE_KEYS = ("media_type", "mime_type", "mimeType", "format")
@@ -36,9 +37,7 @@ def pieces(message: Mapping[str, Any]) -> Iterator[Piece]:
     content = message["content"]
     for part in content if isinstance(content, list) else [content]:
         if not isinstance(part, str) and part.get("type") != "text":
-            image = part.get("image_url")
-            url = image.get("url") if isinstance(image, dict) else image
-            yield Piece("attachment", _describe_attachment(part), url=url if isinstance(url, str) else None)
+            yield Piece("attachment", _describe_attachment(part), url=image_address(part))
         elif text := part if isinstance(part, str) else part.get("text"):
             yield Piece("text", text)
     for call in message.get("tool_calls", ()):
@@ -95,6 +94,8 @@ def _describe_attachment(part: Mapping[str, Any]) -> str:
     if content.startswith("data:"):
         header, _, content = content.partition(",")
         kind, place = header.removeprefix("data:").partition(";")[0], ""
+    elif hash_in(content):
+        kind, place, content = content.removeprefix("media:").partition(";")[0] or kind, "", ""
     words = [facts.get("type", "unknown").removesuffix("_url"), name, kind, place]
     is_text = facts.get("type") == "text" or kind.startswith("text/")
     # Anything but text is in base64, which takes four characters for three bytes.

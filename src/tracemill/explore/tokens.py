@@ -1,7 +1,7 @@
 """Reads a trace's tokens one by one, each with its label, logprob and advantage, so that they can be shaded."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat
+from itertools import accumulate, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from tracemill.folder.trees import Tree, leaves
 from tracemill.views.tokens.encoder import IGNORED
 
 Decode = Callable[[list[int]], str]
+# For each node, the positions of its tokens that are trained, each with its advantage.
+Credit = dict[int, dict[int, float | None]]
 
 
 class Token(NamedTuple):
@@ -53,15 +55,21 @@ def rendered_stretches(dataset: Dataset, place: Place, trace_id: str) -> list[St
     ]
 
 
+def labelling_view(dataset: Dataset) -> str | None:
+    """Returns the view that says which recorded tokens are trained, if the folder has one."""
+    return next((view for view in ("rl", "rl-tree") if view in dataset.views), None)
+
+
 def recorded_stretches(dataset: Dataset, place: Place, trace_id: str) -> list[Stretch]:
-    """Returns the tokens that were recorded on each message. Labels and advantages are those of the view `rl`."""
+    """Returns the tokens that were recorded on each message. Labels and advantages are those of `labelling_view`."""
     rows = []
-    if "rl" in dataset.views:
-        own = rows_of_trace(dataset.manifest, dataset.files, "rl", place[0], trace_id)
-        rows = own.select("branch", "loss_mask", "advantage", "advantages").collect().to_dicts()
+    if view := labelling_view(dataset):
+        own = rows_of_trace(dataset.manifest, dataset.files, view, place[0], trace_id)
+        shape = ["branch"] if view == "rl" else ["input_ids", "parents"]
+        rows = own.select(*shape, "loss_mask", "advantage", "advantages").collect().to_dicts()
     with open_tree(dataset.files, place) as tree:
         ids, masks, logprobs = (_arrays(tree, name) for name in ("token_ids", "mask", "logprobs"))
-        credit = _credit(tree, rows, [len(each) for each in ids])
+        credit = _credit(tree, rows, list(map(len, ids))) if view == "rl" else _tree_credit(tree, rows, ids, masks)
         messages, spellings = tree.nodes, tree.column("token_bytes")
     replies = [(each, message.content) for each, message in zip(ids, messages, strict=True) if message.sampled]
     decode = _fitting_decoder(dataset, replies)
@@ -90,18 +98,44 @@ def _arrays(tree: Tree, name: str) -> list[np.ndarray]:
     return [tree.batch.numbers(name).at(tree.first + node) for node in range(tree.size)]
 
 
-def _credit(tree: Tree, rows: list[dict[str, Any]], sizes: list[int]) -> dict[int, dict[int, float | None]]:
-    """Returns, for each node, the positions of its tokens that a row trains, each with its advantage."""
-    credit: dict[int, dict[int, float | None]] = {}
+def _credit(tree: Tree, rows: list[dict[str, Any]], sizes: list[int]) -> Credit:
+    """Returns what a trace's rows in `rl` train."""
+    credit: Credit = {}
     ends = leaves(tree.column("parent"))
     for row in rows:
         start = 0
         for node in tree.path_to(ends[row["branch"]]):
             for at in np.flatnonzero(row["loss_mask"][start : start + sizes[node]]).tolist():
-                has_own = row["advantage"] is None and row["advantages"]
-                credit.setdefault(node, {})[at] = row["advantages"][start + at] if has_own else row["advantage"]
+                credit.setdefault(node, {})[at] = _advantage(row, start + at)
             start += sizes[node]
     return credit
+
+
+def _tree_credit(tree: Tree, rows: list[dict[str, Any]], ids: list[np.ndarray], masks: list[np.ndarray]) -> Credit:
+    """Does the same for the row of `rl-tree`, in which a token is known by a hash of the path that leads to it."""
+    trained: dict[int, float | None] = {}
+    for row in rows:
+        paths = {-1: 0}
+        for at, (parent, token) in enumerate(zip(row["parents"], row["input_ids"], strict=True)):
+            paths[at] = hash((paths[parent], token))
+            if row["loss_mask"][at]:
+                trained[paths[at]] = _advantage(row, at)
+    credit: Credit = {}
+    ends: dict[int | None, int] = {None: 0}
+    for node, parent in enumerate(tree.column("parent") if trained else ()):
+        own = list(accumulate(ids[node].tolist(), lambda path, token: hash((path, token)), initial=ends[parent]))
+        ends[node], sampled = own[-1], np.flatnonzero(masks[node]).tolist()
+        if all(own[at + 1] in trained for at in sampled):
+            credit[node] = {at: trained[own[at + 1]] for at in sampled}
+    return credit
+
+
+def _advantage(row: dict[str, Any], at: int) -> float | None:
+    """Returns the advantage of one token: the row's or, if that has none, the token's own."""
+    advantage: float | None = (
+        row["advantages"][at] if row["advantage"] is None and row["advantages"] else row["advantage"]
+    )
+    return advantage
 
 
 def _fitting_decoder(dataset: Dataset, replies: Sequence[tuple[np.ndarray, str | None]]) -> Decode | None:

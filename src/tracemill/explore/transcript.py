@@ -19,6 +19,7 @@ from tracemill.explore.readable import Piece, pieces
 from tracemill.folder import shards
 from tracemill.folder.frames import decision_files, scan
 from tracemill.folder.manifest import Manifest, made_views
+from tracemill.folder.media import Media
 from tracemill.folder.paths import decisions_path, parse_path
 from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.schema.views import VIEW_ROWS, Decision, Loss
@@ -100,13 +101,18 @@ class Transcript(NamedTuple):
 
 
 def read_transcript(
-    manifest: Manifest, files: Mapping[str, Blob], trace_id: str, place: Place | None = None
+    manifest: Manifest, files: Mapping[str, Blob], trace_id: str, place: Place | None = None, *, inline: bool = True
 ) -> Transcript:
-    """Reads one trace and marks its turns. It takes any id that `find_trace` does, and is quicker with its place."""
+    """Reads one trace and marks its turns. It takes any id that `find_trace` does, and is quicker with its place.
+
+    Without `inline`, attachments stay references to `tables/media`.
+    """
     place = place or find_trace(files, trace_id)
     if "messages" not in manifest["tables"]:
         raise TracemillError("this release holds no messages. Show the built folder, or release with --table messages.")
     with open_tree(files, place) as tree:
+        if inline:
+            tree.nodes = list(map(Media.of_folder(files).inlined, tree.nodes))
         marker, anchors = _TurnMarker(tree, manifest, files, place[0]), Anchors(tree)
     parents = marker.parents
     branches = [

@@ -12,23 +12,27 @@ from typing import Any
 from tracemill.explore.readable import Piece, as_diff, describe_folded, fold
 from tracemill.model.escaping import for_terminal
 from tracemill.model.jsontext import dumps
+from tracemill.model.media import hash_in
 
 # The most lines and characters that are shown unfolded. What the model did not say aloud is folded sooner.
 _LONG, _SHORT = (30, 3000), (9, 900)
 # An argument of one line and up to this length stands beside the tool's name.
 _SHORT_ARGUMENT = 160
 # Only pixels that the log itself holds are shown. An address is never fetched, and SVG can hold script.
-_PICTURE = re.compile(r"data:image/(png|jpe?g|gif|webp);base64,[A-Za-z0-9+/=\s]*")
+_PICTURE = re.compile(r"data:(image/(png|jpe?g|gif|webp))?;base64,[A-Za-z0-9+/=\s]*")
 _DIFF_CLASSES = {"+": "added", "-": "removed", "@": "place", "*": "place"}
 
 
-def said_html(said: Iterable[Piece], role: str, most_folded: int | None = None, whole_url: str | None = None) -> str:
+def said_html(
+    said: Iterable[Piece], role: str, most_folded: int | None = None, whole_url: str | None = None, images_at: str = ""
+) -> str:
     """Returns the HTML of a message's pieces.
 
     The middle of a long text is folded. If it has more than `most_folded` characters it is left out instead, with a
-    link to `whole_url` if there is one. With a `most_folded` of 0, images are only named too.
+    link to `whole_url` if there is one. With a `most_folded` of 0, images are only named too. So is an image in
+    `tables/media`, unless `images_at` is an address that serves it once its hash is appended.
     """
-    renderer = _Renderer(_SHORT if role in ("tool", "system") else _LONG, most_folded, whole_url)
+    renderer = _Renderer(_SHORT if role in ("tool", "system") else _LONG, most_folded, whole_url, images_at)
     kind = " result" if role == "tool" else ""
     return f'<div class="said{kind}">{"".join(map(renderer.piece, said))}</div>'
 
@@ -43,6 +47,7 @@ class _Renderer:
     limits: tuple[int, int]
     most_folded: int | None
     whole_url: str | None
+    images_at: str
 
     def piece(self, piece: Piece) -> str:
         if piece.kind == "reasoning":
@@ -54,8 +59,11 @@ class _Renderer:
         return self._text(piece.text, self.limits)
 
     def _attachment(self, piece: Piece) -> str:
-        if self.most_folded != 0 and piece.url and _PICTURE.fullmatch(piece.url):
-            return f'<img class="picture" src="{piece.url}" alt="{escaped(piece.text)}">'
+        source = piece.url if piece.url and _PICTURE.fullmatch(piece.url) else None
+        if self.images_at and (digest := hash_in(piece.url or "")):
+            source = self.images_at + digest
+        if source and self.most_folded != 0:
+            return f'<img class="picture" loading="lazy" src="{source}" alt="{escaped(piece.text)}">'
         return f'<div class="attachment">Attachment: {escaped(piece.text)}</div>'
 
     def _call(self, name: str, arguments: dict[str, Any] | str) -> Iterator[str]:

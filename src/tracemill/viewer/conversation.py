@@ -5,13 +5,16 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from starlette.responses import Response
+
 from tracemill.errors import TracemillError, unknown_name
 from tracemill.explore.search import equal_to
-from tracemill.explore.tokens import Stretch, Token, recorded_stretches, rendered_stretches
+from tracemill.explore.tokens import Stretch, Token, labelling_view, recorded_stretches, rendered_stretches
 from tracemill.explore.trace_list import Query
 from tracemill.explore.transcript import Transcript, Turn
 from tracemill.explore.written_rows import written_rows
 from tracemill.model.jsontext import loads
+from tracemill.model.media import image_type
 from tracemill.pipeline.select.verdicts import Target, Verdict
 from tracemill.viewer.pages import Page, Position, Visit, page_start, url
 from tracemill.viewer.review import subject
@@ -91,9 +94,7 @@ def tokens(visit: Visit) -> Page:
         "largest": largest,
         "is_rendered": is_rendered,
         "has_both": bool(recorded and rendered),
-        "labelled_by": "sft-tokens"
-        if is_rendered
-        else next((v for v in ("rl", "rl-tree") if v in dataset.views), None),
+        "labelled_by": "sft-tokens" if is_rendered else labelling_view(dataset),
     }
     total = sum(stretch.size for stretch in stretches)
     return Page("tokens.html", values | {"start": position.start, "size": _TOKENS, "total": total})
@@ -130,6 +131,14 @@ def group(visit: Visit) -> Page:
     values |= {"rewards": all_rewards["reward"].drop_nulls().drop_nans(), "start": position.start}
     is_long = any(len(shown) - shared > 3 for shown in columns)
     return Page("group.html", values | {"is_long": is_long, "size": _ROLLOUTS, "total": places.height})
+
+
+def image(visit: Visit) -> Response:
+    """Serves an attachment, but only if its own bytes show that it is a picture made of pixels."""
+    data = visit.build.attachment(visit.parsed(Position).id)
+    if not data or not (media_type := image_type(data)):
+        raise TracemillError("This folder has no such image.")
+    return Response(data, media_type=media_type)
 
 
 def _trace(visit: Visit) -> tuple[Position, Transcript, dict[str, Any]]:

@@ -14,6 +14,7 @@ from tracemill.explore.dataset import Dataset
 from tracemill.explore.trace_list import Query, TraceList, traces_at
 from tracemill.explore.transcript import Place, Transcript, find_trace, read_transcript
 from tracemill.folder.manifest import NAME, Rebuilt, one_build
+from tracemill.folder.media import Media
 
 # A list of a million traces takes 8 MB, or more with a search.
 _LISTS_KEPT = 6
@@ -33,6 +34,7 @@ class Build:
         # What the overview draws, once it has been drawn.
         self.plots: dict[str, Any] | None = None
         self._lock = threading.Lock()
+        self._media, self._reading_media = Media.of_folder(dataset.files), threading.Lock()
         self._lists: dict[Query, tuple[TraceList, threading.Lock]] = {}
         # The traces that pages have linked to, so that following a link needs no search.
         self._places: dict[str, Place] = {}
@@ -67,7 +69,13 @@ class Build:
         return place
 
     def transcript(self, trace_id: str) -> Transcript:
-        return read_transcript(self.dataset.manifest, self.dataset.files, trace_id, self.place_of(trace_id))
+        dataset = self.dataset
+        return read_transcript(dataset.manifest, dataset.files, trace_id, self.place_of(trace_id), inline=False)
+
+    def attachment(self, digest: str) -> bytes | None:
+        """Returns the bytes in `tables/media` that have this hash."""
+        with self._reading_media:
+            return self._media.read(digest)
 
 
 class Folder:

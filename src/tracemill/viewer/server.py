@@ -49,6 +49,7 @@ _PAGES: dict[str, Callable[[Visit], Page | Response]] = {
     "/rows": conversation.rows,
     "/tokens": conversation.tokens,
     "/group": conversation.group,
+    "/image": conversation.image,
 }
 
 
