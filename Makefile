@@ -4,10 +4,13 @@ BIN := $(VENV)/bin
 
 TRAINERS := $(patsubst tests/trainers/environments/%.txt,$(VENV)/trainers/%,$(wildcard tests/trainers/environments/*.txt))
 
-.PHONY: dataset test test-services test-trainers lint schemas expected benchmark
+.PHONY: dataset view test test-services test-trainers lint schemas expected benchmark
 
 dataset: $(VENV)/.base  ## Build data-samples/ into out/
 	$(BIN)/build-dataset data-samples -o out
+
+view: dataset $(VENV)/.view  ## Open those in a browser
+	$(BIN)/tracemill view out $(ARGS)
 
 test: $(VENV)/.test  ## Every test that needs no server
 	$(BIN)/pytest -n auto --ignore=tests/services --ignore=tests/trainers
