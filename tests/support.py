@@ -13,11 +13,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import tracemill
+from tracemill.options import EXPORTS
 
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLES = ROOT / "data-samples"
 FIXTURES = ROOT / "tests/fixtures"
 SCRIPTS = Path(sysconfig.get_path("scripts"))
+# The exports that need no tokenizer.
+TEXT_EXPORTS = [name for name, export in EXPORTS.items() if export.view != "sft-tokens"]
 
 
 def unavailable(what):

@@ -5,10 +5,10 @@ import math
 import random
 
 import pytest
-from support import FIXTURES, build, manifest, table, view, write_jsonl
+from support import FIXTURES, TEXT_EXPORTS, build, manifest, table, view, write_jsonl
 
 from tracemill.adapters.calls import linking
-from tracemill.options import EXPORTS, VIEWS
+from tracemill.options import VIEWS
 
 SYSTEM = {"role": "system", "content": "s"}
 
@@ -71,7 +71,7 @@ def test_a_chain_on_the_server_costs_only_what_each_call_adds(built, monkeypatch
 
 def test_openai_calls_interleave_fail_and_have_several_choices(tmp_path):
     views = [name for name in VIEWS if name != "sft-tokens"]
-    out = build(FIXTURES / "call-log/openai.jsonl", tmp_path / "out", views=views, exports=EXPORTS)
+    out = build(FIXTURES / "call-log/openai.jsonl", tmp_path / "out", views=views, exports=TEXT_EXPORTS)
     assert replies_by_trace(out) == [[None, "At 14:05."], ["Jib.", "Mizzen."]]
     assert [message["parent"] for message in table(out, "messages")] == [None, 0, 1, 2, 3, None, 0, 1, 1]
     assert usage(out) == [(2, 3, None, 2), (None, None, None, None), (4, 6, None, 2), (2, 2, None, 3)]

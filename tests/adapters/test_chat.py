@@ -8,9 +8,9 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import FIXTURES, SAMPLES, build, digest, manifest, needs_module, table, view, write_jsonl
+from support import FIXTURES, SAMPLES, TEXT_EXPORTS, build, digest, manifest, needs_module, table, view, write_jsonl
 
-from tracemill.options import EXPORTS, TEXT_VIEWS
+from tracemill.options import TEXT_VIEWS
 
 
 def user(content, **fields):
@@ -51,7 +51,7 @@ def rejects(out):
 
 
 def test_every_view_and_export_works(tmp_path):
-    out = build(FIXTURES / "chat", tmp_path / "out", views=TEXT_VIEWS, exports=EXPORTS)
+    out = build(FIXTURES / "chat", tmp_path / "out", views=TEXT_VIEWS, exports=TEXT_EXPORTS)
     assert rejects(out) == []
     assert [run["name"] for run in table(out, "runs")] == ["openai.jsonl", "preference.jsonl", "sharegpt.json"]
     rows = {name: len(view(out, name)) for name in ("sft", "chat", "preference", "kto", "prompts")}
@@ -337,7 +337,7 @@ def test_no_wrong_value_costs_more_than_its_record(tmp_path, folder):
         holder, key = rng.choice(list(places(record)))
         holder[key] = rng.choice([None, True, -1, 2**70, 1.5, "", "x", [], [1], [{}], {}, {"type": []}])
     log = write_jsonl(tmp_path / "logs/log.jsonl", records)
-    out = build(log, tmp_path / "out", format=folder, views=TEXT_VIEWS, exports=EXPORTS)
+    out = build(log, tmp_path / "out", format=folder, views=TEXT_VIEWS, exports=TEXT_EXPORTS)
     counts = manifest(out)["counts"]
     assert counts["records"] == len(records)
     assert counts["stored"] > 0 < counts["rejected"]

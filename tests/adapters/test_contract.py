@@ -12,13 +12,13 @@ import msgpack
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from support import FIXTURES, SAMPLES, build, manifest, table
+from support import FIXTURES, SAMPLES, TEXT_EXPORTS, build, manifest, table
 
 from tracemill.adapters.records import Record
 from tracemill.adapters.registry import adapters
 from tracemill.folder.schema.tables import Message
 from tracemill.folder.verification import verify
-from tracemill.options import EXPORTS, VIEWS
+from tracemill.options import VIEWS
 from tracemill.reading.framing import Frame
 
 EXAMPLES = {
@@ -83,7 +83,7 @@ def test_the_example_is_found_by_content_and_fully_accounted_for(name, clean):
 
 
 def test_every_view_and_export_works(name, logs, tmp_path):
-    found = manifest(build(logs, tmp_path / "out", views=UNTOKENIZED, exports=EXPORTS))
+    found = manifest(build(logs, tmp_path / "out", views=UNTOKENIZED, exports=TEXT_EXPORTS))
     for entry in found["views"].values():
         assert entry["traces_kept"] + sum(entry["traces_left_out"].values()) == found["tables"]["traces"]
     assert bool(found["views"]["sft"]["rows"]) == (name not in ("walltime", "verl"))
@@ -176,6 +176,6 @@ def test_wrong_types_anywhere_never_end_the_build(logs, clean, tmp_path):
             records = file.read_bytes().strip().split(b"\n") if file.suffix == ".jsonl" else [file.read_bytes()]
             text = "".join(json.dumps(spoiled(json.loads(record))) + "\n" for record in records)
             (tmp_path / f"spoiled/{copy}" / file.relative_to(logs)).write_text(text)
-    out = build(tmp_path / "spoiled", tmp_path / "out", views=UNTOKENIZED, exports=EXPORTS)
+    out = build(tmp_path / "spoiled", tmp_path / "out", views=UNTOKENIZED, exports=TEXT_EXPORTS)
     assert verify(str(out)) == []
     assert manifest(out)["counts"]["stored"] > 0

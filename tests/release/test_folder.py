@@ -6,13 +6,28 @@ import shutil
 import string
 import warnings
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import SAMPLES, build, digest, episode, jsonl, manifest, needs_module, node, run, table, view, write_jsonl
+from support import (
+    SAMPLES,
+    TEXT_EXPORTS,
+    build,
+    digest,
+    episode,
+    jsonl,
+    manifest,
+    needs_module,
+    node,
+    run,
+    table,
+    view,
+    write_jsonl,
+)
 
 import tracemill
 from tracemill.folder.verification import verify
-from tracemill.options import EXPORTS, TEXT_VIEWS
+from tracemill.options import TEXT_VIEWS
 from tracemill.options.release import PUBLISHABLE_TABLES
 from tracemill.release.rewrite import exports, packing
 
@@ -59,7 +74,7 @@ def test_no_field_of_any_view_table_or_export_keeps_a_secret(tmp_path):
     leaky["traces"][0]["task"]["data"] = {"answer": TOKEN}
     bare = episode("bare", "Go", f"It was {PASSWORD}.", reward=0, task="t")
     views = ["sft", "chat", "rl", "preference", "kto", "prompts"]
-    out = built(tmp_path, leaky, bare, episode("clean"), views=views, exports=list(EXPORTS))
+    out = built(tmp_path, leaky, bare, episode("clean"), views=views, exports=TEXT_EXPORTS)
     outcome = release(out, public := tmp_path / "public", tables=PUBLISHABLE_TABLES, no_redact="tokens")
     private = [TOKEN, PASSWORD, "ann@corp.de", "/srv/private", "logs/traces.jsonl"]
     assert [text for text in private if text in everything_in(out)] == private
@@ -161,6 +176,22 @@ def test_sft_tokens_are_made_again_from_the_redacted_text(tmp_path):
     assert manifest(public)["options"]["tokenizer"] == "tokenizer"
     with pytest.raises(tracemill.TracemillError, match="does not give the tokens of the build"):
         release(out, public, tokenizer=byte_tokenizer(tmp_path / "other", "!" + template))
+
+
+def test_exports_of_tokens_are_written_from_the_redacted_rows(tmp_path):
+    tokenizer = byte_tokenizer(tmp_path / "tokenizer", "{% for m in messages %}{{m.content}};{% endfor %}")
+    exports = ["llamafactory", "verl-tokens"]
+    out = built(tmp_path, episode("a", f"Use {TOKEN}", "Done"), exports=exports, tokenizer=tokenizer, workers=1)
+    release(out, public := tmp_path / "public", workers=1, dry_run=True)
+    release(out, public, workers=1)
+    (row,) = view(public, "sft-tokens")
+    assert row["input_ids"] != view(out, "sft-tokens")[0]["input_ids"] and verify(str(public)) == []
+    stream = pa.ipc.open_stream(public / "exports/llamafactory/train/tokens.arrow").read_all()
+    assert stream.to_pylist() == [{name: row[name] for name in ("input_ids", "attention_mask", "labels")}]
+    assert pq.read_table(public / "exports/verl-tokens.parquet").to_pylist() == [
+        {"input_ids": row["input_ids"], "loss_mask": [label != -100 for label in row["labels"]]}
+    ]
+    assert (public / "exports/verl_dataset.py").read_text() == (out / "exports/verl_dataset.py").read_text()
 
 
 def test_a_release_of_sft_tokens_alone_reports_its_findings(tmp_path):

@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from conversations import answering, built, calling, conversation, tangled
-from support import SAMPLES, build, episode, needs_module, table, unavailable, view
+from conversations import answering, calling, conversation, tangled
+from support import SAMPLES, build, episode, needs_module, table, unavailable, view, write_jsonl
 
 import tracemill
 
@@ -82,7 +82,10 @@ def run_in(name, *arguments, cwd):
 @pytest.fixture
 def loaded(tmp_path, model):
     def load(name, **options):
-        out, script = built(tmp_path, logs(), **options), Path(__file__).with_name("loaders") / f"read_{name}.py"
+        write_jsonl(tmp_path / "logs/traces.jsonl", logs())
+        # A malformed call, and a conversation without tools, are to reach the loaders as they are.
+        out = build(tmp_path / "logs", tmp_path / "out", workers=1, mask="none", tools="none", **options)
+        script = Path(__file__).with_name("loaders") / f"read_{name}.py"
         run_in(name, script, out, model, tmp_path / "result.json", cwd=tmp_path)
         return json.loads((tmp_path / "result.json").read_text())
 
@@ -95,8 +98,16 @@ def in_the_loss(rows):
     return sorted(int(word.removeprefix("REPLY")) for word in words)
 
 
-def test_llamafactory(loaded):
-    found = loaded("llamafactory", exports="sharegpt")
+def test_llamafactory(loaded, model, trl_templates, tmp_path):
+    held_out = {
+        "split": "test",
+        "messages": [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY60"}],
+    }
+    write_jsonl(tmp_path / "logs/more.jsonl", [held_out])
+    template = trl_templates / "qwen3_training.jinja"
+    found = loaded("llamafactory", exports=["sharegpt", "llamafactory"], tokenizer=model, chat_template=template)
+    assert in_the_loss(found["train"]) == sorted([*UNMASKED, *BESIDE_MASKED, 3, 5, 51])
+    assert in_the_loss(found["test"]) == [60]
     assert in_the_loss(found["qwen3"]) == in_the_loss(found["default"]) == [*UNMASKED, 51]
     assert '{"name": "search", "arguments": {"q": "REPLY21 <tool_call>"}}' in found["qwen3"][2][1]
     call = '<tool_call>\n{"name": "search", "arguments": {"q": "x"}}\n</tool_call>'
@@ -109,8 +120,9 @@ def test_swift(loaded):
     assert all(word in rows[1][0] for word in ("SYSTEM\n\nMORE", "Look it up.", "RESULT")) and "MASKED" in rows[3][0]
 
 
-def test_verl(loaded):
-    found = loaded("verl", exports=["verl", "verl-sft"], no_reasoning=True)
+def test_verl(loaded, model):
+    found = loaded("verl", exports=["verl", "verl-sft", "verl-tokens"], tokenizer=model, no_reasoning=True)
+    assert in_the_loss(found["tokens"]) == sorted([*UNMASKED, *BESIDE_MASKED])
     assert in_the_loss(found["sft"]) == [10, 11, 12, 13, 40, 50]
     text, trained = found["sft"][1]
     assert json.dumps(SEARCH) in text and '"arguments": {"q": "REPLY11 é"}}' in trained

@@ -238,7 +238,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         _check_map(self.map)
         _check_split(self.split)
         if not self.tokenizer and (self.tokenizes or self.chat_template):
-            raise UsageError("--view sft-tokens and --chat-template need --tokenizer NAME_OR_FOLDER")
+            needing = next((name for name in self.export_names if EXPORTS[name].view == "sft-tokens"), None)
+            asked = f"--export {needing} needs" if needing else "--view sft-tokens and --chat-template need"
+            raise UsageError(f"{asked} --tokenizer NAME_OR_FOLDER")
         if self.overflow != "drop" and not self.max_tokens:
             raise UsageError(f"--overflow {self.overflow} needs --max-tokens N")
         if self.min_kept and self.overflow != "cut":

@@ -39,11 +39,17 @@ class Export(NamedTuple):
     needs: str | None = None
     # Its name in `exports/`, if that is not NAME.jsonl.
     file: str | None = None
+    # The name for each other split, if that is not the same with `-{split}` before the suffix.
+    split_file: str | None = None
+    # An export for the same trainer that keeps the replies which this one cannot hold.
+    fuller: str | None = None
     # How to train on the file at `{path}`, for the card. `{length}` becomes a length that covers its longest row.
     trainer: str | None = None
 
     def path(self, split: str | None = None) -> str:
         """Returns the path of its file in a built folder. `split` is given for every split but the main one."""
+        if split and self.split_file:
+            return f"exports/{self.split_file.format(split=split)}"
         stem, suffix = (self.file or f"{self.name}.jsonl").split(".")
         return f"exports/{stem}-{split}.{suffix}" if split else f"exports/{stem}.{suffix}"
 
@@ -73,7 +79,8 @@ _VIEWS = [
         on_release="retokenize",
         trainer=(
             "`SFTConfig(max_length={length})`, with the tokenizer that made the ids. `labels` is the mask. Axolotl: "
-            "`datasets: [{{path: FOLDER, name: sft-tokens, split: train, type: null}}]`."
+            "`datasets: [{{path: FOLDER, name: sft-tokens, split: train, type: null}}]`. LLaMA-Factory and verl read "
+            "it through `--export llamafactory` and `--export verl-tokens`."
         ),
     ),
     View(
@@ -125,7 +132,20 @@ _EXPORTS = [
         "sharegpt",
         on_release="write again",
         view="sft",
-        trainer="LLaMA-Factory: `dataset_dir: FOLDER/exports`, `dataset: sharegpt` and `cutoff_len: {length}`.",
+        fuller="llamafactory",
+        trainer=(
+            "LLaMA-Factory: `dataset_dir: FOLDER/exports`, `dataset: sharegpt` and `cutoff_len: {length}`. It loses "
+            "every reply after a masked one, so prefer `--export llamafactory`."
+        ),
+    ),
+    Export(
+        "llamafactory",
+        on_release="write again",
+        view="sft-tokens",
+        file="llamafactory/train/tokens.arrow",
+        split_file="llamafactory/validation_{split}/tokens.arrow",
+        # It asks for a dataset's name, which it then ignores.
+        trainer="LLaMA-Factory: `tokenized_path: FOLDER/exports/llamafactory` and `dataset: tracemill`.",
     ),
     Export(
         "swift",
@@ -145,7 +165,21 @@ _EXPORTS = [
         on_release="write again",
         view="sft",
         file="verl-sft.parquet",
-        trainer="verl SFT: `data.train_files={path} data.max_length={length}`.",
+        fuller="verl-tokens",
+        trainer=(
+            "verl SFT: `data.train_files={path} data.max_length={length}`. It loses most conversations with tools, so "
+            "prefer `--export verl-tokens`."
+        ),
+    ),
+    Export(
+        "verl-tokens",
+        on_release="write again",
+        view="sft-tokens",
+        file="verl-tokens.parquet",
+        trainer=(
+            "verl SFT: `data.train_files={path} data.custom_cls.path=FOLDER/exports/verl_dataset.py "
+            "data.custom_cls.name=TokenRows data.max_token_len_per_gpu={length}`."
+        ),
     ),
     # Each text view is also an export of its own name, with a JSON object for each row.
     *(

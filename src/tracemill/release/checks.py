@@ -22,7 +22,7 @@ from tracemill.release.redaction.attachments import FullRedactor, is_bare_image
 from tracemill.release.redaction.policy import Policy
 from tracemill.release.review import Fate, Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch, text_columns
-from tracemill.release.rewrite.exports import line_batches
+from tracemill.release.rewrite.exports import is_token_stream, line_batches
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 
 _BATCH_CHARACTERS = 4 << 20
@@ -55,6 +55,8 @@ def rescan(
     for_own_words = msgspec.structs.replace(policy, listed=(), users=(), names=(), given=())
     tasks = []
     for path, blob in sorted(files.items()):
+        if is_token_stream(path):
+            continue
         if not path.endswith(".parquet"):
             is_export = "/" in path
             tasks.append(Task(_scan_lines, (path, blob, policy if is_export else for_own_words), path, blob.size))

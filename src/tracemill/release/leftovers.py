@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
-from tracemill.folder.paths import schema_for
+from tracemill.folder.shards import open_parquet
 from tracemill.release.redaction.buffer import Buffer
 from tracemill.release.redaction.candidates import Shape, candidates, oddness, token_places
 from tracemill.release.redaction.cues import is_harmless, reach_of, words_of
@@ -16,7 +16,7 @@ from tracemill.release.redaction.policy import PLACEHOLDER, Policy
 from tracemill.release.redaction.redactor import chunks
 from tracemill.release.redaction.stand_ins import is_made_up_name
 from tracemill.release.rewrite.columns import batches, text_columns, texts_of
-from tracemill.release.rewrite.exports import line_batches
+from tracemill.release.rewrite.exports import is_token_stream, line_batches
 from tracemill.storage.blobs import Blob, BlobStore
 
 _MOST_LISTED = 200
@@ -47,9 +47,10 @@ def _search_file(store: BlobStore, path: str, blob: Blob, allowed: frozenset[str
 def _texts(path: str, blob: Blob) -> Iterator[Text | None]:
     """Yields the texts of a file, less the columns of ids."""
     if path.endswith(".parquet"):
-        columns = [name for name in text_columns(schema_for(path)) if not name.endswith("_id")]
+        with open_parquet(blob) as file:
+            columns = [name for name in text_columns(file.schema_arrow) if not name.endswith("_id")]
         return (text for batch in batches(blob, columns) for text in texts_of(batch))
-    return (line for lines in line_batches(blob) for line in lines)
+    return iter(()) if is_token_stream(path) else (line for lines in line_batches(blob) for line in lines)
 
 
 def _leftovers_in(texts: Iterable[Text | None]) -> Iterator[Leftover]:

@@ -1,6 +1,7 @@
 """Each script beside this one gives a built folder to one trainer's own loader: SCRIPT FOLDER MODEL RESULT."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -8,6 +9,12 @@ from transformers import AutoTokenizer
 
 FOLDER, MODEL, RESULT = sys.argv[1:]
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
+
+
+def card_settings(path):
+    """Returns what the folder's card puts in code marks after it names this export."""
+    line = next(line for line in Path(FOLDER, "README.md").read_text().splitlines() if line.startswith(f"`{path}"))
+    return re.findall("`([^`]+)`", line.replace("FOLDER", FOLDER))[1:]
 
 
 def report(datasets, **more):

@@ -70,9 +70,16 @@ def release_exports(
         if path.endswith(".parquet")
         else Task(_redact_file, (path, blob, policy, run_ids.get(path)), path, blob.size)
         for path, blob in files.items()
+        if not is_token_stream(path)
     ]
     results = runner.run("redact exports", tasks)
-    return Exports({path: result.files[path] for path, result in zip(files, results, strict=True)}, entries, results)
+    rewritten = {task.label: result.files[task.label] for task, result in zip(tasks, results, strict=True)}
+    return Exports(files | rewritten, entries, results)
+
+
+def is_token_stream(path: str) -> bool:
+    """Checks whether a file holds only the ids of `sft-tokens`, which were decoded and searched as that view's rows."""
+    return path.endswith(".arrow")
 
 
 def _selected_tables(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tracemill.options.outputs import TEXT_VIEWS
 from tracemill.storage.blobs import Blob
-from tracemill.views.exports import arbor, trainers, verifiers, verl
+from tracemill.views.exports import arbor, tokens, trainers, verifiers, verl
 from tracemill.views.exports.target import ExportTarget, write_view
 
 
@@ -33,9 +33,11 @@ EXPORTERS: dict[str, Exporter] = {
     "traces": Exporter(verifiers.write_traces),
     "openai": Exporter(trainers.write_openai),
     "sharegpt": Exporter(trainers.write_sharegpt, side_files=trainers.registration),
+    "llamafactory": Exporter(tokens.write_llamafactory, side_files=tokens.saved_dataset),
     "swift": Exporter(trainers.write_swift),
     "verl": Exporter(verl.write_prompts),
     "verl-sft": Exporter(verl.write_sft),
+    "verl-tokens": Exporter(tokens.write_verl, side_files=tokens.verl_dataset),
     **dict.fromkeys(TEXT_VIEWS, Exporter(write_view)),
 }
 
