@@ -128,8 +128,4 @@ def test_the_legend_tells_runs_of_one_name_apart(tmp_path):
         with tracemill.Recorder(tmp_path / "logs" / folder) as run, run.rollout(step=1) as rollout:
             rollout.turn("q", "a")
     legend = report(build(tmp_path / "logs", tmp_path / "out")).partition('class="legend"')[2].partition("</p>")[0]
-    assert sorted(re.findall("<b>(.*?)</span>", legend)) == [
-        "other</b> 1 step",
-        "run</b> in logs/a/run, 1 step",
-        "run</b> in logs/b/run, 1 step",
-    ]
+    assert sorted(re.findall("<b>(.*?)</span>", legend)) == ["a/run</b> 1 step", "b/run</b> 1 step", "other</b> 1 step"]

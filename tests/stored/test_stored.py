@@ -56,10 +56,12 @@ def test_the_filters_of_a_built_folder_hold_in_its_release(stored, tmp_path):
 
 def test_the_recipe_builds_the_recording_into_the_same_rows(stored, tmp_path):
     out = build(None, tmp_path / "out", config=stored / "recipe.toml")
-    assert manifest(out)["tables"] == {"media": 0} | manifest(stored / "built")["tables"]
+    # Each format in a recording used to be a run. The folder now has the id of its episodes' run.
+    assert manifest(out)["tables"] == {"media": 0} | manifest(stored / "built")["tables"] | {"runs": 1}
+    run_id = tracemill.open(stored / "built").runs.filter(format="verifiers").collect()["run_id"].item()
     for name in manifest(out)["views"]:
         for new, old in zip(view(out, name), view(stored / "built", name), strict=True):
-            assert {column: new[column] for column in old} == corrected(stored.name, old)
+            assert {column: new[column] for column in old} == corrected(stored.name, old) | {"run_id": run_id}
 
 
 def test_a_recording_is_read_and_resumed(stored, tmp_path):

@@ -13,11 +13,11 @@ from tracemill.explore.statistics import USABLE
 from tracemill.folder.frames import shard_frame
 from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.schema.tables import TABLES
-from tracemill.folder.shards import Shard
+from tracemill.folder.shards import Shard, shards_in
 from tracemill.folder.trees import Tree, trees
 from tracemill.model.arrays import to_numpy
 from tracemill.model.columns import RawArray
-from tracemill.views.walltime import ELAPSED_SECONDS, TOTAL_SECONDS
+from tracemill.views.walltime import time_by_phase
 
 _Item = TypeVar("_Item")
 
@@ -69,8 +69,10 @@ def run_totals(dataset: Dataset) -> pl.DataFrame:
         )
     )
     ideas = table_or_empty(dataset, "ideas").group_by("run_id").agg(ideas=pl.len(), best_gain=col("gain").max())
-    spans = table_or_empty(dataset, "timings").filter(~col("nested"))
-    times = spans.group_by("run_id").agg(seconds=TOTAL_SECONDS, elapsed=ELAPSED_SECONDS)
+    phases = time_by_phase(shards_in(dataset.files)).lazy()
+    of_runs = phases.filter(col("scope").is_null()).select("run_id", "elapsed", "untimed", seconds="summed")
+    by_phase = phases.drop_nulls(["scope", "elapsed"]).group_by("run_id").agg(phases=pl.struct("scope", "elapsed"))
+    times = of_runs.join(by_phase, on="run_id", how="full", coalesce=True)
     return (
         table_or_empty(dataset, "runs")
         .select("run_id", "format", "path", "model", "metric_direction", "baseline_score", "name")

@@ -114,7 +114,7 @@ _SLIME = "slime: `--prompt-data {path} --input-key prompt --label-key answer --t
 
 _EXPORTS = [
     Export("trajectory", on_release="redact lines", tables=("ideas", "events", "runs"), needs="ideas"),
-    Export("walltime", on_release="redact csv", tables=("runs", "timings"), needs="runs", file="walltime_summary.csv"),
+    Export("walltime", on_release="redact csv", tables=("runs", "timings"), file="walltime_summary.csv"),
     Export("tokens", on_release="write again", tables=("calls", "traces", "messages"), needs="calls"),
     Export("traces", on_release="write again", tables=("episodes", "calls", "traces", "messages")),
     Export(

@@ -33,7 +33,7 @@ _CHOOSING_FILTERS = {"where", "min_reward", "best_of_group", "mix"}
 # These take out certain traces, and say nothing against a run that has none.
 _REMOVING_FILTERS = {"drop_truncated", "dedup", "decontaminate", "exclude", "verdicts", "max_per_task", "token_budget"}
 # What an episode or a run says of its traces together, such as the first prompt of a session.
-_SHARED_TEXT = ("task", "model", "errors", "extra", "arrays")
+_SHARED_TEXT = ("task", "model", "errors", "findings", "extra", "arrays")
 
 
 class Omission(StrEnum):
@@ -99,6 +99,11 @@ def find_left_out(files: Mapping[str, Blob], options: Options, runner: Runner) -
 
     ideas, runs_without_ideas = _filtered_ideas(all_shards, options)
     traces = _marked_traces(files, options, runner, decided, runs_without_ideas)
+    # Ideas go with the trace that proposed them, even if their run keeps its rollouts.
+    proposers = traces.filter("gone", format="arbor")
+    orphans = gather(all_shards, "ideas", ["run_id", "node_id"]).join(proposers, on="run_id", how="semi")
+    for number, run_id, node_id in orphans.select("shard", "run_id", "node_id").iter_rows():
+        ideas.setdefault(number, set()).add((run_id, node_id))
     episodes = _marked_owners(gather(all_shards, "episodes", ["episode_id", "run_id"]), traces, "episode_id")
     # An episode with no trace still has a task, which no filter judged. Only `--dedup` has no bearing on it.
     episodes = episodes.with_columns(col("gone").fill_null(bool(used - {"dedup"})))
@@ -129,12 +134,12 @@ def _marked_traces(
     files: Mapping[str, Blob], options: Options, runner: Runner, decided: pl.DataFrame, runs_without_ideas: list[str]
 ) -> pl.DataFrame:
     """Returns the ids of all traces, with a column `gone` that marks those which must not be published."""
-    traces = gather(shards.shards_in(files), "traces", ["trace_id", "episode_id", "run_id"])
+    traces = gather(shards.shards_in(files), "traces", ["trace_id", "episode_id", "run_id", "format"])
     in_a_view = traces["trace_id"].is_in(_traces_in_views(files).implode())
     filtered = (
         _filtered(files, options, runner)
         | traces["trace_id"].is_in(decided["trace_id"].implode())
-        | traces["run_id"].is_in(runs_without_ideas)
+        | (traces["run_id"].is_in(runs_without_ideas) & (traces["format"].fill_null("arbor") == "arbor"))
     )
     # `rl` does not go through the hook, so it may hold a conversation that the user's own code refused.
     refused = decided.filter(col("view").is_in(list(BRANCH_MAKERS)), reason=Omission.REFUSED_BY_HOOK.value)["trace_id"]

@@ -38,6 +38,7 @@ TRACE_COLUMNS = (
     "temperature",
     "phase",
     "model",
+    "format",
     "source",
     "replies",
     "tool_calls",
@@ -158,7 +159,9 @@ class ViewInput:
         self.columns = tree.trace
         # The first two fields of every row.
         self.ids: tuple[str, str] = self.columns["trace_id"], self.columns["run_id"]
-        self.ideas = context.ideas.get(self.columns["run_id"]) if "ideas" in context.shard else None
+        # A run's rollouts did not propose its ideas. A folder of 0.2.0 has no `format`, nor a run with both.
+        has_ideas = "ideas" in context.shard and self.columns["format"] in ("arbor", None)
+        self.ideas = context.ideas.get(self.columns["run_id"]) if has_ideas else None
         self.bad_replies = frozenset(selection.bad_replies or ())
         # For each reply that has a verdict, whether it is good.
         self.verdicts = dict.fromkeys(selection.good_replies or (), True) | dict.fromkeys(self.bad_replies, False)

@@ -1,14 +1,14 @@
-"""Sums up the timings of wall-time runs, and writes them as walltime_summary.csv."""
+"""Works out elapsed and summed time, and writes the timings of wall-time runs as walltime_summary.csv."""
 
 import csv
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import polars as pl
 from polars import col
 
-from tracemill.folder import shards
+from tracemill.folder.frames import gather, shard_frame
 from tracemill.folder.shards import Shard
 from tracemill.model.escaping import for_csv
 from tracemill.views.exports.target import ExportTarget
@@ -19,10 +19,6 @@ _SCOPES = {"evaluation": "eval", "generation": "gen"}
 # Whole nanoseconds add up to the same total in any order, and so for any number of threads.
 _NANOSECONDS = (col("wall_seconds") * 1e9).round().cast(pl.Int128, strict=False)
 TOTAL_SECONDS = _NANOSECONDS.sum().cast(pl.Float64) / 1e9
-# From the first start to the last end, so that work done side by side counts once. Null unless every start is known.
-ELAPSED_SECONDS = pl.when(col("started_at").null_count() == 0).then(
-    (col("started_at") + col("wall_seconds")).max() - col("started_at").min()
-)
 
 
 class RunTimes(NamedTuple):
@@ -44,9 +40,72 @@ class RunTimes(NamedTuple):
         return min(self.workers, key=lambda size: (-self.workers[size], size), default=None)
 
 
-def run_times(all_shards: Iterable[Shard]) -> list[RunTimes]:
-    """Returns the times of all wall-time runs, ordered by seed and then by path."""
-    return sorted((run for shard in all_shards for run in _in_shard(shard)), key=lambda run: (run.seed, run.path))
+def time_by_phase(all_shards: Mapping[int, Shard]) -> pl.DataFrame:
+    """Returns the `elapsed` and `summed` seconds of each run's `scope`, and of the whole run under a null scope.
+
+    Elapsed time counts spans that overlap once, and is null unless each has a start. That of a run goes from its first
+    start to its last end, and `untimed` is the part of it that no span covers. A run's sum leaves out nested spans.
+    """
+    key = ["run_id", "scope"]
+    stretches, sums = [], []
+    for number, shard in _with_timings(all_shards).items():
+        spans = shard_frame(number, shard, "timings", [*key, "nested", "started_at", "wall_seconds"])
+        # A nested span with no start lies within the others, so the run's clock does not need it.
+        of_runs = spans.filter(~col("nested") | col("started_at").is_not_null()).with_columns(
+            scope=pl.lit(None, pl.String), counted=~col("nested")
+        )
+        spans = pl.concat([spans.with_columns(counted=True), of_runs])
+        sums.append(
+            spans.group_by(key).agg(
+                nanoseconds=_NANOSECONDS.filter("counted").sum(),
+                counted=col("counted").any(),
+                has_starts=col("started_at").null_count() == 0,
+            )
+        )
+        ends = spans.select(*key, start="started_at", end=col("started_at") + col("wall_seconds"))
+        stretches.append(_joined(ends.drop_nulls("start"), key))
+    length = ((col("end") - col("start")) * 1e6).round().sum() / 1e6
+    clocks = (
+        _joined(pl.concat(stretches), key)
+        .group_by(key)
+        .agg(covered=length, whole=col("end").max() - col("start").min())
+    )
+    totals = pl.concat(sums).group_by(key).agg(col("nanoseconds").sum(), col("counted").any(), col("has_starts").all())
+    is_run = col("scope").is_null()
+    return (
+        totals.join(clocks, on=key, how="left", nulls_equal=True)
+        .select(
+            *key,
+            elapsed=pl.when("has_starts").then(pl.when(is_run).then("whole").otherwise("covered")),
+            untimed=pl.when("has_starts", is_run).then((col("whole") - col("covered")).clip(0)),
+            summed=pl.when("counted").then(col("nanoseconds").cast(pl.Float64) / 1e9),
+        )
+        .sort(key)
+    )
+
+
+def _with_timings(all_shards: Mapping[int, Shard]) -> dict[int, Shard]:
+    """Returns the shards that hold timings, or else one empty shard, so that a frame of them has its columns."""
+    return {number: shard for number, shard in all_shards.items() if "timings" in shard} or {0: {}}
+
+
+def _joined(spans: pl.DataFrame, key: list[str]) -> pl.DataFrame:
+    """Joins the spans of each key that overlap or touch."""
+    follows_gap = (col("start") > col("end").cum_max().shift()).fill_null(False)
+    numbered = spans.sort("start").with_columns(stretch=follows_gap.cum_sum().over(key))
+    return numbered.group_by(*key, "stretch").agg(col("start").min(), col("end").max()).drop("stretch")
+
+
+def run_times(all_shards: Mapping[int, Shard]) -> list[RunTimes]:
+    """Returns the times of the runs that have a walltime.csv, ordered by seed and then by path."""
+    columns = ["run_id", "trace_id", "scope", "side", "parallel_workers", "wall_seconds"]
+    parts = (shard_frame(number, shard, "timings", columns) for number, shard in _with_timings(all_shards).items())
+    timings = pl.concat(part.filter(col("trace_id").is_null()) for part in parts).with_columns(
+        col("side").fill_null("unnamed")
+    )
+    runs = gather(all_shards, "runs", ["run_id", "format", "seed", "path"])
+    runs = runs.filter((col("format") == "walltime") | col("run_id").is_in(timings["run_id"].implode()))
+    return sorted(_times_of(runs, timings), key=lambda run: (run.seed, run.path))
 
 
 def sides_of(runs: Iterable[RunTimes]) -> list[str]:
@@ -57,13 +116,7 @@ def sides_of(runs: Iterable[RunTimes]) -> list[str]:
     return others if has_only_others else _FIRST_SIDES + others
 
 
-def _in_shard(shard: Shard) -> Iterable[RunTimes]:
-    runs = [
-        run for run in shards.rows(shard, "runs", ["run_id", "format", "seed", "path"]) if run["format"] == "walltime"
-    ]
-    if not runs:
-        return
-    timings = pl.DataFrame(shards.read(shard, "timings")).with_columns(col("side").fill_null("unnamed"))
+def _times_of(runs: pl.DataFrame, timings: pl.DataFrame) -> Iterable[RunTimes]:
     sums = (
         timings.filter(col("scope").is_in(list(_SCOPES)))
         .group_by("run_id", "scope", "side")
@@ -72,7 +125,7 @@ def _in_shard(shard: Shard) -> Iterable[RunTimes]:
         .rows_by_key("run_id")
     )
     pools = timings.drop_nulls("parallel_workers").group_by("run_id", "parallel_workers").len().rows_by_key("run_id")
-    for run in runs:
+    for run in runs.iter_rows(named=True):
         parts = sums.get(run["run_id"], [])
         generations = [seconds for scope, _, seconds, _ in parts if scope == "generation"]
         yield RunTimes(
@@ -92,7 +145,7 @@ def write_summary(target: ExportTarget) -> None:
     def seconds(value: float | None) -> str:
         return "" if value is None else f"{value:.6f}"
 
-    runs = run_times(target.shards.values())
+    runs = run_times(target.shards)
     means = [(scope, side) for scope in _SCOPES for side in sides_of(runs)]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

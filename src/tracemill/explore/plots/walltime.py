@@ -10,12 +10,13 @@ from tracemill.explore.plots.charts import BLUE, GREEN, GREY, Chart, bars, chart
 from tracemill.views.walltime import TOTAL_SECONDS
 
 _BARS = 10
+_RUNS_BY_PHASE = 6
 # Each unit, the seconds from which it is used, and its length in seconds.
 _UNITS = (("d", 172_800, 86_400), ("h", 7200, 3600), ("min", 120, 60), ("s", 1, 1))
 
 
 def time_charts(timings: pl.LazyFrame, runs: pl.DataFrame) -> list[Chart]:
-    """Returns plots of elapsed time by run, and of summed time by phase, side and worker count."""
+    """Returns plots of elapsed time by run and phase, and of summed time by phase, side and worker count."""
     spans = (
         timings.group_by("scope", "nested", "side", "parallel_workers")
         .agg(TOTAL_SECONDS.alias("wall_seconds"), spans=pl.len())
@@ -29,7 +30,7 @@ def time_charts(timings: pl.LazyFrame, runs: pl.DataFrame) -> list[Chart]:
         *_elapsed_charts(runs),
         _time_bars(
             "Summed, by phase",
-            "Grey phases lie inside a blue one, so only blue adds up.",
+            "Not a clock's time: spans that overlap each count in full. Grey lies inside blue.",
             [(label(scope), seconds, GREY if nested else BLUE) for scope, nested, seconds in phases],
         ),
     ]
@@ -55,9 +56,21 @@ def duration(seconds: float | None) -> str:
 
 
 def _elapsed_charts(runs: pl.DataFrame) -> list[Chart]:
+    """Returns plots of where the largest runs' elapsed time went, and of that of all runs if there are several."""
+    charts = []
+    for run in runs.drop_nulls("phases").head(_RUNS_BY_PHASE).iter_rows(named=True):
+        rows = [(label(phase["scope"]), phase["elapsed"], GREEN) for phase in run["phases"]]
+        if run["untimed"]:
+            rows.append(("nothing timed", run["untimed"], GREY))
+        whole = "" if run["elapsed"] is None else f"{duration(run['elapsed'])} in all. "
+        caption = f"{whole}A phase's spans count once where they overlap. Two phases may run at once."
+        rows.sort(key=lambda row: (-row[1], row[0]))
+        charts.append(_time_bars(f"Elapsed in {label(run['name'], 40)}", caption, rows))
     known = runs.drop_nulls("elapsed").sort("elapsed", descending=True, maintain_order=True)
     rows = [(label(name), seconds, GREEN) for name, seconds in known.select("name", "elapsed").rows()]
-    return [_time_bars("Elapsed, by run", "From first start to last end, where logged.", rows)] if rows else []
+    if len(rows) > 1:
+        charts.append(_time_bars("Elapsed, by run", "From first start to last end, where logged.", rows))
+    return charts
 
 
 def _totals(spans: pl.DataFrame, *keys: str) -> list[tuple[Any, ...]]:

@@ -23,7 +23,7 @@ class Run(Row, kw_only=True):
 
     run_id: Column[str, TEXT, "The producer's id if it is globally unique, otherwise derived from the path."]
     format: Column[str, TEXT, "The adapter that read the run."]
-    name: Column[str | None, TEXT, "The run's own name, or its folder's."] = None
+    name: Column[str | None, TEXT, "Its own name or its folder's. Namesakes get more of their path."] = None
     path: Column[str, TEXT, "The run's folder or file, from the source folder's name down."]
     model: Column[str | None, TEXT, "The first model that the run names."] = None
     task: Column[str | None, TEXT, "What the run was asked to do, or its environment's name."] = None

@@ -13,7 +13,7 @@ from tracemill.folder.shards import Shard
 from tracemill.model.escaping import for_markdown, markdown_table
 from tracemill.pipeline.describe.card import token_sections
 from tracemill.pipeline.read.stage import first_rejects
-from tracemill.views.walltime import ELAPSED_SECONDS, TOTAL_SECONDS, run_times, sides_of
+from tracemill.views.walltime import TOTAL_SECONDS, run_times, sides_of, time_by_phase
 
 _ROWS_SHOWN = 100
 # A column is shown if any run has a value for it.
@@ -166,7 +166,7 @@ def _wall_time_sections(all_shards: Mapping[int, Shard]) -> list[str]:
 
 def _timed_run_table(all_shards: Mapping[int, Shard]) -> list[str]:
     """Returns the table of the runs that logged wall times, with its notes."""
-    runs = run_times(all_shards.values())
+    runs = run_times(all_shards)
     if not runs:
         return []
     means = [(scope, side) for scope in ("evaluation", "generation") for side in sides_of(runs)]
@@ -200,30 +200,20 @@ def _scope_tables(all_shards: Mapping[int, Shard]) -> list[str]:
         for scope, nested, spans, seconds in scopes.sort("scope", "nested").head(_ROWS_SHOWN).iter_rows()
     ]
     table = markdown_table(["Scope, all runs", "Spans", "Summed (s)", "Inside another"], rows)
-    return [table, *_elapsed_table(all_shards)]
+    return [*_elapsed_table(all_shards), table]
 
 
 def _elapsed_table(all_shards: Mapping[int, Shard]) -> list[str]:
-    """Returns the table that sets each run's elapsed time against the sum of its spans."""
-    parts = [
-        shard_frame(number, shard, "timings", ["run_id", "nested", "started_at", "wall_seconds"])
-        .filter(~col("nested"))
-        .group_by("run_id")
-        .agg(first=col("started_at").min(), elapsed=ELAPSED_SECONDS, summed=TOTAL_SECONDS)
-        for number, shard in all_shards.items()
-    ]
-    # Each shard's share of a run is taken as one span.
-    spans = pl.concat(parts).with_columns(started_at=pl.when(col("elapsed").is_not_null()).then("first"))
-    summed = spans.rename({"summed": "wall_seconds"}).group_by("run_id").agg(summed=TOTAL_SECONDS)
-    elapsed = spans.rename({"elapsed": "wall_seconds"}).group_by("run_id").agg(elapsed=ELAPSED_SECONDS).drop_nulls()
-    runs = gather(all_shards, "runs", ["run_id", "name"]).join(elapsed, on="run_id", maintain_order="left")
-    rows = (
-        runs.join(summed, on="run_id", maintain_order="left")
-        .select("name", "elapsed", "summed")
-        .head(_ROWS_SHOWN)
-        .rows()
-    )
-    return [markdown_table(["Run", "Elapsed (s)", "Summed (s)"], rows)] if rows else []
+    """Returns the table of where each run's elapsed time went, beside the sum of its spans."""
+    times = time_by_phase(all_shards).filter(col("elapsed").count().over("run_id") > 0)
+    runs = gather(all_shards, "runs", ["run_id", "name"]).join(times, on="run_id", maintain_order="left_right")
+    rows = []
+    for run in runs.head(_ROWS_SHOWN).iter_rows(named=True):
+        rows.append((run["name"], run["scope"] or "whole run", run["elapsed"], run["summed"]))
+        if run["untimed"]:
+            rows.append((run["name"], "nothing timed", run["untimed"], None))
+    note = "Elapsed time counts the spans that overlap once. Summed time counts each in full."
+    return [markdown_table(["Run", "Phase", "Elapsed (s)", "Summed (s)"], rows), note] if rows else []
 
 
 def _reject_sections(manifest: Manifest, all_shards: Iterable[Shard]) -> list[str]:

@@ -9,6 +9,7 @@ import polars as pl
 from polars import col
 
 from tracemill.folder.frames import gather, rows_by_shard
+from tracemill.folder.run_names import RECORDED_FORMATS
 from tracemill.folder.shards import Shard
 from tracemill.pipeline.read.carry import ID_COLUMNS, Cut
 from tracemill.pipeline.reconcile.repeats import rows_of_runs
@@ -36,6 +37,9 @@ def plan_cuts(shards: Mapping[int, Shard], formats: Mapping[str, str], ignored: 
     rejects = gather(shards, "rejects", ["path"])
     of_runs = pl.concat(rows_of_runs(shards).values()).select("shard", "run_id").unique()
     places = {f"{name} {place}" for path, name in formats.items() for place in _with_folders([path])}
+    # A recorder's folder is one run, which has the format of only one of its files.
+    recorded = {posixpath.dirname(path) for path, name in formats.items() if name in RECORDED_FORMATS}
+    places |= {f"{name} {folder.removesuffix('/.coordinator')}" for folder in recorded for name in RECORDED_FORMATS}
     names_no_file = _among("run_id", of_runs["run_id"]) | ~_among("run_id", episodes["run_id"])
     whole = runs.filter(names_no_file, _among(pl.format("{} {}", "format", "path"), places))
     is_own = _among("path", _with_folders(formats))

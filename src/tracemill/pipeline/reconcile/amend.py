@@ -1,8 +1,9 @@
-"""Rewrites the files of one shard: drops its repeated rows, and applies annotations and rewards."""
+"""Rewrites the files of one shard: drops its repeated rows, and applies annotations, rewards and new ids."""
 
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -35,6 +36,12 @@ class Amendment(msgspec.Struct):
     annotations: list[Blob] = []
     # For a trace's row: the name of the score that becomes its reward, and its value. With no name, it has none.
     rewards: list[tuple[int, str | None, float | None]] = []
+    # By `run_id`, new values for its row of `runs`.
+    runs: dict[str, dict[str, Any]] = {}
+    # By table, the new `run_id` for each old one.
+    run_ids: dict[str, dict[str, str]] = {}
+    # The new `group_id` of each episode.
+    group_ids: dict[str, str] = {}
 
 
 def amend_task(store: BlobStore, shard: Shard, amendment: Amendment) -> Result:
@@ -57,11 +64,11 @@ def amend_task(store: BlobStore, shard: Shard, amendment: Amendment) -> Result:
         misfits += count
         return messages
 
-    changes: dict[str, Callable[[pa.Table], pa.Table]] = {}
+    changes = _id_changes(amendment)
     if annotations or amendment.rewards:
-        changes["traces"] = change_traces
+        changes["traces"].append(change_traces)
     if any(each["streams"] for found in annotations.values() for each in found):
-        changes["messages"] = change_messages
+        changes["messages"].append(change_messages)
     amended = {}
     for table, blob in shard.items():
         if not gone.get(table) and table not in changes:
@@ -71,11 +78,36 @@ def amend_task(store: BlobStore, shard: Shard, amendment: Amendment) -> Result:
             keep[gone.get(table, [])] = False
             file = ParquetFile(store, schema_of(ROW_TYPES[table]))
             for part in _parts(shard, table):
-                changed = changes[table](part) if table in changes else part
-                file.write(changed.filter(keep[: part.num_rows]))
+                for change in changes.get(table, ()):
+                    part = change(part)
+                file.write(part.filter(keep[: part.num_rows]))
                 keep = keep[part.num_rows :]
             amended[table] = file.finish()
     return Result(amended, misfits)
+
+
+def _id_changes(amendment: Amendment) -> dict[str, list[Callable[[pa.Table], pa.Table]]]:
+    """Returns, by table, the functions that give its rows their new runs and groups."""
+
+    def change_runs(runs: pa.Table) -> pa.Table:
+        rows = [run | amendment.runs.get(run["run_id"], {}) for run in runs.to_pylist()]
+        return pa.Table.from_pylist(rows, runs.schema)
+
+    changes: dict[str, list[Callable[[pa.Table], pa.Table]]] = defaultdict(list)
+    if amendment.runs:
+        changes["runs"].append(change_runs)
+    for table, run_ids in amendment.run_ids.items():
+        changes[table].append(partial(_with_new_values, "run_id", "run_id", run_ids))
+    for table in ("episodes", "traces") if amendment.group_ids else ():
+        changes[table].append(partial(_with_new_values, "group_id", "episode_id", amendment.group_ids))
+    return changes
+
+
+def _with_new_values(column: str, key: str, values: Mapping[str, str], rows: pa.Table) -> pa.Table:
+    """Sets a column of the rows whose `key` is in `values`."""
+    found = pc.take(pa.array(list(values.values())), pc.index_in(rows[key], pa.array(list(values))))
+    at = rows.schema.get_field_index(column)
+    return rows.set_column(at, rows.field(at), pc.coalesce(found, rows[column]))
 
 
 def _parts(shard: Shard, table: str) -> Iterable[pa.Table]:

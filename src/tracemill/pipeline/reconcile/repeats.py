@@ -30,17 +30,25 @@ def find_repeats(shards: Mapping[int, Shard], origins: Mapping[int, int]) -> Rep
     origin = col("shard").replace_strict(origins, return_dtype=pl.Int32) if origins else pl.lit(0)
     of_runs = rows_of_runs(shards if origins else {})
     of_runs = {table: rows.with_columns(origin=origin) for table, rows in of_runs.items()}
-    sizes = pl.concat(of_runs.values()).group_by("run_id", "origin").agg(pl.len(), col("shard").min())
-    fullest = sizes.sort("len", "origin").unique("run_id", keep="last")
-    lesser = {table: rows.join(fullest, on=["run_id", "origin"], how="anti") for table, rows in of_runs.items()}
+    # A run's timings come from another file than its ideas and events, so each may be fullest in another origin.
+    fullest = dict.fromkeys(["events", "ideas"], _fullest(of_runs["events"], of_runs["ideas"]))
+    fullest["timings"] = _fullest(of_runs["timings"])
+    lesser = {table: rows.join(fullest[table], on=["run_id", "origin"], how="anti") for table, rows in of_runs.items()}
     # Where a run's ideas stay, its row and its traces should too, since views read one shard at a time.
-    homes = fullest.select("run_id", "shard", at_home=True)
+    homes = fullest["ideas"] if origins else gather(shards, "ideas", ["run_id"]).unique("run_id", keep="first")
+    homes = homes.select("run_id", "shard", at_home=True)
 
     runs = gather(shards, "runs", ["run_id", "model"]).join(homes, on=["run_id", "shard"], how="left")
     runs = runs.sort(col("at_home").is_null(), col("model").is_null(), *_PLACE)
     runs = runs.filter(~col("run_id").is_first_distinct())
     episodes, traces = _repeated_episodes_and_traces(shards, origin, homes)
     return Repeats(runs, episodes, traces, **lesser)
+
+
+def _fullest(*tables: pl.DataFrame) -> pl.DataFrame:
+    """Returns for each run the origin that has most of these rows, and its first shard."""
+    sizes = pl.concat(tables).group_by("run_id", "origin").agg(pl.len(), col("shard").min())
+    return sizes.sort("len", "origin").unique("run_id", keep="last")
 
 
 def _repeated_episodes_and_traces(

@@ -1,4 +1,4 @@
-"""Removes repeated records, applies annotations, adds scores and settles each trace's reward, in that order."""
+"""Joins runs, removes repeated records, applies annotations, adds scores and settles each trace's reward."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,6 +20,7 @@ from tracemill.pipeline.read.stored import ReadInputs
 from tracemill.pipeline.reconcile.amend import Amendment, amend_task
 from tracemill.pipeline.reconcile.repeats import find_repeats
 from tracemill.pipeline.reconcile.rewards import guessed_rewards, join_scores, pick_named, unchosen_score_warnings
+from tracemill.pipeline.reconcile.runs import join_recordings, plan_names, plan_redone_groups
 from tracemill.pipeline.reconcile.scores import make_scores
 
 _IDS_IN_MANIFEST = 1000
@@ -43,7 +44,7 @@ def reconcile(
     score_folders: Sequence[str],
 ) -> Reconciled:
     """Returns the final shards. Records that turn out to add nothing move from stored to skipped in `read.counts`."""
-    shards = read.shards
+    shards = _amend(read.shards, join_recordings(read.shards), runner, [])
     amendments: dict[int, Amendment] = defaultdict(Amendment)
     repeats = find_repeats(shards, read.origins)
     for table, frame in repeats._asdict().items():
@@ -52,15 +53,17 @@ def reconcile(
     _count_as_skipped(
         read.counts, repeats.episodes.filter(~col("contributes")), "another record holds the same episode"
     )
+    plan_names(shards, repeats.runs, amendments)
+    plan_redone_groups(shards, amendments)
     _plan_annotations(shards, read.counts, amendments)
     done = Reconciled({}, {"repeated_traces": repeats.traces.height}, [])
     if options.score:
         # Only the copy that stays is worth a score, and a reward may be one of the scores.
-        shards = _amend(shards, amendments, runner, done.warnings)
+        shards = _published(_amend(shards, amendments, runner, done.warnings))
         shards = make_scores(shards, options, runner, score_folders)
         amendments = defaultdict(Amendment)
     _plan_rewards(shards, outside_rewards, options, amendments, done)
-    done.shards.update(_amend(shards, amendments, runner, done.warnings))
+    done.shards.update(_published(_amend(shards, amendments, runner, done.warnings)))
     done.warnings.extend(unchosen_score_warnings(done.shards))
     return done
 
@@ -118,7 +121,7 @@ def _count_as_skipped(counts: Mapping[str, FileCounts], records: pl.DataFrame, r
 def _amend(
     shards: Mapping[int, Shard], amendments: Mapping[int, Amendment], runner: Runner, warnings: list[str]
 ) -> dict[int, Shard]:
-    """Returns the shards with their amendments made, and without the tables that only this stage needs."""
+    """Returns the shards with their amendments made."""
     amended, tasks = dict(shards), {}
     for number, amendment in amendments.items():
         shard = amended[number]
@@ -132,8 +135,13 @@ def _amend(
     amended |= {number: result.files for number, result in zip(tasks, results, strict=True)}
     if misfits := sum(result.metadata for result in results):
         warnings.append(f"{misfits} annotated streams do not fit their branch's length and were not applied")
+    return amended
+
+
+def _published(shards: Mapping[int, Shard]) -> dict[int, Shard]:
+    """Returns the shards without the tables that only this stage needs."""
     published = {}
-    for number, shard in amended.items():
+    for number, shard in shards.items():
         if tables := {table: blob for table, blob in shard.items() if table in TABLES}:
             published[number] = tables
     return published

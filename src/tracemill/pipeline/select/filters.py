@@ -22,7 +22,7 @@ from tracemill.pipeline.select.where import TASK_COLUMNS, score_columns, where_c
 from tracemill.reading.side_files import SideFile
 from tracemill.views.reasons import Reason
 
-_COLUMNS = "run_id episode_id group_id task_key held_out agent reward advantage preferred rewritten".split()
+_COLUMNS = "run_id episode_id format group_id task_key held_out agent reward advantage preferred rewritten".split()
 # The columns by which `--exclude` may name a trace.
 _ID_COLUMNS = ("content_id", "trace_id")
 _IDS_SHOWN = 5
@@ -118,7 +118,7 @@ def _load_shard(frame: pl.DataFrame, shard: Shard, excluded: pl.Expr) -> pl.Data
         col("run_id", "agent", "held_out").cast(pl.Categorical),
         task=_task(),
         recorded_advantage="advantage",
-        has_ideas=col("run_id").is_in(runs_with_ideas.implode()),
+        has_ideas=col("run_id").is_in(runs_with_ideas.implode()) & (col("format").fill_null("arbor") == "arbor"),
         unusable=UNUSABLE,
         excluded=excluded,
     )

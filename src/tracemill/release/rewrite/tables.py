@@ -7,6 +7,7 @@ from typing import cast
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tracemill.folder.run_names import own_name
 from tracemill.release.rewrite.columns import is_among, with_column, with_nulls
 
 _PER_TOKEN = "token_ids mask logprobs advantages token_bytes routed_experts sampling_mask top_logprobs arrays".split()
@@ -35,6 +36,10 @@ def without_unsearchable(batch: pa.RecordBatch, withheld_traces: Collection[str]
     `withheld_traces` is given for `messages` only. Those traces lose every per-token column.
     """
     names = batch.schema.names
+    if {"name", "path"}.issubset(names):
+        runs = zip(batch["name"].to_pylist(), batch["path"].to_pylist(), strict=True)
+        own = [name and own_name(name, path) for name, path in runs]
+        batch = with_column(batch, "name", pa.array(own, batch["name"].type))
     # `opening` may end in the middle of a secret, where no rule would know it.
     for name in {"path", "line", "source", "opening"}.intersection(names):
         batch = with_column(batch, name, pa.nulls(len(batch), batch[name].type))

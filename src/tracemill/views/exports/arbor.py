@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.folder import shards
+from tracemill.folder.run_names import own_name
 from tracemill.folder.trees import Tree, trees
 from tracemill.model.escaping import for_markdown
 from tracemill.model.ideas.trajectory import TRAJECTORY_EVENTS, trajectory_rows
@@ -35,8 +36,9 @@ def write_trajectory(target: ExportTarget) -> None:
         for group in shards.row_groups(shard.get("events"), ["run_id", "type", "node_id", "data"]):
             for event in group.filter(pc.is_in(group["type"], pa.array(TRAJECTORY_EVENTS))).to_pylist():
                 events[event["run_id"]].append((event["type"], event["node_id"], loads(event["data"])))
-        for run in shards.rows(shard, "runs", ["run_id", "name"]):
-            for row in trajectory_rows(run["name"], ideas[run["run_id"]], events[run["run_id"]]):
+        for run in shards.rows(shard, "runs", ["run_id", "name", "path"]):
+            name = run["name"] and own_name(run["name"], run["path"])
+            for row in trajectory_rows(name, ideas[run["run_id"]], events[run["run_id"]]):
                 target.write_line(json.dumps(row, ensure_ascii=False))
 
 
