@@ -45,6 +45,20 @@ def test_counts_agree_with_a_plain_loop(tmp_path, ids):
     assert [(t["tool_calls"], t["repeated_calls"], t["failed_calls"], t["finished"]) for t in traces] == expected
 
 
+def test_a_count_is_null_where_the_log_cannot_tell(tmp_path):
+    asks = say("assistant", "", tool_calls=[call("c")])
+    cases = [
+        (chat("q", "a", "And?", "b"), [0, 0, 0, 0, 0, 0]),
+        (chat("q", '<tool_call>{"name": "run"}</tool_call>'), [None] * 6),
+        (chat("q", "```bash\nls\n```", "<returncode>1</returncode>", "b"), [None] * 6),
+        (chat("q", asks), [1, None, None, None, 0, 0]),
+        (chat("q", *step("a", "Exit code: 0"), asks), [2, 0, 0, 0, 0, 0]),
+        (chat("q", *step("a", "Exit code: 1"), *step("b", "No such file", x=1)), [2, None, None, 1, 0, 0]),
+    ]
+    traces = table(built(tmp_path, [log for log, _ in cases]), "traces")
+    assert [[trace[f"{kind}_calls"] for kind in KINDS] for trace in traces] == [counts for _, counts in cases]
+
+
 def test_malformed_calls(tmp_path):
     tools = [{"type": "function", "function": {"name": "run", "parameters": {"type": "object", "required": ["x"]}}}]
     broken = {"id": "c", "type": "function", "function": {"name": "run", "arguments": '{"x": '}}

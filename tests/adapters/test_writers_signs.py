@@ -249,7 +249,7 @@ def test_a_completion_log_keeps_native_calls_and_usage_and_drops_tool_classes(bu
     ]
     out = built({f"{at}/m.json": [fixed | log | {"timestamp": at + 1}] for at, log in enumerate(logs)})
     assert trained(out) == ["<function=tide>\n</function>", "Looking.", "Looking."]
-    assert column(out, "traces", "tool_calls") == [1, 0, 1] and column(out, "calls", "output_tokens") == [21] * 3
+    assert column(out, "traces", "tool_calls") == [1, None, 1] and column(out, "calls", "output_tokens") == [21] * 3
     assert column(out, "traces", "tools") == [None] * 3
 
 
@@ -305,6 +305,9 @@ def test_no_reply_is_trained_without_what_lies_beside_its_messages(built):
             chat("a machine's", env={"system": "Debian 12"}),
             chat("behind Amp's result", use, amp),
             {"messages": [ASK, said("assistant", "cancelled", state={"type": "cancelled"})]},
+            chat("behind a mention", ASK | {"fileMentions": {"files": [{"content": "Tides are in the table."}]}}),
+            {"messages": [ASK, said("assistant", "Rate limit exceeded.", error=True)]},
+            {"messages": [ASK, said("assistant", "[external_agent_tool_result]\n14:00")]},
             chat("in Docker", image="python:3.12"),
         ]
     )
@@ -335,6 +338,31 @@ def test_messages_are_not_joined_across_conversations_holes_or_branches(built):
     assert column(out, "rejects", "line") == [3, 4]
 
 
+def test_a_file_of_messages_is_cut_and_ordered_as_it_says(built):
+    def pair(name, **keys):
+        return [said("user", f"{name}?", **keys), said("assistant", name, **keys)]
+
+    def numbered(turns, key, *places):
+        return [turn | {key: place} for turn, place in zip(turns, places, strict=True)]
+
+    system = said("system", "S")
+    out = built(
+        {
+            "arrays.jsonl": [pair("a"), pair("b")],
+            "again.jsonl": [system, *pair("c"), system, *pair("d")],
+            "tasks.jsonl": pair("e", task_id=1) + pair("f", task_id=2),
+            "turns.jsonl": pair("g", run_id=1, chat_id=1) + pair("h", run_id=2, chat_id=1),
+            "newest.jsonl": numbered(pair("i")[::-1], "created_at", "2026-01-02T00:00", "2026-01-01T00:00"),
+            "restart.jsonl": numbered(pair("j") + pair("k"), "turn", 0, 1, 0, 1),
+            "roo.json": [[*pair("l"), said("assistant", "So far: l.", isSummary=True), *pair("m")]],
+            "gemini.json": [[{"role": "user", "parts": [{"text": "n?"}]}, {"role": "model", "parts": [{"text": "n"}]}]],
+        }
+    )
+    alone = [[f"{name}?", name] for name in "abefiln"]
+    assert texts(out) == sorted([*alone, ["S", "c?", "c"], ["S", "d?", "d"], ["g?", "g", "h?", "h"]])
+    assert column(out, "rejects", "path") == ["logs/restart.jsonl"]
+
+
 @pytest.mark.parametrize(
     ("record", "hint"),
     [
@@ -342,6 +370,7 @@ def test_messages_are_not_joined_across_conversations_holes_or_branches(built):
         ({"asked": [ASK], "reply": [ANSWER]}, "--map prompt=asked,completion=reply$"),
         ({"log": [ASK, ANSWER], "used": {"tools": ["tide"]}}, "--map messages=log$"),
         ({"rows": [{"log": [ASK, ANSWER]}, {"log": [ASK, CALLS]}]}, r"""jq -c '.\["rows"\]\[\]' FILE"""),
+        ([{"event": "start"}, {"said": ASK}, {"said": ANSWER}], r"""jq -c '.\[\] \| .\["said"\] \| objects"""),
     ],
 )
 def test_the_hint_for_an_unknown_file_works(built, record, hint):

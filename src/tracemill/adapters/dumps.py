@@ -15,6 +15,8 @@ from tracemill.model.jsontext import loads
 _NOTHING = frozenset(("None", "null", "undefined", "nan"))
 _FIRST_KEYS = "role|type|id|call_id|function|content|choices|messages|index|tool_calls|arguments|name|text|parts"
 _CLASS = r"(?:[A-Z]\w*)?(?:Call|Message|Block|Completion|Response|Choice|Content|Part|Result|Output|Generation)\w*"
+# What Codex and Hermes write in the assistant's name for the calls and results of a session that they imported.
+_IMPORTED = r"\[(?:external_agent_tool_(?:call|result)|ran tool)[:\]]"
 
 # How every dump begins, in a syntax that Arrow shares with Python.
 _OPENINGS = (
@@ -24,6 +26,7 @@ _OPENINGS = (
     r"\[?\"?(?:role|content)='",
     rf"\[?\s*\{{\s*[\"'](?:{_FIRST_KEYS})[\"']\s*:",
     "(?i:system|developer|user): ",
+    _IMPORTED,
 )
 OPENING = f"^(?:{'|'.join(_OPENINGS)})"
 _OPENING = re.compile(OPENING)
@@ -54,7 +57,8 @@ def is_dump(message: Message, text: str, kind: LogKind, is_first: bool, has_stop
         if text in _NOTHING:
             # It is also a fair answer, which a stop reason vouches for.
             return bool(message.tool_calls) or not has_stop_reason
-        return _is_printed(text) or _is_wire_json(text)
+        # A model that goes on from such a session did see that text.
+        return _is_printed(text) or _is_wire_json(text) or bool(message.sampled and re.match(_IMPORTED, text))
     # In a session, the client logs what the user typed.
     if kind is LogKind.SESSION:
         return False

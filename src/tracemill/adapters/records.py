@@ -202,13 +202,15 @@ def objects_in(file: SourceFile, sink: "Sink", is_record: IsRecord) -> Iterator[
     return records_in(replace(file, kind=UNSEEN), sink, is_record)
 
 
-def values_in(file: SourceFile, limit: int, is_record: IsRecord) -> Iterable[Decoded]:
+def values_in(
+    file: SourceFile, limit: int, is_record: IsRecord, on_array: json_array.OnArray = lambda: None
+) -> Iterable[Decoded]:
     """Decodes the records of a file in any container, without counting or rejecting them."""
     container = _find_container(file)
     if container == "parquet":
         return parquet_rows.rows(file, limit)
     if container == "array":
-        return json_array.elements(file, limit, is_record)
+        return json_array.elements(file, limit, is_record, on_array)
     return map(decode_frame, framing.lines(file, limit))
 
 

@@ -25,6 +25,12 @@ _TEXT_COLUMNS = ("content", "parts", "reasoning")
 _OPENING_CHARACTERS = 120
 # What a client puts before the user's own words, such as <system-reminder> or <environment_context>.
 _INJECTED = r"(?s)\A(?:\s*<\w+[-_][\w-]+>.*?\n</\w+[-_][\w-]+>)+\s*"
+_CALL_TAG = r"<(tool_call>|function=|function_calls>|invoke name=|execute_(bash|ipython)>|search>|\|python_tag\|>)"
+# How harnesses without tool calling begin the user's turn that holds an action's result.
+_OBSERVATION = (
+    r"\A\s*(<(returncode|tool_response|observation)>|(OBSERVATION|Observation|API output|FUNCTION RESPONSE):"
+    r"|EXECUTION RESULT of|(New|Current) Terminal (Output|Screen):|\[\w+( for [^\n]*)?\] Result:)"
+)
 
 
 class Forest:
@@ -164,12 +170,13 @@ def add_signals(traces: pa.Table, messages: pa.Table, read: Read) -> tuple[pa.Ta
     the attachments that they refer to. Those are hashed as Base64, so that no id depends on how they are stored.
     """
     forest = Forest(traces, messages)
-    none = np.zeros(traces.num_rows, np.int32)
-    counts = {f"{kind}_calls": pa.array(none) for kind in ("tool", *FAULTS)}
+    unread = _may_call_in_text(forest)
+    none = pa.array(np.zeros(traces.num_rows, np.int32), mask=unread)
+    counts = {f"{kind}_calls": none for kind in ("tool", *FAULTS)}
     if len(forest["tool_calls"].values):
         calls = ToolCalls(forest)
         faults = calls.faults()
-        counts = _call_counts(forest, calls, faults)
+        counts = _call_counts(forest, calls, faults, unread)
         messages = _with_columns(messages, faults=_faults_by_reply(forest, calls, faults))
     can_tell = forest.count(flags(forest["interruption"].is_valid())) > 0
     interruptions = pa.array(forest.count(flags(forest["interruption"])), mask=~can_tell)
@@ -187,15 +194,34 @@ def add_signals(traces: pa.Table, messages: pa.Table, read: Read) -> tuple[pa.Ta
     return traces, messages
 
 
-def _call_counts(forest: Forest, calls: ToolCalls, faults: dict[str, np.ndarray]) -> dict[str, pa.Array]:
-    """Returns each trace's counts of calls. A count of outcomes is null where none of its results has one."""
+def _call_counts(
+    forest: Forest, calls: ToolCalls, faults: dict[str, np.ndarray], unread: np.ndarray
+) -> dict[str, pa.Array]:
+    """Returns each trace's counts of calls. Where the log cannot tell that there were none, a count is null, not 0."""
     results = calls.result[calls.sampled & (calls.result != NO_ROW)]
-    judged = results[flags(forest["outcome"].is_valid())[results]]
-    unknown = (forest.count(results) > 0) & (forest.count(judged) == 0)
-    return {
-        f"{kind}_calls": pa.array(forest.count(calls.reply[marked]), mask=unknown if kind in OUTCOMES else None)
-        for kind, marked in {"tool": calls.sampled, **faults}.items()
-    }
+    unjudged = results[flags(forest["outcome"].is_null())[results]]
+    has_calls = forest.count(calls.reply[calls.sampled]) > 0
+    uncounted = unread & ~has_calls
+    lacks_outcomes = uncounted | (forest.count(unjudged) > 0) | (has_calls & (forest.count(results) == 0))
+    counts = {}
+    for kind, marked in {"tool": calls.sampled, **faults}.items():
+        count = forest.count(calls.reply[marked])
+        unknown = lacks_outcomes if kind in OUTCOMES else uncounted
+        counts[f"{kind}_calls"] = pa.array(count, mask=unknown & (count == 0))
+    return counts
+
+
+def _may_call_in_text(forest: Forest) -> np.ndarray:
+    """Returns for each trace whether a reply seems to make calls in its text, or was logged only as tokens."""
+    content, replies = forest["content"], flags(forest["sampled"])
+    only_tokens = flags(forest["token_ids"].is_valid()) & ~flags(pc.not_equal(content, ""))
+    writes_call = replies & (only_tokens | flags(pc.match_substring_regex(content, _CALL_TAG)))
+    answers = np.flatnonzero((forest.parents != NO_ROW) & replies[forest.parents])
+    texts = content.take(answers)
+    is_result = forest.equals("role", "tool")[answers] | flags(pc.match_substring_regex(texts, _OBSERVATION))
+    # SWE-agent's results have no opening of their own, and end in the shell's prompt.
+    is_result |= flags(pc.ends_with(texts, "\nbash-$"))
+    return np.asarray(forest.count(writes_call) + forest.count(answers[is_result]) > 0)
 
 
 def _faults_by_reply(forest: Forest, calls: ToolCalls, faults: dict[str, np.ndarray]) -> pa.Array:

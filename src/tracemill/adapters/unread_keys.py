@@ -11,7 +11,9 @@ from tracemill.model.incomplete import Gap, note_unknown
 from tracemill.providers.messages import LOOKS_LIKE_CALLS
 from tracemill.providers.requests import LOOKS_LIKE_PROMPT
 
-_LOOKS_LIKE_CONTEXT = re.compile(r"(?i)inputs?|input_text|(retrieved_?)?(contexts?|documents?|docs|passages?|chunks)")
+_LOOKS_LIKE_CONTEXT = re.compile(
+    r"(?i)inputs?|input_text|fileMentions|(retrieved_?)?(contexts?|documents?|docs|passages?|chunks)"
+)
 _SYSTEM_KEY = re.compile(r"(?i)(system|sys|developer)_?(prompt|message|msg|instruction)s?")
 # Under these, `system` and `instructions` are the model's too. Elsewhere they may be a machine's or an annotator's.
 _ENVELOPES = frozenset(("session", "request", "agent", "config", "settings", "params"))

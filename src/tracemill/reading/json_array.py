@@ -11,6 +11,7 @@ from tracemill.reading.framing import KEPT_OF_OVERSIZE, Frame, too_large
 from tracemill.reading.token_json import Decoded, decode_frame
 
 IsRecord = Callable[[dict[str, Any]], object]
+OnArray = Callable[[], object]
 
 _parse = json.JSONDecoder(strict=False).raw_decode
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
@@ -22,16 +23,17 @@ _MARGIN = 16
 _LONGEST_OPENING = 1024
 
 
-def elements(file: SourceFile, limit: int, is_record: IsRecord) -> Iterator[Decoded]:
+def elements(file: SourceFile, limit: int, is_record: IsRecord, on_array: OnArray = lambda: None) -> Iterator[Decoded]:
     """Yields the decoded elements, numbered from 1. Objects that follow each other with no array around them count.
 
     Damage leaves quotes and brackets unbalanced, so reading goes on at the next object that `is_record` accepts.
+    A file may hold several arrays in a row, and `on_array` is called as each opens.
     """
     number = 1
     try:
         with file.open() as stream:
             window = _Window(stream, limit)
-            for line, raw, fault in _element_frames(window, is_record):
+            for line, raw, fault in _element_frames(window, is_record, on_array):
                 frame, value, surrogates = decode_frame(Frame(number, raw, fault))
                 if frame.fault:
                     frame = frame._replace(fault=f"element {number}, from line {line} of the file: {frame.fault}")
@@ -107,13 +109,15 @@ class _Window:
         return found[0] if found else None
 
 
-def _element_frames(window: _Window, is_record: IsRecord) -> Iterator[Frame]:
+def _element_frames(window: _Window, is_record: IsRecord, on_array: OnArray) -> Iterator[Frame]:
     """Yields a frame for each element, whose `line` is the line of the file on which the element begins."""
     inside, usual_opening = False, None
     while mark := window.peek():
         if mark in ",]" or (mark == "[" and not inside):
             if mark != ",":
                 inside = mark == "["
+            if mark == "[":
+                on_array()
             window.take(1)
             continue
         line, opening = window.line, window.opening()

@@ -9,7 +9,8 @@ from tracemill.model.incomplete import Incomplete
 from tracemill.model.jsontext import loads
 from tracemill.providers.stop_reasons import hit_limit, note_stop_reason, why_unfinished
 
-_ENDING_KEY = re.compile(r'(_reason|Reason|"state)":')
+_ENDING_KEY = re.compile(r'(_reason|Reason|"(state|status|error|isError|unfinished|done))":')
+_BROKEN_OFF = ("cancelled", "canceled", "aborted", "interrupted", "error", "streaming", "in_progress", "incomplete")
 _LIMIT = re.compile(
     r"(?i)exit_(cost|context)|limits?_?exceeded|max(imum)?[_ ](steps|iter)|time|(length|window)_?exceeded"
 )
@@ -48,9 +49,10 @@ def note_stop_reasons(trace: Trace, record_reason: Any) -> None:
 
 
 def _own_stop_reason(extra: dict[str, Any]) -> Any:
-    """Returns the stop reason on a turn. Amp has it in `state`, whose type also tells of a reply that never ended."""
+    """Returns the stop reason on a turn. Amp has it in `state`. Chat apps flag a reply that broke or is their error."""
     state = extra["state"] if type(extra.get("state")) is dict else {}
-    if state.get("type") in ("cancelled", "error", "streaming"):
+    is_flagged = extra.get("done") is False or any(extra.get(key) is True for key in ("error", "isError", "unfinished"))
+    if is_flagged or state.get("type") in _BROKEN_OFF or extra.get("status") in _BROKEN_OFF:
         return "aborted"
     return first_of(state | extra, "finish_reason", "stop_reason", "finishReason", "stopReason")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from tracemill.adapters.transcripts.masks import flag
 from tracemill.adapters.transcripts.shapes import SHAPE_KEYS, holds_turns, take_conversations
+from tracemill.adapters.transcripts.turns import is_turn, role_in
 from tracemill.errors import BadRecord
 from tracemill.model.jsontext import dumps, finite, loads
 from tracemill.providers import gemini
@@ -154,11 +155,31 @@ def _advice_for(head: Head) -> str | None:
             continue
         if listing := _list_of_records(record, guess):
             steps = "".join(f"[{step if step.isdecimal() else dumps(step)}]" for step in listing.split("."))
-            command = f"jq -c {shlex.quote(f'.{steps}[]')} FILE > rows.jsonl"
+            command = _jq_command(head, f".{steps}[]", "rows.jsonl")
             return f"{keys} `{listing}` lists conversations. Write each as a line, and build from those: {command}"
         argument = ",".join(f"{field}={path}" for field, path in guess.items())
         return f"{keys} To read it, try --map {shlex.quote(argument)}"
+    if head.container != "parquet" and (selection := _selection_of_turns(head.first_objects())):
+        command = _jq_command(head, selection, "messages.jsonl")
+        return f"{keys} If its messages are one conversation, write them alone, and build from those: {command}"
     return f"{keys} If it holds conversations, say where: --map messages=PATH or --map prompt=PATH,completion=PATH"
+
+
+def _jq_command(head: Head, of_record: str, output: str) -> str:
+    """Returns the command that applies a jq filter to each record of a file."""
+    each = ".[] | " if head.data.lstrip().startswith(b"[") else ""
+    return f"jq -c {shlex.quote(each + of_record)} FILE > {output}"
+
+
+def _selection_of_turns(records: list[dict[str, Any]]) -> str | None:
+    """Returns a jq filter for the turns that lie among other records or inside them, one to a record."""
+    for key in (None, *islice(dict.fromkeys(key for record in records for key in record), _KEYS_SHOWN)):
+        values = records if key is None else [record.get(key) for record in records]
+        turns = [turn for turn in values if is_turn(turn) and "role" in turn]
+        if {"user", "assistant"} <= set(map(role_in, turns)) and (key or len(turns) < len(records)):
+            inner = "" if key is None else f".[{dumps(key)}] | objects | "
+            return f"{inner}select(.role and (.content or .tool_calls))"
+    return None
 
 
 def _guesses(record: dict[str, Any]) -> Iterator[dict[str, str]]:

@@ -31,7 +31,7 @@ _CONTENT_KEYS = ("content", "value", "text")
 _MESSAGE_BODY_KEYS = frozenset(_CONTENT_KEYS).union(
     "system_prompt tool_calls function_call function_calls reasoning reasoning_content thinking".split()
 )
-_DOCUMENTS_KEY = re.compile(r'(?i)"((?:retrieved_?)?(?:contexts?|documents?|docs|passages?|chunks))":')
+_DOCUMENTS_KEY = re.compile(r'(?i)"((?:retrieved_?)?(?:contexts?|documents?|docs|passages?|chunks)|fileMentions)":')
 _THOUGHT = re.compile(r"\s*<think>\n?(.*?)\n?</think>", re.DOTALL)
 
 
