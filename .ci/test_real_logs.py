@@ -5,10 +5,12 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 from coding_logs import conversations, texts, totals
-from support import FIXTURES, ROOT, build, manifest, needs_module, table, view, write_jsonl
+from support import FIXTURES, ROOT, build, manifest, needs_module, run, table, view, write_jsonl
 from writers import test_traces_export as traces_export
 
 # For the rule that nothing is skipped in CI, and for the tokenizer and the templates.
@@ -116,6 +118,27 @@ def test_nine_in_ten_replies_of_real_coding_sessions_are_kept(tmp_path, tokenize
     out = build(logs, tmp_path / "out", views=["sft", "sft-tokens"], workers=1, **options)
     offered, kept = (sum(len(row["nodes"]) for row in view(out, each)) for each in ("sft", "sft-tokens"))
     assert kept >= 0.9 * offered > 40
+
+
+def test_one_command_takes_six_agents_to_rows_that_trl_trains(tmp_path, out, trl_templates):
+    shared = SAMPLES.parent
+    logs = [PUBLIC / "claude-code", PUBLIC / "codex"]
+    logs += [shared / "cases/public" / name for name in ("pi", "opencode", "openhands", "swe-agent")]
+    options = (
+        "--toolset basic --strip reminders --max-tokens 16k --overflow window --max-tool-output 2k "
+        "--view sft --view sft-tokens --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --chat-template"
+    )
+    run("build-dataset", *logs, "-o", out, *options.split(), trl_templates / "qwen3_training.jinja")
+
+    rows = view(out, "sft")
+    calls = [call for row in rows for reply in row["completion"] for call in reply.get("tool_calls", ())]
+    assert {call["function"]["name"] for call in calls} == {"bash", "read", "write", "edit"}
+    sources = {trace["trace_id"]: trace["source"] for trace in table(out, "traces")}
+    assert {sources[row["trace_id"]] for row in rows} == {folder.name for folder in logs}
+    offered = view(build(logs, tmp_path / "plain", views=["sft"]), "sft")
+    assert sum(len(row["nodes"]) for row in rows) >= 0.7 * sum(len(row["nodes"]) for row in offered)
+    assert 8192 < max(len(row["input_ids"]) for row in view(out, "sft-tokens")) <= 16384
+    subprocess.run([sys.executable, shared / "acceptance/train_step.py", "sft", out, "sft"], check=True)
 
 
 # Harbor and ATIF
