@@ -54,7 +54,7 @@ def report_html(dataset: Dataset) -> str:
     runs = run_totals(dataset)
     page = templates("tracemill.explore").get_template("page.html")
     return page.render(
-        plots(dataset, runs),
+        folder_plots(dataset, runs) | run_plots(dataset, runs),
         name=dataset.manifest.get("name") or dataset.folder.rpartition("/")[2],
         manifest=dataset.manifest,
         token_tables=zip((KEPT, LOST), token_rows(dataset.manifest["views"]), strict=True),
@@ -64,21 +64,27 @@ def report_html(dataset: Dataset) -> str:
     )
 
 
-def plots(dataset: Dataset, runs: pl.DataFrame) -> dict[str, Any]:
-    """Returns the plots and tables that the viewer's overview has too. `runs` is the result of `run_totals`."""
-    with_ideas = _largest(runs.filter(col("ideas") > 0), "ideas")
-    with_traces = _largest(runs.filter(col("usable") > 0), "scored", "usable")
-    tokens = sample_tokens(shards.shards_in(dataset.files), [run["run_id"] for run in with_traces])
-    rollouts = (rollout_charts(dataset, run, tokens[run["run_id"]]) for run in with_traces)
+def folder_plots(dataset: Dataset, runs: pl.DataFrame) -> dict[str, Any]:
+    """Returns the plots and tables of all runs together, which the viewer has too. `runs` is from `run_totals`."""
     return {
         "runs": runs.head(_RUNS_LISTED).to_dicts(),
         "run_count": runs.height,
         "run_figures": _run_figures(runs),
         "training": training_charts(dataset, runs),
         "comparisons": usual_comparisons(table_or_empty(dataset, "traces"), runs),
+        "lengths": length_charts(table_or_empty(dataset, "traces")),
+    }
+
+
+def run_plots(dataset: Dataset, runs: pl.DataFrame) -> dict[str, Any]:
+    """Returns the plots of the largest runs, one run at a time."""
+    with_ideas = _largest(runs.filter(col("ideas") > 0), "ideas")
+    with_traces = _largest(runs.filter(col("usable") > 0), "scored", "usable")
+    tokens = sample_tokens(shards.shards_in(dataset.files), [run["run_id"] for run in with_traces])
+    rollouts = (rollout_charts(dataset, run, tokens[run["run_id"]]) for run in with_traces)
+    return {
         "idea_runs": [idea_charts(dataset, run) for run in with_ideas],
         "idea_run_count": runs.filter(col("ideas") > 0).height,
-        "lengths": length_charts(table_or_empty(dataset, "traces")),
         "rollout_runs": sorted((run for run in rollouts if run.charts), key=lambda run: -len(run.charts)),
     }
 

@@ -196,6 +196,8 @@ def _each_once(visit: Visit, transcript: Transcript) -> list[Shown]:
 def _reward_parts(trace: dict[str, Any]) -> dict[str, tuple[float | None, float | None]]:
     """Returns the score and the weight of each part of a trace's reward, and then what each `--score` gave."""
     parts = {name: part or {} for name, part in loads(trace["rewards"] or "{}").items()}
+    if list(parts) == ["reward"] and parts["reward"].get("score") == trace["reward"]:
+        parts = {}
     parts |= {name: {"score": score} for name, score in loads(trace["scores"] or "{}").items()}
 
     def number(value: object) -> float | None:

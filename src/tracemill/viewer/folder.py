@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -31,8 +30,8 @@ class Build:
         dataset.require_table("traces")
         self.dataset = dataset
         self.stamp = xxh3_64_hexdigest(msgspec.json.encode(dataset.manifest))
-        # What the overview draws, once it has been drawn.
-        self.plots: dict[str, Any] | None = None
+        # What the overview draws, as far as it has been drawn.
+        self.plots: dict[str, dict[str, Any]] = {}
         self._lock = threading.Lock()
         self._media, self._reading_media = Media.of_folder(dataset.files), threading.Lock()
         self._lists: dict[Query, tuple[TraceList, threading.Lock]] = {}
@@ -99,15 +98,18 @@ class Folder:
                 self._seen = stat
             return self._build
 
-    def read(self, reader: Callable[[Build], T]) -> T:
-        """Returns what `reader` makes of the latest build. It starts again if another build comes in between."""
+    def read(self, reader: Callable[[Build], T], *, exact: bool = True) -> T:
+        """Returns what `reader` makes of the latest build. It starts again if another build comes in between.
 
-        def attempt() -> T:
-            build = self.latest()
-            with one_build(self.location, build.dataset.manifest):
-                return reader(build)
-
-        for _ in range(_ATTEMPTS - 1):
-            with suppress(Rebuilt):
-                return attempt()
-        return attempt()
+        Without `exact`, it does so only if the reader failed.
+        """
+        for _ in range(_ATTEMPTS):
+            build, results = self.latest(), []
+            try:
+                with one_build(self.location, build.dataset.manifest):
+                    results.append(reader(build))
+            except Rebuilt:
+                if exact or not results:
+                    continue
+            return results[0]
+        raise Rebuilt(f"{self.location} is being rebuilt faster than this page can be read. It will be tried again.")

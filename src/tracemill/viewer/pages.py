@@ -50,8 +50,8 @@ class Visit(NamedTuple):
     review: Review | None
     # The parameters in its address.
     given: dict[str, str]
-    # Whether it comes from a page that is already on the screen, and so can wait for what is slow.
-    waits: bool
+    # The plots that it waits for. Only a page that is already on the screen waits for any.
+    awaited: list[str]
 
     def parsed(self, kind: type[T]) -> T:
         """Returns the parameters that a struct declares."""
@@ -91,11 +91,13 @@ def url(path: str, query: Query | None = None, /, **changes: object) -> str:
 
 
 def overview(visit: Visit) -> Page:
-    """The counts come at once. The page then asks again, and waits for the plots."""
+    """The counts come at once. The page then asks again, and waits for the first plots, and then for the rest."""
     build = visit.build
-    if visit.waits:
-        with _DRAWING:
-            build.plots = build.plots or report.plots(build.dataset, run_totals(build.dataset))
+    for name, draw in (("folder", report.folder_plots), ("runs", report.run_plots)):
+        if name in visit.awaited:
+            with _DRAWING:
+                if name not in build.plots:
+                    build.plots[name] = draw(build.dataset, run_totals(build.dataset))
     views = {}
     for name, entry in build.dataset.manifest["views"].items():
         sources = entry.get("sources", {})
@@ -103,7 +105,7 @@ def overview(visit: Visit) -> Page:
         trained = Counter({source: counts["trained_tokens"] for source, counts in sources.items()})
         views[name] = {**entry, "trained": +trained, "lost": lost}
     is_training_run = build.dataset.traces.select(2 * col("step").count() > pl.len()).collect().item()
-    values = {"views": views, "plots": build.plots, "rejects": report.first_rejects(build.dataset)}
+    values = {"views": views, "drawn": build.plots, "rejects": report.first_rejects(build.dataset)}
     return Page("overview.html", values | {"behind": _behind, "is_training_run": is_training_run})
 
 

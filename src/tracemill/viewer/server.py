@@ -7,6 +7,7 @@ import socket
 import threading
 import webbrowser
 from collections.abc import Callable
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -25,6 +26,7 @@ from tracemill.errors import TracemillError, UsageError
 from tracemill.explore.dataset import Dataset
 from tracemill.explore.report import templates
 from tracemill.explore.search import equal_to
+from tracemill.folder.manifest import Rebuilt
 from tracemill.viewer import conversation, pages
 from tracemill.viewer.folder import Build, Folder
 from tracemill.viewer.pages import Page, Visit
@@ -152,19 +154,24 @@ class _Site:
         return self._failure(request, "The viewer has no such page.", 404)
 
     def _page(self, request: Request) -> Response:
+        given = {name: value for name, value in request.query_params.items() if value}
+        awaited, stamp = request.headers.get("x-wait", "").split(), ""
+
         def answer(build: Build) -> Response:
+            nonlocal stamp
             stamp = self._stamp(build)
-            given = {name: value for name, value in request.query_params.items() if value}
-            page = _PAGES[request.url.path](Visit(build, self._review, given, "x-wait" in request.headers))
+            page = _PAGES[request.url.path](Visit(build, self._review, given, awaited))
             return page if isinstance(page, Response) else self._render(request, page, build.dataset, stamp)
 
         try:
-            return self._folder.read(answer)
+            # A watched run can be rebuilt in less time than its plots take. They are drawn again for the next build.
+            return self._folder.read(answer, exact=request.url.path != "/")
         except (TracemillError, OSError) as error:
-            return self._failure(request, str(error), 400 if isinstance(error, UsageError) else 404)
+            status = 400 if isinstance(error, UsageError) else 503 if isinstance(error, Rebuilt) else 404
+            return self._failure(request, str(error), status, stamp)
 
-    def _failure(self, request: Request, message: str, status: int) -> Response:
-        return self._render(request, Page("failure.html", {"message": message}, status), None, "")
+    def _failure(self, request: Request, message: str, status: int, stamp: str = "") -> Response:
+        return self._render(request, Page("failure.html", {"message": message}, status), None, stamp)
 
     def _render(self, request: Request, page: Page, dataset: Dataset | None, stamp: str) -> Response:
         shared: dict[str, Any] = {"path": request.url.path, "manifest": dataset and dataset.manifest, "stamp": stamp}
@@ -185,7 +192,8 @@ class _Site:
         def save(body: bytes) -> dict[str, Any]:
             if self._review is None:
                 raise TracemillError("a release takes no verdicts.")
-            before, after = self._review.save(self._folder.latest(), msgspec.json.decode(body, type=Change))
+            append = partial(self._review.save, change=msgspec.json.decode(body, type=Change))
+            before, after = self._folder.read(append, exact=False)
             states = [{"verdict": each.verdict, "note": each.note} for each in (before, after)]
             return {"before": states[0], "after": states[1]}
 

@@ -194,7 +194,8 @@ addEventListener("change", (event) => event.target.matches("select, [type=checkb
 // Keeping up
 
 async function load(address) {
-  const response = await fetch(address, { headers: { "X-Wait": "1" } });
+  const response = await fetch(address, { headers: { "X-Wait": one(".pending.first") ? "folder" : "folder runs" } });
+  if (response.status >= 500) throw new Error(response.statusText);
   return new DOMParser().parseFromString(await response.text(), "text/html");
 }
 
