@@ -43,7 +43,7 @@ def export(
 
     check_target(out, file)
     with _output_file(file) as stream:
-        done = export_from(out, name, stream, split, lambda text: console.warn([text]))
+        done = export_from(out, name, stream, split, lambda text: console.warn([text]), None if file == "-" else file)
     console.warn(done.warnings)
     if file != "-":
         console.say(f"Wrote {done.rows:,} rows to {file}")

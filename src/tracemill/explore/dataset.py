@@ -177,7 +177,7 @@ class Dataset:
         """Writes one export as `tracemill export` does, and returns the number of its rows."""
         check_target(self.folder, os.fspath(file))
         with atomic_write(os.fspath(file)) as stream:
-            done = export_from(self.folder, name, stream, split)
+            done = export_from(self.folder, name, stream, split, file=os.fspath(file))
         for warning in done.warnings:
             warnings.warn(warning, stacklevel=2)
         return done.rows

@@ -12,7 +12,7 @@ from tracemill import storage
 from tracemill.folder import shards
 from tracemill.folder.paths import DECISIONS
 from tracemill.folder.schema.columns import JSON_LIST, TEXT, schema_of
-from tracemill.folder.schema.views import VIEW_ROWS
+from tracemill.folder.schema.views import VIEW_ROWS, Vision
 from tracemill.folder.shards import Shard
 from tracemill.model.columns import Row
 from tracemill.storage.atomic_write import atomic_write
@@ -69,17 +69,22 @@ def decision_files(files: Mapping[str, Blob]) -> list[Blob]:
 
 
 def save_view(rows: pl.LazyFrame | pl.DataFrame, file: str | os.PathLike[str]) -> int:
-    """Writes rows from `Dataset.view` as Parquet whose messages `datasets` decodes, and returns their number."""
+    """Writes rows from `Dataset.view` as Parquet whose messages and images `datasets` decodes. Returns their number."""
     frame = rows.lazy()
     names = {field.name for row in VIEW_ROWS.values() for field in schema_of(row) if field.type == JSON_LIST}
     conversations = [name for name, kind in frame.collect_schema().items() if name in names and kind == pl.List(str)]
+    has_pictures = frame.collect_schema().get("images") == pl.List(pl.Struct({"bytes": pl.Binary, "path": pl.String}))
 
     def with_json(batch: pl.DataFrame) -> pa.Table:
         table = batch.to_arrow()
         for name in conversations:
             column = table[name].cast(pa.list_(TEXT)).cast(JSON_LIST)
             table = table.set_column(table.schema.get_field_index(name), name, column)
-        return table
+        if not has_pictures:
+            return table
+        pictures = schema_of(Vision).field("images")
+        table = table.set_column(table.schema.get_field_index("images"), pictures, table["images"].cast(pictures.type))
+        return table.replace_schema_metadata(Vision.schema_metadata)
 
     written, schema = 0, with_json(frame.clear().collect()).schema
     with atomic_write(os.fspath(file)) as stream, pq.ParquetWriter(stream, schema, compression="zstd") as writer:

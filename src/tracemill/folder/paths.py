@@ -13,6 +13,8 @@ from tracemill.model.columns import Row
 
 # Apart from tables/ and data/, so that a release, which takes those, never sees them.
 DECISIONS, EDITS = "decisions", "edits"
+# The folder in `exports/` for the image files that exports name.
+IMAGES = "images"
 _PATH = re.compile(r"(?:\A|/)(tables|data)/([^/]+)/(?:(\w+)-(\d+)(?:-\d+)?|[^/]+)\.parquet\Z")
 
 
@@ -46,6 +48,11 @@ def edits_path(number: int) -> str:
 
 def decisions_path(number: int) -> str:
     return f"{DECISIONS}/part-{number:06d}.parquet"
+
+
+def is_exported_image(path: str) -> bool:
+    """Tells whether a file of a folder is an image that goes with an export."""
+    return path.startswith(f"exports/{IMAGES}/")
 
 
 def parse_path(path: str) -> ShardPath | None:

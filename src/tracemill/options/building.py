@@ -184,6 +184,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     max_tool_output: Annotated[Count | None, Flag(ROWS, "N", stage="views", parse=parse_token_count, help=(
         "Shorten a tool result of more than N tokens to its start, its end and the lines that later replies quote."
     ))] = None
+    max_images: Annotated[Count | None, Flag(ROWS, "N", stage="views", help=(
+        "Keep only the latest N images in each row of vision or chat, and leave a short mark where an older one stood."
+    ))] = None
     strip: Annotated[tuple[Literal["ansi", "reminders", "attachments"], ...], Flag(ROWS, "KIND", stage="views", help=(
         "Remove this from conversations: ansi (terminal codes), reminders (blocks that a harness injects, and local "
         "commands) or attachments (such as images)."

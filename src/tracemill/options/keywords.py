@@ -73,6 +73,7 @@ class BuildOptions(ReleaseKeywords, total=False):
     overflow: Literal["drop", "cut", "window"] | None
     min_kept: float | None
     max_tool_output: int | str | None
+    max_images: int | None
     strip: Literal["ansi", "reminders", "attachments"] | Iterable[Literal["ansi", "reminders", "attachments"]] | None
     toolset: StrPath | None
     system: StrPath | None

@@ -75,6 +75,15 @@ _VIEWS = [
         ),
     ),
     View(
+        "vision",
+        on_release="redact text",
+        keeps_media=True,
+        trainer=(
+            "`SFTConfig(max_length=None)`, with the model's processor as `processing_class`. A limit would cut through "
+            "an image's tokens; build with `--max-tokens` instead."
+        ),
+    ),
+    View(
         "sft-tokens",
         on_release="retokenize",
         trainer=(
@@ -108,7 +117,8 @@ _VIEWS = [
     View("skills", on_release="redact text"),
 ]
 VIEWS = {view.name: view for view in _VIEWS}
-TEXT_VIEWS = tuple(view.name for view in _VIEWS if view.on_release == "redact text")
+# JSON can hold their rows, which is not true of the bytes in `vision`.
+TEXT_VIEWS = tuple(view.name for view in _VIEWS if view.on_release == "redact text" and view.name != "vision")
 
 _SLIME = "slime: `--prompt-data {path} --input-key prompt --label-key answer --tool-key tools --apply-chat-template`."
 
@@ -132,6 +142,7 @@ _EXPORTS = [
         "sharegpt",
         on_release="write again",
         view="sft",
+        media_view="chat",
         fuller="llamafactory",
         trainer=(
             "LLaMA-Factory: `dataset_dir: FOLDER/exports`, `dataset: sharegpt` and `cutoff_len: {length}`. It loses "
@@ -151,7 +162,11 @@ _EXPORTS = [
         "swift",
         on_release="write again",
         view="sft",
-        trainer="ms-swift: `swift sft --dataset {path} --max_length {length}`.",
+        media_view="chat",
+        trainer=(
+            "ms-swift: `swift sft --dataset {path} --max_length {length}`. If it has images, set "
+            "`ROOT_IMAGE_DIR=FOLDER/exports`."
+        ),
     ),
     Export(
         "verl",

@@ -15,11 +15,14 @@ from tracemill.folder.media import Media
 from tracemill.folder.paths import DECISIONS, EDITS, decisions_path, edits_path, view_path
 from tracemill.folder.shards import Shard, content_of, view_files, weight_of
 from tracemill.model.ids import stable_id
+from tracemill.model.numbers import counted
 from tracemill.options import Options
 from tracemill.reading.tokenizer import tokenizer_fingerprint
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, faults_among, listed_reasons, manifest_entry
 from tracemill.views.edits.supply import read_supplies
+from tracemill.views.images import NO_PROCESSOR, REFUSED
+from tracemill.views.reasons import Reason
 from tracemill.views.shard_views import ShardJob, measure_shard, shard_views
 from tracemill.views.trace_rows import DISTINCT, REPEATED, UNDECLARED, WRITTEN
 
@@ -27,6 +30,9 @@ from tracemill.views.trace_rows import DISTINCT, REPEATED, UNDECLARED, WRITTEN
 _TOKENIZER_COST = 30
 # Rows that hold more than this many times the tokens of their conversations get a warning.
 _MOST_REPETITION = 1.5
+# So does a view `vision` of more than this many times the bytes of the tables' images, unless it is small.
+_MOST_IMAGE_COPIES, _SMALL_VIEW_BYTES = 8, 100 << 20
+_IMAGES_SHOWN = 5
 
 
 class ShardPlan(NamedTuple):
@@ -63,6 +69,9 @@ def make_views(shards: Mapping[int, Shard], plans: Sequence[ShardPlan], options:
         *_undeclared_tool_warnings(counts),
         *_repetition_warnings(counts.get("sft", []), options),
         *_tree_warnings(counts.get("rl", []), options),
+        *_unseen_image_warnings(entries),
+        *_image_warnings([part for parts in counts.values() for part in parts]),
+        *_image_copy_warnings(files, shards, options),
     ]
     if options.tokenizes:
         from tracemill.views.tokens.sft_tokens import repetition_warnings
@@ -171,6 +180,42 @@ def _tree_warnings(rl: Sequence[ViewCounts], options: Options) -> list[str]:
     return [
         f"{repeated / tokens:.0%} of the tokens in rl repeat the start of another row of their trace, as when a "
         "template drops earlier reasoning. --view rl-tree holds each prefix once."
+    ]
+
+
+def _unseen_image_warnings(entries: Mapping[str, ViewEntry]) -> list[str]:
+    """Names the view `vision` if the text views left replies out for their images."""
+    blind = [
+        view
+        for view, entry in entries.items()
+        if Reason.BEHIND_MEDIA in entry["traces_left_out"] | entry["rows_left_out"]
+    ]
+    if not blind or "vision" in entries:
+        return []
+    return [f"replies behind images are left out of {', '.join(blind)}. --view vision trains them with their images."]
+
+
+def _image_warnings(parts: Sequence[ViewCounts]) -> list[str]:
+    """Names the images that were refused, and says if their tokens had to be estimated."""
+    remarks, warnings = _remarks(parts), []
+    if refused := sorted(remark.removeprefix(REFUSED) for remark in remarks if remark.startswith(REFUSED)):
+        lines = [f"the view vision refuses {counted(len(refused), 'image')}, and leaves out the replies behind:"]
+        more = [f"and {len(refused) - _IMAGES_SHOWN:,} more"] if len(refused) > _IMAGES_SHOWN else []
+        warnings.append("\n  ".join([*lines, *refused[:_IMAGES_SHOWN], *more]))
+    if errors := [remark.removeprefix(NO_PROCESSOR) for remark in remarks if remark.startswith(NO_PROCESSOR)]:
+        warnings.append(f"the tokens of images are estimated, since the model's processor failed: {min(errors)}")
+    return warnings
+
+
+def _image_copy_warnings(files: Mapping[str, Blob], shards: Mapping[int, Shard], options: Options) -> list[str]:
+    """Names `--max-images` if the rows of `vision` mostly repeat earlier images."""
+    written = sum(blob.size for blob in view_files(files, "vision").values())
+    distinct = sum(shard["media"].size for shard in shards.values() if "media" in shard)
+    if options.max_images or not distinct or written < max(_SMALL_VIEW_BYTES, _MOST_IMAGE_COPIES * distinct):
+        return []
+    return [
+        f"the view vision takes {written / distinct:.0f} times the room of the images, since each row holds all that "
+        "came before its reply. --max-images N keeps only the latest."
     ]
 
 

@@ -16,7 +16,9 @@ from tracemill import storage
 from tracemill.engine.commit.workspace import EDITABLE
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
+from tracemill.errors import TracemillError
 from tracemill.folder import manifest, shards
+from tracemill.folder.paths import is_exported_image
 from tracemill.release.lists import first_few
 from tracemill.release.redaction.attachments import FullRedactor, is_bare_image
 from tracemill.release.redaction.policy import Policy
@@ -57,6 +59,9 @@ def rescan(
     for path, blob in sorted(files.items()):
         if is_token_stream(path):
             continue
+        if is_exported_image(path):
+            tasks.append(Task(_scan_image, (path, blob, policy), path, blob.size))
+            continue
         if not path.endswith(".parquet"):
             is_export = "/" in path
             tasks.append(Task(_scan_lines, (path, blob, policy if is_export else for_own_words), path, blob.size))
@@ -90,10 +95,25 @@ def _scan_group(
     with shards.open_parquet(blob) as file:
         columns = text_columns(file.schema_arrow)
     for batch in batches(blob, columns, [group]):
+        if "images" in columns:
+            _check_images(path, batch["images"].flatten().field("bytes").unique().to_pylist(), policy)
         redacted, cells = redact_batch(batch, redactor)
         ledger.note_cells(cells, path, range(first_row, first_row + len(batch)), redacted, published=True)
         first_row += len(batch)
     return ledger.result({}, file=path)
+
+
+def _scan_image(store: BlobStore, path: str, blob: Blob, policy: Policy) -> Result:
+    _check_images(path, [storage.read_bytes(blob.location)], policy)
+    return Result()
+
+
+def _check_images(path: str, images: Sequence[bytes], policy: Policy) -> None:
+    """Ends the release unless these images were asked for, and have no metadata."""
+    if not all(policy.keep_images and is_bare_image(data) for data in images):
+        raise TracemillError(
+            f"the second scan found an image in {path} that may not be published. Nothing was written."
+        )
 
 
 def _scan_lines(store: BlobStore, path: str, blob: Blob, policy: Policy) -> Result:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
+from tracemill.folder.paths import is_exported_image
 from tracemill.folder.shards import open_parquet
 from tracemill.release.redaction.buffer import Buffer
 from tracemill.release.redaction.candidates import Shape, candidates, oddness, token_places
@@ -34,7 +35,11 @@ class Leftover(NamedTuple):
 
 def find_leftovers(redacted: Mapping[str, Blob], policy: Policy, runner: Runner) -> list[Leftover]:
     """Returns the most suspicious strings in the redacted files, the worst first."""
-    tasks = [Task(_search_file, (path, blob, policy.allowed), path, blob.size) for path, blob in redacted.items()]
+    tasks = [
+        Task(_search_file, (path, blob, policy.allowed), path, blob.size)
+        for path, blob in redacted.items()
+        if not is_exported_image(path)
+    ]
     results = runner.run("list what is left", tasks)
     return _most_suspicious(Leftover(*found) for result in results for found in result.metadata["leftovers"])
 

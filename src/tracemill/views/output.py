@@ -15,7 +15,7 @@ import xxhash
 from tracemill.folder.parquet import SHARD_BYTES, ParquetFile, release_freed
 from tracemill.folder.schema.arrow import Nesting, Values, flags, to_table
 from tracemill.folder.schema.columns import JSON_LIST, schema_of
-from tracemill.folder.schema.views import VIEW_ROWS
+from tracemill.folder.schema.views import VIEW_ROWS, Vision
 from tracemill.model.columns import Row
 from tracemill.model.jsontext import loads
 from tracemill.storage.blobs import Blob, BlobStore
@@ -73,6 +73,8 @@ class ViewOutput:
         self._owners.append(trace)
         characters = sum([len(text) for column in self._text_columns for text in getattr(row, column) or ()])
         self._held_bytes += _ROW_OVERHEAD_BYTES + (characters or _array_bytes(values))
+        if isinstance(row, Vision):
+            self._held_bytes += _array_bytes(row.images)
 
     def add_table(self, traces: np.ndarray, table: pa.Table) -> None:
         """Adds many rows. Rows of earlier traces may still follow, until `flush_if_full` has passed them."""

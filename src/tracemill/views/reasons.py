@@ -52,6 +52,7 @@ class Reason(StrEnum):
     BEHIND_MEDIA = "a reply follows an image or another attachment"
     NO_COUNTERPART = "a call has no counterpart in --toolset"
     UNGROUNDED = "a reply quotes text that its row would lack"
+    BAD_IMAGE = "a reply follows an image that is corrupt or too large"
     ALL_WITHDRAWN = "every reply was withdrawn"
 
     # Preference pairs. The first is no loss: the trace is the worse side, and is counted with the better one.

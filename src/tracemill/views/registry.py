@@ -11,6 +11,7 @@ from tracemill.views import chains, ideas, preference, rl, rl_tree, text
 from tracemill.views.reasons import LeftOut
 from tracemill.views.tokens.sft_tokens import sft_tokens
 from tracemill.views.view_input import ViewInput
+from tracemill.views.vision import vision
 
 Rows = Iterable[Row | LeftOut]
 
@@ -18,6 +19,7 @@ Rows = Iterable[Row | LeftOut]
 BRANCH_MAKERS: dict[str, Callable[[ViewInput, Conversation], Rows]] = {
     "sft": text.sft,
     "chat": text.chat,
+    "vision": vision,
     "sft-tokens": sft_tokens,
     "kto": text.kto,
 }

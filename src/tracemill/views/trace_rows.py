@@ -19,6 +19,7 @@ from tracemill.views.edits.grounding import Quotes
 from tracemill.views.edits.overflow import Fitter
 from tracemill.views.edits.stored import EditsWriter, row_key
 from tracemill.views.edits.supply import row_tools, undeclared
+from tracemill.views.images import ImageRuler, with_latest_images
 from tracemill.views.reasons import LeftOut, Reason
 from tracemill.views.registry import BRANCH_MAKERS, TRACE_MAKERS, Rows
 from tracemill.views.rl import repeated_tokens
@@ -38,6 +39,8 @@ class RowMaker:
 
     def __init__(self, view: View, context: ShardContext, edits: EditsWriter | None) -> None:
         self._view, self._options, self._ruler = view, context.options, context.ruler
+        if view.keeps_media:
+            self._ruler = ImageRuler(context.ruler.tokenizer, context.images)
         self._toolset = context.supplies.toolset
         self._has_tokens = view.on_release == "retokenize"
         self._edits = edits if self._has_tokens else None
@@ -67,12 +70,17 @@ class RowMaker:
             if not self._view.keeps_media:
                 whole, conversation = conversation, before_media(conversation)
                 yield from self._lose_each(whole.trained - conversation.trained, Reason.BEHIND_MEDIA)
-            if conversation.trained:
+            if self._view.keeps_media and self._options.max_images:
+                for start in with_latest_images(conversation, self._options.max_images):
+                    yield from self._conversation_rows(trace, start)
+            elif conversation.trained:
                 yield from self._conversation_rows(trace, conversation)
         for node in trace.incomplete_replies():
             yield from self._lose_each([node], trace.incomplete[node])
         if self._calls_undeclared:
             self.remarks[UNDECLARED] += 1
+        if self._view.keeps_media:
+            self.remarks.update(trace.context.images.take_remarks())
 
     def _conversation_rows(self, trace: ViewInput, conversation: Conversation) -> Iterator[Row | LeftOut]:
         texts = Counter[str]() if self._counts_text else None

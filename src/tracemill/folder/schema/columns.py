@@ -51,7 +51,7 @@ def schema_of(row_type: type[Row]) -> pa.Schema:
         if marks and isinstance(marks[-1], str):
             kind = _ARROW_TYPES[marks[-2]] if isinstance(marks[-2], Stored) else marks[-2]
             fields.append(pa.field(name, kind, metadata={"description": marks[-1]}))
-    return pa.schema(fields)
+    return pa.schema(fields, getattr(row_type, "schema_metadata", None))
 
 
 @cache

@@ -1,7 +1,7 @@
 """Declares the rows of the training views, and the decisions that say what each view did with each trace."""
 
 from typing import Annotated as Column
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -48,6 +48,7 @@ Improvement = Column[float | None, FLOAT, "The idea's reward minus that of the t
 PerToken = Column[np.ndarray | None, FLOATS, "As recorded, one per token; 0 where not sampled."]
 Phase = Column[str | None, TEXT, "`train` or `eval`, if the log says."]
 Model = Column[str | None, TEXT, "The model that was sampled."]
+_PICTURES = pa.list_(pa.struct([("bytes", pa.binary()), ("path", TEXT)]))
 _LOSS_WEIGHTS = pa.list_(pa.struct([("name", TEXT), ("values", FLOATS)]))
 
 
@@ -78,6 +79,24 @@ class Chat(ViewRow):
     trained: Column[list[bool], BOOLS, "For each message, whether it is a reply that no other row trains."]
     tools: Tools
     edited: Edited = False
+
+
+class Vision(ViewRow):
+    """One reply, behind its context and the images in that."""
+
+    branch: Branch
+    nodes: Nodes
+    num_tokens: Length
+    prompt: Prompt
+    completion: Column[list[str], JSON_LIST, "The reply."]
+    tools: Tools
+    images: Column[list[Picture], _PICTURES, "One for each part of type `image` in `prompt`, in order, as logged."]
+    edited: Edited = False
+
+    # With this in the file, `datasets` decodes the column as pictures.
+    schema_metadata: ClassVar[dict[str, str]] = {
+        "huggingface": '{"info":{"features":{"images":{"_type":"List","feature":{"_type":"Image"}}}}}'
+    }
 
 
 class SftTokens(ViewRow):
@@ -246,6 +265,7 @@ class Decision(Row, kw_only=True):
 VIEW_ROWS: dict[str, type[Row]] = {
     "sft": Sft,
     "chat": Chat,
+    "vision": Vision,
     "sft-tokens": SftTokens,
     "rl": Rl,
     "rl-tree": RlTree,

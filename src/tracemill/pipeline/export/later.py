@@ -1,10 +1,12 @@
 """Writes one export from a folder that is already built."""
 
 import io
+import os
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any, BinaryIO
 
 import msgspec
@@ -23,6 +25,7 @@ from tracemill.pipeline.export.stage import main_split
 from tracemill.pipeline.select.screen import CONTAMINATED_FILE
 from tracemill.pipeline.select.stage import select_traces
 from tracemill.pipeline.views import make_views
+from tracemill.storage.atomic_write import atomic_write
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.exports.registry import EXPORTERS
 from tracemill.views.exports.target import ExportTarget
@@ -39,9 +42,17 @@ def check_target(folder: str, file: str) -> None:
 
 
 def export_from(
-    folder: str, name: str, stream: BinaryIO, split: str | None = None, warn: Callable[[str], None] = warnings.warn
+    folder: str,
+    name: str,
+    stream: BinaryIO,
+    split: str | None = None,
+    warn: Callable[[str], None] = warnings.warn,
+    file: str | None = None,
 ) -> ExportTarget:
-    """Writes an export to the stream. A view that was not built is made on the way, with the build's own options."""
+    """Writes an export to the stream. A view that was not built is made on the way, with the build's own options.
+
+    `file` is where the stream leads, if that is a file. Images go into a folder beside it.
+    """
     if name not in EXPORTS:
         raise unknown_name("export", name, EXPORTS)
     export, folder = EXPORTS[name], storage.absolute(folder)
@@ -64,9 +75,15 @@ def export_from(
             options = msgspec.structs.replace(options, views=(export.view,), exports=(name,))
             files |= _make_view(folder, name, files, options, scratch)
         with io.BufferedWriter(_CheckedStream(stream, check), _CHECKED_BYTES) as checked:
-            target = ExportTarget(export, files, checked, split)
+            target = ExportTarget(export, files, checked, split, partial(_save_image, file) if file else None)
             EXPORTERS[name].write(target)
     return target
+
+
+def _save_image(export_file: str, name: str, data: bytes) -> None:
+    """Writes an image beside an export. Its name is a hash of its bytes, so it replaces no other file."""
+    with atomic_write(os.path.join(os.path.dirname(export_file), name)) as stream:
+        stream.write(data)
 
 
 def _check_split(export: Export, split: str, files: Mapping[str, Blob], shares: Mapping[str, float]) -> None:

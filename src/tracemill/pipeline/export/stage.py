@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tracemill.engine.runner import Runner
 from tracemill.engine.tasks import Result, Task
-from tracemill.folder.paths import table_path
+from tracemill.folder.paths import is_exported_image, table_path
 from tracemill.folder.shards import content_of, held_out_splits, shards_in, view_files, view_splits, weight_of
 from tracemill.model.ids import stable_id
 from tracemill.options.building import DEFAULT_EXPORTS, Options
@@ -28,7 +28,7 @@ def make_exports(
     files: Mapping[str, Blob], names: Sequence[str], splits: Mapping[str, float], runner: Runner
 ) -> Exports:
     """Writes these exports from the tables and views in `files`, and the files that go beside some views."""
-    exports, tasks = Exports({}, {}, []), {}
+    exports, tasks, paths_of = Exports({}, {}, []), {}, {}
     for name in names:
         export, exporter = EXPORTS[name], EXPORTERS[name]
         main = main_split(splits) if export.view else None
@@ -41,18 +41,24 @@ def make_exports(
                     exports.warnings.append(warning)
             key = stable_id("export", name, split, content_of(needed))
             tasks[path] = Task(_write_export, (export, needed, split), f"export {name}", weight_of(needed), key)
-        if exporter.side_files:
-            made = exporter.side_files(sorted(path.removeprefix("exports/") for path in paths))
-            exports.files.update((path, runner.store.put_bytes(content)) for path, content in made.items())
+        paths_of[name] = list(paths)
     results = runner.run("export", [*tasks.values(), *_side_file_tasks(files)])
 
+    has_images = {}
     for path, result in zip(tasks, results, strict=False):
         exports.files[path] = blob = result.files["export"]
+        images = {name: image for name, image in result.files.items() if is_exported_image(name)}
+        exports.files.update(images)
+        has_images[path] = bool(images)
         exports.entries[path] = {"rows": blob.rows, **result.metadata}
         for verb, key in (("leaves out", "rows_left_out"), ("shortens", "rows_shortened")):
             exports.warnings.extend(f"{path} {verb} {count} rows: {why}" for why, count in result.metadata[key].items())
     for result in results[len(tasks) :]:
         exports.files.update(result.files)
+    for name, own in paths_of.items():
+        if side_files := EXPORTERS[name].side_files:
+            made = side_files({path.removeprefix("exports/"): has_images[path] for path in sorted(own)})
+            exports.files.update((path, runner.store.put_bytes(content)) for path, content in made.items())
     return exports
 
 
@@ -103,12 +109,16 @@ def _needed_files(files: Mapping[str, Blob], export: Export, split: str | None) 
 
 
 def _write_export(store: BlobStore, export: Export, files: Mapping[str, Blob], split: str | None) -> Result:
-    path = store.scratch_path()
+    path, images = store.scratch_path(), {}
+
+    def save_image(name: str, data: bytes) -> None:
+        images[f"exports/{name}"] = store.put_bytes(data)
+
     with open(path, "wb") as stream:
-        target = ExportTarget(export, files, stream, split)
+        target = ExportTarget(export, files, stream, split, save_image)
         EXPORTERS[export.name].write(target)
     losses = {"rows_left_out": dict(target.left_out), "rows_shortened": dict(target.shortened)}
-    return Result({"export": store.put(path, target.rows)}, losses)
+    return Result({"export": store.put(path, target.rows), **images}, losses)
 
 
 def _write_side_files(store: BlobStore, view: str, view_file: Blob) -> Result:

@@ -127,6 +127,7 @@ def _in_repeated_pair(traces: pl.DataFrame) -> pl.Expr:
 RULES: dict[str, Callable[[pl.DataFrame, Options], pl.DataFrame]] = {
     "sft": demonstrations,
     "chat": demonstrations,
+    "vision": demonstrations,
     "sft-tokens": demonstrations,
     "rl": rl,
     "rl-tree": rl,

@@ -15,6 +15,7 @@ from urllib.parse import quote, unquote_to_bytes
 import polars as pl
 import pyarrow as pa
 
+from tracemill.model.media import MOST_PIXELS
 from tracemill.release.redaction.json_strings import DEEPEST_JSON, Text, as_bytes, as_string, strings_in, with_strings
 from tracemill.release.redaction.policy import Policy
 from tracemill.release.redaction.redactor import Change, Finding, Redactor, SpanCache, chunks
@@ -257,6 +258,8 @@ def pixels_only(data: bytes) -> tuple[str, bytes] | None:
 
     try:
         image = Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
+        if image.width * image.height > MOST_PIXELS:
+            return None
         image.load()
         if image.format in ("PNG", "JPEG", "MPO") and image.getexif().get(_ORIENTATION, 1) == 1:
             if image.format == "PNG":

@@ -13,7 +13,7 @@ from tracemill.engine.tasks import Result, Task
 from tracemill.folder import shards
 from tracemill.folder.manifest import Manifest
 from tracemill.folder.parquet import interim_file
-from tracemill.folder.paths import schema_for, table_path
+from tracemill.folder.paths import is_exported_image, schema_for, table_path
 from tracemill.model.escaping import for_csv
 from tracemill.options import EXPORTS
 from tracemill.options.outputs import Export
@@ -70,7 +70,8 @@ def release_exports(
         if path.endswith(".parquet")
         else Task(_redact_file, (path, blob, policy, run_ids.get(path)), path, blob.size)
         for path, blob in files.items()
-        if not is_token_stream(path)
+        # An image comes from a redacted row, and so is bare already.
+        if not (is_token_stream(path) or is_exported_image(path))
     ]
     results = runner.run("redact exports", tasks)
     rewritten = {task.label: result.files[task.label] for task, result in zip(tasks, results, strict=True)}

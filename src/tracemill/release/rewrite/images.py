@@ -5,6 +5,7 @@ decides about every attachment, however it was stored, and no hash of an unpubli
 """
 
 from collections.abc import Mapping
+from functools import cache
 
 import pyarrow as pa
 
@@ -62,8 +63,10 @@ def with_bare_images(batch: pa.RecordBatch, keeps_images: bool) -> tuple[pa.Reco
     """Returns rows of `vision` with nothing but the pixels of their images, and which rows lost an image."""
     kept: list[list[Picture]] = []
     lost = []
+    # Each row holds most images of the one before.
+    stripped = cache(pixels_only)
     for images in batch["images"]:
-        bare = [pixels_only(image["bytes"].as_py()) if keeps_images else None for image in images]
-        kept.append([Picture(data, None) for _, data in filter(None, bare)])
+        bare = [stripped(image["bytes"].as_py()) if keeps_images else None for image in images]
+        kept.append([Picture(data) for _, data in filter(None, bare)])
         lost.append(None in bare)
     return with_column(batch, "images", pa.array(kept, batch["images"].type)), lost

@@ -22,6 +22,7 @@ from tracemill.release.redaction.policy import Policy
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite import behind_attachments, recorded_tokens
 from tracemill.release.rewrite.columns import batches, redact_batch, with_column
+from tracemill.release.rewrite.images import with_bare_images
 from tracemill.release.rewrite.lengths import overlong_rows
 from tracemill.release.rewrite.recorded_tokens import Withheld
 from tracemill.release.rewrite.tables import traces_with_tokens, without_ids_in_task, without_unsearchable
@@ -117,8 +118,7 @@ class _Job:
         # How many messages the tables keep of each trace that loses an attachment.
         self.ends: dict[str, int] = {}
         if given.tables.keys() & {"traces", "messages", "calls"}:
-            ends = behind_attachments.trace_ends(given.shard, self.redactor)
-            self.ends = {trace: end for trace, end in ends.items() if trace not in given.left_out.traces}
+            self.ends = {trace: end for trace, end in self._all_ends.items() if trace not in given.left_out.traces}
         self._taint: Taint | None = None
 
     def taint(self, ledger: Ledger | None) -> Taint:
@@ -182,6 +182,8 @@ class _Job:
                 return self._retokenized(rows, path, retokenizer, tally)
             if handling == "drop tainted rows":
                 return tally.without(rows, self.withheld.reasons_for_rows(rows.batch))
+            if view == "vision":
+                rows = self._with_publishable_images(rows, tally)
             shortened = behind_attachments.rows_before_attachments(rows.batch, self.redactor)
             for row in shortened:
                 tally.lost[rows.batch["trace_id"][row].as_py()].append(Omission.BEHIND_AN_ATTACHMENT)
@@ -202,6 +204,22 @@ class _Job:
             if written := self._rewrite(path, files[path], step, finish):
                 tally.rows[place.split or ""] += written
         return tally.counts()
+
+    def _with_publishable_images(self, rows: _Rows, tally: "_Tally") -> _Rows:
+        """Makes the images in rows of `vision` bare, and takes out each reply behind one that is not published."""
+        batch, lost = with_bare_images(rows.batch, self._given.policy.keep_images)
+        options = self._given.options
+        # A window can have left behind the image that its reply speaks of.
+        if options.overflow == "window" and "attachments" not in options.strip:
+            replies = zip(batch["trace_id"].to_pylist(), batch["nodes"].to_pylist(), lost, strict=True)
+            lost = [is_lost or node >= self._all_ends.get(trace, node + 1) for trace, (node,), is_lost in replies]
+        return tally.without(
+            _Rows(batch, rows.places), [Omission.BEHIND_AN_ATTACHMENT if each else None for each in lost]
+        )
+
+    @cached_property
+    def _all_ends(self) -> dict[str, int]:
+        return behind_attachments.trace_ends(self._given.shard, self.redactor)
 
     def _retokenized(self, rows: _Rows, path: str, retokenizer: Retokenizer, tally: "_Tally") -> _Rows:
         """Tokenizes again each row of `sft-tokens` whose text had to change, or takes it out."""

@@ -15,8 +15,8 @@ class Exporter(NamedTuple):
     write: Callable[[ExportTarget], None]
     # Takes the files that the export will read, and returns what to warn of before it is written.
     forecast: Callable[[Mapping[str, Blob]], list[str]] | None = None
-    # Takes the names of the export's files, and returns the path and content of each file to add beside them.
-    side_files: Callable[[list[str]], dict[str, bytes]] | None = None
+    # Takes the names of the export's files, each with whether it has images. Returns the files to add beside them.
+    side_files: Callable[[Mapping[str, bool]], dict[str, bytes]] | None = None
 
 
 def _write_walltime(target: ExportTarget) -> None:

@@ -1,7 +1,7 @@
 """Gives an export its input and its output, and writes the plainest export: a text view as JSONL."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, BinaryIO
@@ -28,6 +28,9 @@ class ExportTarget:
     stream: BinaryIO
     # In an export of traces, None stands for all that are not held out.
     split: str | None = None
+    # Writes a file, given its path from the export's folder. None if the export is a stream with no folder.
+    save_image: Callable[[str, bytes], None] | None = None
+    images: set[str] = field(default_factory=set)
     rows: int = 0
     # Rows that were not written, by cause.
     left_out: Counter[str] = field(default_factory=Counter)

@@ -5,7 +5,7 @@ mask lose nothing.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib import resources
 from pathlib import PurePosixPath
 
@@ -30,7 +30,7 @@ def write_llamafactory(target: ExportTarget) -> None:
             writer.write_batch(pa.record_batch([ids, ones, labels], _LLAMAFACTORY))
 
 
-def saved_dataset(file_names: list[str]) -> dict[str, bytes]:
+def saved_dataset(file_names: Collection[str]) -> dict[str, bytes]:
     """Returns the files that make a folder of Arrow streams what `DatasetDict.save_to_disk` would have written."""
     streams = [PurePosixPath("exports", name) for name in file_names]
     state = dict.fromkeys(("_fingerprint", "_split", "_format_type", "_format_columns"))
@@ -51,7 +51,7 @@ def write_verl(target: ExportTarget) -> None:
             writer.write_batch(pa.record_batch([ids, mask], _VERL))
 
 
-def verl_dataset(file_names: list[str]) -> dict[str, bytes]:
+def verl_dataset(file_names: Collection[str]) -> dict[str, bytes]:
     """Returns the dataset class through which verl reads the files, as tracemill need not be installed beside it."""
     return {"exports/verl_dataset.py": resources.files(__package__).joinpath("verl_dataset.py").read_bytes()}
 

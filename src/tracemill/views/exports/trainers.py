@@ -5,12 +5,13 @@ Each writer takes whole conversations from `examples`, and keeps of each the lon
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import count, groupby
 from typing import Any, NamedTuple
 
 from tracemill.model.jsontext import loads
+from tracemill.views.exports.image_files import image_lines
 from tracemill.views.exports.target import ExportTarget, view_rows
 from tracemill.views.trainer_json import (
     MessageDict,
@@ -255,10 +256,12 @@ def _openai_calls(
 
 def write_swift(target: ExportTarget) -> None:
     """Writes ms-swift's format. Every content is text, so that a reader which guesses types has nothing to guess."""
-    for whole, tools in examples(target):
-        if messages := longest_start(target, _as_alternating(whole), only_text, json_arguments, _alternating):
-            written = [each for message in messages for each in _swift_messages(message)]
-            target.write({"messages": written, "tools": as_text(_function_tools(target, tools))})
+    with image_lines(target) as lines:
+        checks = lines.check, only_text, json_arguments, _alternating
+        for whole, tools in examples(target):
+            if messages := longest_start(target, _as_alternating(lines.marked(whole)), *checks):
+                written = [each for message in messages for each in _swift_messages(message)]
+                lines.write({"messages": written, "tools": as_text(_function_tools(target, tools))})
 
 
 def _swift_messages(message: MessageDict) -> Iterator[MessageDict]:
@@ -275,23 +278,30 @@ def _swift_messages(message: MessageDict) -> Iterator[MessageDict]:
 
 def write_sharegpt(target: ExportTarget) -> None:
     """Writes LLaMA-Factory's ShareGPT format."""
-    checks = all_trained, only_text, json_arguments, _alternating, _free_of_tags
-    for whole, tools in examples(target):
-        messages = longest_start(target, _as_alternating(whole), *checks)
-        if not messages:
-            continue
-        system = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
-        functions = [tool["function"] for tool in _function_tools(target, tools)]
-        turns = [_sharegpt_turn(role, list(run)) for role, run in groupby(messages, lambda message: message["role"])]
-        target.write({"conversations": turns, "system": system, "tools": as_text(functions) if functions else ""})
+    with image_lines(target) as lines:
+        checks = all_trained, _free_of_tags, lines.check, only_text, json_arguments, _alternating
+        for whole, tools in examples(target):
+            if messages := longest_start(target, _as_alternating(lines.marked(whole)), *checks):
+                lines.write(_sharegpt_line(messages, _function_tools(target, tools)))
 
 
-def registration(file_names: list[str]) -> dict[str, bytes]:
+def _sharegpt_line(messages: list[MessageDict], tools: list[ToolDict]) -> dict[str, Any]:
+    system = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
+    functions = [tool["function"] for tool in tools]
+    turns = [_sharegpt_turn(role, list(run)) for role, run in groupby(messages, lambda message: message["role"])]
+    return {"conversations": turns, "system": system, "tools": as_text(functions) if functions else ""}
+
+
+def registration(has_images: Mapping[str, bool]) -> dict[str, bytes]:
     """Returns the dataset_info.json that makes the exports folder a LLaMA-Factory `dataset_dir`."""
     columns = {"messages": "conversations", "system": "system", "tools": "tools"}
     entries = {
-        name.removesuffix(".jsonl"): {"file_name": name, "formatting": "sharegpt", "columns": columns}
-        for name in file_names
+        name.removesuffix(".jsonl"): {
+            "file_name": name,
+            "formatting": "sharegpt",
+            "columns": columns | ({"images": "images"} if has_images[name] else {}),
+        }
+        for name in has_images
     }
     return {"exports/dataset_info.json": json.dumps(entries, indent=1).encode() + b"\n"}
 
