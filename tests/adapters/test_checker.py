@@ -70,6 +70,10 @@ def test_in_a_session_the_model_does_not_speak_again_unasked():
         ([say("", "a", sampled=False), say("", "b", sampled=False), result("a"), result("b")], None),
         ([say('<tool_call>{"name": "f"}</tool_call>'), result("x")], None),
         ([say("[tide(port='Brest')]"), result()], None),
+        ([say("go north", token_ids=[1]), result()], None),
+        ([say("", "a", "b"), ask("OBSERVATION:\nr")], None),
+        ([say("", "a", "b"), *[ask("<tool_response>r</tool_response>") for _ in "ab"]], None),
+        ([say("", "a", "b"), ask("<tool_response>r</tool_response>")], Gap.NO_RESULT),
         ([say("", "a")], Gap.NO_RESULT),
         ([say("", "a"), ask()], Gap.NO_RESULT),
         ([say("", "a", "b"), result("a"), result("a")], Gap.NO_RESULT),
@@ -107,6 +111,8 @@ def test_a_gap_holds_only_on_its_own_branch():
 def test_media_must_be_there(part, is_lost):
     parts = json.dumps([text("q"), part], separators=(",", ":"))
     assert reasons(ask(parts=parts), say()) == [follows(Gap.NO_MEDIA) if is_lost else None]
+    columns = {"role": ["user"] * 2, "content": ["q"] * 2, "parts": [parts, json.dumps([text("q")])]}
+    assert may_fail({name: pa.array(values) for name, values in columns.items()}).tolist() == [True, False]
 
 
 def test_a_stop_for_a_call_needs_the_call():
@@ -126,11 +132,21 @@ DUMPS = [
     "[{'role': 'user', 'content': 'Hi'}]",
     '[{"function": {"name": "f", "arguments": "{}"}, "id": "c1", "type": "function"}]',
     '{"role": "assistant", "content": "Hi"}',
+    '{"tool_calls": [{"id": "c1", "function": {"name": "f", "arguments": "{}"}}]}',
+    '{"id": "c1", "function": {"name": "f", "arguments": "{}"}}',
+    '{"tool_call_id": "c1", "tool_name": "f", "tool_args": {}}',
+    "[Function(arguments='{}', name='f')]",
+    "ModelResponse(parts=[ToolCallPart(tool_name='f', tool_call_id='c1')])",
+    "parts=[Part(text='Hi')] role='model'",
 ]
+REPLY_DUMPS = ["assistant: Hi", "Looking.\n[ChatCompletionMessageToolCall(id='c1', type='function')]"]
 LOOK_ALIKES = [
     "None of them.",
     'HumanMessage(content="Hi")',
     '{"name": "f", "arguments": {}}',
+    '{"tool_calls": [{"name": "f", "arguments": {}}]}',
+    '{"call_id": "4711", "summary": "A complaint"}',
+    "It prints\n```\nToolCall(id='c1')\n```",
     '{"role": "nurse", "content": "Hi"}',
     '{"type": ["a"], "id": 1}',
     "Why does it print [TextBlock(text='Hi', type='text')]",
@@ -147,6 +163,9 @@ def test_dumps_are_told_from_their_look_alikes():
         assert reasons(ask(dump), say("", "c"), result("c", dump), say(), kind=LogKind.SESSION) == [None] * 2, dump
     for words in LOOK_ALIKES:
         assert reasons(ask(words), say(words), kind=LogKind.REQUESTS) == [None], words
+    for dump in REPLY_DUMPS:
+        assert reasons(ask(), say(dump)) == [holds(Gap.DUMP)], dump
+    assert reasons(system("Name the allergen, or say none."), ask(), say("None")) == [None]
     lines = "developer: Be brief.\nuser: Hi"
     assert reasons(ask(lines), say()) == [follows(Gap.DUMP)]
     assert reasons(system("Summarise."), ask(lines), say()) == [None]
@@ -155,7 +174,8 @@ def test_dumps_are_told_from_their_look_alikes():
 
 def test_the_search_on_columns_misses_nothing():
     rng = random.Random(0)
-    texts = [*DUMPS, *LOOK_ALIKES, "", " ", "__REDACTED__", "<image>", "user: a\nassistant: b", *["hi"] * 30]
+    texts = [*DUMPS, *REPLY_DUMPS, *LOOK_ALIKES, "", " ", "__REDACTED__", "<image>", "user: a\nassistant: b"]
+    texts += ["hi"] * 30
     failed = 0
     for _ in range(600):
         roles = rng.choices(("system", "user", "assistant", "tool"), (1, 5, 5, 1), k=rng.randint(1, 3))

@@ -54,13 +54,19 @@ _CLOSING_TAG = re.compile("</(image|audio|video)>")
 _PASTED_IMAGE = re.compile(r"(?<!`)\[Image #\d+\]")
 # The ways in which prompts tell a model to write an action: a tag, a function, JSON, a code block or a ReAct line.
 _ACTION_IN_TEXT = re.compile(r"<(?!/?think)[^\s<>]|\w[(\[]|\{\s*[\"']|```|\b(?i:action|act)\b[^\n:]{0,8}:")
+# How templates and harnesses with no role for tools open a result in the user's turn.
+_RESULT_IN_TEXT = re.compile(
+    r"(?i)\s*(<(tool|function)_(response|result|output)s?\b|<(observation|returncode)>"
+    r"|(observation|(tool|function) (response|result|output)s?):|execution result of )"
+)
 # How many calls of assistant turns in a row are taken for those of one reply.
 _MOST_PIECES = 128
 
 # `check` finds nothing in a text that is not blank and does not match.
 _NOTABLE_TEXT = "|".join(
-    [dumps.OPENING, "litellm", r"\[Image #", _MEDIA_MARKS.pattern, re.escape(INTERRUPTION), f"^{_STAND_IN.pattern}"]
+    [dumps.SUSPECT, "litellm", r"\[Image #", _MEDIA_MARKS.pattern, re.escape(INTERRUPTION), f"^{_STAND_IN.pattern}"]
 )
+_NOTABLE_PARTS = "|".join([*map(re.escape, _HELD_MEDIA), *(f'"{name}"' for name in _MEDIA_TYPES)])
 
 
 class _Prompt(Enum):
@@ -116,7 +122,7 @@ def check(trace: Trace) -> None:
         text = message.content if type(message.content) is str else ""
         speaks = bool((text and not text.isspace()) or message.tool_calls or _has_media(message))
         own_gap = message.gap or _lost_payload(message, text, pasted_images)
-        if not own_gap and dumps.is_dump(message, text, kind, latest.reply is None, node in with_stop_reason):
+        if not own_gap and dumps.is_dump(trace, message, text, latest.reply is None, node in with_stop_reason):
             own_gap = Gap.DUMP
 
         if role == "assistant":
@@ -140,6 +146,8 @@ def check(trace: Trace) -> None:
                 answered = _after_result(latest, message, kind)
                 own_gap = own_gap or (None if answered else Gap.NO_CALL)
                 latest = answered or latest
+            elif latest.waiting and kind is LogKind.TRANSCRIPT and _RESULT_IN_TEXT.match(text):
+                latest = _after_results_in_text(latest, text)
             prompt = _prompt_after(prompt, role, speaks)
         paths.append((gap or own_gap, prompt, latest))
         if message.interruption and parent is not None and parent not in with_stop_reason and is_interruption(message):
@@ -159,7 +167,9 @@ def may_fail(messages: Columns, also: str | None = None) -> np.ndarray:
     found |= is_root & flags(pc.equal(roles, "assistant"))
     for name in messages.keys() & {"content", "reasoning"}:
         found |= flags(pc.match_substring_regex(messages[name], f"{_NOTABLE_TEXT}|{also}" if also else _NOTABLE_TEXT))
-    for name in messages.keys() & {"parts", "tool_calls", "incomplete"}:
+    if "parts" in messages:
+        found |= flags(pc.match_substring_regex(messages["parts"], _NOTABLE_PARTS))
+    for name in messages.keys() & {"tool_calls", "incomplete"}:
         found |= flags(messages[name].is_valid())
     return np.asarray(found)
 
@@ -266,10 +276,17 @@ def _after_result(latest: _Round, result: Message, kind: LogKind) -> _Round | No
     return _Round(reply, calls, by_id, waiting ^ (answered & -answered), results + 1, may_be_joined)
 
 
+def _after_results_in_text(latest: _Round, text: str) -> _Round:
+    """Returns the round after a user's turn that holds results. Only tags tell how many there are."""
+    answered = latest.results + (text.count("<tool_response>") or len(latest.calls))
+    return latest._replace(waiting=latest.waiting >> answered << answered, results=answered, may_be_joined=False)
+
+
 def _calls_in_text(reply: Message, result: Message) -> bool:
     """Returns whether a reply without `tool_calls` can have written the call of this result in its text."""
     text = reply.content or ""
-    if CALL_IN_TEXT.search(text):
+    # Token ids are all that the model wrote, so whatever drew the result is in them.
+    if reply.token_ids is not None or CALL_IN_TEXT.search(text):
         return True
     # An id comes from an API that parsed a call, so more than a likeness is needed.
     if result.tool_call_id:
@@ -281,7 +298,7 @@ def _lost_payload(message: Message, text: str, pasted_images: set[str]) -> Gap |
     """Returns the gap for a message that lacks its text or media, or has a placeholder for them."""
     if _is_redacted(message, text):
         return Gap.REDACTED
-    if type(message.parts) is str and _lacks_media(message.parts):
+    if type(message.parts) is str and _lacks_media(message, message.parts):
         return Gap.NO_MEDIA
     if message.role == "user" and ("<" in text or "[" in text):
         if "[Image #" in text and _lacks_pasted_image(message, text, pasted_images):
@@ -312,11 +329,11 @@ def _has_media(message: Message) -> bool:
     return type(message.parts) is str and message.parts.count('"type":') > message.parts.count('"type":"text"')
 
 
-def _lacks_media(parts: str) -> bool:
-    """Returns whether a `parts` column only points to some of its media, or has an empty slot for them."""
+def _lacks_media(message: Message, parts: str) -> bool:
+    """Returns whether a message's parts only point to some of its media, or have an empty slot for them."""
     if any(mark in parts for mark in _HELD_MEDIA):
         return True
-    listed = loads(parts)
+    listed = _has_media(message) and loads(parts)
     return type(listed) is list and any(map(_is_hollow, listed))
 
 

@@ -8,12 +8,15 @@ import re
 from typing import Any
 
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.tables import Message
+from tracemill.folder.schema.tables import Message, Trace
 from tracemill.model.incomplete import LogKind
 from tracemill.model.jsontext import loads
 
 _NOTHING = frozenset(("None", "null", "undefined", "nan"))
-_FIRST_KEYS = "role|type|id|call_id|function|content|choices|messages|index|tool_calls|arguments|name|text|parts"
+_CALL_IDS = ("call_id", "tool_call_id", "toolCallId", "toolUseId")
+_FIRST_KEYS = "|".join(
+    (*_CALL_IDS, "role|type|id|function|content|choices|messages|index|tool_calls|arguments|name|text|parts")
+)
 _CLASS = r"(?:[A-Z]\w*)?(?:Call|Message|Block|Completion|Response|Choice|Content|Part|Result|Output|Generation)\w*"
 # What Codex and Hermes write in the assistant's name for the calls and results of a session that they imported.
 _IMPORTED = r"\[(?:external_agent_tool_(?:call|result)|ran tool)[:\]]"
@@ -23,51 +26,70 @@ _OPENINGS = (
     f"(?:{'|'.join(sorted(_NOTHING))})$",
     r'\[object Object\]|"?<[\w. <>]+ at 0x',
     rf"\[?{_CLASS}\(\w+=",
+    r"\[?Function\(arguments='|parts=\[Part\(",
     r"\[?\"?(?:role|content)='",
     rf"\[?\s*\{{\s*[\"'](?:{_FIRST_KEYS})[\"']\s*:",
-    "(?i:system|developer|user): ",
+    "(?i:system|developer|user): |assistant: ",
     _IMPORTED,
 )
-OPENING = f"^(?:{'|'.join(_OPENINGS)})"
-_OPENING = re.compile(OPENING)
+_OPENING = re.compile("|".join(_OPENINGS))
+# A call that was printed below the text of its reply.
+_CALL_LINE = r"\[?(?:[A-Z]\w{0,40})?(?:ToolCall|ToolUseBlock)(?:Part)?\(\w+='"
+_LAST_LINE = re.compile(_CALL_LINE)
+# `is_dump` finds nothing in a text that does not match, unless the turn has calls.
+SUSPECT = rf"^(?:{_OPENING.pattern})|\n{_CALL_LINE}"
 
 _OBJECT = re.compile(r'(\[object Object\],?)+|"?<[\w. <>]+ object( [\w.<>]+)? at 0x[0-9a-f]+>"?')
 # Python prints strings in single quotes, and prints the fields that a person would leave out.
 _CONSTRUCTOR = re.compile(rf"\[?{_CLASS}\(\w+=")
-_SDK_FIELD = re.compile(r"\b(?:(?:id|call_id|type|role)='|additional_kwargs=\{)")
-_FIELDS = re.compile(r"\[?\"?(?:role='\w+' content=|content='.*' additional_kwargs=\{)", re.S)
+_SDK_FIELD = re.compile(r"\b(?:(?:id|(?:tool_)?call_id|type|role)='|additional_kwargs=\{)")
+_FIELDS = re.compile(
+    r"\[?\"?(?:role='\w+' content=|content='.*' additional_kwargs=\{|Function\(arguments='|parts=\[Part\()", re.S
+)
 _PYTHON_DICT = re.compile(
     r"'role': '(?:system|user|assistant)'|'type': '(?:text|output_text|tool_use|function|function_call|tool_call)'"
 )
 _CALL_TYPES = ("function", "function_call", "tool_call", "tool_use", "tool-call")
+_ARGUMENTS = ("arguments", "args", "tool_args", "input")
 _ROLE_LINE = re.compile(r"^(system|developer|user|human|assistant|ai|tool): ", re.M | re.I)
 # A prompt for a base model ends by calling on the next speaker.
 _CUE = re.compile(r"\n\w+:\s*\Z")
 
 
-def is_dump(message: Message, text: str, kind: LogKind, is_first: bool, has_stop_reason: bool) -> bool:
+def is_dump(trace: Trace, message: Message, text: str, is_first: bool, has_stop_reason: bool) -> bool:
     """Returns whether a turn is a printed object. `is_first` says that no assistant turn comes before it."""
     if message.tool_calls and '"tool_use"' in text:
         # The blocks of the reply were printed into its text, beside the calls that they stand for.
         return any(call.id and f'"{call.id}"' in text for call in message.tool_calls)
     # Token ids show what the model wrote. A tool may return anything.
-    if not _OPENING.match(text) or message.token_ids is not None or message.role == "tool":
+    if message.token_ids is not None or message.role == "tool":
         return False
+    if not _OPENING.match(text):
+        may_end_in_call = message.role == "assistant" and text.endswith((")", ")]")) and "\n" in text
+        return may_end_in_call and bool(_LAST_LINE.match(text, text.rindex("\n") + 1))
     if message.role == "assistant":
         if text in _NOTHING:
-            # It is also a fair answer, which a stop reason vouches for.
-            return bool(message.tool_calls) or not has_stop_reason
+            # It is also a fair answer, which a stop reason or the question vouches for.
+            return bool(message.tool_calls) or not (has_stop_reason or _is_offered(text, trace, message))
+        if text.startswith("assistant: "):
+            return True
         # A model that goes on from such a session did see that text.
         return _is_printed(text) or _is_wire_json(text) or bool(message.sampled and re.match(_IMPORTED, text))
     # In a session, the client logs what the user typed.
-    if kind is LogKind.SESSION:
+    if trace.log_kind is LogKind.SESSION:
         return False
     if text in _NOTHING:
         return is_first and message.role == "user"
     # Behind a system prompt, a printed conversation may be what the model is asked to judge or summarise.
     if message.parent is not None:
         return bool(_OBJECT.fullmatch(text) or _FIELDS.match(text))
-    return _is_printed(text) or _is_wire_json(text) or _is_flattened(text, kind)
+    return _is_printed(text) or _is_wire_json(text) or _is_flattened(text, trace.log_kind)
+
+
+def _is_offered(word: str, trace: Trace, reply: Message) -> bool:
+    """Returns whether the question or the first turn names a word, as the prompt of a classifier names its labels."""
+    prompts = () if reply.parent is None else (trace.messages[0].content, trace.messages[reply.parent].content)
+    return any(type(text) is str and re.search(rf"(?i)\b{word}\b", text) for text in prompts)
 
 
 def _is_printed(text: str) -> bool:
@@ -95,7 +117,13 @@ def _is_wire_object(value: Any) -> bool:
         return False
     # A model that writes its call as JSON gives a name and arguments. The id is the server's.
     if value.get("type") in _CALL_TYPES:
-        return not value.keys().isdisjoint(("id", "call_id", "toolCallId"))
+        return not value.keys().isdisjoint(("id", *_CALL_IDS))
+    if "id" in value and type(value.get("function")) is dict:
+        return "arguments" in value["function"]
+    if not value.keys().isdisjoint(_CALL_IDS) and not value.keys().isdisjoint(_ARGUMENTS):
+        return True
+    if type(calls := value.get("tool_calls")) is list and any(type(call) is dict and "id" in call for call in calls):
+        return True
     if value.get("type") in ("text", "output_text", "thinking"):
         return value.keys() <= {"type", "text", "annotations", "citations", "logprobs", "thinking", "signature"}
     if value.get("role") in ("system", "developer", "user", "assistant", "tool"):
