@@ -69,6 +69,8 @@ def scores_by_step(traces: pl.LazyFrame) -> pl.LazyFrame:
         .group_by(*STEP, "name")
         .agg(mean_score=col("score").mean())
         .with_columns(col("name").str.json_decode(pl.String))
+        # The result of a formula is the reward, and no part of it.
+        .filter(~col("name").str.starts_with("= "))
         .sort(*STEP, "name")
     )
 

@@ -175,7 +175,8 @@ class _Trie:
 
     def __init__(self, ids: np.ndarray, in_loss: np.ndarray) -> None:
         self._ids, self._in_loss = ids, in_loss.copy()
-        self._added = 0
+        # Where the latest stretch starts and ends, and the token that it follows.
+        self._latest = 0, 0, _START
         self._runs: list[_Run] = []
         # For each token, the one that stands for it in the tree. For those, their run and whose values they take.
         self._same = np.arange(len(ids))
@@ -186,9 +187,15 @@ class _Trie:
 
     def add(self, length: int, before: int) -> None:
         """Adds the next `length` tokens, as a stretch that follows the token `before`."""
-        at, end = self._added, self._added + length
-        self._added = end
+        earlier, at, earlier_parent = self._latest
+        end = at + length
         parent = _START if before == _START else int(self._same[before])
+        self._latest = at, end, parent
+        if parent == earlier_parent and (repeated := self._repeated(earlier, at, end)):
+            # It takes the path of the stretch before. Finding that again would take a step for each turn on it.
+            self._same[at : at + repeated] = self._same[earlier : earlier + repeated]
+            at += repeated
+            parent = int(self._same[at - 1])
         while at < end and (twin := self._twin(parent, at)) is not None:
             matched = self._join(twin, at, end)
             parent, at = twin + matched - 1, at + matched
@@ -196,6 +203,13 @@ class _Trie:
             self._run_of[at:end] = len(self._runs)
             self._runs.append(_Run(at, end, parent, _START if parent == _START else int(self._run_of[parent])))
             self._forks[parent, int(self._ids[at])].append(at)
+
+    def _repeated(self, earlier: int, at: int, end: int) -> int:
+        """Returns how many tokens from `at` repeat those from `earlier`, with neither in the loss."""
+        length = min(at - earlier, end - at)
+        old, new = slice(earlier, earlier + length), slice(at, at + length)
+        differs = (self._ids[old] != self._ids[new]) | self._in_loss[old] | self._in_loss[new]
+        return int(differs.argmax()) if differs.any() else length
 
     def _twin(self, parent: int, token: int) -> int | None:
         """Returns the child of `parent` that can stand for a token, if it has one."""
