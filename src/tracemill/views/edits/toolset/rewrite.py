@@ -123,7 +123,7 @@ class Rewriter:
 
 def _with_last_words(reply: Message) -> Message | None:
     """Returns a reply without its call, if all that the call does is to end the turn with a message to the user."""
-    call, *others = reply.tool_calls or ()
+    call, *others = reply.tool_calls or []
     arguments = call_arguments(call) if call.name == FINISH and not others else None
     words = arguments.get("message") if type(arguments) is dict else None
     if type(words) is not str or not words.strip():

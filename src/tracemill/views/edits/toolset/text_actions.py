@@ -30,7 +30,7 @@ _MINI_COMMAND = re.compile(r"```(?:bash|mswea_bash_command)[ \t\r]*\n(.*?)(\n```
 # What these harnesses make a model put before its words, and what they put before a result.
 _REPLY_LABEL = re.compile(r"\A\s*(?:THOUGHT:|DISCUSSION:?\n)")
 _RESULT_LABEL = re.compile(r"\A(?:EXECUTION RESULT of \[[^\]\n]*\]:|OBSERVATION:|Observation:)[ ]?\n?")
-_LATER_RESULT = re.compile(r"\n+(?=EXECUTION RESULT of \[[^\]\n]*\]:)")
+_LATER_RESULT = re.compile(r"(?<!\n)\n+(?=EXECUTION RESULT of \[[^\]\n]*\]:)")
 
 _MINI_PROMPT = re.compile(r"mswea_bash_command|(?:SUBMIT|MINI_SWE_AGENT)_FINAL_OUTPUT|(?i:exactly one bash code block)")
 _MINI_ANSWER = re.compile(r"(?:Observation: )?<returncode>")
