@@ -353,3 +353,45 @@ def test_what_a_span_says_beside_its_messages(built):
     out = built([span(f"s{at}", at, each, trace=f"t{at}") for at, each in enumerate(attributes)])
     assert [row["prompt"][0]["content"] for row in view(out, "sft")] == ["Be brief."]
     assert (len(table(out, "traces")), len(table(out, "rejects"))) == (3, 1)
+
+
+PYDANTIC_STREAM = {"model_request_parameters": "{}", "gen_ai.response.time_to_first_chunk": 0.1}
+ANTHROPIC = {"gen_ai.provider.name": "anthropic"}
+BUILT_IN = {"id": "s", "name": "mcp_server:tides", "builtin": True}
+SERVER_ROUND = [{"type": "tool_call", **BUILT_IN}, {"type": "tool_call_response", "result": "14:05", **BUILT_IN}]
+
+
+def output(*parts, **fields):
+    reply = with_parts(ANSWER)
+    return {"gen_ai.output.messages": json.dumps([reply | {"parts": [*parts, *reply["parts"]]} | fields])}
+
+
+@pytest.mark.parametrize(
+    ("writer", "bad", "reason"),
+    [
+        (PYDANTIC_STREAM, output(), "aborted"),
+        (PYDANTIC_STREAM, {"gen_ai.usage.output_tokens": None}, "aborted"),
+        (PYDANTIC_STREAM, output(*SERVER_ROUND, finish_reason="stop"), "as a framework rewrote it"),
+        (ANTHROPIC, output(finish_reason=""), "aborted"),
+        (ANTHROPIC, {"gen_ai.tool.definitions": '[{"name": "web_search"}]'}, "whose calls the tracing tool drops"),
+    ],
+)
+def test_a_writers_own_sign_of_a_bad_reply_costs_only_that_reply(built, writer, bad, reason):
+    good = genai([ASK], ANSWER) | writer | output(finish_reason="stop") | {"gen_ai.usage.output_tokens": 6}
+    out = built([span("good", 0, good), span("bad", 1, good | bad, trace="other")])
+    whole, *others = [row["incomplete"] for row in table(out, "messages") if row["sampled"]]
+    assert whole is None and others and all(each.endswith(reason) for each in others)
+
+
+def test_streams_are_whole_where_the_server_never_counts_them(built):
+    out = built([span("s", 0, genai([ASK], ANSWER) | PYDANTIC_STREAM | output(finish_reason="stop"))])
+    assert len(view(out, "sft")) == 1
+
+
+@pytest.mark.parametrize(
+    ("response", "order"), [("chatcmpl-1", ["Be kind.", "Be brief."]), ("resp_1", ["Be brief.", "Be kind."])]
+)
+def test_instructions_stand_where_the_api_puts_them(built, response, order):
+    apart = {"gen_ai.system_instructions": "Be brief.", "gen_ai.response.id": response}
+    out = built([span("s", 0, genai([{"role": "system", "content": "Be kind."}, ASK], ANSWER) | apart)])
+    assert [row["content"] for row in table(out, "messages") if row["role"] == "system"] == order

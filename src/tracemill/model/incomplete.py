@@ -66,6 +66,8 @@ class Gap(StrEnum):
     SERVER_COMPACTION = "a compaction by the server"
     SERVER_ITEM = "an item that only the server holds"
     SERVER_CALL = "a server-side call without its result"
+    REWRITTEN_CALL = "a server-side call as a framework rewrote it"
+    DROPPED_CALLS = "the offer of a server's tool, whose calls the tracing tool drops"
     TOOL_CHANGE = "a change of tools within the messages"
     AUDIO = "audio with no text"
     ECHO = "an echo of its prompt"

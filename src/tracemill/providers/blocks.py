@@ -33,6 +33,8 @@ GAPS = {
     "additional_tools": Gap.TOOL_CHANGE,
     "tool_addition": Gap.TOOL_CHANGE,
     "tool_removal": Gap.TOOL_CHANGE,
+    # No provider's. It is put before such a call in telemetry.py.
+    "rewritten_call": Gap.REWRITTEN_CALL,
 }
 _TYPES: dict[Handling, str] = {
     "part": "text input_text output_text refusal image image_url input_image output_image audio audio_url input_audio "

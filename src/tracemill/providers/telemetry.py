@@ -19,7 +19,9 @@ def to_blocks(parts: list[Any], role: Any) -> list[Any]:
     if role not in ("model", "assistant", "ai"):
         return blocks
     call_ids = [block["id"] for block in blocks if type_of(block) == "tool_use" and block.get("id")]
-    joined: list[Any] = []
+    # pydantic-ai logs the tools that a server ran under names, arguments and results of its own making.
+    is_rewritten = any(type_of(part) == "tool_call" and part.get("builtin") is True for part in parts)
+    joined: list[Any] = [{"type": "rewritten_call"}] if is_rewritten else []
     for block in blocks:
         if type_of(block) != "text" or type(block.get("text")) is not str:
             joined.append(block)

@@ -52,6 +52,10 @@ _TOOL_TURN = re.compile(r"tool_?(call|use|result)|function_?call", re.IGNORECASE
 _SETTINGS = ("system", "tools", "previous_response_id", "conversation", "max_tokens")
 # What reading a value of an unknown shape may raise.
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
+_OUTPUT = "gen_ai.output.messages"
+_NO_REASON = '"finish_reason": ""'
+# The tools of an MCP server have no name.
+_SERVER_TOOLS = [{"name": name} for name in ("web_search", "web_fetch", "code_execution", None)]
 _HIDDEN = "__REDACTED__"
 _NO_MESSAGES = (None, "", "{}", _HIDDEN)
 _LACKS_MESSAGES = "the span lacks some of its messages; raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"
@@ -285,9 +289,20 @@ def _bodies_of(attributes: Logged, dropped: bool) -> Bodies:
     bodies.instructions = attributes.get("gen_ai.system_instructions")
     bodies.stop_reasons = stop_reasons_in(attributes)
     bodies.needs_stop_reason |= _logs_end_of_stream(attributes)
+    bodies.ends_in_counts = _is_pydantic_ai_stream(attributes)
     if attributes.get("anthropic.content.truncated") in (True, "true"):
         bodies.gap = Gap.SHORTENED
+    elif _drops_server_calls(attributes, request["tools"]):
+        bodies.gap = Gap.DROPPED_CALLS
     return bodies
+
+
+def _drops_server_calls(attributes: Logged, tools: list[Any]) -> bool:
+    """Checks for OpenLLMetry's span of a call that offered one of Anthropic's server tools.
+
+    It logs such a tool by its name alone, and a reply without that tool's calls and results.
+    """
+    return attributes.get("gen_ai.provider.name") == "anthropic" and any(tool in _SERVER_TOOLS for tool in tools)
 
 
 def stop_reasons_in(attributes: Logged) -> list[list[Any]]:
@@ -298,10 +313,19 @@ def stop_reasons_in(attributes: Logged) -> list[list[Any]]:
 
 def _logs_end_of_stream(attributes: Logged) -> bool:
     """Checks whether a span is of a stream, and its writer logs a stop reason for every stream that ends."""
-    if attributes.get("gen_ai.is_streaming") is True:
-        # OpenLLMetry's instrumentor of LangChain gives none for some whole replies.
-        return "traceloop.association.properties.ls_provider" not in attributes
+    # OpenLLMetry's instrumentor of LangChain gives none for some whole replies.
+    if "traceloop.association.properties.ls_provider" in attributes:
+        return False
+    if attributes.get("gen_ai.is_streaming") is True or _is_pydantic_ai_stream(attributes):
+        return True
+    # Its instrumentor of Anthropic does not mark streams, but only a broken one has an empty reason.
+    if attributes.get("gen_ai.provider.name") == "anthropic" and _NO_REASON in str(attributes.get(_OUTPUT)):
+        return True
     return attributes.get("gen_ai.request.stream") is True and any(key.startswith("anthropic.") for key in attributes)
+
+
+def _is_pydantic_ai_stream(attributes: Logged) -> bool:
+    return "gen_ai.response.time_to_first_chunk" in attributes and "model_request_parameters" in attributes
 
 
 def tools_in(attributes: Logged) -> list[Any]:
@@ -451,7 +475,7 @@ def _with_lists(tree: Any) -> Any:
 
 # The reader of each vocabulary, by a key which shows that a span uses it.
 _VOCABULARIES: dict[str, Callable[[Logged, bool], Bodies]] = {
-    "gen_ai.input.messages": _reader_of_json("gen_ai.input.messages", "gen_ai.output.messages"),
+    "gen_ai.input.messages": _reader_of_json("gen_ai.input.messages", _OUTPUT),
     **dict.fromkeys(("gen_ai.prompt.0.role", "gen_ai.prompt.0.content", "gen_ai.completion.0.role"), _read_openllmetry),
     **dict.fromkeys(("llm.input_messages.0.message.role", "llm.output_messages.0.message.role"), _read_openinference),
     "gcp.vertex.agent.llm_request": _reader_of_json("gcp.vertex.agent.llm_request", "gcp.vertex.agent.llm_response"),

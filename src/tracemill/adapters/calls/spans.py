@@ -62,6 +62,8 @@ class Bodies:
     stop_reasons: list[list[Any]] = field(default_factory=list)
     # Set if the reply was streamed, so that it broke off unless it has a stop reason.
     needs_stop_reason: bool = False
+    # Set if the reply was streamed by a client that asks for token counts, which come last, and may make up a reason.
+    ends_in_counts: bool = False
     # Set if the tracing tool says that it left something out.
     gap: Gap | None = None
 
@@ -155,6 +157,8 @@ class _Fact(Enum):
     TOOL_RUNS = auto()
     # For the trace: the task of its main agent.
     TASK = auto()
+    # For a model, in any trace: that its server ends a stream with token counts.
+    COUNTS_STREAMS = auto()
 
 
 class _SpanSummary(NamedTuple):
@@ -295,11 +299,21 @@ class SpanCalls:
         exchange = read_exchange(Envelope(request, response, error, rest))
         if exchange is None:
             return None
-        _note_endings(exchange, bodies, has_failed=bool(span.error))
+        _note_endings(exchange, bodies, has_failed=bool(span.error) or self._lacks_counts(exchange, bodies))
         exchange = self._with_agents_instructions(_with_instructions(exchange, bodies.instructions), span)
         _note_omissions(exchange, bodies)
         exchange = _restored_prompt(exchange, lambda call_id: self._known.get((_Fact.TOOL_FAILED, span.trace, call_id)))
         return _linked_by_tool_call(exchange, lambda call_id: self._known.get((_Fact.MADE_BY, span.trace, call_id)))
+
+    def _lacks_counts(self, exchange: Exchange, bodies: Bodies) -> bool:
+        """Checks whether a stream ended without the token counts that its model's earlier streams ended with."""
+        if not bodies.ends_in_counts:
+            return False
+        fact = (_Fact.COUNTS_STREAMS, bodies.request.get("model"))
+        if exchange.call.output_tokens:
+            self._remember(fact, True)
+            return False
+        return fact in self._known
 
     def _with_agents_instructions(self, exchange: Exchange, span: Span) -> Exchange:
         """Gives a call that logs no system prompt the instructions on the span of the agent that made it."""
@@ -401,7 +415,10 @@ def _system_messages(exchange: Exchange) -> list[Message]:
 
 
 def _with_instructions(exchange: Exchange, logged: Any) -> Exchange:
-    """Adds instructions that were logged apart, unless the prompt holds them. They follow any other system message."""
+    """Adds instructions that were logged apart, unless the prompt holds them.
+
+    They follow any other system message, except in the Responses API, which puts them first.
+    """
     content, parts = split_content(system_text(logged) or None)
     if not content and not parts:
         return exchange
@@ -412,6 +429,8 @@ def _with_instructions(exchange: Exchange, logged: Any) -> Exchange:
     shown = "".join(word for message in opening for word in (message.content or "").split())
     if "".join((content or "").split()) in shown:
         return exchange
+    if (exchange.response_id or "").startswith("resp_"):
+        return exchange._replace(instructions=[instructions, *exchange.instructions])
     at = len(opening) - len(exchange.instructions)
     return exchange._replace(messages=[*exchange.messages[:at], instructions, *exchange.messages[at:]])
 
