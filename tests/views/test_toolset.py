@@ -186,6 +186,17 @@ def test_function_blocks_become_calls_before_the_masks(tmp_path):
     assert row["messages"][-1] == say("assistant", "I could not.") and row["trained"][-1]
 
 
+def test_json_in_tool_call_tags_becomes_calls(tmp_path):
+    def tagged(tag, *bodies):
+        return "\n".join(f"<{tag}>\n{body}\n</{tag}>" for body in bodies)
+
+    calls = [f'{{"name": "Bash", "arguments": {{"command": "{command}"}}}}' for command in ("ls", "pwd")]
+    turns = [tagged("tool_call", *calls), tagged("tool_response", "a.py", "/r"), tagged("tool_call", '{"name": "Bash"')]
+    row = rewritten(tmp_path, "go", *turns, tagged("tool_response", "Bad JSON."), "end")
+    assert trained_calls(row) == [bash("ls"), bash("pwd")] and sum(row["trained"]) == 2
+    assert [each["content"] for each in row["messages"] if each["role"] == "tool"] == ["a.py", "/r", "Bad JSON."]
+
+
 @pytest.mark.parametrize(("mask", "expected"), [([], ["ls", "false"]), (["nonzero"], ["ls"])])
 def test_the_fences_of_mini_swe_agent_become_calls(tmp_path, mask, expected):
     example = "Example:\n<example_response>\n```bash\nx\n```\n</example_response>"

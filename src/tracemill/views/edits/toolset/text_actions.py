@@ -1,7 +1,8 @@
 """Turns actions that a model wrote as text into calls, and the turns that answer them into results.
 
-There are three forms: `<function=...>` blocks, and the fenced commands of SWE-agent and of mini-swe-agent. A fence is
-an action only where the prompt or the answers show one of these harnesses, since any other chat may hold one too.
+There are four forms: `<function=...>` blocks, JSON in `<tool_call>` tags, and the fenced commands of SWE-agent and of
+mini-swe-agent. A fence is an action only where the prompt or the answers show one of these harnesses, since any other
+chat may hold one too.
 """
 
 import re
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from tracemill.adapters.malformed import REPORTED
@@ -25,12 +27,16 @@ _FUNCTION = re.compile(
     r"(?:<tool_call>\s*)?<function=([\w.-]+)>(.*?)(?:</function>(?:\s*</tool_call>)?|(?:</)?\Z)", re.DOTALL
 )
 _PARAMETER = re.compile(r"<parameter=([\w.-]+)>(.*?)(</parameter>|\Z)", re.DOTALL)
+_JSON_CALL = re.compile(r"^<tool_call>\s*(\{.*?)(?:</tool_call>|\Z)", re.DOTALL | re.MULTILINE)
 _FENCE = re.compile(r"^```(\S*)[ \t\r]*$", re.MULTILINE)
 _MINI_COMMAND = re.compile(r"```(?:bash|mswea_bash_command)[ \t\r]*\n(.*?)(\n```|\Z)", re.DOTALL)
 # What these harnesses make a model put before its words, and what they put before a result.
 _REPLY_LABEL = re.compile(r"\A\s*(?:THOUGHT:|DISCUSSION:?\n)")
 _RESULT_LABEL = re.compile(r"\A(?:EXECUTION RESULT of \[[^\]\n]*\]:|OBSERVATION:|Observation:)[ ]?\n?")
-_LATER_RESULT = re.compile(r"(?<!\n)\n+(?=EXECUTION RESULT of \[[^\]\n]*\]:)")
+_RESULT_TAGS = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
+_LATER_RESULT = re.compile(
+    r"(?<!\n)\n+(?=EXECUTION RESULT of \[[^\]\n]*\]:)|(?<=</tool_response>)\s*(?=<tool_response>)"
+)
 
 _MINI_PROMPT = re.compile(r"mswea_bash_command|(?:SUBMIT|MINI_SWE_AGENT)_FINAL_OUTPUT|(?i:exactly one bash code block)")
 _MINI_ANSWER = re.compile(r"(?:Observation: )?<returncode>")
@@ -67,6 +73,11 @@ class _Parsed(NamedTuple):
 
     text: str
     calls: list[tuple[str, dict[str, Any]]]
+
+
+class _JsonCall(msgspec.Struct):
+    name: str
+    arguments: dict[str, Any]
 
 
 class WrittenActions(NamedTuple):
@@ -135,11 +146,13 @@ def _parser(messages: list[Message], is_tool: Callable[[str], bool]) -> Callable
         return None
     prompt = "\n".join(each.content or "" for each in takewhile(lambda each: each.role != "assistant", messages))
     given = [message.content or "" for message in messages if message.role != "assistant"]
-    has_results = any(map(_RESULT_LABEL.match, given)) or any(message.role == "tool" for message in messages)
-    for message in messages:
-        parsed = _parse_reply(message, _functions) if message.role == "assistant" else None
-        if parsed and (has_results or "<function=" in prompt or is_tool(parsed.calls[0][0])):
-            return _functions
+    has_results = any(_RESULT_LABEL.match(text) or text.startswith("<tool_response>") for text in given)
+    has_results |= any(message.role == "tool" for message in messages)
+    for parse, tag in ((_functions, "<function="), (_json_calls, "<tool_call>")):
+        for message in messages:
+            parsed = _parse_reply(message, parse) if message.role == "assistant" else None
+            if parsed and (has_results or tag in prompt or is_tool(parsed.calls[0][0])):
+                return parse
     if _MINI_PROMPT.search(prompt) or any(map(_MINI_ANSWER.match, given)):
         return _mini_command
     is_swe_agent = any(map(_SWE_AGENT_STATE.search, given)) or ("\nDISCUSSION\n" in prompt and "```" in prompt)
@@ -177,6 +190,21 @@ def _functions(text: str) -> _Parsed | None:
 def _unwrapped(value: str) -> str:
     """Returns a parameter's value without the line breaks that put its two tags on lines of their own."""
     return value[1:].removesuffix("\n") if value.startswith("\n") else value
+
+
+def _json_calls(text: str) -> _Parsed | None:
+    """Parses `<tool_call>` blocks that hold a name and arguments. One inside a code fence is only an example."""
+    first = _JSON_CALL.search(text)
+    if first is None or text.count("```", 0, first.start()) % 2:
+        return None
+    calls = []
+    for body in _JSON_CALL.findall(text):
+        try:
+            call = msgspec.json.decode(body, type=_JsonCall)
+        except (msgspec.DecodeError, RecursionError):
+            call = _JsonCall("tool_call", {"text": body.strip()})  # It stays whole, under a name that no tool has.
+        calls.append((call.name, call.arguments))
+    return _Parsed(_JSON_CALL.sub("", text), calls)
 
 
 def _mini_command(text: str) -> _Parsed | None:
@@ -248,6 +276,8 @@ def _answers(messages: list[Message], start: int, calls: list[ToolCall]) -> tupl
 
 def _as_result(answer: Message, call: ToolCall | None) -> Message:
     text = _RESULT_LABEL.sub("", answer.content or "")
+    if tagged := _RESULT_TAGS.fullmatch(text):
+        text = tagged[1]
     return replace(answer, role="tool", content=text, tool_call_id=call and call.id, name=None)
 
 
