@@ -235,6 +235,7 @@ def test_the_first_count_says_what_unlogged_tools_take():
         ("o3", 100, SHORT_REPLY),
         ("m", 0, SHORT_REPLY),
         ("claude-opus-4-6", 0, None),
+        ("Qwen/Qwen3-8B", 0, None),
     ],
 )
 def test_a_reply_must_account_for_its_tokens(model, reasoning, reason):

@@ -32,8 +32,10 @@ _LEAST_ROUND = 16
 _HALF_TOKENS = (ascii_lowercase + " ").encode()
 # The models that cannot reason in secret. Of any other, the usage must say how much it did.
 _NEVER_REASONS = re.compile(r"(?i)gpt-(3\.5|35|4)(?!.*(audio|realtime|search))|claude-3-(5-)?[hso]|gemini-1\.5")
-# Proxies write 0 for the reasoning of these, which their providers do not always count apart.
-_UNCOUNTED_REASONING = re.compile("(?i)claude|opus|sonnet|haiku|gemini")
+# Proxies write 0 for the reasoning of these, which their providers and servers do not always count apart.
+_UNCOUNTED_REASONING = re.compile(
+    "(?i)claude|opus|sonnet|haiku|gemini|grok|qwen3|qwq|deepseek|glm|kimi|minimax|gpt-oss|magistral|nemotron|think"
+)
 
 
 class Reading(NamedTuple):
