@@ -1,12 +1,13 @@
 """Time the viewer's pages on a million traces: python benchmarks/viewer.py [--copies 25] [--keep FOLDER]
 
-The folder is that of explaining.py, with one more trace of 1,000 turns. Each page is asked for once, of one server, in
-the order printed. A time runs until the whole HTML has arrived.
+The folder is that of explaining.py, as a training run and with some traces of 1,000 turns. Each page is asked for once,
+of one server, in the order printed. A time runs until the whole HTML has arrived.
 """
 
 import argparse
 import html
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -15,11 +16,16 @@ import urllib.request
 from pathlib import Path
 from urllib.parse import urlencode
 
+import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 from explaining import TRACES, repeat_shards, write_logs
 from measure import SCRIPTS
 
 import tracemill
+from tracemill.folder.parquet import write_table
+from tracemill.storage.blobs import BlobStore
 
 
 def make_folder(home, copies):
@@ -30,6 +36,19 @@ def make_folder(home, copies):
         print(json.dumps({"messages": messages}), file=log)
     tracemill.build(logs, home / "out", workers=1)
     repeat_shards(home / "out", copies)
+    number_steps(home / "out")
+
+
+def number_steps(out):
+    """Makes the traces one training run, with groups of 8, steps of 1,024 and 5,000 tasks."""
+    first = 0
+    for file in sorted((out / "tables/traces").iterdir()):
+        table = pq.read_table(file)
+        at, first = np.arange(first, first + len(table)), first + len(table)
+        for name, values in {"step": at // 1024, "group_id": at // 8, "task_key": at // 8 % 5000}.items():
+            field = table.schema.field(name)
+            table = table.set_column(table.schema.get_field_index(name), field, pa.array(values).cast(field.type))
+        os.replace(write_table(BlobStore(str(out / "scratch")), table).location, file)
 
 
 def time_pages(server, out):
@@ -65,6 +84,7 @@ def time_pages(server, out):
     subject = json.loads(html.unescape(re.search(r'data-subject="([^"]*)', page)[1]))
     get("verdict", "/verdict", json.dumps({"subject": subject, "verdict": "bad"}).encode(), Origin=origin)
     get("conversation after it", best[8])
+    get("group", "/group?id=4321")
     get("overview, plots", "/", **{"X-Wait": "folder runs"})
     listed("a word that is nowhere", search="qzqzqz")
     peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]
@@ -82,7 +102,7 @@ def main():
             make_folder(home, arguments.copies)
         print(f"{(TRACES + 1) * arguments.copies:,} traces")
         command = [SCRIPTS / "tracemill", "view", home / "out", "--no-browser", "--verdicts", f"{scratch}/v.jsonl"]
-        with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
             try:
                 time_pages(server, home / "out")
             finally:

@@ -195,3 +195,19 @@ def test_the_output_goes_straight_into_exclude(tmp_path, question, flags):
     (tmp_path / "bad.txt").write_text(ask(question[0], built(tmp_path, logs), *question[1:], *flags).stdout)
     out = built(tmp_path, logs, exclude=tmp_path / "bad.txt")
     assert names(out) == ["honest"] and not manifest(out)["warnings"]
+
+
+def test_a_list_is_sorted_and_sampled_across_shards(tmp_path):
+    rewards = [None if n == 3 else n * 37 % 200 for n in range(200)]
+    chats = [chat(f"question {n}", "answer " * 30, reward=reward) for n, reward in enumerate(rewards)]
+    out = build_chats(tmp_path, "out", chats, part_mb=0.01)
+
+    def listed(*flags):
+        return [trace["reward"] for trace in objects("list", out, *flags)]
+
+    known = sorted(reward for reward in rewards if reward is not None)
+    assert listed("--sort", "reward") == [*known, None] and listed("--sort=-reward") == [*known[::-1], None]
+    sample = listed("--sample", 20, "--where", "reward < 100")
+    assert len(set(sample)) == 20 and max(sample) < 100
+    assert listed("--sample", 20, "--where", "reward < 100", "--sort", "reward", "--view", "sft") == sorted(sample)
+    assert listed("--sample", 20, "--where", "reward < 100", "--seed", 1) != sample

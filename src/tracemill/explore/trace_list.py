@@ -25,7 +25,6 @@ from tracemill.explore.search import (
 )
 from tracemill.explore.statistics import PASS_THRESHOLD, TASK, by_task
 from tracemill.folder import shards
-from tracemill.folder.frames import shard_frame
 from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.schema.tables import Trace
 from tracemill.pipeline.select.filters import trace_reader
@@ -173,13 +172,13 @@ def traces_at(dataset: Dataset, places: pl.DataFrame, columns: Sequence[str], vi
     all_shards, parts = shards.shards_in(dataset.files), []
     read_decisions = decision_reader(dataset, view, DECISION_COLUMNS) if view else None
     for (number,), own in places.group_by("shard"):
-        traces = shard_frame(number, all_shards[number], "traces", columns)[own["row"]]
+        rows = shards.read(all_shards[number], "traces", columns).take(own["row"].to_arrow())
+        traces = pl.DataFrame(rows).hstack(own[PLACE])
         if read_decisions:
             traces = traces.join(
                 read_decisions(number, col("trace_id").is_in(traces["trace_id"].implode())), on="trace_id", how="left"
             )
-        # A copy, since the rows would keep the text of their whole shard in memory.
-        parts.append(pl.DataFrame(traces.to_arrow(compat_level=pl.CompatLevel.oldest())))
+        parts.append(traces)
     found = pl.concat(parts).select(*PLACE, *columns, *(DECISION_COLUMNS if view else ()))
     return places.join(found, on=PLACE, maintain_order="left")
 
@@ -202,7 +201,10 @@ def _sort_column(dataset: Dataset, query: Query) -> str:
             raise UsageError(f"only a view's list can be sorted by {name}. Choose one, as with --view sft.")
         return name
     try:
-        if where_condition(options_with(dataset, _naming(name))).meta.root_names() == [name]:
+        options = options_with(dataset, _naming(name))
+        if where_condition(options).meta.root_names() == [name]:
+            # This raises if the name is no score either.
+            trace_reader(shards.shards_in(dataset.files), ["nodes"], options)
             return name
     except UsageError:
         pass

@@ -128,6 +128,17 @@ function writeNote(judge) {
   dialog.showModal();
 }
 
+// Opens a turn's folds, and fetches those that were too long to come with the page.
+async function unfold(turn) {
+  const omitted = one("a.omitted", turn);
+  if (omitted) {
+    const page = await load(omitted.href);
+    one(".said", turn).replaceWith(one(".said", page.getElementById(turn.id) ?? one("article", page)));
+    turn.dataset.whole = "";
+  }
+  for (const fold of all("details", turn)) fold.open = true;
+}
+
 // Keys and clicks
 
 const KEYS = {
@@ -162,7 +173,7 @@ addEventListener("keydown", (event) => {
   enqueue(KEYS[event.key]);
 });
 
-addEventListener("click", async (event) => {
+addEventListener("click", (event) => {
   const [button, omitted] = [event.target.closest("button"), event.target.closest("a.omitted")];
   const [judge, stop] = [button?.closest(".judge"), event.target.closest("[data-stop]:not(a), #trace")];
   if (stop && stop !== selected()) select(stop, false);
@@ -172,11 +183,7 @@ addEventListener("click", async (event) => {
   else if (button?.id === "copy") navigator.clipboard.writeText(one("#command").textContent).then(() => toast("Copied."));
   else if (omitted && !event.ctrlKey && !event.metaKey) {
     event.preventDefault();
-    const [turn, page] = [omitted.closest("article"), await load(omitted.href)];
-    const whole = one(".said", page.getElementById(turn.id) ?? one("article", page));
-    for (const fold of all("details", whole)) fold.open = true;
-    one(".said", turn).replaceWith(whole);
-    turn.dataset.whole = "";
+    unfold(omitted.closest("article"));
   }
 });
 
@@ -287,7 +294,7 @@ function arrive() {
   select((!isMatch && stop) || one("#trace"), false);
   if (target?.matches("article")) {
     target.scrollIntoView();
-    if (isMatch) for (const fold of all("details", target)) fold.open = true;
+    if (isMatch) unfold(target);
   }
   if (location.hash === "#search") one("[name=search]")?.focus();
   if (sessionStorage.toast) toast(sessionStorage.toast);
