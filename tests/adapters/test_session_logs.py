@@ -196,6 +196,11 @@ def test_opencode_does_not_train_what_was_stopped_failed_scripted_or_reverted(bu
     assert signals(out, "refused_calls", "interruptions") == [(1, 1)]
 
 
+def test_opencode_does_not_train_an_attempt_that_broke_off(built):
+    retried = {"role": "assistant", "finish": "stop"}, step("half")[:-1] + step("whole")
+    assert trained(built(opencode(asks("q"), answers("a"), asks("r"), retried))).keys() == {"a"}
+
+
 def test_opencode_forks_and_subagents(built):
     shared = asks("q"), answers("a")
     files = {
@@ -262,6 +267,13 @@ def test_gemini_goes_on_from_a_checkpoint_or_a_patch(built):
     checkpoint = {"$set": {"messages": [turn("user", "summary"), turn("gemini", "Got it."), turn("user", "r")]}}
     lines = [GEMINI, turn("user", "q"), first, patch, turn("gemini", "b"), checkpoint, turn("gemini", "c")]
     assert trained(built(lines)) == {"a": ["q"], "b": ["q", "a", "masked"], "c": ["summary", "Got it.", "r"]}
+
+
+@pytest.mark.parametrize("text", ["At fi", "[The previous response was interrupted before it completed.]"])
+def test_gemini_keeps_a_broken_stream_and_its_own_turns_as_context(built, text):
+    turns = [turn("user", "q"), turn("gemini", "a"), turn("user", "r"), turn("gemini", text, tokens=None)]
+    out = built([GEMINI, *turns, turn("user", "s"), turn("gemini", "b")])
+    assert trained(out) == {"a": ["q"], "b": ["q", "a", "r", text, "s"]}
 
 
 def test_gemini_doubts_merged_replies_and_restarted_files(built):

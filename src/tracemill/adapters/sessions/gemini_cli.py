@@ -19,7 +19,7 @@ from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message, Trace
 from tracemill.model.fields import expect, identifier
 from tracemill.model.ids import stable_id
-from tracemill.model.incomplete import Gap, holds
+from tracemill.model.incomplete import Gap, Incomplete, holds
 from tracemill.model.message import Outcome, Role
 from tracemill.model.times import epoch_seconds
 from tracemill.providers.blocks import new_call
@@ -33,6 +33,11 @@ from tracemill.reading.head import Head, top_level_keys
 _NOTICES = ("info", "warning", "error")
 # How the user messages that the client wrote begin.
 _CLIENT_TEXT = ("<session_context>", "<hook_context>", "<state_snapshot>", "System: ")
+# The turns that the client writes in the model's name.
+_CLIENT_REPLIES = (
+    "[The previous response was interrupted before it completed.]",
+    "Binary content received. Proceeding with analysis.",
+)
 _NONZERO_EXIT = re.compile(r"^Exit Code: -?[1-9]", re.MULTILINE)
 # The results of one reply's calls are logged within this many seconds.
 _ONE_WRITE = 1.0
@@ -196,6 +201,8 @@ def _read_entry(logged: Logged) -> _Entry:
         return _Entry(logged, checked(messages, timestamp))
     calls = expect(logged.get("toolCalls"), list, "`toolCalls`")
     reply = _read_reply(logged, calls)
+    if reply.content in _CLIENT_REPLIES and not calls:
+        return _Entry(logged, checked([reply], timestamp))
     results = {result.tool_call_id or id(result): result for call in calls for result in _read_result(call, calls)}
     results_first = sorted(results.values(), key=lambda message: message.role != "tool")
     return _Entry(logged, checked([reply, *results_first], timestamp), _read_call(logged))
@@ -271,6 +278,7 @@ class _Player:
         # The notice of a stop reason is logged just after its reply, or just before.
         self._last_call: Call | None = None
         self._next_stop_reason: str | None = None
+        self._has_counts = False
 
     def play(self, chat: _Chat) -> None:
         for change in chat.changes:
@@ -321,10 +329,18 @@ class _Player:
             if last and awaits_calls and reply.tool_calls and is_only_calls:
                 replay.add_tool_calls(last, reply.tool_calls, reply.incomplete)
             else:
+                self._note_broken_stream(reply, entry.call)
                 replay.reply(entry_id, reply, entry.call)
         elif messages and messages[0].role == "tool":
             messages = self._without_known_results(messages)
         replay.add(entry_id, messages)
+
+    def _note_broken_stream(self, reply: Message, call: Call) -> None:
+        """Marks a text that lacks the token counts with which earlier streams ended."""
+        if call.input_tokens is not None:
+            self._has_counts = True
+        elif self._has_counts and reply.content and not reply.tool_calls:
+            reply.incomplete = reply.incomplete or Incomplete.ABORTED
 
     def _without_known_results(self, messages: list[Message]) -> list[Message]:
         """Drops what the context already holds. Newer versions log results beside their calls, and again after."""

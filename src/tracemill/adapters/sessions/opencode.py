@@ -137,6 +137,9 @@ class _MessageReader:
             elif call.finish_reason in ("unknown", "other") and not call.output_tokens:
                 # The stream broke before its stop reason and usage came.
                 reply.incomplete = Incomplete.ABORTED
+            elif step is not steps[-1] and _is_finished(steps[-1]) and not _is_finished(step):
+                # The call broke off and was made again. The retry did not see this, but later calls do.
+                reply.gap = reply.gap or Gap.UNPLACED
             else:
                 reply.incomplete = _why_incomplete(info, step, reply)
             self._add_step(info, step, reply, call, number)
@@ -190,6 +193,10 @@ def _split_steps(parts: list[Logged]) -> list[list[Logged]]:
             steps.append([])
         steps[-1].append(part)
     return steps
+
+
+def _is_finished(step: list[Logged]) -> bool:
+    return any(part["type"] == "step-finish" for part in step)
 
 
 def _was_stopped(info: Logged) -> bool:
