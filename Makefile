@@ -3,8 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 TRAINERS := $(patsubst tests/trainers/environments/%.txt,$(VENV)/trainers/%,$(wildcard tests/trainers/environments/*.txt))
+# Which of tests/real_writers/environments to test. `clis` has the coding agents from npm.
+WRITERS ?= sdks agents
+WRITERS_PYTHON := $(abspath $(VENV))/writers/python
 
-.PHONY: dataset view test test-services test-trainers lint schemas expected benchmark
+.PHONY: dataset view test test-services test-trainers test-writers lint schemas expected benchmark
 
 dataset: $(VENV)/.base  ## Build data-samples/ into out/
 	$(BIN)/build-dataset data-samples -o out
@@ -20,6 +23,10 @@ test-services: $(VENV)/.test $(VENV)/.peers  ## The S3 and Ray tests; see docs/s
 
 test-trainers: $(VENV)/.test $(VENV)/.peers $(TRAINERS)  ## Our files in other trainers' own loaders
 	TRACEMILL_TRAINERS=$(VENV)/trainers $(BIN)/pytest -n auto tests/trainers
+
+test-writers: $(VENV)/.test $(WRITERS:%=$(VENV)/writers/%/.installed)  ## Real writers' logs against what a mock model received
+	TRACEMILL_WRITERS="$(WRITERS:%=$(VENV)/writers/%)" scripts/on-loopback \
+		$(BIN)/pytest -q -n auto --dist loadgroup tests/real_writers $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.peers $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -51,6 +58,22 @@ $(VENV)/trainers/%: tests/trainers/environments/%.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $@.partial --requirement $<
 	rm -rf $@.partial/torchaudio/lib
 	mv $@.partial $@
+
+# OpenHands needs Python 3.12, and pi Node.js 22.
+$(WRITERS_PYTHON)/bin/uv:
+	micromamba create --quiet --yes --prefix $(WRITERS_PYTHON) --channel conda-forge python=3.12 uv
+
+$(VENV)/writers/%/.installed: tests/real_writers/environments/%.txt | $(WRITERS_PYTHON)/bin/uv
+	$(WRITERS_PYTHON)/bin/uv venv --quiet --clear --python $(WRITERS_PYTHON)/bin/python $(@D)
+	$(WRITERS_PYTHON)/bin/uv pip install --quiet --no-deps --python $(@D) --requirement $<
+	touch $@
+
+$(VENV)/writers/clis/.installed: tests/real_writers/environments/clis.json
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.12 nodejs=22
+	cp $< $(@D)/package.json
+	PATH="$(abspath $(@D))/bin:$$PATH" npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --loglevel error
+	touch $@
 
 # One extra of pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
