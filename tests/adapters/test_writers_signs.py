@@ -338,6 +338,11 @@ def test_messages_are_not_joined_across_conversations_holes_or_branches(built):
     assert column(out, "rejects", "line") == [3, 4]
 
 
+def test_a_misspelled_role_in_a_file_of_messages_is_named(built):
+    with pytest.raises(TracemillError, match="usr"):
+        built([said("usr", "Tide?"), ANSWER])
+
+
 def test_a_file_of_messages_is_cut_and_ordered_as_it_says(built):
     def pair(name, **keys):
         return [said("user", f"{name}?", **keys), said("assistant", name, **keys)]

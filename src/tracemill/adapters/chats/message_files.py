@@ -46,11 +46,13 @@ def holds_messages(head: Head) -> bool:
     if head.keys.isdisjoint(("role", "from")):
         return False
     records = head.first_objects(_is_message)
-    if not all(map(_is_message, records)):
+    others = [record for record in records if not _is_message(record)]
+    # One with a misspelled role is let through, so that the error can name it.
+    if not all(record.keys() >= {"role", "content"} and role_in(record) is None for record in others):
         return False
     is_tree = any(record[key] is not None for record in records for key in filter(_PARENT_ID.fullmatch, record))
     has_answer = any(role_in(record) in ("assistant", "call") or _is_item(record) for record in records)
-    return not is_tree and has_answer and "user" in map(role_in, records)
+    return not is_tree and has_answer and (bool(others) or "user" in map(role_in, records))
 
 
 def conversations_in(file: SourceFile, sink: Sink) -> Iterator[Record]:
