@@ -53,7 +53,7 @@ def _add_result(trace: Trace, use: dict[str, Any]) -> None:
     if type(output) is not dict:
         output = {"text": output}
     # `raw` is what the client knew besides the text, or else an image or other data.
-    raw = output.get("raw")
+    raw: Any = output.get("raw")
     fields = extra_fields(output, frozenset(("raw",)))
     others = None
     if "text" in fields:
@@ -64,9 +64,9 @@ def _add_result(trace: Trace, use: dict[str, Any]) -> None:
     else:
         shown = fields or ""
     text = shown if type(shown) is str else dumps(shown)
-    blocks = raw.get("content") if type(raw) is dict else None
+    blocks: Any = raw.get("content") if type(raw) is dict else None
     content: Any = text
-    if images := [block for block in blocks if _is_image(block)] if type(blocks) is list else None:
+    if type(blocks) is list and (images := list(filter(_is_image, blocks))):
         content = [{"type": "text", "text": text}, *images] if text else images
         blocks = [block for block in blocks if not _is_image(block)]
         raw = extra_fields(raw | {"content": blocks or None}, frozenset()) or None
