@@ -55,12 +55,12 @@ def test_every_view_trains_each_reply_of_a_random_tree_once(tmp_path):
     assert sorted(tokens.decode().replace("><", "> <").split()) == sorted(sampled)
 
 
-def test_a_reply_with_no_prompt_is_counted(tmp_path):
+def test_a_reply_with_no_prompt_is_counted_even_among_the_incomplete(tmp_path):
     logs = [
         conversation("alone", ("assistant", "a")),
         conversation("greets", ("assistant", "hi"), ("user", "q"), ("assistant", "a")),
     ]
-    out = built(tmp_path, logs, views=["sft", "kto", "prompts"])
+    out = built(tmp_path, logs, views=["sft", "kto", "prompts"], train_incomplete=True)
     for name in ("sft", "kto"):
         assert [texts(row["completion"]) for row in view(out, name)] == [["a"]]
         assert left_out(out, name) == left_out(out, name, "rows") == {"a reply has nothing before it": 1}
@@ -102,7 +102,7 @@ def test_arguments_come_back_unchanged_from_datasets(tmp_path):
     arguments = {"numbers": numbers, "odd": [1e-12, 2.5e-7, 1e22, 5, 2**63 - 1, None, True, "2024-01-01", "42"]}
     unreadable = ['{"n": 18446744073709551616}', '{"n": NaN}', "[1]", '{"cut": "of']
     turns = [("user", "42"), ("assistant", "", calling(arguments, "", *unreadable)), ("tool", "null", answering())]
-    out = built(tmp_path, [conversation("x", *turns, ("assistant", "a\u2028b"))], mask="none")
+    out = built(tmp_path, [conversation("x", *turns, ("assistant", "a\u2028b"))], mask="none", train_incomplete=True)
     (row,) = needs_module("datasets").load_dataset(str(out), "sft", split="train", cache_dir=str(tmp_path / "cache"))
     loaded = [call["function"]["arguments"] for call in row["completion"][0]["tool_calls"]]
     assert json.dumps(loaded) == json.dumps([arguments, {}, *unreadable])

@@ -44,7 +44,7 @@ def test_each_text_view_exports_its_rows_by_split(tmp_path):
 
 def test_openai_has_string_arguments_and_weighs_each_reply_once(tmp_path):
     orphan = conversation("orphan", ("user", "q"), ("tool", "r"), ("assistant", "a"))
-    out = built(tmp_path, [tangled(), episode("plain", "q", "REPLY9"), orphan], exports="openai")
+    out = built(tmp_path, [tangled(), episode("plain", "q", "REPLY9"), orphan], exports="openai", train_incomplete=True)
     lines = jsonl(out / "exports/openai.jsonl")
     messages = [message for line in lines for message in line["messages"]]
     assert texts(m for m in messages if m.get("weight")) == [f"REPLY{n}" for n in (1, 4, 6, 7, 8, 9)]
@@ -119,7 +119,8 @@ def test_a_row_ends_before_what_its_format_cannot_hold_and_is_counted(tmp_path, 
         *later,
         ("assistant", "LOST"),
     ]
-    out = built(tmp_path, [conversation("x", *turns, tools=TOOLS)], exports=name, mask="none", tools="none")
+    options = {"mask": "none", "tools": "none", "train_incomplete": True}
+    out = built(tmp_path, [conversation("x", *turns, tools=TOOLS)], exports=name, **options)
     text = (out / f"exports/{name}.jsonl").read_text()
     ((reason, count),) = manifest(out)["exports"][f"exports/{name}.jsonl"]["rows_shortened"].items()
     assert "KEPT" in text and "LOST" not in text and cause in reason and count == 1

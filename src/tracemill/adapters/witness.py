@@ -68,6 +68,7 @@ def readings(trace: Trace) -> Iterator[Reading]:
     sizes: list[tuple[float, float]] = []
     # By the last node of a prompt, the latest sound call that answered it with tool calls.
     callers: dict[int | None, Call] = {}
+    logged: float
     for node, message in enumerate(messages):
         if message.parent is None:
             tools = message.tools if has_root_tools else trace.tools
