@@ -174,7 +174,7 @@ def _jq_command(head: Head, of_record: str, output: str) -> str:
 def _selection_of_turns(records: list[dict[str, Any]]) -> str | None:
     """Returns a jq filter for the turns that lie among other records or inside them, one to a record."""
     for key in (None, *islice(dict.fromkeys(key for record in records for key in record), _KEYS_SHOWN)):
-        values = records if key is None else [record.get(key) for record in records]
+        values: list[Any] = records if key is None else [record.get(key) for record in records]
         turns = [turn for turn in values if is_turn(turn) and "role" in turn]
         if {"user", "assistant"} <= set(map(role_in, turns)) and (key or len(turns) < len(records)):
             inner = "" if key is None else f".[{dumps(key)}] | objects | "
