@@ -13,6 +13,11 @@ from tracemill.errors import UsageError
 from tracemill.views.tokens.ruler import Ruler
 
 
+def built_with_late_results(tmp_path, logs, **options):
+    """Builds logs in which a result may come after a later reply. By default, that makes the reply incomplete."""
+    return built(tmp_path, logs, train_incomplete=True, **options)
+
+
 def session(seed, turns=30):
     """Parallel calls, reasoning, follow-ups, and results that come after a later reply."""
     chance, late = random.Random(seed), []
@@ -40,7 +45,9 @@ def estimate(row):
 
 def test_windows_train_each_reply_once_behind_what_it_answers(tmp_path):
     logs = [session(seed) for seed in range(25)]
-    out = built(tmp_path, logs, max_tokens=1300, overflow="window", views=["sft", "chat"], tools="infer")
+    out = built_with_late_results(
+        tmp_path, logs, max_tokens=1300, overflow="window", views=["sft", "chat"], tools="infer"
+    )
     assert trained(out) == [f"{seed}:{n}" for seed in range(25) for n in range(30)]
     assert len(view(out, "sft")) == len(view(out, "chat")) > 75
     for row in view(out, "sft"):
@@ -60,7 +67,7 @@ def test_windows_train_each_reply_once_behind_what_it_answers(tmp_path):
 def test_with_a_tokenizer_no_row_is_longer(tmp_path, tokenizer, trl_templates, overflow):
     template, logs = trl_templates / "qwen3.jinja", [session(seed, 20) for seed in range(2)]
     options = {"tokenizer": tokenizer, "chat_template": template, "max_tokens": 2000, "overflow": overflow}
-    out = built(tmp_path, logs, views=["sft", "sft-tokens"], **options)
+    out = built_with_late_results(tmp_path, logs, views=["sft", "sft-tokens"], **options)
     loaded = needs_module("transformers").AutoTokenizer.from_pretrained(tokenizer)
     rendered = (
         loaded.apply_chat_template(row["prompt"] + row["completion"], chat_template=each.read_text())["input_ids"]
@@ -75,16 +82,17 @@ def test_with_a_tokenizer_no_row_is_longer(tmp_path, tokenizer, trl_templates, o
 
 def test_cut_keeps_the_longest_start_and_counts_the_rest(tmp_path):
     log = [session(1)]
-    whole = source_entry(built(tmp_path, log))["trained_tokens"]
-    (row,) = view(out := built(tmp_path, log, max_tokens=600, overflow="cut"), "sft")
+    whole = source_entry(built_with_late_results(tmp_path, log))["trained_tokens"]
+    (row,) = view(out := built_with_late_results(tmp_path, log, max_tokens=600, overflow="cut"), "sft")
     entry, kept, length = source_entry(out), len(row["nodes"]), estimate(row)
     assert not row["edited"] and abs(entry["trained_tokens"] + entry["tokens_lost"]["--max-tokens"] - whole) <= 1
-    assert [len(trained(built(tmp_path, log, max_tokens=length - n, overflow="cut"))) for n in (0, 1)] == [
-        kept,
-        kept - 1,
-    ]
-    assert trained(built(tmp_path, log, max_tokens=600, overflow="cut", min_kept=kept / 30))
-    assert left_out(built(tmp_path, log, max_tokens=600, overflow="cut", min_kept=(kept + 1) / 30)) == {"--min-kept": 1}
+    assert [
+        len(trained(built_with_late_results(tmp_path, log, max_tokens=length - n, overflow="cut"))) for n in (0, 1)
+    ] == [kept, kept - 1]
+    assert trained(built_with_late_results(tmp_path, log, max_tokens=600, overflow="cut", min_kept=kept / 30))
+    assert left_out(
+        built_with_late_results(tmp_path, log, max_tokens=600, overflow="cut", min_kept=(kept + 1) / 30)
+    ) == {"--min-kept": 1}
 
 
 def test_a_reply_is_not_trained_without_the_result_that_it_answers(tmp_path):
@@ -97,7 +105,9 @@ def test_a_reply_is_not_trained_without_the_result_that_it_answers(tmp_path):
 def test_a_result_that_comes_very_late_costs_only_the_reply_to_it(tmp_path):
     started, result = step("job", "finished")
     before, after = ([message for n in range(30) for message in step(f"{name}{n}", "r" * 99)] for name in "ab")
-    out = built(tmp_path, [chat("q", started, *before, result, *after)], max_tokens=500, overflow="window")
+    out = built_with_late_results(
+        tmp_path, [chat("q", started, *before, result, *after)], max_tokens=500, overflow="window"
+    )
     assert trained(out) == ["job", *(f"a{n}" for n in range(30)), *(f"b{n}" for n in range(1, 30))]
     assert not any(result in row["prompt"] + row["completion"] for row in view(out, "sft"))
 
@@ -119,7 +129,9 @@ def test_the_work_of_windows_is_linear(tmp_path, monkeypatch, shape):
 
     def work(turns):
         seen.clear()
-        built(tmp_path, [log(turns)], views="sft", max_tokens=500, overflow="window", max_tool_output=20)
+        built_with_late_results(
+            tmp_path, [log(turns)], views="sft", max_tokens=500, overflow="window", max_tool_output=20
+        )
         return len(seen)
 
     seen = []
@@ -131,8 +143,8 @@ def test_the_work_of_windows_is_linear(tmp_path, monkeypatch, shape):
 
 def test_lost_and_trained_tokens_add_up_in_sft_tokens(tmp_path, tokenizer, trl_templates):
     options = {"tokenizer": tokenizer, "chat_template": trl_templates / "qwen3_training.jinja", "views": "sft-tokens"}
-    whole = source_entry(built(tmp_path, [session(1)], **options), "sft-tokens")["trained_tokens"]
-    out = built(tmp_path, [session(1)], max_tokens=2000, overflow="cut", **options)
+    whole = source_entry(built_with_late_results(tmp_path, [session(1)], **options), "sft-tokens")["trained_tokens"]
+    out = built_with_late_results(tmp_path, [session(1)], max_tokens=2000, overflow="cut", **options)
     entry = source_entry(out, "sft-tokens")
     assert 0 < entry["trained_tokens"] == whole - entry["tokens_lost"]["--max-tokens"] < whole
     assert "max_length=2000" in (out / "README.md").read_text()
