@@ -50,7 +50,7 @@ def usual_comparisons(traces: pl.LazyFrame, runs: pl.DataFrame) -> list[dict[str
         sides.append(ends[1] if ends else (f"{name}, all rollouts", _means(own)))
 
     def shared(pairs: Iterable[tuple[tuple[str, pl.DataFrame], ...]]) -> Iterable[dict[str, Any]]:
-        found = ({"a": a, "b": b} | _paired(of_a, of_b) for (a, of_a), (b, of_b) in pairs)
+        found = (dict[str, Any](a=a, b=b) | _paired(of_a, of_b) for (a, of_a), (b, of_b) in pairs)
         return (entry for entry in found if entry["tasks"] > 1)
 
     return [*shared(within), *islice(shared(combinations(sides, 2)), _MOST_PAIRS)]

@@ -13,7 +13,7 @@ def distinct_names(runs: Iterable[tuple[str, str, str]]) -> dict[str, str]:
     for run_id, name, path in runs:
         name = own_name(name, path).removesuffix(f" ({run_id})")
         namesakes[name][run_id] = _folders(name, path)
-    names = {}
+    names: dict[str, str] = {}
     for name, folders in namesakes.items():
         places, depth = len(set(map(tuple, folders.values()))), 0
         while True:

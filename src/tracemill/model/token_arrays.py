@@ -2,7 +2,7 @@
 
 import base64
 import io
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def _from_base64(text: str) -> np.ndarray:
         data = base64.b64decode(text, validate=True)
         if not text.startswith(_NPY_OPENING):
             return np.frombuffer(data, INT32)
-        return cast(np.ndarray, np.lib.format.read_array(io.BytesIO(data), allow_pickle=False))
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     except (ValueError, EOFError, MemoryError) as error:
         raise BadRecord(f"`routed_experts` is no array in base64: {error}") from None
 

@@ -43,7 +43,7 @@ def shared_rows(known: np.ndarray, given: np.ndarray) -> int:
     differs = (known[:overlap] != given[:overlap]).reshape(overlap, -1)
     if not differs.any():
         return overlap
-    return int(differs.argmax()) // differs.shape[1]
+    return int(differs.argmax() // differs.shape[1])
 
 
 def snapshot(value: Any) -> Any:

@@ -231,7 +231,7 @@ def _rows_of(ragged: TopLogprobs | SamplingMask, rows: np.ndarray | slice) -> To
     is_taken = np.zeros(len(counts), bool)
     is_taken[rows] = True
     values = np.repeat(is_taken, counts)
-    return ragged._make([*(part[values] for part in flat), counts[is_taken]])
+    return type(ragged)(*[*(part[values] for part in flat), counts[is_taken]])
 
 
 def set_streams(reply: Message, streams: dict[str, np.ndarray]) -> None:
