@@ -12,11 +12,13 @@ from tracemill.views.tokens.sequences import Sequences
 from tracemill.views.tokens.templates import Fault, Template, fitted
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
-TEXTS = ["Yes.", " padded \n", "A b\n", "é中", "", "<think>\nhm\n</think>\n\nso", "<|im_end|>", "tracemilltext9x"]
+TEXTS = ["Yes.", " padded \n", "A b\n", "é中", "", "<think>\nhm\n</think>\n\nso", "<|im_end|>", 'tracemilltext1"x']
+TEXTS += ['"a"\t\\ <b>', "Quick /no_think"]
 NAMES = "qwen3 qwen3_training qwen3_5_think qwen3_coder glm4moe gptoss llama3_1 smollm2 gemma3 glm4_7 gemma4_v10 phi3"
-# These look further back than an excerpt reaches.
+# These look further back than an excerpt reaches, or into its texts.
 FAR_SIGHTED = {
     "numbered": "{% for m in messages %}{{ loop.index }} {{ m }}\n{% endfor %}",
+    "shouting": "{% for m in messages %}{{ m.content | replace('Yes', 'YES') }}{{ m.tool_calls }}\n{% endfor %}",
     "forgetful": "{% for m in messages %}{{ m if loop.revindex < 9 or m.role != 'assistant' }}\n{% endfor %}",
 }
 
@@ -39,7 +41,8 @@ def session(rng, turns, thinking, calling):
         if rng.random() < thinking:
             reply["reasoning_content"] = "Let me think."
         if rng.random() < calling:
-            call = {"id": f"call{n:05}", "type": "function", "function": {"name": "g", "arguments": {"n": n}}}
+            arguments = {"text": rng.choice(TEXTS), "more": rng.choice([n, [rng.choice(TEXTS)], "g"])}
+            call = {"id": f"call{n:05}", "type": "function", "function": {"name": "g", "arguments": arguments}}
             reply["tool_calls"] = [call]
             messages.append({"role": "tool", "content": rng.choice(TEXTS), "tool_call_id": call["id"]})
         else:
@@ -89,6 +92,18 @@ def test_ten_times_the_turns_render_about_ten_times_the_messages(
         list(Sequences(template, messages, list(range(2, len(messages), 2))))
         counts.append(len(seen))
     assert counts[1] < 14 * counts[0]
+
+
+def test_a_conversation_with_a_known_outline_is_rendered_once(loaded, trl_templates, monkeypatch):
+    tokenizer, render = with_template(loaded, (trl_templates / "qwen3_training.jinja").read_text()), Template.render
+    monkeypatch.setattr(Template, "render", lambda t, shown, **more: seen.append(shown) or render(t, shown, **more))
+    for word in ("one", 'another "word"\nand line'):
+        seen = []
+        call = {"id": word, "type": "function", "function": {"name": "g", "arguments": {"text": word}}}
+        reply = {"role": "assistant", "content": word, "reasoning_content": word, "tool_calls": [call]}
+        turns = [{"role": "user", "content": word}, *[reply, {"role": "tool", "content": word}] * 5]
+        (text,) = Sequences(*fitted(tokenizer, turns, TOOLS), [1, 3, 5, 7, 9])
+    assert len(seen) == 1 and text.text.count(word) == 15
 
 
 @pytest.mark.parametrize("kind", ["bytes", "metaspace"])

@@ -87,6 +87,7 @@ def test_smollm2_drops_calls_and_reasoning_and_that_is_said(tokenized, trl_templ
 )
 def test_what_a_template_loses_is_named(tokenized, message, reason):
     turns = [("system", "s"), ("user", "q"), ("assistant", "s", calling({}, {})), ("tool", "s", answering())]
+    turns.append(("tool", "s", answering(1)))
     logs = [conversation("x", *turns, ("assistant", "<think>s</think>s"), tools=TOOLS)]
     out, _ = tokenized(logs, PLAIN.replace("{{ m.content }}", message))
     assert [*left_out(out, "sft-tokens"), *left_out(out, "sft-tokens", "rows")] == [reason]

@@ -17,7 +17,7 @@ from tracemill.folder.shards import Shard, content_of, view_files, weight_of
 from tracemill.model.ids import stable_id
 from tracemill.model.numbers import counted
 from tracemill.options import Options
-from tracemill.reading.tokenizer import tokenizer_fingerprint
+from tracemill.reading.tokenizer import store_tokenizer, tokenizer_fingerprint
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, faults_among, listed_reasons, manifest_entry
 from tracemill.views.edits.supply import read_supplies
@@ -58,7 +58,8 @@ def make_views(shards: Mapping[int, Shard], plans: Sequence[ShardPlan], options:
     if not options.view_names:
         return Views({}, {}, [])
     files, counts = {}, defaultdict(list)
-    for plan, result in zip(plans, runner.run("views", _tasks(views_task, shards, plans, options)), strict=True):
+    tasks = _tasks(views_task, shards, plans, options, runner.store)
+    for plan, result in zip(plans, runner.run("views", tasks), strict=True):
         files.update({_path_in_folder(name, plan.number): blob for name, blob in result.files.items()})
         for view, found in result.metadata.items():
             counts[view].append(msgspec.convert(found, ViewCounts, str_keys=True))
@@ -84,7 +85,8 @@ def measure_tokens(
     shards: Mapping[int, Shard], plans: Sequence[ShardPlan], options: Options, runner: Runner
 ) -> list[Blob]:
     """Returns a file for each plan, with the tokens that each of its traces would train in each view."""
-    return [result.files["tokens"] for result in runner.run("measure", _tasks(measure_task, shards, plans, options))]
+    tasks = _tasks(measure_task, shards, plans, options, runner.store)
+    return [result.files["tokens"] for result in runner.run("measure", tasks)]
 
 
 def _path_in_folder(name: str, shard_number: int) -> str:
@@ -98,11 +100,16 @@ def _path_in_folder(name: str, shard_number: int) -> str:
 
 
 def _tasks(
-    function: Callable[..., Result], shards: Mapping[int, Shard], plans: Sequence[ShardPlan], options: Options
+    function: Callable[..., Result],
+    shards: Mapping[int, Shard],
+    plans: Sequence[ShardPlan],
+    options: Options,
+    store: BlobStore,
 ) -> list[Task]:
     """Returns a task for each plan. Its key holds the plan, so a shard is reused if its own selection is unchanged."""
     settings = options.view_names, options_key(options, "views"), options.tokenizer and tokenizer_fingerprint(options)
     supplies = read_supplies(options)
+    tokenizer = store_tokenizer(options, store) if options.tokenizer else None
     # Messages name their attachments by hash, so no key needs to hold these files.
     media = Media.of_shards(shards.values())
     hook_names = "".join(f"--transform {hook}, " for hook in options.transform)
@@ -113,7 +120,7 @@ def _tasks(
         content = [content_of(each) for each in (shard, *rejected.values())]
         key = stable_id(function.__name__, settings, content, xxhash.xxh3_128_hexdigest(plan))
         weight = weight_of(shard) * (_TOKENIZER_COST if options.tokenizer else 1)
-        job = ShardJob(shard, plan, rejected, options, supplies, media)
+        job = ShardJob(shard, plan, rejected, options, supplies, media, tokenizer)
         tasks.append(Task(function, (job,), f"{hook_names}shard {number}", weight, key, hooks=options.transform))
     return tasks
 

@@ -1,6 +1,7 @@
 """Loads the tokenizer and the chat template that `--tokenizer` and `--chat-template` name."""
 
 import copy
+import hashlib
 import io
 import json
 import os
@@ -10,15 +11,18 @@ import subprocess
 import sys
 from datetime import date
 from functools import lru_cache
+from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from tracemill import storage
 from tracemill.errors import TracemillError, require_extra
 from tracemill.model.ids import stable_id
 from tracemill.options import Options
 from tracemill.reading.files import decode
+from tracemill.storage.blobs import Blob, BlobStore
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DAY = date(2025, 1, 1)
@@ -29,6 +33,8 @@ sys.path[:], sys.modules["torch"], out, sys.stdout = sys.argv[2:], None, sys.std
 from tracemill.reading.tokenizer import _from_pretrained
 pickle.dump(_from_pretrained(sys.argv[1]), out)
 """
+# The checksum of the tokenizer that this process last stored or read, and that tokenizer.
+_latest_stored: list[Any] = []
 
 
 def load_tokenizer(options: Options) -> Any:
@@ -58,6 +64,26 @@ def tokenizer_fingerprint(options: Options) -> str:
     return stable_id(*parts, version("transformers"))
 
 
+def store_tokenizer(options: Options, store: BlobStore) -> Blob:
+    """Stores the loaded tokenizer for the workers, each of which would take seconds to load it by its name."""
+    tokenizer = load_tokenizer(options)
+    blob = store.put_bytes(pickle.dumps(tokenizer))
+    _latest_stored[:] = blob.sha256, tokenizer
+    return blob
+
+
+def stored_tokenizer(blob: Blob) -> Any:
+    """Returns the tokenizer that `store_tokenizer` stored."""
+    if _latest_stored[:1] != [blob.sha256]:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        pickled = storage.read_bytes(blob.location)
+        # Unpickling runs code, and others may be able to write to the store.
+        if hashlib.sha256(pickled).hexdigest() != blob.sha256:
+            raise TracemillError(f"{blob.location} changed during the build. Build again.")
+        _latest_stored[:] = blob.sha256, _for_encoding(pickle.loads(pickled))
+    return _latest_stored[1]
+
+
 @lru_cache(2)
 def _with_template(name: str, template: str | None, file_times: object) -> Any:
     """Returns a copy of the tokenizer with this template, or with its own if `template` is None."""
@@ -68,19 +94,28 @@ def _with_template(name: str, template: str | None, file_times: object) -> Any:
 
 @lru_cache(2)
 def _pretrained(name: str, file_times: object) -> Any:
-    """Loads a tokenizer, checks that it gives character offsets, and switches off its truncation and padding."""
+    """Loads a tokenizer, and checks that it gives character offsets."""
     require_extra("transformers", "tokenize", "--tokenizer")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if "torch" in sys.modules or not find_spec("torch"):
         tokenizer = _from_pretrained(name)
     else:
         # AutoTokenizer imports torch if it can, which takes seconds. Hiding it here would break a caller's models.
-        child = subprocess.run([sys.executable, "-c", _WITHOUT_TORCH, name, *sys.path], capture_output=True)
-        tokenizer = pickle.loads(child.stdout) if child.returncode == 0 else f"status {child.returncode}."
+        command = [sys.executable, "-c", _WITHOUT_TORCH, name, *sys.path]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+            # Unpickling needs this, and it takes a second that would otherwise come after the wait.
+            import_module("transformers")
+            pickled, _ = child.communicate()
+        tokenizer = pickle.loads(pickled) if child.returncode == 0 else f"status {child.returncode}."
     if type(tokenizer) is str:
         raise TracemillError(f"cannot load the tokenizer {name}: {tokenizer} Give a model's name or a folder.")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise TracemillError(f"the tokenizer {name} gives no character offsets. Use one with a tokenizer.json.")
+    return _for_encoding(tokenizer)
+
+
+def _for_encoding(tokenizer: Any) -> Any:
+    """Switches off a tokenizer's truncation and padding, and restores a setting that pickling loses."""
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     tokenizer.backend_tokenizer.encode_special_tokens = tokenizer.split_special_tokens

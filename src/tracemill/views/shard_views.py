@@ -42,6 +42,7 @@ class ShardJob(NamedTuple):
     options: Options
     supplies: Supplies
     media: Media
+    tokenizer: Blob | None
 
 
 def shard_views(store: BlobStore, job: ShardJob) -> tuple[dict[str, Blob], dict[str, ViewCounts]]:
@@ -121,7 +122,7 @@ class _ShardView:
 def _fill(job: ShardJob, store: BlobStore | None, edits: EditsWriter | None) -> dict[str, _ShardView]:
     """Passes over the shard once. Without a store, rows are only measured."""
     options, plan = job.options, decode_plan(job.plan)
-    context = ShardContext(job.shard, options, job.supplies, job.media)
+    context = ShardContext(job.shard, options, job.supplies, job.media, job.tokenizer)
     views = {name: _ShardView(VIEWS[name], plan, context, store, edits) for name in options.view_names}
     context.rejected = preference.load_rejected(plan, job.rejected_shards, context)
     for row, side in sorted(context.rejected.items()):

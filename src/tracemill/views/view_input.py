@@ -15,7 +15,8 @@ from tracemill.model.conversation import Conversation
 from tracemill.model.media import excused_reasons
 from tracemill.model.message import Message
 from tracemill.options import Options
-from tracemill.reading.tokenizer import load_tokenizer
+from tracemill.reading.tokenizer import stored_tokenizer
+from tracemill.storage.blobs import Blob
 from tracemill.views.edits.editor import Edited, Editor, as_shown
 from tracemill.views.edits.supply import Supplies
 from tracemill.views.images import Images
@@ -98,8 +99,11 @@ class RejectedSide(NamedTuple):
 class ShardContext:
     """What the traces of a shard share. Each small table is read only if some view asks for it."""
 
-    def __init__(self, shard: Shard, options: Options, supplies: Supplies, media: Media) -> None:
+    def __init__(
+        self, shard: Shard, options: Options, supplies: Supplies, media: Media, tokenizer: Blob | None
+    ) -> None:
         self.shard, self.options, self.supplies, self.media = shard, options, supplies, media.near(shard)
+        self._stored_tokenizer = tokenizer
         # The worse sides of this shard's preference pairs, by the row of the better one.
         self.rejected: dict[int, RejectedSide] = {}
 
@@ -109,11 +113,11 @@ class ShardContext:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.options)
+        return stored_tokenizer(self._stored_tokenizer) if self._stored_tokenizer else None
 
     @cached_property
     def ruler(self) -> Ruler:
-        return Ruler(self.tokenizer if self.options.tokenizer else None)
+        return Ruler(self.tokenizer)
 
     @cached_property
     def images(self) -> Images:

@@ -53,6 +53,9 @@ def make_exports(
         exports.entries[path] = {"rows": blob.rows, **result.metadata}
         for verb, key in (("leaves out", "rows_left_out"), ("shortens", "rows_shortened")):
             exports.warnings.extend(f"{path} {verb} {count} rows: {why}" for why, count in result.metadata[key].items())
+        fuller = next(EXPORTS[name].fuller for name, own in paths_of.items() if path in own)
+        if fuller and fuller not in names and any(result.metadata.values()):
+            exports.warnings.append(f"to keep the replies that {path} loses, use --export {fuller} with --tokenizer")
     for result in results[len(tasks) :]:
         exports.files.update(result.files)
     for name, own in paths_of.items():

@@ -15,11 +15,15 @@ from uuid import uuid4
 
 import numpy as np
 
+from tracemill.views.tokens.fast_ids import FastIds, is_byte_level
+
 # The label of a token that is not trained.
 IGNORED = -100
 # It is made of letters, so that it comes through `tojson` and a template's other filters unchanged.
 _MARK = "qtracemillescapez"
 _CACHED_CHARACTERS = 1 << 24
+# Up to this much text, the real tokenizer is done sooner than its fast twin is made.
+_SLOW_CHARACTERS = 1 << 18
 # A start of a piece that is no longer than this, such as a role's header, is likely to be in the cache.
 _SHORT_START = 64
 
@@ -49,7 +53,7 @@ class Encoder:
         self._spelled = _first_characters([*self.control_tokens, _MARK])
         self._cut_before = self._cutting_pattern()
         self._cache: dict[str, np.ndarray] = {}
-        self._cached_characters = 0
+        self._cached_characters = self._tokenized_characters = 0
 
     def escaped(self, value: Any) -> Any:
         """Returns a JSON value whose texts and keys spell no control token."""
@@ -65,6 +69,13 @@ class Encoder:
 
     def token_starts(self, plain: str) -> np.ndarray:
         """Returns the character at which each token begins, in a text that is not escaped and has no markup."""
+        if self._token_bytes is not None:
+            data = np.frombuffer(plain.encode(), np.uint8)
+            sizes = self._token_bytes[self._ids([self.escaped(plain)])[0]]
+            # They differ if the tokenizer changes the text, or drops some of it.
+            if sizes.sum() == len(data):
+                characters = np.cumsum(data >> 6 != 0b10) - 1
+                return np.asarray(characters[np.cumsum(sizes) - sizes])
         return self._as_plain_text(plain, follows_token=False).offsets[:, 0]
 
     def labelled(self, text: str, spans: Iterable[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
@@ -112,8 +123,13 @@ class Encoder:
         cache = self._cache
         if new := [piece for piece in dict.fromkeys(pieces) if piece not in cache]:
             unmarked = [piece for piece in new if _MARK not in piece]
-            encodings = self._backend.encode_batch_fast(unmarked, add_special_tokens=False)
-            cache.update(zip(unmarked, (np.array(each.ids, np.int32) for each in encodings), strict=True))
+            self._tokenized_characters += sum(map(len, unmarked))
+            if self._tokenized_characters > _SLOW_CHARACTERS and (fast := self._fast):
+                taken = list(filter(fast.takes, unmarked))
+                cache.update(zip(taken, fast.ids(taken) or (), strict=False))
+            if left := [piece for piece in unmarked if piece not in cache]:
+                encodings = self._backend.encode_batch_fast(left, add_special_tokens=False)
+                cache.update(zip(left, (np.array(each.ids, np.int32) for each in encodings), strict=True))
             cache.update({piece: self._with_offsets(piece).ids for piece in new if piece not in cache})
             self._cached_characters += sum(map(len, new)) + 100 * len(new)
         return [cache[piece] for piece in pieces]
@@ -148,6 +164,21 @@ class Encoder:
         tokens = _tokens_of(tokenizer.encode(opening + text, add_special_tokens=False))
         ids, offsets = tokens.part(int(follows_token), len(tokens.ids))
         return _Tokens(real_ids[ids], offsets - len(opening))
+
+    @cached_property
+    def _fast(self) -> FastIds | None:
+        return FastIds.of(self._backend)
+
+    @cached_property
+    def _token_bytes(self) -> np.ndarray | None:
+        """The bytes that each id stands for, if the tokenizer is one whose vocabulary tells."""
+        if not is_byte_level(self._backend):
+            return None
+        vocabulary = self._backend.get_vocab()
+        sizes = np.zeros(max(vocabulary.values()) + 1, np.int64)
+        sizes[list(vocabulary.values())] = list(map(len, vocabulary))
+        sizes[list(self._added)] = [len(token.content.encode()) for token in self._added.values()]
+        return sizes
 
     @cached_property
     def _plain_tokenizer(self) -> tuple[Any, str, np.ndarray]:
