@@ -41,7 +41,7 @@ def session(rng, turns, thinking, calling):
         if rng.random() < thinking:
             reply["reasoning_content"] = "Let me think."
         if rng.random() < calling:
-            arguments = {"text": rng.choice(TEXTS), "more": rng.choice([n, [rng.choice(TEXTS)], "g"])}
+            arguments = {"text": rng.choice(TEXTS), "more": rng.choice([n, TEXTS if thinking == 1 else TEXTS[:4], "g"])}
             call = {"id": f"call{n:05}", "type": "function", "function": {"name": "g", "arguments": arguments}}
             reply["tool_calls"] = [call]
             messages.append({"role": "tool", "content": rng.choice(TEXTS), "tool_call_id": call["id"]})

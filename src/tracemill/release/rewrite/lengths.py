@@ -24,7 +24,8 @@ def fitting_pieces(conversation: Conversation, options: Options) -> Iterator[Con
     if options.overflow == "drop" or options.max_tokens is None:
         return
     fitter = Fitter(conversation, list(map(message_json, conversation.messages)), _ruler(options), options.max_tokens)
-    if options.overflow == "cut":
+    # A user's toolset is not at hand, and without it a window could lose the line that an edit quotes.
+    if options.overflow == "cut" or options.toolset not in (None, "basic"):
         yield conversation.start(fitter.room)
         return
     for places, replies in fitter.windows(Quotes(conversation, None)):

@@ -1,7 +1,7 @@
 """Finds the messages that need redaction, and tokenizes their rows again, since token ids spell out their text."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from tracemill.model.message import Message, ToolCall
 from tracemill.options import Options
 from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.release.redaction.attachments import ATTACHMENT, METADATA
-from tracemill.release.redaction.redactor import Finding, Redactor
+from tracemill.release.redaction.redactor import Change, Finding, Redactor
 from tracemill.release.review import Ledger
 from tracemill.release.rewrite.columns import batches, redact_batch, with_column
 from tracemill.release.rewrite.lengths import fitting_pieces
@@ -121,8 +121,10 @@ class Retokenizer:
     def __call__(self, batch: pa.RecordBatch) -> list[Remade | None]:
         """Returns each row, or None if it cannot be rendered as one sequence or its tokens still spell a finding."""
         rows: list[Remade | None] = [Remade(batch.slice(at, 1), []) for at in range(len(batch))]
-        for at, conversation in self._conversations(batch):
-            rows[at] = self._remade(batch.slice(at, 1), conversation)
+        held = {at: self._held(whole, batch["nodes"][at].as_py()) for at, whole in self._conversations(batch)}
+        changes = self._redactor.redact(dict.fromkeys(chain.from_iterable(map(_texts_in, held.values()))))
+        for at, conversation in held.items():
+            rows[at] = self._remade(batch.slice(at, 1), conversation, changes)
         spelled = [self._texts(each.rows) if each else [] for each in rows]
         faults = self._redactor.redact(chain.from_iterable(spelled))
         return [
@@ -150,13 +152,16 @@ class Retokenizer:
                 if self._taint.touches(trace_ids[at], path):
                     yield at, tree.conversation(Branch(0, path, frozenset()))
 
-    def _remade(self, row: pa.RecordBatch, whole: Conversation) -> Remade | None:
-        """Redacts the part of a conversation that a row holds, and renders that again if anything was found."""
-        nodes = row["nodes"][0].as_py()
+    def _held(self, whole: Conversation, nodes: list[int]) -> Conversation:
+        """Returns the part of a conversation that the row which trains these replies holds."""
         start = whole.start(whole.path.index(nodes[-1]) + 1)
         # What 0.2.0 stored still holds the reasoning that `--no-reasoning` took out of its rows.
-        conversation = replace(conversation_as_shown(start, self._options), trained=frozenset(nodes))
-        redacted, findings = _redacted(conversation, self._redactor)
+        return replace(conversation_as_shown(start, self._options), trained=frozenset(nodes))
+
+    def _remade(self, row: pa.RecordBatch, conversation: Conversation, changes: Mapping[str, Change]) -> Remade | None:
+        """Makes the changes to a row's conversation, and renders that again if any of them applies."""
+        nodes = row["nodes"][0].as_py()
+        redacted, findings = _redacted(conversation, changes)
         if not findings:
             return Remade(row, [])
         if not self._is_tokenizer_checked:
@@ -209,10 +214,9 @@ def _with_attention_mask(row: pa.RecordBatch) -> pa.RecordBatch:
     return with_column(row, "attention_mask", pa.array([np.ones(len(row["input_ids"][0]), np.int32)], mask.type))
 
 
-def _redacted(conversation: Conversation, redactor: Redactor) -> tuple[Conversation, list[Finding]]:
+def _redacted(conversation: Conversation, of_batch: Mapping[str, Change]) -> tuple[Conversation, list[Finding]]:
     """Returns the redacted conversation, and what was found in it."""
-    texts = [text for message in conversation.messages for text in _texts_of(message)]
-    changes = redactor.redact([*texts, conversation.tools])
+    changes = {text: of_batch[text] for text in _texts_in(conversation) if text in of_batch}
     if not changes:
         return conversation, []
 
@@ -228,10 +232,10 @@ def _redacted(conversation: Conversation, redactor: Redactor) -> tuple[Conversat
     return redacted, [finding for change in changes.values() for finding in change.findings]
 
 
-def _texts_of(message: Message) -> list[str]:
-    """Returns every text in a message and in its calls."""
-    values = chain(msgspec.structs.astuple(message), *(message.tool_calls or ()))
-    return [value for value in values if type(value) is str]
+def _texts_in(conversation: Conversation) -> list[str]:
+    """Returns every text in a conversation's messages, calls and tools."""
+    of_messages = (chain(msgspec.structs.astuple(each), *(each.tool_calls or ())) for each in conversation.messages)
+    return [value for value in chain(*of_messages, [conversation.tools]) if type(value) is str]
 
 
 def _with_token_text(batch: pa.RecordBatch) -> pa.RecordBatch:
