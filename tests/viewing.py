@@ -39,9 +39,9 @@ class Viewer:
 
 
 @contextmanager
-def viewing(out, *flags):
+def viewing(out, *flags, browse=False):
     needs_module("starlette"), needs_module("uvicorn"), needs_module("matplotlib")
-    command = [SCRIPTS / "tracemill", "view", out, "--no-browser", *map(str, flags)]
+    command = [SCRIPTS / "tracemill", "view", out, *([] if browse else ["--no-browser"]), *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield Viewer(process)

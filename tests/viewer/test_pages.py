@@ -6,6 +6,7 @@ import re
 from urllib.parse import urlencode, urlsplit
 
 import pytest
+from builds import wait_until
 from support import SAMPLES, build, episode, needs_module, node, run, table, write_jsonl
 from viewing import links, viewing, words
 
@@ -147,3 +148,17 @@ def test_tokens_have_the_label_and_advantage_of_their_row(tmp_path, view):
         *((letter, True, -0.5, 0.5) for letter in "abac"),
         *((letter, False, -0.5, None) for letter in "no"),
     ]
+
+
+def test_the_browser_gets_an_address_that_works_once(out, tmp_path, monkeypatch):
+    (browser := tmp_path / "browser").write_text(
+        f'#!/bin/sh\necho "$1" > {tmp_path}/part; mv {tmp_path}/part {tmp_path}/given'
+    )
+    browser.chmod(0o700)
+    monkeypatch.setenv("BROWSER", str(browser))
+    with viewing(out, browse=True) as viewer:
+        wait_until((tmp_path / "given").exists)
+        path = (tmp_path / "given").read_text().strip().removeprefix(viewer.origin)
+        assert path not in viewer.address and viewer.ask(path)[0] == 200
+        assert viewer.ask(path, Cookie="a=b")[0] == 403
+    assert viewer.process.returncode == 0

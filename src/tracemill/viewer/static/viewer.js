@@ -4,6 +4,7 @@
 const one = (selector, within = document) => within.querySelector(selector);
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 const POLL_MS = 1500;
+const BARS_HEIGHT = 110;
 
 // Actions run one after another, so that keys pressed quickly keep their order.
 let queue = Promise.resolve();
@@ -45,14 +46,15 @@ function select(element, scroll = true) {
 
 function isOnScreen(element) {
   const box = element.getBoundingClientRect();
-  return box.bottom > 110 && box.top < innerHeight;
+  return box.bottom > BARS_HEIGHT && box.top < innerHeight;
 }
 
 // After scrolling away from the selection, a step starts from what is on the screen.
 function step(by) {
   const stops = all("[data-stop]");
   const at = stops.indexOf(selected());
-  const next = at >= 0 && isOnScreen(stops[at]) ? stops[at + by] : stops.find(isOnScreen) ?? stops[Math.max(at + by, 0)];
+  const ahead = () => stops.find((stop) => stop.getBoundingClientRect().bottom > BARS_HEIGHT) ?? stops.at(-1);
+  const next = at >= 0 && isOnScreen(stops[at]) ? stops[at + by] : ahead();
   if (next) select(next);
   else if (one(by > 0 ? "[rel=next]" : "[rel=prev]")) go(one(by > 0 ? "[rel=next]" : "[rel=prev]").href);
   else if (by < 0) select(one("#trace"), false);
