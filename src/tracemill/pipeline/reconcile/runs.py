@@ -30,7 +30,8 @@ def join_recordings(shards: Mapping[int, Shard]) -> dict[int, Amendment]:
     rows = rows.join(runs, on=["shard", "row"], how="semi")
     rows = rows.sort(col("format").cast(pl.Enum(RECORDED_FORMATS)), "shard", "row")
     # The task that the program stated stands above the name of an environment, since prompts for ideas quote it.
-    task = col("task").sort_by(col("format") != "arbor", maintain_order=True)
+    # A row that an earlier build joined has another format, and is known by its metric.
+    task = col("task").sort_by((col("format") != "arbor") & col("metric_direction").is_null(), maintain_order=True)
     firsts = [(task if name == "task" else col(name)).drop_nulls().first() for name in columns if name != "path"]
     joined = {row["path"]: row for row in rows.group_by("path").agg(firsts).select(columns).iter_rows(named=True)}
     new_rows = {run_id: joined[path] for run_id, path in runs.select("run_id", "path").rows()}
