@@ -34,12 +34,13 @@ def test_a_folder_opens_verifies_and_exports(stored, folder, tmp_path):
 
 def test_a_built_folder_can_be_released_and_built_over(stored, tmp_path):
     out = shutil.copytree(stored / "built", tmp_path / "out")
-    tracemill.release.release(out, tmp_path / "public", license="mit", key_file=tmp_path / "key", no_redact="tokens")
+    settings = {"license": "mit", "key_file": tmp_path / "key", "no_redact": "tokens", "keep_images": True}
+    tracemill.release.release(out, tmp_path / "public", **settings)
     for name in manifest(out)["views"]:
         for new, old in zip(view(tmp_path / "public", name), view(out, name), strict=True):
             # The columns that were added since are null.
             assert new == dict.fromkeys(new) | old
-    assert tracemill.open(build(stored / "recording", out)).verify() == []
+    assert tracemill.open(build(None, out, config=stored / "recipe.toml")).verify() == []
 
 
 def test_the_filters_of_a_built_folder_hold_in_its_release(stored, tmp_path):
@@ -56,12 +57,15 @@ def test_the_filters_of_a_built_folder_hold_in_its_release(stored, tmp_path):
 
 def test_the_recipe_builds_the_recording_into_the_same_rows(stored, tmp_path):
     out = build(None, tmp_path / "out", config=stored / "recipe.toml")
-    # Each format in a recording used to be a run. The folder now has the id of its episodes' run.
-    assert manifest(out)["tables"] == {"media": 0} | manifest(stored / "built")["tables"] | {"runs": 1}
-    run_id = tracemill.open(stored / "built").runs.filter(format="verifiers").collect()["run_id"].item()
+    tables, joined = manifest(stored / "built")["tables"], {}
+    if stored.name == "v1":
+        # Each format in a recording was a run. The folder now has the id of its episodes' run.
+        tables |= {"media": 0, "runs": 1}
+        joined["run_id"] = tracemill.open(stored / "built").runs.filter(format="verifiers").collect()["run_id"].item()
+    assert manifest(out)["tables"] == tables
     for name in manifest(out)["views"]:
         for new, old in zip(view(out, name), view(stored / "built", name), strict=True):
-            assert {column: new[column] for column in old} == corrected(stored.name, old) | {"run_id": run_id}
+            assert {column: new[column] for column in old} == corrected(stored.name, old) | joined
 
 
 def test_a_recording_is_read_and_resumed(stored, tmp_path):
