@@ -129,11 +129,10 @@ def test_marked_replies_are_context(built):
 
 def test_images_go_to_their_marks(built):
     turns = [user("<image>Who?"), assistant("Ann."), user([{"type": "image"}]), assistant("Bo.")]
-    out = built(
-        {"messages": turns, "images": ["1.jpg", "2.jpg"]}, {"messages": turns, "images": ["1.jpg"]}, views="chat"
-    )
+    urls = ["https://example.com/1.jpg", "https://example.com/2.jpg"]
+    out = built({"messages": turns, "images": urls}, {"messages": turns, "images": ["1.jpg"]}, views="chat")
     (placed,) = (row["messages"] for row in view(out, "chat"))
-    one, two = ({"type": "image_url", "image_url": {"url": url}} for url in ("1.jpg", "2.jpg"))
+    one, two = ({"type": "image_url", "image_url": {"url": url}} for url in urls)
     assert (placed[0]["content"], placed[2]["content"]) == ([one, {"type": "text", "text": "Who?"}], [two])
     assert table(out, "messages")[-1]["incomplete"] == "a reply follows a placeholder for missing media"
     assert [trace["extra"] for trace in table(out, "traces")] == [None, '{"images":["1.jpg"]}']

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from conversations import answering, calling, conversation, tangled
 from support import SAMPLES, build, episode, needs_module, table, unavailable, view, write_jsonl
+from views.test_vision import image, picture
 
 import tracemill
 
@@ -118,6 +119,45 @@ def test_swift(loaded):
     rows = loaded("swift", exports="swift")["swift"]
     assert in_the_loss(rows) == sorted([*UNMASKED, *BESIDE_MASKED, 3, 5, 51]) and len(rows) == 7
     assert all(word in rows[1][0] for word in ("SYSTEM\n\nMORE", "Look it up.", "RESULT")) and "MASKED" in rows[3][0]
+
+
+@pytest.fixture(scope="module")
+def vision_model(tmp_path_factory, tokenizer):
+    """LLaVA's processor, which leaves the values of pixels as they are, and a configuration with no weights."""
+    transformers, folder = needs_module("transformers"), tmp_path_factory.mktemp("vision")
+    words = transformers.AutoTokenizer.from_pretrained(tokenizer)
+    words.add_special_tokens({"extra_special_tokens": ["<image>"]})
+    words.save_pretrained(folder)
+    named = {"processor_class": "LlavaProcessor"}
+    pixels = {"image_processor_type": "CLIPImageProcessor", "size": 28, "crop_size": 28, "do_rescale": False}
+    files = {
+        "config": {"model_type": "llava", "image_token_index": words.convert_tokens_to_ids("<image>")},
+        "processor_config": named | {"patch_size": 14, "vision_feature_select_strategy": "full"},
+        "preprocessor_config": named | pixels | {"do_normalize": False},
+    }
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
+@pytest.mark.parametrize(("name", "export"), [("llamafactory", "sharegpt"), ("swift", "swift")])
+def test_images_reach_the_model_in_order(tmp_path, vision_model, name, export):
+    first, second, third = (image(picture(shade)) for shade in (10, 20, 30))
+    plain = [{"role": "user", "content": "USER"}, {"role": "assistant", "content": "REPLY1"}]
+    call = {"id": "c", "type": "function", "function": {"name": "search", "arguments": "{}"}}
+    seeing = [
+        {"role": "user", "content": [first, {"type": "text", "text": "USER"}]},
+        {"role": "assistant", "content": "REPLY2", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": [{"type": "text", "text": "RESULT"}, second]},
+        {"role": "user", "content": [third]},
+        {"role": "assistant", "content": "REPLY3"},
+    ]
+    logs = write_jsonl(tmp_path / "chats.jsonl", [{"messages": plain}, {"messages": seeing}])
+    out, script = build(logs, tmp_path / "out", exports=export), Path(__file__).with_name("loaders") / f"see_{name}.py"
+    run_in(name, script, out, vision_model, tmp_path / "result.json", cwd=tmp_path)
+    found = json.loads((tmp_path / "result.json").read_text())
+    assert found["pixels"] == [[10, 20, 30], []] and in_the_loss(found["rows"]) == [1, 2, 3]
+    assert found["rows"][0][0].count("<image>") == 3 * 4 and "<image>" not in found["rows"][0][1]
 
 
 def test_verl(loaded, model):

@@ -80,7 +80,8 @@ def test_show_says_why_a_reply_is_left_out(tmp_path):
     text = shown(out)
     for reason in ("masked: refused call", "masked: malformed call", "cut at a token limit", BEHIND_IMAGE, "a summary"):
         assert reason in text
-    assert "--mask malformed refused" in text and manifest(out)["warnings"] == []
+    assert "--mask malformed refused" in text
+    assert ["--view vision" in warning for warning in manifest(out)["warnings"]] == [True]
 
 
 @pytest.mark.parametrize(

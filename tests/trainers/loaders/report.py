@@ -17,6 +17,11 @@ def card_settings(path):
     return re.findall("`([^`]+)`", line.replace("FOLDER", FOLDER))[1:]
 
 
+def pixels_of(inputs):
+    """The first value of each image that the model would be given."""
+    return [round(float(image[0, 0, 0])) for image in inputs.get("pixel_values", ())]
+
+
 def report(datasets, **more):
     """For each row, its text and the text in the loss."""
 
