@@ -77,6 +77,7 @@ def test_sharegpt_alternates_and_leaves_out_what_it_would_train_wrongly(tmp_path
     assert [(turn["from"], turn["value"]) for turn in line["conversations"]] == turns
     assert (line["system"], json.loads(line["tools"])) == ("s", TOOLS)
     assert "leaves out 2 rows: the trainer trains every assistant turn" in manifest(out)["warnings"][0]
+    assert "use --export llamafactory" in manifest(out)["warnings"][-1]
     assert json.loads((out / "exports/dataset_info.json").read_text())["sharegpt"]["file_name"] == "sharegpt.jsonl"
 
 
