@@ -115,7 +115,7 @@ class TraceList:
         all_shards = shards.shards_in(dataset.files)
         if query == Query():
             for number, shard in all_shards.items():
-                rows = pl.int_range(shard["traces"].rows if "traces" in shard else 0, dtype=pl.UInt32)
+                rows = pl.int_range((shard["traces"].rows or 0) if "traces" in shard else 0, dtype=pl.UInt32)
                 yield pl.select(row=rows).select(pl.lit(number, pl.UInt32).alias("shard"), "row")
             return
 

@@ -116,7 +116,7 @@ def _behind(mark: Mapping[str, str | int], run_id: str | None = None) -> str:
     for kind in ("trace", "group"):
         if kind in mark:
             return url(f"/{kind}", id=mark[kind])
-    return url("/traces", **(mark or {"where": run_id and equal_to(run_id=run_id)}))
+    return url("/traces", **mark) if mark else url("/traces", where=run_id and equal_to(run_id=run_id))
 
 
 def traces(visit: Visit) -> Page:
