@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tracemill.reading.files import SourceFile
+from tracemill.reading.framing import Frame
 from tracemill.reading.head import Head
 from tracemill.reading.listing import Listing
 
 if TYPE_CHECKING:
     from tracemill.adapters.sink import Sink
     from tracemill.folder.schema.tables import Trace
+
+Split = Literal["lines", "msgpack", "parquet"]
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,8 @@ class Unit:
     files: Sequence[SourceFile]
     # JSON values worked out when the files were grouped.
     context: Mapping[str, Any] = field(default_factory=dict)
-    # Set if each record of the first file stands alone, so that a large one can be read in pieces.
-    split: Literal["lines", "msgpack"] | None = None
+    # Set if a large first file can be read in pieces: each record stands alone, or the adapter has `links`.
+    split: Split | None = None
 
     @property
     def file(self) -> SourceFile:
@@ -46,6 +49,18 @@ class Recognised:
     details: str
 
 
+class Links(NamedTuple):
+    """The keys of a line. Where one line offers a key and another seeks it, one task reads all the lines with it."""
+
+    offers: Sequence[bytes] = ()
+    seeks: Sequence[bytes] = ()
+
+
+def split_of(container: str | None) -> Split | None:
+    """Returns how a file with this container can be read in pieces, if its records stand alone."""
+    return "lines" if container == "lines" else "parquet" if container == "parquet" else None
+
+
 def one_unit_per_file(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip]:
     """Groups files so that each is read alone."""
     return (Unit([file]) for file in files)
@@ -67,5 +82,7 @@ class Adapter:
     default_kind: str = "log"
     # Set if a unit is one file and its ids derive from its path. Of files with the same bytes, only the first is read.
     skips_copies: bool = False
+    # Set if lines may continue each other, in a unit that is split by lines. It yields each line with its keys.
+    links: Callable[[Iterable[Frame]], Iterable[tuple[Frame, Links]]] | None = None
     # Set if another format keeps these logs among its files, as Harbor does. It returns their traces and stores none.
     read_traces: Callable[[Sequence[SourceFile], "Sink"], Iterable["Trace"]] | None = None

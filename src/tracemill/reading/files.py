@@ -9,7 +9,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import msgspec
 
@@ -28,6 +28,14 @@ if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
+
+
+class PickedLines(NamedTuple):
+    """Some lines of a file, in order: an array each of their numbers, their offsets and their sizes."""
+
+    numbers: Any
+    starts: Any
+    sizes: Any
 
 
 class SourceFile(msgspec.Struct):
@@ -55,6 +63,9 @@ class SourceFile(msgspec.Struct):
     unpacked: str | None = None
     # What else the adapter's `recognise` noted, such as a session's header.
     details: str = ""
+    # Set if only these rows of a Parquet file, counted from 0, or only these lines are read.
+    rows: range | None = None
+    picked: PickedLines | None = None
 
     @property
     def name(self) -> str:
@@ -69,6 +80,10 @@ class SourceFile(msgspec.Struct):
     def open(self) -> Iterator[BinaryIO]:
         """Opens the bytes that were listed, decompressed and with text in UTF-8. Damaged data raises `BadRecord`."""
         with storage.open_read(self.unpacked or self.location) as file:
+            if self.picked:
+                picked = _gathered(file, self.picked)
+                yield _as_utf8_or_binary(picked) if self.picked.starts[0] == 0 else picked
+                return
             file.seek(self.start)
             stream = io.BufferedReader(_LimitedStream(file, self.size), min(max(self.size, 16), BLOCK // 4))
             yield _as_utf8_or_binary(stream) if self.start == 0 else stream
@@ -147,6 +162,21 @@ class _PulledStream(io.RawIOBase):
 
 def _buffered(pull: Callable[[int], bytes]) -> Any:
     return io.BufferedReader(_PulledStream(pull), BLOCK)
+
+
+def _gathered(file: BinaryIO, lines: PickedLines) -> Any:
+    """Returns a stream of these lines alone. Lines that follow each other are read at once."""
+    ends = lines.starts + lines.sizes
+    gaps = lines.starts[1:] != ends[:-1]
+    stretches = zip([lines.starts[0], *lines.starts[1:][gaps]], [*ends[:-1][gaps], ends[-1]], strict=True)
+
+    def blocks() -> Iterator[bytes]:
+        for start, end in stretches:
+            file.seek(start)
+            yield from (file.read(min(BLOCK, end - at)) for at in range(start, end, BLOCK))
+
+    left = blocks()
+    return _buffered(lambda _: next(left, b""))
 
 
 class _LimitedStream(io.RawIOBase):

@@ -5,6 +5,7 @@ Bad input never raises here. A record that is damaged, or larger than `limit` by
 
 from collections.abc import Iterable, Iterator
 from io import BytesIO
+from itertools import count
 from typing import Any, BinaryIO, NamedTuple
 
 import msgpack
@@ -37,17 +38,16 @@ def lines(file: SourceFile, limit: int) -> Iterator[Frame]:
 
     Only the byte LF ends a line, since logs hold U+2028 and the like unescaped.
     """
-    number = file.first_line
+    numbers = iter(file.picked.numbers.tolist()) if file.picked else count(file.first_line)
     try:
         with file.open() as stream:
-            for raw, size in _split_lines(stream, limit):
+            for (raw, size), number in zip(_split_lines(stream, limit), numbers, strict=False):
                 if size > limit + raw.endswith(b"\n"):
                     yield Frame(number, raw[:KEPT_OF_OVERSIZE], too_large(limit))
                 elif not raw.isspace():
                     yield Frame(number, raw)
-                number += 1
     except BadRecord as error:
-        yield Frame(number, b"", str(error))
+        yield Frame(next(numbers, file.first_line), b"", str(error))
 
 
 def batched(frames: Iterable[Frame], most_bytes: int, most_frames: int | None = None) -> Iterator[list[Frame]]:

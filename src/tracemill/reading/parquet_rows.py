@@ -42,6 +42,18 @@ def columns(file: SourceFile) -> set[str]:
             return set()
 
 
+def group_sizes(file: SourceFile) -> list[tuple[int, int]]:
+    """Returns the rows and about the bytes, uncompressed, of each group of rows, or none if the file is damaged."""
+    with storage.open_read(file.location) as stream:
+        try:
+            stored = pq.read_metadata(stream)
+            groups = map(stored.row_group, range(stored.num_row_groups))
+            return [(group.num_rows, group.total_byte_size) for group in groups]
+        except (pa.ArrowException, OSError) as error:
+            _raise_unless_damage(error)
+            return []
+
+
 def rows(file: SourceFile, limit: int) -> Iterator[Decoded]:
     """Yields the decoded rows, numbered from 1. Damaged and oversize rows come as frames with a fault."""
     with storage.open_read(file.location) as stream:
@@ -50,18 +62,22 @@ def rows(file: SourceFile, limit: int) -> Iterator[Decoded]:
             schema = parquet.schema_arrow
         except (pa.ArrowException, OSError) as error:
             _raise_unless_damage(error)
-            yield _damaged(1, "the file", error)
+            yield _damaged(file.first_line, "the file", error)
             return
-        convert, end = _converter(pa.struct(schema)), 0
+        convert, group_end = _converter(pa.struct(schema)), 0
         for group in range(parquet.num_row_groups):
             stored = parquet.metadata.row_group(group)
-            done, end = end, end + stored.num_rows
+            group_start, group_end = group_end, group_end + stored.num_rows
+            wanted = file.rows or range(group_end)
+            done, end = max(group_start, wanted.start), min(group_end, wanted.stop)
+            if done >= end:
+                continue
             try:
                 size = _decoded_size(stream, parquet, group, limit)
                 if fault := _why_refused(size, stored, limit):
                     yield from ((Frame(number, b"", fault), None, 0) for number in range(done + 1, end + 1))
                     continue
-                for row in _group_rows(parquet, group, size, limit):
+                for row in _group_rows(parquet, group, range(done - group_start, end - group_start), size, limit):
                     done += 1
                     if row is None:
                         yield Frame(done, b"", too_large(limit)), None, 0
@@ -72,15 +88,22 @@ def rows(file: SourceFile, limit: int) -> Iterator[Decoded]:
                 yield _damaged(done + 1, f"rows {done + 1} to {end}", error)
 
 
-def _group_rows(parquet: pq.ParquetFile, group: int, size: int, limit: int) -> Iterator[pa.StructScalar | None]:
-    """Yields the rows of a group that takes about `size` bytes, with None for each that is plainly past the limit."""
+def _group_rows(
+    parquet: pq.ParquetFile, group: int, wanted: range, size: int, limit: int
+) -> Iterator[pa.StructScalar | None]:
+    """Yields some rows of a group that takes about `size` bytes, with None for each that is plainly past the limit."""
     count = parquet.metadata.row_group(group).num_rows
     batch_rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * count // max(size, 1)))
-    most = max(limit, _BATCH_BYTES)
-    for batch in parquet.iter_batches(batch_rows, [group], use_threads=False):
-        is_large = batch.nbytes > most
-        for at, row in enumerate(_with_times_as_text(batch).to_struct_array()):
-            yield None if is_large and batch.slice(at, 1).nbytes > most else row
+    most, end = max(limit, _BATCH_BYTES), 0
+    for whole in parquet.iter_batches(batch_rows, [group], use_threads=False):
+        start, end = end, end + whole.num_rows
+        if end > wanted.start:
+            batch = whole[max(0, wanted.start - start) : wanted.stop - start]
+            is_large = batch.nbytes > most
+            for at, row in enumerate(_with_times_as_text(batch).to_struct_array()):
+                yield None if is_large and batch.slice(at, 1).nbytes > most else row
+        if end >= wanted.stop:
+            return
 
 
 def _raise_unless_damage(error: Exception) -> None:

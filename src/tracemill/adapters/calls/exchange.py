@@ -182,7 +182,6 @@ def read_exchange(envelope: Envelope) -> Exchange | None:
         for reply in replies:
             _prepend_prefill(prefill, reply.rows[0])
 
-    metadata = [rest, rest.get("metadata"), request.get("metadata")]
     return Exchange(
         instructions=instructions,
         messages=messages,
@@ -191,15 +190,24 @@ def read_exchange(envelope: Envelope) -> Exchange | None:
         call=call,
         side_calls=side_calls(response),
         error=dumps(error) if error else None,
-        session=_first_id(metadata, _SESSION_KEYS),
+        session=session_of(envelope),
         record_id=_first_id([rest], ("id", "trace_id")),
         response_id=response_id,
         created=str(created),
         follows=requests.followed_id(request),
         reward=finite(rest.get("reward")),
-        grouping=grouping_in(*metadata),
+        grouping=grouping_in(*_metadata_of(envelope)),
         prefill=prefill,
     )
+
+
+def session_of(envelope: Envelope) -> str | None:
+    """Returns the id that the log gives to a call's conversation, if any."""
+    return _first_id(_metadata_of(envelope), _SESSION_KEYS)
+
+
+def _metadata_of(envelope: Envelope) -> list[Any]:
+    return [envelope.rest, envelope.rest.get("metadata"), envelope.request.get("metadata")]
 
 
 def _times(rest: dict[str, Any], created: Any) -> tuple[float | None, float | None]:

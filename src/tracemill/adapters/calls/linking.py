@@ -7,13 +7,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
 from msgspec.structs import replace
 
-from tracemill.adapters.calls.exchange import Exchange
+from tracemill.adapters.base import Links
+from tracemill.adapters.calls.exchange import Envelope, Exchange, session_of
 from tracemill.adapters.metadata import NO_GROUPING, main_reward, opening_task
 from tracemill.adapters.records import Record
 from tracemill.adapters.sink import Sink
@@ -23,13 +24,17 @@ from tracemill.folder.schema.tables import Call, Episode, Message, Run, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.incomplete import Incomplete, LogKind
 from tracemill.model.jsontext import loads
-from tracemill.providers.requests import provider_id
+from tracemill.providers.requests import followed_id, provider_id, read_prompt, stored_instructions
 from tracemill.providers.stop_reasons import hit_limit
 
 # Past this much memory, the conversations that have waited longest for a call are closed.
 MAX_OPEN_BYTES = 128 << 20
 # Tells the digest of a whole prompt from that of a reply.
 _PROMPT = b"?"
+
+# A prompt's first question is mostly among this many of its entries.
+_OPENING_ENTRIES = 6
+_NO_QUESTION = b"no question"
 
 _UNSEEN_CONTEXT = "a call follows turns that the server holds and the log lacks"
 # About what Python spends on a row and its index entries, and on one token's text.
@@ -298,6 +303,45 @@ class OpenConversations:
             _forget(self._waiting, key, conversation)
         self._size -= conversation.size
         self._store(conversation.episode(self._run))
+
+
+def links_of(envelope: Envelope) -> Links:
+    """Returns keys that any two calls share if `OpenConversations.add` may find one by the other.
+
+    They cost far less than reading the call. A context that repeats a reply also repeats the first question ahead of
+    it, so that question stands for all the digests.
+    """
+    request, response = envelope.request, envelope.response
+    names = [f"session {session}".encode()] if (session := session_of(envelope)) else []
+    if follows := followed_id(request):
+        names.append(f"response {follows}".encode())
+    question, is_after_reply = _first_question(request, response)
+    offers = [question, *names]
+    if (response_id := response.get("id")) is not None:
+        offers.append(f"response {provider_id(str(response_id))}".encode())
+    # A reply ahead of the first question may be that of a call with no question at all.
+    return Links(offers, names or ([question, _NO_QUESTION] if is_after_reply else [question]))
+
+
+def _first_question(request: dict[str, Any], response: dict[str, Any]) -> tuple[bytes, bool]:
+    """Returns a digest of the user's first turns, up to their reply, and whether a reply stands ahead of them.
+
+    Instructions do not count, since a call that follows another on the server may change them.
+    """
+    long = [
+        key for key in ("messages", "input") if type(turns := request.get(key)) is list and turns[_OPENING_ENTRIES:]
+    ]
+    start = request | {key: request[key][:_OPENING_ENTRIES] for key in long}
+    for logged in [start, request] if long else [request]:
+        prompt, digest, is_after_reply = read_prompt(logged), b"", False
+        for message in (*(stored_instructions(request, response) or ()), *prompt.messages):
+            if message.role == "assistant":
+                if digest:
+                    return digest, is_after_reply
+                is_after_reply = True
+            elif message.role == "user" and (message.content or message.parts):
+                digest = _digest_after(digest, message)
+    return digest or _NO_QUESTION, is_after_reply
 
 
 def _context_of(

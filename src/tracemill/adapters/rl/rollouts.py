@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracemill.adapters.base import Adapter, Skip, Unit
+from tracemill.adapters.base import Adapter, Skip, Unit, split_of
 from tracemill.adapters.metadata import main_reward, opening_task, task_column
 from tracemill.adapters.records import UNSEEN, Record, recognise_container, records_in
 from tracemill.adapters.sink import Sink
@@ -81,7 +81,7 @@ def rollout_adapter(
         beside = {other.path: other for file in files for other in side_files(file, listing) if other}
         for file in files:
             if file.path not in beside:
-                yield Unit([file], place_of(file)._asdict(), "lines" if file.kind == "lines" else None)
+                yield Unit([file], place_of(file)._asdict(), split_of(file.kind))
         for other in beside.values():
             if other.format in (None, name):
                 yield Skip(other, f"inputs, failures or metrics of a {name} run")

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from tracemill.adapters.base import Adapter, Unit
+from tracemill.adapters.base import Adapter, Unit, split_of
 from tracemill.adapters.metadata import grouping_in, main_reward, opening_task
 from tracemill.adapters.records import UNSEEN, Record, recognise_container, records_in
 from tracemill.adapters.sink import Sink
@@ -81,10 +81,8 @@ def recognise_mapped(head: Head, paths: field_map.FieldMap) -> str | None:
 
 
 def _group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit]:
-    """Yields a unit for each file. JSONL may be read in pieces."""
-    for file in files:
-        is_lines = file.kind in ("lines", f"{_MAPPED}lines")
-        yield Unit([file], split="lines" if is_lines else None)
+    """Yields a unit for each file. JSONL and Parquet may be read in pieces."""
+    return (Unit([file], split=split_of(str(file.kind).removeprefix(_MAPPED))) for file in files)
 
 
 def _read(dialect: Dialect, unit: Unit, sink: Sink) -> None:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -18,7 +18,7 @@ from tracemill.engine.tasks import Task
 from tracemill.errors import unknown_name
 from tracemill.model.jsontext import LFS_POINTER
 from tracemill.options import Options
-from tracemill.pipeline.plan import scanning
+from tracemill.pipeline.plan import scanning, shares
 from tracemill.reading.files import COMPRESSED_COPY, SourceFile, compressed_copies
 from tracemill.reading.held_out import held_out_files
 from tracemill.reading.image_files import IMAGE_SUFFIXES
@@ -43,9 +43,13 @@ class Job(NamedTuple):
     unit: Unit
     # The split that its file is held out in.
     held_out: str | None = None
+    # Set if only a share of its first file is read: about how many bytes of logs that is.
+    share_weight: int | None = None
 
     @property
     def weight(self) -> int:
+        if self.share_weight is not None:
+            return _FILE_WEIGHT + self.share_weight
         return sum(_FILE_WEIGHT + file.size * (1 if file.plain else _COMPRESSION_RATIO) for file in self.unit.files)
 
 
@@ -87,7 +91,11 @@ def plan_inputs(
     _unpack_largest(jobs, plan.surveys, options.part_bytes, runner)
     _scan(jobs, plan.surveys, earlier, options, runner)
     jobs = _without_copies(jobs, plan)
-    plan.parts = list(_pack(jobs, plan.surveys, options.part_bytes))
+    cut = [job for job in jobs if _is_cut(job, options.part_bytes)]
+    pieces = {job.unit.file.path: list(_pieces(job, plan.surveys[job.unit.file.path])) for job in cut}
+    pieces |= _linked_shares([job for job in cut if adapters()[job.format].links], pieces, plan, options, runner)
+    pieces |= _row_shares(jobs, options.part_bytes, runner)
+    plan.parts = list(_pack(jobs, pieces, options.part_bytes))
     return plan
 
 
@@ -165,9 +173,10 @@ def _unpack_largest(jobs: Sequence[Job], surveys: dict[str, Survey], part_bytes:
 
 
 def _is_cut(job: Job, part_bytes: int) -> bool:
-    """Returns whether the job's first file is parsed in pieces."""
+    """Returns whether the job's first file is cut into pieces at byte offsets."""
     file = job.unit.file
-    return file.unpacked is not None or (job.unit.split is not None and file.plain and file.size > part_bytes)
+    has_offsets = job.unit.split in ("lines", "msgpack") and file.plain
+    return file.unpacked is not None or (has_offsets and file.size > part_bytes)
 
 
 def _scan(
@@ -235,16 +244,53 @@ def _without_copies(jobs: Sequence[Job], plan: InputPlan) -> list[Job]:
     return kept
 
 
-def _pack(jobs: Sequence[Job], surveys: dict[str, Survey], part_bytes: int) -> Iterator[list[Job]]:
+def _linked_shares(
+    jobs: Sequence[Job], pieces: dict[str, list[Job]], plan: InputPlan, options: Options, runner: Runner
+) -> dict[str, list[Job]]:
+    """Returns, by path, the jobs that read the logs whose lines may continue each other."""
+    if not jobs:
+        return {}
+    every = [piece for job in jobs for piece in pieces[job.unit.file.path]]
+    tasks = [shares.link_task(piece.format, piece.unit.file, options.record_bytes) for piece in every]
+    needed = [piece for piece, task in zip(every, tasks, strict=True) if not runner.knows(task)]
+    unpack_again(plan, needed, options.part_bytes, runner)
+    tables = (result.files["lines"] for result in runner.run("link", tasks))
+    found = {}
+    for job in jobs:
+        file = job.unit.file
+        own = [piece.unit.file for piece in pieces[file.path]]
+        shared = shares.linked_shares(file, own, list(islice(tables, len(own))), options.part_bytes)
+        found[file.path] = [_with_file(job, *share) for share in shared]
+    return found
+
+
+def _row_shares(jobs: Sequence[Job], part_bytes: int, runner: Runner) -> dict[str, list[Job]]:
+    """Returns, by path, the jobs that read the Parquet files which are too large for one."""
+    parquet = [job for job in jobs if job.unit.split == "parquet" and job.unit.file.plain]
+    large = [job for job in parquet if job.unit.file.size * _COMPRESSION_RATIO > part_bytes]
+    results = runner.run("cut", [shares.row_task(job.unit.file, part_bytes) for job in large]) if large else []
+    return {
+        job.unit.file.path: [_with_file(job, *share) for share in shared]
+        for job, result in zip(large, results, strict=True)
+        if (shared := shares.row_shares(job.unit.file, result))
+    }
+
+
+def _with_file(job: Job, file: SourceFile, weight: int | None = None) -> Job:
+    """Returns the job that reads a piece or a share in place of the whole first file."""
+    return job._replace(unit=replace(job.unit, files=[file, *job.unit.files[1:]]), share_weight=weight)
+
+
+def _pack(jobs: Sequence[Job], pieces: dict[str, list[Job]], part_bytes: int) -> Iterator[list[Job]]:
     """Yields the parts. One ends where a path's hash says so, so a new or removed file disturbs only its neighbours."""
     part: list[Job] = []
     weight = 0
     for job in jobs:
-        if part and (job.weight >= part_bytes or weight >= 2 * part_bytes):
+        if part and (job.weight >= part_bytes or job.unit.file.path in pieces or weight >= 2 * part_bytes):
             yield part
             part, weight = [], 0
-        if _is_cut(job, part_bytes):
-            yield from ([piece] for piece in _pieces(job, surveys[job.unit.file.path]))
+        if job.unit.file.path in pieces:
+            yield from ([piece] for piece in pieces[job.unit.file.path])
             continue
         part.append(job)
         weight += job.weight
@@ -262,7 +308,7 @@ def _pieces(job: Job, known: Survey) -> Iterator[Job]:
         file = msgspec.structs.replace(
             job.unit.file, start=piece.start, size=piece.size, first_line=line, digest=piece.digest, plain=True
         )
-        yield job._replace(unit=replace(job.unit, files=[file, *job.unit.files[1:]]))
+        yield _with_file(job, file)
         line += piece.records
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tracemill import storage
 from tracemill.adapters.records import FileCounts, adapter_bug, cause_of, is_bad_data
 from tracemill.adapters.registry import adapters
 from tracemill.adapters.sink import ShardWriter, Sink
@@ -16,7 +15,7 @@ from tracemill.errors import TracemillError
 from tracemill.folder.shards import Shard
 from tracemill.model.ids import stable_id
 from tracemill.options import Options
-from tracemill.pipeline.plan import scanning
+from tracemill.pipeline.plan import scanning, shares
 from tracemill.pipeline.plan.stage import InputPlan, Job, unpack_again
 from tracemill.pipeline.read.images import NamedImages
 from tracemill.reading import framing
@@ -71,13 +70,13 @@ def read_part(store: BlobStore, part: Sequence[Job], options: Options, image_fil
     writer = ShardWriter(store)
     sink = Sink(writer, options.record_bytes, image_files)
     sink.field_map = options.map
-    for name, unit, held_out in part:
+    for name, unit, held_out, _ in part:
         sink.format, sink.source, sink.held_out = name, unit.file.source, held_out
         try:
             adapters()[name].read(unit, sink)
         except FileNotFoundError:
             for file in unit.files:
-                _check_unchanged(file)
+                _check_unchanged(file, options)
             raise
         except (TracemillError, OSError, MemoryError):
             raise
@@ -88,26 +87,26 @@ def read_part(store: BlobStore, part: Sequence[Job], options: Options, image_fil
             sink.record(unit.file, unit.file.first_line, raw).reject(f"reading stopped early: {cause_of(error)}")
         sink.end_unit()
         for file in unit.files:
-            _check_unchanged(file)
+            _check_unchanged(file, options)
     writer.cut()
     files = {f"{number}/{table}": blob for number, shard in enumerate(writer.shards) for table, blob in shard.items()}
     return Result(files, _Found(dict(sink.counts), list(sink.attachments.sightings.values())))
 
 
-def _check_unchanged(file: SourceFile) -> None:
+def _check_unchanged(file: SourceFile, options: Options) -> None:
     """Checks that the file still begins with the bytes that were hashed for the task's key."""
-    now = storage.stat(file.location)
-    untouched = file.unpacked or (now is not None and file.stamp and now.stamp == file.stamp)
-    if not untouched and scanning.digest_of(file, file.start) != file.digest:
+    if not shares.is_unchanged(file, options.record_bytes):
         raise scanning.changed(file, "was rewritten")
 
 
 def _key(part: Sequence[Job], settings: object) -> str:
     """Returns a hash of all that the rows of a part may depend on."""
     content = []
-    for name, unit, held_out in part:
+    for name, unit, held_out, _ in part:
         files = [(f.path, f.source, f.kind, f.details, f.start, f.first_line, f.digest) for f in unit.files]
-        content.append((name, held_out, unit.context, files))
+        first = unit.file
+        share = first.picked.numbers.tobytes() if first.picked else first.rows and first.rows.stop
+        content.append((name, held_out, unit.context, files, share))
     return stable_id("read", settings, content)
 
 
@@ -115,4 +114,4 @@ def _label(part: Sequence[Job]) -> str:
     first = part[0].unit.file
     if len(part) > 1:
         return f"{first.location} to {part[-1].unit.file.location}"
-    return first.location + (f", from line {first.first_line}" if first.start else "")
+    return first.location + (f", from line {first.first_line}" if first.first_line > 1 else "")

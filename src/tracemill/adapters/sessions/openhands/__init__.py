@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tracemill.adapters.base import Adapter, Skip, Unit
+from tracemill.adapters.base import Adapter, Skip, Split, Unit
 from tracemill.adapters.metadata import main_reward
 from tracemill.adapters.records import Record, objects_in
 from tracemill.adapters.sessions.files import store_session, with_losses
@@ -27,6 +27,7 @@ from tracemill.reading.listing import Listing
 
 NAME = "openhands"
 
+_SPLITS: dict[str, Split] = {"jsonl": "lines", "parquet": "parquet"}
 _EVENT_FILE = re.compile(r"(?:event-)?(\d+)(?:-[\w-]+)?\.json")
 _KEYS = frozenset(("instance_id", "action", "observation", "kind"))
 # Words in a row's `error` that show that a limit ended it.
@@ -46,7 +47,7 @@ def group(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit | Skip
     for file in files:
         name = file.folder.rpartition("/")[2]
         if file.kind == "rows":
-            yield Unit([file], split="lines" if file.name.endswith(".jsonl") else None)
+            yield Unit([file], split=_SPLITS.get(file.name.rpartition(".")[2]))
         elif name == "event_cache":
             yield Skip(file, "a cache of the events in the folder beside it")
         elif _EVENT_FILE.fullmatch(file.name) and (name == "events" or file.name.startswith("event-")):
