@@ -177,9 +177,14 @@ def test_the_rows_of_a_stored_release_are_kept_and_merged(tmp_path):
     build(tmp_path / "recording", out, missing="keep", views=VIEWS)
     for folder in (out, build(STORED / "built", tmp_path / "merged", views=VIEWS)):
         assert tracemill.open(folder).verify() == []
-        for name in TABLES:
-            pairs = zip(table(folder, name), table(STORED / "built", name), strict=True)
-            assert all({column: new[column] for column in old} == old for new, old in pairs)
+        # Each format in the recording was a run. They become one, with the id of its episodes and Arbor's task.
+        (run,), runs = table(folder, "runs"), {row["format"]: row for row in table(STORED / "built", "runs")}
+        assert run["run_id"] == runs["verifiers"]["run_id"]
+        assert all(run[name] == runs["arbor"][name] for name in ("name", "path", "task", "baseline_score"))
+        for name in TABLES.keys() - {"runs"}:
+            for new, old in zip(table(folder, name), table(STORED / "built", name), strict=True):
+                expected = old | {"run_id": run["run_id"]} if "run_id" in old else old
+                assert {column: new[column] for column in old} == expected
         assert all(row["content_id"] and row["format"] for row in table(folder, "traces"))
         for name in ("sft", "rl", "preference", "ideation"):
             assert len(view(folder, name)) == len(view(STORED / "built", name))
