@@ -7,6 +7,7 @@ import pytest
 from support import build, manifest, table, view, write_jsonl
 
 from tracemill.adapters.calls import spans
+from tracemill.reading import json_array, nested_lists
 
 ASK = {"role": "user", "content": "Tide?"}
 CALL = {"id": "c", "type": "function", "function": {"name": "tide", "arguments": '{"port": "Oban"}'}}
@@ -126,6 +127,49 @@ def test_long_conversations_keep_their_order(built, monkeypatch, vocabulary, wai
         random.Random(0).shuffle(listed)
     (row,) = view(built(listed, workers=1), "sft")
     assert row["prompt"] + row["completion"] == turns
+
+
+def long_export(shape):
+    """Returns 20 conversations of two calls, each call within a span that repeats it. The two kinds lie apart."""
+    listed = {"outer": [], "inner": []}
+    for at in range(20):
+        ask = {"role": "user", "content": f"Tide {at}?"}
+        for turn, call in enumerate([genai([ask], CALLS), genai([ask, CALLS, RESULT], ANSWER)]):
+            name, start = f"{at}.{turn}", 10 * at + 2 * turn
+            listed["outer"].append(span(f"around {name}", start, call))
+            listed["inner"].insert(0, span(name, start + 1, call, parent=f"around {name}"))
+    if shape == "otlp":
+        scopes = [otlp(each)[0]["resourceSpans"][0]["scopeSpans"][0] for each in (*listed.values(), [])]
+        return [{"resourceSpans": [{"resource": {}, "scopeSpans": scopes, "schemaUrl": "u"}]}]
+    if shape == "jaeger":
+        return jaeger([*listed["outer"], *listed["inner"]])[0] | {"total": 0, "errors": None}
+    observations = [
+        {"id": each["span_id"], "traceId": "t", "parentObservationId": each["parent_span_id"], "type": "GENERATION"}
+        | {"startTime": each["start_time"], "input": each["attributes"]["gen_ai.input.messages"]}
+        | {"output": each["attributes"]["gen_ai.output.messages"]}
+        for each in (*listed["outer"], *listed["inner"])
+    ]
+    return {"data": observations, "meta": {"page": 1}}
+
+
+@pytest.mark.parametrize(("shape", "indent"), [("otlp", None), ("jaeger", 1), ("langfuse", None)])
+def test_a_long_document_is_read_span_by_span(tmp_path, monkeypatch, shape, indent):
+    def built_from(text, **options):
+        (log := tmp_path / "export.json").write_text(text)
+        out = build(log, tmp_path / "out", workers=1, fresh=True, **options)
+        return sorted(map(repr, table(out, "messages"))), [row["reason"] for row in table(out, "rejects")]
+
+    whole, _ = built_from(text := json.dumps(long_export(shape), indent=indent))
+    assert len(whole) == 80
+    monkeypatch.setattr(nested_lists, "LONG_BYTES", 8000)
+    monkeypatch.setattr(json_array, "BLOCK", 500)
+    monkeypatch.setattr(spans, "MAX_WAITING_BYTES", 4000)
+    assert built_from(text, max_record_mb=0.01) == (whole, [])
+    # Damage costs only the span that it lies in, whose call is then read from the span around it.
+    messages, (reason,) = built_from(text.replace('"7.1"', '"7.1', 1))
+    assert len(messages) == 80 and reason.startswith("not valid JSON")
+    messages, (reason,) = built_from(text[:-1])
+    assert messages == whole and "cut off" in reason
 
 
 def test_a_subagent_has_its_own_trace_and_a_failed_tool_is_counted(built):

@@ -17,7 +17,7 @@ _parse = json.JSONDecoder(strict=False).raw_decode
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _OBJECT = re.compile(r'\{[ \t\r\n]*"[^"]*"')
 _ELEMENT_END = re.compile(r"[ \t\r\n]*([,\]]|\Z)")
-_DAMAGED = object()
+DAMAGED = object()
 # A parser that stops this near the end of what was read may only have met half a word, number or escape.
 _MARGIN = 16
 _LONGEST_OPENING = 1024
@@ -32,7 +32,7 @@ def elements(file: SourceFile, limit: int, is_record: IsRecord, on_array: OnArra
     number = 1
     try:
         with file.open() as stream:
-            window = _Window(stream, limit)
+            window = Window(stream, limit)
             for line, raw, fault in _element_frames(window, is_record, on_array):
                 frame, value, surrogates = decode_frame(Frame(number, raw, fault))
                 if frame.fault:
@@ -45,7 +45,7 @@ def elements(file: SourceFile, limit: int, is_record: IsRecord, on_array: OnArra
         yield Frame(number, b"", str(error)), None, 0
 
 
-class _Window:
+class Window:
     """The unread bytes of a stream as Latin-1 text, so that the standard parser measures values in bytes."""
 
     def __init__(self, stream: Any, limit: int) -> None:
@@ -86,30 +86,37 @@ class _Window:
         self.take(found.start() - self.at)
         return found[0]
 
-    def measure(self) -> tuple[Any, int]:
-        """Returns the value that begins here and its size, or else `_DAMAGED` and how far the parser got."""
+    def ahead(self, size: int) -> str:
+        """Returns the next `size` bytes, or as many as there are, without moving past them."""
+        while len(self.text) - self.at < size and self.grow():
+            pass
+        return self.text[self.at : self.at + size]
+
+    def measure(self, most: int | None = None, ending: re.Pattern[str] = _ELEMENT_END) -> tuple[Any, int]:
+        """Returns the value that begins here and its size, or else `DAMAGED` and how far the parser got.
+
+        It reads on for `most` bytes, or up to the limit. `ending` is what must follow a value that is not an object.
+        """
         while True:
             try:
                 value, stop = _parse(self.text, self.at)
             except json.JSONDecodeError as error:
-                value, stop = _DAMAGED, len(self.text) if error.msg.startswith("Unterminated") else error.pos
+                value, stop = DAMAGED, len(self.text) if error.msg.startswith("Unterminated") else error.pos
             except (ValueError, RecursionError):
-                return _DAMAGED, 0
+                return DAMAGED, 0
             stopped_early = stop < len(self.text) - _MARGIN
-            is_too_large = len(self.text) - self.at > self.limit + _MARGIN
+            is_too_large = len(self.text) - self.at > min(most or self.limit, self.limit) + _MARGIN
             if stopped_early or is_too_large or not self.grow():
-                is_fragment = type(value) is not dict and not _ELEMENT_END.match(self.text, stop)
-                return _DAMAGED if is_fragment else value, stop - self.at
+                is_fragment = type(value) is not dict and not ending.match(self.text, stop)
+                return DAMAGED if is_fragment else value, stop - self.at
 
     def opening(self) -> str | None:
         """Returns the text of the object that begins here, up to the end of its first key."""
-        while len(self.text) - self.at < _LONGEST_OPENING and self.grow():
-            pass
-        found = _OBJECT.match(self.text, self.at, self.at + _LONGEST_OPENING)
+        found = _OBJECT.match(self.ahead(_LONGEST_OPENING))
         return found[0] if found else None
 
 
-def _element_frames(window: _Window, is_record: IsRecord, on_array: OnArray) -> Iterator[Frame]:
+def _element_frames(window: Window, is_record: IsRecord, on_array: OnArray) -> Iterator[Frame]:
     """Yields a frame for each element, whose `line` is the line of the file on which the element begins."""
     inside, usual_opening = False, None
     while mark := window.peek():
@@ -120,23 +127,32 @@ def _element_frames(window: _Window, is_record: IsRecord, on_array: OnArray) -> 
                 on_array()
             window.take(1)
             continue
-        line, opening = window.line, window.opening()
+        opening = window.opening()
         value, size = window.measure()
-        if value is not _DAMAGED:
-            raw = window.take(size)
-            usual_opening = opening or usual_opening
-        else:
-            raw, size = _take_damage(window, size, is_record, usual_opening or opening)
+        yield element_frame(window, value, size, is_record, usual_opening or opening)
+        if value is DAMAGED:
             inside = inside and bool(window.peek())
-        if size > window.limit:
-            yield Frame(line, raw[:KEPT_OF_OVERSIZE], too_large(window.limit))
         else:
-            yield Frame(line, raw)
+            usual_opening = opening or usual_opening
     if inside and not window.fault:
         yield Frame(window.line, b"", "the array is cut off before its closing bracket")
 
 
-def _take_damage(window: _Window, fault_at: int, is_record: IsRecord, usual_opening: str | None) -> tuple[bytes, int]:
+def element_frame(
+    window: Window, value: Any, size: int, is_record: IsRecord, usual_opening: str | None, most: int | None = None
+) -> Frame:
+    """Moves past the element that `measure` found, and returns it. `most` bounds the search after damage."""
+    line = window.line
+    if value is DAMAGED:
+        raw, size = _take_damage(window, size, is_record, usual_opening, most)
+    else:
+        raw = window.take(size)
+    return Frame(line, raw[:KEPT_OF_OVERSIZE], too_large(window.limit)) if size > window.limit else Frame(line, raw)
+
+
+def _take_damage(
+    window: Window, fault_at: int, is_record: IsRecord, usual_opening: str | None, most: int | None
+) -> tuple[bytes, int]:
     """Moves past a damaged element, and returns what `rejects` keeps of it and its size.
 
     It ends before the next record, or before another damaged object, past `fault_at`, that opens as records do.
@@ -145,9 +161,9 @@ def _take_damage(window: _Window, fault_at: int, is_record: IsRecord, usual_open
     size = 1
     while window.at < len(window.text) or window.grow():
         if window.text[window.at] == "{" and (opening := window.opening()):
-            value, _ = window.measure()
-            another_fault = value is _DAMAGED and size > fault_at and opening == usual_opening
-            if another_fault or (value is not _DAMAGED and is_record(value)):
+            value, _ = window.measure(most)
+            another_fault = value is DAMAGED and size > fault_at and opening == usual_opening
+            if another_fault or (value is not DAMAGED and is_record(value)):
                 break
         brace = window.text.find("{", window.at + 1)
         passed = window.take(len(window.text) if brace < 0 else brace - window.at)

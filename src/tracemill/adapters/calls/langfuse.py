@@ -125,4 +125,4 @@ def _as_object(logged: Any) -> Logged:
     return value if type(value := decoded(logged)) is dict else {}
 
 
-ADAPTER = span_adapter("langfuse", {"trace", "observations", *_PARENT_KEYS}, is_mine, is_record, read_spans)
+ADAPTER = span_adapter("langfuse", {"trace", "observations", *_PARENT_KEYS}, is_mine, is_record, read_spans, {"data"})

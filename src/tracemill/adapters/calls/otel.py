@@ -122,7 +122,7 @@ def holds_spans(value: Logged) -> bool:
 def read_spans(record: Logged) -> Iterator[Span]:
     """Yields the spans of a record, which is one span or a document of them."""
     logged_spans = list(_spans_in(record))
-    if not logged_spans and not holds_spans(record) and "data" not in record:
+    if not logged_spans and not holds_spans(record) and record.keys().isdisjoint((*_LISTS, "resource", "scope")):
         raise BadRecord("not a span, nor a document of spans")
     for logged in logged_spans:
         trace_id, span_id, parent = _ids_of(logged)
@@ -483,4 +483,4 @@ _VOCABULARIES: dict[str, Callable[[Logged, bool], Bodies]] = {
     "mlflow.spanInputs": _reader_of_json("mlflow.spanInputs", "mlflow.spanOutputs"),
 }
 
-ADAPTER = span_adapter("otel", _DOCUMENTS | set(_SPAN_IDS), is_mine, holds_spans, read_spans)
+ADAPTER = span_adapter("otel", _DOCUMENTS | set(_SPAN_IDS), is_mine, holds_spans, read_spans, {*_LISTS, "trace"})

@@ -4,11 +4,13 @@
 the calls, after undoing what instrumentations do to a prompt as they log it.
 """
 
+import pickle
 import re
+import sqlite3
 from bisect import bisect_left, insort
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from heapq import heappop, heappush
@@ -22,6 +24,7 @@ from tracemill.adapters.records import Record, cause_of, is_bad_data, objects_in
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message, Run, Trace
+from tracemill.model.fields import expect
 from tracemill.model.ids import stable_id
 from tracemill.model.incomplete import Gap, Incomplete
 from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
@@ -31,10 +34,12 @@ from tracemill.model.tool import tools_by_name
 from tracemill.providers.blocks import split_content
 from tracemill.providers.frameworks import calls_without_arguments, fill_finish_reasons, replies_in, system_text
 from tracemill.providers.stop_reasons import note_stop_reason, why_unfinished
+from tracemill.reading import nested_lists
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
 from tracemill.reading.json_array import IsRecord
 from tracemill.reading.listing import Listing
+from tracemill.reading.token_json import Decoded
 
 # Spans are written as they end, or in no order. This many bytes of them wait to be sorted.
 MAX_WAITING_BYTES = 32 << 20
@@ -90,14 +95,18 @@ class Span:
     trace_scores: dict[str, Any] = field(default_factory=dict)
 
 
+ReadSpans = Callable[[dict[str, Any]], Iterable[Span]]
+
+
 def span_adapter(
     name: str,
     keys: Set[str],
     is_mine: Callable[[Head], bool],
     is_record: IsRecord,
-    read_spans: Callable[[dict[str, Any]], Iterable[Span]],
+    read_spans: ReadSpans,
+    lists: Set[str],
 ) -> Adapter:
-    """Returns the adapter for a tracing tool's files.
+    """Returns the adapter for a tracing tool's files. `lists` are the keys under which an export lists its spans.
 
     A folder is a run, and its files are read together, since a trace or a conversation may lie in several.
     """
@@ -111,6 +120,14 @@ def span_adapter(
     def read(unit: Unit, sink: Sink) -> None:
         calls = SpanCalls(folder_run(name, unit.file), sink)
         for file in unit.files:
+            if nested_lists.opens_long_document(file, lists, _has_start):
+                entries = nested_lists.entries(file, sink.record_limit, lists, _has_start)
+                for line, span in _in_order(_spans_of(entries, read_spans, file, sink)):
+                    with (record := sink.record(file, line, b"")):
+                        record.raw = dumps(span.logged).encode()
+                        calls.add([span], record, file)
+                    calls.drain(MAX_WAITING_BYTES)
+                continue
             for record in objects_in(file, sink, is_record):
                 with record as logged:
                     calls.add(list(read_spans(logged)), record, file)
@@ -118,6 +135,47 @@ def span_adapter(
         calls.close()
 
     return Adapter(name=name, recognise=recognise, keys=keys, group=by_folder, read=read, default_kind="spans")
+
+
+def _has_start(value: dict[str, Any]) -> bool:
+    return any(key.startswith(("startTime", "start_time")) for key in value)
+
+
+def _spans_of(
+    entries: Iterable[Decoded], read_spans: ReadSpans, file: SourceFile, sink: Sink
+) -> Iterator[tuple[int, Span]]:
+    """Yields each span of a long document's entries with its line, and rejects the entries that cannot be read."""
+    for frame, value, surrogates in entries:
+        sink.counts[file.path].lone_surrogates += surrogates
+        try:
+            if frame.fault:
+                raise BadRecord(frame.fault)
+            spans = list(read_spans(expect(value, dict, "a span")))
+        except Exception as error:
+            if not is_bad_data(error):
+                raise
+            sink.record(file, frame.line, frame.raw).reject(cause_of(error))
+        else:
+            yield from ((frame.line, span) for span in spans)
+
+
+def _in_order(spans: Iterable[tuple[int, Span]]) -> Iterator[tuple[int, Span]]:
+    """Sorts spans on disk: trace by trace, as those began, and each trace by time.
+
+    An export lists the spans of each library apart, so a call and the spans around it may lie far from each other.
+    """
+    rows = ((span.trace, span.start, line, pickle.dumps(span)) for line, span in spans)
+    order = "min(start) OVER (PARTITION BY trace), trace, start, rowid"
+    try:
+        # With no name, the database is a temporary file that no one else can open.
+        with closing(sqlite3.connect("")) as scratch:
+            scratch.execute("CREATE TABLE spans (trace, start, line, span)")
+            scratch.executemany("INSERT INTO spans VALUES (?, ?, ?, ?)", rows)
+            for row in scratch.execute(f"SELECT rowid FROM spans ORDER BY {order}"):
+                line, span = scratch.execute("SELECT line, span FROM spans WHERE rowid = ?", row).fetchone()
+                yield line, pickle.loads(span)
+    except sqlite3.OperationalError as error:
+        raise OSError(f"spans cannot be sorted on disk ({error}). Set TMPDIR to a folder with room") from error
 
 
 def by_folder(files: Sequence[SourceFile], listing: Listing) -> Iterator[Unit]:
