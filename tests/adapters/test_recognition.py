@@ -24,9 +24,11 @@ def test_only_formats_known_by_name_or_by_binary_content_are_asked_about_every_f
 
 def test_keys_hide_no_file_from_an_adapter_that_would_claim_it():
     for head in heads(FIXTURES):
-        head.widen()
-        claims = [name for name, adapter in adapters().items() if adapter.recognise(head)]
-        assert claims == [adapter.name for adapter in candidates(head.keys) if adapter.recognise(head)], head.file.path
+        for _ in range(2):
+            claims = [name for name, adapter in adapters().items() if adapter.recognise(head)]
+            asked = candidates(head.record_keys)
+            assert claims == [adapter.name for adapter in asked if adapter.recognise(head)], head.file.path
+            head.widen()
 
 
 def test_a_key_past_a_long_value_counts(tmp_path):

@@ -175,7 +175,7 @@ def adapter_bug(adapter: str, location: str, error: Exception) -> TracemillError
 
 def recognise_container(head: Head, keys: Set[str], is_record: IsRecord) -> str | None:
     """Returns the file's container if a quarter or more of its first objects are records. Each has one of `keys`."""
-    if keys.isdisjoint(head.keys):
+    if keys.isdisjoint(head.record_keys):
         return None
     sample = head.first_objects(is_record)
     found = sum(1 for value in sample if is_record(value))

@@ -49,6 +49,8 @@ class Head:
         self.data = _read_start(file)
         # Whether its first rows were wanted, and all were too large to look at.
         self.is_oversize = False
+        # The first line, while it is the only record that has been read.
+        self._first_line = b""
         # The JSON objects among the first lines.
         self.records = self._read_records(1) if _JSON_LINE.search(self.data) else []
 
@@ -61,12 +63,19 @@ class Head:
 
     def opens_with_keys(self, *keys: str) -> bool:
         """Tells whether this is JSON that has all these keys, at any depth, in its first 64 KiB."""
-        return self._is_json and self._early_keys.issuperset(keys)
+        # Searching for the words is far quicker than finding every key.
+        is_possible = self._is_json and all(key.encode() in self.data for key in keys)
+        return is_possible and self._early_keys.issuperset(keys)
 
     @property
     def keys(self) -> set[str]:
         """Returns Parquet's columns, or the JSON keys in the first 64 KiB and the outer ones of `records`."""
         return self._early_keys.union(*self.records)
+
+    @property
+    def record_keys(self) -> set[str]:
+        """Returns `keys`, but only those of the first line while that is the one record in `records`."""
+        return self._first_line_keys if self._first_line else self.keys
 
     @cached_property
     def container(self) -> str:
@@ -102,7 +111,11 @@ class Head:
     def _early_keys(self) -> set[str]:
         if self.container == "parquet":
             return parquet_rows.columns(self.file)
-        return {key.decode(errors="replace") for key in set(_KEY.findall(self.data))}
+        return _keys_in(self.data)
+
+    @cached_property
+    def _first_line_keys(self) -> set[str]:
+        return _keys_in(self._first_line[:HEAD_BYTES]).union(*self.records)
 
     @cached_property
     def _sample(self) -> list[Decoded]:
@@ -140,9 +153,14 @@ class Head:
                 with suppress(BadRecord):
                     records.append(jsontext.loads(raw))
                     size += len(raw)
+                    self._first_line = raw if line == 1 and self.container == "lines" else b""
             if len(records) >= count or line >= _LINES_SEARCHED or size > _BYTES_SEARCHED:
                 break
         return records
+
+
+def _keys_in(data: bytes) -> set[str]:
+    return {key.decode(errors="replace") for key in set(_KEY.findall(data))}
 
 
 def _read_start(file: SourceFile) -> bytes:

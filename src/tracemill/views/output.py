@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
+from ahocorasick_rs import BytesAhoCorasick
 
 from tracemill.folder.parquet import SHARD_BYTES, ParquetFile, release_freed
 from tracemill.folder.schema.arrow import Nesting, Values, flags, to_table
@@ -179,8 +180,14 @@ class _JsonColumn:
 
     def containing(self, member: str) -> np.ndarray:
         """Marks the texts that have this member of a JSON object, wherever it stands."""
-        # Arrow's search for a pattern is several times as fast as its search for a plain text.
-        return flags(pc.match_substring_regex(self.texts.view(pa.binary()), member.replace("[", r"\[")))
+        found = np.zeros(len(self.texts), bool)
+        if len(found):
+            # One search of the whole buffer is many times as fast as Arrow's search of each text.
+            data, offsets = _bytes(self.texts)
+            own = data[offsets[0] : offsets[-1]].cast("B")
+            matches = BytesAhoCorasick([member.encode()]).find_matches_as_indexes(own)
+            found[np.searchsorted(offsets - offsets[0], [start for _, start, _ in matches], "right") - 1] = True
+        return found
 
 
 class Measures:

@@ -31,7 +31,7 @@ _FLAGS = dict.fromkeys(("0", "0.0", "false"), False) | dict.fromkeys(("1", "1.0"
 def mask_of(turn: dict[str, Any]) -> bool | str:
     """Returns whether a turn is trained, or else the key of a mask that is not understood or covers only part of it."""
     content = turn.get("content")
-    if len(turn) == 2 and type(content) is not list:
+    if type(content) is not list and (len(turn) == 2 or not _may_hold_mask(tuple(turn))):
         return True
     by_key = {key: _trained_pieces(key, value, content) for key, value in turn.items() if value is not None}
     for holder in turn:
@@ -91,6 +91,12 @@ def flag(logged: Any) -> bool | None:
 @lru_cache(1024)
 def _may_be_mask(key: str) -> bool:
     return key in _SKIP_KEYS or key in _SPAN_KEYS or is_mask_key(key)
+
+
+@lru_cache(1024)
+def _may_hold_mask(keys: tuple[str, ...]) -> bool:
+    """Checks whether a turn with these keys can be masked, other than by the parts of its content."""
+    return any(key == "label" or key in HOLDERS or _may_be_mask(key) for key in keys)
 
 
 def _take_masks(rest: dict[str, Any], messages: list[Message]) -> None:

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import BinaryIO
 
 import msgpack
+import msgspec
 import numpy as np
 import xxhash
 
@@ -21,6 +22,7 @@ from tracemill.engine.state import Piece, Survey
 from tracemill.engine.tasks import Result, out_of_memory
 from tracemill.errors import BadRecord, TracemillError, unreadable
 from tracemill.model.jsontext import LFS_OPENING, LFS_POINTER
+from tracemill.options.plugins import adapter_entry_points
 from tracemill.reading.files import BLOCK, SourceFile, is_plain
 from tracemill.reading.head import Head
 from tracemill.storage.blobs import BlobStore
@@ -55,14 +57,18 @@ def probe(
     for file in files:
         try:
             with _open(file) as raw:
-                file.plain = is_plain(raw.read(4))
-            name, found = _recognise(Head(file, limit), forced, paths)
+                start = raw.read(file.size if file.size <= BLOCK else 4)
+            file.plain = is_plain(start[:4])
+            held = msgspec.structs.replace(file, content=start) if len(start) == file.size else file
+            name, found = _recognise(Head(held, limit), forced, paths)
         except OSError as error:
             raise unreadable(file.location, error) from error
         except MemoryError as error:
             raise out_of_memory(file.location) from error
         kind, details = (found.kind, found.details) if isinstance(found, Recognised) else (found, "")
-        digest = digest_of(file) if name and file.size <= part_bytes else ""
+        digest = ""
+        if name and file.size <= part_bytes:
+            digest = digest_of(file) if held.content is None else xxhash.xxh3_128_hexdigest(held.content)
         surveys.append(Survey("", name, kind, file.plain, digest, details=details))
     return Result(metadata=surveys)
 
@@ -76,7 +82,9 @@ def _recognise(head: Head, forced: str | None, paths: FieldMap) -> tuple[str | N
             break
         if paths and forced in (None, "chat") and (mapped := recognise_mapped(head, paths)):
             return "chat", mapped
-        for adapter in [adapters()[forced]] if forced else candidates(head.keys):
+        # Another package's adapter is promised all of `head.keys`.
+        keys = head.keys if adapter_entry_points() else head.record_keys
+        for adapter in [adapters()[forced]] if forced else candidates(keys):
             try:
                 if kind := adapter.recognise(head):
                     return adapter.name, adapter.default_kind if kind is True else kind
