@@ -15,13 +15,18 @@ def epoch_seconds(logged: Any) -> float | None:
 
     Returns None for anything else, and for an ISO time without a zone.
     """
+    if logged is None:
+        return None
     moment = _from_iso(logged)
     if moment and moment.tzinfo:
         return moment.timestamp()
     number = finite(logged)
     if number is None:
         return None
-    return next((number / units for units in _UNITS_PER_SECOND if number / units <= _LATEST), None)
+    for units in _UNITS_PER_SECOND:
+        if number / units <= _LATEST:
+            return number / units
+    return None
 
 
 def seconds_between(start: Any, end: Any) -> float | None:

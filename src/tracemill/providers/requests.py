@@ -23,7 +23,7 @@ LOOKS_LIKE_PROMPT = re.compile(
     r"|cached_?content)"
 )
 
-_CONTEXT_KEYS = frozenset(("messages", "input", "prompt", "system", "instructions", "tools", "functions", "model"))
+_NOT_SETTINGS = SECRET_KEYS | {"messages", "input", "prompt", "system", "instructions", "tools", "functions", "model"}
 _LIMIT_KEYS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 # Settings that give the model text which is not among the messages.
 _UNSEEN_TEXT = {"suffix": Gap.SUFFIX, "cached_content": Gap.CACHED, "cachedContent": Gap.CACHED}
@@ -44,7 +44,7 @@ class Prompt(NamedTuple):
 
 def read_prompt(request: dict[str, Any]) -> Prompt:
     """Reads the `messages` of a chat, the `input` of the Responses API, or the `prompt` of a text completion."""
-    key = next((key for key in ("messages", "input", "prompt") if request.get(key)), None)
+    key = next(filter(request.get, ("messages", "input", "prompt")), None)
     if key is None:
         raise BadRecord("the request has no `messages`, `input` or `prompt`")
     logged = request[key]
@@ -58,7 +58,8 @@ def read_prompt(request: dict[str, Any]) -> Prompt:
             return Prompt(instructions, [MessageRow(role="user")], vector(logged, INT32, "prompt"))
     if key != "messages" and type(logged) is str:
         return Prompt(instructions, [MessageRow(role="user", content=logged)])
-    entries = [expect(entry, dict, "a message") for entry in expect(logged, list, f"`{key}`")]
+    listed = expect(logged, list, f"`{key}`")
+    entries = [entry if type(entry) is dict else expect(entry, dict, "a message") for entry in listed]
     return Prompt(instructions, _read_items(entries) if key == "input" else to_conversation(entries))
 
 
@@ -78,7 +79,7 @@ def stored_instructions(request: dict[str, Any], response: dict[str, Any]) -> li
 
 def settings_of(request: dict[str, Any]) -> dict[str, Any]:
     """Returns the rest of a request: what is neither its prompt, its tools, its model nor a credential."""
-    settings = extra_fields(request, _CONTEXT_KEYS | SECRET_KEYS)
+    settings = extra_fields(request, _NOT_SETTINGS)
     if type(request.get("prompt")) is dict:
         settings["stored_prompt"] = request["prompt"]
     if "mcp_servers" in settings:
@@ -89,7 +90,7 @@ def settings_of(request: dict[str, Any]) -> dict[str, Any]:
 
 def token_limit(request: dict[str, Any]) -> Any:
     """Returns the request's limit on the tokens of a reply as it was logged, or None."""
-    return next((request[key] for key in _LIMIT_KEYS if request.get(key)), None)
+    return next(filter(None, map(request.get, _LIMIT_KEYS)), None)
 
 
 def why_incomplete(request: dict[str, Any]) -> str | None:
@@ -97,7 +98,8 @@ def why_incomplete(request: dict[str, Any]) -> str | None:
     settings = request | request["extra_body"] if type(request.get("extra_body")) is dict else request
     if settings.get("echo") is True:
         return holds(Gap.ECHO)
-    return next((follows(gap) for key, gap in _UNSEEN_TEXT.items() if settings.get(key)), None)
+    key = next(filter(settings.get, _UNSEEN_TEXT), None)
+    return follows(_UNSEEN_TEXT[key]) if key else None
 
 
 def is_prefilled(request: dict[str, Any], response: dict[str, Any], messages: list[MessageRow]) -> bool:

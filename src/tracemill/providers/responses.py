@@ -35,7 +35,7 @@ class Reply(NamedTuple):
 
 def has_reply(response: dict[str, Any]) -> bool:
     """Returns whether a body has a list where one of the providers puts its reply."""
-    return any(type(response.get(key)) is list for key in ("choices", "output", "content"))
+    return list in map(type, map(response.get, ("choices", "output", "content")))
 
 
 def is_bare_message(logged: dict[str, Any]) -> bool:

@@ -10,8 +10,10 @@ from tracemill.model.tool import without_connection
 
 def tools_text(logged: Any) -> str | None:
     """Returns the `tools` column for one definition or a list of them. The list or each entry may be JSON text."""
+    if not logged:
+        return None
     try:
-        tools = loads(logged) if type(logged) is str and logged.strip() else logged or None
+        tools = loads(logged) if type(logged) is str and logged.strip() else logged
         listed = [tools] if type(tools) is dict else expect(tools, list, "it")
         decoded = [loads(tool) if type(tool) is str else tool for tool in listed]
         return dumps_or_none([without_connection(tool) for tool in decoded])

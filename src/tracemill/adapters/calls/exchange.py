@@ -35,6 +35,9 @@ _END_KEYS = ("ended_at", "end_time", "endTime")
 _DURATION_KEYS = {"wall_seconds": 1, "duration_s": 1, "duration_ms": 1000, "latency_ms": 1000}
 # A reply may begin with a prefill as short as this by chance, as with "{" and "{}".
 _SHORT_PREFILL = 8
+_NOT_KEPT = ENVELOPE_KEYS | requests.SECRET_KEYS
+
+_check_call, _check_message = checker(Call), checker(MessageRow)
 
 
 class Envelope(NamedTuple):
@@ -97,7 +100,7 @@ def id_holders(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def open_envelope(record: dict[str, Any]) -> Envelope:
     """Finds the request, the response and any error in a record. The chunks of a stream are joined."""
-    rest = extra_fields(record, ENVELOPE_KEYS | requests.SECRET_KEYS)
+    rest = extra_fields(record, _NOT_KEPT)
     request = body_of(first_of(record, *_REQUEST_KEYS))
     if request is None and "messages" in rest:
         # LiteLLM spreads the request over the record.
@@ -137,10 +140,11 @@ def _http_failure(holder: Any) -> str | None:
 def read_exchange(envelope: Envelope) -> Exchange | None:
     """Turns a call into rows. Returns None for a call that has no conversation, such as one for embeddings."""
     request, response, error, rest = envelope
-    if "messages" not in request and not has_reply(response) and not (error and "input" in request):
-        return None
-    if not error and not has_reply(response):
-        raise BadRecord("the response has no `choices`, `output`, `content` or `error`")
+    if not has_reply(response):
+        if "messages" not in request and not (error and "input" in request):
+            return None
+        if not error:
+            raise BadRecord("the response has no `choices`, `output`, `content` or `error`")
 
     call = read_usage(response)
     replies = [] if error else read_replies(response, call.output_tokens, requests.token_limit(request))
@@ -172,16 +176,19 @@ def read_exchange(envelope: Envelope) -> Exchange | None:
         replies = [each._replace(prompt_ids=prompt.token_ids) if each.prompt_ids is None else each for each in replies]
     if replies and replies[0].rows[0].role == "assistant" and requests.is_prefilled(request, response, messages):
         messages, prefill = messages[:-1], messages[-1]
-    note_unread_keys(settings, [*instructions, *messages])
-    note_unread_documents([*instructions, *messages])
+    context = [*instructions, *messages]
+    note_unread_keys(settings, context)
+    note_unread_documents(context)
 
-    checker(Call)(call)
-    for message in (*instructions, *prompt.messages, *(row for reply in replies for row in reply.rows)):
-        checker(MessageRow)(message)
+    _check_call(call)
+    for rows in (instructions, prompt.messages, *[reply.rows for reply in replies]):
+        for message in rows:
+            _check_message(message)
     if prefill:
         for reply in replies:
             _prepend_prefill(prefill, reply.rows[0])
 
+    metadata = _metadata_of(envelope)
     return Exchange(
         instructions=instructions,
         messages=messages,
@@ -190,13 +197,13 @@ def read_exchange(envelope: Envelope) -> Exchange | None:
         call=call,
         side_calls=side_calls(response),
         error=dumps(error) if error else None,
-        session=session_of(envelope),
+        session=_first_id(metadata, _SESSION_KEYS),
         record_id=_first_id([rest], ("id", "trace_id")),
         response_id=response_id,
         created=str(created),
         follows=requests.followed_id(request),
         reward=finite(rest.get("reward")),
-        grouping=grouping_in(*_metadata_of(envelope)),
+        grouping=grouping_in(*metadata),
         prefill=prefill,
     )
 
@@ -207,19 +214,20 @@ def session_of(envelope: Envelope) -> str | None:
 
 
 def _metadata_of(envelope: Envelope) -> list[Any]:
-    return [envelope.rest, envelope.rest.get("metadata"), envelope.request.get("metadata")]
+    """Returns the objects that may describe a call's rollout."""
+    return list(filter(None, (envelope.rest, envelope.rest.get("metadata"), envelope.request.get("metadata"))))
 
 
 def _times(rest: dict[str, Any], created: Any) -> tuple[float | None, float | None]:
     """Returns when a call started and how long it took. The server's time is in whole seconds, so it comes last."""
     start = epoch_seconds(first_of(rest, *_START_KEYS))
     end = epoch_seconds(first_of(rest, *_END_KEYS))
-    durations = [value / unit for key, unit in _DURATION_KEYS.items() if (value := finite(rest.get(key))) is not None]
-    if start is None:
-        start = epoch_seconds(created)
-    elif end is not None:
-        durations.append(end - start)
-    return start, next((duration for duration in durations if duration >= 0), None)
+    duration = None if start is None or end is None or end < start else end - start
+    for key, unit in _DURATION_KEYS.items():
+        if key in rest and (value := finite(rest[key])) is not None and value >= 0:
+            duration = value / unit
+            break
+    return epoch_seconds(created) if start is None else start, duration
 
 
 def _prepend_prefill(prefill: MessageRow, reply: MessageRow) -> None:
@@ -234,5 +242,8 @@ def _prepend_prefill(prefill: MessageRow, reply: MessageRow) -> None:
 
 def _first_id(holders: list[Any], keys: tuple[str, ...]) -> str | None:
     """Returns the first id that any of these objects has under any of these keys."""
-    values = (holder.get(key) for holder in holders if type(holder) is dict for key in keys)
-    return next((str(value) for value in values if type(value) in (str, int) and value != ""), None)
+    for holder in holders:
+        for key in keys if type(holder) is dict else ():
+            if type(value := holder.get(key)) in (str, int) and value != "":
+                return str(value)
+    return None

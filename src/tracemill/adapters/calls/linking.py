@@ -5,7 +5,6 @@ Contexts are compared by digest. The digest at a message covers that message and
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from tracemill.folder.schema.tables import Call, Episode, Message, Run, Trace
 from tracemill.model.ids import stable_id
 from tracemill.model.incomplete import Incomplete, LogKind
 from tracemill.model.jsontext import loads
+from tracemill.model.message import ToolCall
 from tracemill.providers.requests import followed_id, provider_id, read_prompt, stored_instructions
 from tracemill.providers.stop_reasons import hit_limit
 
@@ -176,8 +176,8 @@ class OpenConversations:
 
     def add(self, exchange: Exchange, line: int, source: Source | None = None) -> LinkedCalls | None:
         """Adds a call to its conversation and returns that, or None if this very response has been added before."""
-        path, scope, name = source or Source(self._run.path)
-        followed, node = self._find(("response", exchange.follows))
+        path, scope, name = source or (self._run.path, None, None)
+        followed, node = self._find(("response", exchange.follows)) if exchange.follows else (None, 0)
         below, context, prefixes = _context_of(exchange, followed, node)
         endings = [ending_of(prefixes[-1], reply.rows) for reply in exchange.replies]
         if exchange.prefill:
@@ -191,6 +191,8 @@ class OpenConversations:
             conversation: LinkedCalls | None = followed
         elif exchange.session:
             conversation = self._find(("session", exchange.session))[0]
+        elif not scope:
+            conversation = self._find_continued(prefixes, bool(endings))
         else:
             conversation = (
                 self._find_outgrown(scope, prefixes[-1], exchange.call)
@@ -252,7 +254,7 @@ class OpenConversations:
         found = self._found_by.get(key)
         return next(reversed(found.items())) if found else (None, 0)
 
-    def _find_outgrown(self, scope: str | None, prompt: bytes, call: Call) -> LinkedCalls | None:
+    def _find_outgrown(self, scope: str, prompt: bytes, call: Call) -> LinkedCalls | None:
         """Returns the conversation of a tracing tool's trace that called a tool on the same prompt, with fewer tokens.
 
         The call is then no retry. It goes on that conversation, by turns that its span left out.
@@ -263,10 +265,8 @@ class OpenConversations:
         called_tool = conversation.trace.messages[earlier.node].tool_calls
         return conversation if called_tool and has_grown(earlier, call) else None
 
-    def _find_in_scope(self, scope: str | None, prefixes: list[bytes]) -> LinkedCalls | None:
+    def _find_in_scope(self, scope: str, prefixes: list[bytes]) -> LinkedCalls | None:
         """Returns the conversation of a tracing tool's trace that shares the longest prefix with a call's context."""
-        if not scope:
-            return None
         for prefix in reversed(prefixes):
             # Some agents send a reply back in other words, so a longer prompt also continues a shorter one.
             keys = (prefix,) if prefix is prefixes[-1] else (prefix, prefix + _PROMPT)
@@ -300,7 +300,8 @@ class OpenConversations:
         """Stores a conversation, and removes it from the indexes."""
         for key in self._open.pop(conversation):
             _forget(self._found_by, key, conversation)
-            _forget(self._waiting, key, conversation)
+            if key in self._waiting:
+                _forget(self._waiting, key, conversation)
         self._size -= conversation.size
         self._store(conversation.episode(self._run))
 
@@ -360,9 +361,9 @@ def _context_of(
 
 def _forget(index: dict[Hashable, dict[LinkedCalls, int]], key: Hashable, conversation: LinkedCalls | None) -> None:
     """Removes a conversation from under one key of an index."""
-    if conversation and key in index:
-        index[key].pop(conversation, None)
-        if not index[key]:
+    if conversation and (found := index.get(key)):
+        found.pop(conversation, None)
+        if not found:
             del index[key]
 
 
@@ -383,33 +384,36 @@ def _digest_after(prefix: bytes, message: Message) -> bytes:
     # Clients drop reasoning and respell arguments when they send a reply back, so the digest ignores both.
     if message.role == "assistant":
         text, parts = text.rpartition("</think>")[2].strip(), None
-    calls = [(call.id, call.name, _decoded_arguments(call.arguments)) for call in message.tool_calls or ()]
+    calls = list(map(_decoded_call, message.tool_calls)) if message.tool_calls else ()
     return xxhash.xxh3_128_digest(prefix + _encode((message.role, text, parts, calls)))
 
 
-def _decoded_arguments(arguments: str) -> object:
-    with suppress(ValueError):
-        return loads(arguments)
-    return arguments
+def _decoded_call(call: ToolCall) -> object:
+    try:
+        return call.id, call.name, loads(call.arguments)
+    except ValueError:
+        return call.id, call.name, call.arguments
 
 
 def _opening_digest(exchange: Exchange) -> str:
     """Returns a digest of what the model saw ahead of the conversation: its instructions and tools."""
     instructions = [(identity(message), message.gap) for message in exchange.instructions]
-    return xxhash.xxh3_128_hexdigest(repr((instructions, exchange.tools)).encode())
+    return xxhash.xxh3_128_hexdigest(_encode((instructions, exchange.tools)))
 
 
 def _bytes_held(message: Message) -> int:
     """Estimates the memory that a row takes."""
-    texts = (message.content, message.parts, message.reasoning, message.tools, message.extra)
-    arrays = (message.token_ids, message.mask, message.logprobs)
+    size = _ROW_BYTES + _TOKEN_TEXT_BYTES * len(message.token_bytes or ())
+    for text in (message.content, message.parts, message.reasoning, message.tools, message.extra):
+        if text:
+            size += len(text)
+    for call in message.tool_calls or ():
+        size += len(call.arguments)
     ragged = (*(message.top_logprobs or ()), *(message.sampling_mask or ()))
-    return (
-        _ROW_BYTES
-        + sum(len(text) for text in texts if text)
-        + sum(len(call.arguments) for call in message.tool_calls or ())
-        + sum(array.nbytes for array in (*arrays, *ragged) if array is not None)
-        + (len(message.routed_experts.data) if message.routed_experts else 0)
-        + sum(len(array.data) for array in message.arrays or ())
-        + _TOKEN_TEXT_BYTES * len(message.token_bytes or ())
-    )
+    for array in (message.token_ids, message.mask, message.logprobs, *ragged):
+        if array is not None:
+            size += array.nbytes
+    for stored in (message.routed_experts, *(message.arrays or ())):
+        if stored:
+            size += len(stored.data)
+    return size

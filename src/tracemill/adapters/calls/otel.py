@@ -143,7 +143,10 @@ def read_spans(record: Logged) -> Iterator[Span]:
 
 def first_filled(holder: Logged, *keys: str) -> Any:
     """Returns the value of the first of these keys that is neither null nor empty text."""
-    return next((holder[key] for key in keys if holder.get(key) not in (None, "")), None)
+    for key in keys:
+        if key in holder and (value := holder[key]) is not None and value != "":
+            return value
+    return None
 
 
 def _spans_in(holder: Logged) -> Iterator[Logged]:
@@ -154,14 +157,14 @@ def _spans_in(holder: Logged) -> Iterator[Logged]:
     if type(holder.get("data")) is dict and "spans" in holder["data"]:
         holder = holder["data"]  # MLflow's trace
     for key in _LISTS:
-        for inner in expect(holder.get(key), list, f"`{key}`"):
+        for inner in expect(holder[key], list, f"`{key}`") if key in holder else ():
             yield from _spans_in(expect(inner, dict, f"an entry of `{key}`"))
     if type(holder.get("trace")) is dict:
         yield from _spans_in(holder["trace"])
 
 
 def _is_span(value: Logged) -> bool:
-    if any(key in value for key in _SPAN_IDS):
+    if not value.keys().isdisjoint(_SPAN_IDS):
         return True
     return type(value.get("context")) is dict and "span_id" in value["context"]
 
@@ -218,7 +221,10 @@ def _attributes_of(span: Logged) -> Logged:
         )
     flat: Logged = {}
     for key, value in found.items():
-        _flatten(key, value, flat)
+        if type(value) in (dict, list):
+            _flatten(key, value, flat)
+        elif value is not None:
+            flat[key] = value
     if type(usage := decoded(flat.get("mlflow.chat.tokenUsage"))) is dict:
         flat |= {f"mlflow.chat.tokenUsage.{name}": count for name, count in usage.items()}
     return flat
@@ -242,6 +248,8 @@ def _unwrapped_value(value: Any) -> Any:
     if type(value) is not dict:
         return value
     kind = next(iter(value), "")
+    if kind == "stringValue":
+        return value[kind]
     inner: Any = value.get(kind)
     if kind.startswith("array"):
         return list(map(_unwrapped_value, inner.get("values") or ()))
@@ -265,7 +273,7 @@ def _kind_of(attributes: Logged) -> SpanKind:
 
 
 def _has_messages(attributes: Logged) -> bool:
-    return any(attributes.get(key) not in _NO_MESSAGES for key in _VOCABULARIES)
+    return any(attributes[key] not in _NO_MESSAGES for key in attributes.keys() & _VOCABULARIES)
 
 
 def _bodies_of(attributes: Logged, dropped: bool) -> Bodies:

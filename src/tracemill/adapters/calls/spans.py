@@ -12,7 +12,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 from heapq import heappop, heappush
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
@@ -27,7 +27,7 @@ from tracemill.folder.schema.tables import Message, Run, Trace
 from tracemill.model.fields import expect
 from tracemill.model.ids import stable_id
 from tracemill.model.incomplete import Gap, Incomplete
-from tracemill.model.jsontext import dumps, dumps_or_none, finite, loads
+from tracemill.model.jsontext import dumps, finite, loads
 from tracemill.model.outcome import outcome_of
 from tracemill.model.times import epoch_seconds
 from tracemill.model.tool import tools_by_name
@@ -198,7 +198,7 @@ def span_time(logged: Any) -> float | None:
     return seconds if seconds and seconds > 0 else None
 
 
-class _Fact(Enum):
+class _Fact(IntEnum):
     """The kinds of things that `SpanCalls` remembers. A key is a kind, a trace's id and mostly one more id."""
 
     # For a span: its `_SpanSummary`.
@@ -228,6 +228,9 @@ class _SpanSummary(NamedTuple):
     start: float | None = None
     end: float | None = None
     instructions: Any = None
+
+
+_UNKNOWN_SPAN = _SpanSummary()
 
 
 @dataclass(slots=True)
@@ -404,8 +407,10 @@ class SpanCalls:
         # For some scores high is bad, so none has a weight.
         numbers = {name: {"score": value, "weight": 0.0} for name, value in scores.items() if type(value) is float}
         labels = {name: value for name, value in scores.items() if type(value) is str}
-        trace.rewards = dumps_or_none(loads(trace.rewards or "{}") | numbers)
-        trace.metrics = dumps_or_none(loads(trace.metrics or "{}") | labels)
+        if numbers:
+            trace.rewards = dumps(loads(trace.rewards or "{}") | numbers)
+        if labels:
+            trace.metrics = dumps(loads(trace.metrics or "{}") | labels)
 
     def _scores_and_tool_above(self, span: Span) -> tuple[dict[str, Any], str | None]:
         """Walks up from a span to the nearest tool. Returns the scores on the way, and that tool's id or None."""
@@ -433,7 +438,7 @@ class SpanCalls:
         return next((span_id for _, end, span_id in begun_before if end >= agent.end), None)
 
     def _summary(self, trace: str, span_id: str) -> _SpanSummary:
-        summary: _SpanSummary = self._known.get((_Fact.SUMMARY, trace, span_id), _SpanSummary())
+        summary: _SpanSummary = self._known.get((_Fact.SUMMARY, trace, span_id), _UNKNOWN_SPAN)
         return summary
 
     def _remember(self, key: Hashable, value: Any) -> None:
