@@ -117,7 +117,7 @@ def decode(raw: bytes) -> str:
 
 def without_compression(path: str) -> str:
     """Returns a path without its compression suffix."""
-    return re.sub(r"\.(gz|zst|zstd)$", "", path)
+    return path.rpartition(".")[0] if path.endswith((".gz", ".zst", ".zstd")) else path
 
 
 def is_plain(first_bytes: bytes) -> bool:

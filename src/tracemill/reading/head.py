@@ -63,9 +63,7 @@ class Head:
 
     def opens_with_keys(self, *keys: str) -> bool:
         """Tells whether this is JSON that has all these keys, at any depth, in its first 64 KiB."""
-        # Searching for the words is far quicker than finding every key.
-        is_possible = self._is_json and all(key.encode() in self.data for key in keys)
-        return is_possible and self._early_keys.issuperset(keys)
+        return self._is_json and self._early_keys.issuperset(keys)
 
     @property
     def keys(self) -> set[str]:

@@ -6,6 +6,7 @@ the files that a build has finished until it is committed, and `atomic_write.py`
 
 import os
 from collections.abc import Callable, Iterator
+from functools import cache
 from importlib import import_module
 from typing import Any, BinaryIO, NamedTuple, Protocol, cast
 
@@ -64,6 +65,11 @@ def backend(location: str) -> Backend:
     scheme = location.partition("://")[0] if is_remote(location) else ""
     if scheme not in _BACKENDS:
         raise UsageError(f"{location}: {scheme}:// is not supported. Use a local path or s3://")
+    return _backend_of(scheme)
+
+
+@cache
+def _backend_of(scheme: str) -> Backend:
     return cast(Backend, import_module(f"tracemill.storage.{_BACKENDS[scheme]}"))
 
 

@@ -31,12 +31,12 @@ def walk(
     It follows links, but enters each folder once, by its own path where it has one.
     """
     seen: set[str] = set()
-    # Folders still to enter. Those reached through a link wait until all others are done.
-    pending, linked = [""], list[str]()
+    # Folders still to enter, with their real paths. Those reached through a link wait until all others are done.
+    pending, linked = [("", os.path.realpath(folder))], list[tuple[str, str]]()
     while pending or linked:
-        relative = (pending or linked).pop()
+        relative, real = (pending or linked).pop()
         here = os.path.join(folder, relative)
-        if (real := os.path.realpath(here)) in seen:
+        if real in seen:
             continue
         seen.add(real)
         entries = sorted(os.scandir(here), key=lambda entry: entry.name)
@@ -45,8 +45,10 @@ def walk(
         for entry in entries:
             if ignores(relative + entry.name) or (entry.is_symlink() and not os.path.exists(entry.path)):
                 continue
-            if entry.is_dir():
-                (linked if entry.is_symlink() else pending).append(f"{relative}{entry.name}/")
+            if entry.is_dir() and entry.is_symlink():
+                linked.append((f"{relative}{entry.name}/", os.path.realpath(entry.path)))
+            elif entry.is_dir():
+                pending.append((f"{relative}{entry.name}/", os.path.join(real, entry.name)))
             elif found := stat(entry.path):
                 yield relative + entry.name, found
 

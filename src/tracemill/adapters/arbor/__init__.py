@@ -53,7 +53,8 @@ def recognise(head: Head) -> str | None:
         return "lock"
     if head.file.name == "idea_tree.json":
         return "tree"
-    is_tree = head.opens_with_keys("nodes", "hypothesis", "parent_id") and head.data.lstrip().startswith(b"{")
+    is_object = head.data.lstrip().startswith(b"{")
+    is_tree = is_object and "nodes" in head.record_keys and head.opens_with_keys("hypothesis", "parent_id")
     return "tree" if is_tree and (head.opens_with_keys("root_id") or head.file.name == "tree.json") else None
 
 

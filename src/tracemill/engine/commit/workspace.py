@@ -87,20 +87,26 @@ def closed_bits(locations: Iterable[str], out: str) -> int:
     """
     if storage.is_remote(out):
         return 0
-    enclosing = set(Path(os.path.realpath(out)).parents)
+    enclosing = set(map(str, Path(os.path.realpath(out)).parents))
 
     @cache
-    def of_folders(folder: str) -> int:
-        real, bits = Path(os.path.realpath(folder)), 0
-        for step in {real, *real.parents} - enclosing:
-            bits |= _denied(step.stat().st_mode, S_IXGRP, S_IXOTH)
-        return bits
+    def real_path(folder: str) -> str:
+        parent, name = os.path.split(folder)
+        if name in ("", ".", "..") or os.path.islink(folder):
+            return os.path.realpath(folder)
+        return os.path.join(real_path(parent), name)
+
+    @cache
+    def of_folders(real: str) -> int:
+        if real in enclosing or real == (parent := os.path.dirname(real)):
+            return 0
+        return _denied(os.stat(real).st_mode, S_IXGRP, S_IXOTH) | of_folders(parent)
 
     closed = 0
     for location in locations:
         if not storage.is_remote(location) and os.path.exists(location):
             real = os.path.realpath(location) if os.path.islink(location) else location
-            closed |= _denied(os.stat(real).st_mode, S_IRGRP, S_IROTH) | of_folders(os.path.dirname(real))
+            closed |= _denied(os.stat(real).st_mode, S_IRGRP, S_IROTH) | of_folders(real_path(os.path.dirname(real)))
             if closed == S_IRWXG | S_IRWXO:
                 break
     return closed

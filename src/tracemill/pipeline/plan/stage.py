@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
 from typing import NamedTuple
@@ -76,10 +76,10 @@ def plan_inputs(
     """
     if options.format and options.format not in adapters():
         raise unknown_name("format", options.format, adapters())
-    plan = InputPlan()
+    plan, fingerprint_of = InputPlan(), _fingerprinter(options)
     for file in listing.files:
         known = earlier.get(file.path)
-        if known and known.fingerprint and known.fingerprint == _fingerprint(file, options):
+        if known and known.fingerprint and known.fingerprint == fingerprint_of(file):
             plan.surveys[file.path] = known
     _probe(listing.files, plan.surveys, options, runner)
     jobs = _group(listing, plan, options)
@@ -105,9 +105,10 @@ def _probe(files: Sequence[SourceFile], surveys: dict[str, Survey], options: Opt
     batches = [new[at : at + _FILES_PER_PROBE] for at in range(0, len(new), _FILES_PER_PROBE)]
     settings = options.format, options.map, options.record_bytes, options.part_bytes
     tasks = [Task(scanning.probe, (batch, *settings), batch[0].location, _probe_weight(batch)) for batch in batches]
+    fingerprint_of = _fingerprinter(options)
     for batch, result in zip(batches, runner.run("recognise", tasks), strict=True):
         for file, found in zip(batch, result.metadata, strict=True):
-            surveys[file.path] = msgspec.structs.replace(found, fingerprint=_fingerprint(file, options))
+            surveys[file.path] = msgspec.structs.replace(found, fingerprint=fingerprint_of(file))
     for file in files:
         known = surveys[file.path]
         file.format, file.kind, file.details, file.plain = known.format, known.kind, known.details, known.plain
@@ -312,10 +313,15 @@ def _pieces(job: Job, known: Survey) -> Iterator[Job]:
         line += piece.records
 
 
-def _fingerprint(file: SourceFile, options: Options) -> str:
-    """Returns what a file's survey depends on. It is empty if the file is too new for its times to vouch for it."""
-    known = file.location, file.size, file.stamp, options.format, options.part_mb, options.recorded("read")
-    return file.stamp and xxhash.xxh3_128_hexdigest(repr(known).encode(errors="replace"))
+def _fingerprinter(options: Options) -> Callable[[SourceFile], str]:
+    """Returns a function that hashes what a file's survey depends on, or gives "" if its times are too new to tell."""
+    settings = repr((options.format, options.part_mb, options.recorded("read")))
+
+    def fingerprint_of(file: SourceFile) -> str:
+        known = file.location, file.size, file.stamp, settings
+        return file.stamp and xxhash.xxh3_128_hexdigest(repr(known).encode(errors="replace"))
+
+    return fingerprint_of
 
 
 def _unpack(files: Sequence[SourceFile], part_bytes: int, runner: Runner) -> list[list[Piece]]:

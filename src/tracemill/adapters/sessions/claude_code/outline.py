@@ -24,6 +24,9 @@ _LAST_LINES_KEPT = 8
 # A file may open with hundreds of these, or hold nothing else.
 _BOOKKEEPING = {
     "file-history-snapshot": {"messageId", "snapshot"},
+    "api-request-route": {"provider", "sessionId"},
+    "mode": {"mode", "sessionId"},
+    "permission-mode": {"permissionMode", "sessionId"},
     "queue-operation": {"operation", "sessionId"},
     "summary": {"summary", "leafUuid"},
 }

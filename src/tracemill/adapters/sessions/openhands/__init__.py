@@ -109,10 +109,13 @@ def _read_row(row: dict[str, Any], line: int, file: SourceFile, sink: Sink) -> N
     settings = (row.get("metadata") or {}).get("llm_config") or {}
     session = Session(file.path, line, settings.get("max_message_chars"))
     session.add_usages(row.get("metrics") or {})
-    for entry in expect(row["history"], list, "`history`"):
-        # The oldest logs pair each action with its observation.
-        for event in entry if type(entry) is list else [entry]:
-            _read_event(session, event)
+    history = expect(row["history"], list, "`history`")
+    # The oldest logs pair each action with its observation.
+    events = [event for entry in history for event in (entry if type(entry) is list else [entry])]
+    if len({str(event.get("id")) for event in events}) == len(events):
+        session.event_digests = None
+    for event in events:
+        _read_event(session, event)
     trace = session.finish(instance_id)
     trace.logged_id = instance_id
     _note_outcome(trace, row)
@@ -157,7 +160,7 @@ def _read_record(session: Session, record: Record) -> None:
 
 def _read_event(session: Session, event: Event) -> str | None:
     """Adds an event to the session, or returns why it is no part of the conversation."""
-    if event.get("id") is not None and event.get("timestamp"):
+    if session.event_digests is not None and event.get("id") is not None and event.get("timestamp"):
         digest = stable_id(event)
         if digest in session.event_digests:
             return "an event that was logged twice"

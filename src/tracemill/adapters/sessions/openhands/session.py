@@ -32,7 +32,8 @@ class Session:
         self.longest_result = longest_result or _LONGEST_RESULT
         # The id and time of the first event.
         self.first_event: list[Any] | None = None
-        self.event_digests: set[str] = set()
+        # None where it is known that no event is logged twice.
+        self.event_digests: set[str] | None = set()
         # The last reply, and what names its response. Each of its tool calls is an event.
         self.last_reply: Context | None = None
         self.last_response: object = None
