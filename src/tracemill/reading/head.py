@@ -26,6 +26,8 @@ _SAMPLE_BYTES = 32 << 20
 # An array that ends on its first line, with objects on the next, is only a bad line of JSONL.
 _ARRAY = re.compile(rb"\s*\[(?![^\n]*\]\s*\n\s*\{)")
 _INDENTED_OBJECT = re.compile(rb'\s*\{[ \t\r]*\n\s*"')
+_SPAN_LIST = re.compile(rb'\s*\[?\s*\{\s*"(?:resourceSpans|resource_spans|batches|(data))"\s*:\s*\[')
+_SPAN_KEY = re.compile(rb'"(?:span_?[iI][dD]|parentObservationId|parent_observation_id)"\s*:')
 
 _STRING_OR_BRACKET = re.compile(rb'"((?:[^"\\]++|\\.)*+)(?:"(\s*:)?|\\?\Z)|([\[{])|([\]}])', re.DOTALL)
 
@@ -51,8 +53,10 @@ class Head:
         self.is_oversize = False
         # The first line, while it is the only record that has been read.
         self._first_line = b""
+        # An export of spans may be one record of any size. Its keys tell what it is, so it is not decoded.
+        self._lists_spans = _opens_list_of_spans(self.data)
         # The JSON objects among the first lines.
-        self.records = self._read_records(1) if _JSON_LINE.search(self.data) else []
+        self.records = self._read_records(1) if not self._lists_spans and _JSON_LINE.search(self.data) else []
 
     def widen(self) -> bool:
         """Reads more records, and tells whether there were any."""
@@ -82,7 +86,7 @@ class Head:
 
     def first_objects(self, is_record: IsRecord = lambda _: False) -> list[dict[str, Any]]:
         """Returns the first few records, in any container. `is_record` finds the way back into a damaged array."""
-        if self.container == "lines":
+        if self.container == "lines" or self._lists_spans:
             return self.records
         sample = self._sample
         if self.container == "array" and any(frame.fault for frame, _, _ in sample):
@@ -159,6 +163,13 @@ class Head:
 
 def _keys_in(data: bytes) -> set[str]:
     return {key.decode(errors="replace") for key in set(_KEY.findall(data))}
+
+
+def _opens_list_of_spans(data: bytes) -> bool:
+    """Tells whether a file opens with an export of spans. `data` is a common key, so that list must be long too."""
+    if not (found := _SPAN_LIST.match(data)) or not _SPAN_KEY.search(data):
+        return False
+    return not found[1] or (len(data) >= HEAD_BYTES and top_level_keys(data.lstrip(b"[ \t\r\n")) == ["data"])
 
 
 def _read_start(file: SourceFile) -> bytes:
