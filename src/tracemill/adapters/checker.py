@@ -14,8 +14,9 @@ Adapters need none of these rules. They report only what their own format says, 
 import re
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -81,7 +82,7 @@ class _Prompt(Enum):
     ANSWERED = auto()
 
 
-class _Round(NamedTuple):
+class _Round(msgspec.Struct, frozen=True):
     """The latest assistant turn of a path, and which of its calls still wait for a result."""
 
     reply: Message | None = None
@@ -93,10 +94,6 @@ class _Round(NamedTuple):
     results: int = 0
     # Set while the only result names no call. Some formats put the results of parallel calls into one turn.
     may_be_joined: bool = False
-
-    @property
-    def lacks_result(self) -> bool:
-        return bool(self.waiting) and not self.may_be_joined
 
 
 # What is known of the path to a node: its first gap, its prompt and its latest round of calls.
@@ -227,7 +224,7 @@ def _missing_before(reply: Message, prompt: _Prompt, latest: _Round, kind: LogKi
     # A client's system prompt is the same in every session, so the task is not in it.
     if prompt is _Prompt.SYSTEM_ONLY and kind is LogKind.SESSION:
         return Gap.NO_PROMPT
-    if latest.lacks_result and not _goes_on(latest, reply):
+    if latest.waiting and not latest.may_be_joined and not _goes_on(latest, reply):
         return Gap.NO_RESULT
     return None
 
@@ -264,7 +261,7 @@ def _after_reply(latest: _Round, reply: Message) -> _Round:
 
 def _after_result(latest: _Round, result: Message, kind: LogKind) -> _Round | None:
     """Returns the round once a result has answered one of its calls, or None if it answers none."""
-    reply, calls, by_id, waiting, results, _ = latest
+    reply, calls, by_id, waiting, results, _ = msgspec.structs.astuple(latest)
     if not calls:
         return latest if reply and kind is not LogKind.SESSION and _calls_in_text(reply, result) else None
     # Where either side has no id, results come in the order of the calls. A call may have several results.
@@ -279,7 +276,7 @@ def _after_result(latest: _Round, result: Message, kind: LogKind) -> _Round | No
 def _after_results_in_text(latest: _Round, text: str) -> _Round:
     """Returns the round after a user's turn that holds results. Only tags tell how many there are."""
     answered = latest.results + (text.count("<tool_response>") or len(latest.calls))
-    return latest._replace(waiting=latest.waiting >> answered << answered, results=answered, may_be_joined=False)
+    return _Round(latest.reply, latest.calls, latest.by_id, latest.waiting >> answered << answered, answered)
 
 
 def _calls_in_text(reply: Message, result: Message) -> bool:
@@ -315,7 +312,7 @@ def _lost_payload(message: Message, text: str, pasted_images: set[str]) -> Gap |
 
 def _is_redacted(message: Message, text: str) -> bool:
     """Returns whether a proxy or a tracing tool replaced or shortened any text of a message."""
-    if _STAND_IN.fullmatch(text) or ("litellm" in text and _REDACTED_BY_LITELLM.search(text)):
+    if (len(text) < 100 and _STAND_IN.fullmatch(text)) or ("litellm" in text and _REDACTED_BY_LITELLM.search(text)):
         return True
     for call in message.tool_calls or ():
         if "litellm" in call.arguments and _REDACTED_BY_LITELLM.search(call.arguments):

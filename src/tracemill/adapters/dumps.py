@@ -33,6 +33,8 @@ _OPENINGS = (
     _IMPORTED,
 )
 _OPENING = re.compile("|".join(_OPENINGS))
+# No dump opens with a plain word, and most turns do.
+_PLAIN_WORD = re.compile(r"[A-Za-z']++[ ,.!]")
 # A call that was printed below the text of its reply.
 _CALL_LINE = r"\[?(?:[A-Z]\w{0,40})?(?:ToolCall|ToolUseBlock)(?:Part)?\(\w+='"
 _LAST_LINE = re.compile(_CALL_LINE)
@@ -64,7 +66,7 @@ def is_dump(trace: Trace, message: Message, text: str, is_first: bool, has_stop_
     # Token ids show what the model wrote. A tool may return anything.
     if message.token_ids is not None or message.role == "tool":
         return False
-    if not _OPENING.match(text):
+    if not text or _PLAIN_WORD.match(text) or not _OPENING.match(text):
         may_end_in_call = message.role == "assistant" and text.endswith((")", ")]")) and "\n" in text
         return may_end_in_call and bool(_LAST_LINE.match(text, text.rindex("\n") + 1))
     if message.role == "assistant":

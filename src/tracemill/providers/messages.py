@@ -145,7 +145,8 @@ def _to_row(role: Role, content: Any, logged: dict[str, Any]) -> MessageRow:
     if message.parts:
         note_held_media(message)
     if not _PLAIN_KEYS.issuperset(logged):
-        extra = extra_fields(logged, _MESSAGE_KEYS) | extra
+        if not _MESSAGE_KEYS.issuperset(logged):
+            extra = extra_fields(logged, _MESSAGE_KEYS) | extra
         _read_chat_keys(logged, message, extra)
     message.extra = dumps(extra) if extra else None
     return message
@@ -226,11 +227,13 @@ def _read_chat_keys(logged: dict[str, Any], message: MessageRow, extra: dict[str
     if type(annotations) is list and "url_citation" in map(type_of, annotations):
         message.incomplete = follows(Gap.WITHHELD)
 
-    calls = expect(logged.get("tool_calls"), list, "`tool_calls`") or [logged.get("function_call")]
-    message.tool_calls = [*(message.tool_calls or ()), *(to_tool_call(call) for call in calls if call)] or None
-    # LiteLLM lists the calls that Anthropic ran as if they were the client's, after all the text.
-    if any(type(call) is dict and str(call.get("id")).startswith("srvtoolu_") for call in calls):
-        message.incomplete = holds(Gap.SERVER_CALL)
+    calls = message.tool_calls or []
+    for call in filter(None, expect(logged.get("tool_calls"), list, "`tool_calls`") or [logged.get("function_call")]):
+        calls.append(to_tool_call(call))
+        # LiteLLM lists the calls that Anthropic ran as if they were the client's, after all the text.
+        if type(call) is dict and str(call.get("id")).startswith("srvtoolu_"):
+            message.incomplete = holds(Gap.SERVER_CALL)
+    message.tool_calls = calls or None
 
     if message.role == "tool" and extra:
         flag = extra.get("is_error", _STATUS_IS_ERROR.get(str(extra.get("status"))))

@@ -208,11 +208,15 @@ def _respelled_turn(logged: dict[str, Any], role: str) -> dict[str, Any]:
     """Returns a turn with `role` and `content`, and with any calls that were JSON text decoded."""
     if len(logged) == 2 and role != _CALL and type(text := logged.get("content", logged.get("value"))) is str:
         return {"role": role, "content": text}
-    key = next((key for key in _CONTENT_KEYS if logged.get(key) is not None), "content")
+    key = "content"
+    if logged.get(key) is None:
+        key = next((key for key in _CONTENT_KEYS if logged.get(key) is not None), key)
     if role == "system" and not logged.get(key) and logged.get("system_prompt"):
         key = "system_prompt"
     content = logged.get(key)
-    turn = {name: value for name, value in logged.items() if name != key and name not in _ROLE_KEYS}
+    turn = logged.copy()
+    for name in (key, *_ROLE_KEYS):
+        turn.pop(name, None)
     if role == _CALL:
         return turn | _call_turn(content)
     if role == "tool" and content is not None and type(content) is not str and not _is_parts(content):

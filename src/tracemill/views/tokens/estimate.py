@@ -65,7 +65,7 @@ def costs(data: memoryview, offsets: np.ndarray) -> np.ndarray:
         high = min(low + _CHUNK_BYTES, end)
         first, last = np.searchsorted(starts, [low + 1, high]) - [1, 0]
         places = starts[first:last] - low
-        chunk = np.empty(high - low, np.int32)
+        chunk = np.empty(high - low, np.int8)
         chunk[0 if low else 1 :] = _later_costs(data[max(low - 1, 0) : high])
         chunk[places[places >= 0]] = TOKEN
         totals[first:last] += np.add.reduceat(chunk, np.maximum(places, 0), dtype=np.int32)
@@ -93,7 +93,7 @@ def _later_costs(data: bytes | memoryview) -> np.ndarray:
 @cache
 def _pair_costs() -> np.ndarray:
     """Returns the cost of a byte behind another, indexed by the two as a little-endian number."""
-    table = np.full((256, 256), TOKEN, np.int32)
+    table = np.full((256, 256), TOKEN, np.int8)
 
     def set_cost(before: str, byte: str, value: int) -> None:
         table[np.ix_(list(before.encode()), list(byte.encode()))] = value

@@ -26,6 +26,8 @@ class _OpenReply:
     is_copy: bool
     items: list[dict[str, Any]] = field(default_factory=list)
     timestamp: float | None = None
+    # The messages of the latest item, which are the whole reply if there is no other.
+    latest: list[Message] = field(default_factory=list)
 
 
 class History:
@@ -53,13 +55,13 @@ class History:
         self._close_reply()
         return ForkPoint(self.tree.context, tuple(context for context, _ in self._turn_starts), token_total)
 
-    def add_reply_item(self, item: dict[str, Any], timestamp: float | None, is_copy: bool) -> None:
-        """Adds an item that the model wrote, here or in the thread that it was copied from."""
+    def add_reply_item(self, item: dict[str, Any], read: list[Message], timestamp: float | None, is_copy: bool) -> None:
+        """Adds an item that the model wrote, here or in the thread that it was copied from, and its messages."""
         if self._open and self._open.is_copy != is_copy:
             self._close_reply()
         self._open = self._open or _OpenReply(is_copy)
         self._open.items.append(item)
-        self._open.timestamp = timestamp
+        self._open.timestamp, self._open.latest = timestamp, read
 
     def add_usage(self, call: Call) -> None:
         """Gives the usage to the reply before it, or else keeps it for the next."""
@@ -156,7 +158,7 @@ class History:
         reply, self._open = self._open, None
         if reply is None:
             return
-        messages = self._behind_loss(read_reply(reply.items, reply.timestamp))
+        messages = self._behind_loss(read_reply(reply.items, reply.timestamp) if reply.items[1:] else reply.latest)
         if reply.is_copy:
             self.tree.add(messages)
             self._last_reply = None

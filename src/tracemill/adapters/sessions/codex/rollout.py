@@ -134,9 +134,11 @@ class Rollout:
         if is_repeat and item["type"] != "reasoning":
             record.skip("repeats an earlier line")
         elif items.is_from_model(item):
-            said = list(map(identity, items.read_reply([item], timestamp)))
+            # It is read now, so that a bad item costs only its own line.
+            alone = items.read_reply([item], timestamp)
+            said = [] if self._inheritance.authors is None else list(map(identity, alone))
             self._in_copy = self._is_copy([said, item.get("encrypted_content")])
-            self._history.add_reply_item(item, timestamp, self._in_copy or self._is_imported)
+            self._history.add_reply_item(item, alone, timestamp, self._in_copy or self._is_imported)
             if item.get("name") == "apply_patch":
                 self._patch_call_ids.add(identifier(item.get("call_id"), "`call_id`"))
         elif messages := items.read_inputs(item, timestamp, self._patch_call_ids):
