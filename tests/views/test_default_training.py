@@ -161,6 +161,28 @@ def test_a_reply_behind_withheld_search_results(tmp_path, search, is_withheld):
     assert "Oslo." in trained(built(tmp_path, logs, train_incomplete=True))
 
 
+ASK = {"type": "server_tool_use", "id": "s", "name": "advisor", "input": {}}
+CIPHERTEXT = {"type": "advisor_redacted_result", "encrypted_content": "abc"}
+CODE = {"type": "code_interpreter_call", "id": "s", "status": "completed", "code": "print(6 * 7)"}
+
+
+@pytest.mark.parametrize(
+    ("items", "reason"),
+    [
+        ([CODE | {"outputs": None}], "a reply follows a result whose text is not logged"),
+        ([CODE | {"outputs": []}], None),
+        (
+            [ASK, {"type": "advisor_tool_result", "tool_use_id": "s", "content": CIPHERTEXT}],
+            "a reply follows encrypted text",
+        ),
+    ],
+)
+def test_a_reply_behind_a_servers_result_that_cannot_be_read(tmp_path, items, reason):
+    out = built(tmp_path, [responses_call(*items, output_text("42."))])
+    assert table(out, "messages")[-1]["incomplete"] == reason
+    assert ("42." in trained(out)) == (reason is None)
+
+
 def test_summarised_reasoning_stays_in_the_tables(tmp_path):
     logs = [
         responses_call({"type": "reasoning", "summary": [{"type": "summary_text", "text": "Gist"}]}, output_text("A")),

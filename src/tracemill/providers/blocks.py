@@ -191,6 +191,11 @@ def to_result(block: dict[str, Any]) -> MessageRow:
     )
     if not is_error and _withholds_results(block, encrypted):
         message.gap = Gap.WITHHELD
+    elif encrypted:
+        message.gap = Gap.ENCRYPTED
+    elif block["type"] == "code_interpreter_call" and block.get("outputs") is None:
+        # The API leaves the outputs out unless the request asks for them.
+        message.gap = Gap.LOST_RESULT
     for key in unread:
         message.outcome = None
         note_unknown(message, "key", key, Gap.UNREAD_KEY)
