@@ -1,9 +1,10 @@
 """Write the files that follow from the declarations, under the current folder. `make schemas` runs this."""
 
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Literal, get_args, get_origin
+from typing import Literal, NamedTuple, get_args, get_origin
 
 import pyarrow as pa
 
@@ -54,6 +55,13 @@ StrPath = str | os.PathLike[str]
 Function = str | Callable[[dict[str, Any]], Any]
 """
 _HOOKS = {"transform": "Function | Iterable[Function]", "score": "str | Iterable[str] | Mapping[str, Function]"}
+_ROW_TYPES = {"tables": TABLES, "views": VIEW_ROWS, "build": {"decisions": Decision}}
+
+
+class Column(NamedTuple):
+    name: str
+    type: str
+    description: str
 
 
 def type_name(kind: pa.DataType) -> str:
@@ -64,9 +72,9 @@ def type_name(kind: pa.DataType) -> str:
     return {"extension<arrow.json>": "arrow.json", "float": "float32", "double": "float64"}.get(str(kind), str(kind))
 
 
-def columns_of(row_type: type[Row]) -> list[dict[str, str]]:
+def columns_of(row_type: type[Row]) -> list[Column]:
     return [
-        {"name": field.name, "type": type_name(field.type), "description": field.metadata[b"description"].decode()}
+        Column(field.name, type_name(field.type), field.metadata[b"description"].decode())
         for field in schema_of(row_type)
     ]
 
@@ -111,19 +119,45 @@ def keyword_type(option: Option) -> str:
     return f"{one} | Iterable[{one}]" if option.repeatable else one
 
 
-def generated_files() -> dict[str, str]:
-    """Each file's text, by its path in the project."""
-    files, page = {}, [_INTRODUCTION]
-    for group, row_types in (("tables", TABLES), ("views", VIEW_ROWS), ("build", {"decisions": Decision})):
+def column_table(columns: Iterable[Column]) -> str:
+    rows = [f"| `{column.name}` | `{column.type}` | {column.description} |" for column in columns]
+    return "\n".join(["| Column | Type | Meaning |", "|---|---|---|", *rows])
+
+
+def shared_view_columns() -> list[Column]:
+    """Returns the columns that several views have, each in its commonest form."""
+    counts = Counter(column for row_type in VIEW_ROWS.values() for column in columns_of(row_type))
+    commonest = {column.name: column for column, _ in reversed(counts.most_common())}
+    return [column for column, count in counts.items() if count > 1 and commonest[column.name] == column]
+
+
+def tables_page() -> str:
+    page = [_INTRODUCTION]
+    for group, row_types in _ROW_TYPES.items():
         page.append(f"## {group.title()}")
+        shared = shared_view_columns() if group == "views" else []
+        if shared:
+            page += ["These columns mean the same in each view that names them.", column_table(shared)]
         for name, row_type in row_types.items():
-            description, columns = description_of(row_type), columns_of(row_type)
+            columns = columns_of(row_type)
+            page += [f"### {name}", description_of(row_type)]
+            if names := [f"`{column.name}`" for column in columns if column in shared]:
+                page.append(f"It has the [shared columns](#views) {', '.join(names)}.")
+            if own := [column for column in columns if column not in shared]:
+                page.append(column_table(own))
+    return "\n\n".join(page) + "\n"
+
+
+def generated_files() -> dict[str, str]:
+    """Returns each file's text, by its path in the project."""
+    files = {}
+    for group, row_types in _ROW_TYPES.items():
+        for name, row_type in row_types.items():
+            description, columns = description_of(row_type), [column._asdict() for column in columns_of(row_type)]
             schema = {"name": name, "format_version": FORMAT_VERSION, "description": description, "columns": columns}
             files[f"schemas/{group}/{name}.json"] = json.dumps(schema, indent=2) + "\n"
-            rows = [f"| `{column['name']}` | `{column['type']}` | {column['description']} |" for column in columns]
-            page += [f"### {name}", description, "\n".join(["| Column | Type | Meaning |", "|---|---|---|", *rows])]
     return files | {
-        "docs/tables.md": "\n\n".join(page) + "\n",
+        "docs/tables.md": tables_page(),
         "docs/options.md": options_page(),
         "src/tracemill/options/keywords.py": keywords_module(),
     }
