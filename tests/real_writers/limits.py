@@ -28,8 +28,6 @@ LEFT_OUT = {
     # It rewrites the calls of servers' tools.
     "pydantic-ai:*-server-code": AROUND_CODE,
     "pydantic-ai:*-server-search": ["web_search()"],
-    # It is trained, but not as it was sent. See below.
-    "opencode:*-dropped-connection": ["I have nothing to add."],
 }
 
 # Replies that are trained but should not be, or not so. Nothing in the log sets them apart.
@@ -48,8 +46,6 @@ MISTRAINED = {
     # LiteLLM makes up a stop reason and token counts for a stream that ends early.
     "openhands:*:chat-*-broken-stream": [HALF],
     "openhands:*:anthropic-*-broken-stream": [HALF],
-    # The attempt that broke is sent back as an empty turn, which our rows lack.
-    "opencode:*-dropped-connection": ["I have nothing to add."],
 }
 
 

@@ -50,6 +50,7 @@ class Writer:
     streaming: tuple = (False, True)
     can: frozenset = frozenset({"images"})
     shell_call: object = bash
+    skips: tuple = ()  # The names of scenarios that it does not play.
     closing_command: str = ""  # Of a writer that wants a call in every reply, the one that ends its work.
 
 
@@ -85,12 +86,19 @@ WRITERS = [
         shell_call=lambda command: ("terminal", {"command": command}),
     ),
     cli("pi", "chat", "responses", "anthropic", log=Log("pi")),
-    cli("opencode", "chat", log=Log("opencode", has_system_prompt=False, has_schemas=False)),
+    cli(
+        "opencode",
+        "chat",
+        log=Log("opencode", has_system_prompt=False, has_schemas=False),
+        # A race decides whether it sends the failed attempt back, as an empty turn that our rows lack.
+        skips=("dropped connection",),
+    ),
     cli(
         "gemini-cli",
         "gemini",
         log=Log("gemini-cli", has_system_prompt=False, has_schemas=False),
         shell_call=lambda command: ("run_shell_command", {"command": command}),
+        can=frozenset(),  # Run headless, it sends no image for `@picture.png`.
     ),
     cli(
         "codex",
@@ -123,7 +131,7 @@ class Job:
                 return False
             case "stored history" if self.api != "responses":
                 return False
-        return self.scenario.needs in {"", *self.writer.can}
+        return self.scenario.needs in {"", *self.writer.can} and self.scenario.name not in self.writer.skips
 
     def replies(self):
         replies = list(self.scenario.replies)

@@ -66,8 +66,7 @@ def gemini(job, home):
     variables = {"GEMINI_API_KEY": "none", "GOOGLE_GEMINI_BASE_URL": job.url, "GEMINI_CLI_NO_RELAUNCH": "true"}
     command = [MODULES / ".bin/gemini", "--yolo", "--model", "gemini-2.5-pro"]
     for at, question in enumerate(job.questions):
-        prompt = f"{question} @picture.png" if job.image else question
-        run([*command, *(["--resume", "latest"] if at else []), "--prompt", prompt], home, **variables)
+        run([*command, *(["--resume", "latest"] if at else []), "--prompt", question], home, **variables)
     for chats in home.glob(".gemini/tmp/*/chats"):
         shutil.copytree(chats, job.folder, dirs_exist_ok=True)
 
