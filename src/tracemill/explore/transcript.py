@@ -37,7 +37,7 @@ from tracemill.views.reasons import Reason
 from tracemill.views.trainer_json import message_dict
 
 # The views whose rows list the nodes that they train. The first that a build made decides the marks.
-_VIEWS_WITH_NODES = ("sft", "sft-tokens")
+_VIEWS_WITH_NODES = ("vision", "sft", "sft-tokens")
 _OPTION_OF_FLAG = {option.spelling: name for name, option in declared(Options).items()}
 
 # The shard and the row of a trace.

@@ -7,7 +7,7 @@ import io
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -154,8 +154,8 @@ class ImageRuler(Ruler):
 
     def __init__(self, tokenizer: Any | None, images: Images) -> None:
         super().__init__(tokenizer)
-        self._images = images
-        self._image_tokens = lru_cache(1024)(self._count_images)
+        # A bound method here would be a cycle, and keep each shard's images in memory until the next collection.
+        self._image_tokens = lru_cache(1024)(partial(_tokens_of_images, images))
 
     def length(self, messages: Sequence[str], tools: Sequence[str] | None) -> int:
         # An estimate is made of costs, which have the images already.
@@ -165,12 +165,13 @@ class ImageRuler(Ruler):
     def cost(self, text: str) -> int:
         return super().cost(text) + (TOKEN * self._image_tokens(text) if LIST_CONTENT in text else 0)
 
-    def _count_images(self, text: str) -> int:
-        """Counts the tokens of the images in a message's JSON."""
-        message = loads(text)
-        parts = message["content"] if type(message.get("content")) is list else ()
-        tokens = sum(self._images.tokens(address) for address in map(image_address, parts) if address is not None)
-        return tokens + (_AROUND_MOVED if tokens and message["role"] == "tool" else 0)
+
+def _tokens_of_images(images: Images, text: str) -> int:
+    """Counts the tokens of the images in a message's JSON."""
+    message = loads(text)
+    parts = message["content"] if type(message.get("content")) is list else ()
+    tokens = sum(images.tokens(address) for address in map(image_address, parts) if address is not None)
+    return tokens + (_AROUND_MOVED if tokens and message["role"] == "tool" else 0)
 
 
 def with_latest_images(conversation: Conversation, limit: int) -> Iterator[Conversation]:

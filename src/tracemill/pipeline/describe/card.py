@@ -77,7 +77,7 @@ def usage_sections(manifest: Manifest, files: Mapping[str, Blob]) -> list[str]:
         sections += _export_lines(manifest, view)
     sections.append(
         "TRL's `max_length` defaults to 1024 and drops longer prompts without a warning. The values above cover the "
-        "longest row. Estimates err on the long side, and count images as nothing."
+        "longest row. Estimates err on the long side, and count images as nothing, so add theirs."
     )
     return sections
 
@@ -87,7 +87,10 @@ def _export_lines(manifest: Manifest, view: str) -> list[str]:
     length = _suggested_length(manifest, view)
     lines = []
     for export in EXPORTS.values():
-        if export.view == view and export.trainer and manifest["exports"].get(path := export.path(), {}).get("rows"):
+        # An export goes on past images through its other view, so it can have rows where its own view has none.
+        own = manifest["views"].get(export.view or "")
+        source = export.view if own and own["rows"] else export.media_view
+        if source == view and export.trainer and manifest["exports"].get(path := export.path(), {}).get("rows"):
             lines.append(f"`{path}` is made from it. " + export.trainer.format(path=f"FOLDER/{path}", length=length))
     return lines
 

@@ -9,7 +9,7 @@ from tracemill.adapters.records import FileCounts
 from tracemill.folder.manifest import Manifest, ViewEntry
 from tracemill.folder.schema.tables import TABLES
 from tracemill.folder.shards import Shard
-from tracemill.options import Options
+from tracemill.options import EXPORTS, Options
 from tracemill.pipeline.describe.card import card
 from tracemill.pipeline.describe.summary import summary
 from tracemill.pipeline.export.stage import Exports
@@ -96,10 +96,14 @@ def _shown_views(entries: Mapping[str, ViewEntry], exports: Exports, options: Op
     is_for_exports = not has_replies and any(entry["rows"] for entry in exports.entries.values())
     trains_nothing = not is_for_exports and not any(entry["rows"] for entry in entries.values())
 
+    # An export with images has rows although its own view may have none.
+    filled = {export.view for export in EXPORTS.values() if exports.entries.get(export.path(), {}).get("rows")}
+    named = options.named_views - filled.difference(options.views)
+
     shown = _ShownViews({}, [], [])
     explained: list[dict[str, int]] = []
     for view, entry in entries.items():
-        reasons, is_named = entry["traces_left_out"], view in options.named_views
+        reasons, is_named = entry["traces_left_out"], view in named
         if not (entry["rows"] or is_named or trains_nothing or faults_among(reasons)):
             shown.empty.append(view)
             continue

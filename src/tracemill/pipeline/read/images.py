@@ -36,7 +36,7 @@ class NamedImages:
 
     def note(self, sightings: Sequence[Sighting]) -> list[str]:
         """Takes what parsing found, and returns warnings. Refuses a build that would lose the last copy of an image."""
-        deleted = {}
+        deleted: dict[str, None] = {}
         for sighting in sightings:
             place = self.files.place(sighting.log, sighting.name)
             if isinstance(place, Fault):
