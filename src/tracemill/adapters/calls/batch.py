@@ -1,4 +1,8 @@
-"""Reads OpenAI's and Anthropic's batch files: requests in one, results in another, joined on `custom_id`."""
+"""Reads OpenAI's and Anthropic's batch files: requests in one, results in another, joined on `custom_id`.
+
+A folder that holds both kinds of file is joined on its own, and files in all other folders with one another. Files
+whose paths match but for words such as `input` and `output` are joined only with each other.
+"""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""dataclaw's exports of coding sessions, which keep each call and its result inside the assistant's message."""
+"""dataclaw's exports of coding sessions, which keep each call and its result inside the assistant's message.
+
+Thinking, text and a call that were exported as consecutive messages are one reply. From Codex, a message is exported
+with the calls that came before it, so those are put first.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -2,6 +2,9 @@
 
 The last version of a message counts, so `_Chat` first reads the whole file as a list of changes to the history.
 `_Player` then replays those.
+
+`$rewindTo` undoes turns, and `$patch` or a `$set` of `messages` changes the history from there on. A later file of the
+same session is trained only if it logs the history that it began with.
 """
 
 import re

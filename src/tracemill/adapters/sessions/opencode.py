@@ -1,4 +1,9 @@
-"""What `opencode export` writes: one JSON object for a session, whose messages are lists of parts."""
+"""What `opencode export` writes: one JSON object for a session, whose messages are lists of parts.
+
+Parts marked `ignored` and failed replies were never sent back. A pruned result is whole for the replies before its
+pruning, and cleared for those after. A compaction is followed by its summary and then by the turns that were kept.
+Nothing is trained from the message that `revert` names on.
+"""
 
 import re
 from collections.abc import Iterator

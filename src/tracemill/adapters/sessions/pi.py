@@ -1,4 +1,9 @@
-"""Sessions of pi and of OpenClaw, which is built on it: JSONL whose entries form a tree."""
+"""Sessions of pi and of OpenClaw, which is built on it: JSONL whose entries form a tree.
+
+The context is the path to the last entry, as pi sends it: with summaries, custom messages and the user's shell
+commands, and without aborted or failed replies. System messages are folded into one prompt and one list of tools. A
+`context_edit` or a change of model starts a branch, and another model's thinking is left out.
+"""
 
 import re
 from collections.abc import Iterator

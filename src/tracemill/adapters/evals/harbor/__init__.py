@@ -3,6 +3,9 @@
 layout.py decides which files belong together. trajectory.py checks one document and reads its steps, and traces.py
 turns documents into traces. trial.py adds a trial's task, rewards and times. Trajectories outside any trial are
 stored by this file.
+
+A run has the job's id, an episode the trial's, and a task `<name>@<checksum>`. Outside a trial, ids derive from the
+content. Harbor's conversion leaves out Codex's system prompt, so that is taken from the rollout.
 """
 
 import re

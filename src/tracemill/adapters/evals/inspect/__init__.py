@@ -2,6 +2,9 @@
 
 A log is a run, and each epoch of each sample is an episode, which this file puts together. archive.py unpacks the
 samples, messages.py reads a sample's messages, and events.py turns its model calls into traces.
+
+A run has the log's `eval_id` and an episode the sample's `uuid`, which are derived for older logs. The record limit
+applies to each sample as logged, and again with its attachments and pooled messages in place.
 """
 
 from collections import Counter

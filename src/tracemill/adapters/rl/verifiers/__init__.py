@@ -2,6 +2,9 @@
 
 This file recognises them and sends each row to its reader. Start with `v1.py` and `nodes.py`, which read today's
 episodes. `v1_batch.py` gives the same rows faster for many at once.
+
+A whole episode on the same line as a torn one is recovered. In msgpack, a torn record also costs the records that its
+declared length covers. Old v0 rows are numbered wrongly, and so are grouped by prompt and answer.
 """
 
 import re

@@ -2,6 +2,10 @@
 
 `outline` finds which files belong together, and this module deals their lines out to agents. `lines` reads each into
 a `Line`, `links` joins those into replies and branches, and `agent` makes the trace, helped by any logged `requests`.
+
+The lines of one `message.id` are one reply. Whatever is off the path to the newest message is withdrawn. A compaction
+starts a branch with its summary and untrained copies of the preserved messages. A message typed in mid-turn stands
+before the next reply, even if only the queue's lines hold it.
 """
 
 from collections import defaultdict

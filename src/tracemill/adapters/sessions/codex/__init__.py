@@ -2,6 +2,9 @@
 
 This module reads a family of threads, parents first. `rollout` reads the lines of one, `items` turns their payloads
 into messages, and `history` follows the thread's context. `adapters.codex_header` tells how the files are related.
+
+Consecutive model items are one reply. A compaction starts a branch from `replacement_history`, and `thread_rolled_back`
+withdraws turns. Usage is `token_usage_record`, or else each `token_count` that moves the total.
 """
 
 from collections import defaultdict

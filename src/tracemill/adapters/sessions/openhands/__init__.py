@@ -1,6 +1,9 @@
 """OpenHands events, of version 0 or of the SDK: a list of them, a folder of them, or the rows of an evaluation.
 
 This module finds the events. `version0` and `sdk` each read one generation of them into a `session.Session`.
+
+The actions of one response are one reply. Results get the lines that OpenHands adds, such as the exit code. A
+condensation's summary takes the place of the forgotten events, and what a `recall` found is a user turn.
 """
 
 import re
