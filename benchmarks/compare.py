@@ -39,6 +39,10 @@ WORKLOADS = {
     "claude-code": Workload(
         workloads.claude_code, {"polars": "lines", "duckdb": "lines", "teich": "episodes"}, ("sft",)
     ),
+    "codex": Workload(workloads.codex, {"duckdb": "lines"}, ("sft",)),
+    "tool-chat": Workload(workloads.tool_chat, dict.fromkeys(CONVERTERS, "lines"), ("sft",)),
+    "call-log": Workload(workloads.call_log, dict.fromkeys(CONVERTERS, "lines"), ("sft",)),
+    "spans": Workload(workloads.spans, dict.fromkeys(CONVERTERS, "lines"), ("sft",)),
     "sft-tokens": Workload(
         workloads.long_chat,
         {"transformers": "episodes"},

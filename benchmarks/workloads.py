@@ -5,7 +5,7 @@ import random
 import re
 import sysconfig
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -201,3 +201,131 @@ def _session_lines(rng: random.Random, calls: int) -> Iterator[tuple[dict[str, A
         yield from ((reply | {"content": [block]}, {}) for block in blocks[rng.randrange(3) :])
         result = {"type": "tool_result", "tool_use_id": name, "content": output}
         yield {"role": "user", "content": [result]}, {"toolUseResult": {"stdout": output, "stderr": ""}}
+
+
+def codex(folder: Path, scale: float, seed: int) -> Counts:
+    """Many short rollouts. Each opens with the same long instructions, and half of its lines are only for display."""
+    rng, size, counts = random.Random(seed), 0, {"episodes": 0, "messages": 0, "lines": 0}
+    instructions = f"See {_passage(rng, 4000, 4000)[0]}"
+    while size < 2e8 * scale:
+        thread, calls = rng.randbytes(16).hex(), rng.randint(2, 30)
+        meta = {"id": thread, "cwd": "/project", "cli_version": "0.100.0", "base_instructions": {"text": instructions}}
+        with (folder / f"rollout-{thread}.jsonl").open("wb") as file:
+            for kind, payload in [("session_meta", meta), *_rollout_lines(rng, calls)]:
+                line = {"timestamp": "2026-01-01T00:00:00.000Z", "type": kind, "payload": payload}
+                size += file.write(msgspec.json.encode(line) + b"\n")
+                counts["lines"] += 1
+        counts["episodes"] += 1
+        counts["messages"] += 3 + 2 * calls
+    return counts
+
+
+def _rollout_lines(rng: random.Random, calls: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    def said(role: str, kind: str, event: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        text = f"See {_passage(rng, 20, 120)[0]}"
+        yield "response_item", {"type": "message", "role": role, "content": [{"type": kind, "text": text}]}
+        yield "event_msg", {"type": event, "message": text}
+
+    yield "turn_context", {"model": "m", "cwd": "/project"}
+    yield from said("user", "input_text", "user_message")
+    for number in range(1, calls + 1):
+        call, output = {"call_id": rng.randbytes(12).hex()}, _passage(rng, 30, 900)[0]
+        summary = [{"type": "summary_text", "text": _passage(rng, 10, 60)[0]}]
+        arguments = json.dumps({"cmd": _passage(rng, 5, 40)[0]})
+        usage, total = ({"input_tokens": 900 * times, "output_tokens": 90 * times} for times in (1, number))
+        yield "response_item", {"type": "reasoning", "summary": summary, "encrypted_content": rng.randbytes(400).hex()}
+        yield "response_item", call | {"type": "function_call", "name": "exec_command", "arguments": arguments}
+        yield "event_msg", {"type": "token_count", "info": {"last_token_usage": usage, "total_token_usage": total}}
+        yield "event_msg", call | {"type": "exec_command_end", "stdout": output, "exit_code": 0}
+        yield "response_item", call | {"type": "function_call_output", "output": f"Exit code: 0\nOutput:\n{output}"}
+    yield from said("assistant", "output_text", "agent_message")
+
+
+def _tool_chats(seed: int) -> Iterator[tuple[list[dict[str, Any]], list[dict[str, Any]]]]:
+    """OpenAI's messages and tools. Each chat has one of a few system prompts, and some of the same tools."""
+    rng = random.Random(seed)
+    prompts = [f"See {_passage(rng, 100, 600)[0]}" for _ in range(20)]
+    schema = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
+    functions = [
+        {"name": f"tool_{n}", "description": _passage(rng, 20, 80)[0], "parameters": schema} for n in range(50)
+    ]
+    while True:
+        offered = rng.sample(functions, rng.randint(2, 8))
+        messages: list[dict[str, Any]] = [
+            {"role": "system", "content": rng.choice(prompts)},
+            {"role": "user", "content": f"See {_passage(rng, 10, 80)[0]}"},
+        ]
+        for _ in range(rng.randint(1, 5)):
+            function = {"name": rng.choice(offered)["name"], "arguments": json.dumps({"query": rng.randbytes(6).hex()})}
+            call = {"id": f"call_{rng.randbytes(12).hex()}", "type": "function", "function": function}
+            messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": _passage(rng, 10, 200)[0]})
+        messages.append({"role": "assistant", "content": f"See {_passage(rng, 20, 120)[0]}"})
+        yield messages, [{"type": "function", "function": function} for function in offered]
+
+
+def _write_chats(path: Path, size: float, seed: int, lines_of: Callable[..., Iterable[dict[str, Any]]]) -> Counts:
+    """Writes the lines that `lines_of(messages, tools, id)` makes of each chat with tools."""
+    counts, chats = {"episodes": 0, "messages": 0, "lines": 0}, _tool_chats(seed)
+    with path.open("wb") as file:
+        while file.tell() < size:
+            messages, tools = next(chats)
+            counts["episodes"] += 1
+            counts["messages"] += len(messages)
+            for line in lines_of(messages, tools, f"{counts['episodes']:032x}"):
+                file.write(msgspec.json.encode(line) + b"\n")
+                counts["lines"] += 1
+    return counts
+
+
+def tool_chat(folder: Path, scale: float, seed: int) -> Counts:
+    def lines_of(messages: list[Any], tools: list[Any], name: str) -> Iterator[dict[str, Any]]:
+        yield {"id": name, "messages": messages, "tools": tools}
+
+    return _write_chats(folder / "chat.jsonl", 2e8 * scale, seed, lines_of)
+
+
+def _model_calls(messages: list[Any], tools: list[Any], name: str) -> Iterator[dict[str, Any]]:
+    """Yields the request and the response of each reply."""
+    for at in range(2, len(messages), 2):
+        choice = {
+            "index": 0,
+            "message": messages[at],
+            "finish_reason": "stop" if messages[at]["content"] else "tool_calls",
+        }
+        yield {
+            "request": {"model": "m", "messages": messages[:at], "tools": tools},
+            "response": {"id": f"chatcmpl-{name}-{at}", "object": "chat.completion", "model": "m", "choices": [choice]},
+        }
+
+
+def call_log(folder: Path, scale: float, seed: int) -> Counts:
+    """A line for each call, which repeats its conversation so far."""
+    return _write_chats(folder / "calls.jsonl", 1e8 * scale, seed, _model_calls)
+
+
+def spans(folder: Path, scale: float, seed: int) -> Counts:
+    """An OTLP document for each conversation, with a span for each call, as OpenInference writes them."""
+
+    def lines_of(messages: list[Any], tools: list[Any], name: str) -> Iterator[dict[str, Any]]:
+        logged = []
+        for number, call in enumerate(_model_calls(messages, tools, name), 1):
+            values = {
+                "openinference.span.kind": "LLM",
+                "llm.model_name": "m",
+                "input.value": json.dumps(call["request"]),
+                "output.value": json.dumps(call["response"]),
+            }
+            sides = {"input": call["request"]["messages"], "output": [call["response"]["choices"][0]["message"]]}
+            for side, listed in sides.items():
+                for at, message in enumerate(listed):
+                    prefix = f"llm.{side}_messages.{at}.message"
+                    values |= {f"{prefix}.{key}": message[key] for key in ("role", "content") if message[key]}
+            start = (1_800_000_000 + 2 * number) * 10**9
+            span = {"traceId": name, "spanId": f"{name[-12:]}{number:04x}", "name": "ChatCompletion"}
+            times = {"startTimeUnixNano": str(start), "endTimeUnixNano": str(start + 10**9)}
+            attributes = [{"key": key, "value": {"stringValue": value}} for key, value in values.items()]
+            logged.append(span | times | {"attributes": attributes})
+        yield {"resourceSpans": [{"scopeSpans": [{"scope": {"name": "openinference"}, "spans": logged}]}]}
+
+    return _write_chats(folder / "spans.jsonl", 2e8 * scale, seed, lines_of)
