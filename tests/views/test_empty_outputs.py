@@ -79,3 +79,9 @@ def test_a_tokenizer_without_a_template_still_counts(tmp_path, tokenizer):
     )
     (warning,) = manifest(out)["warnings"]
     assert len(view(out, "sft")) == 1 and "sft-tokens is empty" in warning and "--chat-template" in warning
+
+
+def test_an_export_of_images_alone_is_on_the_card_and_gives_no_warning_of_an_empty_view(tmp_path):
+    out = build(SAMPLES / "browsing", tmp_path / "out", views="vision", exports="swift", workers=1)
+    assert manifest(out)["warnings"] == []
+    assert "`exports/swift.jsonl` is made from it" in (out / "README.md").read_text()
