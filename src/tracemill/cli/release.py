@@ -9,6 +9,7 @@ from tracemill.cli.console import progress_bar, say, show, warn
 from tracemill.cli.flags import flag, with_flags
 from tracemill.cli.folder import Folder
 from tracemill.engine.executors.worker import keep_pandas_out
+from tracemill.model.numbers import counted
 from tracemill.options.building import RELEASE
 from tracemill.options.parsing import declared, parse_options
 from tracemill.options.release import ReleaseOptions
@@ -45,9 +46,10 @@ def release_and_report(out: str, public: str | None, options: ReleaseOptions) ->
     warn(outcome.warnings)
     manifest = outcome.manifest
     counts = {kind: manifest["counts"]["redactions"][kind] for kind in manifest["redaction"]["kinds"]}
-    kinds = ", ".join(f"{kind} {n['values']:,} in {n['places']:,} places" for kind, n in counts.items())
+    found = [f"{kind} {n['values']:,} in {counted(n['places'], 'place')}" for kind, n in counts.items() if n["places"]]
+    nothing = "nothing" if counts else "nothing: every kind is switched off"
     views = ", ".join(f"{view} {sum(entry['rows'].values()):,}" for view, entry in manifest["views"].items())
-    say(f"Redacted {kinds or 'nothing: every kind is switched off'}")
+    say(f"Redacted {', '.join(found) or nothing}")
     say(f"Kept     {views or 'no views'}")
     say(f"Review   {outcome.review} lists {outcome.findings:,} findings; keep it private")
     if options.dry_run:

@@ -130,7 +130,7 @@ def _summary(manifest: Manifest) -> Iterator[str]:
     """Yields the lines that count a folder's records, tables and views."""
     if "records" in (counts := manifest["counts"]):
         yield f"Records: {counts['records']:,} read, {counts['stored']:,} stored, {counts['rejected']:,} rejected"
-    yield "Tables:"
+    yield "Tables:" if any(manifest["tables"].values()) else "Tables: none"
     yield from (f"  {table:<12}{rows:>12,}" for table, rows in manifest["tables"].items() if rows)
     yield "Views:" if manifest["views"] else "Views: none"
     for view, entry in manifest["views"].items():
