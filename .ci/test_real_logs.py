@@ -14,7 +14,7 @@ from support import FIXTURES, ROOT, build, manifest, needs_module, run, table, v
 from writers import test_traces_export as traces_export
 
 # For the rule that nothing is skipped in CI, and for the tokenizer and the templates.
-pytest_plugins = ["conftest", "views.conftest"]
+pytest_plugins = ["conftest"]
 
 SAMPLES = ROOT.parent / "shared/samples"
 PUBLIC = SAMPLES / "public"

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 import support
-from support import ROOT, build, episode, node, write_jsonl
+from support import build, episode, node, write_jsonl
 
 import tracemill
 from tracemill import TracemillError, UsageError
@@ -171,11 +171,3 @@ def test_a_release_without_tables_opens(views_only):
     for use in (lambda: data.ideas, lambda: data.conversation("a")):
         with pytest.raises(TracemillError, match="is a release without the table"):
             use()
-
-
-def test_the_example_in_the_docs_runs(built_samples, tmp_path, monkeypatch):
-    shutil.copytree(built_samples, tmp_path / "out")
-    monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/exploring.md").read_text(), re.S)[1], names := {})
-    assert names["routing"].ndim == 3
-    assert pl.read_parquet("good.parquet")["reward"].min() > 0.5

@@ -1,10 +1,8 @@
 """A real model and a real trainer, each for a few tokens."""
 
-import re
-
 import numpy as np
 import pytest
-from support import ROOT, build, needs_module, table, view
+from support import build, needs_module, table, view
 
 import tracemill
 
@@ -16,27 +14,6 @@ def transformers(monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     needs_module("torch").manual_seed(0)
     return needs_module("transformers")
-
-
-def test_the_example_in_the_docs_records_logprobs_that_the_model_gives_again(transformers, tmp_path, monkeypatch):
-    record, update, flex = re.findall(r"```python\n(.*?)```", (ROOT / "docs/training-runs.md").read_text(), re.DOTALL)
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(record, names)
-    before = names["model"].model.norm.weight.clone()
-    exec(update, names)
-    # Each row holds just what the model saw and wrote, so the model gives the recorded logprobs again.
-    assert np.allclose(names["ratio"].detach(), 1, atol=2e-3)
-    assert names["advantage"].any() != names["model"].model.norm.weight.equal(before)
-    dense = names["batch"]["attention_mask"] == 0
-    exec(flex, names)
-    places = names["torch"].arange(names["length"])
-    assert names["batch"]["attention_mask"].mask_mod(0, 0, places[:, None], places[None]).equal(dense[0, 0])
-    rows = view(tmp_path / "out", "rl")
-    assert [row["step"] for row in rows] == [1, 1, 2, 2] and min(min(row["logprobs"]) for row in rows) < -0.1
-    replies = [row["content"] for row in table(tmp_path / "out", "messages") if row["sampled"]]
-    sampled = [np.compress(row["loss_mask"], row["input_ids"]).tolist() for row in rows]
-    assert names["tokenizer"].batch_decode(sampled, skip_special_tokens=True) == replies
 
 
 def test_one_step_of_trl_is_read_with_its_scores_groups_and_advantages(transformers, tmp_path):

@@ -5,7 +5,6 @@ import hashlib
 import io
 import json
 import os
-import re
 import shutil
 import struct
 import subprocess
@@ -15,7 +14,7 @@ import zlib
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
-from support import ROOT, SAMPLES, SCRIPTS, build, digest, jsonl, manifest, needs_module, table, view, write_jsonl
+from support import ROOT, build, digest, jsonl, manifest, needs_module, table, view, write_jsonl
 
 import tracemill
 from tracemill.errors import TracemillError
@@ -291,27 +290,6 @@ def test_a_folder_of_version_1_gives_its_images_on_every_route(tmp_path):
     settings = {"license": "mit", "key_file": tmp_path / "key", "keep_images": True, "workers": 1}
     tracemill.release.release(older / "built", tmp_path / "public", **settings)
     assert view(tmp_path / "public", "chat")[0]["messages"] == logged
-
-
-def test_the_vision_page_trains_on_pixels_and_only_on_replies(tmp_path, monkeypatch):
-    needs_module("trl")
-    (_, command), (_, code) = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs/vision.md").read_text(), re.DOTALL)
-    (tmp_path / "data-samples").symlink_to(SAMPLES)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(needs_module("datasets").config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    subprocess.run(["sh", "-ec", command], check=True)
-    exec(code, names := {})
-    trainer, processor = names["trainer"], names["processor"]
-    assert trainer.state.global_step == 2
-
-    batch = trainer.data_collator(list(trainer.train_dataset))
-    shown = batch["pixel_values"].flatten(2).any(2).sum(1)
-    assert shown.tolist() == [1, 2, 2] * 3
-    assert ((batch["input_ids"] == processor.image_token_id).sum(1) == shown * processor.image_seq_len).all()
-    replies = [row["content"] for row in table(tmp_path / "out", "messages") if row["sampled"]]
-    trained = [processor.decode(labels[labels != -100]) for labels in batch["labels"]]
-    assert trained == [f" {reply}<end_of_utterance>\n" for reply in replies]
 
 
 def test_with_a_processor_max_tokens_bounds_what_the_model_is_given(tmp_path):

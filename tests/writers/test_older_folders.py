@@ -6,7 +6,6 @@ import json
 import pyarrow.parquet as pq
 import pytest
 from support import SAMPLES, build, manifest, needs_module, run, view
-from views.conftest import tokenizer  # noqa: F401
 
 import tracemill
 
@@ -56,7 +55,7 @@ def test_an_older_folder_can_be_released(current, tmp_path):
     assert tracemill.open(tmp_path / "public").verify() == []
 
 
-def test_a_trainer_gets_no_null_for_what_follows_from_an_older_row(tmp_path, tokenizer):  # noqa: F811
+def test_a_trainer_gets_no_null_for_what_follows_from_an_older_row(tmp_path, tokenizer):
     needs_module("kingfisher_sdk")
     (template := tmp_path / "template").write_text("{% for m in messages %}{{ m.content }};{% endfor %}")
     settings = {"views": ["sft-tokens", "prompts"], "tokenizer": tokenizer, "chat_template": template}

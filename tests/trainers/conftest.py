@@ -1,1 +1,0 @@
-from views.conftest import tokenizer, trl_templates  # noqa: F401
