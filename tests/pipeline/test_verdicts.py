@@ -39,6 +39,15 @@ def as_the_viewer_writes(out, row, number):
     return ids | {"node": number, "verdict": "bad", "anchor": anchors.replies.get(number, anchors.of_trace)}
 
 
+def test_a_build_warns_if_it_passes_over_the_viewers_file(tmp_path, recwarn):
+    logs = write_jsonl(tmp_path / "logs/a.jsonl", [episode("a"), episode("b")])
+    file = write_jsonl(tmp_path / "out.verdicts.jsonl", [bad("a")])
+    with pytest.warns(UserWarning, match=f"not applied.*--verdicts {file}"):
+        tracemill.build(logs, tmp_path / "out", workers=1)
+    tracemill.build(logs, tmp_path / "out", verdicts=file, workers=1)
+    assert not [warning for warning in recwarn if "not applied" in str(warning.message)]
+
+
 def test_a_bad_reply_leaves_every_loss_and_labels_kto(tmp_path):
     # So many that the others take the quick way.
     logs = [episode("a", "q", "poor", "more", "fine"), *(episode(n, f"q{n}", "other") for n in range(70))]

@@ -53,6 +53,9 @@ def run_build(
     replaces_build = is_built(folder)
     if replaces_build and read_manifest(folder)["kind"] == "release":
         raise TracemillError(f"{out} is a release, which a build would replace with unredacted data. Give -o another.")
+    # The viewer writes here. Applying the file unasked would make a build depend on more than its inputs and options.
+    if warn and not options.verdicts and os.path.isfile(verdicts := f"{folder}.verdicts.jsonl"):
+        warn(f"your verdicts are not applied, so what you judged bad is trained. Add --verdicts {verdicts}.")
     listing = Listing(sources, options.ignore, folder if replaces_build else None)
     start_build((*options.transform, *options.score))
     signature = _signature(listing, options)
