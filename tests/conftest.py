@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -8,6 +9,13 @@ from support import needs_module
 SPECIAL_TOKENS = ["<|im_start|>", "<|im_end|>", "<|pad|>"]
 
 
+def pytest_configure():
+    # Most objects here belong to modules and to pytest, and searching them for cycles again and again finds nothing.
+    gc.set_threshold(20_000, 20, 20)
+    # A build waits for the disk some 25 times, which only a power cut would show. Commands that are started still do.
+    os.fsync = os.fstat
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     return _unskipped((yield))
@@ -16,6 +24,10 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _unskipped((yield))
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def _unskipped(report):

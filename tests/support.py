@@ -2,17 +2,23 @@
 
 import hashlib
 import importlib
+import io
 import json
+import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 import warnings
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
 
 import tracemill
+from tracemill import cli
 from tracemill.options import EXPORTS
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -46,6 +52,25 @@ def run(command, *arguments, status=0, **settings):
     return done
 
 
+def run_here(command, *arguments, status=0):
+    """Like `run`, but in this process, which saves a second or more. For tests of what a command prints or writes."""
+    arguments = [command, *map(str, arguments)]
+    # The tuning is meant for a process that runs one command and ends.
+    with (
+        mock.patch.object(sys, "argv", arguments),
+        mock.patch.dict(os.environ),
+        mock.patch("tracemill.cli.console.tune_own_process"),
+        mock.patch("tracemill.cli.console.signal"),
+        mock.patch("tracemill.cli.console.gc"),
+        redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)) as stdout,
+        redirect_stderr(io.StringIO()) as stderr,
+        pytest.raises(SystemExit) as end,
+    ):
+        {"build-dataset": cli.build_dataset, "tracemill": cli.tracemill}[command]()
+    assert end.value.code == status, stderr.getvalue()
+    return subprocess.CompletedProcess(arguments, status, stdout.buffer.getvalue().decode(), stderr.getvalue())
+
+
 def build(source, out, **options):
     """Build in this process, which is ten times quicker than `run`. The warnings are in the manifest."""
     with warnings.catch_warnings():
@@ -72,7 +97,13 @@ def view(out, name, split="*"):
 
 
 def _rows(folder, pattern):
-    return [row for shard in sorted(folder.glob(f"{pattern}.parquet")) for row in pq.read_table(shard).to_pylist()]
+    return [row for shard in sorted(folder.glob(f"{pattern}.parquet")) for row in _read(shard).to_pylist()]
+
+
+def _read(file):
+    """`pq.read_table` sets up a dataset and threads, which takes longer than reading a small file."""
+    with pq.ParquetFile(file) as parquet:
+        return parquet.read(use_threads=False)
 
 
 def jsonl(path):

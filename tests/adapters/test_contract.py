@@ -29,22 +29,47 @@ EXAMPLES = {
 # Formats with no text files. Damage to their containers has tests of its own.
 BINARY = ("rollouts", "trl")
 UNTOKENIZED = [name for name, view in VIEWS.items() if view.on_release != "retokenize"]
-pytestmark = pytest.mark.parametrize("name", adapters())
+# For logs whose tables must equal the clean ones. Views and exports are made from the tables alone.
+TABLES_ONLY = {"views": ["none"], "exports": ["none"]}
+
+
+@pytest.fixture(scope="module", params=adapters())
+def name(request):
+    return request.param
+
+
+def copy_example(name, folder):
+    return shutil.copytree(EXAMPLES.get(name, FIXTURES / name), folder / "logs")
 
 
 @pytest.fixture
 def logs(name, tmp_path):
-    return shutil.copytree(EXAMPLES.get(name, FIXTURES / name), tmp_path / "logs")
+    return copy_example(name, tmp_path)
 
 
-@pytest.fixture
-def clean(logs, tmp_path):
-    return build(logs, tmp_path / "clean")
+@pytest.fixture(scope="module")
+def clean(name, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clean")
+    return build(copy_example(name, folder), folder / "clean")
 
 
-def files_read(out, *suffixes):
-    inputs = sorted(manifest(out)["inputs"], key=lambda file: -file["records"])
-    return [out.parent / file["path"] for file in inputs if file["path"].endswith(suffixes) and file["records"]]
+@pytest.fixture(scope="module")
+def whole(name, tmp_path_factory):
+    """The content of the example with other logs beside it."""
+    folder = tmp_path_factory.mktemp("whole")
+    return content(build(with_other_logs(copy_example(name, folder)), folder / "out", **TABLES_ONLY))
+
+
+def with_other_logs(logs):
+    """So that something is stored even if the example's one file is lost."""
+    shutil.copytree(EXAMPLES["walltime"], logs / "something-else")
+    return logs
+
+
+def files_read(logs, clean, *suffixes):
+    """The files in `logs` that gave records to the clean build."""
+    inputs = sorted(manifest(clean)["inputs"], key=lambda file: -file["records"])
+    return [logs.parent / file["path"] for file in inputs if file["path"].endswith(suffixes) and file["records"]]
 
 
 def count_records(file, name):
@@ -102,26 +127,24 @@ def test_every_view_and_export_works(name, logs, tmp_path):
     ids=["bom", "crlf", "blank lines", "utf-16", "no final newline", "gzip"],
 )
 def test_ordinary_forms_read_alike(resave, logs, clean, tmp_path):
-    for file in files_read(clean, ".json", ".traj", ".jsonl", ".csv"):
+    for file in files_read(logs, clean, ".json", ".traj", ".jsonl", ".csv"):
         file.write_bytes(resave(file.read_bytes()))
-    out = build(logs, tmp_path / "out")
+    out = build(logs, tmp_path / "out", **TABLES_ONLY)
     assert content(out) == content(clean) and table(out, "rejects") == []
 
 
 @pytest.mark.parametrize(
     "bad", [b'{"cut": "of', b'{"text": "\xff\xfe"}', b"[" * 5000, b"42"], ids=["cut", "utf-8", "deep", "scalar"]
 )
-def test_one_bad_record_is_one_reject(name, bad, logs, clean, tmp_path):
+def test_one_bad_record_is_one_reject(name, bad, logs, clean, whole, tmp_path):
     """In each file in turn. A document is a record, or holds records that may outlive the damage."""
-    # So that something is stored even if the one file is lost.
-    shutil.copytree(EXAMPLES["walltime"], logs / "something-else")
-    whole, files = content(build(logs, tmp_path / "out")), files_read(clean, ".jsonl", ".csv", ".json", ".traj")
+    files = files_read(with_other_logs(logs), clean, ".jsonl", ".csv", ".json", ".traj")
     assert files or name in BINARY
     for file in files:
         data, by_line = file.read_bytes(), file.suffix in (".jsonl", ".csv")
         first, *rest = data.splitlines(keepends=True)
         file.write_bytes(b"".join([first.rstrip() + b"\n", bad + b"\n", *rest]) if by_line else data[:-40] + bad)
-        out = build(logs, tmp_path / "out")
+        out = build(logs, tmp_path / "out", **TABLES_ONLY if by_line else {})
         (reject,) = table(out, "rejects")
         assert tmp_path / reject["path"] == file and reject["reason"]
         if by_line:
@@ -130,10 +153,10 @@ def test_one_bad_record_is_one_reject(name, bad, logs, clean, tmp_path):
 
 
 def test_an_unknown_record_is_counted_and_costs_nothing_else(logs, clean, tmp_path):
-    files = files_read(clean, ".jsonl")
+    files = files_read(logs, clean, ".jsonl")
     for file in files:
         file.write_bytes(file.read_bytes().rstrip() + b'\n{"type": "from.the_future", "payload": {}}\n')
-    out = build(logs, tmp_path / "out")
+    out = build(logs, tmp_path / "out", **TABLES_ONLY)
     assert manifest(out)["counts"]["records"] == manifest(clean)["counts"]["records"] + len(files)
     assert content(out) == content(clean)
 
@@ -141,6 +164,7 @@ def test_an_unknown_record_is_counted_and_costs_nothing_else(logs, clean, tmp_pa
 def test_no_record_waits_for_the_cycle_collector(logs, clean, tmp_path):
     """Workers collect cycles rarely, so a cycle that holds records makes memory grow with the logs."""
     gc.collect()
+    gc.freeze()
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         build(logs, tmp_path / "out", workers=1)
@@ -153,8 +177,8 @@ def test_no_record_waits_for_the_cycle_collector(logs, clean, tmp_path):
 
 
 def test_an_empty_file_among_the_logs_changes_nothing(logs, clean, tmp_path):
-    (files_read(clean, "")[0].parent / "empty.jsonl").touch()
-    out = build(logs, tmp_path / "out")
+    (files_read(logs, clean, "")[0].parent / "empty.jsonl").touch()
+    out = build(logs, tmp_path / "out", **TABLES_ONLY)
     assert content(out) == content(clean) and table(out, "rejects") == []
     assert manifest(out)["tables"] == manifest(clean)["tables"]
 
@@ -172,7 +196,7 @@ def test_wrong_types_anywhere_never_end_the_build(logs, clean, tmp_path):
 
     for copy in range(12):
         shutil.copytree(logs, tmp_path / f"spoiled/{copy}")
-        for file in files_read(clean, ".json", ".traj", ".jsonl"):
+        for file in files_read(logs, clean, ".json", ".traj", ".jsonl"):
             records = file.read_bytes().strip().split(b"\n") if file.suffix == ".jsonl" else [file.read_bytes()]
             text = "".join(json.dumps(spoiled(json.loads(record))) + "\n" for record in records)
             (tmp_path / f"spoiled/{copy}" / file.relative_to(logs)).write_text(text)
