@@ -85,7 +85,9 @@ def without_connection(definition: Any) -> Any:
 
 def _read_tool(logged: dict[str, Any], namespace: str) -> Tool:
     kind = logged.get("type")
-    body = next((logged[key] for key in ("function", "custom") if type(logged.get(key)) is dict), logged)
+    body = logged.get("function")
+    if type(body) is not dict:
+        body = logged["custom"] if type(logged.get("custom")) is dict else logged
     function = {key: body[key] for key in ("name", "description", "parameters", "strict") if body.get(key) is not None}
     for key in _SCHEMA_KEYS:
         if body.get(key) is not None and not function.get("parameters"):

@@ -4,10 +4,9 @@ This is a quick path. Each maker takes a mask of traces. It returns a mask of th
 them the one row that `text.sft` or `rl.rl` would give.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import groupby
-from operator import itemgetter
 
 import msgspec
 import numpy as np
@@ -142,16 +141,19 @@ class Chains:
                     texts[at] = message_json(structured[place]).encode()
         return pa.array(texts, pa.binary()).view(pa.string())
 
-    def tools(self, traces: np.ndarray) -> list[str | None]:
-        """Returns the tools of these traces, with those that are inferred from their calls."""
-        tools: list[str | None] = self.batch.traces["tools"].filter(traces).to_pylist()
+    def tools(self, traces: np.ndarray) -> list[list[str] | None]:
+        """Returns the tools of these traces as JSON, with those that are inferred from their calls."""
+        calling = defaultdict(list)
         if self.context.options.adds_tools and self.structured:
-            row_of_trace = np.where(traces, np.cumsum(traces) - 1, -1)
-            rows = row_of_trace[self.of_trace.owner[list(self.structured)]].tolist()
-            for row, own in groupby(zip(rows, self.structured.values(), strict=True), itemgetter(0)):
-                if row >= 0:
-                    tools[row] = completed_tools(tools[row], None, [message for _, message in own])
-        return tools
+            owners = self.of_trace.owner[list(self.structured)].tolist()
+            for trace, message in zip(owners, self.structured.values(), strict=True):
+                calling[trace].append(message)
+        logged = self.batch.traces["tools"].filter(traces).to_pylist()
+        # Both steps at once, while the parsed tools are still cached.
+        return [
+            tools_json(completed_tools(tools, None, calling[trace]) if trace in calling else tools)
+            for trace, tools in zip(np.flatnonzero(traces).tolist(), logged, strict=True)
+        ]
 
     def reply_tokens(self, traces: np.ndarray) -> np.ndarray:
         """Returns the estimated tokens in the replies of each of these traces, and 0 for the others."""
@@ -187,7 +189,7 @@ def sft(chains: Chains, wanted: np.ndarray) -> tuple[np.ndarray, pa.Table]:
         "completion": listed(in_completion, chains.texts(in_completion)).cast(JSON_LIST),
     }
     if any(tools := chains.tools(made)):
-        columns["tools"] = to_column(list(map(tools_json, tools)), JSON_LIST)
+        columns["tools"] = to_column(tools, JSON_LIST)
     columns["num_tokens"] = _recorded_lengths(chains, made, in_prompt | in_completion, columns["trace_id"])
     return made, table_of(Sft, columns)
 

@@ -31,6 +31,8 @@ LIST_CONTENT = '"content":['
 # `datasets` reads JSON columns with pandas' parser, which takes this many decimals and multiplies by 10^-n.
 _DECIMALS_READ = 15
 _DEEPEST_READ = 100
+# JSON text that does not match has no number which that parser would change.
+_FLOAT_OR_LONG = re.compile("[0-9](?:[.eE]|[0-9]{18})")
 _FREE_TEXT_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _INLINE_REASONING = re.compile(r"\A(?:\s*<think>.*?</think>)+\s*", re.DOTALL)
 
@@ -82,7 +84,8 @@ def tool_dicts(tools: str | None) -> list[ToolDict] | None:
 @lru_cache(64)
 def tools_json(tools: str | None) -> list[str] | None:
     """Returns the definitions in a `tools` column as a row of a text view holds them."""
-    return [exact_json(tool.definition) for tool in parse_tools(tools)] or None
+    encode = exact_json if _FLOAT_OR_LONG.search(tools or "") else dumps
+    return [encode(tool.definition) for tool in parse_tools(tools)] or None
 
 
 def call_arguments(call: ToolCall) -> dict[str, Any] | str:

@@ -92,13 +92,14 @@ class Rollout:
 
     def _read_line(self, record: Record) -> None:
         line = record.value
-        if is_legacy_header(line):
+        if "type" not in line and is_legacy_header(line):
             self._read_meta(line, record)
             return
         if "record_type" in line:
             record.skip("not a message: state")
             return
-        kind, timestamp = line["type"], epoch_seconds(line.get("timestamp"))
+        kind = line["type"]
+        timestamp = None if kind in _BOOKKEEPING else epoch_seconds(line.get("timestamp"))
         if kind == "session_meta":
             self._read_meta(_payload(line), record)
         elif kind == "response_item":
