@@ -6,7 +6,6 @@ the calls, after undoing what instrumentations do to a prompt as they log it.
 
 import pickle
 import re
-import sqlite3
 from bisect import bisect_left, insort
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
@@ -164,6 +163,9 @@ def _in_order(spans: Iterable[tuple[int, Span]]) -> Iterator[tuple[int, Span]]:
 
     An export lists the spans of each library apart, so a call and the spans around it may lie far from each other.
     """
+    # Python can be built without it, and nothing else needs it.
+    import sqlite3
+
     rows = ((span.trace, span.start, line, pickle.dumps(span)) for line, span in spans)
     order = "min(start) OVER (PARTITION BY trace), trace, start, rowid"
     try:

@@ -4,6 +4,7 @@ A Parquet file is shared out by rows. In a log whose lines continue each other, 
 by which lines may be linked, and the lines that are joined by such keys go to one task, however far apart they lie.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -26,8 +27,8 @@ from tracemill.reading.files import BLOCK, PickedLines, SourceFile
 from tracemill.reading.framing import Frame
 from tracemill.storage.blobs import Blob, BlobStore
 
-# A share of a group of rows has to decode the rows ahead of it, so a group is cut into no more than this.
-_MOST_SHARES_OF_GROUP = 8
+# A share of a group of rows has to decode the rows ahead of it, so a group has no more cuts than this.
+_MOST_CUTS_IN_GROUP = 8
 # A row for each line that is not blank. Its number and its start are counted from those of its piece.
 _LINES = pa.schema(
     [
@@ -60,10 +61,10 @@ def cut_rows(store: BlobStore, file: SourceFile, part_bytes: int) -> Result:
     # The row at each cut, and the bytes ahead of it.
     cuts, row, at = {0: 0}, 0, 0
     for count, size in groups:
-        within = int(np.searchsorted(points, at + size, "right") - np.searchsorted(points, at, "right"))
-        parts = min(within, _MOST_SHARES_OF_GROUP)
+        within = points[bisect_left(points, at) : bisect_left(points, at + size)]
+        step = len(within) // _MOST_CUTS_IN_GROUP + 1
+        cuts |= {row + (point - at) * count // size: point for point in within[::step]}
         row, at = row + count, at + size
-        cuts |= {row - count * left // parts: at - size * left // parts for left in reversed(range(parts))}
     shares = [(first, end, cuts.get(end, total) - cuts[first]) for first, end in pairwise(sorted({*cuts, row}))]
     _check_digest(file)
     return Result(metadata=shares)
