@@ -65,11 +65,11 @@ def run_build(
             manifest = read_manifest(folder)
             return Outcome(manifest, manifest["warnings"], {})
         earlier = State() if options.fresh else workspace.state
-        # Until it is known which files are logs, each counts as one.
-        closed = closed_bits([*(file.location for file in listing.files), *_manifests(listing)], folder)
-        workspace.restrict(closed)
         with closing(open_executor(options, _one_file_per_source(listing))) as executor:
             executor.expect(sum(file.size for file in listing.files if file.path not in earlier.surveys))
+            # Until it is known which files are logs, each counts as one.
+            closed = closed_bits([*(file.location for file in listing.files), *_manifests(listing)], folder)
+            workspace.restrict(closed)
             if before_work:
                 before_work()
             from tracemill.pipeline.plan.missing import LastBuild

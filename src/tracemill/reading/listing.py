@@ -19,7 +19,7 @@ from tracemill.folder import manifest
 from tracemill.reading.files import SourceFile
 
 _WILDCARD = re.compile(r"[*?[]")
-_DIGITS = re.compile(r"\d+")
+_DIGITS = re.compile(r"(\d+)")
 _COMPRESSION_SUFFIXES = ("", ".gz", ".zst", ".zstd")
 
 
@@ -217,7 +217,9 @@ class Listing:
 
 def natural_order(file: SourceFile) -> tuple[str, str]:
     """Returns a sort key under which `step_2` comes before `step_10`."""
-    return _DIGITS.sub(lambda digits: digits[0].zfill(20), file.path), file.path
+    pieces = _DIGITS.split(file.path)
+    pieces[1::2] = [digits.zfill(20) for digits in pieces[1::2]]
+    return "".join(pieces), file.path
 
 
 def _source_files(sources: list[_Source], outermost: dict[str, str], labels: dict[str, str]) -> Iterator[SourceFile]:

@@ -52,7 +52,7 @@ def cut_points(size: int, part_bytes: int) -> list[int]:
 def probe(
     store: BlobStore, files: Sequence[SourceFile], forced: str | None, paths: FieldMap, limit: int, part_bytes: int
 ) -> Result:
-    """Returns a survey of each file, without its fingerprint. A small file that is recognised is hashed too."""
+    """Returns a survey of each file, without its fingerprint. A small file is hashed too."""
     surveys = []
     for file in files:
         try:
@@ -67,8 +67,10 @@ def probe(
             raise out_of_memory(file.location) from error
         kind, details = (found.kind, found.details) if isinstance(found, Recognised) else (found, "")
         digest = ""
-        if name and file.size <= part_bytes:
-            digest = digest_of(file) if held.content is None else xxhash.xxh3_128_hexdigest(held.content)
+        if file.size <= part_bytes and held.content is not None:
+            digest = xxhash.xxh3_128_hexdigest(held.content)
+        elif file.size <= part_bytes and name:
+            digest = digest_of(file)
         surveys.append(Survey("", name, kind, file.plain, digest, details=details))
     return Result(metadata=surveys)
 
