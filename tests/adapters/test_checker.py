@@ -11,7 +11,7 @@ from support import build, table, write_jsonl
 from tracemill.adapters import Call, Message, ToolCall, Trace, chain
 from tracemill.adapters.checker import check, may_fail
 from tracemill.adapters.witness import most_tokens
-from tracemill.model.incomplete import Gap, LogKind, follows, holds
+from tracemill.model.incomplete import Gap, Incomplete, LogKind, follows, holds
 
 TOOLS = '[{"type":"function","function":{"name":"f","parameters":{"type":"object"}}}]'
 PICTURE = '[{"type":"image_url","image_url":{"url":"data:image/png;base64,AAAA"}}]'
@@ -138,6 +138,15 @@ DUMPS = [
     "[Function(arguments='{}', name='f')]",
     "ModelResponse(parts=[ToolCallPart(tool_name='f', tool_call_id='c1')])",
     "parts=[Part(text='Hi')] role='model'",
+    "[object Promise]",
+    "[[HumanMessage(content='Hi', additional_kwargs={})]]",
+    "messages=[HumanMessage(content='Hi', additional_kwargs={})]",
+    '{"functionCall": {"name": "f", "args": {}}}',
+    '[{"toolUse": {"toolUseId": "t1", "name": "f", "input": {}}}]',
+    '{"candidates": [{"content": {"role": "model", "parts": [{"text": "Hi"}]}}]}',
+    '{"choices": [{"message": {"role": "assistant", "content": "Hi"}}]}',
+    '{"model": "m", "message": {"role": "assistant", "content": "Hi"}, "done": true}',
+    'data: {"id": "c", "choices": [{"delta": {"content": "Hi"}}]}\n\ndata: [DONE]',
 ]
 REPLY_DUMPS = ["assistant: Hi", "Looking.\n[ChatCompletionMessageToolCall(id='c1', type='function')]"]
 LOOK_ALIKES = [
@@ -153,6 +162,11 @@ LOOK_ALIKES = [
     "User: Hi\nAssistant: Hello\nWho spoke first?",
     "system: Be brief.\nuser: Hi\nassistant:",
     "system: Ubuntu 22.04",
+    "Human: Hi\nAI: Hello\nWho spoke first?",
+    "Human: Hi\nAI: Hello\nHuman: Bye\nAI:",
+    '{"candidates": []}',
+    '{"choices": ["a", "b"], "answer": 1}',
+    '{"candidates": [{"name": "Ada", "content": "A CV"}]}',
 ]
 
 
@@ -172,10 +186,27 @@ def test_dumps_are_told_from_their_look_alikes():
     assert reasons(ask(), say(), ask("None"), say("None"), calls=[Call(node=3, finish_reason="stop")]) == [None] * 2
 
 
+def test_a_prompt_that_is_a_whole_request_is_a_dump():
+    body = '{"model": "m", "messages": [{"role": "user", "content": "Hi"}]}'
+    for prompt in (body, "Human: Hi\nAI: Hello\nHuman: Bye"):
+        assert reasons(ask(prompt), say()) == [follows(Gap.DUMP)], prompt
+    assert reasons(ask("Write a request."), say(body)) == [None]
+
+
+THOUGHTS = ["<think>First I", "\n<think>Easy.</think>\n"]
+
+
+def test_a_thought_in_tags_needs_an_answer():
+    for thought in THOUGHTS:
+        assert reasons(ask(), say(thought)) == [Incomplete.ONLY_REASONING]
+    for whole in ("<think>Easy.</think>\n4", "It opens with <think>"):
+        assert reasons(ask(), say(whole)) == [None]
+
+
 def test_the_search_on_columns_misses_nothing():
     rng = random.Random(0)
     texts = [*DUMPS, *REPLY_DUMPS, *LOOK_ALIKES, "", " ", "__REDACTED__", "<image>", "user: a\nassistant: b"]
-    texts += ["hi"] * 30
+    texts += [*THOUGHTS, *["hi"] * 40]
     failed = 0
     for _ in range(600):
         roles = rng.choices(("system", "user", "assistant", "tool"), (1, 5, 5, 1), k=rng.randint(1, 3))

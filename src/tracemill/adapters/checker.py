@@ -60,6 +60,8 @@ _RESULT_IN_TEXT = re.compile(
     r"(?i)\s*(<(tool|function)_(response|result|output)s?\b|<(observation|returncode)>"
     r"|(observation|(tool|function) (response|result|output)s?):|execution result of )"
 )
+# A server with no reasoning parser leaves the thought in the text.
+_OPENS_THOUGHT, _ANSWER_AFTER_THOUGHT = r"^\s*<think>", r"</think>\s*\S"
 # How many calls of assistant turns in a row are taken for those of one reply.
 _MOST_PIECES = 128
 
@@ -164,6 +166,8 @@ def may_fail(messages: Columns, also: str | None = None) -> np.ndarray:
     found |= is_root & flags(pc.equal(roles, "assistant"))
     for name in messages.keys() & {"content", "reasoning"}:
         found |= flags(pc.match_substring_regex(messages[name], f"{_NOTABLE_TEXT}|{also}" if also else _NOTABLE_TEXT))
+    if (thinks := flags(pc.match_substring_regex(text, _OPENS_THOUGHT))).any():
+        found |= thinks & ~flags(pc.match_substring_regex(text, _ANSWER_AFTER_THOUGHT))
     if "parts" in messages:
         found |= flags(pc.match_substring_regex(messages["parts"], _NOTABLE_PARTS))
     for name in messages.keys() & {"tool_calls", "incomplete"}:
@@ -205,6 +209,15 @@ def _settle(reply: Message, earlier_gap: str | None, own_gap: str | None, speaks
         reply.incomplete = holds(own_gap)
     elif not speaks and reply.incomplete in (None, Incomplete.AT_LIMIT):
         reply.incomplete = Incomplete.ONLY_REASONING if reply.reasoning else Incomplete.EMPTY
+    elif not reply.incomplete and not reply.tool_calls and _is_only_thought(reply.content):
+        reply.incomplete = Incomplete.ONLY_REASONING
+
+
+def _is_only_thought(text: Any) -> bool:
+    """Returns whether a text is a thought in tags that never ends, or that no answer follows."""
+    if type(text) is not str or "<think>" not in text[:100]:
+        return False
+    return bool(re.match(_OPENS_THOUGHT, text)) and not re.search(_ANSWER_AFTER_THOUGHT, text)
 
 
 def _mark_aborted(interrupted: Message) -> None:

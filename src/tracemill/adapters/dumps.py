@@ -15,21 +15,27 @@ from tracemill.model.jsontext import loads
 _NOTHING = frozenset(("None", "null", "undefined", "nan"))
 _CALL_IDS = ("call_id", "tool_call_id", "toolCallId", "toolUseId")
 _FIRST_KEYS = "|".join(
-    (*_CALL_IDS, "role|type|id|function|content|choices|messages|index|tool_calls|arguments|name|text|parts")
+    (
+        *_CALL_IDS,
+        "role|type|id|function|content|choices|messages|index|tool_calls|arguments|name|text|parts",
+        "object|model|candidates|functionCall|toolUse",
+    )
 )
 _CLASS = r"(?:[A-Z]\w*)?(?:Call|Message|Block|Completion|Response|Choice|Content|Part|Result|Output|Generation)\w*"
+# LangChain passes a batch of prompts as a list of lists, and prints one prompt as `messages=[...]`.
+_CONSTRUCTOR_START = rf"(?:messages=)?\[{{0,2}}{_CLASS}\(\w+="
 # What Codex and Hermes write in the assistant's name for the calls and results of a session that they imported.
 _IMPORTED = r"\[(?:external_agent_tool_(?:call|result)|ran tool)[:\]]"
 
 # How every dump begins, in a syntax that Arrow shares with Python.
 _OPENINGS = (
     f"(?:{'|'.join(sorted(_NOTHING))})$",
-    r'\[object Object\]|"?<[\w. <>]+ at 0x',
-    rf"\[?{_CLASS}\(\w+=",
+    r'\[object [A-Z]|"?<[\w. <>]+ at 0x|data: \{"',
+    _CONSTRUCTOR_START,
     r"\[?Function\(arguments='|parts=\[Part\(",
     r"\[?\"?(?:role|content)='",
     rf"\[?\s*\{{\s*[\"'](?:{_FIRST_KEYS})[\"']\s*:",
-    "(?i:system|developer|user): |assistant: ",
+    "(?i:system|developer|user): |assistant: |Human: ",
     _IMPORTED,
 )
 _OPENING = re.compile("|".join(_OPENINGS))
@@ -41,9 +47,10 @@ _LAST_LINE = re.compile(_CALL_LINE)
 # `is_dump` finds nothing in a text that does not match, unless the turn has calls.
 SUSPECT = rf"^(?:{_OPENING.pattern})|\n{_CALL_LINE}"
 
-_OBJECT = re.compile(r'(\[object Object\],?)+|"?<[\w. <>]+ object( [\w.<>]+)? at 0x[0-9a-f]+>"?')
+_OBJECT = re.compile(r'(\[object [A-Z]\w*\],?)+|"?<[\w. <>]+ object( [\w.<>]+)? at 0x[0-9a-f]+>"?')
 # Python prints strings in single quotes, and prints the fields that a person would leave out.
-_CONSTRUCTOR = re.compile(rf"\[?{_CLASS}\(\w+=")
+_CONSTRUCTOR = re.compile(_CONSTRUCTOR_START)
+_STREAM = re.compile(r'data: \{"[^\n]*"(?:choices|candidates|delta)":')
 _SDK_FIELD = re.compile(r"\b(?:(?:id|(?:tool_)?call_id|type|role)='|additional_kwargs=\{)")
 _FIELDS = re.compile(
     r"\[?\"?(?:role='\w+' content=|content='.*' additional_kwargs=\{|Function\(arguments='|parts=\[Part\()", re.S
@@ -52,6 +59,7 @@ _PYTHON_DICT = re.compile(
     r"'role': '(?:system|user|assistant)'|'type': '(?:text|output_text|tool_use|function|function_call|tool_call)'"
 )
 _CALL_TYPES = ("function", "function_call", "tool_call", "tool_use", "tool-call")
+_ROLES = ("system", "developer", "user", "assistant", "model", "tool")
 _ARGUMENTS = ("arguments", "args", "tool_args", "input")
 _ROLE_LINE = re.compile(r"^(system|developer|user|human|assistant|ai|tool): ", re.M | re.I)
 # A prompt for a base model ends by calling on the next speaker.
@@ -85,7 +93,7 @@ def is_dump(trace: Trace, message: Message, text: str, is_first: bool, has_stop_
     # Behind a system prompt, a printed conversation may be what the model is asked to judge or summarise.
     if message.parent is not None:
         return bool(_OBJECT.fullmatch(text) or _FIELDS.match(text))
-    return _is_printed(text) or _is_wire_json(text) or _is_flattened(text, trace.log_kind)
+    return _is_printed(text) or _is_wire_json(text, is_prompt=True) or _is_flattened(text, trace.log_kind)
 
 
 def _is_offered(word: str, trace: Trace, reply: Message) -> bool:
@@ -97,20 +105,25 @@ def _is_offered(word: str, trace: Trace, reply: Message) -> bool:
 def _is_printed(text: str) -> bool:
     """Returns whether a text is the `repr` or `str` of an SDK's objects."""
     if _CONSTRUCTOR.match(text):
-        return text.endswith((")", ")]")) and bool(_SDK_FIELD.search(text))
+        return text.endswith((")", ")]", ")]]")) and bool(_SDK_FIELD.search(text))
     if text.startswith(("{'", "[{'")):
         return text.endswith(("}", "}]")) and bool(_PYTHON_DICT.search(text))
     return bool(_OBJECT.fullmatch(text) or _FIELDS.match(text))
 
 
-def _is_wire_json(text: str) -> bool:
-    """Returns whether a text is the JSON of a provider's calls, messages or whole body."""
+def _is_wire_json(text: str, is_prompt: bool = False) -> bool:
+    """Returns whether a text is the JSON of a provider's calls, messages, stream or whole body."""
+    if _STREAM.match(text):
+        return True
     if not text.lstrip().startswith(("{", "[")):
         return False
     try:
         value = loads(text)
     except BadRecord:
         return False
+    # A model may well be asked to write a chat record, so that counts only as a prompt.
+    if is_prompt and type(value) is dict and value.get("messages"):
+        value = value["messages"]
     return all(map(_is_wire_object, value if type(value) is list else [value]))
 
 
@@ -128,9 +141,19 @@ def _is_wire_object(value: Any) -> bool:
         return True
     if value.get("type") in ("text", "output_text", "thinking"):
         return value.keys() <= {"type", "text", "annotations", "citations", "logprobs", "thinking", "signature"}
-    if value.get("role") in ("system", "developer", "user", "assistant", "tool"):
-        return not value.keys().isdisjoint(("content", "parts", "tool_calls"))
-    return value.get("object") in ("chat.completion", "response")
+    # The calls of Gemini and Bedrock.
+    if type(call := value.get("functionCall") or value.get("toolUse")) is dict:
+        return "name" in call
+    # The bodies of OpenAI, Gemini and Ollama, by the message in them.
+    choices = value.get("choices") or value.get("candidates")
+    first = choices[0] if choices and type(choices) is list and type(choices[0]) is dict else {}
+    held = value.get("message") if "done" in value else first.get("message") or first.get("content")
+    return _is_wire_message(value) or _is_wire_message(held) or value.get("object") in ("chat.completion", "response")
+
+
+def _is_wire_message(value: Any) -> bool:
+    has_role = type(value) is dict and value.get("role") in _ROLES
+    return has_role and not value.keys().isdisjoint(("content", "parts", "tool_calls"))
 
 
 def _is_flattened(text: str, kind: LogKind) -> bool:
@@ -138,6 +161,9 @@ def _is_flattened(text: str, kind: LogKind) -> bool:
     roles = _ROLE_LINE.findall(text)
     if not text.startswith(tuple(roles)) or _CUE.search(text[-40:]):
         return False
+    if roles[0] == "Human":
+        # LangChain's spelling. A dialogue that is quoted for a model ends on a question about it, not on a turn.
+        return roles[-1] in ("Human", "Tool") and (kind is LogKind.REQUESTS or "AI" in roles)
     if roles[0].lower() != "user":
         return any(role.lower() in ("user", "human") for role in roles)
     # A dialogue that is quoted for a model mostly has capitals, and a single line may be anything.
