@@ -66,6 +66,9 @@ CALLS = [
     ("shell", {"command": ["bash", "-lc", "ls | wc"], "workdir": "/my repo"}, [bash("cd '/my repo' && ls | wc")]),
     ("shell", {"command": ["grep", "a b", "*"]}, [bash("grep 'a b' '*'")]),
     ("shell", {"command": ["powershell.exe", "-Command", "dir"]}, None),
+    ("shell_command", {"command": "Get-ChildItem", "workdir": "C:\\repo"}, None),
+    ("execute_bash", {"command": "C-c"}, None),
+    ("Bash", {"command": "cd /r && str_replace_editor view a.py"}, None),
     ("exec_command", {"cmd": "ls", "yield_time_ms": 9}, [bash("ls")]),
     ("exec_command", {"cmd": "make"}, None, "Chunk ID: 1\nWall time: 1\nProcess running with session ID 7\n"),
     ("apply_patch", {"input": patch("*** Add File: a.py", "+x")}, [WRITE]),
@@ -242,6 +245,31 @@ def test_swe_agent_edits_by_line_number_become_edits_of_the_lines_that_were_show
         bash("python a.py"),
     ]
     assert row["messages"][1]["content"] == f"The open file is lost.\n{start}(Current directory: /r)"
+    assert row["messages"][-1] == say("assistant", "Done.") and row["trained"][-1]
+
+
+def test_a_call_that_ends_the_turn_becomes_a_plain_reply(tmp_path):
+    row = rewritten(
+        tmp_path,
+        "go",
+        *exchange("finish", {"message": "Mended."}, "Mended.", id="a"),
+        say("user", "Now the tests."),
+        *exchange("submit", {"answer": "4"}, text="Here.", id="b"),
+        say("user", "Again."),
+        *exchange("submit", {}, "Review your changes first.", text="Ready.", id="c"),
+        *exchange("submit", {}, "diff --git", text="All pass.", id="d"),
+    )
+    trained_turns = [message for message, is_on in zip(row["messages"], row["trained"], strict=True) if is_on]
+    assert trained_turns == [say("assistant", "Mended."), say("assistant", "All pass.")]
+    assert [each["tool_call_id"] for each in row["messages"] if each["role"] == "tool"] == ["b", "c"]
+
+
+@pytest.mark.parametrize(
+    "reply", ["```bash\ncat > a.md <<E\n```py\nx\n```\nE\n```", "```bash\npwd\n```\n<returncode>0</returncode>"]
+)
+def test_a_command_that_was_cut_or_has_a_made_up_result_is_context(tmp_path, reply):
+    answer = "<returncode>0</returncode>"
+    assert trained_calls(rewritten(tmp_path, "go", reply, answer, "```bash\nls\n```", answer)) == [bash("ls")]
 
 
 def test_code_in_an_ordinary_chat_is_no_call(tmp_path):

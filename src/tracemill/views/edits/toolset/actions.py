@@ -19,6 +19,12 @@ _OTHER_SHELL = re.compile(r"(?:.*[/\\])?(?:powershell|pwsh|cmd)(?:\.exe)?", re.I
 _PATCH_SCRIPT = re.compile(r"\s*apply_?patch +<< *(['\"]?)(\w+)\1 *\n(.*)\n\2\s*", re.DOTALL)
 # An `&` that ends a job. It would take a `cd` before it into the background too.
 _BACKGROUND = re.compile(r"(?<![&>|<])&(?![&>])")
+# A folder on Windows, where the harnesses that take one run PowerShell.
+_WINDOWS_FOLDER = re.compile(r"[A-Za-z]:[\\/]|\\\\")
+# What only a harness's own shell understands: OpenHands' keys, and the commands that SWE-agent installs.
+_HARNESS_COMMAND = re.compile(
+    r"\AC-[a-z]\Z|(?:\A|&& )(?:submit\Z|(?:str_replace_editor|search_dir|search_file|find_file|filemap) )"
+)
 _WHOLE_NUMBER = re.compile(r"-?\d{1,9}(?:\.0)?")
 
 
@@ -81,6 +87,8 @@ def _bash(tool: HarnessTool, meanings: Meanings, result: str) -> list[Action] | 
     if BEGIN in command and re.search(r"apply_?patch", command):
         script = _PATCH_SCRIPT.fullmatch(command)
         return patch_actions(script[3], folder) if script else None
+    if _WINDOWS_FOLDER.match(folder) or _HARNESS_COMMAND.search(command.strip()):
+        return None
     if folder not in ("", "."):
         grouped = f"{{\n{command}\n}}" if _BACKGROUND.search(command) else command
         command = f"cd {shlex.quote(folder)} && {grouped}"

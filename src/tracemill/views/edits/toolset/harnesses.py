@@ -162,5 +162,5 @@ _OPENHANDS = (
 # more than their arguments to be understood, and are in `file_viewer.py`.
 HARNESS_TOOLS = (*_CLAUDE_CODE, *_CODEX, *_PI, *_OPENCODE, *_GEMINI_CLI, *_OPENHANDS)
 
-# The tool with which OpenHands ends a turn. The other harnesses end one with a reply that has no call.
-FINISH = "finish"
+# The tools with which OpenHands and SWE-agent end a turn. The other harnesses end one with a reply that has no call.
+FINISH, SUBMIT = "finish", "submit"

@@ -12,7 +12,7 @@ from tracemill.model.message import Message, ToolCall
 from tracemill.model.tool import parse_tools
 from tracemill.views.edits.toolset.actions import Translator
 from tracemill.views.edits.toolset.file_viewer import FileViewer
-from tracemill.views.edits.toolset.harnesses import FINISH
+from tracemill.views.edits.toolset.harnesses import FINISH, SUBMIT
 from tracemill.views.edits.toolset.prompts import old_tools_pattern
 from tracemill.views.edits.toolset.text_actions import with_calls
 from tracemill.views.edits.toolset.vocabulary import Action, Toolset
@@ -55,9 +55,14 @@ class Rewriter:
         answered: dict[int, list[ToolCall]] = {}
         # The names of the calls that stay, each with its logged one.
         kept: dict[str, str] = {}
+        # The place of the result of the latest call that became a plain reply.
+        needless = None
         for at, (node, message) in enumerate(zip(conversation.path, conversation.messages, strict=True)):
-            if message.tool_calls and (at, 0) not in result_places:
-                message = _with_last_words(message) or message
+            if at == needless:
+                continue
+            place = result_places.get((at, 0))
+            if message.tool_calls and _ends_turn(conversation, place, failed) and (plain := _with_last_words(message)):
+                message, needless = plain, place
             calls = []
             for number, call in enumerate(message.tool_calls or ()):
                 place = result_places.get((at, number))
@@ -121,14 +126,27 @@ class Rewriter:
         return [] if names <= self._names else list(filter(self._translator.knows, names))
 
 
+def _ends_turn(conversation: Conversation, result: int | None, failed: Container[int]) -> bool:
+    """Checks that the model did not go on from a call's result, as it does when SWE-agent asks for a review."""
+    if result is None:
+        return True
+    following = conversation.messages[result + 1 : result + 2]
+    return conversation.path[result] not in failed and all(message.role == "user" for message in following)
+
+
 def _with_last_words(reply: Message) -> Message | None:
     """Returns a reply without its call, if all that the call does is to end the turn with a message to the user."""
     call, *others = reply.tool_calls or []
-    arguments = call_arguments(call) if call.name == FINISH and not others else None
-    words = arguments.get("message") if type(arguments) is dict else None
-    if type(words) is not str or not words.strip():
+    arguments = call_arguments(call) if call.name in (FINISH, SUBMIT) and not others else None
+    if type(arguments) is not dict:
         return None
     said = (reply.content or "").strip()
+    words = arguments.get("message") if call.name == FINISH else None
+    # Other arguments may hold the answer itself.
+    if not words and arguments.keys() <= {"task_completed"}:
+        words = said.rpartition("</think>")[2]
+    if type(words) is not str or not words.strip():
+        return None
     return replace(reply, content=said if words in said else f"{said}\n\n{words}".strip(), parts=None, tool_calls=None)
 
 

@@ -38,6 +38,9 @@ _LATER_RESULT = re.compile(
     r"(?<!\n)\n+(?=EXECUTION RESULT of \[[^\]\n]*\]:)|(?<=</tool_response>)\s*(?=<tool_response>)"
 )
 
+# A model that is not stopped after its action may go on to write the result itself.
+_MADE_UP_RESULT = re.compile(r"^(?:EXECUTION RESULT of \[|OBSERVATION:|<tool_response>|<returncode>)", re.MULTILINE)
+
 _MINI_PROMPT = re.compile(r"mswea_bash_command|(?:SUBMIT|MINI_SWE_AGENT)_FINAL_OUTPUT|(?i:exactly one bash code block)")
 _MINI_ANSWER = re.compile(r"(?:Observation: )?<returncode>")
 _SWE_AGENT_STATE = re.compile(r"\(Open file: [^\n]*\)\s+(?:\(Current directory: |<cwd>)|\nbash-\$\s*\Z")
@@ -73,6 +76,8 @@ class _Parsed(NamedTuple):
 
     text: str
     calls: list[tuple[str, dict[str, Any]]]
+    # Whether the harness ran something else than the model meant, or the model wrote the result too.
+    is_garbled: bool = False
 
 
 class _JsonCall(msgspec.Struct):
@@ -86,7 +91,7 @@ class WrittenActions(NamedTuple):
     conversation: Conversation
     # By node, the kinds of `--mask` that a reply's actions are of.
     faults: dict[int, set[str]]
-    # The replies whose actions stay text, because it is unknown which of them were run.
+    # The replies that are garbled, and those whose actions stay text because it is unknown which of them were run.
     unclear: set[int]
     # Whether the conversation writes its actions as text at all.
     found: bool
@@ -124,6 +129,8 @@ def with_calls(conversation: Conversation, is_tool: Callable[[str], bool], new_n
         if answers and len(answers) != len(calls):
             unclear.add(node)
             continue
+        if parsed.is_garbled:
+            unclear.add(node)
         results = list(map(_as_result, answers, calls))
         messages[-1] = replace(message, content=parsed.text, parts=None, tool_calls=calls)
         messages += results
@@ -168,7 +175,8 @@ def _parse_reply(reply: Message, parse: Callable[[str], _Parsed | None]) -> _Par
     if parsed is None:
         return None
     words = _REPLY_LABEL.sub("", parsed.text).strip()
-    return _Parsed(f"{thought}{tag}\n\n{words}".strip(), parsed.calls)
+    is_garbled = parsed.is_garbled or bool(_MADE_UP_RESULT.search(words))
+    return _Parsed(f"{thought}{tag}\n\n{words}".strip(), parsed.calls, is_garbled)
 
 
 def _functions(text: str) -> _Parsed | None:
@@ -214,7 +222,10 @@ def _mini_command(text: str) -> _Parsed | None:
     if len(blocks) != 1 or not blocks[0][2]:
         return None
     (block,) = blocks
-    return _Parsed(text[: block.start()] + text[block.end() :], [("bash", {"command": block[1].strip()})])
+    command, rest = block[1].strip(), text[block.end() :]
+    # The harness ends a command at the first fence, even at one in a file that the command writes.
+    is_cut = "```" in rest and ("<<" in command or rest[:1].isalpha())
+    return _Parsed(text[: block.start()] + rest, [("bash", {"command": command})], is_cut)
 
 
 def _swe_agent_command(text: str) -> _Parsed | None:
