@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import Dataset
 
 
-class TokenRows(Dataset[dict[str, torch.Tensor]]):
+class TokenRows(Dataset[dict[str, torch.Tensor]]):  # type: ignore[misc]  # mypy skips torch
     """Rows of token ids with their loss masks. None is cut or padded."""
 
     def __init__(
