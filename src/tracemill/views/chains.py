@@ -173,6 +173,10 @@ def sft(chains: Chains, wanted: np.ndarray) -> tuple[np.ndarray, pa.Table]:
 
     made = wanted & chains.is_chain & chains.with_any(in_prompt) & ~chains.with_any(splits_row)
     made &= ~chains.holding("tools") & ~chains.with_media()
+    if tokens := chains.context.ruler.turn_tokens:
+        made &= ~chains.holding("tool_calls")
+        for name in ("content", "reasoning"):
+            made &= ~chains.with_any(flags(pc.match_substring_regex(chains[name], tokens.pattern)))
     if not options.train_incomplete:
         made &= ~chains.holding("incomplete")
     # A malformed call is no example for an inferred tool, even where it is not masked.

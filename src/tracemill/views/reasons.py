@@ -50,6 +50,7 @@ class Reason(StrEnum):
     # The text views.
     NO_PROMPT = "a reply has nothing before it"
     BEHIND_MEDIA = "a reply follows an image or another attachment"
+    FORGED_TURN = "a text spells one of the model's turn tokens (sft-tokens keeps it as text)"
     NO_COUNTERPART = "a call has no counterpart in --toolset"
     UNGROUNDED = "a reply quotes text that its row would lack"
     BAD_IMAGE = "a reply follows an image that is corrupt or too large"

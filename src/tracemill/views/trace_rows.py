@@ -14,7 +14,7 @@ from tracemill.folder.schema.views import Chat, Kto, Preference, Rl
 from tracemill.model.columns import Row
 from tracemill.model.conversation import Conversation
 from tracemill.options.outputs import View
-from tracemill.views.edits.editor import before_media, without_reasoning
+from tracemill.views.edits.editor import before_forged_turn, before_media, without_reasoning
 from tracemill.views.edits.grounding import Quotes
 from tracemill.views.edits.overflow import Fitter
 from tracemill.views.edits.stored import EditsWriter, row_key
@@ -88,6 +88,11 @@ class RowMaker:
             if isinstance(piece, LeftOut):
                 yield piece
                 continue
+            if not self._has_tokens and self._ruler.turn_tokens:
+                whole, piece = piece, before_forged_turn(piece, self._ruler.turn_tokens)
+                yield from self._lose_each(whole.trained - piece.trained, Reason.FORGED_TURN)
+                if not piece.trained:
+                    continue
             if piece.context_tools:
                 piece = replace(piece, tools=row_tools(piece))
             for row in self._piece_rows(trace, piece):

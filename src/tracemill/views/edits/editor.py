@@ -1,5 +1,6 @@
 """Turns a branch into a conversation, and applies the edits that a build asks for, in their order."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -202,6 +203,19 @@ def without_reasoning(message: Message) -> Message:
     if not message.reasoning and text == (message.content or ""):
         return message
     return replace(message, content=text, reasoning=None)
+
+
+def before_forged_turn(conversation: Conversation, turn_tokens: re.Pattern[str]) -> Conversation:
+    """Returns the start that spells no turn token. A trainer that is given text would take it for the real one."""
+    for at, message in enumerate(conversation.messages):
+        text = message.content or ""
+        found = turn_tokens.search(text)
+        # Some logs keep the token on which a reply stopped.
+        forges = found and not (message.role == "assistant" and not text[found.end() :].strip())
+        others = [message.reasoning or "", *(call.arguments for call in message.tool_calls or ())]
+        if forges or any(map(turn_tokens.search, others)):
+            return conversation.start(at)
+    return conversation
 
 
 def before_media(conversation: Conversation) -> Conversation:

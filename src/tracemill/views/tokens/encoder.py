@@ -49,6 +49,13 @@ class Encoder:
         self.control_tokens = {
             token.content: number for number, token in self._added.items() if _is_control(token, template)
         }
+        # The tokens that open or end a turn. Tags such as `<think>` are not among them, since logs rightly hold those.
+        self.turn_tokens = tuple(
+            token.content
+            for token in self._added.values()
+            if token.content == tokenizer.eos_token
+            or (token.content in template and (token.special or token.content.startswith(("<|", "<｜"))))
+        )
         # The mark is escaped too, so that a log which spells it loses nothing.
         self._spelled = _first_characters([*self.control_tokens, _MARK])
         self._cut_before = self._cutting_pattern()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,12 @@ class Ruler:
         self._counts_hidden = counts_hidden
         self._costs: dict[str, int] = {}
         self._cached_characters = 0
+
+    @cached_property
+    def turn_tokens(self) -> re.Pattern[str] | None:
+        """A pattern for the tokens that open or end a turn, if the tokenizer is known."""
+        tokens = encoder_of(self.tokenizer).turn_tokens if self.is_exact else ()
+        return re.compile("|".join(map(re.escape, tokens))) if tokens else None
 
     def length(self, messages: Sequence[str], tools: Sequence[str] | None) -> int:
         """Returns the length of a row."""
