@@ -368,6 +368,27 @@ def test_a_file_of_messages_is_cut_and_ordered_as_it_says(built):
     assert column(out, "rejects", "path") == ["logs/restart.jsonl"]
 
 
+LINES = [json.dumps(ASK), json.dumps(ANSWER)]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (json.dumps([[ASK, ANSWER]] * 2), "array of conversations.*jq"),
+        (json.dumps({"a": [ASK, ANSWER], "b": [ASK, ANSWER]}), "Each holds a conversation.*jq"),
+        ("\n".join(["# a log", *LINES]), "line 1: .* a comment"),
+        ("\n".join(["```json", *LINES, "```"]), "line 1: .* a Markdown fence"),
+        (f"// a log\n{json.dumps([ASK, ANSWER], indent=1)}", "opens with a comment"),
+        (f"```json\n{json.dumps([ASK, ANSWER], indent=1)}\n```", "inside a Markdown fence"),
+        ("\r".join(LINES), "CR alone"),
+    ],
+)
+def test_the_error_for_a_file_of_messages_names_the_cause(tmp_path, text, cause):
+    (file := tmp_path / "log.json").write_bytes(text.encode())
+    with pytest.raises(TracemillError, match=cause):
+        build(file, tmp_path / "out")
+
+
 @pytest.mark.parametrize(
     ("record", "hint"),
     [

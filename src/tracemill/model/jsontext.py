@@ -135,6 +135,10 @@ def _loads_leniently(data: bytes | str) -> tuple[Any, int]:
     except json.JSONDecodeError as error:
         if text.startswith(LFS_OPENING):
             raise BadRecord(LFS_POINTER) from None
+        if text.startswith(("#", "//", "```"), error.pos):
+            raise BadRecord(
+                f"not valid JSON: it has {'a Markdown fence' if text[error.pos] == '`' else 'a comment'}"
+            ) from None
         if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
             raise BadRecord(_CUT_OFF) from None
         place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"

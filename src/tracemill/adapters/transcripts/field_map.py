@@ -1,5 +1,6 @@
 """Implements `--map`, which names the paths at which a record keeps its fields, and suggests one for unknown files."""
 
+import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -25,6 +26,20 @@ _KEYS_SHOWN = 20
 _GUESSES = 10
 _DEPTH = 4
 _PATHS_SEARCHED = 2000
+# How people save JSON so that it is none, each with the remedy.
+_MISSAVED = (
+    (re.compile(rb'\s*```\w*\s*\n[\s\[]*\{\s*"'), "is JSON inside a Markdown fence. Remove the lines with ```."),
+    (
+        re.compile(rb'(?:\s*+(?:#|//)[^\n]*\n)++[\s\[]*\{\s*"'),
+        "opens with a comment, which JSON cannot have. Remove it.",
+    ),
+    (
+        re.compile(rb"\{[^\n]*\}\r\{"),
+        r"ends its lines with CR alone. Convert them, and build from that: tr '\r' '\n' < FILE > lines.jsonl",
+    ),
+)
+_ARRAY_OF_ARRAYS = re.compile(rb"\s*\[\s*\[\s*\{")
+_EACH_AS_A_LINE = "Write each as a line, and build from those: jq -c '.[] | {messages: .}' FILE > rows.jsonl"
 # The fields that are guessed besides the conversation, with the types that their values may have.
 _OTHER_FIELDS: dict[str, tuple[type, ...]] = {
     "system": (str,),
@@ -143,13 +158,21 @@ def suggestions(files: Sequence[SourceFile], limit: int) -> list[str]:
 
 
 def _advice_for(head: Head) -> str | None:
-    """Returns a file's keys and how `--map` might read it, or None if it holds no JSON object."""
+    """Returns a file's keys and how `--map` might read it, or what keeps it from being read. None if it is no JSON."""
+    for pattern, remedy in _MISSAVED:
+        if pattern.match(head.data):
+            return f"{head.file.path} {remedy}"
+    if _ARRAY_OF_ARRAYS.match(head.data) and not head.keys.isdisjoint(("role", "from")):
+        return f"{head.file.path} is an array of conversations. {_EACH_AS_A_LINE}"
     head.widen()
     record = next(filter(None, head.first_objects()), None)
     if record is None:
         return None
     shown = ", ".join(key if key.isidentifier() else repr(key[:40]) for key in islice(record, _KEYS_SHOWN))
     keys = f"{head.file.path} has the keys {shown}{', ...' if len(record) > _KEYS_SHOWN else ''}."
+    is_whole_file = head.data.lstrip().startswith(b"{") and len(head.first_objects()) == 1
+    if is_whole_file and len(record) > 1 and all(_reads(record, {"messages": key}) for key in islice(record, _GUESSES)):
+        return f"{keys} Each holds a conversation. {_EACH_AS_A_LINE}"
     for guess in _guesses(record):
         if not _reads(record, guess):
             continue
