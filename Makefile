@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Python must keep what it compiles; see the rule for .test.
+export PYTHONDONTWRITEBYTECODE :=
 
 TRAINERS := $(patsubst tests/trainers/environments/%.txt,$(VENV)/trainers/%,$(wildcard tests/trainers/environments/*.txt))
 # Which of tests/real_writers/environments to test. `clis` has the coding agents from npm.
@@ -16,7 +18,7 @@ view: dataset $(VENV)/.view  ## Open those in a browser
 	$(BIN)/tracemill view out $(ARGS)
 
 test: $(VENV)/.test  ## Every test that needs no server
-	$(BIN)/pytest -n auto --ignore=tests/services --ignore=tests/trainers
+	$(BIN)/pytest -n auto --dist worksteal --ignore=tests/services --ignore=tests/trainers
 
 test-services: $(VENV)/.test $(VENV)/.peers  ## The S3 and Ray tests; see docs/scale.md
 	PATH="$(abspath $(BIN)):$$PATH" scripts/with-services pytest -n 4 --dist loadgroup tests/services
@@ -75,8 +77,11 @@ $(VENV)/writers/clis/.installed: tests/real_writers/environments/clis.json
 	PATH="$(abspath $(@D))/bin:$$PATH" npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --loglevel error
 	touch $@
 
+# Compiling every module of these packages takes longer than installing them, and the tests import few.
+$(VENV)/.test: PIP_FLAGS := --no-compile
+
 # One extra of pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[$*]"
 	$(BIN)/python -m compileall -q src
 	touch $@
