@@ -5,7 +5,7 @@ import json
 
 import polars as pl
 import pytest
-from support import FIXTURES, build, episode, manifest, run, table, view, write_jsonl
+from support import FIXTURES, build, episode, manifest, run_here, table, view, write_jsonl
 
 from tracemill.errors import TracemillError
 from tracemill.reading.side_files import read_score_file
@@ -30,7 +30,7 @@ def scores_in(tmp_path, content):
 def test_scores_join_by_trace_or_episode_and_reach_the_views(tmp_path):
     log = write_jsonl(tmp_path / "logs/traces.jsonl", [episode(n, "q", n, reward=5.0, task="t") for n in "abc"])
     (scores := tmp_path / "scores.csv").write_text("id,reward\nepisode-a,9\ntrace-a,1\nepisode-b,0\nnobody,1\n")
-    done = run("build-dataset", log, "-o", out := tmp_path / "out", "--rewards", scores)
+    done = run_here("build-dataset", log, "-o", out := tmp_path / "out", "--rewards", scores)
     assert rewards(out) == [1, 0, None]
     assert [row["advantage"] for row in view(out, "rl")] == [0.5, -0.5]
     assert json.loads(table(out, "traces")[0]["rewards"]) == {

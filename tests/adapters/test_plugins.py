@@ -4,10 +4,17 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tomllib
+import traceback
 
 import pytest
-from support import FIXTURES, ROOT, SCRIPTS, digest, manifest, run, table, view, write_jsonl
+from support import FIXTURES, ROOT, SCRIPTS, digest, manifest, run, run_here, table, view, write_jsonl
+
+from tracemill import TracemillError
+from tracemill.adapters import registry
+from tracemill.engine.state import code_version
+from tracemill.options.plugins import adapter_entry_points
 
 BLOCKS = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.DOTALL))
 QUESTION = json.loads(BLOCKS["json"])
@@ -59,17 +66,36 @@ def test_a_broken_package_is_named(tmp_path, source, cause):
     assert cause in " ".join(done.stderr.split())
 
 
+@pytest.fixture
+def site_here(tmp_path, monkeypatch):
+    """A place to install the package in, which this process and its workers see."""
+    code_version()  # It is worked out once, and later tests need it without the package.
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    forget_adapters()
+    yield tmp_path / "site"
+    forget_adapters()
+
+
+def forget_adapters():
+    sys.modules.pop("quiz_adapter", None)
+    for cached in (adapter_entry_points, registry.adapters, registry._index):
+        cached.cache_clear()
+
+
 @pytest.mark.parametrize("workers", ["1", "2"])
 @pytest.mark.parametrize(
     "typo", ["record.lien", "record.value.gte('quiz')", "Trace(rewrad=1)", "record.line()", "nothing"]
 )
-def test_a_bug_in_an_adapter_ends_the_build(tmp_path, typo, workers):
+def test_a_bug_in_an_adapter_ends_the_build(tmp_path, site_here, monkeypatch, typo, workers):
     source = re.sub(r"( +)with record.*\n", rf"\g<0>\1    {typo}\n", BLOCKS["python"])
     log = write_jsonl(tmp_path / "quiz.jsonl", [QUESTION] * 200)
     command = "build-dataset", log, "-o", tmp_path / "out", "--workers", workers, "--part-mb", "0.004"
-    env = install(tmp_path / "site", source)
-    assert re.search(r"quiz_adapter.py, line \d+.*a bug in the adapter", run(*command, env=env, status=1).stderr)
-    assert typo in debugged(command, env)
+    install(site_here, source)
+    assert re.search(r"quiz_adapter.py, line \d+.*a bug in the adapter", run_here(*command, status=1).stderr)
+    monkeypatch.setenv("TRACEMILL_DEBUG", "1")
+    with pytest.raises(TracemillError) as raised:
+        run_here(*command)
+    assert typo in "".join(traceback.format_exception(raised.value))
 
 
 def test_debugging_shows_where_a_record_was_rejected(tmp_path):

@@ -8,7 +8,7 @@ import sys
 
 import polars as pl
 import pytest
-from support import SAMPLES, SCRIPTS, build, episode, manifest, run, write_jsonl
+from support import SAMPLES, SCRIPTS, build, episode, manifest, run, run_here, write_jsonl
 
 import tracemill
 
@@ -43,16 +43,16 @@ def test_a_reject_is_a_warning_unless_strict(logs, tmp_path):
     ],
 )
 def test_wrong_usage_is_status_2(arguments, message, logs, tmp_path):
-    assert message in run("build-dataset", logs, "-o", tmp_path / "out", *arguments, status=2).stderr
+    assert message in run_here("build-dataset", logs, "-o", tmp_path / "out", *arguments, status=2).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["logs"]
 
 
 def test_failures_name_the_path_and_the_remedy(logs, tmp_path):
     notes = write_jsonl(tmp_path / "mine/notes.jsonl", [{"keep": True}])
-    assert "nowhere: no such file" in run("build-dataset", "nowhere", "-o", tmp_path / "out", status=1).stderr
-    assert "new or empty folder" in run("build-dataset", logs, "-o", notes.parent, status=1).stderr
-    assert "--format" in run("build-dataset", notes, "-o", tmp_path / "out", status=1).stderr
-    forced = run("build-dataset", notes, "-o", tmp_path / "out", "--format", "verifiers", status=1)
+    assert "nowhere: no such file" in run_here("build-dataset", "nowhere", "-o", tmp_path / "out", status=1).stderr
+    assert "new or empty folder" in run_here("build-dataset", logs, "-o", notes.parent, status=1).stderr
+    assert "--format" in run_here("build-dataset", notes, "-o", tmp_path / "out", status=1).stderr
+    forced = run_here("build-dataset", notes, "-o", tmp_path / "out", "--format", "verifiers", status=1)
     assert "every record was rejected" in forced.stderr
     assert "not a built folder" in run("tracemill", "verify", logs, status=1).stderr
     assert notes.exists() and not (tmp_path / "out").exists()
@@ -63,10 +63,10 @@ def test_a_recipe_holds_the_options_and_flags_override_it(logs, tmp_path):
     recipe.write_text('sources = ["logs"]\nout = "out"\nview = ["chat"]\nmin-reward = 1\n[split]\ntrain = 1\n')
     run("build-dataset", "--config", recipe, cwd="/")
     assert manifest(tmp_path / "out")["views"]["chat"]["rows"] == {"train": 2}
-    run("build-dataset", "--config", recipe, "--min-reward", 2)
+    run_here("build-dataset", "--config", recipe, "--min-reward", 2)
     assert manifest(tmp_path / "out")["views"]["chat"]["rows"] == {"train": 1}
     recipe.write_text("min_rewrad = 1")
-    assert "min_reward" in run("build-dataset", logs, "-o", tmp_path / "o", "--config", recipe, status=2).stderr
+    assert "min_reward" in run_here("build-dataset", logs, "-o", tmp_path / "o", "--config", recipe, status=2).stderr
 
 
 @pytest.mark.parametrize("name", ["trajectory", "walltime", "tokens", "traces", "kto"])
@@ -74,14 +74,14 @@ def test_a_later_export_equals_the_one_made_at_build_time(name, tmp_path):
     (built,) = build(SAMPLES, tmp_path / "with", exports=["none", name]).glob("exports/*")
     out = build(SAMPLES, tmp_path / "without", exports=["none"], views=["none"])
     assert not (out / "exports").exists()
-    assert run("tracemill", "export", out, name, "-o", "-").stdout == built.read_text()
+    assert run_here("tracemill", "export", out, name, "-o", "-").stdout == built.read_text()
 
 
 def test_a_failed_export_leaves_the_file_alone(logs, tmp_path):
     out, file = build(logs, tmp_path / "out"), tmp_path / "new/sft.jsonl"
     run("tracemill", "export", out, "sft", "-o", file)
-    run("tracemill", "export", out, "sft", "-o", file, "--split", "test", status=2)
-    run("tracemill", "export", out, "sft", "-o", out / "manifest.json", status=2)
+    run_here("tracemill", "export", out, "sft", "-o", file, "--split", "test", status=2)
+    run_here("tracemill", "export", out, "sft", "-o", out / "manifest.json", status=2)
     assert [json.loads(line)["reward"] for line in file.open()] == [0, 1, 2] and list(file.parent.iterdir()) == [file]
 
 

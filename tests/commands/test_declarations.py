@@ -8,7 +8,7 @@ from typing import Annotated, get_args, get_type_hints
 import pyarrow as pa
 import pytest
 from asking import ask
-from support import ROOT, SAMPLES, build, episode, manifest, needs_module, run, view, write_jsonl
+from support import ROOT, SAMPLES, build, episode, manifest, needs_module, run_here, view, write_jsonl
 from typer.main import get_command
 
 import tracemill
@@ -86,7 +86,7 @@ def test_an_unmarked_option_is_in_every_key_with_the_file_that_it_names(stage, t
 
 def test_help_shows_each_option_under_its_heading():
     for command, options in ((["build-dataset"], BUILD_OPTIONS), (["tracemill", "release"], declared(ReleaseOptions))):
-        sections = {part.partition(":\n")[0]: part for part in run(*command, "--help").stdout.split("\n\n")}
+        sections = {part.partition(":\n")[0]: part for part in run_here(*command, "--help").stdout.split("\n\n")}
         for option in options.values():
             assert f"  {option.spelling} " in sections[option.heading]
         assert list(sections)[-1] == "Advanced"

@@ -5,7 +5,7 @@ from asking import ask, build_chats, call, chat, on_terminal, result
 from conversations import built, conversation, tangled
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, episode, run, table, write_jsonl
+from support import ROOT, episode, run, run_here, table, write_jsonl
 
 from tracemill.errors import TracemillError, UsageError
 from tracemill.explore.readable import fold
@@ -21,7 +21,7 @@ def test_the_marks_are_on_what_the_loss_covers(tmp_path):
     shown = run("tracemill", "show", built(tmp_path, [tangled()]), "trace-tan").stdout
     assert sorted(marked(shown)) == [f"REPLY{n}" for n in range(1, 9)]
     assert "[12] assistant (not sampled here)\n  STUB" in shown and "branch 1, sharing nodes 0-6" in shown
-    shown = run(
+    shown = run_here(
         "tracemill", "show", built(tmp_path, [tangled()], no_reasoning=True, max_tokens=400), "trace-tan"
     ).stdout
     assert sorted(marked(shown)) == [f"REPLY{n}" for n in (1, 2, 4, 6, 7)]
@@ -30,15 +30,15 @@ def test_the_marks_are_on_what_the_loss_covers(tmp_path):
 
 def test_logged_text_cannot_pass_for_a_mark_or_drive_the_terminal(tmp_path):
     logs = [conversation("x", ("user", "q\n> FORGED\u2028> FORGED\r> FORGED\x1b[2J"), ("assistant", "REPLY"))]
-    shown = run("tracemill", "show", built(tmp_path, logs), "trace-x").stdout
+    shown = run_here("tracemill", "show", built(tmp_path, logs), "trace-x").stdout
     assert marked(shown) == ["REPLY"] and "\x1b" not in shown
 
 
 def test_the_summary_and_an_unclear_id(tmp_path):
     out = built(tmp_path, [episode("a"), episode("b", ok=False)])
-    shown = run("tracemill", "show", out).stdout
+    shown = run_here("tracemill", "show", out).stdout
     assert re.search(r"sft +1  \(train 1\)\n +1 trace left out: it failed", shown) and f"show {out} trace-a" in shown
-    assert "more than one trace" in run("tracemill", "show", out, "trace-", status=1).stderr
+    assert "more than one trace" in run_here("tracemill", "show", out, "trace-", status=1).stderr
 
 
 def headings(shown):

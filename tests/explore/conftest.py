@@ -1,5 +1,5 @@
 import pytest
-from support import SAMPLES, build, episode, needs_module, run, write_jsonl
+from support import SAMPLES, build, episode, needs_module, run_here, write_jsonl
 
 
 @pytest.fixture(scope="session")
@@ -11,7 +11,7 @@ def built_samples(tmp_path_factory):
 def release(built, folder, *flags):
     needs_module("kingfisher_sdk")
     settings = ["--license", "mit", "--key-file", folder / "key", "--workers", 1]
-    run("tracemill", "release", built, "-o", folder / "public", *settings, *flags)
+    run_here("tracemill", "release", built, "-o", folder / "public", *settings, *flags)
     return folder / "public"
 
 

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import numpy as np
 import polars as pl
 import pytest
-from support import SAMPLES, build, episode, needs_module, needs_program, node, run, write_jsonl
+from support import SAMPLES, build, episode, needs_module, needs_program, node, run, run_here, write_jsonl
 
 import tracemill
 from tracemill.folder import manifest, shards
@@ -241,5 +241,5 @@ def test_a_missing_extra_or_folder_is_explained(tmp_path):
     arguments = ["report", SAMPLES, "-o", tmp_path / "report.html"]
     done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
     assert done.returncode == 1 and "pip install '.[notebooks]'" in done.stderr
-    assert "not a built folder" in run("tracemill", *arguments, status=1).stderr
+    assert "not a built folder" in run_here("tracemill", *arguments, status=1).stderr
     assert not list(tmp_path.iterdir())

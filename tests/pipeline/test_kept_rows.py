@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from builds import contents, episodes, rebuild, wait_until, write_log
-from support import FIXTURES, ROOT, SAMPLES, build, episode, manifest, run, table, view, write_jsonl
+from support import FIXTURES, ROOT, SAMPLES, build, episode, manifest, run_here, table, view, write_jsonl
 
 import tracemill
 from tracemill import storage
@@ -77,7 +77,7 @@ def test_each_build_must_ask_for_the_kept_rows(logs, out, tmp_path):
     first = contents(build(logs, out, missing="keep"))
     assert questions(out) == ["new", "old"]
     assert [entry["path"] for entry in manifest(out)["inputs"] if entry.get("missing")] == ["logs/old.jsonl"]
-    assert "the rows of 1 deleted file" in run("build-dataset", logs, "-o", out, "--missing", "keep").stderr
+    assert "the rows of 1 deleted file" in run_here("build-dataset", logs, "-o", out, "--missing", "keep").stderr
     with pytest.raises(TracemillError, match=r"old\.jsonl"):
         build(logs, out)
     assert contents(build(logs, out, missing="keep", fresh=True)) == first

@@ -3,7 +3,7 @@ import signal
 import subprocess
 
 import pytest
-from support import SCRIPTS, build, episode, manifest, needs_module, node, run, table, view, write_jsonl
+from support import SCRIPTS, build, episode, manifest, needs_module, node, run_here, table, view, write_jsonl
 
 import tracemill
 from tracemill.errors import TracemillError
@@ -117,7 +117,7 @@ def test_a_release_holds_nothing_of_a_bad_trace(tmp_path):
     # It failed too, which is the reason that its decision gives.
     out = judged(tmp_path, [episode("a", ok=False), episode("b")], bad("a") | {"note": "my own words"})
     flags = "--license", "mit", "--key-file", tmp_path / "key", "--workers", 1, "--table", "traces"
-    run("tracemill", "release", out, "-o", public := tmp_path / "public", *flags)
+    run_here("tracemill", "release", out, "-o", public := tmp_path / "public", *flags)
     assert len(table(public, "traces")) == 1
     assert not any(b"my own words" in file.read_bytes() for file in public.rglob("*") if file.is_file())
 

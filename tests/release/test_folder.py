@@ -19,7 +19,7 @@ from support import (
     manifest,
     needs_module,
     node,
-    run,
+    run_here,
     table,
     view,
     write_jsonl,
@@ -340,9 +340,10 @@ def test_a_build_with_nothing_to_redact_is_released_unchanged(samples):
 def test_the_other_commands_read_a_release(samples):
     _, public = samples
     first = tracemill.open(public).traces.collect()["trace_id"][0]
-    assert f"trace {first}" in run("tracemill", "show", public, first).stdout
+    assert f"trace {first}" in run_here("tracemill", "show", public, first).stdout
     assert (
-        run("tracemill", "export", public, "openai", "-o", "-").stdout == (public / "exports/openai.jsonl").read_text()
+        run_here("tracemill", "export", public, "openai", "-o", "-").stdout
+        == (public / "exports/openai.jsonl").read_text()
     )
 
 

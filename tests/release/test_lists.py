@@ -6,7 +6,7 @@ import unicodedata
 import warnings
 
 import pytest
-from support import build, episode, manifest, needs_module, run, view, write_jsonl
+from support import build, episode, manifest, needs_module, run_here, view, write_jsonl
 
 import tracemill
 from tracemill.release import release
@@ -96,7 +96,9 @@ def test_a_dry_run_sums_up_and_ranks_what_is_left(tmp_path):
     secret, left, allowed = ("".join(chance.choices("abcdXYZQ0123456789kqwz", k=24)) for _ in range(3))
     digest = chance.randbytes(20).hex()
     out = built(tmp_path, f"commit {digest}\nrequest id {left}\nrequest id {allowed}\n\nann@corp.de password={secret}")
-    shown = run("tracemill", "release", out, "--dry-run", "--allow", allowed, "--review", tmp_path / "review").stdout
+    shown = run_here(
+        "tracemill", "release", out, "--dry-run", "--allow", allowed, "--review", tmp_path / "review"
+    ).stdout
     assert re.search(rf"secret +\S+ +1 +1 +{secret[:4]}\*\*\* \(24 characters\)\nemail +email +1 +1 ", shown)
     assert secret not in shown and "ann@" not in shown
     assert re.findall(r"(?m)^\w{24,}", shown) == [left, digest]

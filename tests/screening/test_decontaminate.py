@@ -5,7 +5,7 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import SAMPLES, build, episode, jsonl, manifest, node, run, table, view, write_jsonl
+from support import SAMPLES, build, episode, jsonl, manifest, node, run_here, table, view, write_jsonl
 
 from tracemill.errors import TracemillError
 from tracemill.pipeline.select.overlap import Index, read_benchmarks
@@ -133,7 +133,7 @@ def test_a_changed_benchmark_is_seen_and_a_later_export_needs_none(tmp_path):
         out = build(source, tmp_path / "out", decontaminate=benchmark)
         assert [row["trace_id"] for row in view(out, "sft")] == [kept]
     benchmark.unlink()
-    assert json.loads(run("tracemill", "export", out, "chat", "-o", "-").stdout)["trace_id"] == "trace-long"
+    assert json.loads(run_here("tracemill", "export", out, "chat", "-o", "-").stdout)["trace_id"] == "trace-long"
 
 
 ROWS = [{"id": 1, "question": LONG}, {"id": 2, "question": SHORT}]

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 from conversations import built, conversation, names
-from support import SAMPLES, build, digest, episode, jsonl, manifest, run, view, write_jsonl
+from support import SAMPLES, build, digest, episode, jsonl, manifest, run_here, view, write_jsonl
 
 
 def prose(seed, words=300):
@@ -20,7 +20,7 @@ def test_the_best_rewarded_copy_stays_and_rl_is_whole(tmp_path, mode):
     listed = jsonl(out / "screening/duplicates.jsonl")
     assert listed == [{"trace_id": f"trace-{name}", "copy_of": "trace-best"} for name in ("none", "low", "tied")]
     assert "| trace-low | trace-best |" in (out / "summary.md").read_text()
-    run("tracemill", "verify", out)
+    run_here("tracemill", "verify", out)
 
 
 def test_exact_minds_case_and_near_does_not(tmp_path):

@@ -5,7 +5,7 @@ import random
 import pyarrow.parquet as pq
 import pytest
 from random_episodes import random_episodes
-from support import build, episode, manifest, run, view, write_jsonl
+from support import build, episode, manifest, run_here, view, write_jsonl
 
 from tracemill.folder import parquet
 from tracemill.views import chains, output, registry, shard_views
@@ -60,7 +60,7 @@ def test_a_hash_changes_with_any_part_of_a_row_and_with_nothing_else(tmp_path):
 def test_kto_warns_before_it_repeats_long_histories(tmp_path):
     turns = [{"role": role, "content": f"{n} " * 150} for n in range(200) for role in ("user", "assistant")]
     source = write_jsonl(tmp_path / "chat.jsonl", [{"messages": turns, "reward": 1}])
-    said = run("build-dataset", source, "-o", tmp_path / "out", "--view", "kto").stderr
+    said = run_here("build-dataset", source, "-o", tmp_path / "out", "--view", "kto").stderr
     assert said.count("0.2 MB of messages become about 19 MB. --max-tokens bounds each row") == 1
     for options in ({"max_tokens": 2000}, {"where": "reward < 1"}):
         warnings = manifest(build(source, tmp_path / "out", views=["kto"], **options))["warnings"]

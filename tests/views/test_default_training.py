@@ -5,7 +5,7 @@ import random
 import shutil
 
 import pytest
-from support import ROOT, build, jsonl, manifest, run, table, view, write_jsonl
+from support import ROOT, build, jsonl, manifest, run_here, table, view, write_jsonl
 
 import tracemill
 from tracemill.adapters.chats import plain
@@ -39,7 +39,7 @@ def trained(out):
 
 
 def shown(out):
-    return run("tracemill", "show", out, table(out, "traces")[0]["trace_id"]).stdout
+    return run_here("tracemill", "show", out, table(out, "traces")[0]["trace_id"]).stdout
 
 
 def responses_call(*output):

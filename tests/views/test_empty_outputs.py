@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from conversations import built, chat
-from support import SAMPLES, build, digest, episode, manifest, needs_module, run, view
+from support import SAMPLES, build, digest, episode, manifest, needs_module, run_here, view
 
 import tracemill
 
@@ -25,7 +25,7 @@ def test_an_empty_default_view_can_still_be_read_and_explained(tmp_path):
     data = tracemill.open(built(tmp_path, [chat("q", "a")]))
     assert data.views == ["sft"] and data.verify() == []
     assert data.view("rl").collect().is_empty() and "input_ids" in data.view("rl").collect_schema()
-    assert "it has no reward" in run("tracemill", "list", data.folder, "--view", "rl", "--left-out").stdout
+    assert "it has no reward" in run_here("tracemill", "list", data.folder, "--view", "rl", "--left-out").stdout
     assert data.export("walltime", tmp_path / "times.csv") == 0
 
 

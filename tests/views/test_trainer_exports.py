@@ -16,7 +16,7 @@ from support import (
     jsonl,
     manifest,
     needs_module,
-    run,
+    run_here,
     view,
     write_jsonl,
 )
@@ -223,6 +223,6 @@ def test_the_tokens_export_warns_of_its_size_before_it_is_written(tmp_path):
         with pytest.raises(UserWarning, match=r"0\.9 MB of messages become about 17 MB.*--export traces") as raised:
             tracemill.build(logs, tmp_path / "out", exports="tokens", workers=1)
     assert not (tmp_path / "out/exports").exists()
-    done = run("build-dataset", logs, "-o", tmp_path / "out", "--export", "tokens", "--workers", "1")
+    done = run_here("build-dataset", logs, "-o", tmp_path / "out", "--export", "tokens", "--workers", "1")
     assert done.stderr.count(str(raised.value)) == 1
     assert 16e6 < (tmp_path / "out/exports/tokens.jsonl").stat().st_size < 18e6

@@ -5,7 +5,7 @@ import json
 
 import pyarrow.parquet as pq
 import pytest
-from support import SAMPLES, build, manifest, needs_module, run, view
+from support import SAMPLES, build, manifest, needs_module, run_here, view
 
 import tracemill
 
@@ -51,7 +51,7 @@ def test_an_older_folder_can_be_released(current, tmp_path):
     needs_module("kingfisher_sdk")
     take_columns_out(tmp_path / "out", "0.0.1")
     settings = "--license", "mit", "--table", "traces", "--table", "messages", "--key-file", tmp_path / "key"
-    run("tracemill", "release", tmp_path / "out", "-o", tmp_path / "public", *settings)
+    run_here("tracemill", "release", tmp_path / "out", "-o", tmp_path / "public", *settings)
     assert tracemill.open(tmp_path / "public").verify() == []
 
 
@@ -65,7 +65,7 @@ def test_a_trainer_gets_no_null_for_what_follows_from_an_older_row(tmp_path, tok
     older.export("verl", tmp_path / "verl.parquet")
     graded = pq.read_table(tmp_path / "verl.parquet")["reward_model"].to_pylist()
     assert [each["ground_truth"] for each in graded] == answers and all(answers)
-    run("tracemill", "release", out, "-o", tmp_path / "public", "--license", "mit", "--key-file", tmp_path / "key")
+    run_here("tracemill", "release", out, "-o", tmp_path / "public", "--license", "mit", "--key-file", tmp_path / "key")
     assert view(tmp_path / "public", "sft-tokens") == rows != []
 
 
