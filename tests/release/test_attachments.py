@@ -101,6 +101,21 @@ def test_an_image_that_a_tool_printed_goes_with_all_its_lines(redactor):
     assert redactor.redact_one(f"$ base64 a.png\n{printed}Done with it") == f"$ base64 a.png\n{REMOVED}\nDone with it"
 
 
+@pytest.mark.parametrize("form", ["PNG", "JPEG", "BMP", "TIFF", "AVIF"])
+def test_an_image_that_nothing_announces_goes_in_every_spelling(redactor, form):
+    data = picture(form)
+    lines = base64.encodebytes(data).decode().strip()
+    for spelled in (
+        b64(data),
+        base64.urlsafe_b64encode(data).decode(),
+        b64(data).replace("/", r"\/"),
+        repr(lines)[1:-1],
+    ):
+        text = f"Result: {{'shot': '{spelled}'}} Done"
+        for wrap in (str, lambda text: json.dumps({"extra": text})):
+            assert redactor.redact_one(wrap(text)) == wrap(text.replace(spelled, REMOVED))
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -24,15 +24,22 @@ REMOVED = "[attachment removed]"
 # The kinds of finding: a file that was taken out, and an image that lost its metadata.
 ATTACHMENT, METADATA = "attachment", "metadata"
 
-# How PNG, JPEG, GIF, WebP and WAV, PDF, ZIP, gzip, MP3 and Ogg files begin in Base64.
-_SIGNATURES = "iVBORw0KGgo|/9j/4|/9j/2|/9j/7|/9j//|R0lGOD|UklGR|JVBERi0|UEsDB|H4sIA|SUQzA|SUQzB|T2dnUw"
-_MARKS = (";base64,", *_SIGNATURES.split("|"))
+# How PNG, GIF, TIFF, WebP and WAV, PDF, ZIP, gzip, MP3 and Ogg files begin in Base64.
+_OPENINGS = "iVBORw0KGgo|R0lGOD|SUkqA|TU0AK|UklGR|JVBERi0|UEsDB|H4sIA|SUQzA|SUQzB|T2dnUw"
+# These add JPEG, BMP, and the container of AVIF, HEIC and MP4.
+_SIGNATURES = rf"{_OPENINGS}|(?:\\?/|_)9j\\*[/_](?:[427_]|\\*/)|Qk[0-3][A-Za-z0-9+/_-]{{5}}AAAAA|AAAA[A-Z]GZ0eX"
+# A text that holds a file has one of these.
+_MARKS = (";base64,", *_OPENINGS.split("|"), "/9j", "_9j", "AAAAA", "GZ0eX")
 _HEADER = r"data:(?P<type>[\w.+-]+/[\w.+-]+)?(?P<parameters>(?:;[\w.+-]+=[^;,\s\"]*)*)"
+# Base64 has two alphabets. Where a text quotes JSON or a Python string, its slashes and line breaks may be escaped.
+_PLAIN = "[A-Za-z0-9+/_-]"
+_LETTER = rf"(?:{_PLAIN}|\\++/)"
+_BREAK = r"(?:\r?\n|(?:\\++r)?\\++n)"
+_ESCAPE = re.compile(r"\\+[rn]?")
 # Tools such as `base64` break their output into lines.
-_PAYLOAD = r"(?:[A-Za-z0-9+/]{60,80}+\r?\n(?=[A-Za-z0-9+/]{60}|[A-Za-z0-9+/=]++(?:\r?\n|\Z)))*+[A-Za-z0-9+/]*+={0,2}"
-_IN_TEXT = re.compile(
-    rf"(?:(?P<header>{_HEADER};base64,)|(?={_SIGNATURES}))(?=[A-Za-z0-9+/]{{16}})(?P<payload>{_PAYLOAD})"
-)
+_LINE = rf"{_LETTER}{{60,80}}+{_BREAK}(?={_LETTER}{{60}}|{_LETTER}*+=|{_LETTER}++(?:{_BREAK}|\Z|\\*+[\"']))"
+_PAYLOAD = rf"(?:{_LINE})*+(?:{_PLAIN}++|\\++/)*+={{0,2}}"
+_IN_TEXT = re.compile(rf"(?:(?P<header>{_HEADER};base64,)|(?={_SIGNATURES}))(?={_LETTER}{{16}})(?P<payload>{_PAYLOAD})")
 _DATA_URL = re.compile(rf"{_HEADER}(?P<base64>;base64)?,(?P<payload>.+)", re.DOTALL)
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\r\n-]+={0,2}\s*")
 # Every text that holds an attachment has a match.
@@ -207,7 +214,7 @@ def _whole_files(value: Any, in_holder: bool, depth: int) -> Iterator[_File]:
         if in_holder and (url := _DATA_URL.fullmatch(value)):
             data = _decoded(url["payload"]) if url["base64"] else unquote_to_bytes(as_bytes(url["payload"]))
             yield _File(value, url["type"], data)
-        elif in_holder and value.startswith(_MARKS) and _BASE64.fullmatch(value):
+        elif in_holder and re.match(_SIGNATURES, value) and _BASE64.fullmatch(value):
             yield _File(value, None, _decoded(value))
     elif isinstance(value, list):
         for item in value:
@@ -229,7 +236,7 @@ def _whole_files(value: Any, in_holder: bool, depth: int) -> Iterator[_File]:
 
 def _decoded(payload: str) -> bytes | None:
     """Decodes Base64 of either alphabet. Returns None for anything else, such as a payload that a proxy shortened."""
-    letters = "".join(payload.split()).rstrip("=")
+    letters = "".join(_ESCAPE.sub("", payload).split()).rstrip("=")
     try:
         return base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_", validate=True)
     except ValueError:
