@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from support import SAMPLES, build, manifest, needs_module, view
+from support import SAMPLES, build, episode, manifest, needs_module, node, view, write_jsonl
 
 import tracemill
 
@@ -170,6 +170,19 @@ def test_frames_and_dicts_give_the_same_padded_batch(built, name):
     assert set(batch["input_ids"][0, 32:].tolist()) == {7} and not batch["loss_mask"][0, 32:].any()
     assert batch["advantages"][0, 29:33].tolist() == [0, -0.5, -0.5, 0]
     assert "entropies" not in batch
+
+
+@pytest.mark.parametrize("name", ["rl", "rl-tree"])
+def test_a_batch_has_the_recorded_weights_and_advantages(tmp_path, name):
+    needs_module("torch")
+    weighted = [node("user", "q", loss_weights={"ce": [0.5]}), node("assistant", "ab", 0, advantages=[1, -1])]
+    plain = [node("user", "r"), node("assistant", "c", 0, advantages=[2])]
+    logs = write_jsonl(tmp_path / "a.jsonl", [episode("a", nodes=weighted), episode("b", nodes=plain)])
+    rows = tracemill.open(build(logs, tmp_path / "out", views=[name], advantage="recorded")).view(name)
+    for given in (rows, rows.collect().to_pandas().to_dict("records")):
+        batch = tracemill.collate(given)
+        assert batch["advantages"].tolist() == [[0, 1, -1], [0, 2, 0]]
+        assert batch["loss_weights/ce"].tolist() == [[0.5, 0, 0], [0, 0, 0]]
 
 
 def test_other_rows_are_refused_by_name():

@@ -1,5 +1,6 @@
 """Turns rows of `rl` or `rl-tree` into a batch of tensors. No other module imports torch."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,11 +15,14 @@ _RECORDED = ("logprobs", "reference_logprobs", "trainer_logprobs", "entropies")
 Row = Mapping[str, Any]
 
 
-def collate(rows: Iterable[Row] | pl.DataFrame, *, pad_id: int = 0, mask_dtype: Any = "float32") -> dict[str, Any]:
+def collate(
+    rows: Iterable[Row] | pl.DataFrame | pl.LazyFrame, *, pad_id: int = 0, mask_dtype: Any = "float32"
+) -> dict[str, Any]:
     """Returns rows of `rl` or `rl-tree` as tensors, padded on the right, that a transformers model takes.
 
     The model reads `input_ids`, `position_ids` and `attention_mask`. The logit that predicts a token is at its
     `logit_index`. For the loss there are `loss_mask`, `advantages`, and `logprobs` where they were recorded.
+    Each of the `loss_weights` is under `loss_weights/NAME`, with 0 in the rows that lack it.
 
     Tree rows get a dense, additive mask of `mask_dtype`, which should be the model's. With None they get no mask, and
     `subtree_end` serves to make a sparse one.
@@ -28,7 +32,7 @@ def collate(rows: Iterable[Row] | pl.DataFrame, *, pad_id: int = 0, mask_dtype: 
     except ImportError:
         raise UsageError("tracemill.collate needs torch. Install it with `pip install torch`.") from None
 
-    listed = _rows_of(rows) if isinstance(rows, pl.DataFrame) else list(rows)
+    listed = _rows_of(rows.lazy().collect()) if isinstance(rows, pl.DataFrame | pl.LazyFrame) else list(rows)
     if not listed or not all(isinstance(row, Mapping) and {"input_ids", "loss_mask"} <= row.keys() for row in listed):
         raise UsageError("collate takes one or more rows of the view rl or rl-tree, as dicts or a Polars DataFrame.")
     batch = {name: torch.from_numpy(values) for name, values in _padded(listed, pad_id).items()}
@@ -53,8 +57,7 @@ def _rows_of(frame: pl.DataFrame) -> list[Row]:
         for column in frame
         if isinstance(column.dtype, pl.List) and not column.dtype.inner.is_nested()
     }
-    if "advantage" in frame.columns:
-        columns["advantage"] = frame["advantage"].to_list()
+    columns |= {name: frame[name].to_list() for name in ("advantage", "loss_weights") if name in frame.columns}
     return [{name: cells[at] for name, cells in columns.items()} for at in range(frame.height)]
 
 
@@ -72,6 +75,10 @@ def _padded(rows: list[Row], pad_id: int) -> dict[str, np.ndarray]:
             matrix[:] = np.arange(1, shape[1] + 1)
         for line, row in zip(matrix, columns, strict=True):
             line[: len(row[name])] = row[name]
+    for at, row in enumerate(rows):
+        for weights in () if row.get("loss_weights") is None else row["loss_weights"]:
+            matrix = batch.setdefault(f"loss_weights/{weights['name']}", np.zeros(shape, np.float32))
+            matrix[at, : len(weights["values"])] = weights["values"]
     return batch
 
 
@@ -89,7 +96,10 @@ def _per_token(row: Row) -> dict[str, np.ndarray]:
         "logit_index": parents.clip(min=0),
         "loss_mask": loss_mask,
     }
-    advantages = row.get("advantages") if row.get("advantage") is None else row["advantage"]
+    advantages = row.get("advantage")
+    # pandas, and `datasets` with a format, give NaN for a null.
+    if advantages is None or math.isnan(advantages):
+        advantages = row.get("advantages")
     if advantages is not None:
         arrays["advantages"] = np.where(loss_mask, np.asarray(advantages, np.float32), np.float32(0))
     return arrays | {name: np.asarray(row[name], np.float32) for name in _RECORDED if row.get(name) is not None}
