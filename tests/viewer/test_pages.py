@@ -7,7 +7,7 @@ from urllib.parse import urlencode, urlsplit
 
 import pytest
 from builds import wait_until
-from support import SAMPLES, build, episode, needs_module, node, run, table, write_jsonl
+from support import SAMPLES, build, episode, needs_module, node, run, table, view, write_jsonl
 from viewing import links, viewing, words
 
 import tracemill
@@ -124,6 +124,19 @@ def test_a_verdict_from_a_stale_page_lands_on_the_text_that_it_showed(tmp_path):
         assert "on these lines: 3" in viewer.page("/verdicts")
 
 
+def test_no_copy_is_trained_in_the_place_of_what_was_judged_bad(tmp_path):
+    talks = [("q", "poor"), ("r", "weak", "again", "later")] * 2 + [("q", "fine")]
+    logs = write_jsonl(tmp_path / "a.jsonl", [episode(at, *talk) for at, talk in enumerate(talks)])
+    with viewing(out := build(logs, tmp_path / "out", dedup="exact", workers=1)) as viewer:
+        for judged, copy, at in ((0, 2, 0), (3, 1, 1)):
+            subject = re.findall('data-subject="([^"]*)"', viewer.enter().page(f"/trace?id=trace-{judged}"))[at]
+            body = f'{{"subject": {html.unescape(subject)}, "verdict": "bad"}}'.encode()
+            assert viewer.ask("/verdict", body, Origin=viewer.origin)[0] == 200
+            assert re.findall('data-verdict="([^"]*)"', viewer.page(f"/trace?id=trace-{copy}"))[at] == "bad"
+    build(logs, out, dedup="exact", verdicts=tmp_path / "out.verdicts.jsonl", workers=1)
+    assert [turn["content"] for row in view(out, "sft") for turn in row["completion"]] == ["later", "fine"]
+
+
 def test_a_release_is_read_but_not_judged(tmp_path):
     needs_module("kingfisher_sdk")
     out = build(write_jsonl(tmp_path / "a.jsonl", [episode("a"), episode("b", reward=0)]), tmp_path / "out", workers=1)
@@ -136,12 +149,12 @@ def test_a_release_is_read_but_not_judged(tmp_path):
         assert "in the loss" in page and "data-subject" not in page
 
 
-@pytest.mark.parametrize("view", ["rl", "rl-tree"])
-def test_tokens_have_the_label_and_advantage_of_their_row(tmp_path, view):
+@pytest.mark.parametrize("name", ["rl", "rl-tree"])
+def test_tokens_have_the_label_and_advantage_of_their_row(tmp_path, name):
     nodes = [node("user", "q"), node("assistant", "ab", 0), node("assistant", "ac", 0), node("assistant", "no", 0)]
     logs = write_jsonl(tmp_path / "a.jsonl", [episode("a", nodes=nodes, task="t"), episode("b", reward=0, task="t")])
     verdicts = write_jsonl(tmp_path / "v.jsonl", [{"trace_id": "trace-a", "node": 3, "verdict": "bad"}])
-    data = tracemill.open(build(logs, tmp_path / "out", views=[view], verdicts=verdicts, workers=1))
+    data = tracemill.open(build(logs, tmp_path / "out", views=[name], verdicts=verdicts, workers=1))
     tokens = [token for stretch in recorded_stretches(data, (0, 0), "trace-a") for token in stretch.tokens()]
     assert [(chr(token.id), token.trained, token.logprob, token.advantage) for token in tokens] == [
         ("q", False, None, None),

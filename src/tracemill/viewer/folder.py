@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,8 +13,10 @@ from tracemill import storage
 from tracemill.explore.dataset import Dataset
 from tracemill.explore.trace_list import Query, TraceList, traces_at
 from tracemill.explore.transcript import Place, Transcript, find_trace, read_transcript
+from tracemill.folder.frames import gather
 from tracemill.folder.manifest import NAME, Rebuilt, one_build
 from tracemill.folder.media import Media
+from tracemill.folder.shards import shards_in
 
 # A list of a million traces takes 8 MB, or more with a search.
 _LISTS_KEPT = 6
@@ -66,6 +69,15 @@ class Build:
         """Returns the shard and row of a trace."""
         place = self._places[trace_id] = self._places.get(trace_id) or find_trace(self.dataset.files, trace_id)
         return place
+
+    def copies(self, content_id: str | None) -> list[Place]:
+        """Returns the places of the traces with this content, if there are several."""
+        return self._repeated.filter(content_id=content_id or "").select("shard", "row").rows()
+
+    @cached_property
+    def _repeated(self) -> pl.DataFrame:
+        traces = gather(shards_in(self.dataset.files), "traces", ["content_id"])
+        return traces.filter(pl.col("content_id").is_duplicated())
 
     def transcript(self, trace_id: str) -> Transcript:
         dataset = self.dataset

@@ -133,7 +133,8 @@ def _targets(build: Build, judged: Verdict) -> tuple[list[Target], bool]:
         place = build.place_of(judged.trace_id)
         trace = build.traces_at(pl.DataFrame([place], dict.fromkeys(PLACE, pl.UInt32), orient="row"), ["content_id"])
         if trace["trace_id", "content_id"].row(0) == (judged.trace_id, judged.content_id):
-            return [Target(*place, judged.node)], True
+            copies = build.copies(judged.content_id) if judged.anchor else []
+            return [Target(*each, judged.node) for each in dict.fromkeys([place, *copies])], True
     probe = msgspec.structs.replace(judged, verdict="good")
     return list(place_verdicts({1: probe}, shards.shards_in(build.dataset.files)).verdicts), False
 

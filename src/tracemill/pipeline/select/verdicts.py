@@ -1,7 +1,8 @@
 """Reads the file of `--verdicts`, finds the trace or reply that each verdict is about, and applies it.
 
 Ids can change when logs move, and numbers when a session grows. So the viewer also writes hashes of what was judged,
-and a verdict that has them lands only on that text.
+and a verdict that has them lands only on that text. It lands on every exact copy of its trace too, since `--dedup`
+would otherwise train a copy in the place of a bad trace.
 """
 
 from collections import defaultdict
@@ -144,11 +145,11 @@ def _by_ids(
     changed: dict[int, _Candidate] = {}
     for line, verdict in lines.items():
         named, has_hashes = by_id.get(verdict.trace_id), verdict.content_id or verdict.anchor
-        if named and (named.content_id == verdict.content_id or not has_hashes):
+        if named and (not has_hashes or (named.content_id == verdict.content_id and not verdict.anchor)):
             unchanged[line] = [named]
             continue
         unchanged[line] = by_content[verdict.content_id] if verdict.content_id else []
-        if named and verdict.anchor:
+        if named and verdict.anchor and named.content_id != verdict.content_id:
             changed[line] = named
 
     # A number that a person typed must be checked. One from the viewer is a reply's.
