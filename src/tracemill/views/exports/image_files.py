@@ -121,7 +121,7 @@ class ImageLines:
                 if name not in self._target.images:
                     checked_size(data)
             except BadImage as error:
-                return message | {"refusal": f"the image {digest:.12} is refused, as {error}"}
+                return message | {"refusal": f"an image is refused, as {error} (--view vision names its file and line)"}
             self._images[name] = data
             text, follows_text = f"{text}\ue000{name}\ue001", False
         return message | {"content": text}
