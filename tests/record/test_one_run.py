@@ -7,7 +7,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from support import build, episode, table, view, write_jsonl
+from support import build, episode, manifest, table, view, write_jsonl
 
 import tracemill
 from tracemill.folder.run_names import distinct_names, own_name
@@ -78,6 +78,24 @@ def test_one_folder_is_one_run(recording, tmp_path, part_mb):
     assert pl.read_csv(out / "exports/walltime_summary.csv")["n_gen_rows"].to_list() == [1]
     assert (out / "exports/trajectory.jsonl").read_text()
     assert tracemill.open(out).verify() == []
+
+
+def test_a_task_alone_makes_no_arbor_files_and_lasts_until_an_idea(tmp_path):
+    def built():
+        out = build(run.folder, tmp_path / "out", workers=1)
+        assert [(row["task"], row["baseline_score"]) for row in table(out, "runs")] == [("Tune it", 0.5)]
+        assert not manifest(out)["warnings"]
+        return sorted(row["format"] for row in table(out, "traces"))
+
+    tracemill.Recorder(tmp_path / "run", task="Tune it").close()
+    with tracemill.Recorder(tmp_path / "run", baseline_score=0.5) as run:
+        roll(run, 1)
+    assert sorted(file.name for file in run.folder.iterdir()) == ["recorder.jsonl", "rollouts-00001.msgpack"]
+    assert built() == ["rollouts"]
+    with tracemill.Recorder(run.folder) as run:
+        run.idea(1, "An idea")
+    assert "Tune it" in (run.folder / ".coordinator/idea_tree.json").read_text()
+    assert built() == ["arbor", "rollouts"]
 
 
 @pytest.mark.parametrize("deleted", ["walltime.csv", "rollouts-00001.msgpack", "events.jsonl"])

@@ -20,7 +20,7 @@ from tracemill.record.calls import call_event, parse_response, token_lines
 from tracemill.record.episodes import pack_episode
 from tracemill.record.files import LOCK_FILE, append_lines, append_packed, json_lines, locked
 from tracemill.record.rollouts import Rollout
-from tracemill.record.session import Session
+from tracemill.record.session import Session, save_early_settings
 from tracemill.record.timings import Span, append_timings, checked_span
 
 
@@ -83,7 +83,10 @@ class Recorder:
             self.folder.mkdir(parents=True, exist_ok=True)
             if not os.access(self.folder, os.W_OK):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-            if settings or self._has_session():
+            if settings and not self._has_session():
+                save_early_settings(self.folder, settings)
+            # Another recorder may have begun one just now, without these settings.
+            if self._has_session():
                 with self._locked_session() as session:
                     session.configure(settings)
                     session.save_tree()
@@ -247,8 +250,12 @@ class Recorder:
         if self._session is None:
             (self.folder / LOCK_FILE).parent.mkdir(exist_ok=True)
         with locked(self.folder / LOCK_FILE):
+            is_first = self._session is None
             self._session = self._session or _shared_session(self._id, self.folder)
             self._session.catch_up()
+            if is_first:
+                # A new session takes over the settings that were given before it.
+                self._session.configure({})
             yield self._session
 
     def _append_timings(self, spans: list[tuple[Span, float, float | None]]) -> None:

@@ -1,4 +1,4 @@
-"""Keeps a folder's events, idea tree and trajectory, in Arbor's formats. Every method needs the folder locked."""
+"""Keeps a folder's events, idea tree and trajectory, in Arbor's formats. A `Session` needs the folder locked."""
 
 import json
 import time
@@ -8,10 +8,17 @@ from pathlib import Path
 from typing import Any, cast
 
 from tracemill.errors import BadRecord, TracemillError, UsageError
-from tracemill.model.ideas.changes import SETTINGS_EVENT, apply_change, empty_tree, revision_of
+from tracemill.model.ideas.changes import (
+    SETTINGS_EVENT,
+    SETTINGS_FILE,
+    SETTINGS_KEY,
+    apply_change,
+    empty_tree,
+    revision_of,
+)
 from tracemill.model.ideas.trajectory import trajectory_rows
 from tracemill.model.jsontext import finite, loads
-from tracemill.record.files import append_lines, json_lines, replace_file
+from tracemill.record.files import append_lines, json_lines, locked, replace_file
 
 # A larger tree is saved once a twentieth of it has changed, so that a change costs the same however many came before.
 _ALWAYS_SAVED = 200
@@ -19,6 +26,24 @@ _SAVES_PER_TREE = 20
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 Event = tuple[str, dict[str, Any]]
+
+
+def early_settings(folder: Path) -> dict[str, Any]:
+    """Returns the settings that were recorded before the folder had a session."""
+    settings: dict[str, Any] = {}
+    with suppress(FileNotFoundError), open(folder / SETTINGS_FILE, "rb") as file:
+        for line in file:
+            # The build reports a line that was damaged.
+            with suppress(BadRecord, LookupError, TypeError, ValueError):
+                settings |= loads(line)[SETTINGS_KEY]
+    return settings
+
+
+def save_early_settings(folder: Path, settings: dict[str, Any]) -> None:
+    """Records settings in a folder that has no session, if any of them changes."""
+    with locked(path := folder / SETTINGS_FILE):
+        if (stored := early_settings(folder)) | settings != stored:
+            append_lines(path, json_lines([{SETTINGS_KEY: stored | settings}]))
 
 
 class Session:
@@ -54,6 +79,8 @@ class Session:
             "metric_direction": meta.get("metric_direction") or "maximize",
             "baseline_score": meta.get("baseline_score"),
         }
+        if not revision_of(self._tree):
+            settings = early_settings(self._folder) | settings
         if stored | settings != stored:
             self._change(SETTINGS_EVENT, stored | settings)
 

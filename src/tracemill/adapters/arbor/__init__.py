@@ -16,7 +16,8 @@ from tracemill.adapters.base import Adapter, Skip, Unit
 from tracemill.adapters.metadata import task_column
 from tracemill.adapters.sink import Sink
 from tracemill.folder.schema.tables import Episode, Run, Trace
-from tracemill.model.ideas.changes import empty_tree
+from tracemill.model.fields import expect
+from tracemill.model.ideas.changes import SETTINGS_EVENT, SETTINGS_FILE, SETTINGS_KEY, apply_change, empty_tree
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import dumps, dumps_or_none
 from tracemill.reading.files import SourceFile
@@ -30,6 +31,7 @@ _PLACES = {
     "tokens": ("tokens.jsonl",),
     "messages": (".coordinator/messages.jsonl",),
     "findings": ("findings.jsonl",),
+    "settings": (SETTINGS_FILE,),
 }
 _EVENT_TYPE = re.compile(r"(session|idea|cycle|executor|eval|llm|tool|progress|convergence|user)\.\w+")
 _SIDE_FILE = re.compile(
@@ -46,6 +48,8 @@ def recognise(head: Head) -> str | None:
             return "events"
         if record.keys() >= {"turn", "messages", "output"}:
             return "tokens"
+        if SETTINGS_KEY in record:
+            return "settings"
     if "/.coordinator/messages.jsonl" in head.file.location:
         return "messages"
     if head.file.path.endswith("/.coordinator/recorder.lock"):
@@ -122,6 +126,8 @@ def read(unit: Unit, sink: Sink) -> None:
             extra=tree.extra,
         )
     )
+    if files.keys() == {"settings"}:
+        return
     sink.ideas(all_ideas(tree, log), log.attempts)
     trace = Trace(
         trace_id=stable_id(run_id, "coordinator"),
@@ -148,6 +154,8 @@ def read(unit: Unit, sink: Sink) -> None:
 def _read_ideas(files: dict[str, SourceFile], run_id: str, sink: Sink) -> tuple[IdeaTree, EventLog]:
     """Reads the idea tree and then the events, which may hold changes that the tree lacks."""
     tree, log = IdeaTree(), EventLog(run_id, empty_tree())
+    if "settings" in files:
+        tree = _read_settings(files["settings"], run_id, sink)
     if "tree" in files:
         for record in sink.document(files["tree"]):
             with record as logged:
@@ -158,6 +166,19 @@ def _read_ideas(files: dict[str, SourceFile], run_id: str, sink: Sink) -> tuple[
     if log.tree_was_behind:
         tree = read_tree(log.tree, run_id)
     return tree, log
+
+
+def _read_settings(file: SourceFile, run_id: str, sink: Sink) -> IdeaTree:
+    """Returns a tree with no ideas that has the settings of a recorder's last line. Any session overrides them."""
+    tree = IdeaTree()
+    for record in sink.records(file):
+        with record as logged:
+            unset = {"task": "", "metric_direction": "maximize", "baseline_score": None, "revision": 1}
+            apply_change(
+                changed := empty_tree(), SETTINGS_EVENT, unset | expect(logged[SETTINGS_KEY], dict, "settings")
+            )
+            tree = read_tree(changed, run_id)
+    return tree
 
 
 def _read_findings(file: SourceFile, sink: Sink) -> list[Any]:

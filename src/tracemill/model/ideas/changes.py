@@ -11,6 +11,8 @@ from tracemill.errors import BadRecord
 DIRECTIONS = ("maximize", "minimize")
 OUTCOME_FIELDS = ("status", "score", "test_score", "insight")
 SETTINGS_EVENT = "session.settings"
+# Until a recording has an idea or a call, it has no events. Its settings then lie in this file, under this key.
+SETTINGS_FILE, SETTINGS_KEY = "recorder.jsonl", "recorder_settings"
 
 
 def empty_tree() -> dict[str, Any]:
