@@ -39,6 +39,8 @@ def gather(all_shards: Mapping[int, Shard], table: str, columns: Sequence[str]) 
 
 def rows_by_shard(frame: pl.DataFrame, *columns: str) -> dict[int, pl.DataFrame]:
     """Splits such a frame by shard. Each part has `row`, in order, and these columns."""
+    if frame.is_empty():
+        return {}
     parts = frame.sort("shard", "row").partition_by("shard", as_dict=True)
     return {key[0]: part.select("row", *columns) for key, part in parts.items()}
 

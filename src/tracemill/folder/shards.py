@@ -5,6 +5,7 @@ A shard is one file per table, all with the same number. A trace's rows lie in o
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import pyarrow as pa
@@ -90,7 +91,12 @@ def read(shard: Shard, table: str, columns: Sequence[str] | None = None) -> pa.T
     """Returns one table of a shard, which is empty if the shard has no file for it."""
     if groups := list(row_groups(shard.get(table), columns)):
         return pa.concat_tables(groups)
-    return to_table(ROW_TYPES[table], []).select(columns or schema_of(ROW_TYPES[table]).names)
+    return _empty(table).select(columns) if columns else _empty(table)
+
+
+@cache
+def _empty(table: str) -> pa.Table:
+    return to_table(ROW_TYPES[table], [])
 
 
 def rows(shard: Shard, table: str, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:

@@ -98,12 +98,14 @@ def _joined(spans: pl.DataFrame, key: list[str]) -> pl.DataFrame:
 
 def run_times(all_shards: Mapping[int, Shard]) -> list[RunTimes]:
     """Returns the times of the runs that timed evaluations or generations, ordered by seed and then by path."""
+    runs = gather(all_shards, "runs", ["run_id", "format", "seed", "path"])
+    if "walltime" not in runs["format"] and not any("timings" in shard for shard in all_shards.values()):
+        return []
     columns = ["run_id", "trace_id", "scope", "side", "parallel_workers", "wall_seconds"]
     parts = (shard_frame(number, shard, "timings", columns) for number, shard in _with_timings(all_shards).items())
     timings = pl.concat(part.filter(col("trace_id").is_null()) for part in parts).with_columns(
         col("side").fill_null("unnamed")
     )
-    runs = gather(all_shards, "runs", ["run_id", "format", "seed", "path"])
     # A training run's own spans, such as its updates, have no column in this summary.
     summed_up = timings.filter(col("scope").is_in(list(_SCOPES)))["run_id"]
     runs = runs.filter((col("format") == "walltime") | col("run_id").is_in(summed_up.implode()))

@@ -28,14 +28,11 @@ class Repeats(NamedTuple):
 def find_repeats(shards: Mapping[int, Shard], origins: Mapping[int, int]) -> Repeats:
     """Returns the copies that go. `origins` numbers the shards by their built folder, and is empty if none has one."""
     origin = col("shard").replace_strict(origins, return_dtype=pl.Int32) if origins else pl.lit(0)
-    of_runs = rows_of_runs(shards if origins else {})
-    of_runs = {table: rows.with_columns(origin=origin) for table, rows in of_runs.items()}
-    # A run's timings come from another file than its ideas and events, so each may be fullest in another origin.
-    fullest = dict.fromkeys(["events", "ideas"], _fullest(of_runs["events"], of_runs["ideas"]))
-    fullest["timings"] = _fullest(of_runs["timings"])
-    lesser = {table: rows.join(fullest[table], on=["run_id", "origin"], how="anti") for table, rows in of_runs.items()}
+    if origins:
+        lesser, homes = _lesser_copies(shards, origin)
+    else:
+        lesser, homes = rows_of_runs({}), gather(shards, "ideas", ["run_id"]).unique("run_id", keep="first")
     # Where a run's ideas stay, its row and its traces should too, since views read one shard at a time.
-    homes = fullest["ideas"] if origins else gather(shards, "ideas", ["run_id"]).unique("run_id", keep="first")
     homes = homes.select("run_id", "shard", at_home=True)
 
     runs = gather(shards, "runs", ["run_id", "model"]).join(homes, on=["run_id", "shard"], how="left")
@@ -43,6 +40,16 @@ def find_repeats(shards: Mapping[int, Shard], origins: Mapping[int, int]) -> Rep
     runs = runs.filter(~col("run_id").is_first_distinct())
     episodes, traces = _repeated_episodes_and_traces(shards, origin, homes)
     return Repeats(runs, episodes, traces, **lesser)
+
+
+def _lesser_copies(shards: Mapping[int, Shard], origin: pl.Expr) -> tuple[dict[str, pl.DataFrame], pl.DataFrame]:
+    """Returns the events, ideas and timings of runs that go, and the shard in which each run's ideas stay."""
+    of_runs = {table: rows.with_columns(origin=origin) for table, rows in rows_of_runs(shards).items()}
+    # A run's timings come from another file than its ideas and events, so each may be fullest in another origin.
+    fullest = dict.fromkeys(["events", "ideas"], _fullest(of_runs["events"], of_runs["ideas"]))
+    fullest["timings"] = _fullest(of_runs["timings"])
+    lesser = {table: rows.join(fullest[table], on=["run_id", "origin"], how="anti") for table, rows in of_runs.items()}
+    return lesser, fullest["ideas"]
 
 
 def _fullest(*tables: pl.DataFrame) -> pl.DataFrame:
