@@ -53,19 +53,6 @@ def clean(name, tmp_path_factory):
     return build(copy_example(name, folder), folder / "clean")
 
 
-@pytest.fixture(scope="module")
-def whole(name, tmp_path_factory):
-    """The content of the example with other logs beside it."""
-    folder = tmp_path_factory.mktemp("whole")
-    return content(build(with_other_logs(copy_example(name, folder)), folder / "out", **TABLES_ONLY))
-
-
-def with_other_logs(logs):
-    """So that something is stored even if the example's one file is lost."""
-    shutil.copytree(EXAMPLES["walltime"], logs / "something-else")
-    return logs
-
-
 def files_read(logs, clean, *suffixes):
     """The files in `logs` that gave records to the clean build."""
     inputs = sorted(manifest(clean)["inputs"], key=lambda file: -file["records"])
@@ -136,20 +123,27 @@ def test_ordinary_forms_read_alike(resave, logs, clean, tmp_path):
 @pytest.mark.parametrize(
     "bad", [b'{"cut": "of', b'{"text": "\xff\xfe"}', b"[" * 5000, b"42"], ids=["cut", "utf-8", "deep", "scalar"]
 )
-def test_one_bad_record_is_one_reject(name, bad, logs, clean, whole, tmp_path):
+def test_one_bad_record_is_one_reject(name, bad, logs, clean, tmp_path):
     """In each file in turn. A document is a record, or holds records that may outlive the damage."""
-    files = files_read(with_other_logs(logs), clean, ".jsonl", ".csv", ".json", ".traj")
-    assert files or name in BINARY
-    for file in files:
-        data, by_line = file.read_bytes(), file.suffix in (".jsonl", ".csv")
-        first, *rest = data.splitlines(keepends=True)
-        file.write_bytes(b"".join([first.rstrip() + b"\n", bad + b"\n", *rest]) if by_line else data[:-40] + bad)
-        out = build(logs, tmp_path / "out", **TABLES_ONLY if by_line else {})
-        (reject,) = table(out, "rejects")
+
+    def rejected(file, damaged, **options):
+        data = file.read_bytes()
+        file.write_bytes(damaged)
+        (reject,) = table(build(logs, tmp_path / "out", **options), "rejects")
         assert tmp_path / reject["path"] == file and reject["reason"]
-        if by_line:
-            assert (reject["line"], reject["raw"]) == (2, bad) and content(out) == whole
         file.write_bytes(data)
+        return reject
+
+    by_line, documents = files_read(logs, clean, ".jsonl", ".csv"), files_read(logs, clean, ".json", ".traj")
+    assert by_line or documents or name in BINARY
+    for file in by_line:
+        first, *rest = file.read_bytes().splitlines(keepends=True)
+        reject = rejected(file, b"".join([first.rstrip() + b"\n", bad + b"\n", *rest]), **TABLES_ONLY)
+        assert (reject["line"], reject["raw"]) == (2, bad) and content(tmp_path / "out") == content(clean)
+    # So that something is stored even if the one document is lost.
+    shutil.copytree(EXAMPLES["walltime"], logs / "something-else")
+    for file in documents:
+        rejected(file, file.read_bytes()[:-40] + bad)
 
 
 def test_an_unknown_record_is_counted_and_costs_nothing_else(logs, clean, tmp_path):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 from builds import contents, write_log
-from support import build, run, table
+from support import build, run, run_here, table
 
 # Every Python process imports this first, so it reaches the workers too.
 WITHOUT_LINUX = """
@@ -56,7 +56,7 @@ def test_the_finders_files_are_no_logs_and_leave_a_folder_empty(tmp_path):
         (tmp_path / folder / ".DS_Store").write_bytes(b"\0\0\0\1Bud1\0\0")
     (tmp_path / "logs/__MACOSX/._log.jsonl").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X")
     write_log(tmp_path / "logs/log.jsonl", count=3)
-    done = run(
+    done = run_here(
         "build-dataset", tmp_path / "logs", "-o", tmp_path / "out", "--release", tmp_path / "public", "--license", "mit"
     )
     assert "Ignored" not in done.stdout + done.stderr and len(table(tmp_path / "out", "traces")) == 3
@@ -73,4 +73,4 @@ def test_the_finders_files_are_no_logs_and_leave_a_folder_empty(tmp_path):
 def test_a_release_takes_names_that_differ_in_case_for_one(tmp_path, monkeypatch, flags, cause):
     monkeypatch.chdir(tmp_path)
     build(write_log(tmp_path / "log.jsonl", count=1), "out")
-    assert cause in run("tracemill", "release", "out", "--license", "mit", *flags, status=2).stderr
+    assert cause in run_here("tracemill", "release", "out", "--license", "mit", *flags, status=2).stderr
