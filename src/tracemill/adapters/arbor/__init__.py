@@ -174,9 +174,8 @@ def _read_settings(file: SourceFile, run_id: str, sink: Sink) -> IdeaTree:
     for record in sink.records(file):
         with record as logged:
             unset = {"task": "", "metric_direction": "maximize", "baseline_score": None, "revision": 1}
-            apply_change(
-                changed := empty_tree(), SETTINGS_EVENT, unset | expect(logged[SETTINGS_KEY], dict, "settings")
-            )
+            settings = expect(logged[SETTINGS_KEY], dict, f"`{SETTINGS_KEY}`")
+            apply_change(changed := empty_tree(), SETTINGS_EVENT, unset | settings)
             tree = read_tree(changed, run_id)
     return tree
 
