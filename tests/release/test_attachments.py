@@ -258,3 +258,21 @@ def test_an_image_left_in_the_public_folder_must_be_bare(tmp_path):
     logo.write_bytes(pixels_only(picture("PNG"))[1])
     tracemill.release.release(out, logo.parent, license="mit", keep_images=True, workers=1)
     assert logo.exists()
+
+
+def test_images_count_when_redaction_lengthens_a_row(tmp_path):
+    Image.new("RGB", (560, 560)).save(file := io.BytesIO(), "PNG")
+
+    def asked(text):
+        return {
+            "messages": [asking(image_part(file.getvalue()), {"type": "text", "text": text}), say("assistant", "A")]
+        }
+
+    # The image takes 402 tokens, and each placeholder is several times as long as its address.
+    logs = [asked(" ".join(f"{letter}@qz.de" for letter in "abcdefghijklmnopqrst")), asked("Short")]
+    out = build(write_jsonl(tmp_path / "a.jsonl", logs), tmp_path / "out", views=["chat", "vision"], workers=1)
+    limit = 402 + manifest(out)["views"]["chat"]["estimated_tokens"]["max"] + 10
+    build(tmp_path / "a.jsonl", out, views=["chat", "vision"], max_tokens=limit, workers=1)
+    public, _, _ = released(out, keep_images=True)
+    for name in ("chat", "vision"):
+        assert (len(view(out, name)), len(view(public, name))) == (2, 1)

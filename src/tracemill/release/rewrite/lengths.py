@@ -1,5 +1,6 @@
 """Fits rows to `--max-tokens` again, since a placeholder or a stand-in can be longer than what it replaces."""
 
+from base64 import b64encode
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from tracemill.folder.media import Media
 from tracemill.folder.schema.arrow import Nesting
 from tracemill.folder.schema.columns import JSON_LIST
 from tracemill.model.conversation import Conversation
@@ -15,6 +17,7 @@ from tracemill.reading.tokenizer import load_tokenizer
 from tracemill.release.rewrite.behind_attachments import ending_before
 from tracemill.views.edits.grounding import Quotes
 from tracemill.views.edits.overflow import Fitter
+from tracemill.views.images import ImageRuler, Images
 from tracemill.views.tokens.ruler import Ruler
 from tracemill.views.trainer_json import message_json
 
@@ -38,11 +41,13 @@ def overlong_rows(
     """Returns what is left of each row of a text view that redaction made too long: its earlier replies, or None."""
     if options.max_tokens is None or not (changed := _changed_rows(built, redacted)):
         return {}
-    ruler, left = _ruler(options), dict[int, pa.RecordBatch | None]()
+    # Rows hold their images themselves.
+    images = Images(Media(), options.tokenizer)
+    ruler, left = ImageRuler(_ruler(options).tokenizer, images), dict[int, pa.RecordBatch | None]()
     replies = "messages" if "messages" in redacted.schema.names else "completion"
     for at in changed:
         row: pa.RecordBatch | None = redacted.slice(at, 1)
-        while row is not None and _length(row, ruler) > options.max_tokens:
+        while row is not None and _length(row, ruler) + _picture_tokens(row, images) > options.max_tokens:
             can_cut = options.overflow != "drop" and replies in row.schema.names
             left[at] = row = ending_before(row, replies, len(row[replies][0]) - 1) if can_cut else None
     return left
@@ -59,6 +64,12 @@ def _changed_rows(built: pa.RecordBatch, redacted: pa.RecordBatch) -> list[int]:
         differs = pc.not_equal(built[name].flatten().storage, redacted[name].flatten().storage)
         changed[Nesting.of(built[name]).owner[differs.to_numpy(zero_copy_only=False)]] = True
     return list(np.flatnonzero(changed).tolist())
+
+
+def _picture_tokens(row: pa.RecordBatch, images: Images) -> int:
+    """Counts the tokens of the images that a row of `vision` holds beside its messages."""
+    pictures = row["images"][0].as_py() if "images" in row.schema.names else ()
+    return sum(images.tokens(f"data:;base64,{b64encode(picture['bytes']).decode()}") for picture in pictures)
 
 
 def _length(row: pa.RecordBatch, ruler: Ruler) -> int:
