@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from importlib import import_module
 
 # Bound now, since `os._exit` is replaced while a hook runs.
@@ -70,7 +71,11 @@ def main() -> None:
     threading.Thread(target=_receive, args=(requests, inbox), daemon=True).start()
     tune_own_process()
     keep_pandas_out()
+    # The driver is still importing, so this time is free. A plug-in that fails will do so again in a task.
     import_module("tracemill.pipeline.read.parse")
+    import_module("tracemill.pipeline.views")
+    with suppress(Exception):
+        import_module("tracemill.adapters.registry").adapters()
     while True:
         request = inbox.get()
         try:
