@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import msgspec
+
 from tracemill.adapters.records import Record, checked
 from tracemill.adapters.sessions.messages import INJECTED
 from tracemill.adapters.tree import Opening
@@ -64,24 +66,23 @@ class Snapshot:
         return self
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Line:
+class Line(msgspec.Struct, eq=False):
     """One line of the log's tree. One that is rejected or skipped stays empty, and still links those around it."""
 
     uuid: str
     parent_uuid: str | None
     snapshot: Snapshot
-    messages: list[Message] = field(default_factory=list)
+    messages: list[Message] = []
     compaction: Compaction | None = None
     # Whether it belongs to a fresh context that takes over from the lines before, and does not withdraw them.
     takes_over: bool = False
 
     # A reply is logged one block to a line. Only such lines have these.
     reply_id: str | None = None
-    blocks: list[Any] = field(default_factory=list)
+    blocks: list[Any] = []
     # None where the client wrote the text.
     call: Call | None = None
-    side_calls: list[Call] = field(default_factory=list)
+    side_calls: list[Call] = []
     request_id: str | None = None
     incomplete: str | None = None
     # Set where the parent is not to be believed, as in the logs of agents that only borrow this format.
@@ -95,7 +96,11 @@ class Line:
     reply: "Reply | None" = None
     opens_reply: bool = False
     # Those of `messages` that are neither part of a reply nor one of its tool results.
-    inputs: list[Message] = field(default_factory=list)
+    inputs: list[Message] = []
+
+    def __repr__(self) -> str:
+        """Leaves out the links, which would print the whole session."""
+        return f"Line({self.uuid})"
 
 
 @dataclass(eq=False, repr=False)

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from tracemill.adapters.sessions.claude_code.lines import Compaction, Line, Reply
 from tracemill.adapters.tree import identity
