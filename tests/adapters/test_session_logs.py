@@ -347,6 +347,12 @@ def test_openhands_rows_are_rollouts_of_their_instance(built):
     assert trained(out).keys() == {"a", "b"} and len(set(signals(out, "group_id"))) == 1
 
 
+def test_an_event_that_a_row_of_openhands_holds_twice_is_read_once(built):
+    history = events(message("q"), *acts("a", "c", kind="finish"))
+    out = built([{"instance_id": "bug-1", "history": [history[0], *history]}])
+    assert [row["content"] for row in table(out, "messages") if row["role"] == "user"] == ["q"]
+
+
 def sdk_events():
     def action(call):
         made = {"id": call, "name": "terminal", "arguments": "{}"}

@@ -63,7 +63,7 @@ class SourceFile(msgspec.Struct):
     unpacked: str | None = None
     # What else the adapter's `recognise` noted, such as a session's header.
     details: str = ""
-    # The stored bytes of a small file while it is being recognised, so that it is opened only once.
+    # The bytes of a small, plain file while it is being recognised, so that it is opened only once.
     content: bytes | None = None
     # Set if only these rows of a Parquet file, counted from 0, or only these lines are read.
     rows: range | None = None
@@ -81,8 +81,10 @@ class SourceFile(msgspec.Struct):
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         """Opens the bytes that were listed, decompressed and with text in UTF-8. Damaged data raises `BadRecord`."""
-        file = storage.open_read(self.unpacked or self.location) if self.content is None else io.BytesIO(self.content)
-        with file:
+        if self.content is not None:
+            yield io.BytesIO(self.content.removeprefix(codecs.BOM_UTF8))
+            return
+        with storage.open_read(self.unpacked or self.location) as file:
             if self.picked:
                 picked = _gathered(file, self.picked)
                 yield _as_utf8_or_binary(picked) if self.picked.starts[0] == 0 else picked

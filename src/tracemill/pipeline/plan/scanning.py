@@ -59,7 +59,8 @@ def probe(
             with _open(file) as raw:
                 start = raw.read(file.size if file.size <= BLOCK else 4)
             file.plain = is_plain(start[:4])
-            held = msgspec.structs.replace(file, content=start) if len(start) == file.size else file
+            is_whole = len(start) == file.size
+            held = msgspec.structs.replace(file, content=start) if is_whole and file.plain else file
             name, found = _recognise(Head(held, limit), forced, paths)
         except OSError as error:
             raise unreadable(file.location, error) from error
@@ -67,8 +68,8 @@ def probe(
             raise out_of_memory(file.location) from error
         kind, details = (found.kind, found.details) if isinstance(found, Recognised) else (found, "")
         digest = ""
-        if file.size <= part_bytes and held.content is not None:
-            digest = xxhash.xxh3_128_hexdigest(held.content)
+        if file.size <= part_bytes and is_whole:
+            digest = xxhash.xxh3_128_hexdigest(start)
         elif file.size <= part_bytes and name:
             digest = digest_of(file)
         surveys.append(Survey("", name, kind, file.plain, digest, details=details))
