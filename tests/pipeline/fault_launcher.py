@@ -14,7 +14,10 @@ import sys
 import tempfile
 from importlib import import_module
 
+from typer.main import get_command
+
 from tracemill import cli
+from tracemill.adapters.registry import adapters
 from tracemill.engine import state
 from tracemill.engine.commit import swap
 from tracemill.engine.executors import worker
@@ -67,6 +70,10 @@ if __name__ == "__main__":
     worker.keep_pandas_out()
     for module in ("pipeline.build", "engine.commit.local_workspace", "pipeline.stages", "views.shard_views"):
         import_module(f"tracemill.{module}")
+    import_module("numpy.ma")
+    adapters()
+    # Typer imports much when it first parses.
+    get_command(cli.build_app).make_context("build-dataset", [])
     state.code_version()
     for request in sys.stdin:
         with tempfile.TemporaryFile("w+") as messages:

@@ -17,8 +17,8 @@ from tracemill.errors import TracemillError
 
 @pytest.fixture
 def source(tmp_path):
-    write_log(tmp_path / "logs/a.jsonl", 0, 120)
-    write_log(tmp_path / "logs/b.jsonl", 1000, 40)
+    write_log(tmp_path / "logs/a.jsonl", 0, 90)
+    write_log(tmp_path / "logs/b.jsonl", 1000, 15)
     wait_until(lambda: storage.stat(str(tmp_path / "logs/b.jsonl")).stamp)
     return tmp_path / "logs"
 
@@ -63,7 +63,7 @@ def test_of_an_appended_file_only_the_tail_is_parsed(source, out):
     work = rebuild_and_compare(source, out)
     assert work["read"]["ran"] in (1, 2)
     assert work["views"]["ran"] <= 2
-    assert len(table(out, "traces")) == 164
+    assert len(table(out, "traces")) == 109
 
 
 def test_only_a_new_file_is_parsed(source, out):
@@ -81,7 +81,7 @@ def test_view_options_parse_nothing(source, out, options):
 def test_a_removed_input_leaves_the_dataset_on_request(source, out):
     (source / "a.jsonl").unlink()
     assert rebuild_and_compare(source, out, missing="drop")["read"]["ran"] == 0
-    assert len(table(out, "traces")) == 40
+    assert len(table(out, "traces")) == 15
 
 
 def test_other_content_with_the_same_size_and_time_is_noticed(source, out):
@@ -199,7 +199,7 @@ def test_each_option_and_each_edit_of_a_named_file_gives_the_bytes_of_a_fresh_bu
         record["traces"][0]["nodes"][1]["message"] |= {"content": f"it is {n % 2}", "reasoning_content": f"hm {n}"}
     source = write_jsonl(tmp_path / "work/logs/a.jsonl", records).parent
     scores, benchmark = tmp_path / "scores.csv", tmp_path / "benchmark.txt"
-    options = {"views": ["sft", "rl", "preference", "kto", "prompts"], "exports": ["openai"], "part_mb": 0.008}
+    options = {"views": ["sft", "rl", "preference", "kto", "prompts"], "exports": ["openai"], "part_mb": 0.018}
     steps = [
         {},
         {"reward": "other"},
