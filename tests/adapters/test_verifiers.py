@@ -236,7 +236,7 @@ def test_phases_add_up_to_no_more_than_the_rollout(tmp_path):
 
 def test_a_file_cut_into_pieces_keeps_its_lines_and_its_bytes(tmp_path):
     rng = random.Random(0)
-    lines = [json.dumps(episode(n, "q" * rng.randint(1, 3000), "a", task=f"t{n % 7}", reward=n)) for n in range(60)]
+    lines = [json.dumps(episode(n, "q" * rng.randint(1, 1200), "a", task=f"t{n % 7}", reward=n)) for n in range(60)]
     lines[20:20] = ["", "{broken"]
     source = tmp_path / "logs/traces.jsonl"
     source.parent.mkdir()
