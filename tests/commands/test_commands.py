@@ -51,7 +51,7 @@ def test_failures_name_the_path_and_the_remedy(logs, tmp_path):
     notes = write_jsonl(tmp_path / "mine/notes.jsonl", [{"keep": True}])
     assert "nowhere: no such file" in run_here("build-dataset", "nowhere", "-o", tmp_path / "out", status=1).stderr
     assert "new or empty folder" in run_here("build-dataset", logs, "-o", notes.parent, status=1).stderr
-    assert "--format" in run_here("build-dataset", notes, "-o", tmp_path / "out", status=1).stderr
+    assert "--map" in run_here("build-dataset", notes, "-o", tmp_path / "out", status=1).stderr
     forced = run_here("build-dataset", notes, "-o", tmp_path / "out", "--format", "verifiers", status=1)
     assert "every record was rejected" in forced.stderr
     assert "not a built folder" in run("tracemill", "verify", logs, status=1).stderr

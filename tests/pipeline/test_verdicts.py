@@ -1,9 +1,9 @@
 import json
 import signal
-import subprocess
 
 import pytest
-from support import SCRIPTS, build, episode, manifest, needs_module, node, run_here, table, view, write_jsonl
+from builds import start_build
+from support import build, episode, manifest, needs_module, node, run_here, table, view, write_jsonl
 
 import tracemill
 from tracemill.errors import TracemillError
@@ -125,8 +125,7 @@ def test_a_release_holds_nothing_of_a_bad_trace(tmp_path):
 def test_watch_follows_the_logs_and_the_verdicts_and_outlives_a_fault(tmp_path):
     logs, file = write_jsonl(tmp_path / "logs/a.jsonl", [episode("a", "q", "one")]), tmp_path / "verdicts.jsonl"
     file.touch()
-    command = [SCRIPTS / "build-dataset", logs.parent, "-o", tmp_path / "out", "--watch", "--verdicts", file]
-    with subprocess.Popen([*command, "--workers", "1"], stderr=subprocess.PIPE, text=True) as watcher:
+    with start_build([logs.parent, "-o", tmp_path / "out", "--watch", "--verdicts", file, "--workers", 1]) as watcher:
 
         def wait_for(words):
             assert any(words in line for line in watcher.stderr)
