@@ -21,7 +21,7 @@ from tracemill.views.tokens.fast_ids import FastIds, is_byte_level
 IGNORED = -100
 # It is made of letters, so that it comes through `tojson` and a template's other filters unchanged.
 _MARK = "qtracemillescapez"
-_CACHED_CHARACTERS = 1 << 24
+_CACHED_CHARACTERS = 1 << 22
 # Up to this much text, the real tokenizer is done sooner than its fast twin is made.
 _SLOW_CHARACTERS = 1 << 18
 # A start of a piece that is no longer than this, such as a role's header, is likely to be in the cache.
