@@ -73,8 +73,8 @@ def _padded(rows: list[Row], pad_id: int) -> dict[str, np.ndarray]:
         if name == "subtree_end":
             # A pad sees itself, since attention to nothing gives NaN.
             matrix[:] = np.arange(1, shape[1] + 1)
-        for line, row in zip(matrix, columns, strict=True):
-            line[: len(row[name])] = row[name]
+        for line, arrays in zip(matrix, columns, strict=True):
+            line[: len(arrays[name])] = arrays[name]
     for at, row in enumerate(rows):
         for weights in () if row.get("loss_weights") is None else row["loss_weights"]:
             matrix = batch.setdefault(f"loss_weights/{weights['name']}", np.zeros(shape, np.float32))
