@@ -81,7 +81,7 @@ def test_show_says_why_a_reply_is_left_out(tmp_path):
     for reason in ("masked: refused call", "masked: malformed call", "cut at a token limit", BEHIND_IMAGE, "a summary"):
         assert reason in text
     assert "--mask malformed refused" in text
-    assert ["--view vision" in warning for warning in manifest(out)["warnings"]] == [True]
+    assert "--view vision" in (out / "summary.md").read_text() and not manifest(out)["warnings"]
 
 
 @pytest.mark.parametrize(

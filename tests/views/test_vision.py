@@ -14,7 +14,7 @@ import zlib
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
-from support import ROOT, build, digest, jsonl, manifest, needs_module, table, view, write_jsonl
+from support import ROOT, build, digest, jsonl, manifest, needs_module, run_here, table, view, write_jsonl
 
 import tracemill
 from tracemill.errors import TracemillError
@@ -210,8 +210,9 @@ def test_masks_apply_and_a_build_without_the_view_names_it(tmp_path):
     record["messages"][3]["tool_calls"][0]["function"]["arguments"] = "{broken"
     out = built(tmp_path, [record])
     assert [row["completion"][0]["content"] for row in view(out, "vision")] == ["step 0", "done"]
-    assert "--view vision" not in warned(out)
-    assert "--view vision" in warned(built(tmp_path, [record], views="sft"))
+    assert "--view vision" not in (out / "summary.md").read_text()
+    said = run_here("build-dataset", write_jsonl(tmp_path / "one.jsonl", [record]), "-o", tmp_path / "plain").stderr
+    assert "--view vision" in said and "warning" not in said
 
 
 def test_a_corrupt_or_oversized_image_is_refused_by_name(tmp_path):

@@ -17,6 +17,7 @@ from tracemill.folder.manifest import Manifest
 from tracemill.model.numbers import counted
 from tracemill.options.building import WRITE, Options
 from tracemill.version import __version__
+from tracemill.views.reasons import vision_advice
 
 if TYPE_CHECKING:
     from tracemill.pipeline.build import Outcome
@@ -108,6 +109,8 @@ def _output_lines(manifest: Manifest) -> Iterator[str]:
     why_none = ": the logs hold no replies" if not views and manifest["empty_views"] else ""
     yield f"Tables   {_row_counts(tables)}"
     yield f"Views    {_row_counts(views)}{why_none}"
+    for advice in vision_advice(manifest):
+        yield f"Images   {advice}"
     if exports:
         yield f"Exports  {_row_counts(exports)}"
 

@@ -22,7 +22,6 @@ from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.counts import ViewCounts, faults_among, listed_reasons, manifest_entry
 from tracemill.views.edits.supply import read_supplies
 from tracemill.views.images import NO_PROCESSOR, REFUSED
-from tracemill.views.reasons import Reason
 from tracemill.views.shard_views import ShardJob, measure_shard, shard_views
 from tracemill.views.trace_rows import DISTINCT, REPEATED, UNDECLARED, WRITTEN
 
@@ -70,7 +69,6 @@ def make_views(shards: Mapping[int, Shard], plans: Sequence[ShardPlan], options:
         *_undeclared_tool_warnings(counts),
         *_repetition_warnings(counts.get("sft", []), options),
         *_tree_warnings(counts.get("rl", []), options),
-        *_unseen_image_warnings(entries),
         *_image_warnings([part for parts in counts.values() for part in parts]),
         *_image_copy_warnings(files, shards, options),
     ]
@@ -188,18 +186,6 @@ def _tree_warnings(rl: Sequence[ViewCounts], options: Options) -> list[str]:
         f"{repeated / tokens:.0%} of the tokens in rl repeat the start of another row of their trace, as when a "
         "template drops earlier reasoning. --view rl-tree holds each prefix once."
     ]
-
-
-def _unseen_image_warnings(entries: Mapping[str, ViewEntry]) -> list[str]:
-    """Names the view `vision` if the text views left replies out for their images."""
-    blind = [
-        view
-        for view, entry in entries.items()
-        if Reason.BEHIND_MEDIA in entry["traces_left_out"] | entry["rows_left_out"]
-    ]
-    if not blind or "vision" in entries:
-        return []
-    return [f"replies behind images are left out of {', '.join(blind)}. --view vision trains them with their images."]
 
 
 def _image_warnings(parts: Sequence[ViewCounts]) -> list[str]:

@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from tracemill.folder.manifest import Manifest
+
 
 class Reason(StrEnum):
     """A reason, whose value is the text that manifests and decisions store. `{}` stands for a detail.
@@ -133,3 +135,15 @@ class LeftOut(NamedTuple):
 
     # A `Reason`, or a value of the column `messages.incomplete`.
     reason: str
+
+
+def vision_advice(manifest: Manifest) -> list[str]:
+    """Names the view `vision` if a build's text views left replies out for their images."""
+    blind = [
+        view
+        for view, entry in manifest["views"].items()
+        if Reason.BEHIND_MEDIA in entry["traces_left_out"] | entry["rows_left_out"]
+    ]
+    if not blind or "vision" in manifest["views"]:
+        return []
+    return [f"Replies behind images are left out of {', '.join(blind)}; --view vision trains them"]

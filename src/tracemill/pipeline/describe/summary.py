@@ -13,6 +13,7 @@ from tracemill.folder.shards import Shard
 from tracemill.model.escaping import for_markdown, markdown_table
 from tracemill.pipeline.describe.card import token_sections
 from tracemill.pipeline.read.stage import first_rejects
+from tracemill.views.reasons import vision_advice
 from tracemill.views.walltime import TOTAL_SECONDS, run_times, sides_of, time_by_phase
 
 _ROWS_SHOWN = 100
@@ -37,6 +38,7 @@ def summary(manifest: Manifest, all_shards: Mapping[int, Shard]) -> str:
         "# Build summary",
         *_input_sections(manifest),
         *view_sections(manifest),
+        *(f"{advice}." for advice in vision_advice(manifest)),
         *token_sections(manifest["views"]),
         *_run_sections(all_shards),
         *_screening_sections(manifest),
