@@ -11,7 +11,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from tracemill.adapters.calls.spans import Bodies, Span, SpanKind, span_adapter, span_time
+from tracemill.adapters.calls.span_bodies import Bodies
+from tracemill.adapters.calls.spans import Span, SpanKind, span_adapter, span_time
 from tracemill.errors import BadRecord
 from tracemill.model.fields import expect, identifier
 from tracemill.model.incomplete import Gap

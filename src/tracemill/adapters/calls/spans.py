@@ -1,7 +1,7 @@
 """Finds the model calls among the spans of a tracing tool: each call once, in order of time, with whose call it was.
 
 `span_adapter` makes an adapter from a function that reads one tool's records as `Span`s. `SpanCalls` sorts and links
-the calls, after undoing what instrumentations do to a prompt as they log it.
+the calls, and has span_bodies.py mend each.
 """
 
 import pickle
@@ -9,30 +9,34 @@ import re
 from bisect import bisect_left, insort
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from heapq import heappop, heappush
-from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from tracemill.adapters.base import Adapter, Recognised, Unit
 from tracemill.adapters.calls.exchange import Envelope, Exchange, read_exchange
 from tracemill.adapters.calls.linking import OpenConversations, Source
+from tracemill.adapters.calls.span_bodies import (
+    Bodies,
+    linked_by_tool_call,
+    note_endings,
+    note_omissions,
+    restored_prompt,
+    system_messages,
+    with_instructions,
+)
 from tracemill.adapters.records import Record, cause_of, is_bad_data, objects_in
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
-from tracemill.folder.schema.tables import Message, Run, Trace
+from tracemill.folder.schema.tables import Run, Trace
 from tracemill.model.fields import expect
 from tracemill.model.ids import stable_id
-from tracemill.model.incomplete import Gap, Incomplete
+from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import dumps, finite, loads
-from tracemill.model.outcome import outcome_of
 from tracemill.model.times import epoch_seconds
-from tracemill.model.tool import tools_by_name
-from tracemill.providers.blocks import split_content
-from tracemill.providers.frameworks import calls_without_arguments, fill_finish_reasons, replies_in, system_text
-from tracemill.providers.stop_reasons import note_stop_reason, why_unfinished
+from tracemill.providers.frameworks import fill_finish_reasons
 from tracemill.reading import nested_lists
 from tracemill.reading.files import SourceFile
 from tracemill.reading.head import Head
@@ -52,24 +56,6 @@ _MAX_FACTS = 200_000
 _MAX_DEPTH = 200
 # How many tools are taken to run side by side.
 _MAX_PARALLEL_TOOLS = 32
-
-
-@dataclass(slots=True)
-class Bodies:
-    """The request and the response that a span holds, and what it says of them elsewhere."""
-
-    request: dict[str, Any]
-    response: dict[str, Any]
-    # Instructions that were logged apart from the messages, as text or parts.
-    instructions: Any = None
-    # Stop reasons that were logged apart from the response, as a list for each place that gives them.
-    stop_reasons: list[list[Any]] = field(default_factory=list)
-    # Set if the reply was streamed, so that it broke off unless it has a stop reason.
-    needs_stop_reason: bool = False
-    # Set if the reply was streamed by a client that asks for token counts, which come last, and may make up a reason.
-    ends_in_counts: bool = False
-    # Set if the tracing tool says that it left something out.
-    gap: Gap | None = None
 
 
 @dataclass(slots=True)
@@ -362,11 +348,11 @@ class SpanCalls:
         exchange = read_exchange(Envelope(request, response, error, rest))
         if exchange is None:
             return None
-        _note_endings(exchange, bodies, has_failed=bool(span.error) or self._lacks_counts(exchange, bodies))
-        exchange = self._with_agents_instructions(_with_instructions(exchange, bodies.instructions), span)
-        _note_omissions(exchange, bodies)
-        exchange = _restored_prompt(exchange, lambda call_id: self._known.get((_Fact.TOOL_FAILED, span.trace, call_id)))
-        return _linked_by_tool_call(exchange, lambda call_id: self._known.get((_Fact.MADE_BY, span.trace, call_id)))
+        note_endings(exchange, bodies, has_failed=bool(span.error) or self._lacks_counts(exchange, bodies))
+        exchange = self._with_agents_instructions(with_instructions(exchange, bodies.instructions), span)
+        note_omissions(exchange, bodies)
+        exchange = restored_prompt(exchange, lambda call_id: self._known.get((_Fact.TOOL_FAILED, span.trace, call_id)))
+        return linked_by_tool_call(exchange, lambda call_id: self._known.get((_Fact.MADE_BY, span.trace, call_id)))
 
     def _lacks_counts(self, exchange: Exchange, bodies: Bodies) -> bool:
         """Checks whether a stream ended without the token counts that its model's earlier streams ended with."""
@@ -380,13 +366,13 @@ class SpanCalls:
 
     def _with_agents_instructions(self, exchange: Exchange, span: Span) -> Exchange:
         """Gives a call that logs no system prompt the instructions on the span of the agent that made it."""
-        if _system_messages(exchange):
+        if system_messages(exchange):
             return exchange
         parent = span.parent
         for depth in range(_MAX_DEPTH):
             above = self._summary(span.trace, parent or "")
             if above.instructions:
-                exchange = _with_instructions(exchange, above.instructions)
+                exchange = with_instructions(exchange, above.instructions)
                 # A call further down may be a helper's, such as a guardrail's, which was not sent them.
                 if depth and exchange.instructions:
                     exchange.instructions[0].gap = Gap.UNPLACED
@@ -446,129 +432,3 @@ class SpanCalls:
     def _remember(self, key: Hashable, value: Any) -> None:
         self._known[key] = value
         self._facts += 1
-
-
-def _note_endings(exchange: Exchange, bodies: Bodies, has_failed: bool) -> None:
-    """Marks the replies that did not end by themselves, by every stop reason that the span gives."""
-    for reasons in bodies.stop_reasons:
-        for reply, reason in zip(exchange.replies, reasons, strict=False):
-            # Beside a known reason, another word is more likely the instrumentation's spelling of it.
-            if why_unfinished(reason) != Incomplete.UNKNOWN_STOP:
-                note_stop_reason(reply.message, reason)
-    for reply in exchange.replies:
-        if has_failed or (bodies.needs_stop_reason and reply.finish_reason in (None, "", "unknown")):
-            reply.message.incomplete = reply.message.incomplete or Incomplete.ABORTED
-
-
-def _note_omissions(exchange: Exchange, bodies: Bodies) -> None:
-    """Marks a gap where the span says that it cut content, and at each call that it logs only by name."""
-    rows = [*exchange.instructions, *exchange.messages, *(row for reply in exchange.replies for row in reply.rows)]
-    if bodies.gap and rows:
-        rows[0].gap = rows[0].gap or bodies.gap
-    bare = calls_without_arguments([*bodies.request["messages"], *replies_in(bodies.response)])
-    if not bare:
-        return
-    bare -= {name for name, tool in tools_by_name(exchange.tools).items() if not tool.required}
-    for row in rows:
-        if any(call.name in bare and call.arguments == "{}" for call in row.tool_calls or ()):
-            row.gap = row.gap or Gap.NO_ARGUMENTS
-
-
-def _system_messages(exchange: Exchange) -> list[Message]:
-    """Returns the system messages that a call's prompt opens with."""
-    return [*exchange.instructions, *takewhile(lambda message: message.role == "system", exchange.messages)]
-
-
-def _with_instructions(exchange: Exchange, logged: Any) -> Exchange:
-    """Adds instructions that were logged apart, unless the prompt holds them.
-
-    They follow any other system message, except in the Responses API, which puts them first.
-    """
-    content, parts = split_content(system_text(logged) or None)
-    if not content and not parts:
-        return exchange
-    instructions = Message(role="system", content=content, parts=parts)
-    opening = _system_messages(exchange)
-    if not opening:
-        return exchange._replace(instructions=[instructions])
-    shown = "".join(word for message in opening for word in (message.content or "").split())
-    if "".join((content or "").split()) in shown:
-        return exchange
-    if (exchange.response_id or "").startswith("resp_"):
-        return exchange._replace(instructions=[instructions, *exchange.instructions])
-    at = len(opening) - len(exchange.instructions)
-    return exchange._replace(messages=[*exchange.messages[:at], instructions, *exchange.messages[at:]])
-
-
-def _restored_prompt(exchange: Exchange, has_failed: Callable[[str | None], bool | None]) -> Exchange:
-    """Undoes what instrumentations do to a prompt as they log it, so that it repeats the replies that it holds.
-
-    `has_failed` tells, by a tool call's id, whether the tool's own span failed.
-    """
-    messages = _with_replies_joined(exchange.messages)
-    for at, message in enumerate(messages):
-        if message.tool_calls:
-            _adopt_result_ids(message, messages[at + 1 : at + 1 + len(message.tool_calls)])
-        if message.role == "tool" and (failed := has_failed(message.tool_call_id)) is not None:
-            message.outcome = outcome_of(message.content, failed or message.outcome == "failed")
-    for message in (*exchange.instructions, *messages, *(row for reply in exchange.replies for row in reply.rows)):
-        if _is_scrubbed(message):
-            message.gap = message.gap or Gap.REDACTED
-        if message.tool_calls:
-            message.tool_calls = [call._replace(arguments=_respelled(call.arguments)) for call in message.tool_calls]
-    return exchange._replace(messages=messages)
-
-
-def _with_replies_joined(logged: list[Message]) -> list[Message]:
-    """Returns the messages with each reply as one. It may have been logged as a message for each of its calls."""
-    messages: list[Message] = []
-    for message in logged:
-        last = messages[-1] if messages else None
-        if last and last.role == message.role == "assistant" and (message.tool_calls or not last.content):
-            last.content = "\n".join(filter(None, (last.content, message.content))) or None
-            last.tool_calls = [*(last.tool_calls or ()), *(message.tool_calls or ())] or None
-            if not last.reasoning:
-                last.reasoning, last.summarised = message.reasoning, message.summarised
-            last.gap = last.gap or message.gap
-        else:
-            messages.append(message)
-    return messages
-
-
-def _adopt_result_ids(reply: Message, results: list[Message]) -> None:
-    """Gives a reply's calls the ids of their results, where they came back under the ids of Responses items."""
-    calls = reply.tool_calls or []
-    are_items = all((call.id or "fc_").startswith("fc_") for call in calls)
-    ids = [result.tool_call_id for result in results if result.role == "tool" and result.tool_call_id]
-    if are_items and len(ids) == len(calls) and set(ids).isdisjoint(call.id for call in calls):
-        reply.tool_calls = [call._replace(id=call_id) for call, call_id in zip(calls, ids, strict=True)]
-
-
-def _is_scrubbed(message: Message) -> bool:
-    """Checks whether Logfire put its placeholder into a message's text or arguments."""
-    texts = (message.content or "", *(call.arguments for call in message.tool_calls or ()))
-    return any("[Scrubbed due to '" in text for text in texts)
-
-
-def _respelled(arguments: str) -> str:
-    """Returns arguments in one spelling, since they are logged as text in one span and as an object in the next."""
-    with suppress(BadRecord):
-        if type(value := loads(arguments)) is dict:
-            return dumps(value)
-    return arguments
-
-
-def _linked_by_tool_call(exchange: Exchange, response_that_made: Callable[[str | None], str | None]) -> Exchange:
-    """Returns a call whose prompt was logged only from the last reply on as one that follows that reply.
-
-    The ids of the tool calls show which reply it is. If none is known, the prompt gets a gap.
-    """
-    turns = [message for message in exchange.messages if message.role != "system"]
-    if exchange.follows or not turns or not (turns[0].role == "tool" or turns[0].tool_calls):
-        return exchange
-    first = turns[0]
-    earlier = response_that_made(first.tool_calls[0].id if first.tool_calls else first.tool_call_id)
-    if earlier:
-        return exchange._replace(follows=earlier, messages=turns[1:] if first.tool_calls else turns)
-    first.gap = Gap.UNLOGGED_TURNS
-    return exchange
