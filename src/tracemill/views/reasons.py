@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from tracemill.folder.manifest import Manifest
+from tracemill.folder.manifest import Manifest, ViewEntry
 
 
 class Reason(StrEnum):
@@ -137,13 +137,14 @@ class LeftOut(NamedTuple):
     reason: str
 
 
+def lost_replies_to_media(view: ViewEntry) -> bool:
+    """Returns whether a view left out any reply because it follows an image or another attachment."""
+    return Reason.BEHIND_MEDIA in (*view["traces_left_out"], *view["rows_left_out"])
+
+
 def vision_advice(manifest: Manifest) -> list[str]:
     """Names the view `vision` if a build's text views left replies out for their images."""
-    blind = [
-        view
-        for view, entry in manifest["views"].items()
-        if Reason.BEHIND_MEDIA in entry["traces_left_out"] | entry["rows_left_out"]
-    ]
+    blind = [view for view, entry in manifest["views"].items() if lost_replies_to_media(entry)]
     if not blind or "vision" in manifest["views"]:
         return []
     return [f"Replies behind images are left out of {', '.join(blind)}; --view vision trains them"]

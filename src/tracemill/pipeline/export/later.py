@@ -29,7 +29,7 @@ from tracemill.storage.atomic_write import atomic_write
 from tracemill.storage.blobs import Blob, BlobStore
 from tracemill.views.exports.registry import EXPORTERS
 from tracemill.views.exports.target import ExportTarget
-from tracemill.views.reasons import Reason
+from tracemill.views.reasons import lost_replies_to_media
 
 _CHECKED_BYTES = 4 << 20
 
@@ -117,7 +117,7 @@ def _lacks_images(manifest: Manifest, export: Export) -> bool:
     if manifest["kind"] != "build" or export.media_view is None or export.media_view in manifest["views"]:
         return False
     entry = manifest["views"].get(export.view or "")
-    return entry is None or Reason.BEHIND_MEDIA in (*entry["traces_left_out"], *entry["rows_left_out"])
+    return entry is None or lost_replies_to_media(entry)
 
 
 class _CheckedStream(io.RawIOBase):
