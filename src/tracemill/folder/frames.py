@@ -1,7 +1,8 @@
 """Reads a folder's files as Polars frames, and writes a frame of a view's rows back as Parquet."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import polars as pl
@@ -19,6 +20,8 @@ from tracemill.storage.atomic_write import atomic_write
 from tracemill.storage.blobs import Blob
 
 _ROWS_AT_ONCE = 1000
+_ROWS_IN_FRAME = 50_000
+_READING_THREADS = 4
 
 
 def shard_frame(number: int, shard: Shard, table: str, columns: Sequence[str]) -> pl.DataFrame:
@@ -30,11 +33,26 @@ def shard_frame(number: int, shard: Shard, table: str, columns: Sequence[str]) -
 def gather(all_shards: Mapping[int, Shard], table: str, columns: Sequence[str]) -> pl.DataFrame:
     """Returns columns of a table over all shards, with `shard` and `row`."""
     holding = {number: shard for number, shard in all_shards.items() if table in shard} or {0: {}}
-    parts = [shards.read(shard, table, columns) for shard in holding.values()]
+    with ThreadPoolExecutor(_READING_THREADS) as threads:
+        parts = list(threads.map(lambda shard: shards.read(shard, table, columns), holding.values()))
     sizes = [part.num_rows for part in parts]
     rows = np.concatenate([np.arange(size, dtype=np.uint32) for size in sizes])
     numbers = np.repeat(np.array(list(holding), np.uint32), sizes)
     return pl.DataFrame(pa.concat_tables(parts)).select(pl.Series("row", rows), pl.all(), pl.Series("shard", numbers))
+
+
+def frames_of(all_shards: Mapping[int, Shard], table: str, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
+    """Yields what `gather` returns in one or more frames of whole shards, so that memory stays bounded."""
+    some: dict[int, Shard] = {}
+    rows = 0
+    for number, shard in all_shards.items():
+        if rows >= _ROWS_IN_FRAME:
+            yield gather(some, table, columns)
+            some, rows = {}, 0
+        if table in shard:
+            some[number] = shard
+            rows += shard[table].rows or 0
+    yield gather(some, table, columns)
 
 
 def rows_by_shard(frame: pl.DataFrame, *columns: str) -> dict[int, pl.DataFrame]:

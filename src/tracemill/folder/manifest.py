@@ -135,7 +135,7 @@ def file_entries(files: dict[str, Blob]) -> dict[str, dict[str, Any]]:
 def encode_manifest(body: Manifest) -> bytes:
     """Returns the bytes of manifest.json, opening with the key that `is_built` looks for."""
     manifest = {"generator": "tracemill", "format_version": FORMAT_VERSION, **body}
-    return json.dumps(manifest, indent=1, allow_nan=False).encode() + b"\n"
+    return msgspec.json.format(json.dumps(manifest, allow_nan=False).encode(), indent=1) + b"\n"
 
 
 def files_of(folder: str, manifest: Manifest) -> dict[str, Blob]:

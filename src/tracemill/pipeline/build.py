@@ -56,7 +56,25 @@ def run_build(
     # The viewer writes here. Applying the file unasked would make a build depend on more than its inputs and options.
     if warn and not options.verdicts and os.path.isfile(verdicts := f"{folder}.verdicts.jsonl"):
         warn(f"your verdicts are not applied, so what you judged bad is trained. Add --verdicts {verdicts}.")
-    listing = Listing(sources, options.ignore, folder if replaces_build else None)
+    with closing(LocalExecutor(options.workers, options.part_bytes)) as local:
+        # A first build has work for certain, so its workers start up while the rest of the files are listed.
+        on_size = None if replaces_build or options.ray is not None else local.expect
+        listing = Listing(sources, options.ignore, folder if replaces_build else None, on_size)
+        return _build(sources, listing, out, options, local, progress, before_work, warn)
+
+
+def _build(
+    sources: Sequence[str],
+    listing: Listing,
+    out: str,
+    options: Options,
+    local: LocalExecutor,
+    progress: Progress | None,
+    before_work: Callable[[], None] | None,
+    warn: Callable[[str], None] | None,
+) -> Outcome:
+    """Builds `out` from the listed files, unless it is up to date. `local` runs the tasks, unless Ray does."""
+    folder = storage.absolute(out)
     start_build((*options.transform, *options.score))
     signature = _signature(listing, options)
     with open_workspace(out) as workspace:
@@ -65,7 +83,8 @@ def run_build(
             manifest = read_manifest(folder)
             return Outcome(manifest, manifest["warnings"], {})
         earlier = State() if options.fresh else workspace.state
-        with closing(open_executor(options, _one_file_per_source(listing))) as executor:
+        executor = local if options.ray is None else open_executor(options, _one_file_per_source(listing))
+        with closing(executor):
             executor.expect(sum(file.size for file in listing.files if file.path not in earlier.surveys))
             # Until it is known which files are logs, each counts as one.
             closed = closed_bits([*(file.location for file in listing.files), *_manifests(listing)], folder)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tracemill.adapters.registry import adapters
 from tracemill.engine.runner import Runner
 from tracemill.engine.state import Place, Survey
 from tracemill.folder import shards as shard_files
@@ -90,6 +91,7 @@ def run_stages(
 
 def _check_options(options: Options) -> None:
     """Loads what the later stages will need, so that a fault in it ends the build now."""
+    adapters()
     where_condition(options)
     read_ids(options.exclude)
     if options.verdicts:

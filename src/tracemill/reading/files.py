@@ -82,12 +82,15 @@ class SourceFile(msgspec.Struct):
     def open(self) -> Iterator[BinaryIO]:
         """Opens the bytes that were listed, decompressed and with text in UTF-8. Damaged data raises `BadRecord`."""
         if self.content is not None:
-            yield io.BytesIO(self.content.removeprefix(codecs.BOM_UTF8))
+            yield _in_memory(self.content)
             return
         with storage.open_read(self.unpacked or self.location) as file:
             if self.picked:
                 picked = _gathered(file, self.picked)
                 yield _as_utf8_or_binary(picked) if self.picked.starts[0] == 0 else picked
+                return
+            if self.start == 0 and self.size <= BLOCK and is_plain((content := file.read(self.size))[:4]):
+                yield _in_memory(content)
                 return
             file.seek(self.start)
             stream = io.BufferedReader(_LimitedStream(file, self.size), min(max(self.size, 16), BLOCK // 4))
@@ -146,6 +149,10 @@ def read_at(stream: BinaryIO, offset: int, size: int) -> bytes:
         return stream.read(size)
     except (EOFError, zstd.ZstdError) as error:
         raise BadRecord(f"the compressed data that it points into is cut off or damaged ({error})") from None
+
+
+def _in_memory(content: bytes) -> BinaryIO:
+    return io.BytesIO(content.removeprefix(codecs.BOM_UTF8))
 
 
 class _PulledStream(io.RawIOBase):

@@ -8,7 +8,7 @@ import posixpath
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
@@ -38,9 +38,17 @@ class Listing:
     """The files of all sources, in natural order, so that `step_2` comes before `step_10`.
 
     `replaced` is the output folder, if it holds a build. A source may then be absent, since its logs may be in there.
+    While folders are walked, `on_size` is told the bytes found so far.
     """
 
-    def __init__(self, sources: Sequence[str], ignore: Sequence[str] = (), replaced: str | None = None) -> None:
+    def __init__(
+        self,
+        sources: Sequence[str],
+        ignore: Sequence[str] = (),
+        replaced: str | None = None,
+        on_size: Callable[[int], None] | None = None,
+    ) -> None:
+        self._on_size, self._size = on_size, 0
         # The built folders that were met within a source, and skipped.
         self.built_folders: list[str] = []
         # What to say of each source that does not exist.
@@ -190,12 +198,19 @@ class Listing:
         """Lists the files below a root, except where the pattern cannot match or `ignore` does."""
 
         def ignores(relative: str) -> bool:
-            return not _matches_glob(relative.split("/"), pattern, leading=True) or self._ignores(root, relative)
+            is_outside = pattern and not _matches_glob(relative.split("/"), pattern, leading=True)
+            return bool(is_outside) or self._ignores(root, relative)
 
+        files = []
         try:
-            return list(storage.backend(root).walk(root, self._skips_folder, ignores))
+            for relative, stat in storage.backend(root).walk(root, self._skips_folder, ignores):
+                files.append((relative, stat))
+                self._size += stat.size
+                if self._on_size:
+                    self._on_size(self._size)
         except OSError as error:
             raise unreadable(error.filename or root, error) from error
+        return files
 
     def _ignores(self, root: str, relative: str) -> bool:
         """Tells whether `ignore` matches a file or folder, and notes it if so."""

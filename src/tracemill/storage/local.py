@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from stat import S_ISREG
 from typing import Any, BinaryIO
 
@@ -33,13 +34,14 @@ def walk(
     seen: set[str] = set()
     # Folders still to enter, with their real paths. Those reached through a link wait until all others are done.
     pending, linked = [("", os.path.realpath(folder))], list[tuple[str, str]]()
+    top = folder.rstrip("/")
     while pending or linked:
         relative, real = (pending or linked).pop()
-        here = os.path.join(folder, relative)
+        here = f"{top}/{relative}"
         if real in seen:
             continue
         seen.add(real)
-        entries = sorted(os.scandir(here), key=lambda entry: entry.name)
+        entries = sorted(os.scandir(here), key=attrgetter("name"))
         if prune(here.rstrip("/"), {entry.name for entry in entries}):
             continue
         for entry in entries:

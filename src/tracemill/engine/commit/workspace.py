@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
-from stat import S_IRGRP, S_IROTH, S_IRWXG, S_IRWXO, S_IXGRP, S_IXOTH
+from stat import S_IRGRP, S_IROTH, S_IRWXG, S_IRWXO, S_ISLNK, S_IXGRP, S_IXOTH
 from typing import Protocol
 
 from tracemill import storage
@@ -104,11 +104,17 @@ def closed_bits(locations: Iterable[str], out: str) -> int:
 
     closed = 0
     for location in locations:
-        if not storage.is_remote(location) and os.path.exists(location):
-            real = os.path.realpath(location) if os.path.islink(location) else location
-            closed |= _denied(os.stat(real).st_mode, S_IRGRP, S_IROTH) | of_folders(real_path(os.path.dirname(real)))
-            if closed == S_IRWXG | S_IRWXO:
-                break
+        if storage.is_remote(location):
+            continue
+        try:
+            if S_ISLNK(mode := os.lstat(location).st_mode):
+                location = os.path.realpath(location)
+                mode = os.stat(location).st_mode
+        except OSError:
+            continue
+        closed |= _denied(mode, S_IRGRP, S_IROTH) | of_folders(real_path(os.path.dirname(location)))
+        if closed == S_IRWXG | S_IRWXO:
+            break
     return closed
 
 

@@ -50,6 +50,9 @@ class LocalExecutor:
         return ((at, task.run(store)) for at, task in enumerate(tasks))
 
     def close(self) -> None:
+        # A process takes a while to give its memory back, so all are told to end before any is waited for.
+        for worker in self._workers:
+            worker.stop()
         while self._workers:
             self._workers.pop().close()
 
@@ -120,9 +123,16 @@ class Worker:
             return cast(Result, answer)
         raise died_twice(task.label, f"status {process.returncode}")
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Kills the process for good, without waiting for it."""
         with self._lock:
             self._closed = True
+            self._process.kill()
+
+    def close(self) -> None:
+        """Kills the process for good, and waits for it."""
+        self.stop()
+        with self._lock:
             _kill(self._process)
 
     @staticmethod

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 from polars import col
 
-from tracemill.folder.frames import gather, shard_frame
+from tracemill.folder.frames import frames_of, gather, shard_frame
 from tracemill.folder.manifest import Manifest
 from tracemill.folder.shards import Shard
 from tracemill.model.escaping import for_markdown, markdown_table
@@ -107,10 +107,9 @@ def _run_sections(all_shards: Mapping[int, Shard]) -> list[str]:
 
 
 def _trace_figures(all_shards: Mapping[int, Shard], run_ids: pl.Series) -> pl.DataFrame:
-    """Returns the traces, mean reward and tokens of these runs. It sums one shard at a time, to bound the memory."""
+    """Returns the traces, mean reward and tokens of these runs."""
     parts = [
-        shard_frame(number, shard, "traces", ["run_id", "reward", "input_tokens", "output_tokens"])
-        .filter(col("run_id").is_in(run_ids.implode()))
+        traces.filter(col("run_id").is_in(run_ids.implode()))
         .group_by("run_id")
         .agg(
             traces=pl.len(),
@@ -119,7 +118,7 @@ def _trace_figures(all_shards: Mapping[int, Shard], run_ids: pl.Series) -> pl.Da
             tokens_in=_known_sum("input_tokens"),
             tokens_out=_known_sum("output_tokens"),
         )
-        for number, shard in all_shards.items()
+        for traces in frames_of(all_shards, "traces", ["run_id", "reward", "input_tokens", "output_tokens"])
     ]
     by_run = pl.concat(parts).group_by("run_id")
     return by_run.agg(

@@ -40,7 +40,9 @@ def make_exports(
                     runner.warn(warning)
                     exports.warnings.append(warning)
             key = stable_id("export", name, split, content_of(needed))
-            tasks[path] = Task(_write_export, (export, needed, split), f"export {name}", weight_of(needed), key)
+            # Most logs leave the default exports nothing but `runs` to read, which is not worth a worker.
+            weight = weight_of({file: blob for file, blob in needed.items() if not file.startswith("tables/runs/")})
+            tasks[path] = Task(_write_export, (export, needed, split), f"export {name}", weight, key)
         paths_of[name] = list(paths)
     results = runner.run("export", [*tasks.values(), *_side_file_tasks(files)])
 

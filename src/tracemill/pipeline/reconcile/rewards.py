@@ -12,7 +12,7 @@ from polars import col
 
 from tracemill.errors import TracemillError
 from tracemill.folder.formulas import SCORE_COLUMNS, Reward, has_score, score_frames
-from tracemill.folder.frames import gather, shard_frame
+from tracemill.folder.frames import frames_of, gather, shard_frame
 from tracemill.folder.shards import Shard
 from tracemill.model.jsontext import loads
 from tracemill.model.numbers import counted
@@ -73,8 +73,7 @@ def guessed_rewards(shards: Mapping[int, Shard]) -> pl.DataFrame:
     An adapter sees one record at a time, so it takes `toxicity` for the reward where `correct` is missing.
     """
     frames = []
-    for number, shard in shards.items():
-        frame = shard_frame(number, shard, "traces", ["run_id", "group_id", "format", "rewards"])
+    for frame in frames_of(shards, "traces", ["run_id", "group_id", "format", "rewards"]):
         frame = frame.filter(~col("format").is_in(_WEIGHTED_FORMATS)).with_columns(
             only=col("rewards").str.extract(_ONLY_SCORE),
             several=_IS_UNCHOSEN & ~col("rewards").str.contains('"reward":', literal=True),
@@ -110,8 +109,7 @@ def unchosen_score_warnings(shards: Mapping[int, Shard]) -> list[str]:
     """Lists the scores of the runs that have no reward because the log does not say which score is one."""
     names: dict[str, set[str]] = defaultdict(set)
     rewarded: set[str] = set()
-    for number, shard in shards.items():
-        traces = shard_frame(number, shard, "traces", ["run_id", "reward", "rewards"])
+    for traces in frames_of(shards, "traces", ["run_id", "reward", "rewards"]):
         rewarded.update(traces.drop_nulls("reward")["run_id"].unique())
         unchosen = traces.filter(col("reward").is_null() & _IS_UNCHOSEN)
         # Without their values, the entries of a run are few.
