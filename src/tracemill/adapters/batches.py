@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.adapters.checker import check, is_notable_stop, may_fail, without_tokens
-from tracemill.adapters.episodes import NOTABLE_TEXT, derived_group, fill_outcomes
+from tracemill.adapters.episodes import NOTABLE_WORDS, derived_group, fill_outcomes
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.arrow import Columns, Nesting, checked_columns, defaults_of, flags, table_of
 from tracemill.folder.schema.tables import Call, Episode, Message, Timing, Trace
@@ -286,7 +286,7 @@ def _message_rows(columns: Columns, rows: slice) -> list[Message]:
 
 def _needs_row_rules(given: Columns, messages: Columns) -> np.ndarray:
     """Returns for each message whether it is anything but ordinary text."""
-    needs_rules = may_fail(messages, NOTABLE_TEXT)
+    needs_rules = may_fail(messages, NOTABLE_WORDS)
     for name in given.keys() & {"gap", "unknown"}:
         needs_rules |= np.fromiter(map(bool, given[name]), bool)
     return np.asarray(needs_rules)

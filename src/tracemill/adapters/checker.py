@@ -25,6 +25,7 @@ from tracemill.adapters import dumps
 from tracemill.adapters.witness import gaps_by_token_counts
 from tracemill.folder.schema.arrow import Columns, flags
 from tracemill.folder.schema.tables import Message, Trace
+from tracemill.folder.schema.texts import containing
 from tracemill.model.incomplete import Gap, Incomplete, LogKind, follows, holds
 from tracemill.model.jsontext import loads
 from tracemill.model.message import ToolCall
@@ -43,7 +44,8 @@ _HELD_MEDIA = ('"file_id":"', "[base64_data truncated", "(litellm_truncated", "@
 _NO_ADDRESS = re.compile(r"(data:[^,]{0,200},)?(__REDACTED__|<[^<>]*>|\[[^\[\]]*\]|\.\.\.)?")
 _MEDIA_TYPES = ("image", "image_url", "input_image", "audio", "input_audio", "video")
 _MEDIA_SETTINGS = ("type", "detail", "format", "media_type")
-_MEDIA_MARKS = re.compile(r"<image>|<audio>|<video>|\[image\]|\[audio\]")
+_MARKS = ("<image>", "<audio>", "<video>", "[image]", "[audio]")
+_MEDIA_MARKS = re.compile("|".join(map(re.escape, _MARKS)))
 # A mark at the start or end of a line. In the middle of a sentence, it is more likely the name of an HTML tag.
 _PLACED_MARK = re.compile(
     rf"\A({_MEDIA_MARKS.pattern})(?! (tag|element))|^({_MEDIA_MARKS.pattern})(?! [a-z])"
@@ -65,10 +67,9 @@ _OPENS_THOUGHT, _ANSWER_AFTER_THOUGHT = r"^\s*<think>", r"</think>\s*\S"
 # How many calls of assistant turns in a row are taken for those of one reply.
 _MOST_PIECES = 128
 
-# `check` finds nothing in a text that is not blank and does not match.
-_NOTABLE_TEXT = "|".join(
-    [dumps.SUSPECT, "litellm", r"\[Image #", _MEDIA_MARKS.pattern, re.escape(INTERRUPTION), f"^{_STAND_IN.pattern}"]
-)
+# `check` finds nothing in a text that is not blank, does not open so, and holds none of these words.
+_NOTABLE_OPENING = f"^(?:{dumps.SUSPECT_OPENING}|{_STAND_IN.pattern})"
+_NOTABLE_WORDS = (*dumps.SUSPECT_WORDS, "litellm", "[Image #", *_MARKS, INTERRUPTION)
 _NOTABLE_PARTS = "|".join([*map(re.escape, _HELD_MEDIA), *(f'"{name}"' for name in _MEDIA_TYPES)])
 
 
@@ -153,11 +154,11 @@ def check(trace: Trace) -> None:
             _mark_aborted(messages[parent])
 
 
-def may_fail(messages: Columns, also: str | None = None) -> np.ndarray:
+def may_fail(messages: Columns, also: Sequence[str] = ()) -> np.ndarray:
     """Returns for each message whether `check` must see its trace. It works on Arrow columns, and errs toward True.
 
     A trace with no such message, no doubt of its adapter's and no `is_notable_stop` passes as it is. A text that
-    matches the pattern `also` counts too, which saves the caller a search of its own.
+    holds a word of `also` counts too, which saves the caller a search of its own.
     """
     roles = messages["role"]
     text = messages.get("content", pa.nulls(len(roles), pa.string()))
@@ -165,8 +166,10 @@ def may_fail(messages: Columns, also: str | None = None) -> np.ndarray:
     found = flags(pc.utf8_is_space(text)) | ~flags(pc.not_equal(text, "")) | flags(pc.equal(roles, "tool"))
     found |= is_root & flags(pc.equal(roles, "assistant"))
     for name in messages.keys() & {"content", "reasoning"}:
-        found |= flags(pc.match_substring_regex(messages[name], f"{_NOTABLE_TEXT}|{also}" if also else _NOTABLE_TEXT))
-    if (thinks := flags(pc.match_substring_regex(text, _OPENS_THOUGHT))).any():
+        found |= flags(pc.match_substring_regex(messages[name], _NOTABLE_OPENING))
+        found |= containing(messages[name], *_NOTABLE_WORDS, *also)
+    if (thinks := containing(text, "<think>")).any():
+        thinks &= flags(pc.match_substring_regex(text, _OPENS_THOUGHT))
         found |= thinks & ~flags(pc.match_substring_regex(text, _ANSWER_AFTER_THOUGHT))
     if "parts" in messages:
         found |= flags(pc.match_substring_regex(messages["parts"], _NOTABLE_PARTS))

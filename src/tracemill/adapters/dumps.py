@@ -42,10 +42,10 @@ _OPENING = re.compile("|".join(_OPENINGS))
 # No dump opens with a plain word, and most turns do.
 _PLAIN_WORD = re.compile(r"[A-Za-z']++[ ,.!]")
 # A call that was printed below the text of its reply.
-_CALL_LINE = r"\[?(?:[A-Z]\w{0,40})?(?:ToolCall|ToolUseBlock)(?:Part)?\(\w+='"
-_LAST_LINE = re.compile(_CALL_LINE)
-# `is_dump` finds nothing in a text that does not match, unless the turn has calls.
-SUSPECT = rf"^(?:{_OPENING.pattern})|\n{_CALL_LINE}"
+_CALL_CLASSES = ("ToolCall", "ToolUseBlock")
+_LAST_LINE = re.compile(rf"\[?(?:[A-Z]\w{{0,40}})?(?:{'|'.join(_CALL_CLASSES)})(?:Part)?\(\w+='")
+# Unless a turn has calls, `is_dump` finds nothing in a text that neither opens so nor holds one of these words.
+SUSPECT_OPENING, SUSPECT_WORDS = _OPENING.pattern, _CALL_CLASSES
 
 _OBJECT = re.compile(r'(\[object [A-Z]\w*\],?)+|"?<[\w. <>]+ object( [\w.<>]+)? at 0x[0-9a-f]+>"?')
 # Python prints strings in single quotes, and prints the fields that a person would leave out.

@@ -5,7 +5,6 @@ the adapter left null: how each tool call went, whether the user broke in and wh
 Last, `checker.py` says which replies are incomplete.
 """
 
-import re
 from typing import NamedTuple
 
 from tracemill.adapters.checker import INTERRUPTION, check, is_interruption
@@ -19,8 +18,8 @@ _SUBMITTING_TOOLS = frozenset(("submit", "finish", "mark_task_complete", "final_
 _SUBMITTING_COMMANDS = ("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT", "echo MINI_SWE_AGENT_FINAL_OUTPUT")
 _SUBMITTING_TEXT = (*_SUBMITTING_COMMANDS, '"task_complete": true', "<task_complete>true<")
 
-# Outside tool calls and results, `fill_outcomes` acts only on a text that matches.
-NOTABLE_TEXT = "|".join(map(re.escape, (INTERRUPTION, *_SUBMITTING_TEXT)))
+# Outside tool calls and results, `fill_outcomes` acts only on a text that holds one of these.
+NOTABLE_WORDS = (INTERRUPTION, *_SUBMITTING_TEXT)
 
 
 class TraceSize(NamedTuple):
@@ -168,7 +167,7 @@ def _tool_of(result: Message, messages: list[Message]) -> str | None:
 def submits(reply: Message) -> bool:
     """Returns whether a reply hands in the work. Harnesses with no tool calling take the command from its text."""
     if not reply.tool_calls:
-        return type(reply.content) is str and any(command in reply.content for command in _SUBMITTING_TEXT)
+        return type(reply.content) is str and any(map(reply.content.__contains__, _SUBMITTING_TEXT))
     return any(
         call.name in _SUBMITTING_TOOLS or any(command in call.arguments for command in _SUBMITTING_COMMANDS)
         for call in reply.tool_calls

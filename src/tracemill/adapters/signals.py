@@ -14,6 +14,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128, xxh3_128_hexdigest
 
 from tracemill.adapters.malformed import REPORTED, is_malformed
 from tracemill.folder.schema.arrow import flags
+from tracemill.folder.schema.texts import containing
 from tracemill.model.ids import stable_id
 from tracemill.model.jsontext import loads
 from tracemill.model.media import Read, with_base64
@@ -25,7 +26,10 @@ _TEXT_COLUMNS = ("content", "parts", "reasoning")
 _OPENING_CHARACTERS = 120
 # What a client puts before the user's own words, such as <system-reminder> or <environment_context>.
 _INJECTED = r"(?s)\A(?:\s*<\w+[-_][\w-]+>.*?\n</\w+[-_][\w-]+>)+\s*"
-_CALL_TAG = r"<(tool_call>|function=|function_calls>|invoke name=|execute_(bash|ipython)>|search>|\|python_tag\|>)"
+_CALL_TAGS = (
+    *("<tool_call>", "<function=", "<function_calls>", "<invoke name="),
+    *("<execute_bash>", "<execute_ipython>", "<search>", "<|python_tag|>"),
+)
 # How harnesses without tool calling begin the user's turn that holds an action's result.
 _OBSERVATION = (
     r"\A\s*(<(returncode|tool_response|observation)>|(OBSERVATION|Observation|API output|FUNCTION RESPONSE):"
@@ -215,13 +219,14 @@ def _may_call_in_text(forest: Forest) -> np.ndarray:
     """Returns for each trace whether a reply seems to make calls in its text, or was logged only as tokens."""
     content, replies = forest["content"], flags(forest["sampled"])
     only_tokens = flags(forest["token_ids"].is_valid()) & ~flags(pc.not_equal(content, ""))
-    writes_call = replies & (only_tokens | flags(pc.match_substring_regex(content, _CALL_TAG)))
-    answers = np.flatnonzero((forest.parents != NO_ROW) & replies[forest.parents])
-    texts = content.take(answers)
-    is_result = forest.equals("role", "tool")[answers] | flags(pc.match_substring_regex(texts, _OBSERVATION))
+    writes_call = replies & (only_tokens | containing(content, *_CALL_TAGS))
+    answers = (forest.parents != NO_ROW) & replies[forest.parents]
+    is_result = answers & forest.equals("role", "tool")
+    others = np.flatnonzero(answers & ~is_result)
+    texts = content.take(others)
     # SWE-agent's results have no opening of their own, and end in the shell's prompt.
-    is_result |= flags(pc.ends_with(texts, "\nbash-$"))
-    return np.asarray(forest.count(writes_call) + forest.count(answers[is_result]) > 0)
+    is_result[others] = flags(pc.match_substring_regex(texts, _OBSERVATION)) | flags(pc.ends_with(texts, "\nbash-$"))
+    return np.asarray(forest.count(writes_call | is_result) > 0)
 
 
 def _faults_by_reply(forest: Forest, calls: ToolCalls, faults: dict[str, np.ndarray]) -> pa.Array:
@@ -341,8 +346,8 @@ def _codes(texts: pa.Array) -> np.ndarray:
 
 def _joined(*texts: pa.Array) -> pa.Array:
     """Joins columns of text row by row, with a separator after each. Null counts as empty text."""
-    parts = [text.cast(pa.large_string()) for text in texts]
     empty, separator = (pa.scalar(text, pa.large_string()) for text in ("", "\x1f"))
+    parts = [text.cast(pa.large_string()) for text in texts]
     return pc.binary_join_element_wise(*parts, empty, separator, null_handling="replace")
 
 

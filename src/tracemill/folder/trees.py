@@ -113,11 +113,23 @@ class MessageBatch:
 
 def messages_from(column: Callable[[str], pa.Array | pa.ChunkedArray]) -> list[Message]:
     """Builds messages from the columns of `messages`, which it asks for by name."""
-    messages = list(map(Message, *(column(name).to_pylist() for name in Message.__struct_fields__)))
-    for message in messages:
-        if message.tool_calls:
-            message.tool_calls = [ToolCall(**call) for call in cast(list[dict[str, Any]], message.tool_calls)]
-    return messages
+    columns = (
+        tool_calls_of(column(name)) if name == "tool_calls" else _values(column(name))
+        for name in Message.__struct_fields__
+    )
+    return list(map(Message, *columns))
+
+
+def tool_calls_of(column: pa.Array | pa.ChunkedArray) -> list[list[ToolCall] | None]:
+    """Returns the values of the column `tool_calls`."""
+    calls = list(map(ToolCall, *(field.to_pylist() for field in pc.list_flatten(column).flatten())))
+    sizes = pc.list_value_length(column).to_pylist()
+    ends = accumulate(size or 0 for size in sizes)
+    return [None if size is None else calls[end - size : end] for size, end in zip(sizes, ends, strict=True)]
+
+
+def _values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
+    return [None] * len(column) if column.null_count == len(column) else cast(list[Any], column.to_pylist())
 
 
 class Tree:

@@ -4,9 +4,10 @@ This is a quick path. Each maker takes a mask of traces. It returns a mask of th
 them the one row that `text.sft` or `rl.rl` would give.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain, compress, repeat
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,23 +17,25 @@ import pyarrow.compute as pc
 from tracemill.folder.schema.arrow import Nesting, bits, flags, table_of, to_column
 from tracemill.folder.schema.columns import JSON_LIST
 from tracemill.folder.schema.views import Rl, Sft
-from tracemill.folder.trees import TraceBatch, messages_from
+from tracemill.folder.trees import TraceBatch, messages_from, tool_calls_of
 from tracemill.model.message import Message
-from tracemill.views.edits.supply import completed_tools
+from tracemill.model.tool import tools_by_name
+from tracemill.views.edits.supply import with_tools_of_calls
 from tracemill.views.output import estimated_tokens
 from tracemill.views.rl import STREAMS
-from tracemill.views.trainer_json import holds_media, message_json, tools_json
+from tracemill.views.trainer_json import CallDict, call_dict, holds_media, message_json, tools_json, with_exact_numbers
 from tracemill.views.view_input import Plan, ShardContext
 
 _RARER_STREAMS = ("advantages", "routed_experts", "sampling_mask", "top_logprobs")
 
 
 class _PlainJson(msgspec.Struct, omit_defaults=True, gc=False):
-    """The keys that `message_json` writes for a message with no calls or parts. A Struct encodes without a dict."""
+    """The keys that `message_json` writes for a message with no parts. A Struct encodes without a dict."""
 
     role: str
     content: str
     reasoning_content: str | None = None
+    tool_calls: list[CallDict] | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
@@ -68,7 +71,7 @@ class Chains:
     def with_media(self) -> np.ndarray:
         """Marks the traces that have an image or another attachment."""
         found = np.zeros(len(self.sampled), bool)
-        found[[at for at, message in self.structured.items() if holds_media(message.parts)]] = True
+        found[[at for at, message in self.with_parts.items() if holds_media(message.parts)]] = True
         return self.with_any(found)
 
     def inherited(self, traces: np.ndarray, *names: str) -> dict[str, pa.Array]:
@@ -118,47 +121,77 @@ class Chains:
         return pc.if_else(flags(self["summarised"]), None, self["reasoning"])
 
     @cached_property
-    def structured(self) -> dict[int, Message]:
-        """The messages that have calls or parts, by their place in the batch."""
-        marked = flags(self["tool_calls"].is_valid()) | flags(self["parts"].is_valid())
+    def with_parts(self) -> dict[int, Message]:
+        """The messages that have parts, by their place in the batch."""
+        marked = flags(self["parts"].is_valid())
         if not marked.any():
             return {}
         messages = messages_from(lambda name: (self.reasoning if name == "reasoning" else self[name]).filter(marked))
         return dict(zip(np.flatnonzero(marked).tolist(), messages, strict=True))
 
+    @cached_property
+    def calls(self) -> list[list[CallDict] | None]:
+        """The calls of each message, with their arguments parsed."""
+        if not len(self["tool_calls"].values):
+            return [None] * len(self.sampled)
+        return [list(map(call_dict, calls)) if calls else None for calls in tool_calls_of(self["tool_calls"])]
+
     def texts(self, messages: np.ndarray) -> pa.Array:
-        """Returns the JSON of these messages. Only those with calls or parts go through `message_json`."""
+        """Returns the JSON of these messages. Only those with parts go through `message_json`."""
         if not messages.any():
             return pa.array([], pa.string())
-        optional = self.reasoning, self["tool_call_id"], self["name"]
-        null_if_empty = (pc.if_else(pc.equal(column, ""), None, column) for column in optional)
-        columns = self["role"], self["content"].fill_null(""), *null_if_empty
-        plain = map(_PlainJson, *(column.filter(messages).to_numpy(zero_copy_only=False) for column in columns))
-        texts = list(map(msgspec.json.Encoder().encode, plain))
-        if structured := self.structured:
-            for at, place in enumerate(np.flatnonzero(messages).tolist()):
-                if place in structured:
-                    texts[at] = message_json(structured[place]).encode()
-        return pa.array(texts, pa.binary()).view(pa.string())
+
+        def optional(column: pa.Array) -> Iterable[str | None]:
+            if column.null_count == len(column):
+                return repeat(None)
+            return [text or None for text in column.filter(messages).to_pylist()]
+
+        roles = self["role"].filter(messages).dictionary_encode()
+        written: Iterable[Any] = map(
+            _PlainJson,
+            map(roles.dictionary.to_pylist().__getitem__, roles.indices.to_numpy().tolist()),
+            self["content"].filter(messages).fill_null("").to_pylist(),
+            optional(self.reasoning),
+            [calls and with_exact_numbers(calls) for calls in compress(self.calls, messages.tolist())],
+            optional(self["tool_call_id"]),
+            optional(self["name"]),
+        )
+        if self.with_parts:
+            others = map(self.with_parts.get, np.flatnonzero(messages).tolist())
+            written = (
+                msgspec.Raw(message_json(other)) if other else plain
+                for other, plain in zip(others, written, strict=True)
+            )
+        return _encoded(written)
 
     def tools(self, traces: np.ndarray) -> list[list[str] | None]:
         """Returns the tools of these traces as JSON, with those that are inferred from their calls."""
-        calling = defaultdict(list)
-        if self.context.options.adds_tools and self.structured:
-            owners = self.of_trace.owner[list(self.structured)].tolist()
-            for trace, message in zip(owners, self.structured.values(), strict=True):
-                calling[trace].append(message)
         logged = self.batch.traces["tools"].filter(traces).to_pylist()
-        # Both steps at once, while the parsed tools are still cached.
-        return [
-            tools_json(completed_tools(tools, None, calling[trace]) if trace in calling else tools)
-            for trace, tools in zip(np.flatnonzero(traces).tolist(), logged, strict=True)
-        ]
+        if not (self.context.options.adds_tools and len(self["tool_calls"].values)):
+            return list(map(tools_json, logged))
+        found = []
+        starts, ends = self.of_trace.starts[traces].tolist(), self.of_trace.offsets[1:][traces].tolist()
+        for tools, start, end in zip(logged, starts, ends, strict=True):
+            if calls := list(chain.from_iterable(filter(None, self.calls[start:end]))):
+                missing = {call["function"]["name"] for call in calls} - tools_by_name(tools).keys()
+                tools = with_tools_of_calls(tools, missing, calls)
+            found.append(tools_json(tools))
+        return found
 
     def reply_tokens(self, traces: np.ndarray) -> np.ndarray:
         """Returns the estimated tokens in the replies of each of these traces, and 0 for the others."""
         replies = self.sampled & traces[self.of_trace.owner]
         return estimated_tokens(self.texts(replies), Nesting(self.of_trace.total(replies)))
+
+
+def _encoded(values: Iterable[Any]) -> pa.Array:
+    """Returns the JSON of each value. They are encoded straight into the array's buffer."""
+    encode_into, data, offsets = msgspec.json.Encoder().encode_into, bytearray(), [0]
+    for value in values:
+        encode_into(value, data, -1)
+        offsets.append(len(data))
+    ends = pa.array(offsets, pa.int32()).buffers()[1]
+    return pa.Array.from_buffers(pa.string(), len(offsets) - 1, [None, ends, pa.py_buffer(data)])
 
 
 def sft(chains: Chains, wanted: np.ndarray) -> tuple[np.ndarray, pa.Table]:

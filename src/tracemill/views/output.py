@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
-from ahocorasick_rs import BytesAhoCorasick
 
 from tracemill.folder.parquet import SHARD_BYTES, ParquetFile, release_freed
 from tracemill.folder.schema.arrow import Nesting, Values, flags, to_table
 from tracemill.folder.schema.columns import JSON_LIST, schema_of
+from tracemill.folder.schema.texts import containing, text_bytes
 from tracemill.folder.schema.views import VIEW_ROWS, Vision
 from tracemill.model.columns import Row
 from tracemill.model.jsontext import loads
@@ -173,21 +173,10 @@ class _JsonColumn:
         """Returns the estimated cost of each row's texts, in which images and other media count as nothing."""
         if not len(self.texts):
             return np.zeros(len(self.of_row.sizes), np.int64)
-        costs = estimate.costs(*_bytes(self.texts))
-        for at in np.flatnonzero(self.containing(LIST_CONTENT)):
+        costs = estimate.costs(*text_bytes(self.texts))
+        for at in np.flatnonzero(containing(self.texts, LIST_CONTENT)):
             costs[at] = estimate.cost(text_only(self.texts[at].as_py()))
         return self.of_row.total(costs)
-
-    def containing(self, member: str) -> np.ndarray:
-        """Marks the texts that have this member of a JSON object, wherever it stands."""
-        found = np.zeros(len(self.texts), bool)
-        if len(found):
-            # One search of the whole buffer is many times as fast as Arrow's search of each text.
-            data, offsets = _bytes(self.texts)
-            own = data[offsets[0] : offsets[-1]].cast("B")
-            matches = BytesAhoCorasick([member.encode()]).find_matches_as_indexes(own)
-            found[np.searchsorted(offsets - offsets[0], [start for _, start, _ in matches], "right") - 1] = True
-        return found
 
 
 class Measures:
@@ -240,7 +229,7 @@ class Measures:
             if name == "messages":
                 yield column, flags(self._rows["trained"].flatten())
             elif name in ("completion", "chosen", "rejected"):
-                yield column, column.containing(ASSISTANT_ROLE)
+                yield column, containing(column.texts, ASSISTANT_ROLE)
 
 
 def reply_tokens(replies: Sequence[str], ruler: Ruler) -> int:
@@ -291,8 +280,7 @@ def _bytes(values: pa.Array) -> tuple[memoryview, np.ndarray]:
     if values.type == JSON_LIST:
         values = values.view(_TEXTS)
     if not pa.types.is_list(values.type):
-        _, offsets, data = values.buffers()
-        return memoryview(data or b""), np.frombuffer(offsets, np.int32, len(values) + 1, 4 * values.offset)
+        return text_bytes(values)
     items, offsets = values.flatten(), Nesting.of(values).offsets
     if values.type == _TEXTS:
         data, inner = _bytes(items)

@@ -19,9 +19,10 @@ from tracemill.model.jsontext import dumps, is_free_text, loads
 from tracemill.model.message import Message, ToolCall
 from tracemill.model.tool import parse_tools
 
-# A message and a tool definition as `apply_chat_template` takes them.
+# A message, a tool definition and a call as `apply_chat_template` takes them.
 MessageDict = dict[str, Any]
 ToolDict = dict[str, Any]
+CallDict = dict[str, Any]
 
 # A quick way to sift messages that are JSON text. Inside a string the quotes would be escaped, so these can only be
 # members of an object: the message itself, or one within its calls or parts.
@@ -31,8 +32,9 @@ LIST_CONTENT = '"content":['
 # `datasets` reads JSON columns with pandas' parser, which takes this many decimals and multiplies by 10^-n.
 _DECIMALS_READ = 15
 _DEEPEST_READ = 100
-# JSON text that does not match has no number which that parser would change.
-_FLOAT_OR_LONG = re.compile("[0-9](?:[.eE]|[0-9]{18})")
+# Makes every digit a 0 and every exponent a point, so that a plain search finds floats and long integers.
+_NUMBER_SHAPES = bytes.maketrans(b"123456789eE", b"000000000..")
+_NEVER_RESPELLED = frozenset((str, bool, type(None)))
 _FREE_TEXT_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _INLINE_REASONING = re.compile(r"\A(?:\s*<think>.*?</think>)+\s*", re.DOTALL)
 
@@ -47,7 +49,7 @@ def message_dict(message: Message) -> MessageDict:
     if message.reasoning:
         written["reasoning_content"] = message.reasoning
     if message.tool_calls:
-        written["tool_calls"] = list(map(_call_dict, message.tool_calls))
+        written["tool_calls"] = list(map(call_dict, message.tool_calls))
     if message.tool_call_id:
         written["tool_call_id"] = message.tool_call_id
     if message.name:
@@ -58,11 +60,20 @@ def message_dict(message: Message) -> MessageDict:
 def message_json(message: Message) -> str:
     """Returns a message as a row of a text view holds it."""
     written = references_as_text(message_dict(message))
-    may_hold_numbers = bool(message.parts)
-    for call in written.get("tool_calls", ()):
+    if message.parts:
+        return exact_json(written)
+    if message.tool_calls:
+        written["tool_calls"] = with_exact_numbers(written["tool_calls"])
+    return msgspec.json.encode(written).decode()
+
+
+def with_exact_numbers(calls: list[CallDict]) -> list[CallDict]:
+    """Returns calls that msgspec encodes as `exact_json` would."""
+    for call in calls:
         arguments = call["function"]["arguments"]
-        may_hold_numbers |= type(arguments) is dict and not _is_only_text(arguments)
-    return exact_json(written) if may_hold_numbers else msgspec.json.encode(written).decode()
+        if type(arguments) is dict and not _NEVER_RESPELLED.issuperset(map(type, arguments.values())):
+            return list(map(_respelled, calls))
+    return calls
 
 
 def text_message(role: str, content: str) -> str:
@@ -84,7 +95,8 @@ def tool_dicts(tools: str | None) -> list[ToolDict] | None:
 @lru_cache(64)
 def tools_json(tools: str | None) -> list[str] | None:
     """Returns the definitions in a `tools` column as a row of a text view holds them."""
-    encode = exact_json if _FLOAT_OR_LONG.search(tools or "") else dumps
+    shapes = (tools or "").encode().translate(_NUMBER_SHAPES)
+    encode = exact_json if b"0." in shapes or b"0" * 19 in shapes else dumps
     return [encode(tool.definition) for tool in parse_tools(tools)] or None
 
 
@@ -93,7 +105,7 @@ def call_arguments(call: ToolCall) -> dict[str, Any] | str:
 
     They stay text if they are other or broken JSON, or if a reader would change them.
     """
-    if not call.arguments.strip():
+    if not call.arguments or call.arguments.isspace():
         return {}
     try:
         arguments = loads(call.arguments)
@@ -102,25 +114,26 @@ def call_arguments(call: ToolCall) -> dict[str, Any] | str:
             arguments = loads(arguments)
     except BadRecord:
         arguments = None
-    if type(arguments) is dict and (_is_only_text(arguments) or _is_readable(arguments, 0)):
+    if type(arguments) is dict and _is_readable(arguments, 0):
         return arguments
     return {"input": call.arguments} if is_free_text(call.arguments) else call.arguments
 
 
-def _call_dict(call: ToolCall) -> dict[str, Any]:
-    written = {"type": "function", "function": {"name": call.name, "arguments": call_arguments(call)}}
-    return {"id": call.id, **written} if call.id else written
-
-
-def _is_only_text(arguments: dict[str, Any]) -> bool:
-    return {str}.issuperset(map(type, arguments.values()))
+def call_dict(call: ToolCall) -> CallDict:
+    """Returns a call for a template."""
+    function = {"name": call.name, "arguments": call_arguments(call)}
+    if call.id:
+        return {"id": call.id, "type": "function", "function": function}
+    return {"type": "function", "function": function}
 
 
 def _is_readable(value: Any, depth: int) -> bool:
     """Checks that `datasets` can read a value back: that it is not too deep, and that its numbers are in range."""
     if type(value) in (dict, list):
         items = value.values() if type(value) is dict else value
-        return depth < _DEEPEST_READ and all(type(item) is str or _is_readable(item, depth + 1) for item in items)
+        if depth >= _DEEPEST_READ:
+            return False
+        return _NEVER_RESPELLED.issuperset(map(type, items)) or all(_is_readable(item, depth + 1) for item in items)
     if isinstance(value, float):
         return math.isfinite(value)
     return type(value) is not int or -(2**63) <= value < 2**64

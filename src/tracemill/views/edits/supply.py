@@ -14,7 +14,7 @@ from tracemill.model.tool import parse_tools, read_tools, tools_by_name
 from tracemill.options.building import Options
 from tracemill.reading.side_files import SideFile
 from tracemill.views.edits.toolset.vocabulary import Toolset, read_toolset
-from tracemill.views.trainer_json import ToolDict, call_arguments, tool_dicts
+from tracemill.views.trainer_json import CallDict, ToolDict, call_dict, tool_dicts
 
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
@@ -96,13 +96,18 @@ def completed_tools(tools: str | None, supplied: str | None, messages: Sequence[
 
 def with_inferred_tools(tools: str | None, names: Collection[str], examples: Iterable[Message]) -> str | None:
     """Returns `tools` and one more for each name, whose schema is inferred from the calls in `examples`."""
+    calls = (call_dict(call) for message in examples for call in message.tool_calls or () if call.name in names)
+    return with_tools_of_calls(tools, names, calls)
+
+
+def with_tools_of_calls(tools: str | None, names: Collection[str], calls: Iterable[CallDict]) -> str | None:
+    """Does as `with_inferred_tools` for calls whose arguments are parsed already."""
     if not names:
         return tools
     arguments = defaultdict(list)
-    for message in examples:
-        for call in message.tool_calls or ():
-            if call.name in names and type(given := call_arguments(call)) is dict:
-                arguments[call.name].append(given)
+    for call in calls:
+        if type(given := call["function"]["arguments"]) is dict:
+            arguments[call["function"]["name"]].append(given)
     # They are sorted by name, so that the list does not give away which call comes first.
     inferred = [_inferred_tool(name, arguments[name]) for name in sorted(names)]
     return dumps([*(tool_dicts(tools) or ()), *inferred])
@@ -130,7 +135,7 @@ def _schema(values: list[Any]) -> dict[str, Any]:
 
     It always has a `type`, which chat templates read. General libraries write `anyOf` for mixed values.
     """
-    kinds = {_JSON_TYPES.get(type(value), "null") for value in values}
+    kinds = {_JSON_TYPES.get(kind, "null") for kind in set(map(type, values))}
     if "number" in kinds:
         kinds.discard("integer")
     if kinds == {"object"}:
