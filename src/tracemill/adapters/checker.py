@@ -13,8 +13,7 @@ Adapters need none of these rules. They report only what their own format says, 
 
 import re
 from collections.abc import Mapping, Sequence
-from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -73,16 +72,9 @@ _NOTABLE_WORDS = (*dumps.SUSPECT_WORDS, "litellm", "[Image #", *_MARKS, INTERRUP
 _NOTABLE_PARTS = "|".join([*map(re.escape, _HELD_MEDIA), *(f'"{name}"' for name in _MEDIA_TYPES)])
 
 
-class _Prompt(Enum):
-    """What the turns of a path have given the model to answer."""
-
-    NONE = auto()
-    SYSTEM_ONLY = auto()
-    # The user's turns since the last reply are all blank.
-    BLANK = auto()
-    GIVEN = auto()
-    # There was a prompt, and nothing has come since the last reply.
-    ANSWERED = auto()
+# What the turns of a path have given the model to answer. It is "blank" if all the user's turns since the last reply
+# are, and "answered" if there was a prompt and nothing has come since the last reply.
+_Prompt = Literal["none", "system only", "blank", "given", "answered"]
 
 
 class _Round(msgspec.Struct, frozen=True):
@@ -101,13 +93,13 @@ class _Round(msgspec.Struct, frozen=True):
 
 # What is known of the path to a node: its first gap, its prompt and its latest round of calls.
 _Path = tuple[str | None, _Prompt, _Round]
-_START: _Path = (None, _Prompt.NONE, _Round())
+_START: _Path = (None, "none", _Round())
 
 
 def check(trace: Trace) -> None:
     """Settles `incomplete` on every message of a trace whose parents and calls name valid nodes."""
     messages, kind = trace.messages, trace.log_kind
-    with_stop_reason = set()
+    is_session, with_stop_reason = kind is LogKind.SESSION, set()
     for call in trace.calls:
         if call.node is not None and call.finish_reason:
             note_stop_reason(messages[call.node], call.finish_reason)
@@ -127,7 +119,7 @@ def check(trace: Trace) -> None:
 
         if role == "assistant":
             earlier_gap = gap or _missing_before(message, prompt, latest, kind, speaks)
-            if kind is LogKind.SESSION and parent in with_stop_reason and message.sampled and _ends_turn(latest.reply):
+            if is_session and parent in with_stop_reason and message.sampled and _ends_turn(latest.reply):
                 earlier_gap = earlier_gap or Gap.NO_PROMPT
             if counted := by_counts.get(node):
                 if counted is Gap.UNCOUNTED_PROMPT:
@@ -136,9 +128,9 @@ def check(trace: Trace) -> None:
                     own_gap = own_gap or counted
             _settle(message, earlier_gap, own_gap, speaks)
             # A chat may open with a greeting. It answers nothing, but the replies after it have all their context.
-            is_greeting = prompt is _Prompt.NONE and not message.tool_calls and kind is not LogKind.SESSION
+            is_greeting = prompt == "none" and not message.tool_calls and not is_session
             gap = gap if is_greeting else earlier_gap
-            prompt = prompt if prompt is _Prompt.NONE else _Prompt.ANSWERED
+            prompt = prompt if prompt == "none" else "answered"
             latest = _after_reply(latest, message)
         else:
             message.incomplete = None
@@ -232,13 +224,13 @@ def _mark_aborted(interrupted: Message) -> None:
 def _missing_before(reply: Message, prompt: _Prompt, latest: _Round, kind: LogKind, speaks: bool) -> Gap | None:
     """Returns what is missing between an assistant turn and the one before it, or the start."""
     # Frameworks do send blank turns among those that they make up.
-    if prompt is _Prompt.BLANK and (reply.sampled or latest.reply is None):
+    if prompt == "blank" and (reply.sampled or latest.reply is None):
         return Gap.EMPTY_PROMPT
     # A row of bare token ids is one node with no text. It is empty, and lacks nothing that was logged.
-    if prompt is _Prompt.NONE and (speaks or reply.parent is not None):
+    if prompt == "none" and (speaks or reply.parent is not None):
         return Gap.NO_PROMPT
     # A client's system prompt is the same in every session, so the task is not in it.
-    if prompt is _Prompt.SYSTEM_ONLY and kind is LogKind.SESSION:
+    if prompt == "system only" and kind is LogKind.SESSION:
         return Gap.NO_PROMPT
     if latest.waiting and not latest.may_be_joined and not _goes_on(latest, reply):
         return Gap.NO_RESULT
@@ -253,10 +245,10 @@ def _ends_turn(reply: Message | None) -> bool:
 def _prompt_after(prompt: _Prompt, role: str, speaks: bool) -> _Prompt:
     """Returns the state of a path's prompt after a turn that is not the assistant's."""
     if role == "tool":
-        return _Prompt.GIVEN if prompt in (_Prompt.ANSWERED, _Prompt.BLANK) else prompt
+        return "given" if prompt in ("answered", "blank") else prompt
     if role == "user":
-        return _Prompt.GIVEN if speaks or prompt is _Prompt.GIVEN else _Prompt.BLANK
-    return _Prompt.SYSTEM_ONLY if speaks and prompt is _Prompt.NONE else prompt
+        return "given" if speaks or prompt == "given" else "blank"
+    return "system only" if speaks and prompt == "none" else prompt
 
 
 def _goes_on(latest: _Round, turn: Message) -> bool:
@@ -316,7 +308,8 @@ def _lost_payload(message: Message, text: str, pasted_images: set[str]) -> Gap |
     if message.role == "user" and ("<" in text or "[" in text):
         if "[Image #" in text and _lacks_pasted_image(message, text, pasted_images):
             return Gap.NO_MEDIA
-        is_marked = _MEDIA_MARKS.search(text) and _PLACED_MARK.search(text) and not _CLOSING_TAG.search(text)
+        has_mark = ("image" in text or "audio" in text or "<video>" in text) and _MEDIA_MARKS.search(text)
+        is_marked = has_mark and _PLACED_MARK.search(text) and not _CLOSING_TAG.search(text)
         return Gap.NO_MEDIA if is_marked and not _has_media(message) else None
     if message.role == "tool":
         # A tool may well print nothing, but that is an empty text and not a missing one.

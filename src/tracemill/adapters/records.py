@@ -121,11 +121,11 @@ def checked(messages: Iterable[Message], timestamp: float | None = None) -> list
 
     Where many records make one trace, this catches a bad value while its own record can still be rejected.
     """
-    rows = list(messages)
+    rows, check = list(messages), checker(Message)
     for row in rows:
         if timestamp is not None:
             row.timestamp = timestamp
-        checker(Message)(row)
+        check(row)
     return rows
 
 

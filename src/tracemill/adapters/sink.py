@@ -36,6 +36,9 @@ _MODEL_COLUMN = schema_of(Run).get_field_index("model")
 _BUFFER_BYTES = 10 << 20
 # Roughly what a row's Python objects take beyond their payload.
 _ROW_BYTES = 400
+_check_episode, _check_trace, _check_message, _check_call, _check_timing = map(
+    checker, (Episode, Trace, Message, Call, Timing)
+)
 
 
 class Sink:
@@ -103,30 +106,38 @@ class Sink:
         for trace in traces:
             trace.format, trace.source = self.format, self.source
             trace.held_out = trace.held_out or self.held_out
-        rows = {
-            "episodes": [checker(Episode)(episode)],
-            "traces": list(map(checker(Trace), traces)),
-            "messages": list(map(checker(Message), [row for trace in traces for row in trace.messages])),
-            "calls": list(map(checker(Call), [row for trace in traces for row in trace.calls])),
-            "timings": list(map(checker(Timing), [row for trace in traces for row in trace.timings])),
-        }
-        writer = self._writer
-        episode_row, first_call, first_timing = writer.count("episodes"), writer.count("calls"), writer.count("timings")
+        # Every row is checked before any is stored.
+        episode_row, trace_rows = _check_episode(episode), list(map(_check_trace, traces))
+        messages: list[Values] = []
+        calls: list[Values] = []
+        timings: list[Values] = []
+        for trace in traces:
+            messages += map(_check_message, trace.messages)
+            calls += map(_check_call, trace.calls)
+            timings += map(_check_timing, trace.timings)
+        writer, payload = self._writer, 0
+        row, first_call, first_timing = writer.count("episodes"), writer.count("calls"), writer.count("timings")
+        placements = []
         for trace, size in zip(traces, sizes, strict=True):
-            calls, timings = len(trace.calls), len(trace.timings)
-            placement = (episode_row, first_call, calls, first_timing, timings, size.richness, episode.replaceable)
-            writer.add("placements", [placement], size.payload)
-            first_call += calls
-            first_timing += timings
+            own_calls, own_timings = len(trace.calls), len(trace.timings)
+            placements.append(
+                (row, first_call, own_calls, first_timing, own_timings, size.richness, episode.replaceable)
+            )
+            first_call += own_calls
+            first_timing += own_timings
+            payload += size.payload
             for message in trace.messages:
                 if message.unknown:
                     for what in set(message.unknown):
                         self.counts[trace.path].note_unknown(what)
-        writer.add("episodes", rows.pop("episodes"), len(episode.task or "") + len(episode.extra or ""))
-        for table, values in rows.items():
-            writer.add(table, values)
+        writer.add("episodes", [episode_row], len(episode.task or "") + len(episode.extra or ""))
+        writer.add("placements", placements)
+        writer.add("traces", trace_rows)
+        writer.add("messages", messages, payload)
+        writer.add("calls", calls)
+        writer.add("timings", timings)
         # A large episode is written once the adapter has let go of it, so that its text is not held twice over.
-        if sum(size.payload for size in sizes) < LARGE_BYTES:
+        if payload < LARGE_BYTES:
             self._write_if_full()
 
     def batch(self, batch: Batch) -> None:

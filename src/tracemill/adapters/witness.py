@@ -50,10 +50,37 @@ class Reading(NamedTuple):
 def gaps_by_token_counts(trace: Trace) -> dict[int, Gap]:
     """Returns the replies whose prompt or text the counts show to be much longer than what was logged."""
     found: dict[int, Gap] = {}
-    for reading in readings(trace):
+    for reading in () if _is_far_within(trace) else readings(trace):
         if reading.counted > reading.most:
             found.setdefault(reading.node, reading.gap)
     return found
+
+
+def _is_far_within(trace: Trace) -> bool:
+    """Returns whether every count fits even at half a token a character, which spares reading any text."""
+    messages = trace.messages
+    own: list[int] = []
+    with_path: list[int] = []
+    shared_tools = "" if any(message.tools for message in messages) else trace.tools or ""
+    for message in messages:
+        characters = len(message.content) if type(message.content) is str else 0
+        for made in message.tool_calls or ():
+            characters += len(made.arguments)
+        own.append(characters)
+        before = len(message.tools or shared_tools) if message.parent is None else with_path[message.parent]
+        with_path.append(before + characters)
+    answered = set()
+    for call in trace.calls:
+        if call.node is None:
+            continue
+        parent = messages[call.node].parent
+        # Two calls on one prompt are also held against each other.
+        if parent is None or parent in answered or (call.input_tokens or 0) > _PREAMBLE + with_path[parent] // 2:
+            return False
+        if (call.output_tokens or 0) > _REPLY_MARKUP + own[call.node] // 2:
+            return False
+        answered.add(parent)
+    return True
 
 
 def readings(trace: Trace) -> Iterator[Reading]:

@@ -30,7 +30,9 @@ def type_name(value: Any) -> str:
 
 def identifier(value: Any, name: str) -> str | None:
     """Returns an id as text, or None if it is blank. Some producers write ids as numbers."""
-    if value is None or value == "":
+    if type(value) is str:
+        return value or None
+    if value is None:
         return None
     return str(value) if type(value) is int else expect(value, str, name)
 
@@ -43,7 +45,7 @@ def extra_fields(values: dict[str, Any], known: frozenset[str]) -> dict[str, Any
 def first_of(holder: dict[str, Any], *keys: str) -> Any:
     """Returns the value of the first of these keys that is there and not null."""
     for key in keys:
-        if holder.get(key) is not None:
+        if key in holder and holder[key] is not None:
             return holder[key]
     return None
 

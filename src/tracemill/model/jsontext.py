@@ -96,7 +96,7 @@ def dumps_each(values: list[Any]) -> list[str | None]:
 
 def finite(value: Any) -> float | None:
     """Returns a finite number, or a string that spells one, as a float. Returns None for anything else."""
-    if isinstance(value, bool) or not isinstance(value, (float, int, str)):
+    if value is None or type(value) is bool or not isinstance(value, (float, int, str)):
         return None
     try:
         number = float(value)

@@ -17,8 +17,7 @@ def epoch_seconds(logged: Any) -> float | None:
     """
     if logged is None:
         return None
-    moment = _from_iso(logged)
-    if moment and moment.tzinfo:
+    if type(logged) is str and (moment := _from_iso(logged)) and moment.tzinfo:
         return moment.timestamp()
     number = finite(logged)
     if number is None:

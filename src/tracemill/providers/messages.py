@@ -33,7 +33,7 @@ def to_conversation(logged: Any) -> list[MessageRow]:
     items: list[Any] = []
     # The None at the end flushes the last items.
     for entry in [*expect(logged, list, "the messages"), None]:
-        if is_reply_item(entry):
+        if type(entry) is dict and "type" in entry and is_reply_item(entry):
             items.append(entry)
             continue
         if items:
@@ -49,7 +49,8 @@ def to_messages(logged: Any) -> list[MessageRow]:
 
     So a reply that used a server-side tool is several rows: what led to the call, the result, and what followed.
     """
-    logged = expect(logged, dict, "a message")
+    if type(logged) is not dict:
+        logged = expect(logged, dict, "a message")
     if len(logged) == 2 and "role" in logged and type(logged.get("content")) is str:
         return [MessageRow(role_of(logged["role"]), logged["content"])]
     if "type" in logged and _is_item(logged):
@@ -66,8 +67,9 @@ def to_reply(logged: dict[str, Any]) -> list[MessageRow]:
     """Reads the message that one call produced, into rows of which at least one is the assistant's."""
     content = logged.get("content")
     if type(content) is not list or not content:
-        untyped = {key: value for key, value in logged.items() if key != "type"}
-        return to_messages(untyped | {"role": "assistant"})
+        untyped = logged | {"role": "assistant"}
+        untyped.pop("type", None)
+        return to_messages(untyped)
     if _HOLD_A_RESULT.isdisjoint(map(handling_of, content)):
         return [_to_row("assistant", content, logged)]
     if any(type_of(block) == "tool_result" for block in content):
@@ -141,8 +143,10 @@ def _to_row(role: Role, content: Any, logged: dict[str, Any]) -> MessageRow:
     extra: dict[str, Any] = {}
     if type(content) is list and role != "tool":
         content = _read_blocks(content, message, extra)
-    message.content, message.parts = split_content(content)
-    if message.parts:
+    if type(content) is str:
+        message.content = content
+    elif content is not None and content != []:
+        message.content, message.parts = split_content(content)
         note_held_media(message)
     if not _PLAIN_KEYS.issuperset(logged):
         if not _MESSAGE_KEYS.issuperset(logged):
@@ -211,7 +215,8 @@ def _note_unknown_block(message: MessageRow, block: Any) -> None:
 
 def _read_chat_keys(logged: dict[str, Any], message: MessageRow, extra: dict[str, Any]) -> None:
     """Reads what a Chat Completions message has beside its content."""
-    message.tool_call_id = identifier(logged.get("tool_call_id"), "`tool_call_id`")
+    if "tool_call_id" in logged:
+        message.tool_call_id = identifier(logged["tool_call_id"], "`tool_call_id`")
     message.name = logged.get("name")
 
     reasoning = logged.get("reasoning_content") or logged.get("reasoning")
@@ -238,7 +243,7 @@ def _read_chat_keys(logged: dict[str, Any], message: MessageRow, extra: dict[str
     if message.role == "tool" and extra:
         flag = extra.get("is_error", _STATUS_IS_ERROR.get(str(extra.get("status"))))
         message.outcome = outcome_of(message.content, None if flag is None else bool(flag), extra.get("exit_code"))
-    elif message.role == "assistant" and not message.tool_calls:
+    elif extra and message.role == "assistant" and not message.tool_calls:
         _note_unread_output(message, extra)
 
 

@@ -17,6 +17,8 @@ from tracemill.model.token_arrays import read_sampling_mask, routing_array
 # The keys under which vLLM and SGLang return token ids, to a request that sets `return_token_ids`.
 ID_ARRAYS = {"prompt_token_ids": INT32, "token_ids": INT32, "response_token_ids": INT32}
 
+# Every key under which a server returns something about a reply's tokens, other than logprobs.
+_TOKEN_KEYS = frozenset((*ID_ARRAYS, "sampling_mask", "routed_experts", "sglext"))
 # What servers write where they have no logprob.
 _NO_LOGPROB = -9999.0
 # How vLLM writes a token for a request that sets `return_tokens_as_token_ids`.
@@ -89,16 +91,21 @@ def _chat_choice(choice: dict[str, Any], response: dict[str, Any]) -> Choice:
     reason = choice.get("finish_reason")
     if reason is not None and type(reason) is not str:
         raise BadRecord(f"`finish_reason` is {reason!r:.40}, which is not text")
+    logprobs = choice.get("logprobs")
+    entries = None if logprobs is None else _logprob_entries(expect(logprobs, dict, "`logprobs`"))
+    # OpenRouter reports an error in mid-reply beside an ordinary reason.
+    native_reason = "error" if choice.get("error") else choice.get("native_finish_reason")
     holders = [*_choice_holders(choice), response]
+    if all(map(_TOKEN_KEYS.isdisjoint, holders)):
+        return Choice(message, reason, entries, None, None, native_reason)
     mask = _first(holders, "sampling_mask")
     return Choice(
         message,
         reason,
-        logprobs=_logprob_entries(expect(choice.get("logprobs"), dict, "`logprobs`")),
+        logprobs=entries,
         prompt_ids=_first_ids(holders, "prompt_token_ids"),
         completion_ids=_first_ids(holders, "token_ids", "response_token_ids"),
-        # OpenRouter reports an error in mid-reply beside an ordinary reason.
-        native_finish_reason="error" if choice.get("error") else choice.get("native_finish_reason"),
+        native_finish_reason=native_reason,
         routing=_routing(holders),
         sampling_mask=read_sampling_mask(mask) if mask else None,
     )

@@ -35,7 +35,8 @@ class Reply(NamedTuple):
 
 def has_reply(response: dict[str, Any]) -> bool:
     """Returns whether a body has a list where one of the providers puts its reply."""
-    return list in map(type, map(response.get, ("choices", "output", "content")))
+    get = response.get
+    return type(get("choices")) is list or type(get("output")) is list or type(get("content")) is list
 
 
 def is_bare_message(logged: dict[str, Any]) -> bool:
@@ -65,11 +66,11 @@ def read_replies(response: dict[str, Any], output_tokens: int | None, max_tokens
         return []
     choices = choices_in(response)
     at_limit = len(choices) == 1 and type(max_tokens) is int and (output_tokens or 0) >= max_tokens > 0
-    has_all_ids = ids_add_up(choices, output_tokens)
     replies = []
     for choice in choices:
         reply = _read_choice(choice, response, at_limit)
-        replies.append(reply if has_all_ids and reply.completion_ids is not None else _set_ids_aside(reply))
+        has_all_ids = reply.completion_ids is not None and ids_add_up(choices, output_tokens)
+        replies.append(reply if has_all_ids else _set_ids_aside(reply))
     return replies
 
 
@@ -95,16 +96,17 @@ def mark_reply(rows: list[MessageRow], reason: str | None) -> None:
 def _read_choice(choice: Choice, response: dict[str, Any], at_limit: bool) -> Reply:
     rows = to_reply(choice.message)
     last = last_reply(rows)
-    keep_logprobs(last, choice.logprobs)
+    if choice.logprobs is not None:
+        keep_logprobs(last, choice.logprobs)
     last.sampling_mask = choice.sampling_mask
 
-    native = why_unfinished(choice.native_finish_reason)
-    if native == Incomplete.AT_LIMIT:
-        note_stop_reason(last, choice.native_finish_reason)
-    elif native and native != Incomplete.UNKNOWN_STOP:
-        last.incomplete = native
+    if native := why_unfinished(choice.native_finish_reason):
+        if native == Incomplete.AT_LIMIT:
+            note_stop_reason(last, choice.native_finish_reason)
+        elif native != Incomplete.UNKNOWN_STOP:
+            last.incomplete = native
     # A Responses item only says that it is incomplete. The response says why.
-    if last.incomplete == Incomplete.ABORTED and "output" in response and response.get("incomplete_details"):
+    if "output" in response and last.incomplete == Incomplete.ABORTED and response.get("incomplete_details"):
         last.incomplete = None
     note_stop_reason(last, choice.finish_reason)
     if has_cleared_results(response):

@@ -7,6 +7,11 @@ from tracemill.model.fields import expect
 from tracemill.model.jsontext import finite
 from tracemill.model.message import Call
 
+_COUNTS = (
+    *("prompt_tokens", "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),
+    *("completion_tokens", "output_tokens"),
+)
+
 
 class Usage(NamedTuple):
     """The token counts of one call. A count that was not given is None."""
@@ -31,16 +36,10 @@ def read_usage_counts(response: dict[str, Any]) -> Usage:
 
 def usage_of(logged: dict[str, Any]) -> Usage:
     """Reads OpenAI's usage, whose input count includes cached tokens, or Anthropic's, which leaves them out."""
-    get = logged.get
-    prompt = token_count(get("prompt_tokens"), "prompt_tokens")
-    fresh = token_count(get("input_tokens"), "input_tokens")
-    read = token_count(get("cache_read_input_tokens"), "cache_read_input_tokens")
-    written = token_count(get("cache_creation_input_tokens"), "cache_creation_input_tokens")
+    prompt, fresh, read, written, completion, output = token_counts(logged, *_COUNTS)
     if prompt is None and fresh is not None:
         prompt = fresh + (read or 0) + (written or 0)
-
-    completion = token_count(get("completion_tokens"), "completion_tokens")
-    output = token_count(get("output_tokens"), "output_tokens")
+    get = logged.get
     details = get("prompt_tokens_details") or get("input_tokens_details") or {}
     cached = token_count(details.get("cached_tokens", get("prompt_cache_hit_tokens", read)), "cached_tokens")
     return Usage(prompt, cached, written, output if completion is None else completion)
@@ -66,8 +65,11 @@ def token_count(logged: Any, name: str) -> int | None:
 
 def token_counts(usage: Any, *names: str) -> list[int | None]:
     """Returns the named counts of a usage object that has a log's own keys."""
-    usage = expect(usage, dict, "the usage")
-    return [token_count(usage.get(name), name) for name in names]
+    counts = list(map(expect(usage, dict, "the usage").get, names))
+    for count in counts:
+        if count is not None and (type(count) is not int or count < 0):
+            return list(map(token_count, counts, names))
+    return counts
 
 
 def total(*counts: int | None) -> int | None:

@@ -81,8 +81,10 @@ class TokenArrayDecoder:
         self._types = {key.encode(): dtype for key, dtype in types.items()}
         self._keys = frozenset(types)
         self._holders = holders
-        # The closing quote follows a letter, so it is not escaped: a match is always the end of a key.
-        self._opening = re.compile(rb'"(%s)": ?\[(?![\[\]{"])' % b"|".join(self._types))
+        # A search is quickest from its rarest byte, so this one looks back from the bracket. The closing quote follows
+        # a letter, so it is not escaped: a match is always the end of a key.
+        keys = (rb'(?<="(%s)":%s\[)' % (key, space) for key in self._types for space in (b"", b" "))
+        self._opening = re.compile(rb'\[(?<=[: ]\[)(?![\[\]{"])(?:%s)' % b"|".join(keys))
         self._mark = f"{uuid.uuid4().hex[:12]}:"
         self._placeholder = b'"%s%%d"' % self._mark.encode()
 
@@ -127,7 +129,7 @@ class TokenArrayDecoder:
                 break
             # If this bracket is not the array's own, the text is not valid JSON and the line is decoded whole.
             pieces += line[kept_from : at - 1], placeholder % len(texts)
-            by_key[found[1]].append(len(texts))
+            by_key[found[found.lastindex or 0]].append(len(texts))
             texts.append(line[at:end])
             kept_from = at = end + 1
         pieces.append(line[kept_from:])

@@ -1,6 +1,5 @@
 """Recognises a Claude Code log, and finds the ids that tie it to other files."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from io import BufferedReader, BytesIO
@@ -20,7 +19,8 @@ from tracemill.reading.head import Head
 NAME = "claude-code"
 
 _LINE_LIMIT = 64 << 20
-_LAST_LINES_KEPT = 8
+_BOUNDARY = b"compact_boundary"
+_LAST_LINES_TRIED = 8
 # A file may open with hundreds of these, or hold nothing else.
 _BOOKKEEPING = {
     "file-history-snapshot": {"messageId", "snapshot"},
@@ -89,10 +89,10 @@ def _scan(file: SourceFile) -> Outline:
     outline = Outline(session=stable_id(NAME, file.path))
     first: dict[str, Any] = {}
     roots: list[dict[str, Any]] = []
-    last_lines: deque[bytes] = deque(maxlen=_LAST_LINES_KEPT)
+    last: dict[str, Any] = {}
     for block in _blocks(file):
-        latest = list(islice(_lines_backwards(block, b'"parentUuid"'), _LAST_LINES_KEPT))
-        last_lines += reversed(latest)
+        last_lines = _objects(islice(_lines_backwards(block, b'"parentUuid"'), _LAST_LINES_TRIED))
+        last = next((line for line in last_lines if _text(line, "sessionId")), last)
         stream = BytesIO(block)
         if not first:
             for line in _objects(stream):
@@ -101,12 +101,13 @@ def _scan(file: SourceFile) -> Outline:
                     first = line
                     roots.append(line)
                     break
-        marked = list(_lines_backwards(block, b"compact_boundary", stream.tell()))
+        # Most blocks have no compaction, and a search forwards is several times as fast.
+        marked = list(_lines_backwards(block, _BOUNDARY, stream.tell())) if _BOUNDARY in block else []
         for line in _objects(reversed(marked)):
             if _text(line, "uuid") and line.get("subtype") == "compact_boundary":
                 roots.append(line)
     outline.roots = [_text(line.get("forkedFrom"), "messageUuid") or line["uuid"] for line in roots]
-    last = next((line for line in _objects(reversed(last_lines)) if _text(line, "sessionId")), first)
+    last = last or first
     # Some versions leave the parent's id on the lines that a fork copied.
     outline.session = _text(last, "sessionId") or outline.session
     source = _text(first.get("forkedFrom"), "sessionId") or _text(first, "sessionId")
