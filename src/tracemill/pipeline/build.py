@@ -20,6 +20,7 @@ from tracemill.options import Options
 from tracemill.options.hooks.hook import start_build
 from tracemill.options.hooks.program import FileCheck
 from tracemill.reading.listing import Listing
+from tracemill.reading.tokenizer import begin_loading
 
 # JSON cannot hold a name that is not UTF-8.
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
@@ -56,7 +57,7 @@ def run_build(
     # The viewer writes here. Applying the file unasked would make a build depend on more than its inputs and options.
     if warn and not options.verdicts and os.path.isfile(verdicts := f"{folder}.verdicts.jsonl"):
         warn(f"your verdicts are not applied, so what you judged bad is trained. Add --verdicts {verdicts}.")
-    with closing(LocalExecutor(options.workers, options.part_bytes)) as local:
+    with closing(LocalExecutor(options.workers, options.part_bytes, bool(options.tokenizer))) as local:
         # A first build has work for certain, so its workers start up while the rest of the files are listed.
         on_size = None if replaces_build or options.ray is not None else local.expect
         listing = Listing(sources, options.ignore, folder if replaces_build else None, on_size)
@@ -82,6 +83,8 @@ def _build(
             workspace.discard()
             manifest = read_manifest(folder)
             return Outcome(manifest, manifest["warnings"], {})
+        if options.tokenizer:
+            begin_loading(options.tokenizer)
         earlier = State() if options.fresh else workspace.state
         executor = local if options.ray is None else open_executor(options, _one_file_per_source(listing))
         with closing(executor):

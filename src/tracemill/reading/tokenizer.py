@@ -10,7 +10,7 @@ import re
 import subprocess
 import sys
 from datetime import date
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -46,15 +46,18 @@ def load_tokenizer(options: Options) -> Any:
         except (OSError, ValueError) as error:
             raise TracemillError(f"{options.chat_template}: cannot read the chat template: {error}") from None
     name = options.tokenizer or ""
-    # These are part of the cache's key, so that a folder which has changed is loaded again.
-    files = os.scandir(name) if os.path.isdir(name) else ()
-    file_times = tuple(sorted((file.name, file.stat().st_mtime_ns) for file in files))
-    tokenizer = _with_template(name, template, file_times)
+    tokenizer = _with_template(name, template, _file_times(name))
     if not tokenizer.chat_template and "sft-tokens" in options.named_views:
         raise TracemillError(f"the tokenizer {name} has no chat template. Give one with --chat-template FILE")
     if options.chat_template:
         _check_syntax(tokenizer, options.chat_template)
     return tokenizer
+
+
+def begin_loading(name: str) -> None:
+    """Gives a later `load_tokenizer` a head start, where another process does the loading."""
+    if find_spec("transformers"):
+        _loader(name, _file_times(name))
 
 
 def tokenizer_fingerprint(options: Options) -> str:
@@ -84,34 +87,58 @@ def stored_tokenizer(blob: Blob) -> Any:
     return _latest_stored[1]
 
 
+def _file_times(name: str) -> object:
+    """Returns what a cache's key must hold beside the name, so that a folder which has changed is loaded again."""
+    files = os.scandir(name) if os.path.isdir(name) else ()
+    return tuple(sorted((file.name, file.stat().st_mtime_ns) for file in files))
+
+
 @lru_cache(2)
 def _with_template(name: str, template: str | None, file_times: object) -> Any:
     """Returns a copy of the tokenizer with this template, or with its own if `template` is None."""
-    tokenizer = copy.copy(_pretrained(name, file_times))
+    require_extra("transformers", "tokenize", "--tokenizer")
+    tokenizer = copy.copy(_loader(name, file_times).tokenizer)
     tokenizer.chat_template = _with_fixed_date(tokenizer.chat_template if template is None else template)
     return tokenizer
 
 
 @lru_cache(2)
-def _pretrained(name: str, file_times: object) -> Any:
-    """Loads a tokenizer, and checks that it gives character offsets."""
-    require_extra("transformers", "tokenize", "--tokenizer")
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    if "torch" in sys.modules or not find_spec("torch"):
-        tokenizer = _from_pretrained(name)
-    else:
-        # AutoTokenizer imports torch if it can, which takes seconds. Hiding it here would break a caller's models.
-        command = [sys.executable, "-c", _WITHOUT_TORCH, name, *sys.path]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
-            # Unpickling needs this, and it takes a second that would otherwise come after the wait.
-            import_module("transformers")
-            pickled, _ = child.communicate()
-        tokenizer = pickle.loads(pickled) if child.returncode == 0 else f"status {child.returncode}."
-    if type(tokenizer) is str:
-        raise TracemillError(f"cannot load the tokenizer {name}: {tokenizer} Give a model's name or a folder.")
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise TracemillError(f"the tokenizer {name} gives no character offsets. Use one with a tokenizer.json.")
-    return _for_encoding(tokenizer)
+def _loader(name: str, file_times: object) -> "_Loader":
+    return _Loader(name)
+
+
+class _Loader:
+    """Loads one tokenizer, beginning when it is made.
+
+    AutoTokenizer imports torch if it can, which takes seconds. Hiding torch here would break a caller's models, so
+    another process does the loading.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._child: subprocess.Popen[bytes] | None = None
+        if "torch" not in sys.modules and find_spec("torch"):
+            command = [sys.executable, "-c", _WITHOUT_TORCH, name, *sys.path]
+            self._child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The tokenizer, checked to give character offsets. After a failure, it is loaded afresh in this process."""
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        name, child, self._child = self._name, self._child, None
+        if child is None:
+            found = _from_pretrained(name)
+        else:
+            with child:
+                # Unpickling needs this, and it takes a second that would otherwise come after the wait.
+                import_module("transformers")
+                pickled, _ = child.communicate()
+            found = pickle.loads(pickled) if child.returncode == 0 else f"status {child.returncode}."
+        if type(found) is str:
+            raise TracemillError(f"cannot load the tokenizer {name}: {found} Give a model's name or a folder.")
+        if not hasattr(found, "backend_tokenizer"):
+            raise TracemillError(f"the tokenizer {name} gives no character offsets. Use one with a tokenizer.json.")
+        return _for_encoding(found)
 
 
 def _for_encoding(tokenizer: Any) -> Any:

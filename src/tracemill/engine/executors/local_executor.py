@@ -22,22 +22,26 @@ from tracemill.storage.blobs import BlobStore
 
 T = TypeVar("T")
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from tracemill.engine.executors.worker import main; main()"
+_START = "import sys; sys.path[:] = sys.argv[2:]; from tracemill.engine.executors.worker import main; main(sys.argv[1])"
 ONE_THREAD = dict.fromkeys(("POLARS_MAX_THREADS", "OMP_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
 
 
 class LocalExecutor:
-    """An `Executor` that starts worker processes only when there is enough work for them."""
+    """An `Executor` that starts worker processes only when there is enough work for them.
 
-    def __init__(self, workers: int | None, part_bytes: int) -> None:
+    With `has_tokenizer`, they import transformers while they wait for their first task.
+    """
+
+    def __init__(self, workers: int | None, part_bytes: int, has_tokenizer: bool = False) -> None:
         self._most_workers, self._part_bytes = workers or usable_cores(), part_bytes
+        self._imports = ["transformers"] if has_tokenizer else []
         self._workers: list[Worker] = []
 
     def expect(self, weight: int) -> None:
         """Starts workers for work of this weight. Starting one takes about as long as reading two parts."""
         parts = weight // self._part_bytes
         if parts > 2 and (wanted := min(self._most_workers, parts)) > 1:
-            self._workers += [Worker() for _ in range(wanted - len(self._workers))]
+            self._workers += [Worker(self._imports) for _ in range(wanted - len(self._workers))]
 
     def run(self, tasks: Sequence[Task], store: BlobStore) -> Iterator[tuple[int, Result]]:
         if len(tasks) > 1 and self._most_workers > 1 and all(task.light for task in tasks):
@@ -94,10 +98,10 @@ def _wait_for_next(finished: "queue.SimpleQueue[T]") -> T:
 
 
 class Worker:
-    """A worker process, which runs one task at a time."""
+    """A worker process, which runs one task at a time. It first imports the modules named in `imports`."""
 
-    def __init__(self) -> None:
-        self._closed = False
+    def __init__(self, imports: Sequence[str] = ()) -> None:
+        self._imports, self._closed = imports, False
         self._lock = threading.Lock()
         self._process = self._start()
 
@@ -135,9 +139,8 @@ class Worker:
         with self._lock:
             _kill(self._process)
 
-    @staticmethod
-    def _start() -> "subprocess.Popen[bytes]":
-        command = [sys.executable, "-c", _START, *sys.path]
+    def _start(self) -> "subprocess.Popen[bytes]":
+        command = [sys.executable, "-c", _START, " ".join(self._imports), *sys.path]
         with _interrupt_held():
             return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | ONE_THREAD)
 

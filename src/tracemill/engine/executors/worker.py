@@ -59,8 +59,8 @@ def _receive(requests: BinaryIO, inbox: "queue.SimpleQueue[bytes]") -> None:
     _exit(0)
 
 
-def main() -> None:
-    """Serves tasks until the driver ends."""
+def main(imports: str) -> None:
+    """Serves tasks until the driver ends. `imports` names further modules that the tasks will need."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
@@ -74,8 +74,11 @@ def main() -> None:
     # The driver is still importing, so this time is free. A plug-in that fails will do so again in a task.
     import_module("tracemill.pipeline.read.parse")
     import_module("tracemill.pipeline.views")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     with suppress(Exception):
         import_module("tracemill.adapters.registry").adapters()
+        for name in imports.split():
+            import_module(name)
     while True:
         request = inbox.get()
         try:

@@ -56,8 +56,7 @@ class Encoder:
             if token.content == tokenizer.eos_token
             or (token.content in template and (token.special or token.content.startswith(("<|", "<｜"))))
         )
-        # The mark is escaped too, so that a log which spells it loses nothing.
-        self._spelled = _first_characters([*self.control_tokens, _MARK])
+        self._spelled = _first_characters(self.control_tokens) if self.control_tokens else None
         self._cut_before = self._cutting_pattern()
         self._cache: dict[str, np.ndarray] = {}
         self._cached_characters = self._tokenized_characters = 0
@@ -65,7 +64,9 @@ class Encoder:
     def escaped(self, value: Any) -> Any:
         """Returns a JSON value whose texts and keys spell no control token."""
         if type(value) is str:
-            return self._spelled.sub(_with_mark, value)
+            # The mark is escaped too, so that a log which spells it loses nothing.
+            text = value.replace(_MARK, _MARK[0] + _MARK + _MARK[1:])
+            return self._spelled.sub(_with_mark, text) if self._spelled else text
         if type(value) is dict:
             return {self.escaped(key): self.escaped(item) for key, item in value.items()}
         return list(map(self.escaped, value)) if type(value) is list else value

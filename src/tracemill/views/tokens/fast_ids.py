@@ -5,7 +5,6 @@ on odd text, and each character in several contexts. All else is left to the rea
 """
 
 import random
-import re
 import string
 import unicodedata
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ import numpy as np
 # A pattern that splits text into words would cut this differently for a letter, a capital, a digit, a space or a sign.
 _CONTEXTS = "a{0}b {0}{0}'s.{0}the 1{0}2345{0}The  {0}\n\n{0}.\n'{0}e"
 _ODD_PARTS = [*string.printable, *" " * 20, *"\n" * 5, "\r\n", "    ", "'s", "'LL", "the", "Word", "1234", "===="]
-_NOT_COMMON = re.compile(r"[^\t\n\r -~]")
+_COMMON = bytes([*b"\t\n\r", *range(ord(" "), ord("~") + 1)])
 
 
 class FastIds:
@@ -44,7 +43,7 @@ class FastIds:
 
     def takes(self, text: str) -> bool:
         """Checks that a text has no character on which the two differ, and nothing for a normalizer to join."""
-        rare = set(_NOT_COMMON.findall(text))
+        rare = set(text.encode().translate(None, _COMMON).decode())
         if new := sorted(rare - self._tried):
             verdicts = self._agrees(list(map(_CONTEXTS.format, new)))
             self._differing.update(character for character, agrees in zip(new, verdicts, strict=True) if not agrees)

@@ -10,6 +10,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
+import msgspec
+from xxhash import xxh3_128_digest
+
 from tracemill.views.reasons import Reason
 from tracemill.views.tokens.encoder import Encoder, encoder_of
 from tracemill.views.trainer_json import (
@@ -25,6 +28,7 @@ from tracemill.views.trainer_json import (
 Reshaping = Callable[[list[MessageDict]], list[MessageDict]]
 
 _MARK = re.compile(r"tracemillmark\d+x")
+_RENDERS_KEPT, _LONGEST_KEPT = 32, 1 << 18
 _REASONING = "reasoning (--no-reasoning keeps such turns without it)"
 _REPLY_TEXT = "the reply's text"
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
@@ -90,8 +94,17 @@ class Template(NamedTuple):
         """Returns the template's text for these messages."""
         for part in self.dialect.partings:
             messages = part(messages)
-        text = self.tokenizer.apply_chat_template(messages, tools=self.tools or None, tokenize=False, **settings)
-        return cast(str, text)
+        # A row is rendered to see that it fits, and soon again to make it.
+        latest = _renders_of(self.tokenizer)
+        key = xxh3_128_digest(msgspec.json.encode((messages, self.tools, settings)))
+        if key not in latest:
+            text = self.tokenizer.apply_chat_template(messages, tools=self.tools or None, tokenize=False, **settings)
+            if len(text) > _LONGEST_KEPT:
+                return cast(str, text)
+            if len(latest) >= _RENDERS_KEPT:
+                del latest[next(iter(latest))]
+            latest[key] = text
+        return latest[key]
 
     def missing_stop(self, reply: MessageDict) -> str:
         """Returns the token at which the model ends this reply, if the template does not write it."""
@@ -154,6 +167,12 @@ class Template(NamedTuple):
             if short_prompt.endswith(dialect.generation_prompt) and full.endswith(dialect.generation_prompt + written):
                 return prompt, written
         return prompt, ""
+
+
+@lru_cache(2)
+def _renders_of(tokenizer: Any) -> dict[bytes, str]:
+    """Returns a tokenizer's latest renders, oldest first, by a hash of what was rendered."""
+    return {}
 
 
 def fitted(tokenizer: Any, messages: list[MessageDict], tools: list[ToolDict]) -> tuple[Template, list[MessageDict]]:
