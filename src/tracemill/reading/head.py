@@ -19,8 +19,9 @@ from tracemill.reading.token_json import Decoded
 HEAD_BYTES = 64 << 10
 _LINES_SEARCHED = 200
 _BYTES_SEARCHED = 16 << 20
-_JSON_LINE = re.compile(rb'^[ \t]*\{[ \t]*"', re.MULTILINE)
-_KEY = re.compile(rb'"([^"\\]{1,100}+)"\s*+:')
+_JSON_LINE = re.compile(rb'\n[ \t]*+\{[ \t]*+"')
+# Keys are sought backwards from their colons, which are far fewer than quotes.
+_KEY_BACKWARDS = re.compile(rb':\s*+"([^"\\]{1,100}+)"')
 _SAMPLE_RECORDS = 8
 _SAMPLE_BYTES = 32 << 20
 # An array that ends on its first line, with objects on the next, is only a bad line of JSONL.
@@ -56,7 +57,7 @@ class Head:
         # An export of spans may be one record of any size. Its keys tell what it is, so it is not decoded.
         self._lists_spans = _opens_list_of_spans(self.data)
         # The JSON objects among the first lines.
-        self.records = self._read_records(1) if not self._lists_spans and _JSON_LINE.search(self.data) else []
+        self.records = self._read_records(1) if not self._lists_spans and _JSON_LINE.search(b"\n" + self.data) else []
 
     def widen(self) -> bool:
         """Reads more records, and tells whether there were any."""
@@ -162,7 +163,7 @@ class Head:
 
 
 def _keys_in(data: bytes) -> set[str]:
-    return {key.decode(errors="replace") for key in set(_KEY.findall(data))}
+    return {key[::-1].decode(errors="replace") for key in set(_KEY_BACKWARDS.findall(data[::-1]))}
 
 
 def _opens_list_of_spans(data: bytes) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from tracemill.adapters.calls.otel import first_filled, stop_reasons_in, tools_in
 from tracemill.adapters.calls.span_bodies import Bodies
 from tracemill.adapters.calls.spans import Span, SpanKind, span_adapter, span_time
+from tracemill.adapters.calls.vocabularies import first_filled, stop_reasons_in, tools_in
 from tracemill.model.fields import expect, identifier
 from tracemill.model.incomplete import Gap
 from tracemill.model.jsontext import finite

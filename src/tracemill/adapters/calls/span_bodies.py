@@ -17,6 +17,8 @@ from tracemill.providers.blocks import split_content
 from tracemill.providers.frameworks import calls_without_arguments, replies_in, system_text
 from tracemill.providers.stop_reasons import note_stop_reason, why_unfinished
 
+_SCRUBBED = "[Scrubbed due to '"
+
 
 @dataclass(slots=True)
 class Bodies:
@@ -134,8 +136,10 @@ def _adopt_result_ids(reply: Message, results: list[Message]) -> None:
 
 def _is_scrubbed(message: Message) -> bool:
     """Checks whether Logfire put its placeholder into a message's text or arguments."""
-    texts = (message.content or "", *(call.arguments for call in message.tool_calls or ()))
-    return any("[Scrubbed due to '" in text for text in texts)
+    for call in message.tool_calls or ():
+        if _SCRUBBED in call.arguments:
+            return True
+    return _SCRUBBED in (message.content or "")
 
 
 def _respelled(arguments: str) -> str:

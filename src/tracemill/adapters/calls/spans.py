@@ -99,7 +99,7 @@ def span_adapter(
     def recognise(head: Head) -> Recognised | None:
         if not is_mine(head):
             return None
-        starts = (span_time(start.decode()) for start in _START.findall(head.data))
+        starts = (span_time(start.decode()) for start in set(_START.findall(head.data)))
         return Recognised("spans", str(min(filter(None, starts), default=0.0)))
 
     def read(unit: Unit, sink: Sink) -> None:
