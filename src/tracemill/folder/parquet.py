@@ -14,10 +14,10 @@ SHARD_BYTES = 256 << 20
 # A trace of this size is large enough that each copy of it shows in a process's peak memory.
 LARGE_BYTES = 24 << 20
 
-# Short values that repeat and that people filter on. Everything else is quicker without dictionary and statistics.
-_KEY_COLUMNS = frozenset(
-    "run_id episode_id trace_id group_id task_key node_id path role type model agent scope side status reward".split()
-)
+# The columns that people filter on have statistics, and those of them with few values have a dictionary too.
+# Everything else is quicker without either.
+_FEW_VALUES = frozenset("run_id node_id path role type model agent scope side status".split())
+_KEY_COLUMNS = _FEW_VALUES | {"episode_id", "trace_id", "group_id", "task_key", "reward"}
 # Measured as the quickest, and as small as any.
 _ENCODINGS = {INTS: "BYTE_STREAM_SPLIT", FLOATS: "BYTE_STREAM_SPLIT", BOOLS: "PLAIN"}
 
@@ -34,7 +34,7 @@ class ParquetFile:
             "compression_level": 1,
             "write_batch_size": 1 << 14,
             "data_page_size": 4 << 20,
-            "use_dictionary": keys,
+            "use_dictionary": [name for name in keys if name in _FEW_VALUES],
             "write_statistics": keys,
             "column_encoding": {f"{f.name}.list.element": _ENCODINGS[f.type] for f in schema if f.type in _ENCODINGS},
         }
