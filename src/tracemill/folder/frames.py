@@ -34,7 +34,8 @@ def gather(all_shards: Mapping[int, Shard], table: str, columns: Sequence[str]) 
     """Returns columns of a table over all shards, with `shard` and `row`."""
     holding = {number: shard for number, shard in all_shards.items() if table in shard} or {0: {}}
     with ThreadPoolExecutor(_READING_THREADS) as threads:
-        parts = list(threads.map(lambda shard: shards.read(shard, table, columns), holding.values()))
+        each = threads.map if len(holding) > _READING_THREADS else map
+        parts = list(each(lambda shard: shards.read(shard, table, columns), holding.values()))
     sizes = [part.num_rows for part in parts]
     rows = np.concatenate([np.arange(size, dtype=np.uint32) for size in sizes])
     numbers = np.repeat(np.array(list(holding), np.uint32), sizes)

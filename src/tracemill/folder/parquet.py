@@ -53,7 +53,7 @@ class ParquetFile:
         return self._store.put(self._path, self.rows)
 
 
-def release_freed(size: int) -> None:
+def release_freed(size: int = LARGE_BYTES) -> None:
     """Gives freed memory back to the system if `size` is large, since big buffers cannot reuse scattered room."""
     if size >= LARGE_BYTES:
         pa.system_memory_pool().release_unused()

@@ -12,6 +12,7 @@ from tracemill.engine.state import options_key
 from tracemill.engine.tasks import Result, Task
 from tracemill.folder.manifest import ViewEntry
 from tracemill.folder.media import Media
+from tracemill.folder.parquet import release_freed
 from tracemill.folder.paths import DECISIONS, EDITS, decisions_path, edits_path, view_path
 from tracemill.folder.shards import Shard, content_of, view_files, weight_of
 from tracemill.model.ids import stable_id
@@ -108,6 +109,9 @@ def _tasks(
     settings = options.view_names, options_key(options, "views"), options.tokenizer and tokenizer_fingerprint(options)
     supplies = read_supplies(options)
     tokenizer = store_tokenizer(options, store) if options.tokenizer else None
+    # Loading and storing a tokenizer leave as much memory again, which the workers will need.
+    if tokenizer:
+        release_freed()
     # Messages name their attachments by hash, so no key needs to hold these files.
     media = Media.of_shards(shards.values())
     hook_names = "".join(f"--transform {hook}, " for hook in options.transform)

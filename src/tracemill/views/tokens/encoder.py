@@ -15,6 +15,7 @@ from uuid import uuid4
 
 import numpy as np
 
+from tracemill.folder.parquet import release_freed
 from tracemill.views.tokens.fast_ids import FastIds, is_byte_level
 
 # The label of a token that is not trained.
@@ -175,7 +176,10 @@ class Encoder:
 
     @cached_property
     def _fast(self) -> FastIds | None:
-        return FastIds.of(self._backend)
+        fast = FastIds.of(self._backend)
+        # Making it takes twice the memory that it keeps.
+        release_freed()
+        return fast
 
     @cached_property
     def _token_bytes(self) -> np.ndarray | None:
