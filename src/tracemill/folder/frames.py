@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -26,20 +27,22 @@ _READING_THREADS = 4
 
 def shard_frame(number: int, shard: Shard, table: str, columns: Sequence[str]) -> pl.DataFrame:
     """Returns columns of one shard's table, with `shard` and `row`, which say where each row lies."""
-    frame = pl.DataFrame(shards.read(shard, table, columns))
-    return frame.with_row_index("row").with_columns(shard=pl.lit(number, pl.UInt32))
+    return gather({number: shard}, table, columns)
 
 
 def gather(all_shards: Mapping[int, Shard], table: str, columns: Sequence[str]) -> pl.DataFrame:
     """Returns columns of a table over all shards, with `shard` and `row`."""
     holding = {number: shard for number, shard in all_shards.items() if table in shard} or {0: {}}
-    with ThreadPoolExecutor(_READING_THREADS) as threads:
-        each = threads.map if len(holding) > _READING_THREADS else map
-        parts = list(each(lambda shard: shards.read(shard, table, columns), holding.values()))
+    read = partial(shards.read, table=table, columns=columns)
+    if len(holding) > _READING_THREADS:
+        with ThreadPoolExecutor(_READING_THREADS) as threads:
+            parts = list(threads.map(read, holding.values()))
+    else:
+        parts = list(map(read, holding.values()))
     sizes = [part.num_rows for part in parts]
     rows = np.concatenate([np.arange(size, dtype=np.uint32) for size in sizes])
     numbers = np.repeat(np.array(list(holding), np.uint32), sizes)
-    return pl.DataFrame(pa.concat_tables(parts)).select(pl.Series("row", rows), pl.all(), pl.Series("shard", numbers))
+    return pl.DataFrame(pa.concat_tables(parts).add_column(0, "row", [rows]).append_column("shard", [numbers]))
 
 
 def frames_of(all_shards: Mapping[int, Shard], table: str, columns: Sequence[str]) -> Iterator[pl.DataFrame]:

@@ -3,9 +3,10 @@
 A shard is one file per table, all with the same number. A trace's rows lie in one shard, in order.
 """
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -24,6 +25,7 @@ from tracemill.storage.blobs import Blob
 Shard = dict[str, Blob]
 
 ROW_TYPES = TABLES | WORKING
+_SMALL_FILE = 128 << 10
 
 
 def shards_in(files: Mapping[str, Blob]) -> dict[int, Shard]:
@@ -59,12 +61,22 @@ def view_splits(files: Mapping[str, Blob], view: str, shares: Iterable[str]) -> 
 def open_parquet(blob: Blob) -> Iterator[pq.ParquetFile]:
     """Opens a file of a folder. Columns that were added since it was written read as null."""
     remote = storage.is_remote(blob.location)
+    # A local file that is named by its checksum is a build's own work, which its stages read again and again.
+    if not remote and blob.size <= _SMALL_FILE and blob.location.endswith(f"/{blob.sha256}"):
+        yield _small_file(blob.location, threading.get_ident())
+        return
     with storage.open_read(blob.location) if remote else pa.OSFile(blob.location) as file:
         try:
             parquet = pq.ParquetFile(file, pre_buffer=False)
         except pa.ArrowInvalid as error:
             raise TracemillError(f"{blob.location} is damaged ({error}). Build it again with --fresh.") from None
         yield _with_added_columns(parquet, blob.location)
+
+
+@lru_cache(32)
+def _small_file(location: str, thread: int) -> pq.ParquetFile:
+    """Keeps a file open in memory, since opening it takes longer than reading a column. Each thread has its own."""
+    return pq.ParquetFile(pa.BufferReader(storage.read_bytes(location)), pre_buffer=False)
 
 
 def row_groups(blob: Blob | None, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:

@@ -99,7 +99,7 @@ def _joined(spans: pl.DataFrame, key: list[str]) -> pl.DataFrame:
 def run_times(all_shards: Mapping[int, Shard]) -> list[RunTimes]:
     """Returns the times of the runs that timed evaluations or generations, ordered by seed and then by path."""
     runs = gather(all_shards, "runs", ["run_id", "format", "seed", "path"])
-    if "walltime" not in runs["format"] and not any("timings" in shard for shard in all_shards.values()):
+    if "walltime" not in runs["format"].to_list() and not any("timings" in shard for shard in all_shards.values()):
         return []
     columns = ["run_id", "trace_id", "scope", "side", "parallel_workers", "wall_seconds"]
     parts = (shard_frame(number, shard, "timings", columns) for number, shard in _with_timings(all_shards).items())

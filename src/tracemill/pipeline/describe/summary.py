@@ -96,12 +96,15 @@ def _run_sections(all_shards: Mapping[int, Shard]) -> list[str]:
     if runs.is_empty():
         return []
     listed = runs.head(_ROWS_SHOWN)
-    ideas = gather(all_shards, "ideas", ["run_id", "gain"])
-    idea_figures = ideas.group_by("run_id").agg(ideas=pl.len(), best=col("gain").max())
-    for figures in (_trace_figures(all_shards, listed["run_id"]), idea_figures):
-        listed = listed.join(figures, on="run_id", how="left", maintain_order="left")
-    has_figures = {name: col(name).is_not_null().any() for name in _RUN_COLUMNS} | {"scored": col("scored").sum() > 0}
-    shown = [name for name, holds in listed.select(**has_figures).row(0, named=True).items() if holds]
+    figures = [_trace_figures(all_shards, listed["run_id"])]
+    if any("ideas" in shard for shard in all_shards.values()):
+        ideas = gather(all_shards, "ideas", ["run_id", "gain"])
+        figures.append(ideas.group_by("run_id").agg(ideas=pl.len(), best=col("gain").max()))
+    for frame in figures:
+        listed = listed.join(frame, on="run_id", how="left", maintain_order="left")
+    shown = [name for name in _RUN_COLUMNS if name in listed.columns and listed[name].count()]
+    if "scored" in shown and not listed["scored"].sum():
+        shown.remove("scored")
     table = markdown_table([_RUN_COLUMNS[name] for name in shown], listed.select(shown).rows())
     return ["## Runs", table, *_note_on_rest(runs.height, "runs")]
 

@@ -10,6 +10,7 @@ from tracemill.folder.frames import gather
 from tracemill.folder.shards import Shard
 
 _PLACE = ["shard", "row"]
+_KEYS = {"runs": "run_id", "episodes": "episode_id", "traces": "trace_id"}
 
 
 class Repeats(NamedTuple):
@@ -25,8 +26,14 @@ class Repeats(NamedTuple):
     timings: pl.DataFrame
 
 
+_NO_ROWS = pl.DataFrame(schema={"shard": pl.UInt32, "row": pl.UInt32, "path": pl.String, "contributes": pl.Boolean})
+_NO_REPEATS = Repeats(*[_NO_ROWS] * len(Repeats._fields))
+
+
 def find_repeats(shards: Mapping[int, Shard], origins: Mapping[int, int]) -> Repeats:
     """Returns the copies that go. `origins` numbers the shards by their built folder, and is empty if none has one."""
+    if not origins and all(_is_unique(shards, table, key) for table, key in _KEYS.items()):
+        return _NO_REPEATS
     origin = col("shard").replace_strict(origins, return_dtype=pl.Int32) if origins else pl.lit(0)
     if origins:
         lesser, homes = _lesser_copies(shards, origin)
@@ -40,6 +47,13 @@ def find_repeats(shards: Mapping[int, Shard], origins: Mapping[int, int]) -> Rep
     runs = runs.filter(~col("run_id").is_first_distinct())
     episodes, traces = _repeated_episodes_and_traces(shards, origin, homes)
     return Repeats(runs, episodes, traces, **lesser)
+
+
+def _is_unique(shards: Mapping[int, Shard], table: str, key: str) -> bool:
+    if sum(shard[table].rows or 0 for shard in shards.values() if table in shard) < 2:
+        return True
+    values = gather(shards, table, [key])[key]
+    return values.n_unique() == len(values)
 
 
 def _lesser_copies(shards: Mapping[int, Shard], origin: pl.Expr) -> tuple[dict[str, pl.DataFrame], pl.DataFrame]:
@@ -62,9 +76,8 @@ def _repeated_episodes_and_traces(
     shards: Mapping[int, Shard], origin: pl.Expr, homes: pl.DataFrame
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Returns the episodes and the traces that go. `homes` has the shard in which each run's ideas stay."""
-    traces, episodes = gather(shards, "traces", ["trace_id"]), gather(shards, "episodes", ["episode_id"])
-    if traces["trace_id"].n_unique() == traces.height and episodes["episode_id"].n_unique() == episodes.height:
-        return episodes.clear().with_columns(path=pl.lit(""), contributes=False), traces.clear()
+    if _is_unique(shards, "traces", "trace_id") and _is_unique(shards, "episodes", "episode_id"):
+        return _NO_ROWS, _NO_ROWS
 
     # A record supersedes only those of its own origin: a built folder may hold just a part of the episode.
     episodes = gather(shards, "episodes", ["episode_id", "path"]).with_columns(origin=origin)

@@ -74,11 +74,15 @@ def guessed_rewards(shards: Mapping[int, Shard]) -> pl.DataFrame:
     """
     frames = []
     for frame in frames_of(shards, "traces", ["run_id", "group_id", "format", "rewards"]):
+        if not frame["rewards"].count() or set(frame["format"].unique()).issubset(_WEIGHTED_FORMATS):
+            continue
         frame = frame.filter(~col("format").is_in(_WEIGHTED_FORMATS)).with_columns(
             only=col("rewards").str.extract(_ONLY_SCORE),
             several=_IS_UNCHOSEN & ~col("rewards").str.contains('"reward":', literal=True),
         )
         frames.append(frame.filter(col("several") | ~col("only").is_in(_VERDICTS)).drop("format", "rewards"))
+    if not frames:
+        return pl.DataFrame()
     traces = pl.concat(frames)
     in_doubt = col("several").any().over("run_id") | (col("only").drop_nulls().n_unique().over("group_id") > 1)
     doubtful = traces.filter(col("only").is_not_null() & in_doubt)
@@ -110,7 +114,10 @@ def unchosen_score_warnings(shards: Mapping[int, Shard]) -> list[str]:
     names: dict[str, set[str]] = defaultdict(set)
     rewarded: set[str] = set()
     for traces in frames_of(shards, "traces", ["run_id", "reward", "rewards"]):
-        rewarded.update(traces.drop_nulls("reward")["run_id"].unique())
+        if traces["reward"].count():
+            rewarded.update(traces.drop_nulls("reward")["run_id"].unique())
+        if not (traces["rewards"].count() and traces["reward"].has_nulls()):
+            continue
         unchosen = traces.filter(col("reward").is_null() & _IS_UNCHOSEN)
         # Without their values, the entries of a run are few.
         layouts = unchosen.select("run_id", col("rewards").str.replace_all(r'"score":[-+.\deE]+', '"score":0')).unique()

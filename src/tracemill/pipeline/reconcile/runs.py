@@ -19,7 +19,10 @@ _TABLES_OF_A_RUN = ("episodes", "traces", "calls", "events", "ideas", "timings")
 
 def join_recordings(shards: Mapping[int, Shard]) -> dict[int, Amendment]:
     """Returns the changes that make one run of the rollouts, episodes, ideas and timings in one folder."""
-    runs = gather(shards, "runs", ["run_id", "format", "path"]).filter(col("format").is_in(RECORDED_FORMATS))
+    runs = gather(shards, "runs", ["run_id", "format", "path"])
+    if len(set(runs["format"].unique()).intersection(RECORDED_FORMATS)) < 2:
+        return {}
+    runs = runs.filter(col("format").is_in(RECORDED_FORMATS))
     # Several runs of one format have ids of their own, and the rest of their folder could belong to any.
     runs = runs.filter(col("run_id").n_unique().over("path", "format") == 1, col("path").n_unique().over("run_id") == 1)
     runs = runs.filter(col("run_id").n_unique().over("path") > 1)
@@ -50,10 +53,14 @@ def join_recordings(shards: Mapping[int, Shard]) -> dict[int, Amendment]:
 
 def plan_names(shards: Mapping[int, Shard], repeats: pl.DataFrame, amendments: dict[int, Amendment]) -> None:
     """Gives runs of one name names of their own. `repeats` has the rows of `runs` that go."""
-    runs = gather(shards, "runs", ["run_id", "name", "path"]).drop_nulls("name")
-    runs = runs.join(repeats, on=["shard", "row"], how="anti", maintain_order="left")
-    names = distinct_names(runs.select("run_id", "name", "path").iter_rows())
-    for number, run_id, name in runs.select("shard", "run_id", "name").iter_rows():
+    gone = set(zip(repeats["shard"], repeats["row"], strict=True))
+    runs = [
+        (number, run_id, name, path)
+        for row, run_id, name, path, number in gather(shards, "runs", ["run_id", "name", "path"]).iter_rows()
+        if name is not None and (number, row) not in gone
+    ]
+    names = distinct_names(run[1:] for run in runs)
+    for number, run_id, name, _ in runs:
         if names[run_id] != name:
             amendments[number].runs[run_id] = {"name": names[run_id]}
 

@@ -50,9 +50,9 @@ def reconcile(
     for table, frame in repeats._asdict().items():
         for number, part in rows_by_shard(frame).items():
             amendments[number].repeats[table] = part["row"].to_list()
-    _count_as_skipped(
-        read.counts, repeats.episodes.filter(~col("contributes")), "another record holds the same episode"
-    )
+    if repeats.episodes.height:
+        idle = repeats.episodes.filter(~col("contributes"))
+        _count_as_skipped(read.counts, idle, "another record holds the same episode")
     plan_names(shards, repeats.runs, amendments)
     plan_redone_groups(shards, amendments)
     _plan_annotations(shards, read.counts, amendments)
@@ -72,9 +72,9 @@ def _plan_annotations(
     shards: Mapping[int, Shard], counts: Mapping[str, FileCounts], amendments: dict[int, Amendment]
 ) -> None:
     """Gives each shard the files that hold annotations of its traces."""
-    notes = gather(shards, "annotations", ["trace_id", "path"])
-    if notes.is_empty():
+    if not any("annotations" in shard for shard in shards.values()):
         return
+    notes = gather(shards, "annotations", ["trace_id", "path"])
     traces = gather(shards, "traces", ["trace_id"]).select("trace_id", target="shard")
     orphans = notes.join(traces, on="trace_id", how="anti")
     _count_as_skipped(counts, orphans, "it annotates a trace that is not in the logs")

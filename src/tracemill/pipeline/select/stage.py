@@ -136,9 +136,10 @@ def _kto_growth_warning(traces: pl.DataFrame, shards: Mapping[int, Shard], optio
 
 def _trl_evaluation_warnings(shards: Mapping[int, Shard]) -> list[str]:
     """Returns a warning for each TRL run whose files may hold an evaluation, which names the steps in doubt."""
-    runs = gather(shards, "runs", ["run_id", "format", "path"]).filter(format="trl")
-    if runs.is_empty():
+    runs = gather(shards, "runs", ["run_id", "format", "path"])
+    if "trl" not in runs["format"].to_list():
         return []
+    runs = runs.filter(format="trl")
     traces = gather(shards, "traces", ["run_id", "step", "phase", "held_out"])
     in_doubt = traces.filter(col("phase").is_null()).drop_nulls("step").join(runs, on="run_id")
     by_run = in_doubt.group_by("path", held=col("held_out").is_not_null()).agg(col("step").unique().sort())
