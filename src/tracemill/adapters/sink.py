@@ -74,12 +74,13 @@ class Sink:
 
     def decoded(self, file: SourceFile, decoded: Iterable[Decoded]) -> Iterator[Record]:
         """Yields records from frames that the adapter cut and decoded itself."""
-        counts = self.counts[file.path]
-        for frame, value, surrogates in decoded:
-            record = Record(file.path, frame.line, frame.raw, value, counts, self._reject)
-            counts.lone_surrogates += surrogates
-            if frame.fault:
-                record.reject(frame.fault)
+        path, counts, reject = file.path, self.counts[file.path], self._reject
+        for (line, raw, fault), value, surrogates in decoded:
+            record = Record(path, line, raw, value, counts, reject)
+            if surrogates:
+                counts.lone_surrogates += surrogates
+            if fault:
+                record.reject(fault)
             elif type(value) is dict:
                 yield record
             else:

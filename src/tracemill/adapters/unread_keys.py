@@ -38,7 +38,7 @@ def note_unread_keys(rest: Mapping[str, Any], messages: Sequence[Message]) -> No
     """Marks a gap for each such key in `rest`, which is what is left of a record, unless it repeats the messages."""
     for key, value in rest.items():
         kind = kind_of_key(key)
-        if kind in (None, KeyKind.ENDING) or not messages:
+        if kind is None or kind is KeyKind.ENDING or not messages:
             continue
         texts = [text for text in _texts(value) if text not in ("", "[]")]
         if not texts:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
@@ -105,10 +105,14 @@ class MessageBatch:
             self._values[key] = found
         return self._values[key]
 
-    @cached_property
-    def nodes(self) -> list[Message]:
-        """Returns the messages. No column that is read for them is kept, so that the text is held once."""
-        return messages_from(lambda name: self._columns[name] if name in self._columns else self.table([name])[0])
+    def at(self, rows: np.ndarray) -> list[Message]:
+        """Returns the messages in these ascending rows. No column is kept for them, so that the text is held once."""
+
+        def column(name: str) -> pa.Array | pa.ChunkedArray:
+            values = self._columns[name] if name in self._columns else self.table([name])[0]
+            return values if len(rows) == len(values) else values.take(rows)
+
+        return messages_from(column)
 
 
 def messages_from(column: Callable[[str], pa.Array | pa.ChunkedArray]) -> list[Message]:
@@ -133,15 +137,18 @@ def _values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
 
 
 class Tree:
-    """One trace. Node `n` is row `first + n` of `batch`."""
+    """One trace. Node `n` is row `first + n` of `batch`. `read_nodes` is called only if its messages are needed."""
 
-    def __init__(self, row: int, trace: dict[str, Any], batch: MessageBatch, first: int) -> None:
+    def __init__(
+        self, row: int, trace: dict[str, Any], batch: MessageBatch, first: int, read_nodes: Callable[[], list[Message]]
+    ) -> None:
         self.row, self.trace, self.batch, self.first = row, trace, batch, first
+        self._read_nodes = read_nodes
         self.size: int = trace["nodes"]
 
     @cached_property
     def nodes(self) -> list[Message]:
-        return self.batch.nodes[self.first : self.first + self.size] if self.size else []
+        return self._read_nodes() if self.size else []
 
     def column(self, name: str) -> list[Any]:
         """Returns the Python values of a column of `messages`, one for each node."""
@@ -258,8 +265,16 @@ class TraceBatch(NamedTuple):
     def trees(self, places: np.ndarray) -> Iterator[Tree]:
         """Yields the traces at these places in the batch."""
         traces = (trace for part in self.traces.take(places).to_batches(1024) for trace in part.to_pylist())
-        for at, first, trace in zip(places.tolist(), self.starts[places].tolist(), traces, strict=True):
-            yield Tree(self.span.start + at, trace, self.messages, first)
+        firsts = self.starts[places]
+        of_trace = Nesting(self.starts[places + 1] - firsts)
+        # The messages of these traces are all made when the first of them is asked for.
+        every = cache(lambda: self.messages.at(firsts[of_trace.owner] + of_trace.place))
+
+        def nodes_of(number: int) -> list[Message]:
+            return every()[of_trace.rows(number)]
+
+        for number, (at, first, trace) in enumerate(zip(places.tolist(), firsts.tolist(), traces, strict=True)):
+            yield Tree(self.span.start + at, trace, self.messages, first, partial(nodes_of, number))
 
 
 def trace_batches(shard: Shard, columns: Sequence[str] | None = None) -> Iterator[TraceBatch]:

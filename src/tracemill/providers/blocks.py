@@ -74,7 +74,10 @@ _HELD_MEDIA = (
 
 def handling_of(block: Any) -> Handling | None:
     """Returns what becomes of a block, or None if its kind is unknown. Bare text counts as a part."""
-    return HANDLING.get(str(block.get("type"))) if type(block) is dict else "part"
+    if type(block) is not dict:
+        return "part"
+    kind = block.get("type")
+    return HANDLING.get(kind) if type(kind) is str else None
 
 
 def split_content(content: Any) -> tuple[str | None, str | None]:

@@ -12,7 +12,15 @@ from tracemill.model.incomplete import Gap, Incomplete, follows, holds, note_unk
 from tracemill.model.jsontext import dumps
 from tracemill.model.message import MessageRow, Role, ToolCall
 from tracemill.model.outcome import outcome_of
-from tracemill.providers.blocks import GAPS, handling_of, note_held_media, split_content, to_result, to_tool_call
+from tracemill.providers.blocks import (
+    GAPS,
+    HANDLING,
+    handling_of,
+    note_held_media,
+    split_content,
+    to_result,
+    to_tool_call,
+)
 from tracemill.providers.roles import role_of
 
 # Matches a key that probably holds tool calls, though no provider defines it.
@@ -90,7 +98,7 @@ def is_reply_item(item: Any) -> bool:
     kind = type_of(item)
     if kind is None or not _is_item(item):
         return kind == "message" and item.get("role") == "assistant"
-    return handling_of(item) in ("reasoning", "call", "hosted", "note", None)
+    return HANDLING.get(kind) in ("reasoning", "call", "hosted", "note", None)
 
 
 def note_other_parts(message: MessageRow, parts: Any) -> None:

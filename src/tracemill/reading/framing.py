@@ -42,7 +42,7 @@ def lines(file: SourceFile, limit: int) -> Iterator[Frame]:
     try:
         with file.open() as stream:
             for (raw, size), number in zip(_split_lines(stream, limit), numbers, strict=False):
-                if size > limit + raw.endswith(b"\n"):
+                if size > limit and size > limit + raw.endswith(b"\n"):
                     yield Frame(number, raw[:KEPT_OF_OVERSIZE], too_large(limit))
                 elif not raw.isspace():
                     yield Frame(number, raw)

@@ -32,9 +32,10 @@ def decode_frame(frame: Frame) -> Decoded:
     if frame.fault:
         return frame, None, 0
     try:
-        return frame, *jsontext.loads_counting(frame.raw)
+        value, surrogates = jsontext.loads_counting(frame.raw)
     except BadRecord as error:
         return frame._replace(fault=str(error)), None, 0
+    return frame, value, surrogates
 
 
 def split_glued(decoded: Iterable[Decoded], opening: re.Pattern[bytes]) -> Iterator[Decoded]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tracemill.adapters.metadata import Grouping, grouping_in
+from tracemill.adapters.metadata import NO_GROUPING, Grouping, grouping_in
 from tracemill.adapters.transcripts.turns import note_unread_documents
 from tracemill.adapters.unread_keys import note_unread_keys
 from tracemill.errors import BadRecord
@@ -198,12 +198,12 @@ def read_exchange(envelope: Envelope) -> Exchange | None:
         side_calls=side_calls(response),
         error=dumps(error) if error else None,
         session=_first_id(metadata, _SESSION_KEYS),
-        record_id=_first_id([rest], ("id", "trace_id")),
+        record_id=_first_id([rest], ("id", "trace_id")) if rest else None,
         response_id=response_id,
         created=str(created),
         follows=requests.followed_id(request),
         reward=finite(rest.get("reward")),
-        grouping=grouping_in(*metadata),
+        grouping=grouping_in(*metadata) if metadata else NO_GROUPING,
         prefill=prefill,
     )
 
@@ -220,6 +220,8 @@ def _metadata_of(envelope: Envelope) -> list[Any]:
 
 def _times(rest: dict[str, Any], created: Any) -> tuple[float | None, float | None]:
     """Returns when a call started and how long it took. The server's time is in whole seconds, so it comes last."""
+    if not rest:
+        return epoch_seconds(created), None
     start = epoch_seconds(first_of(rest, *_START_KEYS))
     end = epoch_seconds(first_of(rest, *_END_KEYS))
     duration = None if start is None or end is None or end < start else end - start

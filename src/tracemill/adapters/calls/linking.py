@@ -398,17 +398,21 @@ def _decoded_call(call: ToolCall) -> object:
 def _opening_digest(exchange: Exchange) -> str:
     """Returns a digest of what the model saw ahead of the conversation: its instructions and tools."""
     instructions = [(identity(message), message.gap) for message in exchange.instructions]
-    return xxhash.xxh3_128_hexdigest(_encode((instructions, exchange.tools)))
+    return xxhash.xxh3_128_hexdigest(_encode(instructions) + (exchange.tools or "").encode())
 
 
 def _bytes_held(message: Message) -> int:
     """Estimates the memory that a row takes."""
-    size = _ROW_BYTES + _TOKEN_TEXT_BYTES * len(message.token_bytes or ())
+    size = _ROW_BYTES
     for text in (message.content, message.parts, message.reasoning, message.tools, message.extra):
         if text:
             size += len(text)
     for call in message.tool_calls or ():
         size += len(call.arguments)
+    # Only a reply has arrays.
+    if message.role != "assistant":
+        return size
+    size += _TOKEN_TEXT_BYTES * len(message.token_bytes or ())
     ragged = (*(message.top_logprobs or ()), *(message.sampling_mask or ()))
     for array in (message.token_ids, message.mask, message.logprobs, *ragged):
         if array is not None:

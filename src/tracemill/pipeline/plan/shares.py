@@ -29,6 +29,8 @@ from tracemill.storage.blobs import Blob, BlobStore
 
 # A share of a group of rows has to decode the rows ahead of it, so a group has no more cuts than this.
 _MOST_CUTS_IN_GROUP = 8
+# A byte of calls takes several times as long to read as one of other logs, so their tasks are smaller.
+_SHARES_OF_PIECE = 2
 # A row for each line that is not blank. Its number and its start are counted from those of its piece.
 _LINES = pa.schema(
     [
@@ -118,7 +120,7 @@ def linked_shares(
     # Rollouts of one prompt are linked too, so the first piece may lead many times its size.
     for piece, own in zip(pieces, _runs(piece_of, len(pieces)), strict=True):
         total = int(led_bytes[own].sum())
-        count = max(1, round(total / max(piece.size, part_bytes)))
+        count = max(1, round(_SHARES_OF_PIECE * total / max(piece.size, part_bytes)))
         share_of[own] = shares + (np.cumsum(led_bytes[own]) - led_bytes[own]) * count // (total + 1)
         shares += count
     share_of = share_of[leader]

@@ -10,7 +10,7 @@ from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message
 from tracemill.model.fields import expect, extra_fields, identifier, type_of
 from tracemill.model.incomplete import Gap
-from tracemill.model.jsontext import dumps, dumps_or_none, loads
+from tracemill.model.jsontext import dumps, loads
 from tracemill.providers.blocks import handling_of
 from tracemill.providers.messages import is_reply_item, to_messages, to_reply
 from tracemill.providers.usage import token_counts
@@ -19,6 +19,7 @@ FROM_AGENTS = ("agent_message", "inter_agent_communication")
 
 _ENCRYPTED_SUMMARIES = ("compaction", "compaction_summary", "context_compaction")
 _NOT_SENT = ("ghost_snapshot", "other", "compaction_trigger")
+_NOT_FROM_MODEL = (*FROM_AGENTS, *_ENCRYPTED_SUMMARIES, *_NOT_SENT)
 _AGENT_ENVELOPE = re.compile(r'\{"author": ?"[^"]*", ?"recipient":.*"trigger_turn": ?\w+\}\Z', re.DOTALL)
 _ABORTED = re.compile(r"(Wall time: [^\n]*\n)?aborted( by user|\Z)")
 _FAILURE = re.compile(
@@ -45,7 +46,7 @@ def is_from_model(item: dict[str, Any]) -> bool:
     """Checks whether an item is part of a reply."""
     if item["type"] == "message":
         return item["role"] == "assistant" and not _is_agent_envelope(item)
-    return item["type"] not in (*FROM_AGENTS, *_ENCRYPTED_SUMMARIES, *_NOT_SENT) and is_reply_item(item)
+    return item["type"] not in _NOT_FROM_MODEL and is_reply_item(item)
 
 
 def is_prompt(message: Message) -> bool:
@@ -105,11 +106,16 @@ def read_history(items: Any, timestamp: float | None) -> list[Message]:
     return messages
 
 
-def read_call(usage: Any, model: Any) -> Call:
+def read_usage(logged: Any) -> list[int | None]:
+    """Returns the input, cached and output tokens, and then the `_PARTIAL_COUNTS`."""
+    return token_counts(logged, "input_tokens", "cached_input_tokens", "output_tokens", *_PARTIAL_COUNTS)
+
+
+def call_of(usage: list[int | None], model: Any) -> Call:
     """Returns a usage as a call. Cached tokens are part of its input, and reasoning tokens part of its output."""
-    prompt, cached, output = token_counts(usage, "input_tokens", "cached_input_tokens", "output_tokens")
-    partial = zip(_PARTIAL_COUNTS, token_counts(usage, *_PARTIAL_COUNTS), strict=True)
-    extra = dumps_or_none({name: count for name, count in partial if count is not None})
+    prompt, cached, output, *counts = usage
+    partial = {name: count for name, count in zip(_PARTIAL_COUNTS, counts, strict=True) if count is not None}
+    extra = dumps(partial) if partial else None
     call = Call(model=model, input_tokens=prompt, cached_tokens=cached, output_tokens=output, extra=extra)
     checker(Call)(call)
     return call
