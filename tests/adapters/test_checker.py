@@ -10,7 +10,7 @@ from support import build, table, write_jsonl
 
 from tracemill.adapters import Call, Message, ToolCall, Trace, chain
 from tracemill.adapters.checker import check, may_fail
-from tracemill.adapters.witness import most_tokens
+from tracemill.adapters.witness import gaps_by_token_counts, most_tokens, readings
 from tracemill.model.incomplete import Gap, Incomplete, LogKind, follows, holds
 
 TOOLS = '[{"type":"function","function":{"name":"f","parameters":{"type":"object"}}}]'
@@ -312,3 +312,22 @@ def test_the_rows_of_an_older_folder_are_checked(tmp_path, monkeypatch):
     manifest = json.loads((old / "manifest.json").read_text())
     (old / "manifest.json").write_text(json.dumps(manifest | {"version": "0.2.0"}))
     assert trained(build(old, tmp_path / "new", workers=1)) == ["Looking."]
+
+
+def test_counts_that_are_far_within_their_limits_hide_no_gap():
+    rng, objected = random.Random(0), 0
+    for _ in range(500):
+        messages = [ask("a" * rng.choice((0, 400, 3000)), tools=rng.choice((None, None, TOOLS)))]
+        for node in range(1, rng.randint(2, 5)):
+            messages.append(say("a" * rng.choice((1, 900)), *rng.choice(((), ("c",))), parent=rng.randrange(node)))
+        counts = [(rng.choice((100, 760, 1000, 2400)), rng.choice((5, 260, 290, 720))) for _ in messages]
+        calls = [
+            Call(node=node, model="gpt-4o", input_tokens=read, output_tokens=written)
+            for node, (read, written) in enumerate(counts)
+            if node
+        ]
+        trace = Trace(trace_id="t", messages=messages, calls=calls, tools=rng.choice((None, TOOLS)))
+        expected = {reading.node for reading in readings(trace) if reading.counted > reading.most}
+        assert gaps_by_token_counts(trace).keys() == expected
+        objected += bool(expected)
+    assert 100 < objected < 450

@@ -78,7 +78,8 @@ def test_a_call_log_that_grew_is_read_again_only_where_it_was_continued(tmp_path
     (more,) = short_calls([0])
     more["request"]["messages"] += [said("assistant", "a"), said("user", "And?")]
     work = rebuild(write_jsonl(log, [*calls, more]), out, part_mb=0.006, workers=1).work
-    assert first["read"]["ran"] > 4 and (work["link"]["ran"], work["read"]["ran"]) == (1, 1)
+    # The two shares of the first piece are evened out again.
+    assert first["read"]["ran"] > 10 and (work["link"]["ran"], work["read"]["ran"]) == (1, 2)
     rebuild(log, tmp_path / "fresh", part_mb=0.006, workers=1)
     assert digest(out) == digest(tmp_path / "fresh") and len(table(out, "traces")) == 200
 

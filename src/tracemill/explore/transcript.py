@@ -6,9 +6,11 @@ A `Transcript` holds no layout. `tracemill show`, the viewer, the notebook displ
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -128,7 +130,8 @@ def read_transcript(
 def open_tree(files: Mapping[str, Blob], place: Place) -> Iterator[Tree]:
     """Yields the message tree of the trace at a place, which can be read until the block ends."""
     for tree in trees(shards.shards_in(files)[place[0]], rows=[place[1]]):
-        yield Tree(tree.row, tree.trace, _OwnMessages(tree), 0)
+        own = _OwnMessages(tree)
+        yield Tree(tree.row, tree.trace, own, 0, partial(own.at, np.arange(tree.size)))
 
 
 class _OwnMessages(MessageBatch):
