@@ -27,6 +27,8 @@ FIXTURES = ROOT / "tests/fixtures"
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 # The exports that need no tokenizer.
 TEXT_EXPORTS = [name for name, export in EXPORTS.items() if export.view != "sft-tokens"]
+# For a build of which only the tables are read. Views and exports are made from the tables alone.
+TABLES_ONLY = {"views": ["none"], "exports": ["none"]}
 
 
 def unavailable(what):
