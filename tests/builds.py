@@ -1,8 +1,11 @@
 """What the tests of rebuilds, faults and services share."""
 
+import hashlib
+import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 from support import SCRIPTS, episode, write_jsonl
 
@@ -14,6 +17,8 @@ from tracemill.pipeline.build import run_build
 
 # With parts this small, a few hundred episodes make many tasks.
 PART_MB = 0.03
+# The fingerprints of the folders that have verified.
+_VERIFIED = set()
 
 
 def episodes(start, count):
@@ -44,9 +49,23 @@ def start_build(arguments, **settings):
         signal.signal(signal.SIGINT, before)
 
 
+def fingerprint(folder):
+    """The name and the hash of everything in a local folder, apart from a build's cache."""
+    found = set()
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if name != ".tracemill"]
+        place = parent.removeprefix(str(folder))
+        found |= {(place, name, None) for name in folders}
+        found |= {(place, name, hashlib.sha256(Path(parent, name).read_bytes()).digest()) for name in files}
+    return frozenset(found)
+
+
 def contents(out):
-    """The hash of each file of a folder, local or on S3, which must verify."""
-    assert verify(str(out)) == []
+    """The hash of each file of a folder, local or on S3, which must verify. The same local bytes are verified once."""
+    local = fingerprint(out)
+    if not local or local not in _VERIFIED:
+        assert verify(str(out)) == []
+        _VERIFIED.add(local)
     return {path: blob.sha256 for path, blob in files_of(str(out), read_manifest(str(out))).items()}
 
 

@@ -8,7 +8,7 @@ import sys
 
 import polars as pl
 import pytest
-from support import SAMPLES, SCRIPTS, build, episode, manifest, run, run_here, write_jsonl
+from support import SAMPLES, SCRIPTS, TABLES_ONLY, build, episode, manifest, run, run_here, write_jsonl
 
 import tracemill
 
@@ -54,7 +54,7 @@ def test_failures_name_the_path_and_the_remedy(logs, tmp_path):
     assert "--map" in run_here("build-dataset", notes, "-o", tmp_path / "out", status=1).stderr
     forced = run_here("build-dataset", notes, "-o", tmp_path / "out", "--format", "verifiers", status=1)
     assert "every record was rejected" in forced.stderr
-    assert "not a built folder" in run("tracemill", "verify", logs, status=1).stderr
+    assert "not a built folder" in run_here("tracemill", "verify", logs, status=1).stderr
     assert notes.exists() and not (tmp_path / "out").exists()
 
 
@@ -69,17 +69,21 @@ def test_a_recipe_holds_the_options_and_flags_override_it(logs, tmp_path):
     assert "min_reward" in run_here("build-dataset", logs, "-o", tmp_path / "o", "--config", recipe, status=2).stderr
 
 
+@pytest.fixture(scope="module")
+def tables_alone(tmp_path_factory):
+    return build(SAMPLES, tmp_path_factory.mktemp("without") / "out", **TABLES_ONLY)
+
+
 @pytest.mark.parametrize("name", ["trajectory", "walltime", "tokens", "traces", "kto"])
-def test_a_later_export_equals_the_one_made_at_build_time(name, tmp_path):
+def test_a_later_export_equals_the_one_made_at_build_time(name, tables_alone, tmp_path):
     (built,) = build(SAMPLES, tmp_path / "with", exports=["none", name]).glob("exports/*")
-    out = build(SAMPLES, tmp_path / "without", exports=["none"], views=["none"])
-    assert not (out / "exports").exists()
-    assert run_here("tracemill", "export", out, name, "-o", "-").stdout == built.read_text()
+    assert not (tables_alone / "exports").exists()
+    assert run_here("tracemill", "export", tables_alone, name, "-o", "-").stdout == built.read_text()
 
 
 def test_a_failed_export_leaves_the_file_alone(logs, tmp_path):
     out, file = build(logs, tmp_path / "out"), tmp_path / "new/sft.jsonl"
-    run("tracemill", "export", out, "sft", "-o", file)
+    run_here("tracemill", "export", out, "sft", "-o", file)
     run_here("tracemill", "export", out, "sft", "-o", file, "--split", "test", status=2)
     run_here("tracemill", "export", out, "sft", "-o", out / "manifest.json", status=2)
     assert [json.loads(line)["reward"] for line in file.open()] == [0, 1, 2] and list(file.parent.iterdir()) == [file]

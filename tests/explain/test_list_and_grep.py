@@ -6,7 +6,7 @@ from asking import ask, build_chats, call, chat, objects, on_terminal, result
 from builds import PART_MB, episodes
 from conversations import built, names
 from rich.cells import cell_len
-from support import ROOT, SCRIPTS, episode, manifest, run, table
+from support import ROOT, SCRIPTS, episode, manifest, run_here, table
 
 import tracemill
 from tracemill.errors import UsageError
@@ -116,7 +116,7 @@ def test_columns_widen_for_large_numbers(tmp_path):
 def test_a_damaged_file_is_not_called_a_fault_of_ours(tmp_path):
     out = built(tmp_path, [episode("a")])
     (out / "tables/messages/part-000000.parquet").write_text("cut")
-    assert "is damaged" in run("tracemill", "grep", out, "a", status=1).stderr
+    assert "is damaged" in run_here("tracemill", "grep", out, "a", status=1).stderr
 
 
 def at_step(step, name, reply, reward=1.0):

@@ -5,6 +5,7 @@ everything, and run nothing, makes a build cost a tenth of a second.
 """
 
 import errno
+import gc
 import itertools
 import json
 import os
@@ -75,6 +76,10 @@ if __name__ == "__main__":
     # Typer imports much when it first parses.
     get_command(cli.build_app).make_context("build-dataset", [])
     state.code_version()
+    # Waiting for the disk guards against a power cut alone. A fault can still strike at each such call.
+    os.fsync = os.fstat
+    # A child that searched these objects for cycles would have to copy their pages.
+    gc.freeze()
     for request in sys.stdin:
         with tempfile.TemporaryFile("w+") as messages:
             if not (child := os.fork()):

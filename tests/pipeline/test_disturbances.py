@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from builds import PART_MB, contents, midway, rebuild, start_build, wait_until, write_log
+from builds import PART_MB, contents, fingerprint, midway, rebuild, start_build, wait_until, write_log
 from support import needs_module, run, table
 
 from tracemill.errors import TracemillError
@@ -26,6 +26,9 @@ MARK = os.path.join(os.path.dirname(__file__), "reached")
 if sys.argv[0] == "-c":
     sys.addaudithook(hook)
 """
+
+# What a first build gives, by the fingerprint of its logs. Most tests end with the same logs.
+FRESH = {}
 
 
 class Scene:
@@ -54,8 +57,10 @@ class Scene:
         return (self._site / "reached").exists()
 
     def check_new(self):
-        rebuild(self.source, fresh := self.source.with_name("fresh"))
-        assert contents(self.out) == contents(fresh)
+        if (logs := fingerprint(self.source)) not in FRESH:
+            rebuild(self.source, fresh := self.source.with_name("fresh"))
+            FRESH[logs] = contents(fresh)
+        assert contents(self.out) == FRESH[logs]
         assert os.listdir(self.out.parent) == ["out"]
 
     def check_old_then_recover(self):

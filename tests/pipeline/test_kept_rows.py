@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from builds import contents, episodes, rebuild, wait_until, write_log
-from support import FIXTURES, ROOT, SAMPLES, build, episode, manifest, run_here, table, view, write_jsonl
+from support import FIXTURES, ROOT, SAMPLES, TABLES_ONLY, build, episode, manifest, run_here, table, view, write_jsonl
 
 import tracemill
 from tracemill import storage
@@ -59,6 +59,11 @@ def everything(tmp_path_factory):
     return build(home / "logs", home / "out", views=VIEWS, workers=1, part_mb=0.5).parent
 
 
+@pytest.fixture(scope="module")
+def every_row(everything):
+    return all_rows(everything / "out")
+
+
 @pytest.mark.parametrize("options", [{}, {"fresh": True}])
 @pytest.mark.parametrize("cache", ["kept", "deleted"])
 def test_a_build_that_would_lose_a_log_is_refused(logs, out, options, cache):
@@ -109,7 +114,7 @@ def test_a_new_log_under_a_deleted_ones_name_replaces_nothing(logs, out):
 @pytest.mark.parametrize("change", ["renamed", "compressed", "moved and grown", "moved and cut otherwise"])
 def test_a_log_whose_bytes_are_still_there_is_not_missing(tmp_path, change, count):
     log, options = write_log(tmp_path / "logs/a.jsonl", 0, count), {}
-    rebuild(log.parent, tmp_path / "out")
+    rebuild(log.parent, tmp_path / "out", **TABLES_ONLY)
     data = log.read_bytes()
     log.unlink()
     if change == "renamed":
@@ -120,7 +125,7 @@ def test_a_log_whose_bytes_are_still_there_is_not_missing(tmp_path, change, coun
         log = log.parent.rename(tmp_path / "moved") / log.name
         data, options = (data + b"\n", {}) if change == "moved and grown" else (data, {"part_mb": 0.05})
     log.write_bytes(data)
-    assert rebuild(log.parent, tmp_path / "out", **options).manifest["tables"]["traces"] == count
+    assert rebuild(log.parent, tmp_path / "out", **TABLES_ONLY, **options).manifest["tables"]["traces"] == count
 
 
 def test_a_log_that_is_no_longer_asked_for_is_not_missing(logs, out, tmp_path):
@@ -140,7 +145,7 @@ def test_a_source_may_be_gone_altogether(logs, out, tmp_path):
 
 
 @pytest.mark.parametrize("step", [1, 2])
-def test_kept_rows_of_every_format_are_whole(everything, tmp_path, step):
+def test_kept_rows_of_every_format_are_whole(everything, every_row, tmp_path, step):
     logs, out = (shutil.copytree(everything / name, tmp_path / name) for name in ("logs", "out"))
     shutil.rmtree(out / ".tracemill")
     for folder in [folder for part in sorted(logs.iterdir()) if part.is_dir() for folder in sorted(part.iterdir())][
@@ -150,13 +155,13 @@ def test_kept_rows_of_every_format_are_whole(everything, tmp_path, step):
     (logs / "damaged.jsonl").unlink()
     build(logs, out, views=VIEWS, workers=1, part_mb=0.5, missing="keep")
     # A task's prompt comes from its first trace, and kept rows follow the others.
-    assert differing(all_rows(out), all_rows(everything / "out")) in ([], ["prompts"])
-    assert len(view(out, "prompts")) == len(view(everything / "out", "prompts"))
+    assert differing(all_rows(out), every_row) in ([], ["prompts"])
+    assert len(view(out, "prompts")) == len(every_row["prompts"])
     if step == 1:
         assert manifest(out)["counts"]["stored"] == manifest(everything / "out")["counts"]["stored"]
 
 
-def test_a_build_merged_with_its_own_logs_or_its_copy_has_each_row_once(everything, tmp_path):
+def test_a_build_merged_with_its_own_logs_or_its_copy_has_each_row_once(everything, every_row, tmp_path):
     copy = shutil.copytree(everything / "out", tmp_path / "copy")
     # Without digests, as before 0.3.0, only the rows can show that the logs are the same.
     older = manifest(copy) | {"version": "0.1.9"}
@@ -166,7 +171,7 @@ def test_a_build_merged_with_its_own_logs_or_its_copy_has_each_row_once(everythi
     for number, other in enumerate([everything / "logs", everything / "out"]):
         merged = build([copy, other], tmp_path / f"merged{number}", views=VIEWS, workers=1)
         # Each rejected record is counted, and so listed, for both.
-        assert differing(all_rows(merged), all_rows(everything / "out")) == ["rejects"]
+        assert differing(all_rows(merged), every_row) == ["rejects"]
 
 
 def test_the_rows_of_a_stored_release_are_kept_and_merged(tmp_path):

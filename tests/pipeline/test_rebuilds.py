@@ -15,28 +15,60 @@ from tracemill import storage
 from tracemill.errors import TracemillError
 
 
+def write_logs(folder):
+    write_log(folder / "a.jsonl", 0, 90)
+    write_log(folder / "b.jsonl", 1000, 15)
+    wait_until(lambda: storage.stat(str(folder / "b.jsonl")).stamp)
+    return folder
+
+
+def first_build(source):
+    out = source.with_name("out")
+    assert rebuild(source, out).work["read"]["ran"] >= 6
+    return out
+
+
 @pytest.fixture
 def source(tmp_path):
-    write_log(tmp_path / "logs/a.jsonl", 0, 90)
-    write_log(tmp_path / "logs/b.jsonl", 1000, 15)
-    wait_until(lambda: storage.stat(str(tmp_path / "logs/b.jsonl")).stamp)
-    return tmp_path / "logs"
+    return write_logs(tmp_path / "logs")
 
 
 @pytest.fixture
-def out(source, tmp_path):
-    assert rebuild(source, tmp_path / "out").work["read"]["ran"] >= 6
-    return tmp_path / "out"
+def out(source):
+    return first_build(source)
+
+
+@pytest.fixture(scope="module")
+def shared_source(tmp_path_factory):
+    """For the tests that leave the logs alone. A copy of them would count as touched."""
+    return write_logs(tmp_path_factory.mktemp("shared") / "logs")
+
+
+@pytest.fixture(scope="module")
+def shared_out(shared_source):
+    return first_build(shared_source)
+
+
+@pytest.fixture
+def copy(shared_source, shared_out, tmp_path):
+    """A build of the shared logs, which is up to date and may be changed."""
+    out = shutil.copytree(shared_out, tmp_path / "out")
+    assert not rebuild(shared_source, out).work
+    return out
+
+
+def assert_same(out, fresh):
+    assert contents(out) == contents(fresh)
+    assert (out / "manifest.json").read_bytes() == (fresh / "manifest.json").read_bytes()
+    assert names(out) == names(fresh)
+    assert {*out.parent.iterdir()} <= {out.with_name("logs"), out, fresh}
 
 
 def rebuild_and_compare(source, out, **options):
     work = rebuild(source, out, **options).work
     rebuild(source, fresh := out.with_name("fresh"), **options)
-    assert contents(out) == contents(fresh)
-    assert (out / "manifest.json").read_bytes() == (fresh / "manifest.json").read_bytes()
-    assert names(out) == names(fresh)
+    assert_same(out, fresh)
     shutil.rmtree(fresh)
-    assert sorted(os.listdir(out.parent)) == ["logs", "out"]
     return work
 
 
@@ -45,17 +77,17 @@ def append(path, records):
         file.writelines(json.dumps(record) + "\n" for record in records)
 
 
-def test_an_unchanged_rebuild_does_nothing_and_imports_nothing_heavy(source, out):
+def test_an_unchanged_rebuild_does_nothing_and_imports_nothing_heavy(shared_source, copy):
     script = (
         "import atexit, sys; from tracemill.cli import build_dataset;"
         "atexit.register(lambda: print({'pyarrow', 'polars', 'numpy'} & set(sys.modules))); build_dataset()"
     )
-    before = out.stat().st_ino
-    command = [sys.executable, "-c", script, source, "-o", out, "--part-mb", str(PART_MB)]
+    before = copy.stat().st_ino
+    command = [sys.executable, "-c", script, shared_source, "-o", copy, "--part-mb", str(PART_MB)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert "is up to date" in done.stderr
     assert done.stdout == "set()\n"
-    assert out.stat().st_ino == before
+    assert copy.stat().st_ino == before
 
 
 def test_of_an_appended_file_only_the_tail_is_parsed(source, out):
@@ -72,8 +104,8 @@ def test_only_a_new_file_is_parsed(source, out):
 
 
 @pytest.mark.parametrize("options", [{"views": ["chat"]}, {"min_reward": 1}, {"split": "train=0.5,test=0.5"}])
-def test_view_options_parse_nothing(source, out, options):
-    work = rebuild_and_compare(source, out, **options)
+def test_view_options_parse_nothing(shared_source, copy, options):
+    work = rebuild_and_compare(shared_source, copy, **options)
     assert work["read"]["ran"] == 0
     assert work["views"]["ran"] > 0
 
@@ -92,41 +124,44 @@ def test_other_content_with_the_same_size_and_time_is_noticed(source, out):
     assert "QUESTION 70" in {message["content"] for message in table(out, "messages")}
 
 
-def test_touched_and_moved_sources_are_not_parsed_again(source, out, tmp_path):
-    before = contents(out)
-    moved = shutil.copytree(source, tmp_path / "elsewhere/logs", copy_function=shutil.copyfile)
-    assert rebuild(moved, out).work["read"]["ran"] == 0
-    assert contents(out) == before
+def test_touched_and_moved_sources_are_not_parsed_again(shared_source, copy, tmp_path):
+    before = contents(copy)
+    moved = shutil.copytree(shared_source, tmp_path / "elsewhere/logs", copy_function=shutil.copyfile)
+    assert rebuild(moved, copy).work["read"]["ran"] == 0
+    assert contents(copy) == before
 
 
-def test_fresh_reuses_nothing(source, out):
-    work = rebuild_and_compare(source, out, fresh=True)
+def test_fresh_reuses_nothing(shared_source, copy):
+    work = rebuild_and_compare(shared_source, copy, fresh=True)
     assert work["read"]["ran"] >= 6
     assert not any(stage["reused"] for stage in work.values())
 
 
-def test_the_work_of_other_code_is_not_reused(source, out):
-    state = out / ".tracemill/state.json"
+def test_the_work_of_other_code_is_not_reused(shared_source, shared_out, copy):
+    state = copy / ".tracemill/state.json"
     state.write_text(json.dumps(json.loads(state.read_text()) | {"code": "an earlier version"}))
-    assert rebuild_and_compare(source, out)["read"]["reused"] == 0
+    assert rebuild(shared_source, copy).work["read"]["reused"] == 0
+    assert_same(copy, shared_out)
 
 
-def test_an_interrupted_build_keeps_its_finished_work(source, tmp_path):
+def test_an_interrupted_build_keeps_its_finished_work(shared_source, shared_out, tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        rebuild(source, tmp_path / "out", midway("views", interrupt))
+        rebuild(shared_source, tmp_path / "out", midway("views", interrupt))
     assert not (tmp_path / "out").exists()
-    work = rebuild_and_compare(source, tmp_path / "out")
+    work = rebuild(shared_source, tmp_path / "out").work
+    assert_same(tmp_path / "out", shared_out)
     assert (work["read"]["ran"], work["views"]["reused"]) == (0, 1)
 
 
-def test_kept_work_that_is_damaged_is_done_again(source, tmp_path):
+def test_kept_work_that_is_damaged_is_done_again(shared_source, shared_out, tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        rebuild(source, tmp_path / "out", midway("views", interrupt))
+        rebuild(shared_source, tmp_path / "out", midway("views", interrupt))
     work = tmp_path / ".out.tracemill"
     for blob in sorted((work / "blobs").iterdir())[::5]:
         blob.write_bytes(blob.read_bytes()[:-1])
     (work / "journal").write_bytes((work / "journal").read_bytes()[:-20])
-    assert rebuild_and_compare(source, tmp_path / "out")["read"]["ran"] > 0
+    assert rebuild(shared_source, tmp_path / "out").work["read"]["ran"] > 0
+    assert_same(tmp_path / "out", shared_out)
 
 
 DAMAGE = {
@@ -138,11 +173,10 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("victim", ["tables/messages/*", "data/sft/*", ".tracemill/[0-9a-f]*", ".tracemill/state.json"])
-def test_damage_to_the_old_folder_is_mended(source, out, victim, damage):
-    before, listed = contents(out), names(out)
-    DAMAGE[damage](sorted(out.glob(victim))[0])
-    assert rebuild(source, out).work
-    assert (contents(out), names(out)) == (before, listed)
+def test_damage_to_the_old_folder_is_mended(shared_source, shared_out, copy, victim, damage):
+    DAMAGE[damage](sorted(copy.glob(victim))[0])
+    assert rebuild(shared_source, copy).work
+    assert_same(copy, shared_out)
 
 
 def test_any_series_of_changes_gives_the_bytes_of_a_fresh_build(source, out):

@@ -25,20 +25,27 @@ def expect():
     return expect
 
 
-@pytest.fixture
-def browser():
-    """A browser in which no name resolves. A script's error, a dialog or a request to elsewhere fails the test."""
+@pytest.fixture(scope="module")
+def chromium():
+    """A browser in which no name resolves."""
     flags = [*FLAGS.split(), "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with needs_module("playwright.sync_api").sync_playwright() as playwright:
         chromium = playwright.chromium.launch(executable_path=needs_program("chromium"), args=flags)
-        context, faults = chromium.new_context(viewport={"width": 1280, "height": 800}), []
-        context.set_default_timeout(90_000)
-        context.on("weberror", lambda error: faults.append(error.error))
-        context.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        context.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-        context.on("request", lambda sent: urlsplit(sent.url).hostname == "127.0.0.1" or faults.append(sent.url))
-        yield context
+        yield chromium
         chromium.close()
+
+
+@pytest.fixture
+def browser(chromium):
+    """A new profile. A script's error, a dialog or a request to elsewhere fails the test."""
+    context, faults = chromium.new_context(viewport={"width": 1280, "height": 800}), []
+    context.set_default_timeout(90_000)
+    context.on("weberror", lambda error: faults.append(error.error))
+    context.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+    context.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+    context.on("request", lambda sent: urlsplit(sent.url).hostname == "127.0.0.1" or faults.append(sent.url))
+    yield context
+    context.close()
     assert not faults
 
 

@@ -1,5 +1,6 @@
 """What the viewer serves, and to whom."""
 
+import functools
 import html
 import json
 import re
@@ -7,7 +8,7 @@ from urllib.parse import urlencode, urlsplit
 
 import pytest
 from builds import wait_until
-from support import SAMPLES, build, episode, needs_module, node, run, table, view, write_jsonl
+from support import SAMPLES, build, episode, needs_module, node, run_here, table, view, write_jsonl
 from viewing import links, viewing, words
 
 import tracemill
@@ -26,6 +27,7 @@ def viewer(out):
         yield running.enter()
 
 
+@functools.cache
 def count(viewer, path):
     return int(re.search(r"<b>([\d,]+)</b> trace", viewer.page(f"{path}&count=1"))[1].replace(",", ""))
 
@@ -99,13 +101,15 @@ def test_only_its_own_pages_with_the_secret_get_in(viewer, out):
 
 def test_the_command_names_what_stops_it(viewer, out, tmp_path):
     (broken := tmp_path / "broken.jsonl").write_text("{\n")
+    # With a port that is taken, none of these can go on to serve.
+    flags = "--no-browser", "--port", urlsplit(viewer.origin).port
     for arguments, status, cause in [
         ([tmp_path], 1, "not a built folder"),
-        ([out, "--port", urlsplit(viewer.origin).port], 1, "is in use"),
+        ([out], 1, "is in use"),
         ([out, "--verdicts", out / "v.jsonl"], 2, "lies in the built folder"),
         ([out, "--verdicts", broken], 1, "broken.jsonl, line 1"),
     ]:
-        assert cause in run("tracemill", "view", *arguments, "--no-browser", status=status, timeout=120).stderr
+        assert cause in run_here("tracemill", "view", *arguments, *flags, status=status).stderr
 
 
 def test_a_verdict_from_a_stale_page_lands_on_the_text_that_it_showed(tmp_path):
@@ -141,7 +145,7 @@ def test_a_release_is_read_but_not_judged(tmp_path):
     needs_module("kingfisher_sdk")
     out = build(write_jsonl(tmp_path / "a.jsonl", [episode("a"), episode("b", reward=0)]), tmp_path / "out", workers=1)
     flags = ["--table=traces", "--table=messages", "--license=mit", "--workers=1", "--key-file", tmp_path / "key"]
-    run("tracemill", "release", out, "-o", tmp_path / "public", *flags)
+    run_here("tracemill", "release", out, "-o", tmp_path / "public", *flags)
     with viewing(tmp_path / "public") as viewer:
         for link in {*links(viewer.enter().page("/"), "/"), "/traces"}:
             viewer.page(link)
@@ -163,12 +167,13 @@ def test_tokens_have_the_label_and_advantage_of_their_row(tmp_path, name):
     ]
 
 
-def test_the_browser_gets_an_address_that_works_once(out, tmp_path, monkeypatch):
+def test_the_browser_gets_an_address_that_works_once(tmp_path, monkeypatch):
     (browser := tmp_path / "browser").write_text(
         f'#!/bin/sh\necho "$1" > {tmp_path}/part; mv {tmp_path}/part {tmp_path}/given'
     )
     browser.chmod(0o700)
     monkeypatch.setenv("BROWSER", str(browser))
+    out = build(write_jsonl(tmp_path / "a.jsonl", [episode("a")]), tmp_path / "out", workers=1)
     with viewing(out, browse=True) as viewer:
         wait_until((tmp_path / "given").exists)
         path = (tmp_path / "given").read_text().strip().removeprefix(viewer.origin)

@@ -13,7 +13,7 @@ import types
 
 import pytest
 from conversations import built, chat, left_out, say, step, trained
-from support import SCRIPTS, build, digest, episode, manifest, run, table, view, write_jsonl
+from support import SCRIPTS, build, digest, episode, manifest, run, run_here, table, view, write_jsonl
 
 import tracemill
 from tracemill.errors import TracemillError, UsageError
@@ -58,7 +58,7 @@ def test_a_score_is_asked_for_again_only_when_its_code_changes(tmp_path, hooks):
     first = digest(built(tmp_path, [*LOGS, LOGS[0]], **options))
     built(tmp_path, LOGS[::-1])
     assert digest(built(tmp_path, [*LOGS, LOGS[0]], **options)) == first and asked(hooks) == [1, 2, 3, 4]
-    listed = run("tracemill", "list", tmp_path / "out", "--where", "size = 4", "--json").stdout
+    listed = run_here("tracemill", "list", tmp_path / "out", "--where", "size = 4", "--json").stdout
     assert len(listed.splitlines()) == 1
     (tmp_path / "helper.py").write_text("SCALE = 2")
     assert trained(built(tmp_path, LOGS, **options)) == ["xx", "xxx", "xxxx"] and len(asked(hooks)) == 8

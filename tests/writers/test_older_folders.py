@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import pyarrow.parquet as pq
 import pytest
@@ -29,9 +30,14 @@ def take_columns_out(out, version, added=ADDED):
     return tracemill.open(out)
 
 
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    return build(SAMPLES, tmp_path_factory.mktemp("samples") / "out")
+
+
 @pytest.fixture
-def current(tmp_path):
-    return tracemill.open(build(SAMPLES, tmp_path / "out"))
+def current(samples, tmp_path):
+    return tracemill.open(shutil.copytree(samples, tmp_path / "out"))
 
 
 def test_an_older_folder_works(current, tmp_path):
