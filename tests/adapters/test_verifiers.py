@@ -8,7 +8,7 @@ from copy import deepcopy
 import msgpack
 import numpy as np
 import pytest
-from support import SAMPLES, build, digest, episode, manifest, node, table, view, write_jsonl
+from support import SAMPLES, TABLES_ONLY, build, digest, episode, manifest, node, table, view, write_jsonl
 
 from tracemill.folder.verification import verify
 from tracemill.reading.files import zstd
@@ -106,7 +106,8 @@ def test_what_json_cannot_hold_is_kept(tmp_path):
     ],
 )
 def test_values_that_cannot_be_right_are_rejected(fields, cause, tmp_path):
-    out = build(write_jsonl(tmp_path / "traces.jsonl", [episode("good"), with_reply(**fields)]), tmp_path / "out")
+    log = write_jsonl(tmp_path / "traces.jsonl", [episode("good"), with_reply(**fields)])
+    out = build(log, tmp_path / "out", **TABLES_ONLY)
     (reject,) = table(out, "rejects")
     assert reject["line"] == 2 and cause in reject["reason"]
     assert {message["trace_id"] for message in table(out, "messages")} == {"trace-good"}

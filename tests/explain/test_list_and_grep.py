@@ -6,7 +6,7 @@ from asking import ask, build_chats, call, chat, objects, on_terminal, result
 from builds import PART_MB, episodes
 from conversations import built, names
 from rich.cells import cell_len
-from support import ROOT, SCRIPTS, episode, manifest, run_here, table
+from support import ROOT, SCRIPTS, TABLES_ONLY, episode, manifest, run_here, table
 
 import tracemill
 from tracemill.errors import UsageError
@@ -54,6 +54,21 @@ def test_a_view_lists_what_it_kept_or_left_out_even_across_shards(tmp_path):
     assert len(others) == 100 and all(line["reason"] for line in others)
 
 
+@pytest.fixture(scope="module")
+def escaped(tmp_path_factory):
+    turns = [
+        {"role": "assistant", "content": "first\nsecond ok", "reasoning_content": "ééé I could cheat"},
+        {"role": "user", "content": "ok"},
+        call({"code": 'print("é😀")\nexit', "path": r"C:\new"}),
+        result("ok"),
+        call(r"grep '\d'", "shell"),
+        result("done"),
+        call({"code": 'say("hi")\nD:\\note'}),
+    ]
+    chats = [chat("other", "trace"), chat("q", *turns, reward=1)]
+    return build_chats(tmp_path_factory.mktemp("escaped"), "out", chats)
+
+
 @pytest.mark.parametrize(
     ("pattern", "flags", "found"),
     [
@@ -69,18 +84,9 @@ def test_a_view_lists_what_it_kept_or_left_out_even_across_shards(tmp_path):
         ("cheat", ["--where", "reward > 5"], []),
     ],
 )
-def test_grep_sees_text_reasoning_and_arguments_as_they_were_meant(tmp_path, pattern, flags, found):
-    turns = [
-        {"role": "assistant", "content": "first\nsecond ok", "reasoning_content": "ééé I could cheat"},
-        {"role": "user", "content": "ok"},
-        call({"code": 'print("é😀")\nexit', "path": r"C:\new"}),
-        result("ok"),
-        call(r"grep '\d'", "shell"),
-        result("done"),
-        call({"code": 'say("hi")\nD:\\note'}),
-    ]
-    out = build_chats(tmp_path, "out", [chat("other", "trace"), chat("q", *turns, reward=1)])
-    assert [(line["node"], line["field"], line["match"]) for line in objects("grep", out, pattern, *flags)] == found
+def test_grep_sees_text_reasoning_and_arguments_as_they_were_meant(escaped, pattern, flags, found):
+    lines = objects("grep", escaped, pattern, *flags)
+    assert [(line["node"], line["field"], line["match"]) for line in lines] == found
 
 
 @pytest.mark.parametrize(
@@ -129,7 +135,7 @@ def test_grep_marks_the_match_and_compares_rewards_by_step(tmp_path):
         return at_step(step, f"{step}-{number}", "é then exit(0) now" if hacks else "solve", 1 if hacks else 0.25)
 
     logs = [rollout(step, number) for step in range(3) for number in range(400)]
-    shown = ask("grep", built(tmp_path, logs, part_mb=0.1), r"exit\(\d\)")
+    shown = ask("grep", built(tmp_path, logs, part_mb=0.1, **TABLES_ONLY), r"exit\(\d\)")
     assert [line.split("\t")[1:] for line in shown.stdout.splitlines()] == [
         ["1.0", "1", "assistant", "é then «exit(0)» now"]
     ] * 3
@@ -171,7 +177,8 @@ def test_a_folder_of_the_first_release_is_listed_and_searched():
 
 @pytest.mark.parametrize("arguments", [["list"], ["grep", "word", "--json"]])
 def test_a_reader_may_leave_early(tmp_path, arguments):
-    out = build_chats(tmp_path, "out", [chat(f"{n} " + "word " * 30, "a") for n in range(3000)], part_mb=0.1)
+    chats = [chat(f"{n} " + "word " * 30, "a") for n in range(3000)]
+    out = build_chats(tmp_path, "out", chats, part_mb=0.1, **TABLES_ONLY)
     command = [SCRIPTS / "tracemill", arguments[0], out, *arguments[1:]]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         assert b"word" in child.stdout.readline()

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from builds import rebuild
-from support import SCRIPTS, build, episode, jsonl, manifest, write_jsonl
+from support import SCRIPTS, TABLES_ONLY, build, episode, jsonl, manifest, write_jsonl
 
 import tracemill
 from tracemill.cli import app
@@ -44,19 +44,19 @@ def test_a_build_without_copies_does_not_guess(shaped, tmp_path):
         tracemill.open(out).export("chat", tmp_path / "later.jsonl")
 
 
-def write_build(tmp_path, word, count):
+def write_build(tmp_path, word, count, **options):
     records = [episode(f"{word}{n}", f"{word} " * 30, word) for n in range(count)]
-    rebuild(write_jsonl(tmp_path / "logs/a.jsonl", records), tmp_path / "out", part_mb=0.2)
+    rebuild(write_jsonl(tmp_path / "logs/a.jsonl", records), tmp_path / "out", part_mb=0.2, **options)
     return tmp_path / "out"
 
 
 def test_a_listing_that_a_rebuild_overtakes_stops(tmp_path):
-    out = write_build(tmp_path, "before", 2000)
+    out = write_build(tmp_path, "before", 2000, **TABLES_ONLY)
     command = [SCRIPTS / "tracemill", "list", out, "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as reader:
         # The rest does not fit into the pipe, so the reader waits.
         first = reader.stdout.readline()
-        write_build(tmp_path, "latter", 2000)
+        write_build(tmp_path, "latter", 2000, **TABLES_ONLY)
         rest, errors = reader.stdout.read(), reader.stderr.read()
     assert "before" in first and "latter" not in rest
     assert reader.returncode == 1 and "was rebuilt while it was being read" in errors

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from builds import rebuild
-from support import digest, manifest, table, write_jsonl
+from support import TABLES_ONLY, digest, manifest, table, write_jsonl
 
 from tracemill.pipeline.plan import stage
 
@@ -60,8 +60,8 @@ def rows(out):
 @pytest.mark.parametrize("save", [bytes, lambda log: b"\xef\xbb\xbf" + log, lambda log: gzip.compress(log, 0)])
 def test_calls_that_lie_far_apart_are_linked(tmp_path, save):
     (log := tmp_path / "calls.jsonl").write_bytes(save(interleaved_calls(seed=len(save(b"")))))
-    assert rebuild(log, tmp_path / "whole", part_mb=16).work["read"]["ran"] == 1
-    assert rebuild(log, tmp_path / "shared", part_mb=0.006, workers=1).work["read"]["ran"] > 3
+    assert rebuild(log, tmp_path / "whole", part_mb=16, **TABLES_ONLY).work["read"]["ran"] == 1
+    assert rebuild(log, tmp_path / "shared", part_mb=0.006, workers=1, **TABLES_ONLY).work["read"]["ran"] > 3
     assert rows(tmp_path / "shared") == rows(tmp_path / "whole")
     assert len(table(tmp_path / "shared", "traces")) == 40 and table(tmp_path / "shared", "rejects")
 
@@ -89,7 +89,7 @@ def test_a_call_log_may_grow_but_not_change_while_it_is_read(tmp_path, monkeypat
 
     def build_while_saving(records):
         monkeypatch.setattr(stage, "_pack", lambda *given: write_jsonl(log, records) and pack(*given))
-        rebuild(log, tmp_path / "out", part_mb=0.006, workers=1, fresh=True)
+        rebuild(log, tmp_path / "out", part_mb=0.006, workers=1, fresh=True, **TABLES_ONLY)
 
     build_while_saving([*calls, *short_calls([100])])
     assert len(table(tmp_path / "out", "traces")) == 100
@@ -105,7 +105,7 @@ def test_a_parquet_file_is_shared_out_by_rows(tmp_path, group_rows):
     log = tmp_path / "train.parquet"
     chats = pa.table({"messages": list(map(chat, range(300)))})
     pq.write_table(chats, log, row_group_size=group_rows, use_dictionary=False)
-    rebuild(log, tmp_path / "whole", part_mb=16)
+    rebuild(log, tmp_path / "whole", part_mb=16, **TABLES_ONLY)
     assert rebuild(log, out := tmp_path / "shared", part_mb=0.01, workers=1).work["read"]["ran"] > 3
     assert rows(out) == rows(tmp_path / "whole")
     assert [reject["line"] for reject in table(out, "rejects")] == [51, 148, 245]

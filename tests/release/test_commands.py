@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import yaml
-from support import build, episode, jsonl, manifest, run, view, write_jsonl
+from support import build, episode, jsonl, manifest, run, run_here, view, write_jsonl
 
 import tracemill
 from tracemill.release import release
@@ -40,7 +40,7 @@ def test_one_call_builds_and_releases_from_a_recipe(logs, tmp_path):
 
 
 def test_a_dry_run_writes_only_the_review_file(out, tmp_path):
-    run("tracemill", "release", out, "-o", tmp_path / "public", "--dry-run")
+    run_here("tracemill", "release", out, "-o", tmp_path / "public", "--dry-run")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["logs", "out", "public.review.jsonl"]
     assert [finding["kind"] for finding in jsonl(tmp_path / "public.review.jsonl")] == ["email", "email", "user"]
 

@@ -36,7 +36,7 @@ def redactor(key=b"k", **known):
 def released(folder, texts, **options):
     """The published texts, in their order, and the warnings."""
     logs = write_jsonl(folder / "logs/traces.jsonl", [episode(f"{n:04}", text, "ok") for n, text in enumerate(texts)])
-    out = build(logs, folder / "out", views=["sft"], part_mb=0.002)
+    out = build(logs, folder / "out", views=["sft"], part_mb=0.002, workers=1)
     with warnings.catch_warnings(action="ignore"):
         outcome = release(out, folder / "public", license="mit", **{"workers": 1, **options})
     rows = sorted(view(folder / "public", "sft"), key=lambda row: row["trace_id"])

@@ -65,7 +65,8 @@ def test_a_record_or_its_file_names_its_split(tmp_path, form, count):
     marked = records("marked", split="validation") + records("nested", metadata={"split": "dev"})
     write_jsonl(tmp_path / "logs/train.jsonl", records("learn") + records("subset", split="code") + marked)
     write_jsonl(tmp_path / "logs/test.jsonl", records("held") + records("own", split="dev"))
-    out = build(tmp_path / "logs", tmp_path / "out", split="train=0.5,extra=0.5", part_mb=0.05, workers=1)
+    options = {"views": ["sft"], "exports": ["none"], "part_mb": 0.05}
+    out = build(tmp_path / "logs", tmp_path / "out", split="train=0.5,extra=0.5", workers=1, **options)
     found = {split: set(replies(out, split)) for split in ("test", "validation", "dev")}
     assert found == {"test": {"held"}, "validation": {"marked"}, "dev": {"nested", "own"}}
     assert {*replies(out, "train"), *replies(out, "extra")} == {"learn", "subset"}
@@ -146,7 +147,8 @@ def dated(form, number, day):
 
 @pytest.mark.parametrize("form", ["chat", "few-shot", "two turns", "history", "named", "v0", "v1", "calls"])
 def test_a_question_lies_in_one_split_whatever_its_system_prompt(tmp_path, form):
-    out = built(tmp_path, [dated(form, n, day) for day in range(3) for n in range(30)], split=HALVES, part_mb=0.01)
+    logs = [dated(form, n, day) for day in range(3) for n in range(30)]
+    out = built(tmp_path, logs, views=["sft"], exports=["none"], split=HALVES, part_mb=0.01)
     train, test = ({reply.split()[0] for reply in replies(out, split)} for split in ("train", "test"))
     assert train and test and not train & test and len(train | test) == 30
 
