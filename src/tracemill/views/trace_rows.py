@@ -6,6 +6,7 @@ fitted to `--max-tokens`. Any other view is given the trace alone.
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from tracemill.folder.schema.views import Chat, Kto, Preference, Rl
 from tracemill.model.columns import Row
 from tracemill.model.conversation import Conversation
 from tracemill.options.outputs import View
-from tracemill.views.edits.editor import before_forged_turn, before_media, without_reasoning
+from tracemill.views.edits.editor import before_forged_turn, before_media, holds_forged_turn, without_reasoning
 from tracemill.views.edits.grounding import Quotes
 from tracemill.views.edits.overflow import Fitter
 from tracemill.views.edits.stored import EditsWriter, row_key
@@ -56,7 +57,7 @@ class RowMaker:
         self.lost, self._calls_undeclared = {}, False
         if self._view.name in BRANCH_MAKERS:
             return self._branch_rows(trace)
-        rows = list(map(self._within_limit, TRACE_MAKERS[self._view.name](trace)))
+        rows = [self._within_limit(self._unless_forged(row)) for row in TRACE_MAKERS[self._view.name](trace)]
         if self._view.name == "rl":
             self.remarks[REPEATED] += repeated_tokens([row for row in rows if isinstance(row, Rl)])
         return rows
@@ -164,6 +165,14 @@ class RowMaker:
         start = conversation.start(end)
         self._lose(conversation.trained - start.trained, Reason.TOO_LONG)
         return start
+
+    def _unless_forged(self, row: Row | LeftOut) -> Row | LeftOut:
+        """Returns a row that cannot be cut short, or a `LeftOut` if one of its messages spells a turn token."""
+        if hasattr(row, "prompt") and (turn_tokens := self._ruler.turn_tokens):
+            columns = (getattr(row, name, ()) for name in ("prompt", "completion", "chosen", "rejected"))
+            if holds_forged_turn(chain.from_iterable(columns), turn_tokens):
+                return LeftOut(Reason.FORGED_TURN)
+        return row
 
     def _within_limit(self, row: Row | LeftOut) -> Row | LeftOut:
         """Returns a finished row, or a `LeftOut` if it is longer than `--max-tokens`."""

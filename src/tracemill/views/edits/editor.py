@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from tracemill.folder.media import Media
 from tracemill.folder.shards import Shard
 from tracemill.folder.trees import Branch, Tree
 from tracemill.model.conversation import Conversation
+from tracemill.model.jsontext import loads
 from tracemill.model.message import Message
 from tracemill.options import Options
 from tracemill.views.edits.grounding import Quotes
@@ -25,7 +26,7 @@ from tracemill.views.edits.toolset.rewrite import Rewriter
 from tracemill.views.edits.transform import transformed
 from tracemill.views.reasons import Reason
 from tracemill.views.tokens.ruler import Ruler
-from tracemill.views.trainer_json import holds_media, text_of
+from tracemill.views.trainer_json import as_text, holds_media, text_of
 
 
 class Edited(NamedTuple):
@@ -208,14 +209,26 @@ def without_reasoning(message: Message) -> Message:
 def before_forged_turn(conversation: Conversation, turn_tokens: re.Pattern[str]) -> Conversation:
     """Returns the start that spells no turn token. A trainer that is given text would take it for the real one."""
     for at, message in enumerate(conversation.messages):
-        text = message.content or ""
-        found = turn_tokens.search(text)
-        # Some logs keep the token on which a reply stopped.
-        forges = found and not (message.role == "assistant" and not text[found.end() :].strip())
         others = [message.reasoning or "", *(call.arguments for call in message.tool_calls or ())]
-        if forges or any(map(turn_tokens.search, others)):
+        if _forges_turn(message.role, message.content or "", others, turn_tokens):
             return conversation.start(at)
     return conversation
+
+
+def holds_forged_turn(messages: Iterable[str], turn_tokens: re.Pattern[str]) -> bool:
+    """Checks messages that are JSON text already, as `before_forged_turn` does a conversation."""
+    for message in map(loads, filter(turn_tokens.search, messages)):
+        content = as_text(message.pop("content"))
+        if _forges_turn(message["role"], content, [as_text(message)], turn_tokens):
+            return True
+    return False
+
+
+def _forges_turn(role: str, content: str, other_texts: list[str], turn_tokens: re.Pattern[str]) -> bool:
+    found = turn_tokens.search(content)
+    # Some logs keep the token on which a reply stopped.
+    is_in_content = found and not (role == "assistant" and not content[found.end() :].strip())
+    return bool(is_in_content) or any(map(turn_tokens.search, other_texts))
 
 
 def before_media(conversation: Conversation) -> Conversation:
