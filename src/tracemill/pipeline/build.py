@@ -20,7 +20,7 @@ from tracemill.options import Options
 from tracemill.options.hooks.hook import start_build
 from tracemill.options.hooks.program import FileCheck
 from tracemill.reading.listing import Listing
-from tracemill.reading.tokenizer import begin_loading
+from tracemill.reading.tokenizer import loading_ahead
 
 # JSON cannot hold a name that is not UTF-8.
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
@@ -83,11 +83,9 @@ def _build(
             workspace.discard()
             manifest = read_manifest(folder)
             return Outcome(manifest, manifest["warnings"], {})
-        if options.tokenizer:
-            begin_loading(options.tokenizer)
         earlier = State() if options.fresh else workspace.state
         executor = local if options.ray is None else open_executor(options, _one_file_per_source(listing))
-        with closing(executor):
+        with closing(executor), loading_ahead(options.tokenizer):
             executor.expect(sum(file.size for file in listing.files if file.path not in earlier.surveys))
             # Until it is known which files are logs, each counts as one.
             closed = closed_bits([*(file.location for file in listing.files), *_manifests(listing)], folder)

@@ -20,8 +20,9 @@ HEAD_BYTES = 64 << 10
 _LINES_SEARCHED = 200
 _BYTES_SEARCHED = 16 << 20
 _JSON_LINE = re.compile(rb'\n[ \t]*+\{[ \t]*+"')
-# Keys are sought backwards from their colons, which are far fewer than quotes.
-_KEY_BACKWARDS = re.compile(rb':\s*+"([^"\\]{1,100}+)"')
+# Keys are sought backwards from their colons, which are far fewer than quotes. A match takes only the colon, or else
+# a value that opens with one would take its key's closing quote.
+_KEY_BACKWARDS = re.compile(rb':(?=\s*+"([^"\\]{1,100}+)")')
 _SAMPLE_RECORDS = 8
 _SAMPLE_BYTES = 32 << 20
 # An array that ends on its first line, with objects on the next, is only a bad line of JSONL.

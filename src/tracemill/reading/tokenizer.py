@@ -9,6 +9,8 @@ import pickle
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from datetime import date
 from functools import cached_property, lru_cache
 from importlib import import_module
@@ -54,10 +56,15 @@ def load_tokenizer(options: Options) -> Any:
     return tokenizer
 
 
-def begin_loading(name: str) -> None:
-    """Gives a later `load_tokenizer` a head start, where another process does the loading."""
-    if find_spec("transformers"):
-        _loader(name, _file_times(name))
+@contextmanager
+def loading_ahead(name: str | None) -> Iterator[None]:
+    """Gives a `load_tokenizer` within the block a head start. No process that loads it outlives the block."""
+    if not name or not find_spec("transformers"):
+        yield
+        return
+    with closing(_loader(name, _file_times(name))) as loader:
+        loader.begin()
+        yield
 
 
 def tokenizer_fingerprint(options: Options) -> str:
@@ -108,28 +115,39 @@ def _loader(name: str, file_times: object) -> "_Loader":
 
 
 class _Loader:
-    """Loads one tokenizer, beginning when it is made.
+    """Loads one tokenizer, and keeps it.
 
     AutoTokenizer imports torch if it can, which takes seconds. Hiding torch here would break a caller's models, so
     another process does the loading.
     """
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self._name, self._is_loaded = name, False
         self._child: subprocess.Popen[bytes] | None = None
-        if "torch" not in sys.modules and find_spec("torch"):
-            command = [sys.executable, "-c", _WITHOUT_TORCH, name, *sys.path]
+
+    def begin(self) -> None:
+        """Starts the other process, if one is needed and none runs."""
+        if not (self._is_loaded or self._child) and "torch" not in sys.modules and find_spec("torch"):
+            command = [sys.executable, "-c", _WITHOUT_TORCH, self._name, *sys.path]
             self._child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+    def close(self) -> None:
+        """Ends the other process, so that a later build does not get the answer of one that was interrupted."""
+        child, self._child = self._child, None
+        if child:
+            with child:
+                child.kill()
 
     @cached_property
     def tokenizer(self) -> Any:
-        """The tokenizer, checked to give character offsets. After a failure, it is loaded afresh in this process."""
+        """The tokenizer, checked to give character offsets."""
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        name, child, self._child = self._name, self._child, None
+        self.begin()
+        name, child = self._name, self._child
         if child is None:
             found = _from_pretrained(name)
         else:
-            with child:
+            with closing(self):
                 # Unpickling needs this, and it takes a second that would otherwise come after the wait.
                 import_module("transformers")
                 pickled, _ = child.communicate()
@@ -138,6 +156,7 @@ class _Loader:
             raise TracemillError(f"cannot load the tokenizer {name}: {found} Give a model's name or a folder.")
         if not hasattr(found, "backend_tokenizer"):
             raise TracemillError(f"the tokenizer {name} gives no character offsets. Use one with a tokenizer.json.")
+        self._is_loaded = True
         return _for_encoding(found)
 
 

@@ -101,7 +101,7 @@ def _is_span(value: Logged) -> bool:
 def _ids_of(span: Logged) -> tuple[str | None, str | None, str | None]:
     """Returns the ids of a span's trace, of the span and of its parent, in hex."""
     fields = span | expect(span["context"], dict, "`context`") if "context" in span else span
-    parent = first_filled(fields, "parentSpanId", "parent_span_id", "parent_id", "parentSpanID")
+    parent = first_filled(fields, "parentSpanId", "parent_span_id", "parent_id", "parentSpanID") or None
     if references := span.get("references"):
         parents = [each["spanID"] for each in references if each.get("refType") == "CHILD_OF"]
         parent = parent or next(iter(parents), None)
@@ -172,9 +172,9 @@ def _add_attributes(holder: Logged, found: Logged) -> None:
         found |= listed
         return
     for entry in listed:
-        value = entry.get("value")
+        key, value = entry["key"], entry.get("value")
         is_text = type(value) is dict and len(value) == 1 and "stringValue" in value
-        found[entry["key"]] = value["stringValue"] if is_text else _unwrapped_value(value)
+        found[key] = value["stringValue"] if is_text else _unwrapped_value(value)
 
 
 def _flatten(key: str, value: Any, flat: Logged) -> None:
