@@ -5,7 +5,7 @@ import random
 import shutil
 
 import pytest
-from support import SAMPLES, build, jsonl, manifest, table, write_jsonl
+from support import SAMPLES, TABLES_ONLY, build, jsonl, manifest, table, write_jsonl
 
 ARBOR = SAMPLES / "arbor"
 
@@ -32,14 +32,14 @@ NODES = [
 @pytest.mark.parametrize("nodes", [NODES, {node["id"]: node for node in NODES}], ids=["list", "object"])
 def test_tree_variants(place, nodes, tmp_path):
     write_tree(tmp_path / "run" / place, nodes, metric_direction="minimize", baseline_score=4)
-    out = build(tmp_path / "run", tmp_path / "out")
+    out = build(tmp_path / "run", tmp_path / "out", **TABLES_ONLY)
     found = [(i["node_id"], i["depth"], i["score"], i["reward"], i["gain"], i["attempts"]) for i in table(out, "ideas")]
     assert found == [("n1", 1, 3, -3, 1, None), ("n2", 2, 4.5, -4.5, -0.5, None), ("n3", 2, None, None, None, None)]
     assert [(run["name"], run["task"]) for run in table(out, "runs")] == [("run", "the task")]
 
 
 def test_effort_is_summed_over_attempts(tmp_path):
-    ideas = ideas_of(build(ARBOR / "c_retry_tamper", tmp_path / "out"))
+    ideas = ideas_of(build(ARBOR / "c_retry_tamper", tmp_path / "out", **TABLES_ONLY))
     events = jsonl(ARBOR / "c_retry_tamper/events.jsonl")
     ends = [e["data"] for e in events if e["type"] == "executor.end" and e["data"]["node_id"] == "1.3"]
     assert (ideas["1.3"]["attempts"], ideas["1.3"]["tokens"]) == (2, sum(end["tokens"] for end in ends))
@@ -70,7 +70,7 @@ def test_trajectory_has_the_ideas_and_merges_that_arbor_loses(tmp_path):
 
 
 def test_input_tokens_include_the_cache(tmp_path):
-    call = table(build(ARBOR / "b_minimize_anthropic", tmp_path / "out"), "calls")[2]
+    call = table(build(ARBOR / "b_minimize_anthropic", tmp_path / "out", **TABLES_ONLY), "calls")[2]
     assert call["input_tokens"] == 9981 and call["idea_ids"] == ["1", "1.1", "1.2", "1.3"]
 
 
@@ -79,7 +79,7 @@ def test_both_routes_link_calls_to_the_same_ideas(name, tmp_path):
     def links(without):
         session = shutil.copytree(ARBOR / name, tmp_path / without / "run")
         (session / without).unlink()
-        return [call["idea_ids"] for call in table(build(session, tmp_path / without / "out"), "calls")]
+        return [call["idea_ids"] for call in table(build(session, tmp_path / without / "out", **TABLES_ONLY), "calls")]
 
     by_results = links("events.jsonl")
     assert any(by_results) and by_results == links("tokens.jsonl")
@@ -88,9 +88,9 @@ def test_both_routes_link_calls_to_the_same_ideas(name, tmp_path):
 @pytest.mark.parametrize("name", ["a_maximize_chat", "e_resumed"])
 def test_the_saved_history_marks_no_stub_as_sampled(name, tmp_path):
     session = shutil.copytree(ARBOR / name, tmp_path / "run")
-    said = {m["content"] for m in table(build(session, tmp_path / "traced"), "messages") if m["sampled"]}
+    said = {m["content"] for m in table(build(session, tmp_path / "traced", **TABLES_ONLY), "messages") if m["sampled"]}
     (session / "tokens.jsonl").unlink()
-    turns = [m for m in table(build(session, tmp_path / "out"), "messages") if m["role"] == "assistant"]
+    turns = [m for m in table(build(session, tmp_path / "out", **TABLES_ONLY), "messages") if m["role"] == "assistant"]
     assert {m["sampled"] for m in turns} == {True, False}
     assert all((m["content"] in said) == m["sampled"] for m in turns)
 
@@ -126,7 +126,7 @@ def test_each_call_keeps_its_context_however_the_history_changes(tmp_path):
 
 
 def test_a_resumed_session_counts_each_second_once(tmp_path):
-    timings = table(build(ARBOR / "e_resumed", tmp_path / "out"), "timings")
+    timings = table(build(ARBOR / "e_resumed", tmp_path / "out", **TABLES_ONLY), "timings")
     assert [row["scope"] for row in timings if not row["nested"]] == ["session", "session"]
     assert [row["node_id"] for row in timings if row["nested"]] == ["1.1", "1.2", "2.1"]
 

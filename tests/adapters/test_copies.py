@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support import FIXTURES, build, manifest, table, view, write_jsonl
+from support import FIXTURES, TABLES_ONLY, build, manifest, table, view, write_jsonl
 
 
 def chats(*replies):
@@ -25,7 +25,7 @@ def test_a_copied_folder_adds_no_replies_and_no_calls(tmp_path, name):
 @pytest.mark.parametrize("part_mb", [64, 0.001], ids=["whole", "in pieces"])
 def test_a_file_is_a_copy_only_while_every_byte_is_the_same(tmp_path, part_mb):
     def built():
-        return build(tmp_path / "logs", tmp_path / "out", part_mb=part_mb, workers=1)
+        return build(tmp_path / "logs", tmp_path / "out", part_mb=part_mb, workers=1, **TABLES_ONLY)
 
     for name in "ab":
         write_jsonl(tmp_path / f"logs/{name}.jsonl", chats(*"x" * 30))

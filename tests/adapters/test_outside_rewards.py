@@ -5,7 +5,7 @@ import json
 
 import polars as pl
 import pytest
-from support import FIXTURES, build, episode, manifest, run_here, table, view, write_jsonl
+from support import FIXTURES, TABLES_ONLY, build, episode, manifest, run_here, table, view, write_jsonl
 
 from tracemill.errors import TracemillError
 from tracemill.reading.side_files import read_score_file
@@ -57,9 +57,9 @@ def test_an_id_that_two_files_share_needs_its_path(tmp_path):
         write_jsonl(tmp_path / f"logs/{name}.jsonl", [chat("0", name)])
     (scores := tmp_path / "scores.csv").write_text("id,reward\n0,1\n")
     with pytest.raises(TracemillError, match=r"'0' is logged in both logs/pretrain.jsonl and logs/train.jsonl.*`path`"):
-        build(tmp_path / "logs", tmp_path / "out", rewards=scores)
+        build(tmp_path / "logs", tmp_path / "out", rewards=scores, **TABLES_ONLY)
     scores.write_text("id,path,reward\n0,train.jsonl,1\n0,logs/pretrain.jsonl,2\n0,test.jsonl,3\n")
-    out = build(tmp_path / "logs", tmp_path / "out", rewards=scores)
+    out = build(tmp_path / "logs", tmp_path / "out", rewards=scores, **TABLES_ONLY)
     assert rewards(out) == [2, 1]
     assert manifest(out)["counts"]["rewards"]["unmatched"] == 1
 
@@ -127,16 +127,16 @@ def test_reward_picks_a_score_in_the_runs_that_have_it(tmp_path):
     logs, out = tmp_path / "logs", tmp_path / "out"
     write_jsonl(logs / "a.jsonl", [chat("x", scores={"style": 1, "truth": 2}), chat("y", scores={"style": 3})])
     write_jsonl(logs / "b.jsonl", [chat("z", reward=4)])
-    assert rewards(build(logs, out)) == [None, None, 4]
-    assert rewards(build(logs, out, reward="truth")) == [2, None, 4]
+    assert rewards(build(logs, out, **TABLES_ONLY)) == [None, None, 4]
+    assert rewards(build(logs, out, reward="truth", **TABLES_ONLY)) == [2, None, 4]
     assert json.loads(table(out, "traces")[0]["rewards"]) == {
         "style": {"score": 1, "weight": 0},
         "truth": {"score": 2, "weight": 1},
     }
     scores = write_jsonl(tmp_path / "scores.jsonl", [{"id": "x", "reward": 7}])
-    assert rewards(build(logs, out, reward="truth", rewards=scores)) == [7, None, 4]
+    assert rewards(build(logs, out, reward="truth", rewards=scores, **TABLES_ONLY)) == [7, None, 4]
     with pytest.raises(TracemillError, match=r"--reward truht: no trace has that score.*reward, style, truth"):
-        build(logs, out, reward="truht")
+        build(logs, out, reward="truht", **TABLES_ONLY)
 
 
 def test_reward_takes_arithmetic(tmp_path):
@@ -151,10 +151,10 @@ def test_reward_takes_arithmetic(tmp_path):
         '"a/b" - a': [6, 5, None, 4],
         "a / b": [0.25, None, None, 4],
     }.items():
-        assert rewards(build(logs, out, reward=formula)) == expected, formula
+        assert rewards(build(logs, out, reward=formula, **TABLES_ONLY)) == expected, formula
     assert any("no number for 2 traces" in warning for warning in manifest(out)["warnings"])
     # The parts stay, so the built folder can be scored anew.
-    assert rewards(build(out, tmp_path / "again", reward="a * b")) == [4, 0, None, 4]
+    assert rewards(build(out, tmp_path / "again", reward="a * b", **TABLES_ONLY)) == [4, 0, None, 4]
     for formula, message in {
         "a + c": "no trace has the score c. They have: a, a/b, b, reward",
         "a + 0.1 b": "The scores are: a, a/b",
@@ -162,7 +162,7 @@ def test_reward_takes_arithmetic(tmp_path):
         "1 + 1": "scores of one trace",
     }.items():
         with pytest.raises(TracemillError, match=message):
-            build(logs, out, reward=formula)
+            build(logs, out, reward=formula, **TABLES_ONLY)
 
 
 def test_arithmetic_passes_over_a_missing_score_as_trl_does(tmp_path):
@@ -170,7 +170,7 @@ def test_arithmetic_passes_over_a_missing_score_as_trl_does(tmp_path):
     (folder := tmp_path / "run/completions").mkdir(parents=True)
     scores = {"math": [1.0, None, None], "code": [0.5, 1.0, float("nan")]}
     pl.DataFrame(rows | scores).write_parquet(folder / "completions_00001.parquet")
-    assert rewards(build(folder, tmp_path / "out", reward="math + 2 * code")) == [2, 2, None]
+    assert rewards(build(folder, tmp_path / "out", reward="math + 2 * code", **TABLES_ONLY)) == [2, 2, None]
 
 
 def test_where_sees_logged_scores(tmp_path):
@@ -187,11 +187,11 @@ def test_where_sees_logged_scores(tmp_path):
 
 @pytest.mark.parametrize("name", ["claude-code", "codex", "inspect"])
 def test_an_episodes_score_counts_once_however_many_helpers_it_had(tmp_path, name):
-    traces = table(build(FIXTURES / name, out := tmp_path / "out"), "traces")
+    traces = table(build(FIXTURES / name, out := tmp_path / "out", **TABLES_ONLY), "traces")
     leaders = {trace["episode_id"]: trace["trace_id"] for trace in reversed(traces)}
     assert len(leaders) < len(traces)
     scores = write_jsonl(tmp_path / "scores.jsonl", [{"episode_id": key, "reward": 7} for key in leaders])
-    scored = table(build(FIXTURES / name, out, rewards=scores), "traces")
+    scored = table(build(FIXTURES / name, out, rewards=scores, **TABLES_ONLY), "traces")
     assert {trace["trace_id"] for trace in scored if trace["reward"] == 7} == set(leaders.values())
 
 
@@ -200,5 +200,5 @@ def test_an_episodes_score_reaches_every_agent_that_the_log_scores(tmp_path):
     (trace,) = log["traces"]
     log["traces"] = [trace | {"id": name, "agent": trace["agent"] | {"name": name}} for name in ("white", "black")]
     scores = write_jsonl(tmp_path / "scores.jsonl", [{"id": "episode-a", "reward": 7}])
-    out = build(write_jsonl(tmp_path / "logs/traces.jsonl", [log]), tmp_path / "out", rewards=scores)
+    out = build(write_jsonl(tmp_path / "logs/traces.jsonl", [log]), tmp_path / "out", rewards=scores, **TABLES_ONLY)
     assert [(trace["agent"], trace["reward"]) for trace in table(out, "traces")] == [("white", 7), ("black", 7)]

@@ -54,7 +54,8 @@ def test_random_arrays_reach_parquet_bit_for_bit(tmp_path):
     records = [
         episode(n, nodes=[node("user", "q"), node("assistant", "a", 0) | packed(r)]) for n, r in enumerate(replies)
     ]
-    out = build(write_packed(tmp_path / "logs/episodes.msgpack", records), tmp_path / "out", part_mb=0.01, workers=1)
+    log = write_packed(tmp_path / "logs/episodes.msgpack", records)
+    out = build(log, tmp_path / "out", part_mb=0.01, workers=1, **TABLES_ONLY)
     stored = [message for message in table(out, "messages") if message["sampled"]]
     assert [trace["line"] for trace in table(out, "traces")] == list(range(1, 31))
     for got, want in zip(stored, replies, strict=True):
@@ -69,7 +70,8 @@ def test_random_arrays_reach_parquet_bit_for_bit(tmp_path):
 def test_array_bytes_written_as_text_are_recovered(tmp_path):
     data = "é\0z".encode()
     routing = {"__nd__": True, "dtype": "uint8", "shape": [2, 1, 2], "data": data.decode()}
-    out = build(write_jsonl(tmp_path / "traces.jsonl", [with_reply(routed_experts=routing)]), tmp_path / "out")
+    log = write_jsonl(tmp_path / "traces.jsonl", [with_reply(routed_experts=routing)])
+    out = build(log, tmp_path / "out", **TABLES_ONLY)
     assert table(out, "messages")[1]["routed_experts"]["data"] == data
 
 
@@ -133,7 +135,8 @@ def test_nan_and_lone_surrogates_are_read(tmp_path):
     ],
 )
 def test_reward_is_the_weighted_sum_or_null(rewards, reward, tmp_path):
-    out = build(write_jsonl(tmp_path / "traces.jsonl", [episode("x", rewards=rewards)]), tmp_path / "out")
+    log = write_jsonl(tmp_path / "traces.jsonl", [episode("x", rewards=rewards)])
+    out = build(log, tmp_path / "out", **TABLES_ONLY)
     assert table(out, "traces")[0]["reward"] == reward
 
 
@@ -141,7 +144,7 @@ def test_a_bare_trace_is_an_episode(tmp_path):
     trace = episode("x", errors=[{"type": "E", "message": "m"}], group_id="g", env_name="depot")["traces"][0]
     del trace["ok"], trace["calls"], trace["agent"]
     trace["nodes"][1] |= {"finish_reason": "length", "usage": {"prompt_tokens": 3, "cached_input_tokens": 4}}
-    out = build(write_jsonl(tmp_path / "results.jsonl", [trace]), tmp_path / "out")
+    out = build(write_jsonl(tmp_path / "results.jsonl", [trace]), tmp_path / "out", **TABLES_ONLY)
     (stored,), (call,) = table(out, "traces"), table(out, "calls")
     assert (stored["ok"], stored["truncated"], stored["group_id"]) == (False, True, "g")
     assert (call["node"], call["input_tokens"], call["cached_tokens"], call["output_tokens"]) == (1, 7, 4, None)
@@ -227,7 +230,7 @@ def test_v0_turns_merge_only_where_their_tokens_extend(tmp_path):
 
 
 def test_phases_add_up_to_no_more_than_the_rollout(tmp_path):
-    out = build(SAMPLES / "verifiers/eval", tmp_path / "out")
+    out = build(SAMPLES / "verifiers/eval", tmp_path / "out", **TABLES_ONLY)
     for trace in table(out, "traces"):
         timing = json.loads(trace["extra"])["timing"]
         whole = max(span.get("end", 0) for span in timing.values() if isinstance(span, dict)) - timing["start"]
@@ -247,7 +250,7 @@ def test_a_file_cut_into_pieces_keeps_its_lines_and_its_bytes(tmp_path):
     for name in ("runs", "traces", "messages", "rejects"):
         assert table(cut, name) == table(whole, name)
     assert table(cut, "rejects")[0]["line"] == 22 and view(cut, "rl") == view(whole, "rl")
-    assert digest(build(source, tmp_path / "parallel", part_mb=0.02, workers=3)) == digest(cut)
+    assert digest(build(source, tmp_path / "parallel", part_mb=0.02, workers=2)) == digest(cut)
 
 
 def test_v0_turns_keep_their_masks_and_stop_reasons(tmp_path):

@@ -12,6 +12,14 @@ from support import SAMPLES, SCRIPTS, TABLES_ONLY, build, episode, manifest, run
 
 import tracemill
 
+EXPORT_FILES = {
+    "trajectory": "trajectory.jsonl",
+    "walltime": "walltime_summary.csv",
+    "tokens": "tokens.jsonl",
+    "traces": "traces.jsonl",
+    "kto": "kto.jsonl",
+}
+
 
 @pytest.fixture
 def logs(tmp_path):
@@ -58,10 +66,11 @@ def test_failures_name_the_path_and_the_remedy(logs, tmp_path):
     assert notes.exists() and not (tmp_path / "out").exists()
 
 
-def test_a_recipe_holds_the_options_and_flags_override_it(logs, tmp_path):
+def test_a_recipe_holds_the_options_and_flags_override_it(logs, tmp_path, monkeypatch):
     recipe = tmp_path / "recipe.toml"
     recipe.write_text('sources = ["logs"]\nout = "out"\nview = ["chat"]\nmin-reward = 1\n[split]\ntrain = 1\n')
-    run("build-dataset", "--config", recipe, cwd="/")
+    monkeypatch.chdir("/")
+    run_here("build-dataset", "--config", recipe)
     assert manifest(tmp_path / "out")["views"]["chat"]["rows"] == {"train": 2}
     run_here("build-dataset", "--config", recipe, "--min-reward", 2)
     assert manifest(tmp_path / "out")["views"]["chat"]["rows"] == {"train": 1}
@@ -74,10 +83,16 @@ def tables_alone(tmp_path_factory):
     return build(SAMPLES, tmp_path_factory.mktemp("without") / "out", **TABLES_ONLY)
 
 
-@pytest.mark.parametrize("name", ["trajectory", "walltime", "tokens", "traces", "kto"])
-def test_a_later_export_equals_the_one_made_at_build_time(name, tables_alone, tmp_path):
-    (built,) = build(SAMPLES, tmp_path / "with", exports=["none", name]).glob("exports/*")
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    return build(SAMPLES, tmp_path_factory.mktemp("with") / "out", exports=list(EXPORT_FILES)) / "exports"
+
+
+@pytest.mark.parametrize("name", EXPORT_FILES)
+def test_a_later_export_equals_the_one_made_at_build_time(name, tables_alone, exported):
+    assert {path.name for path in exported.iterdir()} == set(EXPORT_FILES.values())
     assert not (tables_alone / "exports").exists()
+    built = exported / EXPORT_FILES[name]
     assert run_here("tracemill", "export", tables_alone, name, "-o", "-").stdout == built.read_text()
 
 

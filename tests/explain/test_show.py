@@ -5,7 +5,7 @@ from asking import ask, build_chats, call, chat, on_terminal, result
 from conversations import built, conversation, tangled
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, episode, run, run_here, table, write_jsonl
+from support import ROOT, episode, run_here, table, write_jsonl
 
 from tracemill.errors import TracemillError, UsageError
 from tracemill.explore.readable import fold
@@ -18,7 +18,7 @@ def marked(shown):
 
 
 def test_the_marks_are_on_what_the_loss_covers(tmp_path):
-    shown = run("tracemill", "show", built(tmp_path, [tangled()]), "trace-tan").stdout
+    shown = run_here("tracemill", "show", built(tmp_path, [tangled()]), "trace-tan").stdout
     assert sorted(marked(shown)) == [f"REPLY{n}" for n in range(1, 9)]
     assert "[12] assistant (not sampled here)\n  STUB" in shown and "branch 1, sharing nodes 0-6" in shown
     shown = run_here(

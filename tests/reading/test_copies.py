@@ -4,7 +4,7 @@ import gzip
 import shutil
 
 import pytest
-from support import SAMPLES, build, digest, manifest, table
+from support import SAMPLES, TABLES_ONLY, build, digest, manifest, table
 
 HEADER = "scope,side,generation,index,parallel_workers,wall_seconds\n"
 
@@ -16,10 +16,10 @@ def compress(path, content):
 def test_compressed_copies_add_nothing(tmp_path):
     logs = shutil.copytree(SAMPLES, tmp_path / "logs")
     tables = ("runs", "events", "ideas", "traces", "calls", "timings", "rejects")
-    before = build(logs, tmp_path / "before")
+    before = build(logs, tmp_path / "before", **TABLES_ONLY)
     for path in [*logs.rglob("*.jsonl"), *logs.rglob("*.csv")]:
         compress(path, path.read_bytes())
-    after = build(logs, tmp_path / "after")
+    after = build(logs, tmp_path / "after", **TABLES_ONLY)
     assert [table(after, name) for name in tables] == [table(before, name) for name in tables]
     assert "a compressed copy of the file beside it" in {file["reason"] for file in manifest(after)["skipped_files"]}
 

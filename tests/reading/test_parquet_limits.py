@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from conversations import trained
-from support import build, table
+from support import TABLES_ONLY, build, table
 
 from tracemill.errors import TracemillError
 from tracemill.reading import parquet_rows
@@ -48,7 +48,7 @@ def test_the_rows_beside_it_are_kept_and_a_higher_limit_reads_it(tmp_path, group
     path = write(tmp_path / "log.parquet", ["x" * 33 * MIB, "a", "b"], row_group_size=group_rows)
     out = build(path, tmp_path / "out", max_record_mb=1)
     assert trained(out) == ["a", "b"] and [reject["line"] for reject in table(out, "rejects")] == [1]
-    assert len(table(build(path, out, views="none"), "traces")) == 3
+    assert len(table(build(path, out, workers=1, **TABLES_ONLY), "traces")) == 3
 
 
 def test_many_rows_may_share_one_long_text(tmp_path):

@@ -67,7 +67,7 @@ def recording(tmp_path):
 
 @pytest.mark.parametrize("part_mb", [0.0001, 64])
 def test_one_folder_is_one_run(recording, tmp_path, part_mb):
-    out = build(recording, tmp_path / "out", part_mb=part_mb, views=["kto", "rl"])
+    out = build(recording, tmp_path / "out", part_mb=part_mb, workers=1, views=["kto", "rl"])
     (run,) = table(out, "runs")
     assert [run[name] for name in ("format", "task", "baseline_score", "seed")] == ["rollouts", "Tune it", 0.5, 3]
     for name in ("events", "ideas", "episodes", "traces", "calls", "timings"):
@@ -126,7 +126,7 @@ def test_elapsed_time_by_phase(tmp_path, monkeypatch):
                 now[0] += 13
             now[0] += 4
     monkeypatch.undo()
-    out = build(tmp_path / "run", tmp_path / "out", part_mb=0.0001)
+    out = build(tmp_path / "run", tmp_path / "out", part_mb=0.0001, workers=1)
     times = time_by_phase(shards_in(tracemill.open(out).files)).drop("run_id")
     assert times.rows() == [(None, 70, 4, 106), ("rollout", 40, None, 80), ("update", 26, None, 26)]
     assert "| run | rollout | 40.0000 | 80.0000 |" in (out / "summary.md").read_text()

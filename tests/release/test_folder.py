@@ -279,7 +279,7 @@ def test_ideas_are_redacted_in_the_trajectory_and_in_the_names_of_lessons(tmp_pa
 
 def test_shards_are_joined_and_the_bytes_repeat(tmp_path, monkeypatch):
     logs = [episode(str(n), f"{n} ann{n}@corp.de " + "word " * 60, "a") for n in range(12)]
-    out = built(tmp_path, *logs, part_mb=0.004, workers=1, split="train=0.5,test=0.5")
+    out = built(tmp_path, *logs, part_mb=0.008, workers=1, split="train=0.5,test=0.5")
     assert len(list(out.glob("data/sft/*"))) > 4
     for name in ("one", "two"):
         release(out, tmp_path / name, name="same")

@@ -94,7 +94,8 @@ def test_every_place_is_searched_and_reported(tmp_path):
     logs[4]["task"]["data"] = {"hidden": {"problem": SHORT}}
     benchmark = write_jsonl(tmp_path / "private/bench.jsonl", [{"id": "eggs", "question": LONG}, {"question": SHORT}])
     source = write_jsonl(tmp_path / "logs/traces.jsonl", logs)
-    out = build(source, tmp_path / "out", decontaminate=benchmark, views=["sft", "rl", "kto", "prompts"], part_mb=0.001)
+    views = ["sft", "rl", "kto", "prompts"]
+    out = build(source, tmp_path / "out", decontaminate=benchmark, views=views, part_mb=0.001, workers=1)
     for name, entry in manifest(out)["views"].items():
         assert [row["trace_id"] for row in view(out, name)] == ["trace-clean"]
         assert entry["traces_left_out"] == {"--decontaminate": 5}

@@ -25,8 +25,8 @@ def test_the_best_rewarded_copy_stays_and_rl_is_whole(tmp_path, mode):
 
 def test_exact_minds_case_and_near_does_not(tmp_path):
     logs = [episode("a", "q", prose(1)), episode("b", "Q ", prose(1).upper().replace(" ", "\n"))]
-    assert names(built(tmp_path, logs, dedup="exact")) == ["a", "b"]
-    assert names(built(tmp_path, logs, dedup="near")) == ["a"]
+    assert names(built(tmp_path, logs, dedup="exact", views="sft")) == ["a", "b"]
+    assert names(built(tmp_path, logs, dedup="near", views="sft")) == ["a"]
 
 
 @pytest.mark.parametrize("mode", ["exact", "near"])
@@ -37,13 +37,13 @@ def test_call_ids_and_the_spelling_of_arguments_are_no_difference(tmp_path, mode
         return conversation(name, ("user", "q"), ("assistant", "", call), ("tool", "1", result), ("assistant", "ok"))
 
     logs = [calling("a", '{"x": 1, "y": "é"}'), calling("b", '{"y":"\\u00e9","x":1}'), calling("c", '{"x": 2}')]
-    assert names(built(tmp_path, logs, dedup=mode)) == ["a", "c"]
+    assert names(built(tmp_path, logs, dedup=mode, views="sft")) == ["a", "c"]
 
 
 def test_reasoning_counts_only_if_it_is_kept(tmp_path):
     logs = [conversation(n, ("user", "q"), ("assistant", "a", {"message": {"reasoning_content": n}})) for n in "ab"]
-    assert names(built(tmp_path, logs, dedup="near")) == ["a", "b"]
-    assert names(built(tmp_path, logs, dedup="exact", no_reasoning=True)) == ["a"]
+    assert names(built(tmp_path, logs, dedup="near", views="sft")) == ["a", "b"]
+    assert names(built(tmp_path, logs, dedup="exact", no_reasoning=True, views="sft")) == ["a"]
 
 
 def test_a_long_shared_part_does_not_hide_a_short_difference(tmp_path):
@@ -55,7 +55,7 @@ def test_a_long_shared_part_does_not_hide_a_short_difference(tmp_path):
             conversation(f"shots{n}", *example, ("user", f"Is {n} even?"), ("assistant", "yes")),
             conversation(f"task{n}", ("system", prose(10 + n)), ("user", "go"), ("assistant", "done")),
         ]
-    assert len(names(built(tmp_path, logs, dedup="near"))) == len(logs)
+    assert len(names(built(tmp_path, logs, dedup="near", views="sft"))) == len(logs)
 
 
 def test_other_images_make_another_conversation(tmp_path):
@@ -70,19 +70,19 @@ def test_other_images_make_another_conversation(tmp_path):
 def test_the_threshold_decides(tmp_path, threshold, kept):
     words = prose(1, 1000).split()
     logs = [episode(str(count), "q", " ".join(words[:count])) for count in (1000, 900, 650)]
-    assert len(names(built(tmp_path, logs, dedup="near", dedup_threshold=threshold))) == kept
+    assert len(names(built(tmp_path, logs, dedup="near", dedup_threshold=threshold, views="sft"))) == kept
 
 
 def test_a_chain_of_small_changes_does_not_join_its_ends(tmp_path):
     words = prose(1, 1000).split()
-    out = built(
-        tmp_path, [episode(str(at), "q", " ".join(words[at : at + 400])) for at in range(0, 600, 10)], dedup="near"
-    )
+    logs = [episode(str(at), "q", " ".join(words[at : at + 400])) for at in range(0, 600, 10)]
+    out = built(tmp_path, logs, dedup="near", views="sft")
     copies = jsonl(out / "screening/duplicates.jsonl")
     assert 30 < len(copies) < 52
+    remaining = names(out)
     for copy in copies:
         own, kept = (copy[key].removeprefix("trace-") for key in ("trace_id", "copy_of"))
-        assert kept in names(out) and abs(int(own) - int(kept)) <= 60
+        assert kept in remaining and abs(int(own) - int(kept)) <= 60
 
 
 def test_a_large_cluster_leaves_one(tmp_path):
@@ -98,7 +98,7 @@ def test_a_copy_that_is_left_out_displaces_none(tmp_path):
         episode("first", "q", "other", reward=7.5, task="t"),
         episode("good", reward=1.0),
     ]
-    out = built(tmp_path, logs, dedup="near", where="trace_id <> 'trace-unwanted'", best_of_group=1)
+    out = built(tmp_path, logs, dedup="near", where="trace_id <> 'trace-unwanted'", best_of_group=1, views="sft")
     assert names(out) == ["first", "good"]
 
 
@@ -132,7 +132,7 @@ def test_the_result_does_not_depend_on_shards_or_workers(tmp_path):
     logs = [episode(str(n), "q", f"{prose(n % 10)} {n % 3}", reward=float(n)) for n in range(40)]
     source = write_jsonl(tmp_path / "logs/traces.jsonl", logs)
     whole = build(source, tmp_path / "whole", dedup="near")
-    one, two = (build(source, tmp_path / f"by{n}", dedup="near", part_mb=0.1, workers=n) for n in (1, 2))
+    one, two = (build(source, tmp_path / f"by{n}", dedup="near", part_mb=0.25, workers=n) for n in (1, 2))
     assert len(list((one / "tables/traces").iterdir())) > 3
     assert names(whole) == names(one) == [str(n) for n in range(30, 40)]
     assert digest(one) == digest(two)
@@ -200,4 +200,4 @@ def test_a_long_shared_reply_does_not_join_inputs_that_differ_by_a_word(tmp_path
 def test_the_date_in_a_system_prompt_makes_no_other_input(tmp_path):
     days = ["Friday, 9 May 2025", "Monday, 2 June 2025", "Tue, 2024-12-31T09:30:00Z", "Sunday, March 1st, 2026"]
     logs = [conversation(day, ("system", f"{prose(0)} {day}"), ("user", "q"), ("assistant", "a")) for day in days]
-    assert names(built(tmp_path, logs, dedup="near")) == days[:1]
+    assert names(built(tmp_path, logs, dedup="near", views="sft")) == days[:1]

@@ -173,7 +173,7 @@ def test_results_follow_the_files_that_a_hook_reads(tmp_path, how):
             os.utime(path, (1e9, 1e9))
             if value == "1" and path.suffix == ".py":
                 py_compile.compile(path)
-            assert int(*result(build(log, tmp_path / "out", **options))) == int(value)
+            assert int(*result(build(log, tmp_path / "out", views="sft", **options))) == int(value)
         assert len(asked(hooks)) == 2
 
 

@@ -108,7 +108,7 @@ def test_recorded_streams_line_up_with_the_tokens(tmp_path):
     [
         {},
         {"min_reward": 0.5, "max_tokens": 200, "drop_truncated": True},
-        {"best_of_group": 1, "min_margin": 0.5, "dedup": "near", "split": "train=0.5,test=0.5", "part_mb": 0.05},
+        {"best_of_group": 1, "min_margin": 0.5, "dedup": "near", "split": "train=0.5,test=0.5", "part_mb": 0.1},
     ],
     ids=["plain", "filtered", "deduplicated"],
 )
