@@ -13,7 +13,7 @@ from polars import col
 from tracemill.errors import TracemillError
 from tracemill.folder.formulas import SCORE_COLUMNS, Reward, has_score, score_frames
 from tracemill.folder.frames import frames_of, gather, shard_frame
-from tracemill.folder.shards import Shard
+from tracemill.folder.shards import Shard, read
 from tracemill.model.jsontext import loads
 from tracemill.model.numbers import counted
 from tracemill.reading.side_files import read_score_file
@@ -73,20 +73,30 @@ def guessed_rewards(shards: Mapping[int, Shard]) -> pl.DataFrame:
     An adapter sees one record at a time, so it takes `toxicity` for the reward where `correct` is missing.
     """
     frames = []
-    for frame in frames_of(shards, "traces", ["run_id", "group_id", "format", "rewards"]):
-        if not frame["rewards"].count() or set(frame["format"].unique()).issubset(_WEIGHTED_FORMATS):
-            continue
+    scored = {number: shard for number, shard in shards.items() if _may_hold_guesses(shard)}
+    if not scored:
+        return pl.DataFrame()
+    for frame in frames_of(scored, "traces", ["run_id", "group_id", "format", "rewards"]):
         frame = frame.filter(~col("format").is_in(_WEIGHTED_FORMATS)).with_columns(
             only=col("rewards").str.extract(_ONLY_SCORE),
             several=_IS_UNCHOSEN & ~col("rewards").str.contains('"reward":', literal=True),
         )
         frames.append(frame.filter(col("several") | ~col("only").is_in(_VERDICTS)).drop("format", "rewards"))
-    if not frames:
-        return pl.DataFrame()
     traces = pl.concat(frames)
     in_doubt = col("several").any().over("run_id") | (col("only").drop_nulls().n_unique().over("group_id") > 1)
     doubtful = traces.filter(col("only").is_not_null() & in_doubt)
     return doubtful.select("shard", "row").with_columns(name=pl.lit(None, pl.String), reward=pl.lit(None, pl.Float64))
+
+
+def _may_hold_guesses(shard: Shard) -> bool:
+    """Checks whether a shard has a trace with scores, in a format that logs no weights."""
+    formats = read(shard, "traces", ["format"])["format"].unique().to_pylist()
+    return not set(formats).issubset(_WEIGHTED_FORMATS) and _has_values(shard, "rewards")
+
+
+def _has_values(shard: Shard, column: str) -> bool:
+    values = read(shard, "traces", [column])[column]
+    return bool(values.null_count < len(values))
 
 
 def pick_named(shards: Mapping[int, Shard], text: str) -> tuple[pl.DataFrame, list[str]]:
@@ -111,12 +121,14 @@ def pick_named(shards: Mapping[int, Shard], text: str) -> tuple[pl.DataFrame, li
 
 def unchosen_score_warnings(shards: Mapping[int, Shard]) -> list[str]:
     """Lists the scores of the runs that have no reward because the log does not say which score is one."""
+    if not any(_has_values(shard, "rewards") for shard in shards.values()):
+        return []
     names: dict[str, set[str]] = defaultdict(set)
     rewarded: set[str] = set()
     for traces in frames_of(shards, "traces", ["run_id", "reward", "rewards"]):
         if traces["reward"].count():
             rewarded.update(traces.drop_nulls("reward")["run_id"].unique())
-        if not (traces["rewards"].count() and traces["reward"].has_nulls()):
+        if not traces["reward"].has_nulls():
             continue
         unchosen = traces.filter(col("reward").is_null() & _IS_UNCHOSEN)
         # Without their values, the entries of a run are few.

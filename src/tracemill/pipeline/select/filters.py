@@ -140,6 +140,10 @@ def add_credit(traces: pl.DataFrame, options: Options) -> pl.DataFrame:
     They are measured among all usable traces that have a reward, whatever the filters remove.
     """
     traces = traces.with_columns(score=pl.when(col("unusable").is_null()).then("reward"))
+    if not traces["score"].count():
+        advantage = col("recorded_advantage" if options.advantage == "recorded" else "score")
+        traces = traces.with_columns(measured_advantage=advantage, above_usual=pl.lit(None, pl.Boolean))
+        return traces.drop("recorded_advantage")
     group, run = ("group_id",), ("run_id", "held_out")
     above_group = _above_mean(traces, *group)
     traces = traces.with_columns(above_group=above_group, square=above_group**2, above_run=_above_mean(traces, *run))

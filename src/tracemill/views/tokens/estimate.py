@@ -9,6 +9,8 @@ import string
 from functools import cache
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 # Costs are in sixteenths of a token.
 TOKEN = 16
@@ -46,7 +48,9 @@ _SCRIPTS = {
 # A third or fourth byte does not show its script, so it costs this, and the second byte makes up the difference.
 _LATER_BYTE = 8
 # Small enough for the arrays to stay in the processor's cache.
-_CHUNK_BYTES = 1 << 15
+_CHUNK_BYTES = 1 << 18
+# From this many bytes on, Arrow looks the costs up sooner than NumPy, which first widens every index.
+_LONG_TEXT = 1 << 15
 
 
 def cost(text: str) -> int:
@@ -87,7 +91,9 @@ def token_starts(text: str) -> np.ndarray:
 def _later_costs(data: bytes | memoryview) -> np.ndarray:
     """Returns the cost of each byte but the first."""
     pairs: np.ndarray = np.ndarray(len(data) - 1, "<u2", data, strides=(1,))
-    return _pair_costs().take(pairs)
+    if len(pairs) < _LONG_TEXT:
+        return _pair_costs().take(pairs)
+    return np.asarray(pc.take(pa.array(_pair_costs()), pa.array(pairs.copy()), boundscheck=False).to_numpy())
 
 
 @cache
