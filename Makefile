@@ -83,5 +83,5 @@ $(VENV)/.test: PIP_FLAGS := --no-compile
 # One extra of pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[$*]"
-	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m compileall -q -j 0 src
 	touch $@
