@@ -10,7 +10,7 @@ from tracemill.folder.schema.arrow import checker
 from tracemill.folder.schema.tables import Call, Message
 from tracemill.model.fields import expect, extra_fields, identifier, type_of
 from tracemill.model.incomplete import Gap
-from tracemill.model.jsontext import dumps, loads
+from tracemill.model.jsontext import dumps, dumps_or_none, loads
 from tracemill.providers.blocks import handling_of
 from tracemill.providers.messages import is_reply_item, to_messages, to_reply
 from tracemill.providers.usage import token_counts
@@ -106,16 +106,11 @@ def read_history(items: Any, timestamp: float | None) -> list[Message]:
     return messages
 
 
-def read_usage(logged: Any) -> list[int | None]:
-    """Returns the input, cached and output tokens, and then the `_PARTIAL_COUNTS`."""
-    return token_counts(logged, "input_tokens", "cached_input_tokens", "output_tokens", *_PARTIAL_COUNTS)
-
-
-def call_of(usage: list[int | None], model: Any) -> Call:
+def read_call(usage: Any, model: Any) -> Call:
     """Returns a usage as a call. Cached tokens are part of its input, and reasoning tokens part of its output."""
-    prompt, cached, output, *counts = usage
-    partial = {name: count for name, count in zip(_PARTIAL_COUNTS, counts, strict=True) if count is not None}
-    extra = dumps(partial) if partial else None
+    prompt, cached, output = token_counts(usage, "input_tokens", "cached_input_tokens", "output_tokens")
+    partial = zip(_PARTIAL_COUNTS, token_counts(usage, *_PARTIAL_COUNTS), strict=True)
+    extra = dumps_or_none({name: count for name, count in partial if count is not None})
     call = Call(model=model, input_tokens=prompt, cached_tokens=cached, output_tokens=output, extra=extra)
     checker(Call)(call)
     return call

@@ -181,7 +181,7 @@ class Rollout:
             record.skip(f"an event for display: {kind!s:.60}")
 
     def _read_usage_record(self, logged: dict[str, Any], record: Record) -> None:
-        call = items.call_of(items.read_usage(logged["usage"]), logged.get("model") or self._history.model)
+        call = items.read_call(logged["usage"], logged.get("model") or self._history.model)
         response_id = identifier(logged.get("response_id"), "`response_id`")
         if (response_id and response_id in self._response_ids) or self._is_copy([response_id, logged["usage"]]):
             record.skip("usage that is already counted")
@@ -191,19 +191,18 @@ class Rollout:
 
     def _read_token_count(self, info: dict[str, Any], record: Record) -> None:
         """Counts the last usage if the running total has moved. The event is repeated, and a fork inherits totals."""
-        usage = items.read_usage(info.get("last_token_usage"))
-        prompt, _, output, *_ = usage
+        call = items.read_call(info.get("last_token_usage"), self._history.model)
         total = expect(info.get("total_token_usage"), dict, "`total_token_usage`")
         running = total.get("input_tokens"), total.get("output_tokens")
         is_repeat = bool(total) and running == self._token_total
         if total:
             self._token_total = running
-        if not (prompt or output):
+        if not (call.input_tokens or call.output_tokens):
             record.skip("a token count with no usage")
-        elif self._response_ids or is_repeat or self._is_copy([running, prompt, output]):
+        elif self._response_ids or is_repeat or self._is_copy([running, call.input_tokens, call.output_tokens]):
             record.skip("usage that is already counted")
         else:
-            self._history.add_usage(items.call_of(usage, self._history.model))
+            self._history.add_usage(call)
 
     def _is_copy(self, content: object, may_precede_replay: bool = False) -> bool:
         """Checks whether the present line was copied from another thread.
