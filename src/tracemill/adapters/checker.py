@@ -308,7 +308,7 @@ def _lost_payload(message: Message, text: str, pasted_images: set[str]) -> Gap |
     if message.role == "user" and ("<" in text or "[" in text):
         if "[Image #" in text and _lacks_pasted_image(message, text, pasted_images):
             return Gap.NO_MEDIA
-        has_mark = ("image" in text or "audio" in text or "<video>" in text) and _MEDIA_MARKS.search(text)
+        has_mark = any(mark in text for mark in _MARKS)
         is_marked = has_mark and _PLACED_MARK.search(text) and not _CLOSING_TAG.search(text)
         return Gap.NO_MEDIA if is_marked and not _has_media(message) else None
     if message.role == "tool":

@@ -17,7 +17,8 @@ def epoch_seconds(logged: Any) -> float | None:
     """
     if logged is None:
         return None
-    if type(logged) is str and (moment := _from_iso(logged)) and moment.tzinfo:
+    moment = _from_iso(logged)
+    if moment and moment.tzinfo:
         return moment.timestamp()
     number = finite(logged)
     if number is None:

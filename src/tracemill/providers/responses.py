@@ -66,11 +66,11 @@ def read_replies(response: dict[str, Any], output_tokens: int | None, max_tokens
         return []
     choices = choices_in(response)
     at_limit = len(choices) == 1 and type(max_tokens) is int and (output_tokens or 0) >= max_tokens > 0
+    has_all_ids = ids_add_up(choices, output_tokens)
     replies = []
     for choice in choices:
         reply = _read_choice(choice, response, at_limit)
-        has_all_ids = reply.completion_ids is not None and ids_add_up(choices, output_tokens)
-        replies.append(reply if has_all_ids else _set_ids_aside(reply))
+        replies.append(reply if has_all_ids and reply.completion_ids is not None else _set_ids_aside(reply))
     return replies
 
 

@@ -23,7 +23,7 @@ def find_role(name: Any) -> Role | None:
 
 def role_of(name: Any) -> Role:
     """Returns the role that a name stands for. Raises `BadRecord` if it is unknown."""
-    role = (type(name) is str and ROLES.get(name)) or find_role(name)
+    role = find_role(name)
     if role is None:
         raise BadRecord(f"a message has the unknown role {name!r:.40}")
     return role

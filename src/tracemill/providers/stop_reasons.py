@@ -38,12 +38,7 @@ _LIMITS = (Incomplete.AT_LIMIT, Incomplete.OUT_OF_CONTEXT)
 
 def why_unfinished(reason: object) -> Incomplete | None:
     """Returns what a stop reason says is wrong with a reply, or None if it ended by itself or none was logged."""
-    return _meaning(str(reason)) if reason else None
-
-
-@lru_cache(256)
-def _meaning(reason: str) -> Incomplete | None:
-    return _MEANINGS.get(_normalised(reason), Incomplete.UNKNOWN_STOP)
+    return _MEANINGS.get(_normalised(str(reason)), Incomplete.UNKNOWN_STOP) if reason else None
 
 
 def hit_limit(reason: object) -> bool | None:
@@ -59,8 +54,6 @@ def announces_call(reason: object) -> bool:
 def note_stop_reason(reply: MessageRow, reason: object) -> None:
     """Marks a reply as incomplete if its stop reason says so. The checker does this for each call's `finish_reason`."""
     why: str | None = why_unfinished(reason)
-    if not why and (reply.tool_calls or not announces_call(reason)):
-        return
     if why == Incomplete.UNKNOWN_STOP and reply.incomplete != why:
         note_unknown(reply, "stop reason", reason)
         reply.incomplete = why

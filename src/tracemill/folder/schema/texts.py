@@ -6,6 +6,8 @@ import numpy as np
 import pyarrow as pa
 from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
+from tracemill.folder.schema.arrow import flags
+
 
 def text_bytes(texts: pa.Array) -> tuple[memoryview, np.ndarray]:
     """Returns the buffer in which texts or byte strings lie end to end, and where each begins and the last ends."""
@@ -27,7 +29,7 @@ def containing(texts: pa.Array, *words: str) -> np.ndarray:
     for low, high in zip(first[first < last], last[first < last], strict=True):
         for at in range(low, high + 1):
             found[at] = any(word in (texts[at].as_py() or "") for word in words)
-    return found & texts.is_valid().to_numpy(zero_copy_only=False) if texts.null_count else found
+    return found & flags(texts.is_valid()) if texts.null_count else found
 
 
 @cache
