@@ -12,14 +12,14 @@ from tracemill.model.jsontext import MAX_DEPTH
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
 from tracemill.reading.head import HEAD_BYTES, top_level_keys
-from tracemill.reading.json_array import DAMAGED, IsRecord, Window, element_frame
+from tracemill.reading.json_array import IsRecord, Window, element_frame
 from tracemill.reading.token_json import Decoded, decode_frame
 
 # A shorter document is best decoded whole.
 LONG_BYTES = 4 << 20
 
-_MEMBER = re.compile(r'"([^"\\]*)"[ \t\r\n]*:')
-_MEMBER_END = re.compile(r"[ \t\r\n]*([,}]|\Z)")
+_MEMBER = re.compile(rb'"([^"\\]*)"[ \t\r\n]*:')
+_MEMBER_END = re.compile(rb"[ \t\r\n]*([,}]|\Z)")
 
 
 def opens_long_document(file: SourceFile, keys: Set[str], is_entry: IsRecord) -> bool:
@@ -31,9 +31,9 @@ def opens_long_document(file: SourceFile, keys: Set[str], is_entry: IsRecord) ->
         if window.peek() == "[":
             window.take(1)
         if window.peek() and _has_lists(window, keys, is_entry) and len(window.ahead(LONG_BYTES + 1)) > LONG_BYTES:
-            value, size = window.measure()
+            is_whole, size = window.measure()
             # A damaged line of JSONL is no reason to give up its lines.
-            return size > LONG_BYTES or (value is DAMAGED and "\n{" not in window.ahead(LONG_BYTES))
+            return size > LONG_BYTES or (not is_whole and b"\n{" not in window.ahead(LONG_BYTES))
     return False
 
 
@@ -47,7 +47,7 @@ def entries(file: SourceFile, limit: int, keys: Set[str], is_entry: IsRecord) ->
             window = Window(stream, limit)
             yield from map(decode_frame, _entry_frames(window, keys, is_entry))
             if window.fault:
-                yield Frame(window.line, b"", window.fault), None, 0
+                yield Frame(window.line(), b"", window.fault), None, 0
     except BadRecord as error:
         yield Frame(1, b"", str(error)), None, 0
 
@@ -62,27 +62,27 @@ def _entry_frames(window: Window, keys: Set[str], is_entry: IsRecord) -> Iterato
             continue
         if mark == '"' and (member := _MEMBER.match(window.ahead(1024))):
             window.take(member.end())
-            if window.peek() in "[{" and member[1] in keys:
+            if window.peek() in "[{" and member[1].decode("latin-1") in keys:
                 continue
-            value, size = window.measure(ending=_MEMBER_END)
-            if value is not DAMAGED:
+            is_whole, size = window.measure(ending=_MEMBER_END)
+            if is_whole:
                 window.take(size)
                 continue
         else:
-            value, size = window.measure(small)
-            if (value is DAMAGED or size > small) and depth < MAX_DEPTH and _has_lists(window, keys, is_entry):
+            is_whole, size = window.measure(small)
+            if (not is_whole or size > small) and depth < MAX_DEPTH and _has_lists(window, keys, is_entry):
                 depth += 1
                 window.take(1)
                 continue
-            if value is DAMAGED:
-                value, size = window.measure()
-        was_damaged |= value is DAMAGED
-        yield element_frame(window, value, size, is_entry, window.opening(), LONG_BYTES)
+            if not is_whole:
+                is_whole, size = window.measure()
+        was_damaged |= not is_whole
+        yield element_frame(window, is_whole, size, is_entry, window.opening(), LONG_BYTES)
     if depth and not was_damaged and not window.fault:
-        yield Frame(window.line, b"", "not valid JSON: the document is cut off before its closing brackets")
+        yield Frame(window.line(), b"", "not valid JSON: the document is cut off before its closing brackets")
 
 
 def _has_lists(window: Window, keys: Set[str], is_entry: IsRecord) -> bool:
     """Tells whether the object that begins here is one around entries."""
-    found = top_level_keys(window.ahead(HEAD_BYTES).encode("latin-1"))
+    found = top_level_keys(window.ahead(HEAD_BYTES))
     return not keys.isdisjoint(found) and not is_entry(dict.fromkeys(found))

@@ -22,8 +22,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def tune_own_process() -> None:
     """Tunes a process that runs nothing but tracemill. Call it before NumPy or Arrow is imported."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Rows are many small objects with no cycles.
-    gc.set_threshold(100_000, 20, 20)
+    # Modules and rows are many small objects that leave no cycles behind, and a search of them finds nothing.
+    gc.set_threshold(500_000, 20, 20)
     # Each batch needs the memory that the last one freed. Handing it back to the system in between costs a page
     # fault per 4 KiB, which is a fifth of the time on a virtual machine.
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
