@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
 
 from tracemill.reading.files import SourceFile
 from tracemill.reading.framing import Frame
@@ -49,7 +51,7 @@ class Recognised:
     details: str
 
 
-class Links(NamedTuple):
+class Links(msgspec.Struct):
     """The keys of a line. Where one line offers a key and another seeks it, one task reads all the lines with it."""
 
     offers: Sequence[bytes] = ()

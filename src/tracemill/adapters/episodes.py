@@ -5,7 +5,7 @@ the adapter left null: how each tool call went, whether the user broke in and wh
 Last, `checker.py` says which replies are incomplete.
 """
 
-from typing import NamedTuple
+import msgspec
 
 from tracemill.adapters.checker import INTERRUPTION, check, is_interruption
 from tracemill.errors import BadRecord
@@ -22,7 +22,7 @@ _SUBMITTING_TEXT = (*_SUBMITTING_COMMANDS, '"task_complete": true', "<task_compl
 NOTABLE_WORDS = (INTERRUPTION, *_SUBMITTING_TEXT)
 
 
-class TraceSize(NamedTuple):
+class TraceSize(msgspec.Struct):
     """How much a trace holds."""
 
     # About how many bytes its text and arrays take.

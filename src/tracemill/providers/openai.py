@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
+import msgspec
 import numpy as np
 
 from tracemill.errors import BadRecord
@@ -27,7 +28,7 @@ _TOKEN_ID = re.compile(r"token_id:(\d{1,10})")
 _BLOCK_KEYS = ("role", "content", "refusal", "reasoning", "reasoning_content", "tool_calls", "function_call")
 
 
-class Choice(NamedTuple):
+class Choice(msgspec.Struct):
     """One reply of any provider's response, taken out of its wrapping. Its message is still as it was logged."""
 
     message: dict[str, Any]

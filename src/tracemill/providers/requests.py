@@ -3,8 +3,9 @@
 import re
 from base64 import b64decode
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from tracemill.errors import BadRecord
@@ -32,7 +33,7 @@ _WRAPPED_ID_START = "resp_bGl0ZWxsbT"
 _WRAPPED_ID = re.compile(rb"litellm:.*;response_id:(.+)")
 
 
-class Prompt(NamedTuple):
+class Prompt(msgspec.Struct):
     """What a request put before the model."""
 
     # These hold for one call, and are not passed on to a call that follows it on the server.

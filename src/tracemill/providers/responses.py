@@ -1,7 +1,8 @@
 """Reads the replies in any provider's response, and marks those that the response shows to be incomplete."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from tracemill.model.arrays import named
@@ -17,7 +18,7 @@ from tracemill.providers.stop_reasons import hit_limit, note_stop_reason, why_un
 _CLEARED = follows(Gap.CLEARED)
 
 
-class Reply(NamedTuple):
+class Reply(msgspec.Struct):
     """What the model produced in one choice of a response."""
 
     # One message, unless a server-side tool ran.

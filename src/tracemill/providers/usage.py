@@ -1,6 +1,8 @@
 """Reads the token counts of a call, which each provider names and adds up in its own way."""
 
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from tracemill.errors import BadRecord
 from tracemill.model.fields import expect
@@ -13,7 +15,7 @@ _COUNTS = (
 )
 
 
-class Usage(NamedTuple):
+class Usage(msgspec.Struct):
     """The token counts of one call. A count that was not given is None."""
 
     # The whole prompt, with what was read from a cache or written to it.

@@ -5,7 +5,9 @@ Everything is checked here, while the call's own record can still be rejected. L
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from tracemill.adapters.metadata import NO_GROUPING, Grouping, grouping_in
 from tracemill.adapters.transcripts.turns import note_unread_documents
@@ -40,7 +42,7 @@ _NOT_KEPT = ENVELOPE_KEYS | requests.SECRET_KEYS
 _check_call, _check_message = checker(Call), checker(MessageRow)
 
 
-class Envelope(NamedTuple):
+class Envelope(msgspec.Struct):
     """A call as it was logged."""
 
     request: dict[str, Any]
@@ -51,7 +53,7 @@ class Envelope(NamedTuple):
     rest: dict[str, Any]
 
 
-class Exchange(NamedTuple):
+class Exchange(msgspec.Struct):
     """A call as rows, with what is needed to link it to other calls."""
 
     instructions: list[MessageRow]
@@ -80,13 +82,14 @@ def is_record(record: dict[str, Any]) -> bool:
     if ENVELOPE_KEYS.isdisjoint(record):
         return False
     try:
-        request, response, error, _ = open_envelope(record)
+        envelope = open_envelope(record)
     except (ValueError, LookupError, TypeError, AttributeError):
         return False
+    request, response = envelope.request, envelope.response
     messages = request.get("messages")
     if type(messages) is list:
         has_turns = any(type(message) is dict and "role" in message for message in messages)
-        has_failed = bool(error) and not record.keys().isdisjoint(_REQUEST_KEYS)
+        has_failed = bool(envelope.error) and not record.keys().isdisjoint(_REQUEST_KEYS)
         return has_turns and (has_reply(response) or has_failed)
     names_model = "model" in request or type(request.get("prompt")) is dict
     return names_model and ("input" in request or "prompt" in request) and has_reply(response)
@@ -139,7 +142,7 @@ def _http_failure(holder: Any) -> str | None:
 
 def read_exchange(envelope: Envelope) -> Exchange | None:
     """Turns a call into rows. Returns None for a call that has no conversation, such as one for embeddings."""
-    request, response, error, rest = envelope
+    request, response, error, rest = envelope.request, envelope.response, envelope.error, envelope.rest
     if not has_reply(response):
         if "messages" not in request and not (error and "input" in request):
             return None
@@ -173,7 +176,9 @@ def read_exchange(envelope: Envelope) -> Exchange | None:
     stored = requests.stored_instructions(request, response)
     instructions, messages, prefill = stored or prompt.instructions, prompt.messages, None
     if prompt.token_ids is not None:
-        replies = [each._replace(prompt_ids=prompt.token_ids) if each.prompt_ids is None else each for each in replies]
+        for reply in replies:
+            if reply.prompt_ids is None:
+                reply.prompt_ids = prompt.token_ids
     if replies and replies[0].rows[0].role == "assistant" and requests.is_prefilled(request, response, messages):
         messages, prefill = messages[:-1], messages[-1]
     context = [*instructions, *messages]
@@ -198,7 +203,7 @@ def read_exchange(envelope: Envelope) -> Exchange | None:
         side_calls=side_calls(response),
         error=dumps(error) if error else None,
         session=_first_id(metadata, _SESSION_KEYS),
-        record_id=_first_id([rest], ("id", "trace_id")) if rest else None,
+        record_id=_first_id([rest], ("id", "trace_id")),
         response_id=response_id,
         created=str(created),
         follows=requests.followed_id(request),

@@ -3,9 +3,10 @@
 Contexts are compared by digest. The digest at a message covers that message and all before it.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import reduce
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -54,7 +55,7 @@ class Source(NamedTuple):
     name: object = None
 
 
-class _ReplyEnd(NamedTuple):
+class _ReplyEnd(msgspec.Struct):
     """What a call that follows a reply on the server needs to know of it."""
 
     # How many messages at the start of its path were its call's own instructions.
@@ -246,8 +247,11 @@ class OpenConversations:
 
     def close_all(self) -> None:
         """Closes every conversation, in the order of their first calls in the log."""
-        for conversation in sorted(self._open, key=lambda conversation: (conversation.path, conversation.line)):
-            self._close(conversation)
+        ordered = deque(sorted(self._open, key=attrgetter("path", "line")))
+        self._open, self._found_by, self._waiting, self._size = OrderedDict(), {}, {}, 0
+        # Each is freed as soon as it is stored.
+        while ordered:
+            self._store(ordered.popleft().episode(self._run))
 
     def _find(self, key: Hashable) -> tuple[LinkedCalls | None, int]:
         """Returns the newest conversation that has this key, and the node of the reply that the key names."""

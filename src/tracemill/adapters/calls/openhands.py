@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from tracemill.adapters.base import Adapter, Recognised, Unit
 from tracemill.adapters.calls.exchange import Envelope, body_of, read_exchange
 from tracemill.adapters.calls.linking import OpenConversations, Source
@@ -59,7 +61,7 @@ def read(unit: Unit, sink: Sink) -> None:
                 exchange = read_exchange(_envelope(logged))
                 # The id comes from the first call, so a copy of the folder is stored once.
                 source = Source(file.path, name=logged.get("timestamp"))
-                if exchange and conversations.add(exchange._replace(session=run.name or NAME), 1, source):
+                if exchange and conversations.add(replace(exchange, session=run.name or NAME), 1, source):
                     run.model = exchange.call.model
                     sink.run(run)
                 else:

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
+from msgspec.structs import replace
+
 from tracemill.adapters.calls.exchange import Exchange
 from tracemill.errors import BadRecord
 from tracemill.folder.schema.tables import Message
 from tracemill.model.incomplete import Gap, Incomplete
 from tracemill.model.jsontext import dumps, loads
+from tracemill.model.message import ToolCall
 from tracemill.model.outcome import outcome_of
 from tracemill.model.tool import tools_by_name
 from tracemill.providers.blocks import split_content
@@ -80,14 +83,14 @@ def with_instructions(exchange: Exchange, logged: Any) -> Exchange:
     instructions = Message(role="system", content=content, parts=parts)
     opening = system_messages(exchange)
     if not opening:
-        return exchange._replace(instructions=[instructions])
+        return replace(exchange, instructions=[instructions])
     shown = "".join(word for message in opening for word in (message.content or "").split())
     if "".join((content or "").split()) in shown:
         return exchange
     if (exchange.response_id or "").startswith("resp_"):
-        return exchange._replace(instructions=[instructions, *exchange.instructions])
+        return replace(exchange, instructions=[instructions, *exchange.instructions])
     at = len(opening) - len(exchange.instructions)
-    return exchange._replace(messages=[*exchange.messages[:at], instructions, *exchange.messages[at:]])
+    return replace(exchange, messages=[*exchange.messages[:at], instructions, *exchange.messages[at:]])
 
 
 def restored_prompt(exchange: Exchange, has_failed: Callable[[str | None], bool | None]) -> Exchange:
@@ -105,8 +108,10 @@ def restored_prompt(exchange: Exchange, has_failed: Callable[[str | None], bool 
         if _is_scrubbed(message):
             message.gap = message.gap or Gap.REDACTED
         if message.tool_calls:
-            message.tool_calls = [call._replace(arguments=_respelled(call.arguments)) for call in message.tool_calls]
-    return exchange._replace(messages=messages)
+            message.tool_calls = [
+                ToolCall(call.id, call.name, _respelled(call.arguments)) for call in message.tool_calls
+            ]
+    return replace(exchange, messages=messages)
 
 
 def _with_replies_joined(logged: list[Message]) -> list[Message]:
@@ -161,6 +166,6 @@ def linked_by_tool_call(exchange: Exchange, response_that_made: Callable[[str | 
     first = turns[0]
     earlier = response_that_made(first.tool_calls[0].id if first.tool_calls else first.tool_call_id)
     if earlier:
-        return exchange._replace(follows=earlier, messages=turns[1:] if first.tool_calls else turns)
+        return replace(exchange, follows=earlier, messages=turns[1:] if first.tool_calls else turns)
     first.gap = Gap.UNLOGGED_TURNS
     return exchange

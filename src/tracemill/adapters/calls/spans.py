@@ -13,7 +13,9 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from heapq import heappop, heappush
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+import msgspec
 
 from tracemill.adapters.base import Adapter, Recognised, Unit
 from tracemill.adapters.calls.exchange import Envelope, Exchange, read_exchange
@@ -207,7 +209,7 @@ class _Fact(IntEnum):
     COUNTS_STREAMS = auto()
 
 
-class _SpanSummary(NamedTuple):
+class _SpanSummary(msgspec.Struct):
     """What is remembered of every span."""
 
     parent: str | None = None

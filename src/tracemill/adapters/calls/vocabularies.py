@@ -90,7 +90,15 @@ def first_filled(holder: Logged, *keys: str) -> Any:
 
 def has_messages(attributes: Logged) -> bool:
     """Checks whether a span logs the messages of a call, in any vocabulary."""
-    return any(attributes[key] not in _NO_MESSAGES for key in filter(attributes.__contains__, _VOCABULARIES))
+    return _vocabulary_of(attributes) is not None
+
+
+def _vocabulary_of(attributes: Logged) -> Callable[[Logged, bool], Bodies] | None:
+    """Returns the reader of the vocabulary in which a span logs messages, or None if it logs none."""
+    for key, read in _VOCABULARIES.items():
+        if key in attributes and attributes[key] not in _NO_MESSAGES:
+            return read
+    return None
 
 
 def bodies_of(attributes: Logged, dropped: bool) -> Bodies:
@@ -98,7 +106,8 @@ def bodies_of(attributes: Logged, dropped: bool) -> Bodies:
 
     `dropped` says whether the SDK dropped attributes past its limit, which cuts a flattened list.
     """
-    read = next(read for key, read in _VOCABULARIES.items() if attributes.get(key) not in _NO_MESSAGES)
+    read = _vocabulary_of(attributes)
+    assert read is not None
     bodies = read(attributes, dropped)
     request, response = bodies.request, bodies.response
     request["tools"] = request.get("tools") or tools_in(attributes)
