@@ -92,7 +92,7 @@ def chosen_traces(
     for number, shard in all_shards.items():
         if "traces" not in shard:
             continue
-        traces = read(number, shard)
+        traces = read({number: shard})
         try:
             traces = traces.filter(condition)
         except pl.exceptions.PolarsError as error:

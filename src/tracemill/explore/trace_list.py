@@ -140,7 +140,7 @@ class TraceList:
         columns = list(dict.fromkeys(columns))
         for shard, traces in chosen_traces(dataset, columns, query.where or None, query.view or None, query.decided):
             if read_keys:
-                traces = traces.with_columns(read_keys(traces["shard"][0], shard)[key].gather(traces["row"]))
+                traces = traces.with_columns(read_keys({traces["shard"][0]: shard})[key].gather(traces["row"]))
             if tasks is not None:
                 traces = traces.join(tasks, on=TASK, how="semi", nulls_equal=True, maintain_order="left")
             if self.search and traces.height:

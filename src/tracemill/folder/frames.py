@@ -47,16 +47,21 @@ def gather(all_shards: Mapping[int, Shard], table: str, columns: Sequence[str]) 
 
 def frames_of(all_shards: Mapping[int, Shard], table: str, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
     """Yields what `gather` returns in one or more frames of whole shards, so that memory stays bounded."""
+    return (gather(some, table, columns) for some in few_at_a_time(all_shards, table))
+
+
+def few_at_a_time(all_shards: Mapping[int, Shard], table: str) -> Iterator[dict[int, Shard]]:
+    """Yields the shards that have a table, in one or more groups that each make a frame of bounded size."""
     some: dict[int, Shard] = {}
     rows = 0
     for number, shard in all_shards.items():
         if rows >= _ROWS_IN_FRAME:
-            yield gather(some, table, columns)
+            yield some
             some, rows = {}, 0
         if table in shard:
             some[number] = shard
             rows += shard[table].rows or 0
-    yield gather(some, table, columns)
+    yield some
 
 
 def rows_by_shard(frame: pl.DataFrame, *columns: str) -> dict[int, pl.DataFrame]:

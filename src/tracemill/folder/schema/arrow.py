@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from io import BytesIO
 from itertools import chain, compress, repeat
-from operator import is_
+from operator import iadd, is_
 from types import GenericAlias
 from typing import Any, cast
 
@@ -99,7 +99,8 @@ def to_table(row_type: type[Row], rows: Sequence[Values]) -> pa.Table:
     """Makes a table of rows that `checker` has given."""
     schema = schema_of(row_type)
     # Slices of one flat list are quicker than `zip(*rows)`.
-    cells, width = list(chain.from_iterable(rows)), len(schema)
+    cells: list[Any] = reduce(iadd, rows, [])
+    width = len(schema)
     if len(cells) != width * len(rows):
         raise ValueError(f"a row of {row_type.__name__} does not have {width} values")
     # A row's values are in the order of its class's fields, which may differ from that of the columns.

@@ -8,9 +8,8 @@ import polars as pl
 from polars import col
 
 from tracemill.errors import BadRecord, UsageError
-from tracemill.folder import shards
 from tracemill.folder.formulas import SCORE_COLUMNS
-from tracemill.folder.frames import gather, shard_frame
+from tracemill.folder.frames import few_at_a_time, gather
 from tracemill.folder.schema.columns import schema_of
 from tracemill.folder.schema.tables import Trace
 from tracemill.folder.shards import Shard
@@ -58,8 +57,7 @@ def load_traces(all_shards: Mapping[int, Shard], options: Options) -> pl.DataFra
     columns = list(dict.fromkeys([*_COLUMNS, *UNUSABLE.meta.root_names(), *excluded.meta.root_names()]))
     try:
         read = trace_reader(all_shards, columns, options)
-        parts = [_load_shard(read(number, shard), shard, excluded) for number, shard in with_traces(all_shards).items()]
-        traces = pl.concat(parts)
+        traces = pl.concat(_kept_columns(read(some), some, excluded) for some in few_at_a_time(all_shards, "traces"))
     except pl.exceptions.PolarsError as error:
         raise UsageError(f"--where {options.where!r}: {str(error).splitlines()[0]}") from None
     splits = assign_splits(traces, all_shards, options.split)
@@ -75,17 +73,17 @@ def with_traces(all_shards: Mapping[int, Shard]) -> dict[int, Shard]:
 
 def trace_reader(
     all_shards: Mapping[int, Shard], columns: Sequence[str], options: Options
-) -> Callable[[int, Shard], pl.DataFrame]:
-    """Returns a function that reads these columns of a shard's traces, and the others that `--where` sees."""
+) -> Callable[[Mapping[int, Shard]], pl.DataFrame]:
+    """Returns a function that reads these columns of some shards' traces, and the others that `--where` sees."""
     scores = score_columns(all_shards, options)
     wanted = dict.fromkeys([*columns, *SCORE_COLUMNS] if scores else columns)
     stored = [name for name in wanted if name in schema_of(Trace).names]
     of_tasks = _task_columns(all_shards) if TASK_COLUMNS.keys() & wanted.keys() else {}
 
-    def read(number: int, shard: Shard) -> pl.DataFrame:
-        frame = shard_frame(number, shard, "traces", stored).with_columns(scores)
-        if number in of_tasks:
-            return frame.hstack(of_tasks[number])
+    def read(some: Mapping[int, Shard]) -> pl.DataFrame:
+        frame = gather(some, "traces", stored).with_columns(scores)
+        if parts := [of_tasks[number] for number in some if number in of_tasks]:
+            return frame.hstack(pl.concat(parts))
         return frame.with_columns(pl.lit(None, kind).alias(name) for name, kind in TASK_COLUMNS.items())
 
     return read
@@ -104,9 +102,11 @@ def _task_columns(all_shards: Mapping[int, Shard]) -> dict[int, pl.DataFrame]:
     return {key[0]: part for key, part in traces.partition_by("shard", as_dict=True, include_key=False).items()}
 
 
-def _load_shard(frame: pl.DataFrame, shard: Shard, excluded: pl.Expr) -> pl.DataFrame:
-    """Returns the few columns that the selection keeps of one shard's traces."""
-    runs_with_ideas = pl.Series(shards.read(shard, "ideas", ["run_id"])["run_id"].unique().to_pylist(), dtype=pl.String)
+def _kept_columns(frame: pl.DataFrame, some: Mapping[int, Shard], excluded: pl.Expr) -> pl.DataFrame:
+    """Returns the few columns that the selection keeps of these shards' traces."""
+    # A view reads one shard at a time, so only the ideas in a trace's own shard count.
+    run_in_shard = pl.concat_str("shard", "run_id", separator="/")
+    runs_with_ideas = gather(some, "ideas", ["run_id"]).select(run_in_shard.unique()).to_series()
     return frame.select(
         "shard",
         "row",
@@ -118,7 +118,7 @@ def _load_shard(frame: pl.DataFrame, shard: Shard, excluded: pl.Expr) -> pl.Data
         col("run_id", "agent", "held_out").cast(pl.Categorical),
         task=_task(),
         recorded_advantage="advantage",
-        has_ideas=col("run_id").is_in(runs_with_ideas.implode()) & (col("format").fill_null("arbor") == "arbor"),
+        has_ideas=run_in_shard.is_in(runs_with_ideas.implode()) & (col("format").fill_null("arbor") == "arbor"),
         unusable=UNUSABLE,
         excluded=excluded,
     )
