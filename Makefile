@@ -45,8 +45,10 @@ expected: $(VENV)/.base  ## Write again the expected output beside each format's
 benchmark: $(VENV)/.test $(VENV)/.peers  ## See docs/performance.md
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
+# The pip that comes with Python 3.11 takes twice as long to choose versions.
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade pip
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .

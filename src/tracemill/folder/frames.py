@@ -32,9 +32,12 @@ def shard_frame(number: int, shard: Shard, table: str, columns: Sequence[str]) -
 
 def gather(all_shards: Mapping[int, Shard], table: str, columns: Sequence[str]) -> pl.DataFrame:
     """Returns columns of a table over all shards, with `shard` and `row`."""
-    holding = {number: shard for number, shard in all_shards.items() if table in shard} or {0: {}}
+    blobs = {number: shard[table] for number, shard in all_shards.items() if table in shard}
+    holding = {number: all_shards[number] for number in blobs} or {0: {}}
     read = partial(shards.read, table=table, columns=columns)
-    if len(holding) > _READING_THREADS:
+    # A file stays open only for the thread that opened it.
+    all_stay_open = len(blobs) <= shards.OPEN_FILES and all(map(shards.stays_open, blobs.values()))
+    if len(blobs) > _READING_THREADS and not all_stay_open:
         with ThreadPoolExecutor(_READING_THREADS) as threads:
             parts = list(threads.map(read, holding.values()))
     else:

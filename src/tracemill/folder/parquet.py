@@ -42,10 +42,11 @@ class ParquetFile:
 
     def write(self, table: pa.Table) -> None:
         """Adds a table's rows, as one or more row groups."""
-        for group in _row_groups(table):
-            self._writer.write_table(group, row_group_size=max(1, group.num_rows))
+        size = table.nbytes
+        for group in _row_groups(table, size):
+            self._writer.write_table(group, row_group_size=group.num_rows)
         self.rows += table.num_rows
-        self.size += table.nbytes
+        self.size += size
 
     def finish(self) -> Blob:
         """Closes the file and puts it into the store."""
@@ -71,10 +72,10 @@ def write_table(store: BlobStore, table: pa.Table) -> Blob:
     return file.finish()
 
 
-def _row_groups(table: pa.Table) -> Iterator[pa.Table]:
-    """Halves a table until each part fits a row group or is a single row."""
-    if table.num_rows > 1 and table.nbytes > ROW_GROUP_BYTES:
-        yield from _row_groups(table.slice(0, table.num_rows // 2))
-        yield from _row_groups(table.slice(table.num_rows // 2))
+def _row_groups(table: pa.Table, size: int) -> Iterator[pa.Table]:
+    """Halves a table of this many bytes until each part fits a row group or is a single row."""
+    if table.num_rows > 1 and size > ROW_GROUP_BYTES:
+        for half in (table.slice(0, table.num_rows // 2), table.slice(table.num_rows // 2)):
+            yield from _row_groups(half, half.nbytes)
     elif table.num_rows:
         yield table

@@ -25,7 +25,8 @@ from tracemill.storage.blobs import Blob
 Shard = dict[str, Blob]
 
 ROW_TYPES = TABLES | WORKING
-_SMALL_FILE = 128 << 10
+# How many small files stay open, and the most bytes that each may have.
+OPEN_FILES, _SMALL_FILE = 64, 128 << 10
 
 
 def shards_in(files: Mapping[str, Blob]) -> dict[int, Shard]:
@@ -60,12 +61,10 @@ def view_splits(files: Mapping[str, Blob], view: str, shares: Iterable[str]) -> 
 @contextmanager
 def open_parquet(blob: Blob) -> Iterator[pq.ParquetFile]:
     """Opens a file of a folder. Columns that were added since it was written read as null."""
-    remote = storage.is_remote(blob.location)
-    # A local file that is named by its checksum is a build's own work, which its stages read again and again.
-    if not remote and blob.size <= _SMALL_FILE and blob.location.endswith(f"/{blob.sha256}"):
+    if stays_open(blob):
         yield _small_file(blob.location, threading.get_ident())
         return
-    with storage.open_read(blob.location) if remote else pa.OSFile(blob.location) as file:
+    with storage.open_read(blob.location) if storage.is_remote(blob.location) else pa.OSFile(blob.location) as file:
         try:
             parquet = pq.ParquetFile(file, pre_buffer=False)
         except pa.ArrowInvalid as error:
@@ -73,7 +72,14 @@ def open_parquet(blob: Blob) -> Iterator[pq.ParquetFile]:
         yield _with_added_columns(parquet, blob.location)
 
 
-@lru_cache(32)
+def stays_open(blob: Blob) -> bool:
+    """Tells whether a file is small, local and a build's own work, which its stages read again and again."""
+    # Only such work is named by its checksum.
+    is_own = blob.location.endswith(f"/{blob.sha256}") and not storage.is_remote(blob.location)
+    return is_own and blob.size <= _SMALL_FILE
+
+
+@lru_cache(OPEN_FILES)
 def _small_file(location: str, thread: int) -> pq.ParquetFile:
     """Keeps a file open in memory, since opening it takes longer than reading a column. Each thread has its own."""
     return pq.ParquetFile(pa.BufferReader(storage.read_bytes(location)), pre_buffer=False)

@@ -101,7 +101,7 @@ class Buffer:
     def matching(self, expression: str, form: Form, among: list[int] | None = None) -> list[int]:
         """Returns the positions of the texts that hold a match."""
         if among is None:
-            return self.texts(form).str.contains(expression).arg_true().to_list()
+            return np.flatnonzero(self.texts(form).str.contains(expression).to_numpy()).tolist()
         if not among:
             return []
         return list(compress(among, self.texts(form).gather(among).str.contains(expression)))
