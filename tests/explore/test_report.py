@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import numpy as np
 import polars as pl
 import pytest
-from support import SAMPLES, build, episode, needs_module, needs_program, node, run, run_here, write_jsonl
+from support import SAMPLES, build, episode, needs_module, needs_program, node, run_here, write_jsonl
 
 import tracemill
 from tracemill.folder import manifest, shards
@@ -74,7 +74,7 @@ def chromium(page, tmp_path):
 
 
 def test_the_command_writes_a_page_that_chromium_draws(built_samples, tmp_path):
-    done = run("tracemill", "report", built_samples, "-o", page := tmp_path / "report.html")
+    done = run_here("tracemill", "report", built_samples, "-o", page := tmp_path / "report.html")
     assert done.stderr.endswith(f"Wrote {page}\n") and "Warning" not in done.stderr
     dom, picture = chromium(page, tmp_path)
     drawn, counts = dict(plots(dom)), tracemill.open(built_samples).manifest["counts"]

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from builds import PART_MB, contents, fingerprint, midway, rebuild, start_build, wait_until, write_log
-from support import needs_module, run, table
+from support import needs_module, run, run_here, table
 
 from tracemill.errors import TracemillError
 
@@ -106,7 +106,7 @@ def test_a_second_build_is_refused_until_the_first_is_ended(scene, number, statu
     with scene.start() as build:
         try:
             wait_until(scene.is_stalled)
-            assert "another build is writing" in run("build-dataset", *scene.command, status=1, timeout=60).stderr
+            assert "another build is writing" in run_here("build-dataset", *scene.command, status=1).stderr
         finally:
             build.send_signal(number)
         assert "Traceback" not in build.communicate(timeout=60)[1]

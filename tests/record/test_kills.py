@@ -1,5 +1,6 @@
 """Real kills, failed writes, threads and processes."""
 
+import contextlib
 import json
 import multiprocessing
 import random
@@ -11,7 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import ROOT, build, episode, jsonl, run, table
+from support import ROOT, build, episode, jsonl, run_here, table
 
 from tracemill import Recorder, read_episodes
 
@@ -70,7 +71,8 @@ def test_the_example_in_the_docs(tmp_path):
     assert first.returncode == -signal.SIGKILL
     resumed = subprocess.check_output(command, cwd=tmp_path, text=True)
     assert "finished 3\n" not in resumed and resumed.endswith("finished 10\n")
-    run(*re.search(r"^build-dataset [^#]+", page, re.MULTILINE)[0].split(), cwd=tmp_path)
+    with contextlib.chdir(tmp_path):
+        run_here(*re.search(r"^build-dataset [^#]+", page, re.MULTILINE)[0].split())
 
     out, numbers = tmp_path / "dataset", range(1, 11)
     assert [(row["node_id"], row["score"]) for row in table(out, "ideas")] == [(str(n), 0.5 + n / 100) for n in numbers]

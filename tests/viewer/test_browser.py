@@ -29,8 +29,9 @@ def expect():
 def chromium():
     """A browser in which no name resolves."""
     flags = [*FLAGS.split(), "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    program = needs_program("chromium")
     with needs_module("playwright.sync_api").sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=needs_program("chromium"), args=flags)
+        chromium = playwright.chromium.launch(executable_path=program, args=flags)
         yield chromium
         chromium.close()
 
