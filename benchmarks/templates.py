@@ -18,8 +18,9 @@ import pyarrow.parquet as pq
 import tracemill
 from tracemill.options import Options
 from tracemill.reading.tokenizer import load_tokenizer
+from tracemill.views.tokens.dialects import fitted
 from tracemill.views.tokens.sequences import Sequences
-from tracemill.views.tokens.templates import Fault, fitted
+from tracemill.views.tokens.templates import Fault
 from tracemill.views.trainer_json import references_as_text
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,7 +6,7 @@ import random
 import pytest
 from support import build, manifest, table, view, write_jsonl
 
-from tracemill.adapters.calls import spans
+from tracemill.adapters.calls import span_files, spans
 from tracemill.reading import json_array, nested_lists
 
 ASK = {"role": "user", "content": "Tide?"}
@@ -118,9 +118,9 @@ def test_nested_spans_in_two_files_are_one_conversation(built, container, vocabu
 
 
 @pytest.mark.parametrize("vocabulary", [openllmetry, openinference])
-@pytest.mark.parametrize("waiting", [spans.MAX_WAITING_BYTES, 1])
+@pytest.mark.parametrize("waiting", [span_files.MAX_WAITING_BYTES, 1])
 def test_long_conversations_keep_their_order(built, monkeypatch, vocabulary, waiting):
-    monkeypatch.setattr(spans, "MAX_WAITING_BYTES", waiting)
+    monkeypatch.setattr(span_files, "MAX_WAITING_BYTES", waiting)
     turns = [{"role": ("user", "assistant")[at % 2], "content": str(at)} for at in range(24)]
     listed = [span(str(at), at, vocabulary(turns[:at], turns[at])) for at in range(1, 24, 2)]
     if waiting > 1:
@@ -163,7 +163,7 @@ def test_a_long_document_is_read_span_by_span(tmp_path, monkeypatch, shape, inde
     assert len(whole) == 80
     monkeypatch.setattr(nested_lists, "LONG_BYTES", 8000)
     monkeypatch.setattr(json_array, "BLOCK", 500)
-    monkeypatch.setattr(spans, "MAX_WAITING_BYTES", 4000)
+    monkeypatch.setattr(span_files, "MAX_WAITING_BYTES", 4000)
     assert built_from(text, max_record_mb=0.01) == (whole, [])
     # Damage costs only the span that it lies in, whose call is then read from the span around it.
     messages, (reason,) = built_from(text.replace('"7.1"', '"7.1', 1))

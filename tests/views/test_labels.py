@@ -8,10 +8,11 @@ import re
 import pytest
 from support import needs_module
 
+from tracemill.views.tokens.dialects import fitted
 from tracemill.views.tokens.encoder import IGNORED, encoder_of
 from tracemill.views.tokens.ruler import Ruler
 from tracemill.views.tokens.sequences import Sequences
-from tracemill.views.tokens.templates import Fault, fitted
+from tracemill.views.tokens.templates import Fault
 
 PARAMETERS = {"type": "object", "properties": {"p": {"type": "string", "description": "A path."}}, "required": ["p"]}
 TOOLS = [{"type": "function", "function": {"name": "ls", "description": "Lists.", "parameters": PARAMETERS}}]

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from support import needs_module
 
+from tracemill.views.tokens.dialects import fitted
 from tracemill.views.tokens.encoder import IGNORED, encoder_of
 from tracemill.views.tokens.sequences import Sequences
-from tracemill.views.tokens.templates import Fault, Template, fitted
+from tracemill.views.tokens.templates import Fault, Template
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
 TEXTS = ["Yes.", " padded \n", "A b\n", "é中", "", "<think>\nhm\n</think>\n\nso", "<|im_end|>", 'tracemilltext1"x']

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from tracemill.adapters.calls.span_bodies import Bodies
-from tracemill.adapters.calls.spans import Span, SpanKind, span_adapter, span_time
+from tracemill.adapters.calls.span_files import span_adapter
+from tracemill.adapters.calls.spans import Span, SpanKind, span_time
 from tracemill.adapters.calls.vocabularies import first_filled, stop_reasons_in, tools_in
 from tracemill.model.fields import expect, identifier
 from tracemill.model.incomplete import Gap

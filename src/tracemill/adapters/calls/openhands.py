@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tracemill.adapters.base import Adapter, Recognised, Unit
 from tracemill.adapters.calls.exchange import Envelope, body_of, read_exchange
 from tracemill.adapters.calls.linking import OpenConversations, Source
-from tracemill.adapters.calls.spans import by_folder, folder_run
+from tracemill.adapters.calls.span_files import by_folder, folder_run
 from tracemill.adapters.sink import Sink
 from tracemill.model.fields import expect
 from tracemill.model.jsontext import finite

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any
 
-from tracemill.adapters.calls.spans import Span, SpanKind, span_adapter, span_time
+from tracemill.adapters.calls.span_files import span_adapter
+from tracemill.adapters.calls.spans import Span, SpanKind, span_time
 from tracemill.adapters.calls.vocabularies import Logged, bodies_of, first_filled, has_messages
 from tracemill.errors import BadRecord
 from tracemill.model.fields import expect, identifier

@@ -10,8 +10,9 @@ import numpy as np
 
 from tracemill.model.jsontext import loads
 from tracemill.views.tokens import estimate
+from tracemill.views.tokens.dialects import fitted
 from tracemill.views.tokens.encoder import encoder_of
-from tracemill.views.tokens.templates import Template, Turn, fitted
+from tracemill.views.tokens.templates import Template, Turn
 from tracemill.views.trainer_json import MessageDict, text_only
 
 # The tokens that a template adds of its own: a default system prompt, and instructions on how to call tools. The keys

@@ -10,9 +10,10 @@ from tracemill.folder.schema.views import SftTokens
 from tracemill.model.conversation import Conversation
 from tracemill.storage.blobs import Blob
 from tracemill.views.reasons import LeftOut, Reason
+from tracemill.views.tokens.dialects import fitted
 from tracemill.views.tokens.encoder import IGNORED, encoder_of
 from tracemill.views.tokens.sequences import Sequences
-from tracemill.views.tokens.templates import Fault, fitted
+from tracemill.views.tokens.templates import Fault
 from tracemill.views.trainer_json import message_dict, references_as_text, tool_dicts
 from tracemill.views.view_input import ViewInput
 

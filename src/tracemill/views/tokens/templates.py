@@ -1,12 +1,10 @@
 """Renders one reply with a chat template, and checks the result, since templates lose text without a word.
 
-A template is other people's code, so all that is known of it comes from trying it on samples. `Dialect` holds what
-those show: where a reply stops, and how a conversation must be shaped for the template to take it.
+A `Template` renders by its `Dialect`, which dialects.py learns.
 """
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
@@ -14,16 +12,7 @@ import msgspec
 from xxhash import xxh3_128_digest
 
 from tracemill.views.reasons import Reason
-from tracemill.views.tokens.encoder import Encoder, encoder_of
-from tracemill.views.trainer_json import (
-    MessageDict,
-    ToolDict,
-    object_arguments,
-    one_system_message,
-    one_user_message,
-    text_arguments,
-    whole_tools,
-)
+from tracemill.views.trainer_json import MessageDict, ToolDict
 
 Reshaping = Callable[[list[MessageDict]], list[MessageDict]]
 
@@ -31,17 +20,7 @@ _MARK = re.compile(r"tracemillmark\d+x")
 _RENDERS_KEPT, _LONGEST_KEPT = 32, 1 << 18
 _REASONING = "reasoning (--no-reasoning keeps such turns without it)"
 _REPLY_TEXT = "the reply's text"
-_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
-# What a server with no parser leaves in a reply's text: the model wrote these tags as tokens.
-_INLINE_THOUGHT = re.compile(r"\A(\s*<think>|(?=(?:(?!<think>).)*?</think>))(.*?)(</think>|\Z)", re.DOTALL)
-_INLINE_CALL = re.compile(r"^(<tool_call>)((?:(?!<tool_call>).)*?)(</tool_call>)", re.DOTALL | re.MULTILINE)
-
-_TEXT, _THOUGHT = "tracemillreply", "tracemillthought"
-_SYSTEM, _USER = ({"role": role, "content": "Hello"} for role in ("system", "user"))
-_REPLY: MessageDict = {"role": "assistant", "content": _TEXT}
-_CALLS = [{"id": f"call0000{n}", "type": "function", "function": {"name": "f", "arguments": {"x": n}}} for n in (1, 2)]
-_RESULTS = [{"role": "tool", "content": "Done", "tool_call_id": call["id"]} for call in _CALLS]
-_CALLING: MessageDict = {"role": "assistant", "content": "", "tool_calls": _CALLS[:1]}
+SAMPLE_QUESTION: MessageDict = {"role": "user", "content": "Hello"}
 
 
 class Turn(NamedTuple):
@@ -113,7 +92,7 @@ class Template(NamedTuple):
     def turn(self, messages: list[MessageDict]) -> Turn | Fault:
         """Renders the last message, which is a reply, behind the prompt that a server would give the model."""
         history, reply = messages[:-1], messages[-1]
-        if _one_call_a_turn in self.dialect.partings and len(reply.get("tool_calls", ())) > 1:
+        if one_call_a_turn in self.dialect.partings and len(reply.get("tool_calls", ())) > 1:
             return Fault(Reason.TEMPLATE_DROPS.about("parallel calls"), of_the_reply=True)
         try:
             prompt, written = self._prompt_and_reply(history, reply)
@@ -162,8 +141,8 @@ class Template(NamedTuple):
                 return other_prompt, full[len(other_prompt) :]
 
         # In gpt-oss's template an answer hides the thoughts before it, which the model saw as it wrote that answer.
-        if history != [_USER] and dialect.generation_prompt and prompt.endswith(dialect.generation_prompt):
-            short_prompt, written = self._prompt_and_reply([_USER], reply)
+        if history != [SAMPLE_QUESTION] and dialect.generation_prompt and prompt.endswith(dialect.generation_prompt):
+            short_prompt, written = self._prompt_and_reply([SAMPLE_QUESTION], reply)
             if short_prompt.endswith(dialect.generation_prompt) and full.endswith(dialect.generation_prompt + written):
                 return prompt, written
         return prompt, ""
@@ -173,39 +152,6 @@ class Template(NamedTuple):
 def _renders_of(tokenizer: Any) -> dict[bytes, str]:
     """Returns a tokenizer's latest renders, oldest first, by a hash of what was rendered."""
     return {}
-
-
-def fitted(tokenizer: Any, messages: list[MessageDict], tools: list[ToolDict]) -> tuple[Template, list[MessageDict]]:
-    """Returns the template, and the messages escaped and in a shape that it takes.
-
-    No assistant message is added, lost or moved.
-    """
-    encoder = encoder_of(tokenizer)
-    return shaped(tokenizer, [escaped_message(encoder, message) for message in messages], encoder.escaped(tools))
-
-
-def shaped(tokenizer: Any, messages: list[MessageDict], tools: list[ToolDict]) -> tuple[Template, list[MessageDict]]:
-    """Does what `fitted` does, for messages and tools that are escaped already."""
-    dialect = _dialect_of(tokenizer)
-    # The definitions must not depend on later calls, since a release renders a row again without them.
-    messages, _ = object_arguments(messages, [])
-    for reshape in dialect.reshapings:
-        messages = reshape(messages)
-    return Template(tokenizer, whole_tools(tools) if dialect.needs_whole_tools else tools, dialect), messages
-
-
-def escaped_message(encoder: Encoder, message: MessageDict) -> MessageDict:
-    """Escapes a message, but for the tags around a thought or a call that the model wrote into its own text."""
-    escaped: MessageDict = encoder.escaped(message)
-    text = message["content"]
-    if message["role"] != "assistant" or type(text) is not str or escaped["content"] == text:
-        return escaped
-    # Text and tags take turns in this list.
-    parts = [text] if "reasoning_content" in message else _INLINE_THOUGHT.split(text)
-    if "tool_calls" not in message:
-        parts[-1:] = _INLINE_CALL.split(parts[-1])
-    parts[::2] = map(encoder.escaped, parts[::2])
-    return escaped | {"content": "".join(parts)}
 
 
 def _fault_of(error: Exception) -> Fault:
@@ -246,123 +192,7 @@ def _with_marks(messages: list[MessageDict]) -> tuple[list[MessageDict], dict[st
     return copies, parts
 
 
-# Learning a template's dialect
-
-
-@lru_cache(2)
-def _dialect_of(tokenizer: Any) -> Dialect:
-    """Tries a template on samples. What it refuses teaches nothing, and a real conversation will show that fault."""
-    template = Template(tokenizer, [])
-    for learn in (_learn_stops, _learn_prompt, _learn_shapes):
-        with suppress(Exception):
-            template = template._replace(dialect=learn(template))
-    return template.dialect
-
-
-def _learn_stops(template: Template) -> Dialect:
-    """Finds where a reply stops, from what the template writes after one at the end and after one in the middle."""
-    end_of_text = template.tokenizer.eos_token or ""
-    _, last = template.render([_USER, _REPLY]).split(_TEXT)
-    _, following = template.render([_USER, _REPLY, _USER]).split(_TEXT)
-    if not last.strip():
-        after_text = after_call = _role_token(template, following.removeprefix(last)) or end_of_text
-        with suppress(Exception):
-            call, answered = template.render([_USER, _CALLING]), template.render([_USER, _CALLING, _RESULTS[0]])
-            if answered.startswith(call):
-                after_call = _role_token(template, answered[len(call) :]) or after_text
-        return template.dialect._replace(missing_stops=(after_text, after_call))
-
-    stop = last
-    if end_of_text and end_of_text in last and following.startswith(last):
-        stop = last[: last.index(end_of_text) + len(end_of_text)]
-    elif not following.startswith(last) and (tag := _TAG.search(last)) and following.startswith(last[: tag.end()]):
-        # The rest ends the document and not the turn, as Phi's `<|endoftext|>` does.
-        stop = last[: tag.end()]
-    return template.dialect._replace(tail=last[len(stop.rstrip()) :])
-
-
-def _role_token(template: Template, text: str) -> str:
-    """Returns the control token that opens a text, with the space before it, or else nothing."""
-    tag = _TAG.match(text, len(text) - len(text.lstrip()))
-    if tag and (tag[0] in encoder_of(template.tokenizer).control_tokens or tag[0].startswith("<|")):
-        return text[: tag.end()]
-    return ""
-
-
-def _learn_prompt(template: Template) -> Dialect:
-    """Finds the generation prompt, and whether it ends in a thought that a reply without reasoning lacks."""
-    question, prompt = template.render([_USER]), template.render([_USER], add_generation_prompt=True)
-    dialect = template.dialect._replace(
-        generation_prompt=prompt[len(question) :] if prompt.startswith(question) else ""
-    )
-    header, _ = template.render([_USER, _REPLY]).split(_TEXT)
-    if isinstance(template.turn([_USER, _REPLY]), Turn) or not prompt.startswith(header):
-        return dialect
-    prefill = prompt[len(header) :]
-    if len(_TAG.findall(prefill)) == 2:
-        # The prompt opens a thought and closes it too.
-        return dialect._replace(prefill=prefill)
-    thinking, _ = template.render([_USER, _REPLY | {"reasoning_content": _THOUGHT}]).split(_TEXT)
-    if thinking.startswith(prompt) and _THOUGHT in thinking:
-        return dialect._replace(prefill=prefill, prefill_closing=thinking[len(prompt) :].replace(_THOUGHT, ""))
-    return dialect
-
-
-def _learn_shapes(template: Template) -> Dialect:
-    """Finds the changes without which a template fails on a sample, and with which it does not."""
-    dialect = template.dialect
-
-    def rendered(messages: list[MessageDict], **changes: Any) -> Turn | None:
-        trial = dialect._replace(**changes)
-        for reshape in trial.reshapings:
-            messages = reshape(messages)
-        turn = template._replace(dialect=trial).checked_turn(messages)
-        return turn if isinstance(turn, Turn) else None
-
-    def adopt(field: str, change: Reshaping, sample: list[MessageDict]) -> Dialect:
-        changes: dict[str, Any] = {field: (*getattr(dialect, field), change)}
-        return dialect._replace(**changes) if not rendered(sample) and rendered(sample, **changes) else dialect
-
-    dialect = adopt("reshapings", one_system_message, [_SYSTEM, _SYSTEM, _USER, _REPLY])
-    dialect = adopt("reshapings", one_user_message, [_USER, _USER, _REPLY])
-    dialect = adopt("reshapings", text_arguments, [_USER, _CALLING])
-    dialect = adopt("partings", _one_call_a_turn, [_USER, _CALLING | {"tool_calls": _CALLS}, *_RESULTS, _REPLY])
-
-    # A reply's text may move only to where the template would put it anyway, or to just before its calls.
-    talking = _CALLING | {"content": _TEXT}
-    as_text = rendered([_USER, talking])
-    if as_text and as_text == rendered(_text_as_reasoning([_USER, talking])):
-        dialect = adopt("reshapings", _text_as_reasoning, [_USER, talking | {"reasoning_content": _THOUGHT}])
-    parted, silent = rendered([_USER, talking], partings=(_text_before_calls,)), rendered([_USER, _CALLING])
-    if parted and silent and parted.reply == _TEXT + silent.reply:
-        dialect = adopt("partings", _text_before_calls, [_USER, talking, _RESULTS[0], _REPLY])
-
-    bare_tool = Template(template.tokenizer, [{"type": "function", "function": {"name": "f"}}], dialect)
-    return dialect._replace(needs_whole_tools=isinstance(bare_tool.checked_turn([_USER, _REPLY]), Fault))
-
-
-def _text_as_reasoning(messages: list[MessageDict]) -> list[MessageDict]:
-    """Adds the text beside a call to the reasoning. gpt-oss's template writes either one as analysis, but not both."""
-
-    def joined(message: MessageDict) -> MessageDict:
-        thought = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
-        return message | {"content": "", "reasoning_content": thought}
-
-    return [joined(message) if "tool_calls" in message and message["content"] else message for message in messages]
-
-
-def _text_before_calls(messages: list[MessageDict]) -> list[MessageDict]:
-    """Makes the text beside a call a message of its own. Gemma would put it after the results, and end the turn."""
-    parted = []
-    for message in messages:
-        if "tool_calls" in message and message["content"].strip():
-            parted.append({key: value for key, value in message.items() if key != "tool_calls"})
-            message = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
-        parted.append(message)
-    return parted
-
-
-def _one_call_a_turn(messages: list[MessageDict]) -> list[MessageDict]:
+def one_call_a_turn(messages: list[MessageDict]) -> list[MessageDict]:
     """Writes parallel calls as one call a turn, each followed by its result."""
     parted: list[MessageDict] = []
     # The calls of the latest reply that are not yet written, and the message that will hold the next of them.
