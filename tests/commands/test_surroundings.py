@@ -6,8 +6,9 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from builds import contents, write_log
-from support import SAMPLES, SCRIPTS, build, run, table
+from support import SAMPLES, SCRIPTS, build, run, run_here, table
 
 FORKING = """
 import multiprocessing, tracemill
@@ -44,6 +45,16 @@ def test_the_working_folder_survives_a_build_into_it(tmp_path, monkeypatch):
 def test_an_output_name_that_is_not_utf8_is_blamed(tmp_path):
     done = run("build-dataset", write_log(tmp_path / "log.jsonl"), "-o", tmp_path / os.fsdecode(b"caf\xe9"), status=2)
     assert "Give -o another" in done.stderr and "log.jsonl" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "words", ["build LOG -o OUT --ignore", "build LOG -o OUT --where", "list OUT --where", "show OUT"]
+)
+def test_an_argument_that_is_not_utf8_is_blamed(tmp_path, words):
+    log = write_log(tmp_path / "log.jsonl", count=1)
+    places = {"LOG": log, "OUT": build(log, tmp_path / "out")}
+    said = run_here("tracemill", *(places.get(word, word) for word in words.split()), "caf\udce9", status=2).stderr
+    assert "an argument is not UTF-8: caf" in said
 
 
 def test_an_export_sends_no_escape_codes_to_a_terminal(tmp_path):

@@ -19,7 +19,7 @@ import typer
 from tracemill.engine.executors.worker import tune_own_process
 from tracemill.engine.tasks import Progress
 from tracemill.errors import Notice, TracemillError, UsageError
-from tracemill.model.escaping import for_terminal, json_for_terminal
+from tracemill.model.escaping import NOT_UTF8, for_terminal, json_for_terminal
 
 # The status that Typer, like a shell, gives for Ctrl-C.
 _INTERRUPTED = 130
@@ -66,6 +66,9 @@ def run_app(app: typer.Typer) -> None:
 
 def _fail(error: Exception) -> NoReturn:
     """Prints the error with its remedy. Exits with 2 for a wrong option, and with 1 for anything else."""
+    # A source's name need not be UTF-8, so such an argument is refused only once it fails.
+    if isinstance(error, UnicodeEncodeError) and (arguments := list(filter(NOT_UTF8.search, sys.argv))):
+        error = UsageError(f"an argument is not UTF-8: {', '.join(arguments)}. In a pattern, write ? for such a byte.")
     if isinstance(error, TracemillError):
         message = str(error)
     elif isinstance(error, OSError):

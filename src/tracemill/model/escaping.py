@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
+# How Python holds the bytes of a name that are not UTF-8. Neither JSON nor Arrow can.
+NOT_UTF8 = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # The control characters that JSON allows as they are, and the line ends that only some readers know.
 _CONTROL_IN_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")

@@ -1,7 +1,6 @@
 """Runs a build from end to end. Nothing heavy is imported until it is known that there is work to do."""
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -16,14 +15,12 @@ from tracemill.engine.state import Place, State, Survey, code_version
 from tracemill.engine.tasks import Executor, Progress
 from tracemill.errors import TracemillError, UsageError
 from tracemill.folder.manifest import NAME, Manifest, encode_manifest, is_built, read_manifest
+from tracemill.model.escaping import NOT_UTF8
 from tracemill.options import Options
 from tracemill.options.hooks.hook import start_build
 from tracemill.options.hooks.program import FileCheck
 from tracemill.reading.listing import Listing
 from tracemill.reading.tokenizer import loading_ahead
-
-# JSON cannot hold a name that is not UTF-8.
-_NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
 
 class Outcome(NamedTuple):
@@ -108,7 +105,7 @@ def _build(
             logs = {place.location for place in built.places.values() if not place.stored_as}
             workspace.restrict(closed_bits([*logs, *_manifests(listing)], folder))
         state = _next_state(signature, listing, runner, built.surveys, built.places)
-        if not _NOT_UTF8.search("".join([*sources, os.getcwd()])):
+        if not NOT_UTF8.search("".join([*sources, os.getcwd()])):
             state.sources, state.working_folder = list(sources), os.getcwd()
         workspace.commit(built.files, encode_manifest(built.manifest), state)
         untold = [warning for warning in built.manifest["warnings"] if warning not in runner.warned]
@@ -174,5 +171,5 @@ def _next_state(
         results=runner.results,
         hook_files=runner.hook_files,
         # Without its place, a log is looked for among the sources.
-        places={path: place for path, place in places.items() if not _NOT_UTF8.search(place.location)},
+        places={path: place for path, place in places.items() if not NOT_UTF8.search(place.location)},
     )

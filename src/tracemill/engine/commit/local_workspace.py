@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +18,7 @@ from tracemill.engine.state import STATE_PATH, State, journal_line, load_state, 
 from tracemill.engine.tasks import Result
 from tracemill.errors import TracemillError, UsageError
 from tracemill.folder import manifest
+from tracemill.model.escaping import NOT_UTF8
 from tracemill.storage import local
 from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 from tracemill.storage.file_lock import lock_file
@@ -184,7 +184,7 @@ class LocalWorkspace:
 
 def _check_replaceable(target: Path, out: str) -> None:
     """Refuses an output that cannot be swapped, or whose files are not a build's."""
-    if re.search("[\ud800-\udfff]", str(target)):
+    if NOT_UTF8.search(str(target)):
         raise UsageError(f"{target} is not valid UTF-8, which Arrow needs of a path. Give -o another folder.")
     if target.exists() and not target.is_dir():
         raise TracemillError(f"{out} is a file. Give -o a folder.")
