@@ -347,6 +347,21 @@ def test_batches_join_on_ids_and_where_those_recur_on_file_names(built):
     assert manifest(out)["counts"]["skipped"] == {"a request whose result is not among the sources": 1}
 
 
+@pytest.mark.parametrize("held", ["test", "val"], ids=["read first", "read last"])
+@pytest.mark.parametrize("form", ["spans", "batch"])
+def test_files_that_are_read_together_keep_their_own_splits(built, form, held):
+    files = {}
+    for at, name in enumerate(sorted(["train", held])):
+        if form == "spans":
+            asked = genai([ASK | {"content": name}], ANSWER)
+            files[f"{name}.jsonl"] = [span("1", at, asked, trace=name)]
+        else:
+            files |= {f"{name}.jsonl": [request(name, name)], f"batch_{at}f_output.jsonl": [result(name, "A" + name)]}
+    out = built(files)
+    for name in ("train", held):
+        assert [row["prompt"][0]["content"] for row in view(out, "sft", name)] == [name]
+
+
 def test_lines_of_completion_logs_stay_a_call_log(built):
     records = [{"messages": [ASK], "response": completion(ANSWER, name), "latency_sec": 1} for name in "ab"]
     assert [trace["format"] for trace in table(built({"calls.json": records}), "traces")] == ["call-log"] * 2

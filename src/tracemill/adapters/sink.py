@@ -51,13 +51,12 @@ class Sink:
         self.record_limit = record_limit
         self.attachments = Attachments(writer.add_media, image_files or ImageFiles({}, (), {}, Media()))
         self.counts: dict[str, FileCounts] = defaultdict(FileCounts)
-        # The format and the source of the unit being read.
-        self.format = self.source = ""
-        # The split in which the unit's file is held out. A record that names a split of its own keeps that.
-        self.held_out: str | None = None
         # The path that `--map` gives for each field.
         self.field_map: Mapping[str, str] = {}
         self._writer = writer
+        # The format of the unit being read, and its files by path.
+        self._format = ""
+        self._files: dict[str, SourceFile] = {}
         # Events, ideas and a run's own timings must lie in the same shard as their run's other rows.
         self._unit_needs_one_shard = False
 
@@ -105,8 +104,9 @@ class Sink:
             mark_replies_behind(trace, lost)
         traces = episode.traces
         for trace in traces:
-            trace.format, trace.source = self.format, self.source
-            trace.held_out = trace.held_out or self.held_out
+            file = self._file_at(trace.path)
+            trace.format, trace.source = self._format, file.source
+            trace.held_out = trace.held_out or file.held_out
         # Every row is checked before any is stored.
         episode_row, trace_rows = _check_episode(episode), list(map(_check_trace, traces))
         messages: list[Values] = []
@@ -148,11 +148,11 @@ class Sink:
         """
         if any_attachment(batch.messages.get("parts", ())):
             raise BadRecord("attachments are stored one episode at a time")
-        count, writer = len(batch.traces["trace_id"]), self._writer
-        origin = {"format": pa.repeat(self.format, count), "source": pa.repeat(self.source, count)}
-        if self.held_out:
+        count, writer, file = len(batch.traces["trace_id"]), self._writer, self._file_at()
+        origin = {"format": pa.repeat(self._format, count), "source": pa.repeat(file.source, count)}
+        if file.held_out:
             logged = batch.traces.get("held_out", [None] * count)
-            origin["held_out"] = pa.array(logged, pa.string()).fill_null(self.held_out)
+            origin["held_out"] = pa.array(logged, pa.string()).fill_null(file.held_out)
         stored = {table: writer.count(table) for table in ("episodes", "calls", "timings")}
         tables, unknown = complete_batch(batch._replace(traces=batch.traces | origin), stored)
         for (path, what), messages in unknown.items():
@@ -186,11 +186,19 @@ class Sink:
         self._writer.add("annotations", [checker(Annotation)(annotation)], payload)
         self._write_if_full()
 
+    def begin_unit(self, format_name: str, files: Sequence[SourceFile]) -> None:
+        """Notes what is read next. A trace has the source of its own file, and its split unless it names one."""
+        self._format, self._files = format_name, {file.path: file for file in files}
+
     def end_unit(self) -> None:
         """Notes that a unit has been read, so that the shard may end here."""
         self._unit_needs_one_shard = False
         self._writer.flush_if_full()
         self._writer.cut_if_full()
+
+    def _file_at(self, path: str = "") -> SourceFile:
+        """Returns the unit's file with this path, or else its first."""
+        return self._files.get(path) or next(iter(self._files.values()))
 
     def _reject(self, reject: Reject) -> None:
         self._writer.add("rejects", [checker(Reject)(reject)], len(reject.raw))

@@ -59,6 +59,8 @@ class SourceFile(msgspec.Struct):
     plain: bool = True
     # The name of the folder or file that was given as a source.
     source: str = ""
+    # The split that its name, or its folder's, holds it out in.
+    held_out: str | None = None
     # For a compressed file that is read in pieces, the plain copy that they lie in. Empty until that is made.
     unpacked: str | None = None
     # What else the adapter's `recognise` noted, such as a session's header.

@@ -16,6 +16,7 @@ import xxhash
 from tracemill.adapters.base import Adapter, Unit
 from tracemill.adapters.calls.exchange import body_of, open_envelope, read_exchange
 from tracemill.adapters.calls.linking import OpenConversations, Source
+from tracemill.adapters.metadata import Grouping
 from tracemill.adapters.records import objects_in, values_in
 from tracemill.adapters.sink import Sink
 from tracemill.errors import BadRecord
@@ -37,7 +38,7 @@ _SIDE_WORDS = re.compile(r"(?i)(?<![a-z])(input|output|request|result|response|e
 class _Request(NamedTuple):
     """Where a request was logged, and where its body lies in the scratch file."""
 
-    path: str
+    file: SourceFile
     line: int
     start: int
     size: int
@@ -107,7 +108,7 @@ class _Requests:
             with record as line:
                 name, logged = str(line["custom_id"]), line["params"] if "params" in line else line["body"]
                 body = dumps(expect(logged, dict, "`body`")).encode()
-                request = _Request(file.path, record.line, self._scratch.tell(), len(body))
+                request = _Request(file, record.line, self._scratch.tell(), len(body))
                 self._scratch.write(body)
                 self._found[batch, name].setdefault(xxhash.xxh3_64_intdigest(body), request)
                 self._ids.add(name)
@@ -132,8 +133,8 @@ class _Requests:
         name = _batch_name(file)
         return name if name in self._named else None
 
-    def take(self, batch: str | None, name: str) -> Any:
-        """Returns the body of the request that a result answers. Raises `BadRecord` unless that is certain."""
+    def take(self, batch: str | None, name: str) -> tuple[Any, SourceFile]:
+        """Returns the body and file of the request that a result answers. Raises `BadRecord` unless that is certain."""
         found = self._found.get((batch, name), {})
         if name not in self._ids:
             raise BadRecord(f"no request has the `custom_id` {name!r:.80}; add the batch's input file to the sources")
@@ -143,9 +144,9 @@ class _Requests:
                 "own, or name its files alike, as in a_input.jsonl and a_output.jsonl"
             )
         (request,) = found.values()
-        self.unanswered.discard((request.path, request.line))
+        self.unanswered.discard((request.file.path, request.line))
         self._scratch.seek(request.start)
-        return loads(self._scratch.read(request.size))
+        return loads(self._scratch.read(request.size)), request.file
 
 
 def _read_results(file: SourceFile, sink: Sink, requests: _Requests) -> None:
@@ -156,8 +157,11 @@ def _read_results(file: SourceFile, sink: Sink, requests: _Requests) -> None:
     for record in objects_in(file, sink, _has_id):
         with record as line:
             name = str(line["custom_id"])
-            call = {"id": name, "request": requests.take(batch, name)} | _response_or_error(line)
-            exchange = read_exchange(open_envelope(call))
+            request, asked_in = requests.take(batch, name)
+            exchange = read_exchange(open_envelope({"id": name, "request": request} | _response_or_error(line)))
+            # Providers name a file of results by its batch's id, so only the file of requests may say `test`.
+            if exchange and asked_in.held_out:
+                exchange.grouping = exchange.grouping.or_else(Grouping(held_out=asked_in.held_out))
             source = Source(file.path, name=[NAME, name, line.get("id"), exchange and exchange.response_id])
             conversations.add_record(exchange, record, sink, source)
         conversations.close_idle()

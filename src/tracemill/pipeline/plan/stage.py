@@ -41,8 +41,6 @@ class Job(NamedTuple):
 
     format: str
     unit: Unit
-    # The split that its file is held out in.
-    held_out: str | None = None
     # Set if only a share of its first file is read: about how many bytes of logs that is.
     share_weight: int | None = None
 
@@ -83,8 +81,9 @@ def plan_inputs(
             plan.surveys[file.path] = known
     _probe(listing.files, plan.surveys, options, runner)
     jobs = _group(listing, plan, options)
-    plan.held_out = held_out_files([*(job.unit.file.path for job in jobs), *stored_paths])
-    jobs = [job._replace(held_out=plan.held_out.get(job.unit.file.path)) for job in jobs]
+    plan.held_out = held_out_files([*(file.path for file, _ in plan.read), *stored_paths])
+    for file, _ in plan.read:
+        file.held_out = plan.held_out.get(file.path)
     # An adapter may have taken files from outside the listing.
     if unlisted := [file for file, _ in plan.read if file.path not in plan.surveys]:
         _probe(unlisted, plan.surveys, options, runner)
@@ -234,7 +233,7 @@ def _without_copies(jobs: Sequence[Job], plan: InputPlan) -> list[Job]:
     for job in jobs:
         if adapters()[job.format].skips_copies:
             survey = plan.surveys[job.unit.file.path]
-            content = (job.held_out, survey.digest, *(piece.digest for piece in survey.pieces))
+            content = (job.unit.file.held_out, survey.digest, *(piece.digest for piece in survey.pieces))
             if content in seen:
                 plan.skipped.append(Skip(job.unit.file, COPY_OF_ANOTHER))
                 copies.add(job.unit.file.path)

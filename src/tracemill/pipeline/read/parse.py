@@ -70,8 +70,8 @@ def read_part(store: BlobStore, part: Sequence[Job], options: Options, image_fil
     writer = ShardWriter(store)
     sink = Sink(writer, options.record_bytes, image_files)
     sink.field_map = options.map
-    for name, unit, held_out, _ in part:
-        sink.format, sink.source, sink.held_out = name, unit.file.source, held_out
+    for name, unit, _ in part:
+        sink.begin_unit(name, unit.files)
         try:
             adapters()[name].read(unit, sink)
         except FileNotFoundError:
@@ -102,11 +102,11 @@ def _check_unchanged(file: SourceFile, options: Options) -> None:
 def _key(part: Sequence[Job], settings: object) -> str:
     """Returns a hash of all that the rows of a part may depend on."""
     content = []
-    for name, unit, held_out, _ in part:
-        files = [(f.path, f.source, f.kind, f.details, f.start, f.first_line, f.digest) for f in unit.files]
+    for name, unit, _ in part:
+        files = [(f.path, f.source, f.held_out, f.kind, f.details, f.start, f.first_line, f.digest) for f in unit.files]
         first = unit.file
         share = first.picked.numbers.tobytes() if first.picked else first.rows and first.rows.stop
-        content.append((name, held_out, unit.context, files, share))
+        content.append((name, unit.context, files, share))
     return stable_id("read", settings, content)
 
 
