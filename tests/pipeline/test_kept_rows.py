@@ -233,6 +233,27 @@ def test_a_fork_does_not_train_the_replies_of_its_kept_session_again(tmp_path):
     assert len(table(out, "calls")) == 3
 
 
+@pytest.mark.parametrize("sources", ["may june", "june may", "may june-logs", "both june"])
+def test_a_session_and_its_fork_that_were_built_apart_merge_as_if_built_together(tmp_path, sources):
+    for name, lines in (("may", session("a", "one", "two")), ("june", session("b", "one", "two", "three"))):
+        build(write_jsonl(tmp_path / f"{name}-logs/{name}.jsonl", lines).parent, tmp_path / name)
+    both = build([tmp_path / "may-logs", tmp_path / "june-logs"], tmp_path / "both")
+    assert sorted((row["trace_id"], row["source"]) for row in table(both, "traces")) == [
+        ("a", "may-logs"),
+        ("b", "june-logs"),
+    ]
+    merged = build([tmp_path / name for name in sources.split()], tmp_path / "merged")
+    assert differing(all_rows(merged), all_rows(both)) == []
+    assert sorted(row["content"] for row in table(merged, "messages") if row["sampled"]) == ["one", "three", "two"]
+
+
+def test_sessions_that_only_say_the_same_keep_their_replies_in_a_merge(tmp_path):
+    for name, day in (("a", "01-01"), ("b", "01-02")):
+        lines = json.loads(json.dumps(session(name, "one")).replace("01-01", day))
+        build(write_jsonl(tmp_path / f"{name}.jsonl", lines), tmp_path / name)
+    assert len(view(build([tmp_path / "a", tmp_path / "b"], tmp_path / "merged"), "sft")) == 2
+
+
 def test_damage_to_the_last_copy_is_named_and_not_carried_on(logs, out):
     (logs / "old.jsonl").unlink()
     (victim := next(out.glob("tables/messages/*"))).write_bytes(victim.read_bytes()[::-1])

@@ -1,5 +1,6 @@
 """Turns the inputs into shards of the tables. Start with `stage.py`.
 
 `parse.py` has the adapters read the logs. `stored.py` takes over rows from built folders, both for merging builds and
-for `--missing keep`: `stored_rows.py` decides which rows, and `carry.py` copies them.
+for `--missing keep`: `stored_rows.py` decides which rows, `carry.py` copies them, and `forks.py` sees that a reply
+which several of them hold is trained once.
 """

@@ -1,7 +1,7 @@
 """Holds the tasks that turn a built folder's shard into one that later stages can take as if it had been parsed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 import numpy as np
@@ -15,7 +15,7 @@ from tracemill.engine.tasks import Result
 from tracemill.errors import TracemillError
 from tracemill.folder import shards
 from tracemill.folder.media import Media, MediaWriter
-from tracemill.folder.parquet import ParquetFile, write_table
+from tracemill.folder.parquet import ParquetFile
 from tracemill.folder.schema.arrow import Columns, Nesting
 from tracemill.folder.schema.columns import TEXT, schema_of
 from tracemill.folder.schema.tables import Call, Message, Trace
@@ -28,15 +28,14 @@ from tracemill.storage.blobs import Blob, BlobStore, sha256_of
 
 ID_COLUMNS = ("run_id", "episode_id", "trace_id", "group_id")
 _FIRST_ROW_COLUMNS = {"calls": "first_call", "timings": "first_timing"}
-_NODE_KEY = ("trace_id", "node")
-_REPLY_KEY = (*_NODE_KEY, "content")
-_USAGE_KEY = ("input_tokens", "cached_tokens", "output_tokens")
+NODE_KEY = ("trace_id", "node")
+USAGE_KEY = ("input_tokens", "cached_tokens", "output_tokens")
 # The columns that the checker reads, besides `token_ids`.
 _CHECKED_COLUMNS = (
     *("parent", "role", "content", "parts", "reasoning", "tool_calls", "tool_call_id", "name"),
     *("sampled", "incomplete", "interruption", "tools", "extra"),
 )
-_CHECKED_CALL_COLUMNS = (*_NODE_KEY, *_USAGE_KEY, "model", "finish_reason", "extra")
+_CHECKED_CALL_COLUMNS = (*NODE_KEY, *USAGE_KEY, "model", "finish_reason", "extra")
 # A trace's kind is not stored, so it goes by its format.
 _LOG_KINDS = {
     **dict.fromkeys(("claude-code", "codex", "gemini-cli", "opencode", "openhands", "pi"), LogKind.SESSION),
@@ -110,7 +109,7 @@ def _carry_traces(
     trace_file, message_file = (ParquetFile(store, schema_of(ROW_TYPES[name])) for name in ("traces", "messages"))
     richnesses, attachments = [], MediaWriter(store)
     calls = shards.read(others if upgrade else {}, "calls", _CHECKED_CALL_COLUMNS)
-    for own, messages in _with_messages(shard, traces):
+    for own, messages in with_messages(shard, traces):
         messages = _with_attachments_copied(messages, media, attachments)
         if upgrade:
             own = _with_origin(own, upgrade.formats)
@@ -208,86 +207,7 @@ def rename_task(store: BlobStore, shard: Shard, ids: Mapping[str, str], paths: M
     return Result(files)
 
 
-def forks_task(store: BlobStore, shard: Shard, earlier: Sequence[Blob], trace_ids: Sequence[str]) -> Result:
-    """Turns into context those replies of these traces that were context in the last build's messages.
-
-    A fork repeats the replies of its session. Once that log is deleted, only the last build knows whose they are.
-    """
-    wanted = pa.array(trace_ids, TEXT)
-
-    def turns(files: Sequence[Blob], sampled: bool) -> pa.Array:
-        is_turn = pc.field("trace_id").isin(wanted) & (pc.field("role") == "assistant")
-        groups = (group for file in files for group in shards.row_groups(file, [*_REPLY_KEY, "role", "sampled"]))
-        found = [_row_keys(group.filter(is_turn & (pc.field("sampled") == sampled)), _REPLY_KEY) for group in groups]
-        return pa.concat_arrays([wanted[:0], *found])
-
-    replies = turns([shard["messages"]], sampled=True)
-    inherited = replies.filter(pc.is_in(replies, turns(earlier, sampled=False)))
-    if not len(inherited):
-        return Result(shard)
-    trace_file, message_file = ParquetFile(store, schema_of(Trace)), ParquetFile(store, schema_of(Message))
-    calls, media = shards.read(shard, "calls"), Media.of_shards([shard])
-    for traces, messages in _with_messages(shard, shards.read(shard, "traces")):
-        is_inherited = pc.is_in(_row_keys(messages, _REPLY_KEY), inherited)
-        nodes = messages.select(_NODE_KEY).filter(is_inherited)
-        is_repeated = pc.is_in(_row_keys(calls, _NODE_KEY), _row_keys(nodes, _NODE_KEY))
-        repeated, calls = calls.filter(is_repeated), calls.filter(pc.invert(is_repeated))
-        messages = with_columns(
-            messages,
-            sampled=pc.and_not(messages["sampled"], is_inherited).to_pylist(),
-            incomplete=pc.if_else(is_inherited, pa.scalar(None, TEXT), messages["incomplete"]).to_pylist(),
-        )
-        totals = {name: _subtract(traces, name, repeated, repeated[name]) for name in ("input_tokens", "output_tokens")}
-        totals["replies"] = _subtract(traces, "replies", nodes, pa.repeat(1, nodes.num_rows))
-        traces, messages = add_signals(
-            with_columns(traces, **totals).combine_chunks(), messages.combine_chunks(), media.read
-        )
-        trace_file.write(traces)
-        message_file.write(messages)
-    files = {table: blob for table, blob in shard.items() if table != "calls"}
-    if calls.num_rows:
-        files["calls"] = write_table(store, calls)
-    return Result(files | {"traces": trace_file.finish(), "messages": message_file.finish()})
-
-
-def fork_usage_task(
-    store: BlobStore, shard: Shard, earlier: Sequence[Blob], trace_ids: Sequence[str], kept_ids: Sequence[str]
-) -> Result:
-    """Drops from these traces the calls without a reply that only repeat the usage of a kept trace.
-
-    `earlier` holds the last build's calls. Usage that it gave to the fork itself stays.
-    """
-    forks, kept = pa.array(trace_ids, TEXT), pa.array(kept_ids, TEXT)
-    own_key = ("trace_id", *_USAGE_KEY)
-    calls = shards.read(shard, "calls")
-    is_related = pc.field("trace_id").isin(pa.concat_arrays([forks, kept]))
-    groups = (group.filter(is_related) for file in earlier for group in shards.row_groups(file, own_key))
-    before = pa.concat_tables([calls.select(own_key).slice(0, 0), *groups])
-    of_kept = _row_keys(before.filter(pc.field("trace_id").isin(kept)), _USAGE_KEY)
-    is_bare_usage = pc.and_(calls["node"].is_null(), calls["input_tokens"].is_valid())
-    is_candidate = pc.and_(pc.is_in(calls["trace_id"], forks), is_bare_usage)
-    is_in_kept = pc.is_in(_row_keys(calls, _USAGE_KEY), of_kept)
-    was_own = pc.is_in(_row_keys(calls, own_key), _row_keys(before, own_key))
-    is_repeated = pc.and_(is_candidate, pc.and_not(is_in_kept, was_own))
-    repeated, calls = calls.filter(is_repeated), calls.filter(pc.invert(is_repeated))
-    if not repeated.num_rows:
-        return Result(shard)
-    traces = shards.read(shard, "traces")
-    totals = {name: _subtract(traces, name, repeated, repeated[name]) for name in ("input_tokens", "output_tokens")}
-    files = {table: blob for table, blob in shard.items() if table != "calls"}
-    if calls.num_rows:
-        files["calls"] = write_table(store, calls)
-    return Result(files | {"traces": write_table(store, with_columns(traces, **totals))})
-
-
-def _subtract(traces: pa.Table, column: str, rows: pa.Table, amounts: pa.Array) -> list[int | None]:
-    """Returns a column of `traces`, less the amounts of each trace's rows."""
-    owners = pc.index_in(rows["trace_id"], traces["trace_id"].combine_chunks()).to_numpy()
-    sums = np.bincount(owners, amounts.fill_null(0).to_numpy(), traces.num_rows).astype(np.int64).tolist()
-    return [total and total - part for total, part in zip(traces[column].to_pylist(), sums, strict=True)]
-
-
-def _with_messages(shard: Shard, traces: pa.Table) -> Iterator[tuple[pa.Table, pa.Table]]:
+def with_messages(shard: Shard, traces: pa.Table) -> Iterator[tuple[pa.Table, pa.Table]]:
     """Yields some of the traces at a time with all their messages, each column in one chunk."""
     trace_ids, ends = traces["trace_id"].combine_chunks(), np.cumsum(traces["nodes"].to_numpy())
     first = seen = 0
@@ -310,12 +230,6 @@ class _Lookup:
     def find(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
         """Returns the value for each key in the column, or null."""
         return pc.take(self._values, pc.index_in(column, self._keys))
-
-
-def _row_keys(rows: pa.Table, columns: Sequence[str]) -> pa.Array:
-    """Joins these columns into one string for each row."""
-    texts = (rows[name].cast(TEXT) for name in columns)
-    return pc.binary_join_element_wise(*texts, "\x1f", null_handling="replace").combine_chunks()
 
 
 def _fill_nulls(table: pa.Table, columns: Columns) -> pa.Table:

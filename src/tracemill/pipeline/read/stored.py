@@ -6,7 +6,6 @@ from itertools import count
 from typing import NamedTuple
 
 import msgspec
-from polars import DataFrame, col
 
 from tracemill.adapters.records import FileCounts
 from tracemill.adapters.registry import adapters
@@ -23,7 +22,7 @@ from tracemill.model.ids import stable_id
 from tracemill.options import Options
 from tracemill.pipeline.plan.missing import Entry, LastBuild, deleted_among, digests_of, refusal, unmatched_inputs
 from tracemill.pipeline.plan.stage import COPY_OF_ANOTHER, InputPlan
-from tracemill.pipeline.read.carry import Upgrade, carry_task, fork_usage_task, forks_task, rename_task
+from tracemill.pipeline.read.carry import Upgrade, carry_task, rename_task
 from tracemill.pipeline.read.stored_rows import find_namesakes, held_out_places, plan_cuts
 from tracemill.reading.listing import Listing
 from tracemill.version import __version__
@@ -133,55 +132,6 @@ def add_stored(
 
 def _numbered(origins: Sequence[Sequence[Shard]]) -> dict[int, Shard]:
     return dict(enumerate(shard for shards in origins for shard in shards))
-
-
-def settle_forks(shards: dict[int, Shard], stored: Sequence[StoredInput], runner: Runner) -> dict[int, Shard]:
-    """Keeps a deleted session's replies and usage from counting again in its forks, which were parsed without it."""
-    output = next((each for each in stored if each.is_output), None)
-    if output is None:
-        return shards
-    before = shards_in(files_of(output.folder, output.manifest))
-    traces = gather(before, "traces", ["trace_id", "run_id", "episode_id", "family", "path", "nodes"])
-    is_kept = col("path").is_in([entry["path"] for entry in output.entries])
-    # A session is a run with one episode.
-    sessions = traces.filter(col("run_id") == col("episode_id"), col("family").is_not_null())
-    relatives = sessions.filter(is_kept.any().over("family")).rename({"shard": "earlier"})
-    kept, forks = relatives.filter(is_kept), relatives.filter(~is_kept)
-    shards = _settle_replies(shards, before, forks, runner)
-    return _settle_usage(shards, before, forks, kept, runner)
-
-
-def _settle_replies(
-    shards: dict[int, Shard], before: Mapping[int, Shard], forks: DataFrame, runner: Runner
-) -> dict[int, Shard]:
-    """Runs `forks_task` on each shard that holds a fork. `forks` has their traces in the last build, `before`."""
-    had_messages = forks.filter(col("nodes") > 0).select("trace_id", "earlier")
-    now = gather(shards, "traces", ["trace_id", "nodes"]).filter(col("nodes") > 0).join(had_messages, on="trace_id")
-    tasks = {}
-    for number, trace_ids, numbers in now.group_by("shard").agg("trace_id", "earlier").sort("shard").iter_rows():
-        shard, earlier = shards[number], [before[other]["messages"] for other in sorted(set(numbers))]
-        key = stable_id("forks", content_of(shard), [blob.sha256 for blob in earlier], sorted(trace_ids))
-        tasks[number] = Task(forks_task, (shard, earlier, trace_ids), f"shard {number}", weight_of(shard), key)
-    results = runner.run("carry", list(tasks.values()))
-    return shards | {number: result.files for number, result in zip(tasks, results, strict=True)}
-
-
-def _settle_usage(
-    shards: dict[int, Shard], before: Mapping[int, Shard], forks: DataFrame, kept: DataFrame, runner: Runner
-) -> dict[int, Shard]:
-    """Runs `fork_usage_task` on each shard that holds a fork, with the kept traces of the same families."""
-    now = gather(shards, "traces", ["trace_id"]).join(forks.select("trace_id", "family", "earlier"), on="trace_id")
-    tasks = {}
-    for (number,), own in sorted(now.partition_by("shard", as_dict=True).items()):
-        sources = kept.join(own, on="family", how="semi")
-        numbers = sorted({*own["earlier"], *sources["earlier"]})
-        earlier = [before[other]["calls"] for other in numbers if "calls" in before[other]]
-        shard, trace_ids, kept_ids = shards[number], sorted(own["trace_id"]), sorted(sources["trace_id"])
-        key = stable_id("fork usage", content_of(shard), [blob.sha256 for blob in earlier], trace_ids, kept_ids)
-        arguments = shard, earlier, trace_ids, kept_ids
-        tasks[number] = Task(fork_usage_task, arguments, f"shard {number}", weight_of(shard), key)
-    results = runner.run("carry", list(tasks.values()))
-    return shards | {number: result.files for number, result in zip(tasks, results, strict=True)}
 
 
 def _named_folder(folder: str, label: str) -> StoredInput:
