@@ -83,6 +83,15 @@ def test_usage_finds_its_reply_wherever_it_is_logged_and_however_often(place, re
     assert usage(read(log)) == [(1 + 2 * at, 10 + at) for at in range(10)]
 
 
+def test_a_repeated_count_is_checked_too(read):
+    log = CodexLog()
+    log.turn("q", "a", 7)
+    log.count(2**70, repeat=True)
+    out = read(log)
+    assert usage(out) == [(1, 7)]
+    assert [reject["line"] for reject in table(out, "rejects")] == [len(log.lines)]
+
+
 def test_a_usage_record_is_not_added_to_the_token_count(read):
     log = CodexLog()
     log.say("user", "q")

@@ -41,6 +41,13 @@ def test_elements_come_back_whatever_the_block_size(tmp_path_factory, values, in
     ]
 
 
+def test_whole_objects_are_not_parsed_twice(tmp_path, monkeypatch):
+    """The end of one is read from the wording of a msgspec error, and another wording would only make builds slow."""
+    monkeypatch.setattr(json_array, "_parse", None)
+    records = [record(n) for n in range(3)]
+    assert [value for _, value, _ in elements(tmp_path, json.dumps(records).encode())] == records
+
+
 @pytest.mark.parametrize("indent", [None, 1])
 def test_losing_any_byte_of_an_element_spares_the_others(tmp_path, indent):
     before, middle, after = (json.dumps(record(n), indent=indent) for n in range(3))
