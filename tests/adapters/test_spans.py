@@ -362,6 +362,13 @@ def test_files_that_are_read_together_keep_their_own_splits(built, form, held):
         assert [row["prompt"][0]["content"] for row in view(out, "sft", name)] == [name]
 
 
+def test_a_held_out_span_does_not_go_on_a_conversation_that_is_trained(built):
+    later = genai([ASK, ANSWER, ASK | {"content": "held"}], ANSWER | {"content": "secret"})
+    out = built({"train.jsonl": [span("1", 0, genai([ASK], ANSWER))], "val.jsonl": [span("2", 5, later, trace="v")]})
+    assert [row["completion"][-1]["content"] for row in view(out, "sft", "val")] == ["secret"]
+    assert "secret" not in str(view(out, "sft", "train"))
+
+
 def test_lines_of_completion_logs_stay_a_call_log(built):
     records = [{"messages": [ASK], "response": completion(ANSWER, name), "latency_sec": 1} for name in "ab"]
     assert [trace["format"] for trace in table(built({"calls.json": records}), "traces")] == ["call-log"] * 2

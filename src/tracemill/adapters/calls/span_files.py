@@ -53,8 +53,13 @@ def span_adapter(
         return Recognised("spans", str(min(filter(None, starts), default=0.0)))
 
     def read(unit: Unit, sink: Sink) -> None:
-        calls = SpanCalls(folder_run(name, unit.file), sink)
-        for file in unit.files:
+        run = folder_run(name, unit.file)
+        # A held-out call must not go on a conversation that is trained.
+        for split in dict.fromkeys(file.held_out for file in unit.files):
+            read_together([file for file in unit.files if file.held_out == split], SpanCalls(run, sink), sink)
+
+    def read_together(files: Sequence[SourceFile], calls: SpanCalls, sink: Sink) -> None:
+        for file in files:
             if nested_lists.opens_long_document(file, lists, _has_start):
                 entries = nested_lists.entries(file, sink.record_limit, lists, _has_start)
                 for line, span in _in_order(_spans_of(entries, read_spans, file, sink)):
