@@ -2,10 +2,12 @@
 
 import gzip
 import json
+import random
 import shutil
 
 import pytest
 from builds import contents, episodes, rebuild, wait_until, write_log
+from coding_logs import ClaudeLog, CodexLog
 from support import FIXTURES, ROOT, SAMPLES, TABLES_ONLY, build, episode, manifest, run_here, table, view, write_jsonl
 
 import tracemill
@@ -245,6 +247,73 @@ def test_a_session_and_its_fork_that_were_built_apart_merge_as_if_built_together
     merged = build([tmp_path / name for name in sources.split()], tmp_path / "merged")
     assert differing(all_rows(merged), all_rows(both)) == []
     assert sorted(row["content"] for row in table(merged, "messages") if row["sampled"]) == ["one", "three", "two"]
+
+
+def trained_replies(out):
+    assert tracemill.open(out).verify() == []
+    rows = view(out, "chat")
+    turns = (pair for row in rows for pair in zip(row["messages"], row["trained"], strict=True))
+    return sorted(message["content"] for message, is_trained in turns if is_trained)
+
+
+def build_sessions(out, *logs):
+    for log in logs:
+        log.save(out.with_suffix(".logs") / "logs")
+    return build(out.with_suffix(".logs") / "logs", out, **TABLES_ONLY)
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_shared_replies_survive_a_merge_of_builds_that_gave_them_to_different_sessions(tmp_path, names):
+    (parent := ClaudeLog("parent")).talk("q1", "r1", "q2", "r2")
+    (fork := parent.fork("fork")).talk("q3", "r3")
+    earlier = build_sessions(tmp_path / names[0], parent, fork)
+    parent.start = 1000
+    parent.talk("q4", "r4")
+    merged = build([earlier, build_sessions(tmp_path / names[1], parent, fork)], tmp_path / "out", views=["chat"])
+    assert trained_replies(merged) == ["r1", "r2", "r3", "r4"]
+    assert sorted(trace["output_tokens"] for trace in table(merged, "traces")) == [5, 15]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_builds_of_growing_sessions_and_forks_merge_with_each_reply_once(tmp_path, seed):
+    rng, logs, builds, expected = random.Random(seed), [ClaudeLog("s")], [], set()
+    for step in range(12):
+        log = rng.choice(logs)
+        if log.lines and rng.random() < 0.3:
+            logs.append(log := log.fork(f"s{rng.random()}"))
+        log.start = 1000 * step
+        log.talk(f"q{step}", f"r{step}")
+        if step % 3 == 2:
+            some = rng.sample(logs, rng.randint(1, len(logs)))
+            builds.append(build_sessions(tmp_path / f"{rng.randrange(10)}-{step}", *some))
+            expected |= {row["content"] for row in table(builds[-1], "messages") if row["role"] == "assistant"}
+    halves = [build(builds[at::2], tmp_path / f"half{at}", **TABLES_ONLY) for at in range(2)]
+    for sources in (builds, halves):
+        merged = build(sources, tmp_path / f"out{len(sources)}", views=["chat"])
+        assert trained_replies(merged) == sorted(expected)
+        assert len(table(merged, "calls")) == len(expected)
+        assert sum(trace["replies"] for trace in table(merged, "traces")) == len(expected)
+
+
+def test_a_fork_that_begins_at_a_compaction_joins_its_session_in_a_merge(tmp_path):
+    (parent := ClaudeLog("parent")).talk("q1", "r1")
+    since = len(parent.lines)
+    parent.compact("summary")
+    parent.talk("q2", "r2")
+    (fork := parent.fork("fork", since)).talk("q3", "r3")
+    sources = [build_sessions(tmp_path / "a", fork), build_sessions(tmp_path / "b", parent)]
+    merged = build(sources, tmp_path / "out", views=["chat"])
+    assert trained_replies(merged) == ["r1", "r2", "r3"]
+    assert {trace["family"] for trace in table(merged, "traces")} == {table(sources[1], "traces")[0]["family"]}
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_a_fork_that_one_build_read_without_its_history_is_taken_from_the_other(tmp_path, names):
+    (parent := CodexLog("parent")).turn("q1", "r1")
+    base = {"thread_id": "parent", "end_ordinal_exclusive": parent.end}
+    (fork := CodexLog("fork", parent.end, forked_from_id="parent", history_base=base)).turn("q2", "r2")
+    sources = [build_sessions(tmp_path / names[0], fork), build_sessions(tmp_path / names[1], parent, fork)]
+    assert trained_replies(build(sources, tmp_path / "out", views=["chat"])) == ["r1", "r2"]
 
 
 def test_sessions_that_only_say_the_same_keep_their_replies_in_a_merge(tmp_path):

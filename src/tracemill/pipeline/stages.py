@@ -18,8 +18,9 @@ from tracemill.pipeline.export.side_copies import copy_side_files
 from tracemill.pipeline.export.stage import make_exports, without_empty_exports
 from tracemill.pipeline.plan.missing import LastBuild
 from tracemill.pipeline.plan.stage import plan_inputs
-from tracemill.pipeline.read.forks import settle_forks
 from tracemill.pipeline.read.images import NamedImages
+from tracemill.pipeline.read.kept_forks import settle_kept_forks
+from tracemill.pipeline.read.merged_forks import settle_merged_forks
 from tracemill.pipeline.read.stage import read_inputs
 from tracemill.pipeline.read.stored import stored_inputs, stored_paths
 from tracemill.pipeline.reconcile.media import distinct_media
@@ -74,7 +75,8 @@ def run_stages(
         check_sources(read.shards, options.mix)
 
     tables = reconcile(read, outside_rewards, options, runner, score_folders)
-    shards = distinct_media(settle_forks(tables.shards, stored, read.origins, runner), runner)
+    shards = settle_kept_forks(tables.shards, stored, runner)
+    shards = distinct_media(settle_merged_forks(shards, read.shards, read.origins, runner), runner)
     tables = tables._replace(shards=shards)
 
     selection = select_traces(shards, options, runner, benchmarks)

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -19,6 +19,7 @@ from tracemill.reading.listing import Listing
 
 # Among files that may repeat one another: for each reply, the id of the first trace that held it.
 Authors = dict[Hashable, str]
+Item = TypeVar("Item")
 
 
 class Origin(msgspec.Struct):
@@ -95,8 +96,8 @@ def _gather_sessions(agents: Iterable[AgentTrace]) -> Iterable[list[Trace]]:
     return sessions.values()
 
 
-def related(files: Sequence[SourceFile], ids_of: Callable[[SourceFile], Sequence[str]]) -> list[list[SourceFile]]:
-    """Returns the sets of files that shared ids connect, by union-find. Every file must have at least one id."""
+def related(items: Sequence[Item], ids_of: Callable[[Item], Sequence[str]]) -> list[list[Item]]:
+    """Returns the sets of files or sessions that shared ids connect, by union-find. Each must have at least one id."""
     leaders: dict[str, str] = {}
 
     def leader(name: str) -> str:
@@ -105,13 +106,13 @@ def related(files: Sequence[SourceFile], ids_of: Callable[[SourceFile], Sequence
             name = above
         return name
 
-    named = [(file, ids_of(file)) for file in files]
+    named = [(item, ids_of(item)) for item in items]
     for _, (first, *rest) in named:
         for name in rest:
             leaders[leader(name)] = leader(first)
     found = defaultdict(list)
-    for file, ids in named:
-        found[leader(ids[0])].append(file)
+    for item, ids in named:
+        found[leader(ids[0])].append(item)
     return list(found.values())
 
 

@@ -1,6 +1,6 @@
 """Reads the tables of built folders as logs: those that are sources, and the output's own rows of deleted logs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from tracemill.options import Options
 from tracemill.pipeline.plan.missing import Entry, LastBuild, deleted_among, digests_of, refusal, unmatched_inputs
 from tracemill.pipeline.plan.stage import COPY_OF_ANOTHER, InputPlan
 from tracemill.pipeline.read.carry import Upgrade, carry_task, rename_task
+from tracemill.pipeline.read.shared_replies import IS_SESSION
 from tracemill.pipeline.read.stored_rows import find_namesakes, held_out_places, plan_cuts
 from tracemill.reading.listing import Listing
 from tracemill.version import __version__
@@ -115,7 +116,7 @@ def add_stored(
     """Adds the rows of the stored inputs to those that were parsed, and numbers all shards anew."""
     origins = [list(read.shards.values())]
     for each in stored:
-        wanted = list(_wanted_logs(each, read, plan.held_out, listing))
+        wanted = list(_wanted_logs(each, read, _dropped_sessions(_numbered(origins)), plan.held_out, listing))
         with one_build(each.folder, each.manifest):
             carried = _carry(each, wanted, plan.held_out, listing, runner)
         new_paths: dict[str, str] = {}
@@ -142,17 +143,28 @@ def _named_folder(folder: str, label: str) -> StoredInput:
     return StoredInput(folder, label, manifest, entries, places)
 
 
+def _dropped_sessions(shards: Mapping[int, Shard]) -> set[str]:
+    """Returns the paths of the sessions that are dropped, as a fork is that was read without the log it refers to."""
+    traces = gather(shards, "traces", ["run_id", "episode_id", "family", "dropped", "path"])
+    return set(traces.filter(IS_SESSION).drop_nulls("dropped")["path"])
+
+
 def _wanted_logs(
-    stored: StoredInput, read: ReadInputs, held_out: Mapping[str, str], listing: Listing
+    stored: StoredInput, read: ReadInputs, dropped: Set[str], held_out: Mapping[str, str], listing: Listing
 ) -> Iterator[Entry]:
-    """Yields the stored logs that are neither ignored nor copies of one that is already there."""
+    """Yields the stored logs that are neither ignored nor copies of one that is already there.
+
+    A copy of a log in `dropped` is wanted, since another build may have made more of it.
+    """
     skipping_formats = {name for name, adapter in adapters().items() if adapter.skips_copies}
 
     def identity(entry: Entry) -> tuple[str | None, ...]:
         path = None if entry["format"] in skipping_formats else entry["path"]
         return path, held_out.get(entry["path"]), *entry["digests"]
 
-    present = {identity(entry) for entry in read.entries.values() if "digests" in entry}
+    present = {
+        identity(entry) for entry in read.entries.values() if "digests" in entry and entry["path"] not in dropped
+    }
     for entry in stored.entries:
         if listing.ignores_stored(entry["path"]):
             read.skipped.append((entry["path"], IGNORED))
