@@ -47,7 +47,7 @@ class ReleaseOptions(msgspec.Struct, frozen=True, kw_only=True):
         "Redact the values in this .env file wherever they occur."
     ))] = ()
     also_redact: Annotated[Names, Flag(RELEASE, "KIND", help=(
-        "Also redact this kind of finding. The kind names stands for people's names, which a local model finds."
+        "Also redact this kind of finding. With 'names', a local model finds people's names."
     ))] = ()
     names_model: Annotated[str, Flag(RELEASE, "NAME_OR_FOLDER", advanced=True, help=(
         "Find people's names with this model."
